@@ -1,0 +1,38 @@
+"""One small set of operations, in three back ends: reference (torch), cpu (C) and triton."""
+
+import logging
+import os
+from importlib.util import find_spec
+
+import torch
+
+from tercet.ops.interface import Activation, Layout, Weight
+from tercet.ops.reference import Ops
+
+__all__ = ["Activation", "Layout", "Ops", "Weight", "load_ops"]
+
+log = logging.getLogger(__name__)
+
+
+def load_ops(backend: str, device: torch.device, dtype: torch.dtype, *, deterministic: bool = False) -> Ops:
+    """The named back end; for "auto", the fastest one that this device has."""
+    built = find_spec("tercet.ops.cpu._kernels") is not None
+    if backend == "auto":
+        backend = "triton" if device.type == "cuda" else "cpu" if built else "reference"
+        if backend == "reference":
+            log.warning("The C kernels are not built, so this runs several times slower. Reinstall with a C compiler.")
+    if backend == "triton":
+        if device.type == "cpu":
+            os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+        from tercet.ops.triton import TritonOps
+
+        return TritonOps(device, dtype, deterministic=deterministic)
+    if backend == "cpu":
+        if device.type != "cpu" or not built:
+            raise ValueError("ops_backend='cpu' needs device='cpu', and an install made with a C compiler.")
+        from tercet.ops.cpu import CpuOps
+
+        return CpuOps(device, dtype)
+    if deterministic:
+        raise ValueError("The reference back end cannot be deterministic: torch's sums depend on the batch.")
+    return Ops(device, dtype)

@@ -1,0 +1,208 @@
+"""Every operation in plain torch. This is the specification that the fast back ends are tested against."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tercet.ops.interface import Activation, Layout, Weight
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+QUERY_SLICE = 256  # bounds the scores held at once, so that memory is linear in the length
+
+
+class Ops:
+    """The operations that models and the sampler are written in. Fast back ends override them.
+
+    Activations have the type `dtype` and a contiguous last dimension. Indices are int32.
+    """
+
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.kv_dtype = dtype
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+        """Copy a stored [out, in] matrix, of any float type and strides, to the device in this back end's layout.
+
+        A gated matrix is the gate's rows followed by as many rows that the gate multiplies.
+        """
+        rows, columns = weight.shape
+        data = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return Weight(data, bias, columns, rows // 2 if gated else rows, gated)
+
+    def allocate_kv(self, layers: int, blocks: int, heads: int, block_size: int, head_size: int) -> Tensor:
+        """[layers, blocks, 2, heads, block_size, head_size], uninitialised.
+
+        The order of elements within the last two dimensions is the back end's own.
+        """
+        return torch.empty(layers, blocks, 2, heads, block_size, head_size, dtype=self.kv_dtype, device=self.device)
+
+    def graph_sizes(self, max_rows: int) -> Sequence[int]:
+        """The ascending row counts worth a `capture`. A decoding step is padded to the next of them."""
+        return ()
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Return a cheaper way to repeat `forward`, which may be run here.
+
+        `forward` uses only these operations and views, on inputs whose contents change in place between calls.
+        A result holds until the next call of anything captured.
+        """
+        return forward
+
+    def embed(self, ids: Tensor, table: Weight, scale: float = 1.0) -> Tensor:
+        """[tokens] -> [tokens, in_features]: scaled rows of a packed matrix, so tied embeddings are stored once."""
+        return table.data[ids] * scale
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        """The given rows of a contiguous [any, width] tensor of float32 or `dtype`."""
+        return x[rows]
+
+    def linear(self, x: Tensor, weight: Weight, activation: Activation | None = None) -> Tensor:
+        """[tokens, in_features] -> [tokens, out_features]. A gated weight gives activation(gate) * up."""
+        y = F.linear(x, weight.data, weight.bias)
+        if activation is None:
+            return y
+        if weight.gated:
+            gate, up = y.chunk(2, dim=-1)
+            return ACTIVATIONS[activation](gate) * up
+        return ACTIVATIONS[activation](y)
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        *,
+        centered: bool,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """LayerNorm if `centered`, else RMSNorm, over the last dimension; the result is contiguous.
+
+        `x` is [tokens, width], or [tokens, heads, width] with any stride between tokens.
+        With a `residual`, `x` is first added to it in place, and the sum is what is normalised.
+        """
+        y = (x if residual is None else residual.add_(x)).float()
+        if centered:
+            y = y - y.mean(-1, keepdim=True)
+        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps) * weight
+        return (y if bias is None else y + bias).to(x.dtype).contiguous()
+
+    def write_kv(
+        self, cache: Tensor, slots: Tensor, k: Tensor, v: Tensor, rope: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        """Store `k` and `v`, [tokens, heads, head_size] with any stride between tokens, in one layer's `cache`.
+
+        A slot is block * block_size + offset. Several padding tokens may write to one slot of block 0.
+        `rope` is (q, angles): `q` is then rotated in place and `k` is stored rotated. `angles` is
+        [tokens, rotated] float32, cosines then sines; element i < rotated / 2 pairs with i + rotated / 2.
+        """
+        if rope is not None:
+            q, angles = rope
+            q.copy_(_rotate(q, angles))
+            k = _rotate(k, angles)
+        blocks, offsets = slots // cache.shape[3], slots % cache.shape[3]
+        cache[blocks, 0, :, offsets] = k.to(cache.dtype)
+        cache[blocks, 1, :, offsets] = v.to(cache.dtype)
+
+    def attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layout: Layout,
+        scale: float,
+        *,
+        causal: bool,
+        window: int | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """[tokens, heads, head_size], with any stride between tokens -> [tokens, heads * head_size].
+
+        Neighbouring query heads share a KV head. A causal `window` keeps the last `window` keys, the query's own
+        included. `bias` is [heads, 2 * reach + 1] float32, added to the scaled scores at
+        clamp(key position - query position, -reach, reach) + reach. Slots past a length may hold NaN.
+        """
+        _, _, kv_heads, block_size, head_size = cache.shape
+        out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
+        starts = layout.query_starts.tolist()
+        for row, length in enumerate(layout.kv_lengths.tolist()):
+            blocks = cache[layout.block_tables[row, : math.ceil(length / block_size)]]
+            k, v = blocks.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].float()  # [kv_heads, length, head_size]
+            end = starts[row + 1]
+            for first in range(starts[row], end if length else 0, QUERY_SLICE):
+                last = min(first + QUERY_SLICE, end)
+                grouped = q[first:last].float().view(last - first, kv_heads, -1, head_size)
+                scores = torch.einsum("qhgd,hkd->hgqk", grouped, k).flatten(0, 1) * scale
+                positions = torch.arange(first, last, device=q.device) + length - end
+                distance = torch.arange(length, device=q.device) - positions[:, None]  # [queries, keys]
+                if bias is not None:
+                    reach = bias.shape[1] // 2
+                    scores += bias[:, distance.clamp(-reach, reach) + reach]
+                if causal:
+                    scores.masked_fill_((distance > 0) | (distance <= -(window or length)), -math.inf)
+                shares = scores.softmax(-1).unflatten(0, (kv_heads, -1))
+                out[first:last] = torch.einsum("hgqk,hkd->qhgd", shares, v).flatten(1, 2)
+        return out.flatten(1)
+
+    def log_normalizer(self, logits: Tensor) -> Tensor:
+        """Contiguous [rows, vocab] float32 -> [rows]: logsumexp, or NaN for a row with any value that is not finite."""
+        return logits.logsumexp(-1).masked_fill(~logits.isfinite().all(-1), math.nan)
+
+    def truncate(self, logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        """Set to -inf, in place, what top-k and then top-p drop. `top_k` is [rows] int32, `top_p` [rows] float32.
+
+        A token stays if fewer than `top_k` tokens are strictly likelier (0: no limit), and if those hold less
+        than `top_p` of the mass that top-k left (1: no limit). So equal logits share their fate, and the best stay.
+        Logits may be -inf; what is left of a row that holds +inf or NaN is unspecified, but for those values.
+        """
+        vocab = logits.shape[1]
+        ordered = logits.sort(-1, descending=True).values
+        floor = ordered.gather(1, torch.where(top_k > 0, top_k, vocab).clamp(max=vocab).long()[:, None] - 1)
+        shares = ordered.masked_fill(ordered < floor, -math.inf).double().softmax(-1)
+        kept = ((shares.cumsum(-1) - shares < top_p[:, None]) | (top_p[:, None] >= 1)).sum(-1, keepdim=True)
+        floor = torch.maximum(floor, ordered.gather(1, kept.clamp(min=1) - 1))
+        logits.masked_fill_(logits < floor, -math.inf)
+
+    def draw(self, logits: Tensor, keys: Tensor) -> Tensor:
+        """[rows] int32: the argmax of each row plus the Gumbel noise of its int64 key; a key of 0 adds none.
+
+        The lowest id wins a tie. A row that holds NaN, or nothing above -inf, gives -1.
+        """
+        noise = gumbel_noise(keys, logits.shape[1]).masked_fill(keys[:, None] == 0, 0)
+        best, ids = (logits + noise).max(-1)
+        return ids.masked_fill(~(best > -math.inf), -1).int()
+
+
+def gumbel_noise(keys: Tensor, vocab: int) -> Tensor:
+    """[rows, vocab] float32, a function of the key and the token id alone, in 32-bit integer arithmetic."""
+    low, high = keys[:, None] & 0xFFFFFFFF, (keys[:, None] >> 32) & 0xFFFFFFFF
+    bits = _mix(_mix(torch.arange(vocab, device=keys.device) ^ low) ^ high)
+    # The winners come from the tail where `small` is near 0, which is where float32 resolves it best.
+    small = ((bits >> 1).float() + 0.5).mul(2.0**-31).clamp(max=1 - 2.0**-24)
+    return -torch.log(-torch.log1p(-small))
+
+
+def _mix(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & 0xFFFFFFFF
+    return x ^ (x >> 16)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    half = angles.shape[1] // 2
+    cos, sin = angles[:, None, :half], angles[:, None, half:]
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)

@@ -1,0 +1,1 @@
+"""Tercet: an inference engine for language models."""
