@@ -14,7 +14,14 @@ __all__ = ["Activation", "Layout", "Ops", "Weight", "load_ops"]
 log = logging.getLogger(__name__)
 
 
-def load_ops(backend: str, device: torch.device, dtype: torch.dtype, *, deterministic: bool = False) -> Ops:
+def load_ops(
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    deterministic: bool = False,
+    quantization: str | None = None,
+) -> Ops:
     """The named back end; for "auto", the fastest one that this device has."""
     built = find_spec("tercet.ops.cpu._kernels") is not None
     if backend == "auto":
@@ -26,13 +33,13 @@ def load_ops(backend: str, device: torch.device, dtype: torch.dtype, *, determin
             os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
         from tercet.ops.triton import TritonOps
 
-        return TritonOps(device, dtype, deterministic=deterministic)
+        return TritonOps(device, dtype, deterministic=deterministic, quantization=quantization)
     if backend == "cpu":
         if device.type != "cpu" or not built:
             raise ValueError("ops_backend='cpu' needs device='cpu', and an install made with a C compiler.")
         from tercet.ops.cpu import CpuOps
 
-        return CpuOps(device, dtype)
-    if deterministic:
-        raise ValueError("The reference back end cannot be deterministic: torch's sums depend on the batch.")
+        return CpuOps(device, dtype, quantization=quantization)
+    if deterministic or quantization:
+        raise ValueError("deterministic and quantization need the C or Triton kernels, not the reference back end.")
     return Ops(device, dtype)

@@ -1,0 +1,218 @@
+"""One socket to a core, and the thread that reads it."""
+
+import contextlib
+import itertools
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Protocol
+
+import msgspec
+import zmq
+
+from tercet.core.protocol import messages as wire
+from tercet.core.protocol.errors import ERRORS, EngineError, InvalidRequestError, TercetError
+from tercet.core.protocol.sockets import open_dealer
+
+log = logging.getLogger(__name__)
+
+
+class Listener(Protocol):
+    """Receives one request's outputs, on the connection's thread. It must not block."""
+
+    def on_start(self, num_cached_tokens: int) -> None: ...
+
+    def on_prompt_logprobs(self, entries: list[wire.TokenLogprobs]) -> None: ...
+
+    def on_token(self, index: int, token_id: int, logprob: float, details: wire.TokenLogprobs | None) -> None: ...
+
+    def on_end(self, ended: wire.Ended) -> None: ...
+
+    def on_finish(self, error: TercetError | None) -> None:
+        """Called exactly once and last, also when the engine dies or the connection closes."""
+
+
+class Connection:
+    """Every method may be called from any thread, listeners included, and none but `close` blocks."""
+
+    def __init__(
+        self,
+        endpoint: str,
+        *,
+        keys: str | None = None,
+        timeout: float = 10.0,
+        after_outputs: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`after_outputs` runs once the listeners have had a whole step, so that their readers are woken together."""
+        self.error: EngineError | None = None  # set for good when the core is lost or the connection closed
+        self._after_outputs = after_outputs
+        self._ids = itertools.count()
+        self._listeners: dict[wire.RequestId, Listener] = {}
+        self._stats_replies: deque[Future[wire.Stats]] = deque()
+        self._subscribers: list[Callable[[wire.Stats], object]] = []
+        self._outbox: list[bytes] = []
+        self._lock = threading.RLock()
+        self._decoder = msgspec.msgpack.Decoder(wire.CoreMessage)
+        self._context = zmq.Context()
+        try:
+            self._socket = open_dealer(self._context, endpoint, keys)
+            self.info = self._handshake(endpoint, timeout)
+        except BaseException:
+            self._context.destroy(linger=0)
+            raise
+        self._wake_read, self._wake_write = os.pipe()
+        self._thread = threading.Thread(target=self._run, name="tercet-connection", daemon=True)
+        self._thread.start()
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def submit(self, request: wire.Request, listener: Listener) -> None:
+        """Send a request whose id came from `new_id`."""
+        try:
+            frame = msgspec.msgpack.encode(request)
+        except (TypeError, OverflowError, UnicodeError) as error:
+            raise InvalidRequestError(f"The request cannot be sent: {error}") from None
+        if len(frame) > wire.MAX_FRAME_BYTES:
+            raise InvalidRequestError(f"The request has {len(frame):,} bytes; the limit is {wire.MAX_FRAME_BYTES:,}.")
+        with self._lock:
+            self._send(frame)
+            self._listeners[request.id] = listener
+
+    def abort(self, request_id: wire.RequestId, index: int | None = None) -> None:
+        """End a request or one of its samples. Its listener still gets what was on the way, and its `on_finish`."""
+        with contextlib.suppress(EngineError):
+            self._send(msgspec.msgpack.encode(wire.Abort(request_id, index)))
+
+    def stats(self) -> Future[wire.Stats]:
+        reply: Future[wire.Stats] = Future()
+        reply.set_running_or_notify_cancel()  # replies are matched by order, so none can be called off
+        with self._lock:
+            self._send(msgspec.msgpack.encode(wire.GetStats()))
+            self._stats_replies.append(reply)
+        return reply
+
+    def subscribe(self, callback: Callable[[wire.Stats], object]) -> Callable[[], None]:
+        """Call back with every step's statistics, until the function returned is called."""
+
+        def update(subscribers: list[Callable[[wire.Stats], object]]) -> None:
+            self._subscribers = subscribers
+            self._send(msgspec.msgpack.encode(wire.Subscribe(bool(subscribers))))
+
+        def cancel() -> None:
+            with self._lock, contextlib.suppress(EngineError):
+                update([other for other in self._subscribers if other is not callback])
+
+        with self._lock:
+            update([*self._subscribers, callback])
+        return cancel
+
+    def close(self) -> None:
+        with self._lock:
+            if self.error is None:
+                self.error = EngineError("The engine is closed.")
+                os.write(self._wake_write, b"!")
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _handshake(self, endpoint: str, timeout: float) -> wire.EngineInfo:
+        try:
+            self._socket.connect(endpoint)
+        except zmq.ZMQError as error:
+            raise EngineError(f"{endpoint!r} is not an endpoint like tcp://127.0.0.1:5555: {error}") from None
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._socket.send(msgspec.msgpack.encode(wire.Hello(wire.VERSION)))
+        if not self._socket.poll(int(timeout * 1000)):
+            raise EngineError(f"No core answered at {endpoint} in {timeout:g} s. Is it running, and do the keys match?")
+        answer = self._decoder.decode(self._socket.recv())
+        if not isinstance(answer, wire.Welcome):
+            raise EngineError(answer.message)
+        return answer.info
+
+    def _send(self, frame: bytes) -> None:
+        with self._lock:
+            if self.error is not None:
+                raise EngineError(*self.error.args)
+            self._outbox.append(frame)
+            if len(self._outbox) == 1:
+                os.write(self._wake_write, b"!")
+
+    def _run(self) -> None:
+        poller = zmq.Poller()
+        for source in (self._socket, self._monitor, self._wake_read):
+            poller.register(source, zmq.POLLIN)
+        cause = "The engine's core has died or cannot be reached."
+        try:
+            while self.error is None:
+                ready = dict(poller.poll())
+                if self._wake_read in ready:
+                    self._flush()
+                if self._socket in ready:
+                    self._receive(self._socket.recv())
+                elif self._monitor in ready:  # only after its last words are read
+                    break
+        except EngineError as error:
+            cause = str(error)
+        except Exception as error:
+            log.exception("The connection to the engine failed.")
+            cause = f"The connection to the engine failed: {error!r}"
+        self._shut_down(EngineError(cause))
+
+    def _flush(self) -> None:
+        with self._lock:
+            os.read(self._wake_read, 64)
+            frames, self._outbox = self._outbox, []
+        for frame in frames:
+            self._socket.send(frame, copy=False)
+
+    def _receive(self, frame: bytes) -> None:
+        try:
+            message = self._decoder.decode(frame)
+        except msgspec.ValidationError as error:
+            if str(error).endswith("`$.type`"):  # a later core's message
+                return
+            raise
+        match message:
+            case wire.Outputs():
+                self._dispatch(message)
+                self._after_outputs()
+            case wire.Stats(reply=True):
+                self._stats_replies.popleft().set_result(message)
+            case wire.Stats():
+                for callback in self._subscribers:
+                    try:
+                        callback(message)
+                    except Exception:
+                        log.exception("A statistics subscriber failed.")
+            case wire.Error():  # this client's messages are all well-formed, so the core has given it up
+                raise EngineError(message.message)
+
+    def _dispatch(self, outputs: wire.Outputs) -> None:
+        listeners, details = self._listeners, outputs.details
+        for started in outputs.started:
+            listeners[started.id].on_start(started.num_cached_tokens)
+        for scored in outputs.prompt_logprobs:
+            listeners[scored.id].on_prompt_logprobs(scored.entries)
+        columns = zip(outputs.ids, outputs.indexes, outputs.token_ids, outputs.logprobs, strict=True)
+        for entry, (request_id, index, token_id, logprob) in enumerate(columns):
+            listeners[request_id].on_token(index, token_id, logprob, details.get(entry))
+        for ended in outputs.ended:
+            listeners[ended.id].on_end(ended)
+        for finished in outputs.finished:
+            error = finished.error
+            listeners.pop(finished.id).on_finish(None if error is None else ERRORS[error.code](error.message))
+
+    def _shut_down(self, error: EngineError) -> None:
+        with self._lock:
+            self.error = self.error or error
+        self._context.destroy(linger=0)
+        os.close(self._wake_read)
+        os.close(self._wake_write)
+        while self._stats_replies:
+            self._stats_replies.popleft().set_exception(EngineError(*self.error.args))
+        while self._listeners:
+            self._listeners.popitem()[1].on_finish(EngineError(*self.error.args))
+        self._after_outputs()

@@ -1,0 +1,67 @@
+"""Starting a core, with its workers, as a child of this process."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import weakref
+
+import msgspec
+
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import EngineError
+from tercet.core.protocol.processes import spawn
+
+
+class CoreProcess:
+    """The constructor returns at once, so that the caller's imports overlap with the workers'.
+
+    The core ends when this object is closed or collected, or when this process ends in any way.
+    """
+
+    def __init__(self, config: EngineConfig, replica: int = 0) -> None:
+        """`replica` says which of `data_parallel_size` copies this is, and so which devices it takes."""
+        folder = tempfile.mkdtemp(prefix="tercet-")  # only this user can enter it, so pickles may travel through it
+        self.endpoint = f"ipc://{folder}/clients"
+        arguments = msgspec.json.encode(config).decode(), folder, str(replica)
+        # In a session of its own, Ctrl-C reaches only the caller, which decides what to stop.
+        self._process = spawn("tercet.core", *arguments, stdout=subprocess.PIPE, start_new_session=True)
+        self.pid = self._process.pid
+        self.close = weakref.finalize(self, _stop, self._process, folder, os.getpid())
+
+    def wait_ready(self) -> None:
+        """Block until the model is loaded. Otherwise close, and raise `EngineError` with the cause."""
+        try:
+            if (failure := self._report()) is not None:
+                raise EngineError(failure)
+        except BaseException:
+            self.close()
+            raise
+
+    def wait(self) -> str:
+        """Once it is ready: block until the core fails, and return the cause."""
+        return self._report() or ""
+
+    def _report(self) -> str | None:
+        assert self._process.stdout is not None
+        line = self._process.stdout.readline()
+        cause: str | None = msgspec.json.decode(line) if line else "The engine's core process has died."
+        return cause
+
+
+def _stop(process: subprocess.Popen[bytes], folder: str, owner: int) -> None:
+    if os.getpid() != owner:  # a fork of the owner is exiting
+        return
+    assert process.stdin is not None and process.stdout is not None
+    process.stdin.close()
+    if process.poll() is None:
+        process.terminate()  # the lifeline alone would not do while a fork holds it open
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(timeout=3)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)  # whatever is left of the core and its workers
+    process.wait()
+    process.stdout.close()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,196 @@
+"""The public wire between clients (DEALER) and a core (ROUTER).
+
+Each message is one frame of MessagePack: a map whose "type" names the struct. Fields at their default may be left
+out. A client ignores types and fields that it does not know; the core refuses them.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from tercet.core.protocol.errors import ErrorCode
+from tercet.core.protocol.params import TokenParams
+
+VERSION = 1
+MAX_FRAME_BYTES = 1 << 29
+HEARTBEAT_MS = 1000
+HEARTBEAT_TIMEOUT_MS = 3000
+
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+RequestId = Int64 | Annotated[str, Meta(max_length=256)]
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class ToCore(Struct, tag=str.lower, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Hello(ToCore):
+    """The first message. The core answers with `Welcome`, or with `Error`."""
+
+    version: int
+
+
+class Request(ToCore):
+    """Every request is answered by exactly one `Finished`, after all its other outputs."""
+
+    id: RequestId  # unique among this client's unfinished requests
+    prompt_token_ids: list[int] = []  # the decoder's; with an encoder, empty means the model's standard start
+    params: TokenParams | None = None
+    encoder_token_ids: list[int] = []
+    images: list[bytes] = []  # each `image_shape` in float32, little-endian, as the image processor gives it
+    priority: Int64 = 0  # lower runs earlier
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""  # only requests with the same salt share KV
+
+
+class Abort(ToCore):
+    """End a request, or only one of its samples. An id that is not open is ignored."""
+
+    id: RequestId
+    index: int | None = None
+
+
+class GetStats(ToCore):
+    """Answered by one `Stats`."""
+
+
+class Subscribe(ToCore):
+    """Turn on or off a `Stats` for every step."""
+
+    enabled: bool = True
+
+
+class ToClient(Struct, tag=str.lower, omit_defaults=True):
+    pass
+
+
+class EngineInfo(Struct, kw_only=True):
+    """What a client needs to know to build requests."""
+
+    model: str
+    model_type: str  # as in config.json
+    tokenizer: str | None  # a hub name or folder; None with skip_tokenizer_init
+    revision: str | None
+    vocab_size: int
+    max_model_len: int  # the decoder's prompt and output together
+    encoder: Literal["text", "image"] | None = None  # what an encoder-decoder reads
+    max_encoder_len: int = 0
+    decoder_prompt: list[int] = []  # an encoder-decoder's standard start
+    image_shape: tuple[int, int, int] | None = None  # channels, height, width
+    image_tokens: int = 0  # the positions that one image takes, in the encoder's output or in the prompt
+    image_token_id: int | None = None  # what marks those positions in the prompt of a model without an encoder
+    mm_processor_kwargs: dict[str, Any] = {}
+    max_images: int = 0  # pictures in a prompt, before a processor cuts them into tiles
+    max_image_pixels: int = 0
+    defaults: TokenParams  # the checkpoint's generation defaults
+    logits_processors: list[str] = []
+    max_logprobs: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_queued_requests: int
+    block_size: int
+    num_kv_blocks: int
+    device: str
+    dtype: str
+    ops_backend: str
+    weight_bytes: int
+    kv_bytes: int
+
+
+class Welcome(ToClient):
+    version: int
+    info: EngineInfo
+
+
+class Error(ToClient):
+    """On its own, a fault that belongs to no open request. With "engine_failed", the core's last message."""
+
+    code: ErrorCode
+    message: str
+
+
+class TokenLogprobs(Struct, array_like=True):
+    """One token under the model's raw distribution, and the best tokens there, best first."""
+
+    logprob: float
+    rank: int  # 1 + the number of tokens that are strictly likelier
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Started(Struct, array_like=True):
+    """The request has left the queue."""
+
+    id: RequestId
+    num_cached_tokens: int
+
+
+class PromptLogprobs(Struct, array_like=True):
+    """The next entries for a prompt. The first of all is for its second token."""
+
+    id: RequestId
+    entries: list[TokenLogprobs]
+
+
+class Ended(Struct, array_like=True):
+    """One sequence has all its tokens."""
+
+    id: RequestId
+    index: int
+    finish_reason: FinishReason
+    stop_token_id: int | None = None  # the entry of `stop_token_ids` that ended it
+    score: float | None = None  # a beam's
+
+
+class Finished(Struct, array_like=True):
+    id: RequestId
+    error: Error | None = None
+
+
+class Outputs(ToClient):
+    """What one step brought one client, to be read in the order of the fields. It may be empty."""
+
+    started: list[Started] = []
+    prompt_logprobs: list[PromptLogprobs] = []
+    # Columns with an entry for each new token. Beams arrive whole at their end, best first.
+    ids: list[RequestId] = []
+    indexes: list[int] = []  # which of the request's sequences
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    details: dict[int, TokenLogprobs] = {}  # by entry, for requests that set `logprobs`
+    ended: list[Ended] = []
+    finished: list[Finished] = []
+
+
+class Counts(Struct):
+    prompt_tokens: int = 0  # computed for prompts, encoders and recomputation
+    generated_tokens: int = 0
+    cache_queries: int = 0  # tokens looked up in the prefix cache
+    cache_hits: int = 0  # tokens found there
+    encoder_runs: int = 0
+    preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+
+
+class Stats(ToClient, kw_only=True):
+    reply: bool  # to `GetStats`; otherwise a subscriber's
+    state: Literal["ready", "recovering"]
+    iteration: int  # the steps completed
+    timestamp: float  # Unix seconds
+    step_seconds: float
+    running: int  # requests
+    waiting: int
+    paused: int  # preempted, and waiting to go on
+    running_sequences: int
+    used_blocks: int
+    free_blocks: int  # those that only the cache holds are free
+    weight_bytes: int
+    kv_bytes: int
+    worker_restarts: int
+    step: Counts  # of the last step
+    total: Counts  # since the start
+
+
+ClientMessage = Hello | Request | Abort | GetStats | Subscribe
+CoreMessage = Welcome | Error | Outputs | Stats

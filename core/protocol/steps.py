@@ -1,0 +1,130 @@
+"""The private wire between the core (ROUTER) and its workers (DEALER).
+
+A sequence is sent once and keeps a slot in the worker; later steps carry only what changed. A worker runs steps in
+the order sent, so a slot or block that one step is done with can be given to another sequence in the next.
+"""
+
+from msgspec import Struct
+
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.messages import EngineInfo, TokenLogprobs
+from tercet.core.protocol.params import TokenParams
+
+NULL_BLOCK = 0  # takes the writes of padding; the pool's blocks are 1 to num_kv_blocks
+
+
+class Message(Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class Load(Message):
+    """The core's answer to `Register`."""
+
+    config: EngineConfig
+    epoch: int  # counts restarts
+
+
+class Prepare(Message):
+    """Compile a request's grammar off the step loop. Answered by `Prepared`."""
+
+    key: int
+    params: TokenParams
+
+
+class Join(Struct, array_like=True):
+    """A sequence takes a slot."""
+
+    slot: int
+    token_ids: list[int]  # the prompt, and the output so far
+    prompt_length: int
+    params: TokenParams  # with defaults and a seed filled in
+    index: int  # which of its request's samples
+    mirostat_mu: float | None
+    score_from: int  # prompt logprobs are owed for the logits from this position on
+    blocks: list[int]
+    cross_blocks: list[int]
+    cross_length: int
+
+
+class Encode(Struct, array_like=True):
+    """Run the encoder. Its keys and values go to `blocks`; without any, its embeddings are kept under `digest`."""
+
+    digest: bytes
+    token_ids: list[int]
+    image: bytes | None
+    blocks: list[int]
+
+
+class Step(Message):
+    """Applied in the order of the fields."""
+
+    joins: list[Join] = []
+    forks: list[tuple[int, int]] = []  # (slot, the slot that it becomes a copy of)
+    token_edits: list[tuple[int, int, int]] = []  # (slot, position, token): what the core chose, beams and drafts
+    block_edits: list[tuple[int, int, int]] = []  # (slot, index in its table, block)
+    block_copies: list[tuple[int, int]] = []  # (to, from); all are read before any is written
+    dropped_images: list[bytes] = []
+    encodes: list[Encode] = []
+    # Columns with a row for each sequence that computes.
+    slots: list[int] = []
+    starts: list[int] = []  # the first position
+    counts: list[int] = []
+    samples: list[int] = []  # how many of its last positions are sampled: 0, 1, or more to check drafts
+    splices: list[tuple[int, int, bytes]] = []  # (row, position where the image begins, digest)
+
+
+ToWorker = Load | Prepare | Step
+
+
+class Register(Message):
+    rank: int
+
+
+class Ready(Message):
+    info: EngineInfo
+
+
+class Failed(Message):
+    """The worker cannot load, and exits."""
+
+    message: str
+
+
+class Progress(Message):
+    """Sent every second. A busy worker whose counter stands still is hung."""
+
+    counter: int
+
+
+class Prepared(Message):
+    key: int
+    error: str | None = None
+
+
+class Candidate(Struct, array_like=True):
+    """A way to extend a beam."""
+
+    token_id: int
+    score: float  # its logprob after penalties and processors
+    logprob: float  # raw
+    details: TokenLogprobs | None
+
+
+class StepResult(Message):
+    # Columns with an entry for each sampled position, in the order of the step's rows. The dicts are by entry.
+    token_ids: list[int] = []  # meaningless for a beam or a failure
+    logprobs: list[float] = []  # raw
+    details: dict[int, TokenLogprobs] = {}
+    candidates: dict[int, list[Candidate]] = {}  # a beam's best, best first, without banned ones
+    mirostat_mus: dict[int, float] = {}  # after this token
+    failures: dict[int, str] = {}
+    # By row. A logprob of NaN means that the model's logits were not finite.
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
+
+
+FromWorker = Register | Ready | Failed | Progress | Prepared | StepResult
+
+
+def beam_candidates(params: TokenParams) -> int:
+    """How many candidates keep every beam alive even if each end id is among them; 0 without beams."""
+    return max(2, 1 + len(set(params.end_token_ids))) * (params.best_of or params.n) if params.use_beam_search else 0

@@ -1,0 +1,219 @@
+"""The one check that every request passes, whichever door it came through."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tercet.core.protocol.errors import InvalidRequestError
+from tercet.core.protocol.messages import EngineInfo, Request
+from tercet.core.protocol.params import MAX_CONSTRAINT_BYTES, MAX_SCHEMA_DEPTH, Constraint, TokenParams
+
+# Settings that shape a random draw, with the values at which they do nothing.
+FILTERS: dict[str, tuple[float, ...]] = {
+    "top_k": (0, -1),
+    "top_p": (1,),
+    "min_p": (0,),
+    "typical_p": (1,),
+    "top_a": (0,),
+    "tfs": (1,),
+    "eta_cutoff": (0,),
+    "epsilon_cutoff": (0,),
+    "nsigma": (0,),
+    "smoothing_factor": (0,),
+    "dynatemp_max": (0,),
+    "xtc_probability": (0,),
+}
+MAX_BEAM_END_IDS = 64  # each one adds a beam width of candidates to every beam
+
+
+def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
+    """Fill in the model's defaults, or raise `InvalidRequestError`. The types are already known to be right."""
+    if info.encoder and request.prompt_token_ids[:1] != info.decoder_prompt[:1]:
+        start = info.decoder_prompt[:1] if request.prompt_token_ids else info.decoder_prompt
+        request = replace(request, prompt_token_ids=start + request.prompt_token_ids)
+    _check_prompt(request, info)
+    _check_images(request, info)
+    asked = request.params or TokenParams()
+    params = _with_lengths(_with_defaults(asked, info.defaults), asked, request, info)
+    _check_params(params, info)
+    if params.structured_outputs is not None:
+        _check_constraint(params)
+    return replace(request, params=params), params
+
+
+def cross_length(request: Request, info: EngineInfo) -> int:
+    return info.image_tokens if info.encoder == "image" else len(request.encoder_token_ids)
+
+
+def most_blocks(prompt: int, max_tokens: int, width: int, cross: int, block_size: int) -> int:
+    """The most blocks that a request can hold at once. Its last token is never computed."""
+    shared = (prompt - 1) // block_size
+    own = math.ceil((prompt + max_tokens - 1) / block_size) - shared
+    return math.ceil(cross / block_size) + shared + width * own
+
+
+def image_offsets(prompt: list[int], info: EngineInfo) -> list[int]:
+    """Where each image begins in the prompt of a model without an encoder."""
+    if info.image_token_id is None:
+        return []
+    marks = [position for position, token in enumerate(prompt) if token == info.image_token_id]
+    firsts, lasts = marks[:: info.image_tokens], marks[info.image_tokens - 1 :: info.image_tokens]
+    if [first + info.image_tokens - 1 for first in firsts] != lasts:
+        raise InvalidRequestError(f"The image token may stand in a prompt only in runs of {info.image_tokens}.")
+    return firsts
+
+
+def _require(holds: object, message: str) -> None:
+    if not holds:
+        raise InvalidRequestError(message)
+
+
+def _check_ids(field: str, ids: Iterable[int] | None, info: EngineInfo) -> None:
+    for token in ids or ():
+        if not 0 <= token < info.vocab_size:
+            raise InvalidRequestError(f"{field} holds the id {token}, but ids run from 0 to {info.vocab_size - 1}.")
+
+
+def _check_prompt(request: Request, info: EngineInfo) -> None:
+    if info.encoder == "text":
+        _require(request.encoder_token_ids, "The prompt is empty: this model needs encoder_token_ids.")
+    else:
+        _require(not request.encoder_token_ids, "This model has no text encoder, so it takes no encoder prompt.")
+    _require(request.prompt_token_ids, "The prompt is empty.")
+    for ids, limit in (
+        (request.encoder_token_ids, info.max_encoder_len),
+        (request.prompt_token_ids, info.max_model_len),
+    ):
+        _require(
+            len(ids) <= limit,
+            f"The prompt has {len(ids):,} tokens but this model takes {limit:,}. "
+            "Shorten it or set truncate_prompt_tokens.",
+        )
+        _check_ids("The prompt", ids, info)
+
+
+def _check_images(request: Request, info: EngineInfo) -> None:
+    if info.image_shape is None:
+        _require(not request.images, "This model takes no images.")
+        return
+    given = len(request.images)
+    if info.encoder == "image":
+        _require(given == 1, f"This model reads exactly one image, but the request has {given}.")
+    else:
+        places = len(image_offsets(request.prompt_token_ids, info))
+        _require(given == places, f"The prompt has places for {places} image tiles, but the request has {given}.")
+    size = 4 * math.prod(info.image_shape)
+    for image in request.images:
+        _require(len(image) == size, f"An image has {len(image):,} bytes, not {info.image_shape} float32 values.")
+
+
+def _with_defaults(asked: TokenParams, defaults: TokenParams) -> TokenParams:
+    filters = [name for name, off in FILTERS.items() if getattr(asked, name) not in (None, *off)]
+    shaping = filters + ["mirostat_mode"] * (asked.mirostat_mode > 0)
+    beams = asked.use_beam_search
+    if beams is None:
+        beams = bool(defaults.use_beam_search) and not shaping and not asked.temperature
+
+    unused: list[str] = []  # defaults that belong to another way of choosing tokens
+    if beams:
+        shaping += ["temperature"] * (asked.temperature not in (None, 0, 1))
+        _require(not shaping, f"Beam search draws nothing at random, so it cannot honour {', '.join(shaping)}.")
+        unused += [*FILTERS, "temperature"]
+    else:
+        _require(asked.length_penalty in (None, 1), "length_penalty applies only with use_beam_search.")
+        _require(not asked.early_stopping, "early_stopping applies only with use_beam_search.")
+        unused += ["best_of", "length_penalty", "early_stopping"]
+    if asked.mirostat_mode:
+        _require(not filters, f"Mirostat replaces the other filters, so it cannot honour {', '.join(filters)}.")
+        unused += FILTERS
+    if shaping and not defaults.temperature:  # a filter asks for sampling, even of a model that is greedy by default
+        unused.append("temperature")
+
+    filled = {
+        name: getattr(defaults, name)
+        for name in TokenParams.__struct_fields__
+        if getattr(asked, name) is None and name not in unused
+    }
+    params = replace(asked, **filled)
+    temperature = 0.0 if beams else 1.0 if params.temperature is None else params.temperature
+    best_of = asked.best_of or max(params.n, params.best_of or 1)
+    return replace(params, use_beam_search=beams, temperature=temperature, best_of=best_of)
+
+
+def _with_lengths(params: TokenParams, asked: TokenParams, request: Request, info: EngineInfo) -> TokenParams:
+    prompt, width, cross = len(request.prompt_token_ids), params.best_of or 1, cross_length(request, info)
+    room = info.max_model_len - prompt
+    max_tokens = asked.max_tokens
+    if max_tokens is None:  # as far as the model's default, the context and the pool allow
+        spare = info.num_kv_blocks - most_blocks(prompt, 1, width, cross, info.block_size)
+        in_pool = 1 + -prompt % info.block_size + spare // width * info.block_size
+        max_tokens = max(1, min(params.max_tokens or room, room, in_pool))
+    _require(
+        max_tokens <= room,
+        f"The prompt has {prompt:,} tokens and max_tokens is {max_tokens:,}, but this model takes "
+        f"{info.max_model_len:,} in all. Shorten the prompt, lower max_tokens or set truncate_prompt_tokens.",
+    )
+    blocks = most_blocks(prompt, max_tokens, width, cross, info.block_size)
+    _require(
+        blocks <= info.num_kv_blocks,
+        f"The request may need {blocks:,} KV blocks but the pool has {info.num_kv_blocks:,}. "
+        "Lower max_tokens, n or best_of, or start the engine with more num_kv_blocks.",
+    )
+    _require((asked.min_tokens or 0) <= max_tokens, f"min_tokens is above max_tokens, which is {max_tokens:,}.")
+    return replace(params, max_tokens=max_tokens, min_tokens=min(params.min_tokens or 0, max_tokens))
+
+
+def _check_params(params: TokenParams, info: EngineInfo) -> None:
+    width = params.best_of or 1
+    _require(params.n <= width, f"n is {params.n}, which is above best_of, {width}.")
+    _require(width <= info.max_num_seqs, f"n or best_of is {width}, but max_num_seqs is {info.max_num_seqs}.")
+    _require(params.dynatemp_min <= (params.dynatemp_max or 0), "dynatemp_min is above dynatemp_max.")
+    _require(
+        not params.use_beam_search or len(params.end_token_ids) <= MAX_BEAM_END_IDS,
+        f"Beam search takes at most {MAX_BEAM_END_IDS} end-of-sequence and stop ids.",
+    )
+    for field in ("logprobs", "prompt_logprobs"):
+        count = getattr(params, field) or 0
+        _require(count <= info.max_logprobs, f"{field} is {count}, but max_logprobs is {info.max_logprobs}.")
+    for field in ("eos_token_ids", "stop_token_ids", "logit_bias", "allowed_token_ids", "dry_sequence_breaker_ids"):
+        _check_ids(field, getattr(params, field), info)
+    for field in ("forced_bos_token_id", "forced_eos_token_id"):
+        _check_ids(field, {getattr(params, field)} - {None, -1}, info)
+    _check_ids("bad_token_ids", (token for run in params.bad_token_ids or () for token in run), info)
+    for processor in params.logits_processors or ():
+        _require(
+            isinstance(processor, bytes) or processor in info.logits_processors,
+            f"logits_processors may name only those that the engine was started with: {info.logits_processors}.",
+        )
+    _require(info.tokenizer or params.structured_outputs is None, "structured_outputs needs a tokenizer.")
+
+
+def _check_constraint(params: TokenParams) -> None:
+    try:
+        constraint = msgspec.convert(params.structured_outputs, Constraint)
+        size = len(msgspec.json.encode(constraint))
+        _require(size <= MAX_CONSTRAINT_BYTES, f"it has {size:,} bytes, and the limit is {MAX_CONSTRAINT_BYTES:,}.")
+        schema = msgspec.json.decode(constraint.json) if isinstance(constraint.json, str) else constraint.json
+        _require(not _deeper_than(schema, MAX_SCHEMA_DEPTH), f"the schema nests over {MAX_SCHEMA_DEPTH} levels.")
+    except (msgspec.MsgspecError, ValueError, TypeError, RecursionError) as error:
+        raise InvalidRequestError(f"Bad structured_outputs: {error}".replace("$.", "")) from None
+    kinds = [constraint.json, constraint.json_object or None, constraint.regex, constraint.choice, constraint.grammar]
+    _require(
+        sum(kind is not None for kind in kinds) == 1,
+        "structured_outputs takes exactly one of json, json_object, regex, choice and grammar.",
+    )
+    _require(
+        kinds[:2] != [None, None] or (constraint.whitespace_pattern is None and not constraint.disable_any_whitespace),
+        "The whitespace options of structured_outputs apply only to JSON.",
+    )
+    _require(params.end_token_ids, "A constrained output needs an id to end on: unset ignore_eos.")
+
+
+def _deeper_than(value: Any, limit: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inside = value.values() if isinstance(value, dict) else value
+    return limit == 0 or any(_deeper_than(item, limit - 1) for item in inside)
