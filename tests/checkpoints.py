@@ -1,0 +1,147 @@
+"""Tiny random checkpoints that transformers builds and saves, each with a real byte-level tokenizer."""
+
+import atexit
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+CONTEXT = 512
+VOCAB = 384  # the tokenizer's size, without the tokens that image families add
+BOS, PAD, EOS, UNK = range(4)
+SPECIAL_TOKENS = ["<s>", "<pad>", "</s>", "<unk>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% if tools %}<|im_start|>system\nTools:\n{% for tool in tools %}{{ tool | tojson }}\n{% endfor %}"
+    'Call one as <tool_call>{"name": ..., "arguments": ...}</tool_call><|im_end|>\n{% endif %}'
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% elif message.content %}"
+    "{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CORPUS = (
+    "Once upon a time there was a little house at the end of the road, and in the house there lived a cat. "
+    "Hello, world! hello again. The quick brown fox jumps over the lazy dog. What is the capital of France? "
+    'The user asks and the assistant answers: {"name": "weather", "arguments": {"city": "Paris"}, "ok": true}\n\n'
+    "Translate this sentence to German, then tell me a story about the weather in one or two words."
+)
+
+IDS = {"bos_token_id": BOS, "pad_token_id": PAD, "eos_token_id": EOS}
+DECODER = IDS | {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+}
+T5 = {
+    "vocab_size": VOCAB + 8,
+    "d_model": 48,
+    "d_kv": 16,
+    "d_ff": 96,
+    "num_layers": 2,
+    "num_heads": 4,
+    "relative_attention_max_distance": 40,
+    "pad_token_id": PAD,
+    "eos_token_id": EOS,
+    "decoder_start_token_id": PAD,
+}
+BART_DECODER = IDS | {
+    "vocab_size": VOCAB,
+    "d_model": 64,
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "decoder_ffn_dim": 128,
+    "max_position_embeddings": CONTEXT,
+    "decoder_start_token_id": EOS,
+}
+BART = BART_DECODER | {"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 96}
+
+# A family's model type and settings. Llama, Qwen2 and T5 have more embedding rows than the tokenizer has tokens.
+DECODER_ONLY = {
+    "llama": ("llama", DECODER | {"vocab_size": VOCAB + 8, "tie_word_embeddings": True}),
+    "mistral": ("mistral", DECODER | {"sliding_window": 24}),
+    "qwen2": ("qwen2", DECODER | {"vocab_size": VOCAB + 3}),
+    "qwen3": ("qwen3", DECODER | {"head_dim": 32}),
+    "gpt2": ("gpt2", IDS | {"vocab_size": VOCAB, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
+}
+TEXT_TO_TEXT = {
+    "t5": ("t5", T5),
+    "flan-t5": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3}),
+    "mt5": ("mt5", T5),
+    "bart": ("bart", BART),
+    "mbart": ("mbart", BART | {"scale_embedding": True}),
+}
+FAMILIES = [*DECODER_ONLY, *TEXT_TO_TEXT]
+
+
+def tiny_checkpoint(family, **settings):
+    """The folder of a family's checkpoint, with `settings` changed in its config. Copy it before changing it."""
+    folder = _root() / family
+    if settings:
+        folder = Path(tempfile.mkdtemp(prefix=family, dir=_root()))
+    if settings or not folder.exists():
+        transformers.logging.disable_progress_bar()
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            _save_text_model(family, folder, settings)
+    return str(folder)
+
+
+def tiny_tokenizer(template="<s> $A", **options):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB, special_tokens=SPECIAL_TOKENS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", BOS), ("</s>", EOS)])
+    names = dict(zip(["bos_token", "pad_token", "eos_token", "unk_token"], SPECIAL_TOKENS, strict=False))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, model_max_length=CONTEXT, **names, **options
+    )
+
+
+@torch.no_grad()
+def randomize(model):
+    """Weights large enough that the output depends on the context, with no norm at 1 and no bias at 0."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1:
+            is_table = any(word in name for word in ("embed_tokens", "shared", "wte", "wpe", "embed_in", "positions"))
+            deviation = 0.25 if is_table else 1.0 if "relative" in name else 1.3 * parameter[0].numel() ** -0.5
+            parameter.normal_(0, deviation / 3 if name.endswith(".q.weight") else deviation)  # T5 has no score scale
+        else:
+            parameter.normal_(0 if "bias" in name else 1, 0.1)
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_(0, 0.1)
+    return model.eval()
+
+
+@cache
+def _root():
+    folder = tempfile.mkdtemp(prefix="tercet-checkpoints-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _save_text_model(family, folder, settings):
+    model_type, defaults = (DECODER_ONLY | TEXT_TO_TEXT)[family]
+    config = transformers.AutoConfig.for_model(model_type, **defaults | settings)
+    if config.is_encoder_decoder:
+        model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+        tokenizer = tiny_tokenizer("$A </s>" if "t5" in family else "<s> $A </s>")
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        tokenizer = tiny_tokenizer(chat_template=CHAT_TEMPLATE)
+    randomize(model).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
