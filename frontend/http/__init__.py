@@ -1,0 +1,1 @@
+"""The HTTP server. `config` and `openai` import no web framework."""
