@@ -75,7 +75,7 @@ DECODER_ONLY = {
 }
 TEXT_TO_TEXT = {
     "t5": ("t5", T5),
-    "flan-t5": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3}),
+    "flan-t5": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "mt5": ("mt5", T5),
     "bart": ("bart", BART),
     "mbart": ("mbart", BART | {"scale_embedding": True}),
