@@ -1,0 +1,74 @@
+// Into the panels of linear.h, and back out of them for embeddings.
+
+// The row of the stored matrix that a panel's column holds, or -1 for padding.
+static long source_row(const Matrix *matrix, long panel, long column) {
+    long output = matrix->gated ? panel * LANES + column % LANES : panel * PANEL + column;
+    if (output >= matrix->outputs) return -1;
+    return matrix->gated && column >= LANES ? matrix->outputs + output : output;
+}
+
+// The bytes from a panel's start to a weight.
+INLINE long weight_offset(Type type, unsigned long input, unsigned long column) {
+    if (type == INT8) return input / GROUP * GROUP_BYTES + (input % GROUP / 2 * PANEL + column) * 2 + input % 2;
+    return (input * PANEL + (type == BFLOAT16 ? column % LANES * 2 + column / LANES : column)) * type_size(type);
+}
+
+INLINE long scale_offset(long group, long column) { return group * GROUP_BYTES + GROUP * PANEL + column * 4; }
+
+// GROUP inputs at a time, so that both sides of the transposition stay in L1.
+INLINE void pack_as(const Pack *op, long panel, Type type) {
+    char *to = op->matrix.data + panel * op->matrix.panel_bytes;
+    long size = type_size(type), step = op->column_stride * size, groups = CEIL_DIV(op->matrix.inputs, GROUP);
+    if (type == INT8 || panel == op->matrix.panels - 1) memset(to, 0, op->matrix.panel_bytes);
+    for (long group = 0; group < groups; group++)
+        for (long column = 0; column < PANEL; column++) {
+            long row = source_row(&op->matrix, panel, column), end = MIN(op->matrix.inputs, (group + 1) * GROUP);
+            if (row < 0) continue;
+            const char *from = op->source + row * op->row_stride * size;
+            _Pragma("GCC unroll 4") for (long input = group * GROUP; input < end; input++)
+                memcpy(to + weight_offset(type, input, column), from + input * step, size);
+            if (type == INT8) memcpy(to + scale_offset(group, column), op->scales + row * groups + group, 4);
+        }
+}
+
+static void pack_panel(const void *context, long panel) {
+    const Pack *op = context;
+    switch (op->matrix.type) {
+    case FLOAT32: pack_as(op, panel, FLOAT32); break;
+    case BFLOAT16: pack_as(op, panel, BFLOAT16); break;
+    case FLOAT16: pack_as(op, panel, FLOAT16); break;
+    default: pack_as(op, panel, INT8);
+    }
+}
+
+static const char *pack(const void *arguments) {
+    parallel_for(((const Pack *)arguments)->matrix.panels, pack_panel, arguments);
+    return NULL;
+}
+
+static void embed_token(const void *context, long token) {
+    const Embed *op = context;
+    Type type = op->matrix.type;
+    long column = op->ids[token] % PANEL, inputs = op->matrix.inputs;
+    const char *panel = op->matrix.data + op->ids[token] / PANEL * op->matrix.panel_bytes;
+    for (long first = 0; first < inputs; first += LANES) {
+        Floats row = {0};
+        Halves halves = {0};
+        for (long i = 0; i < MIN(LANES, inputs - first); i++) {
+            const void *weight = panel + weight_offset(type, first + i, column);
+            if (type == FLOAT32) row[i] = *(const float *)weight;
+            else if (type == INT8) row[i] = *(const int8_t *)weight;
+            else halves[i] = *(const uint16_t *)weight;
+        }
+        if (type == INT8) row *= *(const float *)(panel + scale_offset(first / GROUP, column));
+        else if (type != FLOAT32) row = widen(&halves, type);
+        store_up_to(op->out + token * inputs + first, inputs - first, row * op->scale);
+    }
+}
+
+static const char *embed(const void *arguments) {
+    const Embed *op = arguments;
+    if (!all_below(op->ids, op->tokens, op->matrix.outputs)) return "embed: an id lies outside the table";
+    parallel_for(op->tokens, embed_token, op);
+    return NULL;
+}

@@ -1,0 +1,123 @@
+// The thread pool. Each thread works through its own share of a job from the front, so that it reads memory in
+// one stream, and then takes from the back of the others' shares, so that no job waits for a thread that is absent.
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <time.h>
+
+#include "kernels.h"
+
+enum {
+    MAX_THREADS = 256,
+    SPIN_NS = 20000,    // bridges the gap between two operations
+    YIELD_NS = 300000,  // then any other process may have the core, and after this long the thread sleeps
+};
+
+// A number that threads can wait on.
+typedef struct {
+    _Alignas(64) atomic_long value;
+    atomic_int sleepers;
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+} Counter;
+
+static Counter posted = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};    // jobs
+static Counter finished = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};  // tasks
+static struct { _Alignas(64) _Atomic uint64_t range; } shares[MAX_THREADS];                           // end << 32 | next
+static struct { Task *task; const void *context; } job;
+static pthread_mutex_t caller = PTHREAD_MUTEX_INITIALIZER;
+static atomic_int active = 1;
+static int started = 1;
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static void advance(Counter *counter, long amount) {
+    counter->value += amount;
+    if (!counter->sleepers) return;
+    pthread_mutex_lock(&counter->mutex);
+    pthread_mutex_unlock(&counter->mutex);  // whoever missed the new value is now asleep, and hears the call
+    pthread_cond_broadcast(&counter->changed);
+}
+
+static void await(Counter *counter, long target) {
+    if (counter->value >= target) return;
+    for (int64_t start = nanoseconds(), waited = 0; waited < YIELD_NS; waited = nanoseconds() - start) {
+        if (counter->value >= target) return;
+        if (waited > SPIN_NS) sched_yield();
+    }
+    pthread_mutex_lock(&counter->mutex);
+    counter->sleepers++;
+    while (counter->value < target) pthread_cond_wait(&counter->changed, &counter->mutex);
+    counter->sleepers--;
+    pthread_mutex_unlock(&counter->mutex);
+}
+
+// The index of a task, or -1 if the share is spent.
+static long claim(int share, bool front) {
+    uint64_t range = shares[share].range;
+    for (;;) {
+        uint32_t next = (uint32_t)range, end = range >> 32;
+        if (next == end) return -1;
+        if (atomic_compare_exchange_weak(&shares[share].range, &range, front ? range + 1 : range - (UINT64_C(1) << 32)))
+            return front ? next : end - 1;
+    }
+}
+
+// `job` is read only while a task is held: a job cannot end then, so a thread that comes late never sees a stale one.
+static void work(int self) {
+    long done = 0;
+    for (int turn = 0, threads = active; turn < threads && self < threads; turn++)
+        for (long index; (index = claim((self + turn) % threads, turn == 0)) >= 0; done++) job.task(job.context, index);
+    if (done) advance(&finished, done);
+}
+
+static void *serve(void *self) {
+    for (;;) {
+        long seen = posted.value;
+        work((int)(intptr_t)self);
+        await(&posted, seen + 1);
+    }
+    return NULL;
+}
+
+void pool_enter(int threads) {
+    pthread_mutex_lock(&caller);
+    for (threads = MIN(threads, MAX_THREADS); started < threads; started++) {
+        sigset_t all, previous;  // signals belong to Python's threads
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &previous);
+        pthread_t thread;
+        int refused = pthread_create(&thread, NULL, serve, (void *)(intptr_t)started);
+        pthread_sigmask(SIG_SETMASK, &previous, NULL);
+        if (refused) break;  // fewer threads give the same results
+        pthread_detach(thread);
+    }
+    active = MIN(threads, started);
+}
+
+void pool_leave(void) { pthread_mutex_unlock(&caller); }
+
+int pool_threads(void) { return active; }
+
+void parallel_for(long count, Task *task, const void *context) {
+    int threads = active;
+    if (count < 2 || threads < 2) {
+        for (long index = 0; index < count; index++) task(context, index);
+        return;
+    }
+    long target = finished.value + count;
+    job.task = task;
+    job.context = context;
+    for (int i = 0; i < threads; i++) {
+        uint64_t first = CEIL_DIV(count * i, threads), end = CEIL_DIV(count * (i + 1), threads);
+        atomic_store_explicit(&shares[i].range, end << 32 | first, memory_order_release);
+    }
+    advance(&posted, 1);
+    work(0);
+    await(&finished, target);
+}

@@ -1,0 +1,95 @@
+// Operations that treat each token by itself: take, norm and write_kv.
+enum { TASK_FLOATS = 4096 };  // less work than this is not worth handing to another thread
+
+static const char *take(const void *arguments) {
+    const Take *op = arguments;
+    if (!all_below(op->rows, op->tokens, op->available)) return "take: a row lies outside the tensor";
+    for (long i = 0; i < op->tokens; i++)
+        memcpy(op->out + i * op->width, op->x + op->rows[i] * op->width, op->width * sizeof(float));
+    return NULL;
+}
+
+static void norm_row(const Norm *op, const float *x, float *residual, float *out) {
+    long width = op->width;
+    if (residual) {
+        for (long i = 0; i < width; i += LANES)
+            store_up_to(residual + i, width - i, load_up_to(residual + i, width - i, 0) + load_up_to(x + i, width - i, 0));
+        x = residual;
+    }
+    Floats sum = {0}, squares = {0};
+    if (op->centered)
+        for (long i = 0; i < width; i += LANES) sum += load_up_to(x + i, width - i, 0);
+    float mean = sum_of(sum) / width;
+    for (long i = 0; i < width; i += LANES) {
+        Floats deviation = load_up_to(x + i, width - i, mean) - mean;
+        squares = mul_add(deviation, deviation, squares);
+    }
+    float scale = 1 / sqrtf(sum_of(squares) / width + op->eps);
+    for (long i = 0; i < width; i += LANES) {
+        Floats y = (load_up_to(x + i, width - i, 0) - mean) * scale * load_up_to(op->weight + i, width - i, 0);
+        store_up_to(out + i, width - i, op->bias ? y + load_up_to(op->bias + i, width - i, 0) : y);
+    }
+}
+
+static long norm_tokens_per_task(const Norm *op) { return CEIL_DIV(TASK_FLOATS, op->heads * op->width); }
+
+static void norm_tokens(const void *context, long index) {
+    const Norm *op = context;
+    long count = norm_tokens_per_task(op), size = op->heads * op->width;
+    for (long token = index * count; token < MIN(op->tokens, (index + 1) * count); token++)
+        for (long at = 0; at < size; at += op->width) {
+            float *residual = op->residual ? op->residual + token * op->residual_stride + at : NULL;
+            norm_row(op, op->x + token * op->stride + at, residual, op->out + token * size + at);
+        }
+}
+
+static const char *norm(const void *arguments) {
+    const Norm *op = arguments;
+    parallel_for(CEIL_DIV(op->tokens, norm_tokens_per_task(op)), norm_tokens, op);
+    return NULL;
+}
+
+static void rotate(float *x, const float *angles, long half) {
+    for (long i = 0; i < half; i += LANES) {
+        Floats cos = load_up_to(angles + i, half - i, 0), sin = load_up_to(angles + half + i, half - i, 0);
+        Floats first = load_up_to(x + i, half - i, 0), second = load_up_to(x + half + i, half - i, 0);
+        store_up_to(x + i, half - i, first * cos - second * sin);
+        store_up_to(x + half + i, half - i, second * cos + first * sin);
+    }
+}
+
+INLINE void write_head(const Cache *cache, long at, long step, const float *x) {
+    if (cache->type == FLOAT32)
+        for (long i = 0; i < cache->head_size; i++) ((float *)cache->data)[at + i * step] = x[i];
+    else
+        for (long i = 0; i < cache->head_size; i++) ((uint16_t *)cache->data)[at + i * step] = narrow(x[i], cache->type);
+}
+
+// One head of CHUNK tokens: neighbouring keys share cache lines, which two threads should not both write.
+static void write_tokens(const void *context, long index) {
+    const WriteKv *op = context;
+    const Cache *cache = &op->cache;
+    long head = index % cache->heads, first = index / cache->heads * CHUNK, size = cache->head_size;
+    for (long token = first; token < MIN(op->tokens, first + CHUNK); token++) {
+        float key[MAX_HEAD_SIZE];
+        memcpy(key, op->k + token * op->k_stride + head * size, size * sizeof(float));
+        if (op->q) {
+            const float *angles = op->angles + token * op->angle_stride;
+            rotate(key, angles, op->rotated / 2);
+            for (long member = 0; member < op->group; member++)
+                rotate(op->q + token * op->q_stride + (head * op->group + member) * size, angles, op->rotated / 2);
+        }
+        long offset = op->slots[token] % cache->block_size;
+        long keys = keys_offset(cache, op->slots[token] / cache->block_size, head);
+        write_head(cache, keys + offset / CHUNK * CHUNK * size + offset % CHUNK, CHUNK, key);
+        write_head(cache, keys + values_offset(cache) + offset * size, 1, op->v + token * op->v_stride + head * size);
+    }
+}
+
+static const char *write_kv(const void *arguments) {
+    const WriteKv *op = arguments;
+    if (!all_below(op->slots, op->tokens, op->cache.blocks * op->cache.block_size))
+        return "write_kv: a slot lies outside the cache";
+    parallel_for(CEIL_DIV(op->tokens, CHUNK) * op->cache.heads, write_tokens, op);
+    return NULL;
+}

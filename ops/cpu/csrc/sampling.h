@@ -1,0 +1,118 @@
+// Operations on rows of logits.
+
+static float row_max(const float *logits, long vocab) {
+    Floats top = splat(-INFINITY);
+    for (long i = 0; i < vocab; i += LANES) top = larger(load_up_to(logits + i, vocab - i, -INFINITY), top);
+    return max_of(top);
+}
+
+static void normalize_row(const void *context, long row) {
+    enum { RUN = 1024 };  // longer sums in float32 would lose the small terms
+    const Sample *op = context;
+    const float *logits = op->logits + row * op->vocab;
+    float top = row_max(logits, op->vocab);
+    double total = 0;
+    for (long first = 0; first < op->vocab; first += RUN) {
+        Floats sum = {0};
+        for (long i = first; i < MIN(op->vocab, first + RUN); i += LANES) {
+            Floats x = load_up_to(logits + i, op->vocab - i, -FLT_MAX);
+            sum += mul_add(x, splat(0), exp_negative(x - top));  // 0 * x is NaN unless x is finite
+        }
+        total += sum_of(sum);
+    }
+    op->normalizers[row] = top + log(total);
+}
+
+static const char *log_normalizer(const void *arguments) {
+    parallel_for(((const Sample *)arguments)->rows, normalize_row, arguments);
+    return NULL;
+}
+
+// Integers in the order of the floats.
+INLINE Bits rank_of(Floats x) {
+    Ints bits = (Ints)(x + 0.0f);
+    return (Bits)bits ^ ((Bits)(bits >> 31) | 0x80000000);
+}
+
+// Keeps the best `count` tokens or, if that is 0, the best that hold `share` of the mass; and their equals.
+// The lowest rank to keep is found by histogram, 11 bits at a time. Mass is in fixed point, so its sums are exact.
+static void keep_best(float *logits, long vocab, long count, double share) {
+    enum { DIGIT = 11, BINS = 1 << DIGIT };
+    float top = count ? 0 : row_max(logits, vocab);
+    if (!isfinite(top)) return;
+    uint32_t floor = 0, known = 0;
+    int64_t wanted = count;
+    for (int pass = 0; pass < 3; pass++) {
+        int shift = MAX(32 - DIGIT * (pass + 1), 0);
+        int64_t bins[BINS] = {0}, total = 0;
+        for (long i = 0; i < vocab; i += LANES) {
+            Floats x = load_up_to(logits + i, vocab - i, -INFINITY);
+            Ints open = ((rank_of(x) & known) == floor) & (x > -INFINITY);
+            if (!any(open)) continue;
+            Floats weights = choose(open, count ? splat(1) : exp_negative(x - top) * 0x1p38f, splat(0));
+            Bits digits = rank_of(x) >> shift & (BINS - 1);
+            UNROLLED for (int lane = 0; lane < LANES; lane++) bins[digits[lane]] += (int64_t)weights[lane];
+        }
+        for (int bin = 0; bin < BINS; bin++) total += bins[bin];
+        if (!count && !pass) wanted = MAX((int64_t)ceil(share * total), 1);
+        if (total < wanted) return;
+        uint32_t bin = BINS - 1;
+        while (bins[bin] < wanted) wanted -= bins[bin--];
+        floor |= bin << shift;
+        known = UINT32_MAX << shift;
+    }
+    for (long i = 0; i < vocab; i += LANES) {
+        Floats x = load_up_to(logits + i, vocab - i, 0);
+        store_up_to(logits + i, vocab - i, choose((rank_of(x) < floor) & (x == x), splat(-INFINITY), x));
+    }
+}
+
+static void truncate_row(const void *context, long row) {
+    const Sample *op = context;
+    float *logits = op->logits + row * op->vocab;
+    if (op->top_k[row] > 0 && op->top_k[row] < op->vocab) keep_best(logits, op->vocab, op->top_k[row], 0);
+    if (op->top_p[row] < 1) keep_best(logits, op->vocab, 0, MAX(op->top_p[row], 0));
+}
+
+static const char *truncate_logits(const void *arguments) {
+    parallel_for(((const Sample *)arguments)->rows, truncate_row, arguments);
+    return NULL;
+}
+
+INLINE Bits mix(Bits x) {
+    x = (x ^ x >> 16) * 0x85EBCA6B;
+    x = (x ^ x >> 13) * 0xC2B2AE35;
+    return x ^ x >> 16;
+}
+
+// The noise -log(-log(1 - u)) is below -log(u), which u's exponent bounds. Few tokens need the logarithms.
+static int32_t draw_from(const float *logits, long vocab, uint64_t key) {
+    float best = -INFINITY;
+    int32_t winner = -1;
+    for (int32_t i = 0; i < vocab; i += LANES) {
+        Floats x = load_up_to(logits + i, vocab - i, -INFINITY), u = {0}, bound = x;
+        if (key) {
+            Bits bits = mix(mix((Bits)(lane_numbers() + i) ^ (uint32_t)key) ^ (uint32_t)(key >> 32));
+            u = (to_floats((Ints)(bits >> 1)) + 0.5f) * 0x1p-31f;
+            bound += to_floats(127 - ((Ints)u >> 23)) * 0.7f;
+        }
+        if (!any(~(bound <= best))) continue;
+        for (int lane = 0; lane < LANES; lane++) {
+            if (bound[lane] <= best) continue;
+            float value = key ? x[lane] - logf(-log1pf(-MIN(u[lane], 1 - 0x1p-24f))) : x[lane];
+            if (value != value) return -1;
+            if (value > best) best = value, winner = i + lane;
+        }
+    }
+    return winner;
+}
+
+static void draw_row(const void *context, long row) {
+    const Sample *op = context;
+    op->ids[row] = draw_from(op->logits + row * op->vocab, op->vocab, op->keys[row]);
+}
+
+static const char *draw(const void *arguments) {
+    parallel_for(((const Sample *)arguments)->rows, draw_row, arguments);
+    return NULL;
+}

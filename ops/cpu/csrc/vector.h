@@ -1,0 +1,138 @@
+// Vectors of LANES floats. Only this file knows the instruction set.
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));  // comparisons give these: -1 where true
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
+
+INLINE Floats load(const void *from) { Floats v; memcpy(&v, from, sizeof v); return v; }
+INLINE void store(void *to, Floats v) { memcpy(to, &v, sizeof v); }
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
+INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Floats magnitude(Floats v) { return (Floats)((Bits)v & 0x7FFFFFFF); }
+
+INLINE Ints lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (Ints)load(numbers);
+}
+
+INLINE Floats widen_bfloat16(const void *from) {
+    Halves halves;
+    memcpy(&halves, from, sizeof halves);
+    return (Floats)(__builtin_convertvector(halves, Bits) << 16);
+}
+
+// mul_add: a * b + c.  larger: b if either is NaN.  widen_int8: 2 * LANES bytes to pairs of int16.
+// dot_pairs: c + a.low * b.low + a.high * b.high, for pairs of int16.
+#if LANES == 16
+INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+INLINE Floats widen_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE Ints widen_int8(const void *from) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
+INLINE Ints dot_pairs(Ints a, Ints b, Ints c) { return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b); }
+#elif LANES == 8
+INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE bool any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
+INLINE Floats widen_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE Ints widen_int8(const void *from) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
+INLINE Ints dot_pairs(Ints a, Ints b, Ints c) { return c + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#else
+#ifdef __aarch64__
+INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+#else
+INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+INLINE Floats widen_float16(const void *from) {
+    Bits high = (Bits)widen_bfloat16(from);
+    Floats size = (Floats)((high & 0x7FFF0000) >> 3) * 0x1p112f;  // rebiases the exponent, of subnormals too
+    return (Floats)((Bits)size | (high & 0x80000000) | ((Bits)(size >= 65536.0f) & 0x7F800000));
+}
+INLINE Ints widen_int8(const void *from) {
+    int8_t __attribute__((vector_size(8))) bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return (Ints)__builtin_convertvector(bytes, int16_t __attribute__((vector_size(16))));
+}
+INLINE Ints dot_pairs(Ints a, Ints b, Ints c) {
+    return c + ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
+}
+#endif
+
+// The ragged end of a row: `count` floats, if that is fewer than a vector.
+INLINE Floats load_up_to(const float *from, long count, float filler) {
+    if (count >= LANES) return load(from);
+    Floats v = splat(filler);
+    for (long i = 0; i < count; i++) v[i] = from[i];
+    return v;
+}
+
+INLINE void store_up_to(float *to, long count, Floats v) {
+    if (count >= LANES) store(to, v);
+    else for (long i = 0; i < count; i++) to[i] = v[i];
+}
+
+// Lane i takes the value of lane i ^ distance.
+INLINE Floats swap_lanes(Floats v, int distance) {
+#ifdef __clang__
+    Floats swapped;
+    UNROLLED for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ distance];
+    return swapped;
+#else
+    return __builtin_shuffle(v, lane_numbers() ^ distance);
+#endif
+}
+
+INLINE float sum_of(Floats v) {
+    UNROLLED for (int distance = LANES / 2; distance; distance /= 2) v += swap_lanes(v, distance);
+    return v[0];
+}
+
+INLINE float max_of(Floats v) {
+    UNROLLED for (int distance = LANES / 2; distance; distance /= 2) v = larger(v, swap_lanes(v, distance));
+    return v[0];
+}
+
+// Adding this rounds a small float to an integer, which is left in the low bits.
+#define ROUNDER 0x1.8p23f
+
+// e^x for x <= 0, within 2 units in the last place. Exactly 1 at 0, and 0 below -87.7; NaN stays NaN.
+INLINE Floats exp_negative(Floats x) {
+    x = larger(splat(-88), x);
+    Floats biased = mul_add(x, splat(1.44269504f), splat(ROUNDER + 127)), n = biased - (ROUNDER + 127);
+    Floats r = mul_add(n, splat(-1.42860677e-6f), mul_add(n, splat(-0.693145752f), x));  // x - n ln 2, in two parts
+    static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    Floats power = splat(1.f / 5040);
+    UNROLLED for (int i = 0; i < 7; i++) power = mul_add(power, r, splat(taylor[i]));
+    return power * (Floats)((Bits)biased << 23);
+}
+
+INLINE Floats widen(const void *from, Type type) {
+    return type == FLOAT32 ? load(from) : type == BFLOAT16 ? widen_bfloat16(from) : widen_float16(from);
+}
+
+// To the nearest 16-bit float, ties to even.
+INLINE uint16_t narrow(float x, Type type) {
+    union { float value; uint32_t bits; } in = {x}, size = {fabsf(x)};
+    if (x != x) return 0x7FFF;
+    if (type == BFLOAT16) return (in.bits + 0x7FFF + (in.bits >> 16 & 1)) >> 16;
+    uint16_t sign = in.bits >> 16 & 0x8000;
+    if (size.value >= 65520.0f) return sign | 0x7C00;
+    if (size.value < 0x1p-14f) return sign | (uint16_t)(size.value * 0x1p24f + ROUNDER - ROUNDER);
+    return sign | (size.bits - (112u << 23) + 0xFFF + (size.bits >> 13 & 1)) >> 13;
+}
+
+// Runs `statement` with `name` as a constant equal to `value`, from 1 to `limit`, so that its tile stays in registers.
+#define CASE_OF(name, n, limit, statement) case n: if (n <= limit) { enum { name = n }; statement; } break;
+#define WITH_CONSTANT(name, value, limit, statement)                                                           \
+    switch (value) {                                                                                           \
+        CASE_OF(name, 1, limit, statement) CASE_OF(name, 2, limit, statement) CASE_OF(name, 3, limit, statement) \
+        CASE_OF(name, 4, limit, statement) CASE_OF(name, 5, limit, statement) CASE_OF(name, 6, limit, statement) \
+        CASE_OF(name, 7, limit, statement) CASE_OF(name, 8, limit, statement)                                    \
+    }
