@@ -1,0 +1,126 @@
+"""Token ids to text, one token at a time, and stop strings in that text."""
+
+import bisect
+import codecs
+import re
+from collections.abc import Sequence
+from typing import Any
+
+# Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
+}
+
+
+class Vocabulary(dict[int, str | bytes]):
+    """What each token adds to a text: a string, or bytes if it holds part of a character. Filled as ids are met."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder
+        self.special_ids = frozenset(tokenizer.all_special_ids) | {id_ for id_ in added if added[id_].special}
+        # Decoders drop the space before a text's first word, so tokens are decoded behind another.
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self._anchor_length = len(self._decode(self._anchor))
+
+    def __missing__(self, token_id: int) -> str | bytes:
+        text = self._decode([*self._anchor, token_id])[self._anchor_length :]
+        piece: str | bytes = text
+        if "\ufffd" in text:
+            name = self._tokenizer.convert_ids_to_tokens(token_id)
+            if re.fullmatch("<0x[0-9A-F]{2}>", name):
+                piece = bytes.fromhex(name[3:5])
+            elif set(name) <= _BYTE_OF.keys():
+                piece = bytes(_BYTE_OF[character] for character in name)
+        self[token_id] = piece
+        return piece
+
+    def opening(self, token_id: int) -> str | bytes:
+        """What the token gives at the very start of a text."""
+        piece = self[token_id]
+        return self._decode([token_id]) if isinstance(piece, str) else piece
+
+    def bytes_of(self, token_id: int) -> bytes:
+        piece = self[token_id]
+        return piece.encode() if isinstance(piece, str) else piece
+
+    def text_of(self, token_id: int) -> str:
+        piece = self[token_id]
+        return piece if isinstance(piece, str) else piece.decode(errors="replace")
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+class Detokenizer:
+    """The text that follows a prompt. Bytes are held back until they make a character."""
+
+    __slots__ = ("_opening", "_partial", "_skipped", "_vocabulary")
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+        self._vocabulary = vocabulary
+        self._skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
+        self._opening = vocabulary.special_ids.issuperset(prompt)
+        tail = b"".join(map(vocabulary.bytes_of, prompt[-3:]))  # a prompt of ids may end inside a character
+        self._partial = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+
+    def add(self, token_id: int) -> str:
+        if token_id in self._skipped:
+            return ""
+        piece = self._vocabulary[token_id]
+        if self._opening:
+            piece, self._opening = self._vocabulary.opening(token_id), False
+        if isinstance(piece, str):
+            if not self._partial:
+                return piece
+            piece = piece.encode()
+        data = self._partial + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
+    def flush(self) -> str:
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")
+
+
+class StopStrings:
+    """Passes text on, up to the first stop string, and holds back only an end that could still become one."""
+
+    __slots__ = ("_held", "_include", "_initials", "_stops", "match")
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self._stops = sorted(stops)
+        self._initials = {stop[0] for stop in stops}
+        self._include = include
+        self._held = ""
+        self.match: str | None = None
+
+    def add(self, new: str, armed: bool) -> str:
+        """The text that may now be shown. A stop string that ends in `new` counts only if `armed`."""
+        if not self._held and self._initials.isdisjoint(new):
+            return new
+        text, old = self._held + new, len(self._held)
+        found = [
+            (start + len(stop), start)
+            for stop in (self._stops if armed else ())
+            if (start := text.find(stop, max(0, old - len(stop) + 1))) >= 0
+        ]
+        if found:
+            end, start = min(found)  # the first to end, so that the split into tokens does not matter
+            self.match, self._held = text[start:end], ""
+            return text[: end if self._include else start]
+        keep = next((start for start in range(len(text)) if self._may_begin(text, start)), len(text))
+        self._held = text[keep:]
+        return text[:keep]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _may_begin(self, text: str, start: int) -> bool:
+        if text[start] not in self._initials:
+            return False
+        after = bisect.bisect_right(self._stops, suffix := text[start:])
+        return after < len(self._stops) and self._stops[after].startswith(suffix)

@@ -1,0 +1,53 @@
+"""What a request gives back, whole or as deltas."""
+
+from dataclasses import dataclass
+
+from tercet.core.protocol.messages import FinishReason
+
+
+@dataclass(slots=True)
+class Logprob:
+    """A token under the model's raw distribution."""
+
+    logprob: float
+    rank: int  # 1 + the number of tokens that are strictly likelier
+    decoded_token: str | None  # None without a tokenizer
+
+
+Logprobs = dict[int, Logprob]  # by token id: the token at this position first, then the best ones, best first
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One sample or beam. In a delta, `text`, `token_ids` and `logprobs` hold only what is new."""
+
+    index: int
+    text: str
+    token_ids: list[int]  # with the token that ended it, which `text` leaves out
+    logprobs: list[Logprobs] | None = None  # one for each token, if the request set `logprobs`
+    cumulative_logprob: float = 0.0  # of all its tokens so far
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None  # the entry of `stop` or `stop_token_ids` that ended it
+    score: float | None = None  # a beam's
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    """A request's result. A delta lists only the outputs that have news, and only the first has `prompt_logprobs`."""
+
+    request_id: str
+    prompt: str | None  # None if it was given as ids
+    prompt_token_ids: list[int]  # the decoder's
+    encoder_prompt_token_ids: list[int] | None
+    prompt_logprobs: list[Logprobs | None] | None  # one for each of `prompt_token_ids`; the first is None
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_generated_tokens: int = 0  # so far, in all samples, those that `best_of` discards included
+    num_truncated_tokens: int = 0  # cut from the prompt by `truncate_prompt_tokens`
+    image_size: tuple[int, int] | None = None  # width and height of the first image, upright
+    model_image_size: tuple[int, int] | None = None  # width and height of what the model saw
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.prompt_token_ids) + len(self.encoder_prompt_token_ids or ())
