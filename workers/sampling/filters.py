@@ -1,0 +1,100 @@
+"""Stages that shape a random draw. Each keeps at least one token, and equal logits share their fate."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tercet.workers.sampling.rows import Rows
+
+GREEDY_TEMPERATURE = 1e-4  # up to here, noise could only reorder logits that differ by rounding
+
+
+def _drop_below(logits: Tensor, shares: Tensor, floor: Tensor) -> None:
+    """Drop the tokens whose probability is under `floor`, [rows, 1], but for the best."""
+    logits.masked_fill_(shares < torch.minimum(floor, shares.amax(-1, keepdim=True)), -math.inf)
+
+
+def _entropy(shares: Tensor, logprobs: Tensor) -> Tensor:
+    return -(shares * logprobs.clamp(min=-1e30)).sum(-1, keepdim=True)
+
+
+def temperature(logits: Tensor, rows: Rows) -> None:
+    logits /= rows.column("temperature")
+
+
+def dynamic_temperature(logits: Tensor, rows: Rows) -> None:
+    most = (logits > -math.inf).sum(-1, keepdim=True).clamp(min=2).double().log()
+    # In float64, as torch's power may round differently at different places in a batch.
+    spread = (_entropy(logits.softmax(-1), logits.log_softmax(-1)) / most) ** rows.column("dynatemp_exponent")
+    low, high = rows.column("dynatemp_min"), rows.column("dynatemp_max")
+    logits /= (low + (high - low) * spread.float()).clamp(min=GREEDY_TEMPERATURE)
+
+
+def top_nsigma(logits: Tensor, rows: Rows) -> None:
+    banned = logits < -1e30  # processors often ban with the lowest float
+    count = (~banned).sum(-1, keepdim=True)
+    mean = logits.masked_fill(banned, 0).sum(-1, keepdim=True) / count
+    variance = (logits - mean).masked_fill_(banned, 0).square_().sum(-1, keepdim=True) / (count - 1).clamp(min=1)
+    logits.masked_fill_(logits < logits.amax(-1, keepdim=True) - rows.column("nsigma") * variance.sqrt(), -math.inf)
+
+
+def top_k_top_p(logits: Tensor, rows: Rows) -> None:
+    top_k = rows["top_k"]
+    top_k = np.where((top_k > 0) & (top_k < logits.shape[1]), top_k, 0)
+    rows.ops.truncate(logits, rows.upload(top_k, np.int32), rows.upload(rows["top_p"], np.float32))
+
+
+def top_a(logits: Tensor, rows: Rows) -> None:
+    shares = logits.softmax(-1)
+    _drop_below(logits, shares, rows.column("top_a") * shares.amax(-1, keepdim=True).square())
+
+
+def min_p(logits: Tensor, rows: Rows) -> None:
+    logits.masked_fill_(logits < logits.amax(-1, keepdim=True) + rows.column(np.log(rows["min_p"])), -math.inf)
+
+
+def tail_free(logits: Tensor, rows: Rows) -> None:
+    ordered = logits.sort(-1, descending=True).values
+    bends = ordered.double().softmax(-1).diff(n=2).abs().cumsum(-1)
+    last = (bends <= rows.column("tfs") * bends[:, -1:]).sum(-1, keepdim=True)
+    logits.masked_fill_(logits < ordered.gather(1, last), -math.inf)
+
+
+def eta_cutoff(logits: Tensor, rows: Rows) -> None:
+    shares, eta = logits.softmax(-1), rows.column("eta_cutoff")
+    scale = (-_entropy(shares, logits.log_softmax(-1))).double().exp().float()
+    _drop_below(logits, shares, torch.minimum(eta, eta.sqrt() * scale))
+
+
+def epsilon_cutoff(logits: Tensor, rows: Rows) -> None:
+    _drop_below(logits, logits.softmax(-1), rows.column("epsilon_cutoff"))
+
+
+def typical(logits: Tensor, rows: Rows) -> None:
+    shares, logprobs = logits.softmax(-1), logits.log_softmax(-1)
+    distances = (logprobs + _entropy(shares, logprobs)).abs_()
+    ordered, order = distances.sort(dim=-1, stable=True)
+    last = (shares.gather(1, order).cumsum(-1)[:, :-1] < rows.column("typical_p")).sum(-1, keepdim=True)
+    logits.masked_fill_(distances > ordered.gather(1, last), -math.inf)
+
+
+def quadratic(logits: Tensor, rows: Rows) -> None:
+    best, curve = logits.amax(-1, keepdim=True), rows.column("smoothing_curve")
+    gaps = logits - best
+    bent = best + gaps.square() * ((curve - 1) * gaps - (3 - curve)) * (rows.column("smoothing_factor") / 2)
+    logits.copy_(bent.nan_to_num_(nan=-math.inf, neginf=-math.inf))  # a banned token gives 0 * inf
+
+
+def xtc(logits: Tensor, rows: Rows) -> None:
+    shares = logits.softmax(-1)
+    unlikely = (shares < rows.column("xtc_threshold")) | (shares == 0)
+    logits.masked_fill_(shares > shares.masked_fill(unlikely, 1).amin(-1, keepdim=True), -math.inf)
+
+
+def mirostat(logits: Tensor, rows: Rows) -> None:
+    """Leaves logprobs from before the cut, so the drawn token's logit is what moves μ."""
+    logits.copy_(logits.log_softmax(-1))
+    floor = rows.column(-math.log(2) * rows.tables.mirostat_mus[rows.slots])
+    logits.masked_fill_(logits < torch.minimum(floor, logits.amax(-1, keepdim=True)), -math.inf)

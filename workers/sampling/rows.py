@@ -1,0 +1,135 @@
+"""What a stage may know of its rows: their settings, kept on the host by slot, and their tokens on the device."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+from torch import Tensor
+
+from tercet.core.protocol.params import TokenParams
+from tercet.ops import Ops
+from tercet.workers.sequence import Sequence
+from tercet.workers.transfer import Array, upload
+
+COLUMNS = {name: column for column, name in enumerate(TokenParams.__struct_fields__)}
+_OFF = {"top_p": 1, "repetition_penalty": 1, "logprobs": -1, "forced_bos_token_id": -1, "forced_eos_token_id": -1}
+_UNSET = [_OFF.get(name, 0) for name in COLUMNS]  # what stands for None
+
+
+class Tables:
+    """Host arrays with an entry for each slot."""
+
+    def __init__(self, num_slots: int, num_stages: int) -> None:
+        self.sequences = np.empty(num_slots, object)
+        self.settings = np.zeros((num_slots, len(COLUMNS)))  # every number in `TokenParams`
+        self.prompt_lengths = np.zeros(num_slots, np.int64)
+        self.streams = np.zeros(num_slots, np.uint64)  # a hash of the seed and the sample's index
+        self.features = np.zeros(num_slots, np.int64)  # a bit for each stage that it uses, and the sampler's own
+        self.prepared = np.empty((num_slots, num_stages), object)  # by each stage's `prepare`
+        self.beam_candidates = np.zeros(num_slots, np.int64)
+        self.mirostat_mus = np.zeros(num_slots)
+
+    def seat(self, sequence: Sequence) -> None:
+        """Record what tells the sequences of one request apart."""
+        digest = hashlib.blake2b(f"{sequence.params.seed} {sequence.index}".encode(), digest_size=8).digest()
+        self.streams[sequence.slot] = int.from_bytes(digest)
+        self.sequences[sequence.slot] = sequence
+        self.prompt_lengths[sequence.slot] = sequence.prompt_length
+
+    def set_params(self, slot: int, params: TokenParams) -> None:
+        values = zip(astuple(params), _UNSET, strict=True)
+        self.settings[slot] = [value if isinstance(value, int | float) else unset for value, unset in values]
+
+    def copy(self, slot: int, parent: int) -> None:
+        for table in vars(self).values():
+            table[slot] = table[parent]
+
+
+class Rows(Struct):
+    """Some of a step's rows. Arrays are [rows] on the host; tensors are on the device."""
+
+    ops: Ops
+    tables: Tables
+    history: Tensor  # [slots, max_model_len]
+    num_tokens: int  # the ids from here on are the output layer's padding
+    failures: dict[int, str]  # by entry; shared by the whole step
+    entries: Array  # their places in the step
+    slots: Array
+    lengths: Array
+    stage: int = 0  # whose prepared data they show
+
+    def subset(self, picked: Array, stage: int = 0) -> "Rows":
+        return replace(
+            self, entries=self.entries[picked], slots=self.slots[picked], lengths=self.lengths[picked], stage=stage
+        )
+
+    def __getitem__(self, setting: str) -> Array:
+        return self.tables.settings[self.slots, COLUMNS[setting]]
+
+    def upload(self, values: Array, dtype: type = np.int64) -> Tensor:
+        return upload(values.astype(dtype, copy=False), self.ops.device)
+
+    def column(self, values: str | Array, dtype: type = np.float32) -> Tensor:
+        """[rows, 1]: a setting by its name, or any array with a value for each row."""
+        return self.upload(self[values] if isinstance(values, str) else values, dtype)[:, None]
+
+    @property
+    def generated(self) -> Array:
+        """The length of the output so far."""
+        generated: Array = self.lengths - self.tables.prompt_lengths[self.slots]
+        return generated
+
+    @property
+    def prepared(self) -> Array:
+        return self.tables.prepared[self.slots, self.stage]
+
+    def items(self) -> tuple[Array, Array]:
+        """The prepared arrays of all rows end to end, and before them the row that each item belongs to."""
+        arrays = self.prepared
+        return np.repeat(np.arange(len(arrays)), list(map(len, arrays))), np.concatenate(arrays)
+
+    def recent(self, counts: Array) -> Tensor:
+        """[rows, max(counts)] int64: the last `counts` tokens of each row, newest first, and then -1."""
+        back = torch.arange(int(counts.max()), device=self.ops.device)
+        positions = (self.column(self.lengths - 1, np.int64) - back).clamp_(min=0)
+        tokens = self.history[self.column(self.slots, np.int64), positions]
+        return tokens.long().masked_fill_(back >= self.column(counts, np.int64), -1)
+
+    def noise_keys(self) -> Array:
+        """int64, never 0: a hash of the seed, the sample's index and the position."""
+        return (self._hash() | 1).view(np.int64)
+
+    def coins(self) -> Array:
+        """Uniform in [0, 1), from the same hash, and independent of the noise."""
+        return (_mix(self._hash()) >> 11) * 2.0**-53
+
+    def _hash(self) -> Array:
+        return _mix(self.tables.streams[self.slots] + self.lengths.astype(np.uint64) * 0x9E3779B97F4A7C15)
+
+    def each(self, what: str, act: Callable[[int, Any, Sequence, int], None]) -> list[int]:
+        """Call `act(row, prepared, sequence, length)` for every row. Fail those where it raises, and return them."""
+        failed = []
+        sequences = self.tables.sequences[self.slots]
+        for row, arguments in enumerate(zip(self.prepared, sequences, self.lengths.tolist(), strict=True)):
+            try:
+                act(row, *arguments)
+            except (Exception, SystemExit) as error:  # a user's code or grammar; it harms no other request
+                self.failures.setdefault(int(self.entries[row]), f"{what} failed: {describe(error)}")
+                failed.append(row)
+        return failed
+
+
+def describe(error: BaseException) -> str:
+    """Short, and safe to encode."""
+    return f"{type(error).__name__}: {error}"[:500].encode(errors="replace").decode()
+
+
+def _mix(x: Array) -> Array:
+    """SplitMix64's finaliser."""
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
