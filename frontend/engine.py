@@ -33,11 +33,12 @@ class Engine:
     tokenise take time; the others may run on an event loop. An engine that is collected closes.
     """
 
-    def __init__(self, replicas: Replicas, tokenizer: Any, trust_remote_code: bool = False) -> None:
+    def __init__(self, replicas: Replicas, tokenizer: Any, processor: str | None, trust_remote_code: bool) -> None:
         self.info = replicas.info
+        self.num_replicas = len(replicas)
         self.tokenizer = tokenizer  # transformers'; None with skip_tokenizer_init
         self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
-        self._preparer = Preparer(self.info, tokenizer, trust_remote_code)
+        self._preparer = Preparer(self.info, tokenizer, processor or self.info.model, trust_remote_code)
         self._replicas = replicas
         self._streams: dict[str, Stream] = {}
         self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
@@ -64,7 +65,7 @@ class Engine:
                 raise failure
             replicas = Replicas([process.endpoint for process in processes], processes)
             undo.callback(replicas.close)
-            engine = cls(replicas, tokenizer, config.trust_remote_code)
+            engine = cls(replicas, tokenizer, None, config.trust_remote_code)
             undo.pop_all()
         return engine
 
@@ -84,7 +85,8 @@ class Engine:
             info = replicas.info
             name = tokenizer or info.tokenizer
             revision = info.revision if name == info.model else None
-            return cls(replicas, load_tokenizer(name, revision, trust_remote_code) if name else None, trust_remote_code)
+            loaded = load_tokenizer(name, revision, trust_remote_code) if name else None
+            return cls(replicas, loaded, tokenizer, trust_remote_code)
         except BaseException:
             replicas.close()
             raise
@@ -181,32 +183,16 @@ class Engine:
 
         Yields each one's place and its stream as it ends, failed or not. Leaving early aborts the rest.
         """
-        room = min(4 * self.info.max_num_seqs, self.info.max_queued_requests) * len(self._replicas)
-        unread = enumerate(requests)
-        refused: deque[tuple[int, Prepared]] = deque()
-        running: dict[Stream, tuple[int, Prepared]] = {}
+        unread = iter(requests)
         ended: queue.SimpleQueue[Stream] = queue.SimpleQueue()
-        held = 0
-        try:
-            while True:
-                while len(running) < room and held < MAX_BYTES_IN_FLIGHT and (ended.empty() or not running):
-                    if (item := refused.popleft() if refused else next(unread, None)) is None:
-                        break
-                    running[stream := self.submit(item[1])] = item
-                    held += item[1].num_bytes
-                    stream.add_done_callback(ended.put)
-                if not running:
-                    return
-                place, prepared = running.pop(stream := ended.get())
-                held -= prepared.num_bytes
-                if isinstance(stream.error, QueueFullError) and room > 1:
-                    refused.append((place, prepared))
-                    room = max(1, len(running))  # the queue is full in bytes, or shared with other callers
-                else:
+        with Window(self, ended.put) as window:
+            while not window.finished:
+                if window.wants_more():
+                    window.add(next(unread, None))
+                    if ended.empty():
+                        continue
+                if (place := window.remove(stream := ended.get())) is not None:
                     yield place, stream
-        finally:
-            for stream in running:
-                stream.abort()
 
     def abort(self, request_id: str) -> None:
         """End a request. An id that is not open is ignored."""
@@ -230,3 +216,58 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class Window:
+    """The requests that one caller has in flight: enough to keep the engine busy, and no more than its queue takes."""
+
+    def __init__(self, engine: Engine, on_end: Callable[[Stream], object]) -> None:
+        self._engine, self._on_end = engine, on_end
+        self._room = min(4 * engine.info.max_num_seqs, engine.info.max_queued_requests) * engine.num_replicas
+        self._places = itertools.count()
+        self._running: dict[Stream, tuple[int, Prepared, bool]] = {}  # its place, and whether it was sent alone
+        self._refused: deque[tuple[int, Prepared]] = deque()
+        self._bytes = 0
+        self._exhausted = False
+        self._limit = self._room
+
+    @property
+    def finished(self) -> bool:
+        return self._exhausted and not self._running
+
+    def wants_more(self) -> bool:
+        return not self._exhausted and len(self._running) < self._limit and self._bytes < MAX_BYTES_IN_FLIGHT
+
+    def add(self, prepared: Prepared | None) -> None:
+        """Submit the next request. None says that there are no more."""
+        if prepared is None:
+            self._exhausted = True
+        else:
+            self._bytes += prepared.num_bytes
+            self._submit(next(self._places), prepared)
+
+    def remove(self, stream: Stream) -> int | None:
+        """Take a stream that has ended, and return its place, or None if it is to be tried again."""
+        place, prepared, alone = self._running.pop(stream)
+        retry = isinstance(stream.error, QueueFullError) and not alone
+        if retry:  # the queue is full in bytes, or shared with other callers
+            self._refused.append((place, prepared))
+            self._limit = max(1, len(self._running))
+        else:
+            self._bytes -= prepared.num_bytes
+            self._limit = min(self._limit + 1, self._room)
+        while self._refused and len(self._running) < self._limit:
+            self._submit(*self._refused.popleft())
+        return None if retry else place
+
+    def _submit(self, place: int, prepared: Prepared) -> None:
+        stream = self._engine.submit(prepared)
+        self._running[stream] = place, prepared, not self._running
+        stream.add_done_callback(self._on_end)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for stream in self._running:
+            stream.abort()

@@ -1,6 +1,6 @@
 """What a request gives back, whole or as deltas."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tercet.core.protocol.messages import FinishReason
 
@@ -47,7 +47,18 @@ class RequestOutput:
     num_truncated_tokens: int = 0  # cut from the prompt by `truncate_prompt_tokens`
     image_size: tuple[int, int] | None = None  # width and height of the first image, upright
     model_image_size: tuple[int, int] | None = None  # width and height of what the model saw
+    index: int = 0  # its prompt's place in the call
 
     @property
     def num_prompt_tokens(self) -> int:
         return len(self.prompt_token_ids) + len(self.encoder_prompt_token_ids or ())
+
+    def extended(self, delta: "RequestOutput") -> "RequestOutput":
+        """A new output that has the next delta added to this one."""
+        outputs = {output.index: output for output in self.outputs}
+        for new in delta.outputs:
+            if old := outputs.get(new.index):
+                logprobs = None if old.logprobs is None else old.logprobs + (new.logprobs or [])
+                new = replace(new, text=old.text + new.text, token_ids=old.token_ids + new.token_ids, logprobs=logprobs)
+            outputs[new.index] = new
+        return replace(delta, prompt_logprobs=self.prompt_logprobs, outputs=[outputs[i] for i in sorted(outputs)])

@@ -1,1 +1,56 @@
-"""Tercet: an inference engine for language models."""
+"""Tercet: an inference engine for language models. Each name loads its module when it is first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tercet.core.client import Client
+    from tercet.core.protocol.errors import (
+        EngineError,
+        GenerationError,
+        InvalidRequestError,
+        QueueFullError,
+        TercetError,
+    )
+    from tercet.core.protocol.params import SamplingParams
+    from tercet.frontend.llm import LLM, AsyncLLM
+    from tercet.frontend.nemotron_parse import Block, document_blocks
+    from tercet.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "Block",
+    "Client",
+    "CompletionOutput",
+    "EngineError",
+    "GenerationError",
+    "InvalidRequestError",
+    "Logprob",
+    "QueueFullError",
+    "RequestOutput",
+    "SamplingParams",
+    "TercetError",
+    "document_blocks",
+]
+
+_MODULES = {
+    "core.client": ["Client"],
+    "core.protocol.errors": ["EngineError", "GenerationError", "InvalidRequestError", "QueueFullError", "TercetError"],
+    "core.protocol.params": ["SamplingParams"],
+    "frontend.llm": ["LLM", "AsyncLLM"],
+    "frontend.nemotron_parse": ["Block", "document_blocks"],
+    "frontend.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],
+}
+
+if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"tercet.{module}"), name)
+        raise AttributeError(f"module 'tercet' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

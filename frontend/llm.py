@@ -1,0 +1,307 @@
+"""The Python door: `LLM` blocks, and `AsyncLLM` runs on an event loop."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from typing import Any, Self
+
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import InvalidRequestError
+from tercet.core.protocol.messages import Stats
+from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.engine import MAX_BYTES_IN_FLIGHT, Engine, Window
+from tercet.frontend.outputs import RequestOutput
+from tercet.frontend.prompts import Messages, Prepared, Prompt
+from tercet.frontend.stream import Stream
+
+Job = Callable[[], Prepared]
+PerPrompt = SamplingParams | Sequence[SamplingParams] | None
+
+
+class _Door:
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        """Start an engine, and block until its model is loaded. The options are those of `EngineConfig`."""
+        options = {name: os.fspath(o) if isinstance(o, os.PathLike) else o for name, o in options.items()}
+        self._engine = Engine.start(EngineConfig.from_options(model=os.fspath(model), **options))
+
+    @classmethod
+    def connect(
+        cls, endpoint: str, keys: str | None = None, *, tokenizer: str | None = None, trust_remote_code: bool = False
+    ) -> Self:
+        """Use the core that listens at `endpoint`. Closing leaves it running."""
+        return cls._over(Engine.connect(endpoint, keys, tokenizer=tokenizer, trust_remote_code=trust_remote_code))
+
+    @classmethod
+    def _over(cls, engine: Engine) -> Self:
+        self = cls.__new__(cls)
+        self._engine = engine
+        return self
+
+    def get_tokenizer(self) -> Any:
+        return self._engine.tokenizer
+
+    def abort(self, request_id: str) -> None:
+        """End a request. Its caller gets what it has so far, with the finish reason "abort"."""
+        self._engine.abort(request_id)
+
+    def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
+        """Call back, on another thread, with every step's statistics, until the function returned is called."""
+        return self._engine.subscribe(callback)
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _job(self, prompt: Any, params: SamplingParams | None, **options: Any) -> Job:
+        """A list of messages is a chat, wherever a prompt may stand."""
+        prepare: Callable[..., Prepared] = self._engine.prepare_chat if _is_chat(prompt) else self._engine.prepare
+        return functools.partial(prepare, prompt, params or SamplingParams(), allow_paths=True, **options)
+
+    def _chat_job(self, messages: Any, params: SamplingParams | None, **options: Any) -> Job:
+        prepare = self._engine.prepare_chat
+        return functools.partial(prepare, messages, params or SamplingParams(), allow_paths=True, **options)
+
+
+class LLM(_Door):
+    """An engine for blocking code. Several threads may share it."""
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: PerPrompt = None, *, priority: int = 0
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. If any prompt is bad, this raises before it queues the first."""
+        many = list(_not_one(prompts))
+        if many and all(isinstance(item, int) for item in many):
+            many = [many]
+        return self._run([self._job(*pair, priority=priority) for pair in _pairs(many, sampling_params)])
+
+    def chat(
+        self, messages: Messages | Sequence[Messages], sampling_params: PerPrompt = None, **options: Any
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation or a list of them.
+
+        The options are tools, documents, chat_template, chat_template_kwargs, add_generation_prompt,
+        continue_final_message, cache_salt and priority.
+        """
+        is_many = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
+        pairs = _pairs(messages if is_many else [messages], sampling_params)
+        return self._run([self._chat_job(*pair, **options) for pair in pairs])
+
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **options: Any,
+    ) -> Generator[RequestOutput, None, None]:
+        """Deltas, each with only what is new. The request starts when the first is asked for; leaving aborts it."""
+        prepared = self._job(prompt, sampling_params, **options)()
+
+        def deltas() -> Generator[RequestOutput, None, None]:
+            yield from self._engine.submit(prepared, request_id=request_id)
+
+        return deltas()
+
+    def as_completed(
+        self, prompts: Iterable[Prompt | Messages], sampling_params: SamplingParams | None = None
+    ) -> Generator[RequestOutput, None, None]:
+        """Results as they end, each with its prompt's place as `index`. Prompts are read only a little ahead."""
+        jobs = (self._job(prompt, sampling_params) for prompt in _not_one(prompts))
+        with contextlib.closing(self._engine.as_completed(itertools.starmap(_prepare, enumerate(jobs)))) as ended:
+            for index, stream in ended:
+                yield _result(index, stream)
+
+    def stats(self) -> Stats:
+        return self._engine.stats().result()
+
+    def _run(self, jobs: list[Job]) -> list[RequestOutput]:
+        kept: dict[int, Prepared] = {}
+        size = 0
+        for index, job in enumerate(jobs):
+            prepared = _prepare(index, job)
+            if (size := size + prepared.num_bytes) <= MAX_BYTES_IN_FLIGHT:  # the rest are prepared again in their turn
+                kept[index] = prepared
+        requests = (kept.pop(index, None) or _prepare(index, job) for index, job in enumerate(jobs))
+        with contextlib.closing(self._engine.as_completed(requests)) as ended:
+            results = {index: _result(index, stream) for index, stream in ended}
+        return [results[index] for index in range(len(jobs))]
+
+
+class Generation(Coroutine[Any, Any, RequestOutput]):
+    """A request that starts when it is used: iterate for its output as it grows, or await the final one.
+
+    It has a coroutine's methods, so that `create_task` and `run` take it, and an async generator's.
+    """
+
+    def __init__(self, engine: Engine, job: Job, request_id: str | None) -> None:
+        self._steps = _final(engine, job, request_id)
+        self._growing = _outputs(engine, job, request_id, cumulative=True)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[RequestOutput]:
+        return self._growing.__anext__()
+
+    async def aclose(self) -> None:
+        await self._growing.aclose()
+
+    def __await__(self) -> Generator[Any, Any, RequestOutput]:
+        return self._steps
+
+    def send(self, value: Any) -> Any:
+        return self._steps.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._steps.throw(*error)
+
+    def close(self) -> None:
+        self._steps.close()
+
+
+class AsyncLLM(_Door):
+    """An engine for asyncio. Prompts are tokenised off the loop, and cancelling a task aborts its request."""
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> Generation:
+        return Generation(self._engine, self._job(prompt, sampling_params, priority=priority), request_id)
+
+    def chat(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **options: Any,
+    ) -> Generation:
+        """As `generate`, for one conversation, with the options of `LLM.chat`."""
+        return Generation(self._engine, self._chat_job(messages, sampling_params, **options), request_id)
+
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **options: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Deltas, each with only what is new. Leaving early aborts the request."""
+        return _outputs(self._engine, self._job(prompt, sampling_params, **options), request_id, cumulative=False)
+
+    async def as_completed(
+        self,
+        prompts: Iterable[Prompt | Messages] | AsyncIterable[Prompt | Messages],
+        sampling_params: SamplingParams | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Results as they end, each with its prompt's place as `index`. Prompts are read only a little ahead."""
+        loop = asyncio.get_running_loop()
+        ended: asyncio.Queue[Stream | None] = asyncio.Queue()
+        unread = aiter(prompts) if isinstance(prompts, AsyncIterable) else _as_async(_not_one(prompts))
+        places = itertools.count()
+
+        async def read() -> Prepared | None:
+            async for prompt in unread:
+                return await asyncio.to_thread(_prepare, next(places), self._job(prompt, sampling_params))
+            return None
+
+        # Reading is a task of its own, so that results are not held up while the next prompt is awaited.
+        reading: asyncio.Task[Prepared | None] | None = None
+        with Window(self._engine, lambda stream: loop.call_soon_threadsafe(ended.put_nowait, stream)) as window:
+            try:
+                while not window.finished:
+                    if reading is None and window.wants_more():
+                        reading = loop.create_task(read())
+                        reading.add_done_callback(lambda _: ended.put_nowait(None))
+                    if (stream := await ended.get()) is not None:
+                        if (index := window.remove(stream)) is not None:
+                            yield _result(index, stream)
+                    elif reading is not None:
+                        window.add(reading.result())
+                        reading = None
+            finally:
+                if reading is not None:
+                    reading.cancel()
+
+    async def stats(self) -> Stats:
+        return await asyncio.wrap_future(self._engine.stats())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+
+def _final(engine: Engine, job: Job, request_id: str | None) -> Generator[Any, Any, RequestOutput]:
+    prepared = yield from asyncio.to_thread(job).__await__()
+    waiting = engine.submit(prepared, request_id=request_id).wait()
+    del prepared  # with its pixels
+    return (yield from waiting.__await__())
+
+
+async def _outputs(
+    engine: Engine, job: Job, request_id: str | None, cumulative: bool
+) -> AsyncGenerator[RequestOutput, None]:
+    with engine.submit(await asyncio.to_thread(job), request_id=request_id) as stream:
+        whole = None
+        async for delta in stream:
+            whole = delta if whole is None or not cumulative else whole.extended(delta)
+            yield whole
+
+
+async def _as_async(items: Iterable[Any]) -> AsyncGenerator[Any, None]:
+    for item in items:
+        yield item
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _not_one(prompts: Iterable[Any]) -> Iterable[Any]:
+    return [prompts] if isinstance(prompts, str | bytes | Mapping) else prompts
+
+
+def _pairs(prompts: Sequence[Any], params: PerPrompt) -> Iterator[tuple[Any, SamplingParams | None]]:
+    if not isinstance(params, Sequence):
+        return zip(prompts, itertools.repeat(params), strict=False)
+    if len(params) != len(prompts):
+        raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(params)} SamplingParams.")
+    return zip(prompts, params, strict=True)
+
+
+def _prepare(index: int, job: Job) -> Prepared:
+    try:
+        return job()
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"Prompt {index}: {error}") from None
+
+
+def _result(index: int, stream: Stream) -> RequestOutput:
+    if stream.error is not None:
+        raise type(stream.error)(f"Prompt {index}: {stream.error}")
+    result = stream.snapshot()
+    result.index = index
+    return result
