@@ -226,9 +226,13 @@ class AsyncLLM(_Door):
                 return await asyncio.to_thread(_prepare, next(places), self._job(prompt, sampling_params))
             return None
 
+        def on_end(stream: Stream) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(ended.put_nowait, stream)
+
         # Reading is a task of its own, so that results are not held up while the next prompt is awaited.
         reading: asyncio.Task[Prepared | None] | None = None
-        with Window(self._engine, lambda stream: loop.call_soon_threadsafe(ended.put_nowait, stream)) as window:
+        with Window(self._engine, on_end) as window:
             try:
                 while not window.finished:
                     if reading is None and window.wants_more():

@@ -1,0 +1,177 @@
+"""The same requests through transformers alone. It shares only its types with the engine that it is to check."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+
+# A field of SamplingParams, and its name in `generate`.
+PASSED_ON = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "eos_token_ids": "eos_token_id",
+    "best_of": "num_beams",
+    "length_penalty": "length_penalty",
+    "early_stopping": "early_stopping",
+    "repetition_penalty": "repetition_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram_size",
+}
+HANDLED = {"temperature", "n", "use_beam_search", "ignore_eos", "logprobs", "prompt_logprobs", "skip_special_tokens"}
+
+
+class Reference:
+    """`generate` and `chat` as `LLM` has them, greedy or with beams, one prompt at a time. Images are Pillow's."""
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        dtype: str = "float32",
+        device: str = "cpu",
+        tokenizer: str | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        hf_overrides: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        import transformers as hf
+
+        hub = {"revision": revision, "trust_remote_code": trust_remote_code}
+        config = hf.AutoConfig.from_pretrained(model, **hub, **hf_overrides or {})
+        self.tokenizer = hf.AutoTokenizer.from_pretrained(
+            tokenizer or model, revision=None if tokenizer else revision, trust_remote_code=trust_remote_code
+        )
+        self._image_options = dict(mm_processor_kwargs or {})
+        self._processor = None
+        self._is_nemotron = config.model_type == "nemotron_parse"
+        if self._is_nemotron:  # its model and processor are remote code
+            auto, self._processor = hf.AutoModel, hf.AutoProcessor.from_pretrained(model, **hub)
+        elif config.model_type == "vision-encoder-decoder":
+            auto = hf.VisionEncoderDecoderModel
+            self._processor = hf.AutoImageProcessor.from_pretrained(model, backend="pil", **hub)
+        elif config.is_encoder_decoder:
+            auto = hf.AutoModelForSeq2SeqLM
+        elif hasattr(config, "vision_config"):
+            auto = hf.AutoModelForImageTextToText
+            self._processor = hf.AutoProcessor.from_pretrained(model, backend="pil", **hub)
+        else:
+            auto = hf.AutoModelForCausalLM
+        self.model = auto.from_pretrained(model, config=config, dtype=dtype, **hub).to(device).eval()
+
+    def generate(self, prompts: Any, sampling_params: SamplingParams) -> list[RequestOutput]:
+        many = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        return [self._run(self._inputs(prompt, add_special_tokens=True), sampling_params) for prompt in many]
+
+    def chat(self, messages: Sequence[Any], sampling_params: SamplingParams) -> list[RequestOutput]:
+        """An image is a part like {"type": "image", "image": picture}."""
+        results = []
+        for conversation in messages if isinstance(messages[0], list) else [messages]:
+            parts = [part for turn in conversation if isinstance(turn["content"], list) for part in turn["content"]]
+            images = [part["image"] for part in parts if part["type"] == "image"]
+            text = self.tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
+            inputs = self._inputs({"prompt": text, "multi_modal_data": {"image": images}}, add_special_tokens=False)
+            results.append(self._run(inputs, sampling_params))
+        return results
+
+    def _ids(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+        if isinstance(prompt, Mapping):
+            prompt = prompt.get("prompt_token_ids") or prompt.get("prompt") or ""
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        return list(prompt)
+
+    def _inputs(self, prompt: Any, add_special_tokens: bool) -> dict[str, Any]:
+        import torch
+
+        decoder_prompt = ""
+        if isinstance(prompt, Mapping) and "encoder_prompt" in prompt:
+            prompt, decoder_prompt = prompt["encoder_prompt"], prompt.get("decoder_prompt") or ""
+        images = prompt.get("multi_modal_data", {}).get("image") if isinstance(prompt, Mapping) else None
+        options = {"return_tensors": "pt", **self._image_options}
+        if not images or self._processor is None:
+            inputs = {"input_ids": torch.tensor([self._ids(prompt, add_special_tokens)])}
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        elif self.model.config.is_encoder_decoder:
+            inputs = {"pixel_values": self._processor(images=images, **options)["pixel_values"]}
+            decoder_prompt = decoder_prompt or prompt
+        else:
+            inputs = self._processor(
+                images=images, text=prompt["prompt"], add_special_tokens=add_special_tokens, **options
+            )
+        if decoder_ids := self._ids(decoder_prompt, False):
+            inputs["decoder_input_ids"] = torch.tensor([decoder_ids])
+        return {
+            name: tensor.to(self.model.device, self.model.dtype if tensor.is_floating_point() else None)
+            for name, tensor in inputs.items()
+        }
+
+    def _options(self, params: SamplingParams) -> dict[str, Any]:
+        default = SamplingParams()
+        given = {name for name in params.__struct_fields__ if getattr(params, name) != getattr(default, name)}
+        if unknown := given - PASSED_ON.keys() - HANDLED or ({"temperature"} if params.temperature else None):
+            raise ValueError(f"The reference is greedy or searches beams, and cannot honour {min(unknown)}.")
+        options = {PASSED_ON[name]: getattr(params, name) for name in given & PASSED_ON.keys()}
+        if params.use_beam_search is not None:
+            width = max(params.n, self.model.generation_config.num_beams or 1)
+            options.setdefault("num_beams", width if params.use_beam_search else 1)
+        if params.ignore_eos:
+            options["eos_token_id"] = None
+        return options | {"do_sample": False, "num_return_sequences": params.n, "use_cache": not self._is_nemotron}
+
+    def _run(self, inputs: dict[str, Any], params: SamplingParams) -> RequestOutput:
+        options = self._options(params)
+        result = self.model.generate(**inputs, **options, return_dict_in_generate=True, output_scores=True)
+        ends = options.get("eos_token_id", self.model.generation_config.eos_token_id)
+        ends = ends if isinstance(ends, list) else [ends]
+        has_encoder = self.model.config.is_encoder_decoder
+        rows = result.sequences.tolist()
+        given = inputs.get("decoder_input_ids" if has_encoder else "input_ids")
+        prompt = [] if given is None else given[0].tolist()
+        if has_encoder and (not prompt or rows[0][0] != prompt[0]):  # `generate` has put its start token first
+            prompt = [rows[0][0], *prompt]
+        scores = result.sequences_scores.tolist() if "sequences_scores" in result else [None] * len(rows)
+
+        outputs, prompt_logprobs = [], None
+        for index, (row, score) in enumerate(zip(rows, scores, strict=True)):
+            ids = row[len(prompt) :]
+            ids = ids[: next((place + 1 for place, id_ in enumerate(ids) if id_ in ends), None)]
+            stopped = ids[-1] in ends
+            before, after = (self._decode(part, params) for part in (prompt, prompt + ids[: len(ids) - stopped]))
+            output = CompletionOutput(index, after[len(before) :], ids, score=score)
+            output.finish_reason = "stop" if stopped else "length"
+            table = self._log_softmax(inputs, prompt + ids)
+            generated = table[len(prompt) - 1 :]
+            output.cumulative_logprob = float(generated[range(len(ids)), ids].sum())
+            if params.logprobs is not None:
+                output.logprobs = self._entries(generated, ids, params.logprobs)
+            if params.prompt_logprobs is not None:
+                prompt_logprobs = [None, *self._entries(table, prompt[1:], params.prompt_logprobs)]
+            outputs.append(output)
+        source = inputs["input_ids"][0].tolist() if has_encoder and "input_ids" in inputs else None
+        return RequestOutput("reference", None, prompt, source, prompt_logprobs, 0, outputs, True)
+
+    def _decode(self, ids: list[int], params: SamplingParams) -> str:
+        skip = params.skip_special_tokens
+        return str(self.tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
+
+    def _log_softmax(self, inputs: dict[str, Any], ids: list[int]) -> Any:
+        """[len(ids) - 1, vocabulary]: the raw distribution of each token but the first."""
+        import torch
+
+        forced = torch.tensor([ids[:-1]], device=self.model.device)
+        if self.model.config.is_encoder_decoder:
+            inputs = inputs | {"decoder_input_ids": forced}
+        else:
+            inputs = inputs | {"input_ids": forced, "attention_mask": torch.ones_like(forced)}
+        with torch.no_grad():
+            return self.model(**inputs, use_cache=False).logits[0].float().log_softmax(-1)
+
+    def _entries(self, table: Any, ids: list[int], count: int) -> list[Logprobs]:
+        return [
+            {
+                token: Logprob(float(row[token]), 1 + int((row > row[token]).sum()), self.tokenizer.decode([token]))
+                for token in (id_, *row.topk(count).indices.tolist())
+            }
+            for row, id_ in zip(table, ids, strict=False)
+        ]
