@@ -144,8 +144,8 @@ static void stage_chunk(const Cache *cache, const char *keys, const char *values
         }
 }
 
-// Folds the span at `start` into queries whose tables agree on it.
-static void attend_span(const Attention *op, Query *queries, long count, long head, long start) {
+// Folds the span at `start` into queries whose tables agree on it. `upcoming` has keys that the next task will read.
+static void attend_span(const Attention *op, Query *queries, long count, long head, long start, const char **upcoming) {
     const Cache *cache = &op->cache;
     const Query *longest = queries;
     long begin = queries->begin;
@@ -164,7 +164,8 @@ static void attend_span(const Attention *op, Query *queries, long count, long he
         const char *values = keys + values_offset(cache) * type_size(cache->type);
         span.keys[c] = (const float *)keys;
         span.values[c] = span.after_keys[c] = (const float *)values;
-        span.after_values[c] = (const float *)chunk_keys(cache, longest->table, head, MIN(position + SPAN, last));
+        bool more = position + SPAN <= last;
+        span.after_values[c] = (const float *)(more ? chunk_keys(cache, longest->table, head, position + SPAN) : upcoming[c]);
         if (cache->type == FLOAT32 && span.value_stride == span.head_size) continue;
         stage_chunk(cache, keys, values, (float *)staged[c], span.value_stride);
         span.keys[c] = (const float *)staged[c];
@@ -200,11 +201,22 @@ static void begin_query(const Attention *op, Query *query, Token token, long hea
     query->result = op->out + (token.index * op->cache.heads * op->group + head) * size;
 }
 
+// The first keys of a task's first sequence.
+static void find_first_keys(const Plan *plan, long index, const char **keys) {
+    const Attention *op = &plan->op;
+    long sequence = plan->tokens[plan->cuts[index % plan->batches] / op->group].sequence;
+    long head = index / plan->batches % op->cache.heads, last = (op->lengths[sequence] - 1) / CHUNK;
+    for (long c = 0; c < SPAN_CHUNKS; c++)
+        keys[c] = chunk_keys(&op->cache, op->tables + sequence * op->table_stride, head, MIN(c, last) * CHUNK);
+}
+
 static void attend(const void *context, long index) {
     const Plan *plan = context;
     const Attention *op = &plan->op;
     long head = index / plan->batches, batch = index % plan->batches, size = op->cache.head_size;
     long first = plan->cuts[batch], count = plan->cuts[batch + 1] - first, begin = INT32_MAX, end = 0;
+    const char *upcoming[SPAN_CHUNKS];
+    find_first_keys(plan, index + 1, upcoming);
     Query queries[TASK_QUERIES];
     for (long i = 0; i < count; i++) {
         begin_query(op, queries + i, plan->tokens[(first + i) / op->group], head * op->group + (first + i) % op->group);
@@ -214,7 +226,7 @@ static void attend(const void *context, long index) {
     for (long start = begin / SPAN * SPAN; start < end; start += SPAN)
         for (long i = 0, next = 1; i < count; i = next++) {
             while (next < count && share_span(queries + next - 1, queries + next, start, op->cache.block_size)) next++;
-            attend_span(op, queries + i, next - i, head, start);
+            attend_span(op, queries + i, next - i, head, start, upcoming);
         }
     for (Query *query = queries; query < queries + count; query++) {
         float scale = 1 / sum_of(query->total);

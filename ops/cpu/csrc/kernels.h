@@ -98,5 +98,4 @@ extern const Variant avx512_variant, avx2_variant, baseline_variant;
 typedef void Task(const void *context, long index);
 void pool_enter(int threads);
 void pool_leave(void);
-int pool_threads(void);
 void parallel_for(long count, Task *task, const void *context);

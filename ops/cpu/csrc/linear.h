@@ -5,7 +5,7 @@ enum {
     INT8_TILE_ROWS = REGISTERS == 32 ? 8 : 5,
     GROUP_BYTES = PANEL * (GROUP + 4),  // of an int8 panel: [GROUP / 2, PANEL, 2] steps, then [PANEL] scales
     BLOCK_BYTES = 256 << 10,            // the rows of x that stay in L2 while the panels pass
-    STREAM_AHEAD = 2048,                // bytes; covers the latency of memory
+    STREAM_AHEAD = 8192,                // bytes; covers the latency of memory that is under load
 };
 
 // GROUP inputs of one row. 16 bits keep the outliers of real activations from costing accuracy.
@@ -14,11 +14,17 @@ typedef struct { int16_t steps[GROUP]; float scale; } Quantized;
 typedef struct {
     Linear op;
     Quantized *quantized;  // [tokens, groups], for an int8 matrix
-    long groups, tiles, blocks;
+    long groups, tile_rows, block_rows;
 } Product;
 
 // Memory to fetch during a tile: `step` bytes for each input.
 typedef struct { const char *next; long step; } Prefetch;
+
+// A tile of few rows only streams. With more, L1 is better left to x.
+INLINE void prefetch_weights(const char *address, int rows) {
+    if (rows <= 2) __builtin_prefetch(address, 0, 3);
+    else __builtin_prefetch(address, 0, 2);
+}
 
 INLINE Floats times_sigmoid(Floats x, Floats argument) {
     Floats small = exp_negative(-magnitude(argument));
@@ -44,8 +50,8 @@ INLINE Floats activate(Floats x, Activation activation) {
     }
 }
 
-static void finish_tile(const Linear *op, Floats sums[][2], long first, long rows, long panel) {
-    long outputs = op->matrix.outputs, column = panel * (op->matrix.gated ? LANES : PANEL), left = outputs - column;
+static void finish_tile(const Linear *op, Floats sums[][2], long first, long rows, long column) {
+    long outputs = op->matrix.outputs, left = outputs - column;
     for (long r = 0; r < rows; r++) {
         Floats low = sums[r][0], high = sums[r][1];
         float *out = op->out + (first + r) * outputs + column;
@@ -79,7 +85,7 @@ INLINE void float_tile(const Linear *op, const char *weights, Type type, long fi
     const float *x = op->x + first * op->stride;
     long stride = op->stride, width = PANEL * type_size(type);
     for (const float *end = x + op->matrix.inputs; x < end; x++, weights += width, ahead.next += ahead.step) {
-        UNROLLED for (long line = 0; line < width; line += 64) __builtin_prefetch(ahead.next + line, 0, 2);
+        UNROLLED for (long line = 0; line < width; line += 64) prefetch_weights(ahead.next + line, rows);
         Floats low, high;
         load_weights(weights, type, &low, &high);
         UNROLLED for (int r = 0; r < rows; r++) {
@@ -101,7 +107,7 @@ INLINE void int8_tile(const Product *product, const char *weights, long first, i
         Ints sums[8][2];
         UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (Ints){0};
         for (int i = 0; i < GROUP; i += 2, ahead.next += 2 * ahead.step) {
-            __builtin_prefetch(ahead.next, 0, 2);
+            prefetch_weights(ahead.next, rows);
             Ints low = widen_int8(weights + i * PANEL), high = widen_int8(weights + i * PANEL + 2 * LANES);
             UNROLLED for (int r = 0; r < rows; r++) {
                 int32_t pair;
@@ -129,20 +135,23 @@ static void multiply_tile(const Product *product, const char *weights, long firs
     }
 }
 
-// One panel by one block of tiles. Each tile fetches its share of the next panel, so memory and arithmetic overlap.
+// One panel by one block of rows. Each tile fetches its share of the next panel, so memory and arithmetic overlap.
 static void multiply_panel(const void *context, long index) {
     const Product *product = context;
     const Linear *op = &product->op;
-    long panel = index % op->matrix.panels, block = index / op->matrix.panels, bytes = op->matrix.panel_bytes;
-    long begin = product->tiles * block / product->blocks, tiles = product->tiles * (block + 1) / product->blocks - begin;
+    long panel = index % op->matrix.panels, first = index / op->matrix.panels * product->block_rows;
+    long rows = MIN(product->block_rows, op->tokens - first), tiles = CEIL_DIV(rows, product->tile_rows);
+    long bytes = op->matrix.panel_bytes, width = op->matrix.gated ? LANES : PANEL;
     const char *weights = op->matrix.data + panel * bytes;
-    long step = CEIL_DIV(bytes / op->matrix.inputs, tiles);
-    for (long t = 0; t < tiles; t++) {
-        long first = op->tokens * (begin + t) / product->tiles, end = op->tokens * (begin + t + 1) / product->tiles;
-        Prefetch ahead = {weights + (tiles == 1 ? STREAM_AHEAD : bytes + bytes * t / tiles), step};
+    Prefetch ahead = {weights + (tiles == 1 ? STREAM_AHEAD : bytes), CEIL_DIV(bytes / op->matrix.inputs, tiles)};
+    for (long t = 0; t < tiles; t++, ahead.next += bytes / tiles) {
+        long count = rows / tiles + (t < rows % tiles);
+        for (long r = first; r < first + count; r++)
+            for (long i = 0; i < width; i += 16) __builtin_prefetch(op->out + r * op->matrix.outputs + panel * width + i, 1);
         Floats sums[TILE_ROWS][2];
-        multiply_tile(product, weights, first, end - first, ahead, sums);
-        finish_tile(op, sums, first, end - first, panel);
+        multiply_tile(product, weights, first, count, ahead, sums);
+        finish_tile(op, sums, first, count, panel * width);
+        first += count;
     }
 }
 
@@ -168,16 +177,17 @@ static void quantize_row(const void *context, long row) {
 static const char *linear(const void *arguments) {
     Product product = {.op = *(const Linear *)arguments};
     const Matrix *matrix = &product.op.matrix;
-    long tokens = product.op.tokens, tile_rows = matrix->type == INT8 ? INT8_TILE_ROWS : TILE_ROWS;
+    long tokens = product.op.tokens;
     if (!tokens) return NULL;
     if (matrix->type == INT8) {
         product.groups = CEIL_DIV(matrix->inputs, GROUP);
         if (!(product.quantized = malloc(tokens * product.groups * sizeof(Quantized)))) return OUT_OF_MEMORY;
         parallel_for(tokens, quantize_row, &product);
     }
-    product.tiles = CEIL_DIV(tokens, tile_rows);
-    product.blocks = CEIL_DIV(product.tiles, MAX(BLOCK_BYTES / (4 * matrix->inputs), 64) / tile_rows);
-    parallel_for(product.blocks * matrix->panels, multiply_panel, &product);
+    long blocks = CEIL_DIV(tokens, MAX(BLOCK_BYTES / (4 * matrix->inputs), 64));
+    product.tile_rows = matrix->type == INT8 ? INT8_TILE_ROWS : TILE_ROWS;
+    product.block_rows = CEIL_DIV(tokens, blocks * product.tile_rows) * product.tile_rows;
+    parallel_for(CEIL_DIV(tokens, product.block_rows) * matrix->panels, multiply_panel, &product);
     free(product.quantized);
     return NULL;
 }

@@ -102,8 +102,6 @@ void pool_enter(int threads) {
 
 void pool_leave(void) { pthread_mutex_unlock(&caller); }
 
-int pool_threads(void) { return active; }
-
 void parallel_for(long count, Task *task, const void *context) {
     int threads = active;
     if (count < 2 || threads < 2) {

@@ -1,0 +1,59 @@
+"""The C extension as it is built: from an sdist under AddressSanitizer, and without a compiler."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+# The sanitizer guards only what malloc returns, so here every weight and pool is an allocation of its own.
+SANITIZED_RUN = """
+import sys, numpy, pytest, torch
+from tercet.ops import cpu
+assert cpu._kernels.__file__.startswith(sys.argv[1]) and b"__asan_report" in open(cpu._kernels.__file__, "rb").read()
+cpu.reserve = lambda size: numpy.empty(size, numpy.uint8)
+cpu.Slabs.empty = lambda self, shape, dtype: torch.empty(shape, dtype=dtype)
+sys.exit(pytest.main(["-qxs", "--noconftest", "-p", "no:cacheprovider", "-k", "not resident", sys.argv[2]]))
+"""
+
+
+def python(folder, *arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+
+
+def build(kind, source, **environment):
+    python(source, "-c", f"from setuptools import build_meta; build_meta.build_{kind}('dist')", **environment)
+    return next((source / "dist").iterdir())
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    source = tmp_path_factory.mktemp("checkout") / "tercet"
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info"))
+    return build("sdist", source)
+
+
+def wheel_from(sdist, folder, **environment):
+    subprocess.run(["tar", "-xf", sdist, "-C", folder, "--strip-components=1"], check=True)
+    return zipfile.ZipFile(build("wheel", folder, **environment))
+
+
+def test_without_a_compiler_the_wheel_has_everything_but_the_kernels(sdist, tmp_path):
+    names = wheel_from(sdist, tmp_path, CC="false").namelist()
+    assert "tercet/ops/reference.py" in names
+    assert not [name for name in names if name.endswith(".so")]
+
+
+def test_the_kernels_pass_their_tests_under_address_sanitizer(sdist, tmp_path):
+    flags = {"CFLAGS": "-fsanitize=address", "LDFLAGS": "-fsanitize=address"}
+    wheel_from(sdist, tmp_path, CC="gcc", **flags).extractall(site := tmp_path / "site")
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    tests = Path(__file__).with_name("test_cpu.py")
+    python(site, "-c", SANITIZED_RUN, site, tests, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
