@@ -33,4 +33,4 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     shutdown_timeout: Annotated[
         float, Meta(ge=0, le=1e6), doc("Seconds that open requests get to finish after SIGTERM.")
     ] = 30.0
-    enable_log_requests: Annotated[bool, doc("Log each request's route, status and time. Never its text.")] = False
+    enable_log_requests: Annotated[bool, doc("Log each request's caller, route and status, but no text.")] = False

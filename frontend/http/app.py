@@ -1,0 +1,199 @@
+"""The routes, their guards, and the OpenAPI document that describes them."""
+
+import asyncio
+import functools
+import hmac
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from tercet.core.protocol.errors import EngineError, TercetError
+from tercet.core.protocol.messages import Stats
+from tercet.frontend.engine import Engine
+from tercet.frontend.http import bodies, openai, tgi
+from tercet.frontend.http.completions import Completion
+from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.exchange import ErrorReply, Exchange, error_response, json_response
+from tercet.frontend.http.jobs import Job, Refusal
+from tercet.frontend.http.metrics import Metrics
+
+BODY_SECONDS = 60.0  # the longest pause in a body
+MAX_HELD_BODIES = 32  # in units of the largest: what is being read or waits to be prepared
+LIGHT_BODY_BYTES = 1 << 16
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+)
+
+
+@dataclass
+class Operation:
+    """A GET's handler is a coroutine that takes the request. A POST's takes the decoded body, on a thread."""
+
+    path: str
+    summary: str
+    handler: Callable[[Any], Any]
+    body: tuple[type, ...] = ()  # the structs whose fields a POST takes
+    reply: Any = bodies.Json
+    error_reply: ErrorReply = openai.error_reply
+    public: bool = False  # needs no API key
+
+
+class Api:
+    def __init__(self, engine: Engine, config: ServerConfig) -> None:
+        self._engine, self._config = engine, config
+        self._openai = api = openai.OpenAI(engine, config)
+        self._metrics = Metrics(api.names[0])
+        self._held_bytes = 0
+        # Long texts and images have threads of their own, so that no short prompt waits behind them.
+        self._light, self._heavy = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
+
+        def generate(path: str, summary: str, stream: bool | None, reply: Any) -> Operation:
+            handler = functools.partial(tgi.GenerateJob, engine, stream=stream)
+            return Operation(path, summary, handler, (tgi.GenerateBody,), reply, tgi.error_reply)
+
+        chat = bodies.ChatBody, bodies.ChatOptions
+        self.operations = [
+            Operation("/v1/completions", "Continue prompts", api.completion, (bodies.CompletionBody,), Completion),
+            Operation("/v1/chat/completions", "Answer a chat", api.chat, chat, Completion),
+            Operation("/v1/models", "List the model's names", self._models),
+            Operation("/v1/models/{name:path}", "Describe the model", self._model),
+            Operation("/tokenize", "Turn text or a chat into ids", api.tokenize, (bodies.TokenizeBody,)),
+            Operation("/detokenize", "Turn ids into text", api.detokenize, (bodies.DetokenizeBody,)),
+            Operation("/tokenizer_info", "The special tokens and the chat template", self._tokenizer_info),
+            generate("/", "TGI: generate, whole or streamed", None, list[tgi.Generated]),
+            generate("/generate", "TGI: generate", False, tgi.Generated),
+            generate("/generate_stream", "TGI: stream tokens", True, None),
+            Operation("/info", "TGI: the model and the limits", self._info, error_reply=tgi.error_reply),
+            Operation("/stats", "The last step's statistics", self._stats, reply=Stats),
+            Operation("/health", "ready, recovering or dead", self._health, public=True),
+            Operation("/metrics", "Prometheus metrics", self._prometheus, reply=None, public=True),
+            Operation("/openapi.json", "This document", self._openapi, public=True),
+            Operation("/", "A page to try the model on", self._page, reply=None, public=True),
+        ]
+
+    async def handle(self, operation: Operation, request: Request) -> Response:
+        try:
+            if self._config.api_key and not operation.public:
+                self._check_key(request)
+            result = await (self._post(operation, request) if operation.body else operation.handler(request))
+        except TercetError as error:
+            return error_response(error, operation.error_reply)
+        except ClientDisconnect:
+            return Response(status_code=400)
+        if isinstance(result, Job):
+            return Exchange(result, operation.error_reply, self._engine, self._metrics, self._heavy)
+        return result if isinstance(result, Response) else json_response(result)
+
+    def _check_key(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+        if scheme.lower() != b"bearer" or not any(hmac.compare_digest(given, k.encode()) for k in self._config.api_key):
+            raise Refusal(401, "This server needs its API key, in the header Authorization: Bearer KEY.")
+
+    async def _post(self, operation: Operation, request: Request) -> Any:
+        limit, loop = self._config.max_body_bytes, asyncio.get_running_loop()
+        declared, size, chunks = int(request.headers.get("content-length", 0)), 0, []
+        try:
+            async with asyncio.timeout(BODY_SECONDS) as patience:
+                async for chunk in request.stream():
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    self._held_bytes += len(chunk)
+                    if max(size, declared) > limit:
+                        raise Refusal(413, f"The body has over {limit:,} bytes, which is --max-body-bytes.")
+                    if size > LIGHT_BODY_BYTES and self._held_bytes > MAX_HELD_BODIES * limit:
+                        raise Refusal(429, "The server is reading too many large bodies. Try again later.")
+                    patience.reschedule(loop.time() + BODY_SECONDS)
+            chunks = [data := b"".join(chunks)]
+            pool = self._heavy if size > LIGHT_BODY_BYTES or b'"image_url"' in data else self._light
+            return await loop.run_in_executor(pool, lambda: operation.handler(bodies.decode(data)))
+        except TimeoutError:
+            raise Refusal(408, f"The body stopped arriving for {BODY_SECONDS:g} seconds.") from None
+        finally:
+            self._held_bytes -= size
+
+    async def _models(self, _: Request) -> Any:
+        return {"object": "list", "data": list(map(self._openai.model, self._openai.names))}
+
+    async def _model(self, request: Request) -> Any:
+        return self._openai.model(request.path_params["name"])
+
+    async def _tokenizer_info(self, _: Request) -> Any:
+        return self._openai.tokenizer_info()
+
+    async def _info(self, _: Request) -> Any:
+        info = self._engine.info
+        return tgi.describe(info, self._openai.names[0]) | {"chat": bool(self._openai.template), "engine": info}
+
+    def _stats(self, _: Request) -> Awaitable[Stats]:
+        return asyncio.wrap_future(self._engine.stats())
+
+    async def _health(self, request: Request) -> Any:
+        try:
+            return {"status": (await self._stats(request)).state}
+        except EngineError:
+            return json_response({"status": "dead"}, 503)
+
+    async def _prometheus(self, request: Request) -> Any:
+        return Response(self._metrics.render(await self._stats(request)), media_type=CONTENT_TYPE_LATEST)
+
+    async def _page(self, _: Request) -> Any:
+        page = files("tercet.frontend.http").joinpath("page.html").read_bytes()
+        return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
+
+    async def _openapi(self, _: Request) -> Any:
+        return self._document
+
+    @functools.cached_property
+    def _document(self) -> bodies.Json:
+        kinds = list({kind: None for each in self.operations for kind in (*each.body, each.reply)})
+        found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+        schemas = dict(zip(kinds, found, strict=True))
+        paths: dict[str, bodies.Json] = {}
+        for each in self.operations:
+            reply = {"content": {"application/json": {"schema": schemas[each.reply]}}} if each.reply else {}
+            entry: bodies.Json = {"summary": each.summary, "responses": {"200": {"description": "Success"} | reply}}
+            if each.body:
+                schema = {"allOf": [schemas[kind] for kind in each.body]}
+                entry["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+            if "{name" in each.path:
+                entry["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
+            if self._config.api_key and not each.public:
+                entry["security"] = [{"key": []}]
+            paths.setdefault(each.path.replace(":path", ""), {})["post" if each.body else "get"] = entry
+        return {
+            "openapi": "3.1.0",
+            "info": {"title": "Tercet", "version": version("tercet")},
+            "paths": paths,
+            "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        }
+
+
+def build_app(engine: Engine, config: ServerConfig) -> ASGIApp:
+    api = Api(engine, config)
+    routes = [
+        Route(each.path, functools.partial(api.handle, each), methods=["POST" if each.body else "GET"])
+        for each in api.operations
+    ]
+    app = Starlette(routes=routes, exception_handlers={404: _no_route, 405: _no_route})
+    if not config.allowed_origins:
+        return app
+    return CORSMiddleware(app, config.allowed_origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+
+
+async def _no_route(request: Request, error: Any) -> Response:
+    refusal = Refusal(error.status_code, f"There is no such {request.method} route. /openapi.json lists them.")
+    response = error_response(refusal, openai.error_reply)
+    response.headers.update(error.headers or {})
+    return response

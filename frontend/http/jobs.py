@@ -1,0 +1,41 @@
+"""What every dialect turns a body into, and the statuses of the errors on the way."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from tercet.core.protocol.errors import EngineError, InvalidRequestError, QueueFullError, TercetError
+from tercet.frontend.outputs import RequestOutput
+from tercet.frontend.prompts import Prepared
+
+MIN_LOGPROB = -9999.0  # JSON has no -inf
+
+
+class Refusal(InvalidRequestError):
+    """A bad request that has a status of its own."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def status_of(error: TercetError, invalid: int = 400, failed: int = 500) -> int:
+    if isinstance(error, Refusal):
+        return error.status
+    return {InvalidRequestError: invalid, QueueFullError: 429, EngineError: 503}.get(type(error), failed)
+
+
+class Job(ABC):
+    """The engine's requests for one body, and how their outputs become its reply."""
+
+    terminator: ClassVar[bytes] = b""  # the last bytes of a stream
+    requests: list[Prepared]
+    stream: bool
+
+    @abstractmethod
+    def response(self, outputs: Sequence[RequestOutput]) -> Any:
+        """The reply's body, from each request's whole output."""
+
+    @abstractmethod
+    def events(self, place: int, delta: RequestOutput) -> Sequence[Any]:
+        """The stream's next events, from a delta of the request at `place`."""

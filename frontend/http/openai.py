@@ -1,0 +1,184 @@
+"""OpenAI's API with vLLM's additions. It needs no web server:
+
+api = OpenAI(engine, ServerConfig(), allow_paths=True)
+try:
+    job = api.prepare("/v1/chat/completions", body)  # `body` is decoded JSON; `job.stream` says what it asked
+    status, reply = 200, job.response([engine.submit(request).result() for request in job.requests])
+except TercetError as error:
+    status, reply = error_reply(error)
+"""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tercet.core.protocol.errors import InvalidRequestError, TercetError
+from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.engine import Engine
+from tercet.frontend.http import bodies
+from tercet.frontend.http.bodies import ChatBody, ChatOptions, CompletionBody, Json, read
+from tercet.frontend.http.completions import ChatJob, CompletionJob, OpenAIJob
+from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.jobs import Refusal, status_of
+from tercet.frontend.http.media import with_images
+from tercet.frontend.http.replies import CALL, THINK
+from tercet.frontend.http.tools import plan_calls, written_out
+from tercet.frontend.prompts import Prepared
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions
+ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+def error_reply(error: TercetError) -> tuple[int, Json]:
+    status = status_of(error)
+    kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return status, {"error": {"message": str(error), "type": kind, "param": None, "code": status}}
+
+
+def read_template(option: str | None) -> str | None:
+    """The text of `ServerConfig.chat_template`."""
+    return option if option is None or "{" in option else Path(option).read_text(encoding="utf-8-sig")
+
+
+class OpenAI:
+    """The methods that take a body may tokenise, fetch and decode images. Any number of threads may call them."""
+
+    def __init__(self, engine: Engine, config: ServerConfig, allow_paths: bool = False) -> None:
+        """With `allow_paths`, an image's URL may be the path of any file."""
+        self.names = config.served_model_name or [engine.info.model]
+        self._engine, self._config, self._allow_paths = engine, config, allow_paths
+        self._own_template = read_template(config.chat_template)
+        self.template = str(self._own_template or getattr(engine.tokenizer, "chat_template", None) or "")
+        self._created = int(time.time())
+        special = engine.vocabulary.special_ids if engine.vocabulary is not None else ()
+        self._tags_are_special = any(
+            engine.token_bytes(id_).decode(errors="ignore") in (CALL, THINK) for id_ in special
+        )
+
+    def prepare(self, url: str, body: Any) -> OpenAIJob:
+        match url:
+            case "/v1/completions":
+                return self.completion(body)
+            case "/v1/chat/completions":
+                return self.chat(body)
+        raise Refusal(404, f"The url must be /v1/completions or /v1/chat/completions, not {url!r}.")
+
+    def completion(self, fields: Any) -> CompletionJob:
+        body = self._checked(read(fields, CompletionBody))
+        prompts: Any = body.prompt
+        if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+            prompts = [prompts]
+        if len(prompts) > bodies.MAX_PROMPTS:
+            raise InvalidRequestError(f"The request has {len(prompts):,} prompts; the limit is {bodies.MAX_PROMPTS:,}.")
+        params = body.params()
+        if body.echo and body.logprobs is not None:
+            if self._engine.info.encoder:
+                raise InvalidRequestError("An encoder's input has no logprobs, so echo cannot go with logprobs.")
+            params.prompt_logprobs = body.logprobs if body.prompt_logprobs is None else body.prompt_logprobs
+        requests: list[Prepared] = []
+        for place, prompt in enumerate(prompts):
+            try:
+                requests.append(self._prepare_prompt(prompt, params, body))
+            except InvalidRequestError as error:
+                raise InvalidRequestError(f"prompt[{place}]: {error}" if len(prompts) > 1 else str(error)) from None
+            if len(prompts) * (requests[0].resolved.best_of or 1) > (limit := bodies.MAX_REQUEST_SEQUENCES):
+                raise InvalidRequestError(f"Prompts times n or best_of may be at most {limit:,}. Send them in parts.")
+        return CompletionJob(self._engine, self.names[0], body, requests)
+
+    def chat(self, fields: Any) -> ChatJob:
+        body, options = self._checked(read(fields, ChatBody)), read(fields, ChatOptions)
+        if body.top_logprobs and not body.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs to be true.")
+        params = body.params(logprobs=body.top_logprobs if body.logprobs else None)
+        if body.max_completion_tokens is not None:
+            params.max_tokens = body.max_completion_tokens
+        template = options.chat_template or self.template
+        form, constraint = plan_calls(body, options.tools, params.structured_outputs, template, self._config)
+        params.structured_outputs = constraint
+        reasons = self._config.reasoning_parser and constraint is None  # a constraint holds from the first token
+        if self._tags_are_special and (reasons or form.calls == "hermes"):
+            params.skip_special_tokens = False
+        request: Prepared = self._through_template(
+            self._engine.prepare_chat,
+            options,
+            fields,
+            params=params,
+            priority=body.priority,
+            cache_salt=body.cache_salt,
+            allow_paths=self._allow_paths,
+        )
+        if reasons:
+            form = replace(form, reasoning="open" if (request.prompt or "").rstrip().endswith(THINK) else "tagged")
+        return ChatJob(self._engine, self.names[0], body, request, form)
+
+    def tokenize(self, fields: Any) -> Json:
+        body, engine = read(fields, bodies.TokenizeBody), self._engine
+        self._check_model(body.model)
+        if body.prompt is None:
+            ids = self._through_template(engine.tokenize_chat, read(fields, ChatOptions), fields)
+        else:
+            ids = engine.tokenize(body.prompt, body.add_special_tokens)
+        names = engine.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs and ids else None
+        return {"count": len(ids), "max_model_len": engine.info.max_model_len, "tokens": ids, "token_strs": names}
+
+    def detokenize(self, fields: Any) -> Json:
+        body = read(fields, bodies.DetokenizeBody)
+        self._check_model(body.model)
+        return {"prompt": self._engine.detokenize(body.tokens)}
+
+    def tokenizer_info(self) -> Json:
+        names = ("bos_token", "eos_token", "pad_token", "unk_token")
+        return {name: getattr(self._engine.tokenizer, name, None) for name in names} | {"chat_template": self.template}
+
+    def model(self, name: str) -> Json:
+        self._check_model(name)
+        info = self._engine.info
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "tercet"}
+        return card | {"root": info.model, "parent": None, "max_model_len": info.max_model_len, "permission": []}
+
+    def _check_model(self, name: str) -> None:
+        if name and name not in self.names:
+            raise Refusal(404, f"There is no model {name[:256]!r} here. Ask for {self.names[0]!r}.")
+
+    def _checked(self, body: bodies.G) -> bodies.G:
+        self._check_model(body.model)
+        if body.stream_options is not None and not body.stream:
+            raise InvalidRequestError("stream_options needs stream to be true.")
+        return body
+
+    def _prepare_prompt(self, prompt: Any, params: SamplingParams, body: CompletionBody) -> Prepared:
+        def prepare(params: SamplingParams) -> Prepared:
+            options = {"priority": body.priority, "cache_salt": body.cache_salt}
+            return self._engine.prepare(prompt, params, add_special_tokens=body.add_special_tokens, **options)
+
+        info = self._engine.info
+        if params.max_tokens is not None or info.encoder or info.defaults.max_tokens:
+            return prepare(params)
+        try:
+            return prepare(replace(params, max_tokens=max(DEFAULT_MAX_TOKENS, params.min_tokens or 0)))
+        except InvalidRequestError:  # there may be room for fewer; if not, this raises the true cause
+            return prepare(params)
+
+    def _through_template(self, function: Callable[..., Any], options: ChatOptions, fields: Json, **more: Any) -> Any:
+        if options.chat_template is not None and not self._config.trust_request_chat_template:
+            raise InvalidRequestError("A request's chat_template runs only with --trust-request-chat-template.")
+        messages = with_images(options.messages, self._config, self._engine.info.max_images)
+        tools = fields.get("tools")  # as they were sent, since a template writes them whole
+        if "tools" not in (options.chat_template or self.template):
+            messages, tools = written_out(messages, tools or []), None
+        effort = {"reasoning_effort": options.reasoning_effort} if options.reasoning_effort else {}
+        prompted = options.add_generation_prompt
+        return function(
+            messages,
+            tools=tools,
+            documents=options.documents,
+            chat_template=options.chat_template or self._own_template,
+            chat_template_kwargs=effort | options.chat_template_kwargs,
+            add_generation_prompt=not options.continue_final_message if prompted is None else prompted,
+            continue_final_message=options.continue_final_message,
+            add_special_tokens=options.add_special_tokens,
+            **more,
+        )
