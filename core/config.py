@@ -71,6 +71,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     tensor_parallel_size: Annotated[Count, doc("The workers that share each layer.")] = 1
     pipeline_parallel_size: Annotated[Count, doc("The stages that the layers are divided into.")] = 1
     data_parallel_size: Annotated[Count, doc("The cores, each with its own copy of the model.")] = 1
+    worker_endpoint: Annotated[
+        str | None, doc("Where workers on other machines join, such as tcp://10.0.0.1:5556.")
+    ] = None
+    num_remote_workers: Annotated[
+        int, Meta(ge=0), doc("How many of the workers, the last ranks, join at worker_endpoint.")
+    ] = 0
+    worker_join_timeout: Annotated[Seconds, doc("Seconds to wait for a missing remote worker.")] = 300.0
 
     max_logprobs: Annotated[int, Meta(ge=0), doc("The most alternatives that a request may ask for a token.")] = 20
     logits_processors: Annotated[list[str], doc("Processors, as module:name, that requests may ask for.")] = []
@@ -89,6 +96,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     zmq: Annotated[str | None, doc("An endpoint for direct clients, such as tcp://127.0.0.1:5555.")] = None
     zmq_keys: Annotated[str | None, doc("A folder of CURVE keys that protect the tcp endpoints.")] = None
     zmq_insecure: Annotated[bool, doc("Allow an endpoint beyond loopback without keys.")] = False
+
+    def __post_init__(self) -> None:
+        if (self.worker_endpoint is None) != (self.num_remote_workers == 0):
+            raise ValueError("worker_endpoint and num_remote_workers go together")
+        if self.num_remote_workers > self.num_workers:
+            raise ValueError(f"num_remote_workers is above the {self.num_workers} that the parallel sizes call for")
+        if self.data_parallel_size > 1 and (self.zmq or self.worker_endpoint):
+            raise ValueError("zmq and worker_endpoint belong to one core, so they need data_parallel_size 1")
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:

@@ -13,6 +13,7 @@ from tercet.core.protocol.params import TokenParams
 
 VERSION = 1
 MAX_FRAME_BYTES = 1 << 29
+MAX_IMAGES = 4096  # tiles count singly
 HEARTBEAT_MS = 1000
 HEARTBEAT_TIMEOUT_MS = 3000
 
@@ -38,7 +39,8 @@ class Request(ToCore):
     prompt_token_ids: list[int] = []  # the decoder's; with an encoder, empty means the model's standard start
     params: TokenParams | None = None
     encoder_token_ids: list[int] = []
-    images: list[bytes] = []  # each `image_shape` in float32, little-endian, as the image processor gives it
+    # Each is `image_shape` in float32, little-endian, as the image processor gives it.
+    images: Annotated[list[bytes], Meta(max_length=MAX_IMAGES)] = []
     priority: Int64 = 0  # lower runs earlier
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""  # only requests with the same salt share KV
 

@@ -1,5 +1,6 @@
 """How one of the engine's processes starts another, and how a child ends with its parent."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -24,3 +25,8 @@ def when_parent_ends(action: Callable[[], object]) -> None:
         action()
 
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def configure_logging() -> None:
+    logging.basicConfig(format="tercet: %(message)s")
+    logging.getLogger("tercet").setLevel(os.environ.get("TERCET_LOG_LEVEL", "WARNING").upper())

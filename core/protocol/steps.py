@@ -2,6 +2,7 @@
 
 A sequence is sent once and keeps a slot in the worker; later steps carry only what changed. A worker runs steps in
 the order sent, so a slot or block that one step is done with can be given to another sequence in the next.
+Each generation of workers gets a new socket, so no message outlives a restart. An empty frame is only a probe.
 """
 
 from msgspec import Struct
@@ -21,7 +22,7 @@ class Load(Message):
     """The core's answer to `Register`."""
 
     config: EngineConfig
-    epoch: int  # counts restarts
+    rendezvous: str  # torch.distributed's init_method
 
 
 class Prepare(Message):
@@ -63,7 +64,7 @@ class Step(Message):
     token_edits: list[tuple[int, int, int]] = []  # (slot, position, token): what the core chose, beams and drafts
     block_edits: list[tuple[int, int, int]] = []  # (slot, index in its table, block)
     block_copies: list[tuple[int, int]] = []  # (to, from); all are read before any is written
-    dropped_images: list[bytes] = []
+    dropped_images: list[bytes] = []  # embeddings that the cache gives up
     encodes: list[Encode] = []
     # Columns with a row for each sequence that computes.
     slots: list[int] = []
@@ -78,6 +79,7 @@ ToWorker = Load | Prepare | Step
 
 class Register(Message):
     rank: int
+    address: str | None = None  # a free host:port of this worker's, when workers are on several machines
 
 
 class Ready(Message):
@@ -91,8 +93,9 @@ class Failed(Message):
 
 
 class Progress(Message):
-    """Sent every second. A busy worker whose counter stands still is hung."""
+    """Sent every second, on a socket of its own. A busy worker whose counter stands still is hung."""
 
+    rank: int
     counter: int
 
 
@@ -128,3 +131,8 @@ FromWorker = Register | Ready | Failed | Progress | Prepared | StepResult
 def beam_candidates(params: TokenParams) -> int:
     """How many candidates keep every beam alive even if each end id is among them; 0 without beams."""
     return max(2, 1 + len(set(params.end_token_ids))) * (params.best_of or params.n) if params.use_beam_search else 0
+
+
+def image_cache_capacity(image_tokens: int, budget: int, max_rows: int) -> int:
+    """The images whose embeddings workers keep: as many as one step can touch, so it never drops one that it uses."""
+    return min(budget, budget // image_tokens + 2 * max_rows) if image_tokens else 0

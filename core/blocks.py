@@ -1,0 +1,64 @@
+"""The pool of KV blocks: reference counts, and a cache of finished blocks by hash."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Reversible
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.references = [0] * (size + 1)  # block 0 is the null block, and is never handed out
+        self._empty = list(range(size, 0, -1))  # a stack, so that memory already touched is used again first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unreferenced, least recently used first
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def allocate(self) -> int:
+        if not self._empty:
+            self._withdraw(next(iter(self._idle)))
+        block = self._empty.pop()
+        self.references[block] = 1
+        return block
+
+    def retain(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self.references[block] += 1
+            self._idle.pop(block, None)
+
+    def release(self, blocks: Reversible[int]) -> None:
+        for block in reversed(blocks):  # a prefix outlives its continuations in the cache
+            self.references[block] -= 1
+            if self.references[block] == 0:
+                if block in self._hash_of:
+                    self._idle[block] = None
+                else:
+                    self._empty.append(block)
+
+    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+        """The cached blocks up to the first miss. Nothing is retained."""
+        found = []
+        for digest in hashes:
+            if (block := self._by_hash.get(digest)) is None:
+                break
+            found.append(block)
+        return found
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """Let later lookups find this block, in place of any other with the same contents."""
+        if (twin := self._by_hash.get(digest)) is not None:
+            self._withdraw(twin)
+        self._by_hash[digest], self._hash_of[block] = block, digest
+
+    def forget(self) -> None:
+        for block in list(self._hash_of):
+            self._withdraw(block)
+
+    def _withdraw(self, block: int) -> None:
+        del self._by_hash[self._hash_of.pop(block)]
+        if block in self._idle:
+            del self._idle[block]
+            self._empty.append(block)

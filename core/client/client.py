@@ -1,0 +1,188 @@
+"""`Client`: token ids straight to a core, blocking or async."""
+
+import asyncio
+import contextlib
+import queue
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, Self
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from tercet.core.client.connection import Connection
+from tercet.core.protocol.errors import InvalidRequestError, TercetError
+from tercet.core.protocol.messages import Ended, FinishReason, Request, Stats, TokenLogprobs
+from tercet.core.protocol.params import SamplingParams, TokenParams
+
+
+class Tokens(Struct):
+    """One of a request's sequences: all of it in a result, and what is new in a stream."""
+
+    index: int
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    top_logprobs: list[TokenLogprobs] = []  # if `logprobs` was set
+    finish_reason: FinishReason | None = None
+    stop_reason: int | None = None
+    score: float | None = None  # a beam's
+
+
+class TokenResult(Struct):
+    outputs: list[Tokens] = []
+    prompt_logprobs: list[TokenLogprobs] = []  # from the prompt's second token on
+    num_cached_tokens: int = 0
+
+
+class Client:
+    """Needs only pyzmq and msgspec. It may be shared between threads and event loops.
+
+    `prompt` is the encoder's input if the model has a text encoder, and otherwise the decoder's. The options of a call
+    are `decoder_prompt`, `images`, `priority` and `cache_salt`. Leaving a call early aborts its request.
+    """
+
+    def __init__(self, endpoint: str, *, keys: str | None = None, timeout: float = 10.0) -> None:
+        self._connection = Connection(endpoint, keys=keys, timeout=timeout)
+        self.info = self._connection.info
+        self._close = weakref.finalize(self, self._connection.close)
+
+    def generate(self, prompt: Sequence[int], params: SamplingParams | None = None, **options: Any) -> TokenResult:
+        call = _Call(self, prompt, params, **options)
+        for _ in call:
+            pass
+        return call.result()
+
+    async def agenerate(
+        self, prompt: Sequence[int], params: SamplingParams | None = None, **options: Any
+    ) -> TokenResult:
+        call = _Call(self, prompt, params, **options)
+        async for _ in call:
+            pass
+        return call.result()
+
+    def stream(self, prompt: Sequence[int], params: SamplingParams | None = None, **options: Any) -> Iterator[Tokens]:
+        """Every token as it comes, and then each sequence's end. With `best_of`, all the samples are streamed."""
+        return iter(_Call(self, prompt, params, **options))
+
+    def astream(
+        self, prompt: Sequence[int], params: SamplingParams | None = None, **options: Any
+    ) -> AsyncIterator[Tokens]:
+        return aiter(_Call(self, prompt, params, **options))
+
+    def stats(self) -> Stats:
+        return self._connection.stats().result()
+
+    async def astats(self) -> Stats:
+        return await asyncio.wrap_future(self._connection.stats())
+
+    def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
+        """Call back, on another thread, with every step's statistics until the function returned is called."""
+        return self._connection.subscribe(callback)
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Call:
+    """One request. It is sent when iteration begins."""
+
+    def __init__(
+        self,
+        client: Client,
+        prompt: Sequence[int],
+        params: SamplingParams | None,
+        *,
+        decoder_prompt: Sequence[int] = (),
+        images: Sequence[bytes] = (),
+        priority: int = 0,
+        cache_salt: str = "",
+    ) -> None:
+        self._client = client  # so that it is not collected, and closed, under a stream
+        self._connection = connection = client._connection
+        params = (params or SamplingParams()).checked()
+        unset = asdict(SamplingParams())
+        for name, value in asdict(params).items():
+            if name not in TokenParams.__struct_fields__ and value != unset[name]:
+                raise InvalidRequestError(f"{name} needs a tokenizer, and a Client has none. Use LLM.connect.")
+        if connection.info.encoder == "text":
+            source, target = prompt, decoder_prompt
+        elif decoder_prompt:
+            raise InvalidRequestError("decoder_prompt is for models with a text encoder.")
+        else:
+            source, target = (), prompt
+        self._request = Request(
+            connection.new_id(), list(target), params.for_core(), list(source), list(images), priority, cache_salt
+        )
+        self._n = params.n
+        self._whole = TokenResult()
+        self._sequences: dict[int, Tokens] = {}
+        self._error: TercetError | None = None
+        self._put: Callable[[Tokens | None], object]
+
+    def __iter__(self) -> Iterator[Tokens]:
+        inbox = queue.SimpleQueue[Tokens | None]()
+        self._put = inbox.put
+        with self._submitted():
+            yield from iter(inbox.get, None)
+
+    async def __aiter__(self) -> AsyncIterator[Tokens]:
+        inbox, loop = asyncio.Queue[Tokens | None](), asyncio.get_running_loop()
+
+        def put(item: Tokens | None) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(inbox.put_nowait, item)
+
+        self._put = put
+        with self._submitted():
+            while (item := await inbox.get()) is not None:
+                yield item
+
+    def result(self) -> TokenResult:
+        outputs = [self._sequences[index] for index in sorted(self._sequences)]
+        if len(outputs) > self._n:
+            outputs = sorted(outputs, key=lambda output: -sum(output.logprobs))[: self._n]
+        for index, output in enumerate(outputs):
+            output.index = index
+        self._whole.outputs = outputs
+        return self._whole
+
+    def on_start(self, num_cached_tokens: int) -> None:
+        self._whole.num_cached_tokens = num_cached_tokens
+
+    def on_prompt_logprobs(self, entries: list[TokenLogprobs]) -> None:
+        self._whole.prompt_logprobs += entries
+
+    def on_token(self, index: int, token_id: int, logprob: float, details: TokenLogprobs | None) -> None:
+        self._add(Tokens(index, [token_id], [logprob], [] if details is None else [details]))
+
+    def on_end(self, ended: Ended) -> None:
+        self._add(Tokens(ended.index, [], [], [], ended.finish_reason, ended.stop_token_id, ended.score))
+
+    def on_finish(self, error: TercetError | None) -> None:
+        self._error = error
+        self._put(None)
+
+    def _add(self, new: Tokens) -> None:
+        whole = self._sequences.setdefault(new.index, Tokens(new.index))
+        whole.token_ids += new.token_ids
+        whole.logprobs += new.logprobs
+        whole.top_logprobs += new.top_logprobs
+        whole.finish_reason, whole.stop_reason, whole.score = new.finish_reason, new.stop_reason, new.score
+        self._put(new)
+
+    @contextlib.contextmanager
+    def _submitted(self) -> Iterator[None]:
+        self._connection.submit(self._request, self)
+        try:
+            yield
+        except BaseException:
+            self._connection.abort(self._request.id)
+            raise
+        if self._error is not None:
+            raise self._error

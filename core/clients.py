@@ -1,0 +1,194 @@
+"""The core's side of the public wire. No client can make it block, or hold memory without bound."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Annotated, NamedTuple, cast
+
+import msgspec
+
+from tercet.core.protocol import messages as wire
+from tercet.core.protocol.errors import InvalidRequestError, TercetError
+from tercet.core.router import Router
+from tercet.core.scheduler import Scheduler
+
+MAX_OUTBOX_BYTES = 64 << 20
+MAX_PLAIN_BYTES = 16 << 20  # of a frame, beside its images: decoded, these bytes take many times the room
+MESSAGES_PER_TURN = 256  # then the workers get their turn
+PROBE_SECONDS = 0.5
+
+
+class Peer(NamedTuple):
+    router: Router
+    identity: bytes
+
+
+class Outbox:
+    """What a peer's socket had no room for."""
+
+    def __init__(self) -> None:
+        self.frames: deque[bytes] = deque()
+        self.size = 0
+        self.overflowed = False
+
+
+class Head(msgspec.Struct):
+    """Enough of a message to answer it, whatever is wrong with the rest."""
+
+    type: str
+    id: wire.RequestId
+
+
+class Pixels(msgspec.Struct):
+    """Enough of a message to weigh its images, without copying them."""
+
+    images: Annotated[list[memoryview], msgspec.Meta(max_length=wire.MAX_IMAGES)] = []
+
+
+class Clients:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        info: wire.EngineInfo,
+        stats: Callable[[bool], wire.Stats],
+        *,
+        allow_pickles: bool,
+    ) -> None:
+        self._scheduler = scheduler
+        self._info = info
+        self._stats = stats
+        self._allow_pickles = allow_pickles
+        self._decoder = msgspec.msgpack.Decoder(wire.ClientMessage)
+        self._subscribers: set[Peer] = set()
+        self._heard_from_us: set[Peer] = set()
+        self._next_probe = 0.0
+        self.outboxes: dict[Peer, Outbox] = {}
+
+    def receive(self, router: Router) -> None:
+        for _ in range(MESSAGES_PER_TURN):
+            if (frames := router.receive()) is None:
+                return
+            peer = Peer(router, frames[0])
+            if peer in self.outboxes and self.outboxes[peer].overflowed:
+                continue
+            try:
+                self._handle(peer, self._decode(frames[1:]), len(frames[1]))
+            except TercetError as error:
+                self._refuse(peer, frames[1], wire.Error(error.code, str(error)[:1000]))
+
+    def deliver(self) -> None:
+        """Send what the scheduler has for each client, and what earlier turns could not."""
+        for peer in list(self.outboxes):
+            self._flush(peer)
+        while outputs := self._scheduler.take_outputs():  # a send that fails ends requests, which makes more
+            for client, message in outputs.items():
+                self._send(cast(Peer, client), message)
+        if time.monotonic() >= self._next_probe:
+            self._probe()
+
+    def publish_stats(self) -> None:
+        if self._subscribers:
+            stats = self._stats(False)
+            for peer in list(self._subscribers):
+                self._send(peer, stats)
+
+    def say_farewell(self, error: wire.Error) -> None:
+        peers = self._peers()
+        for peer in peers:
+            self._scheduler.fail_client(peer, error)
+        self.deliver()
+        for peer in peers:
+            self._send(peer, error)
+
+    def _decode(self, frames: list[bytes]) -> wire.ClientMessage:
+        if len(frames) != 1:
+            raise InvalidRequestError(f"A message is one frame, not {len(frames)}. Use a DEALER socket.")
+        try:
+            if len(frames[0]) > MAX_PLAIN_BYTES and _plain_bytes(frames[0]) > MAX_PLAIN_BYTES:
+                raise InvalidRequestError(f"beside its images it has over {MAX_PLAIN_BYTES:,} bytes.")
+            message: wire.ClientMessage = self._decoder.decode(frames[0])
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"Bad message: {error}".replace("$.", "")) from None
+        return message
+
+    def _handle(self, peer: Peer, message: wire.ClientMessage, size: int) -> None:
+        match message:
+            case wire.Request():
+                if self._is_open(peer, message.id):
+                    raise InvalidRequestError(f"The id {message.id!r} is in use. The second request was dropped.")
+                processors = message.params.logits_processors or () if message.params else ()
+                if any(isinstance(p, bytes) for p in processors) and not (peer.router.private and self._allow_pickles):
+                    raise InvalidRequestError(
+                        "Python logits processors go only to an engine that you started, with no remote workers. "
+                        "Start it with logits_processors=['module:name'], and ask by that name."
+                    )
+                self._scheduler.add(peer, message, size)
+            case wire.Abort():
+                self._scheduler.abort(peer, message.id, message.index)
+            case wire.Hello(version=wire.VERSION):
+                self._send(peer, wire.Welcome(wire.VERSION, self._info))
+            case wire.Hello():
+                raise InvalidRequestError(f"This core speaks protocol version {wire.VERSION}, not {message.version}.")
+            case wire.GetStats():
+                self._send(peer, self._stats(True))
+            case wire.Subscribe():
+                (self._subscribers.add if message.enabled else self._subscribers.discard)(peer)
+
+    def _refuse(self, peer: Peer, frame: bytes, error: wire.Error) -> None:
+        try:
+            head = msgspec.msgpack.decode(frame, type=Head)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            head = None
+        if head is not None and head.type == "request" and not self._is_open(peer, head.id):
+            self._scheduler.roster.outputs[peer].finished.append(wire.Finished(head.id, error))
+        else:
+            self._send(peer, error)
+
+    def _is_open(self, peer: Peer, request_id: wire.RequestId) -> bool:
+        return request_id in self._scheduler.roster.jobs.get(peer, ())
+
+    def _send(self, peer: Peer, message: wire.CoreMessage) -> None:
+        outbox = self.outboxes.setdefault(peer, Outbox())
+        outbox.frames.append(frame := msgspec.msgpack.encode(message))
+        outbox.size += len(frame)
+        self._heard_from_us.add(peer)
+        self._flush(peer)
+        if peer in self.outboxes and outbox.size > MAX_OUTBOX_BYTES and not outbox.overflowed:
+            outbox.overflowed = True
+            error = wire.Error(
+                "generation_failed",
+                f"Over {MAX_OUTBOX_BYTES:,} bytes were waiting for this client to read them. Its requests and its "
+                "subscription are cancelled, and what it sent while it was that far behind is dropped.",
+            )
+            self._drop(peer, error)
+            self._send(peer, error)
+
+    def _flush(self, peer: Peer) -> None:
+        outbox = self.outboxes[peer]
+        try:
+            while outbox.frames and peer.router.send(peer.identity, outbox.frames[0]):
+                outbox.size -= len(outbox.frames.popleft())
+        except ConnectionError:
+            outbox.frames.clear()
+            self._drop(peer, wire.Error("generation_failed", "The client is gone."))
+        if not outbox.frames:
+            del self.outboxes[peer]
+
+    def _drop(self, peer: Peer, error: wire.Error) -> None:
+        self._subscribers.discard(peer)
+        self._scheduler.fail_client(peer, error)
+
+    def _peers(self) -> set[Peer]:
+        clients: set[Hashable] = {*self._scheduler.roster.jobs, *self._subscribers}
+        return cast(set[Peer], clients)
+
+    def _probe(self) -> None:
+        """A ROUTER learns that a peer is gone only by sending to it, so those that wait in silence get a blank."""
+        for peer in self._peers() - self._heard_from_us - self.outboxes.keys():
+            self._send(peer, wire.Outputs())
+        self._heard_from_us.clear()
+        self._next_probe = time.monotonic() + PROBE_SECONDS
+
+
+def _plain_bytes(frame: bytes) -> int:
+    return len(frame) - sum(map(len, msgspec.msgpack.decode(frame, type=Pixels).images))

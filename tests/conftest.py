@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+
+def _engine(model, **options):
+    from tercet import LLM
+
+    with LLM(model, device="cpu", **options) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def tiny_llm():
+    """The tiny random Llama, through the real processes."""
+    from tests.checkpoints import tiny_checkpoint
+
+    yield from _engine(tiny_checkpoint("llama"))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    yield from _engine(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    yield from _engine(GPT2)

@@ -1,0 +1,52 @@
+"""Decoding steps replayed from captures, which read their inputs from fixed buffers."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tercet.ops import Ops
+from tercet.workers.batch import Inputs, Rows
+from tercet.workers.models.base import Model
+from tercet.workers.slots import Slots
+
+
+class Graphs:
+    def __init__(self, model: Model, ops: Ops, kv: Tensor, slots: Slots) -> None:
+        self._model, self._ops, self._kv, self._slots = model, ops, kv, slots
+        self._sizes = list(ops.graph_sizes(len(slots.tables)))
+        self._captures: dict[int, tuple[Inputs, Callable[[], Tensor]]] = {}
+        most = max(self._sizes, default=0)
+
+        def zeros(*width: int) -> Tensor:
+            return torch.zeros(most, *width, dtype=torch.int32, device=ops.device)
+
+        # As they stand, every row is padding.
+        query_starts = torch.arange(most + 1, dtype=torch.int32, device=ops.device)
+        tables, cross_tables = zeros(slots.tables.shape[1]), zeros(slots.cross_tables.shape[1])
+        self._buffers = Inputs(zeros(), zeros(), zeros(), query_starts, zeros(), tables, zeros(), cross_tables)
+        if ops.device.type == "cuda":  # elsewhere a capture costs no more than a step, and is made when first needed
+            for size in reversed(self._sizes):  # the smaller ones reuse the memory of the largest
+                self._capture(size)
+
+    def covers(self, rows: Rows) -> bool:
+        return rows.decoding and len(rows.slots) <= max(self._sizes[-1:], default=0)
+
+    def forward(self, rows: Rows) -> Tensor:
+        count = len(rows.slots)
+        size = self._sizes[bisect_left(self._sizes, count)]
+        buffers, replay = self._captures.get(size) or self._capture(size)
+        for buffer, new in zip(buffers, rows.inputs(self._slots, size - count), strict=True):
+            (buffer if new.ndim == 1 else buffer[:, : new.shape[1]]).copy_(new)
+        return replay()[:count]
+
+    def _capture(self, size: int) -> tuple[Inputs, Callable[[], Tensor]]:
+        # A capture may run the model, and the last step's rows would write to blocks that have new owners by now.
+        for buffer in (self._buffers.kv_slots, self._buffers.kv_lengths, self._buffers.cross_lengths):
+            buffer.zero_()
+        buffers = Inputs(*(buffer[:size] for buffer in self._buffers))
+        buffers = buffers._replace(query_starts=self._buffers.query_starts[: size + 1])
+        self._captures[size] = buffers, self._ops.capture(partial(self._model.forward, buffers.batch(1), self._kv))
+        return self._captures[size]

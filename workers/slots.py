@@ -1,0 +1,58 @@
+"""The sequences that the worker holds: their tokens on the device, and their block tables on the host."""
+
+import math
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from tercet.core.protocol.steps import Join, Step
+from tercet.workers.models.base import ModelSpec
+from tercet.workers.sequence import Sequence
+from tercet.workers.transfer import upload
+
+
+class Slots:
+    def __init__(self, count: int, spec: ModelSpec, block_size: int, device: torch.device) -> None:
+        self.block_size = block_size
+        self.device = device
+        self.sequences: dict[int, Sequence] = {}
+        # Sampled tokens go straight here, so that the next step need not wait for the host to learn them.
+        self.history = upload(np.zeros((count, spec.max_model_len), np.int32), device)
+        self.tables = np.zeros((count, math.ceil(spec.max_model_len / block_size)), np.int32)
+        cross = spec.image_tokens if spec.encoder == "image" else spec.max_encoder_len
+        self.cross_tables = np.zeros((count, math.ceil(cross / block_size)), np.int32)
+        self.cross_lengths = np.zeros(count, np.int32)
+        self.score_ends = np.zeros(count, np.int32)  # prompt logprobs are owed before this position
+
+    def update(self, step: Step) -> None:
+        for join in step.joins:
+            self._join(join)
+        if step.forks:
+            for slot, parent in step.forks:
+                original = self.sequences[parent]
+                self.sequences[slot] = replace(original, slot=slot, token_ids=list(original.token_ids))
+            pairs = np.array(step.forks).T
+            for table in (self.tables, self.cross_tables, self.cross_lengths, self.score_ends):
+                table[pairs[0]] = table[pairs[1]]
+            length = max(len(self.sequences[slot].token_ids) for slot, _ in step.forks)
+            children, parents = upload(pairs, self.device)
+            self.history[children, :length] = self.history[parents, :length]
+        if step.token_edits:
+            for slot, position, token in step.token_edits:
+                self.sequences[slot].token_ids[position:] = [token]
+            slots, positions, tokens = upload(np.array(step.token_edits, np.int32).T, self.device)
+            self.history[slots, positions] = tokens
+        for slot, index, block in step.block_edits:
+            self.tables[slot, index] = block
+
+    def _join(self, join: Join) -> None:
+        slot = join.slot
+        self.sequences[slot] = Sequence(
+            slot, join.token_ids, join.prompt_length, join.params, join.index, join.score_from
+        )
+        self.history[slot, : len(join.token_ids)] = upload(np.array(join.token_ids, np.int32), self.device)
+        self.tables[slot, : len(join.blocks)] = join.blocks
+        self.cross_tables[slot, : len(join.cross_blocks)] = join.cross_blocks
+        self.cross_lengths[slot] = join.cross_length
+        self.score_ends[slot] = 0 if join.params.prompt_logprobs is None else join.prompt_length - 1
