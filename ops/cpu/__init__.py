@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ class CpuOps(Ops):
         self,
         device: torch.device,
         dtype: torch.dtype,
-        quantization: Literal["int8"] | None = None,
+        quantization: str | None = None,
         *,
         variant: str | None = None,
     ) -> None:

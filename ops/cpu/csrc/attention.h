@@ -32,14 +32,15 @@ typedef struct {
 // One head's keys and values in a span, as float32, and memory to fetch while each chunk is in use.
 typedef struct {
     const float *keys[SPAN_CHUNKS], *values[SPAN_CHUNKS];
-    const float *after_keys[SPAN_CHUNKS], *after_values[SPAN_CHUNKS];
+    const char *after_keys[SPAN_CHUNKS], *after_values[SPAN_CHUNKS];
     long begin, end;  // the part of the span that some query sees
     long head_size, value_stride;
 } Span;
 
 INLINE void score_tile(Query *queries, int count, const Span *span, long first) {
     Floats sums[8][TILE_VECTORS];
-    const float *keys[TILE_VECTORS], *ahead[TILE_VECTORS];
+    const float *keys[TILE_VECTORS];
+    const char *ahead[TILE_VECTORS];
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
         long chunk = first / CHUNK + v * LANES / CHUNK;
         keys[v] = span->keys[chunk] + (first + v * LANES) % CHUNK;
@@ -48,7 +49,7 @@ INLINE void score_tile(Query *queries, int count, const Span *span, long first) 
     }
     for (long i = 0; i < span->head_size; i++)
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-            if (v * LANES % CHUNK == 0) __builtin_prefetch(ahead[v] + i * CHUNK, 0, 2);
+            if (v * LANES % CHUNK == 0) __builtin_prefetch(ahead[v] + i * CHUNK * 4, 0, 2);
             Floats key = load(keys[v] + i * CHUNK);
             UNROLLED for (int r = 0; r < count; r++) sums[r][v] = mul_add(splat(queries[r].q[i]), key, sums[r][v]);
         }
@@ -94,7 +95,7 @@ INLINE void value_tile(Query *queries, int count, const Span *span, long first, 
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
     for (long key = span->begin, stride = span->value_stride; key < span->end;) {
         long chunk = key / CHUNK, end = MIN(span->end, (chunk + 1) * CHUNK), at = key % CHUNK * stride + first;
-        const float *values = span->values[chunk] + at, *ahead = span->after_values[chunk] + at;
+        const float *values = span->values[chunk] + at, *ahead = (const float *)span->after_values[chunk] + at;
         for (; key < end; key++, values += stride, ahead += stride)
             UNROLLED for (int v = 0; v < vectors; v++) {
                 if (v * LANES % 16 == 0) __builtin_prefetch(ahead + v * LANES, 0, 2);
@@ -124,6 +125,7 @@ static void add_values(Query *queries, long count, const Span *span) {
         WITH_CONSTANT(R, count, TILE_QUERIES, value_tile(queries, R, span, first, 1))
 }
 
+// The keys of the chunk that begins at `position`.
 static const char *chunk_keys(const Cache *cache, const int32_t *table, long head, uint32_t position) {
     uint32_t size = cache->block_size;
     long at = keys_offset(cache, table[position / size], head) + position % size * cache->head_size;
@@ -163,9 +165,10 @@ static void attend_span(const Attention *op, Query *queries, long count, long he
         const char *keys = chunk_keys(cache, longest->table, head, position);
         const char *values = keys + values_offset(cache) * type_size(cache->type);
         span.keys[c] = (const float *)keys;
-        span.values[c] = span.after_keys[c] = (const float *)values;
-        bool more = position + SPAN <= last;
-        span.after_values[c] = (const float *)(more ? chunk_keys(cache, longest->table, head, position + SPAN) : upcoming[c]);
+        span.values[c] = (const float *)values;
+        span.after_keys[c] = values;
+        span.after_values[c] = upcoming[c];
+        if (position + SPAN <= last) span.after_values[c] = chunk_keys(cache, longest->table, head, position + SPAN);
         if (cache->type == FLOAT32 && span.value_stride == span.head_size) continue;
         stage_chunk(cache, keys, values, (float *)staged[c], span.value_stride);
         span.keys[c] = (const float *)staged[c];

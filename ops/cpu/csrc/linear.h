@@ -146,8 +146,9 @@ static void multiply_panel(const void *context, long index) {
     Prefetch ahead = {weights + (tiles == 1 ? STREAM_AHEAD : bytes), CEIL_DIV(bytes / op->matrix.inputs, tiles)};
     for (long t = 0; t < tiles; t++, ahead.next += bytes / tiles) {
         long count = rows / tiles + (t < rows % tiles);
-        for (long r = first; r < first + count; r++)
-            for (long i = 0; i < width; i += 16) __builtin_prefetch(op->out + r * op->matrix.outputs + panel * width + i, 1);
+        const float *out = op->out + first * op->matrix.outputs + panel * width;
+        for (long r = 0; r < count; r++, out += op->matrix.outputs)
+            for (long i = 0; i < width; i += 16) __builtin_prefetch(out + i, 1);
         Floats sums[TILE_ROWS][2];
         multiply_tile(product, weights, first, count, ahead, sums);
         finish_tile(op, sums, first, count, panel * width);

@@ -10,7 +10,8 @@ static int variant_count;
 typedef struct {
     Kernel *kernel;
     union {
-        Pack pack; Embed embed; Take take; Linear linear; Norm norm; WriteKv write_kv; Attention attention; Sample sample;
+        Pack pack; Embed embed; Take take; Linear linear; Norm norm;
+        WriteKv write_kv; Attention attention; Sample sample;
     };
 } Call;
 
@@ -160,7 +161,8 @@ static PyObject *write_kv(PyObject *self, PyObject *args) {
 static PyObject *attention(PyObject *self, PyObject *args) {
     PyObject *out, *q, *pool, *starts, *lengths, *tables, *bias;
     Attention op;
-    PARSE("attention", "OOOOOOOfpl", &out, &q, &pool, &starts, &lengths, &tables, &bias, &op.scale, &op.causal, &op.window);
+    PARSE("attention", "OOOOOOOfpl", &out, &q, &pool, &starts, &lengths, &tables, &bias, &op.scale, &op.causal,
+          &op.window);
     require(&s, op.window >= 0, "window", "must not be negative");
     op.cache = cache(&s, pool);
     Tensor queries = tensor(&s, q, "q", F32 | ROW_STRIDE, "Tqd");

@@ -24,7 +24,7 @@ typedef struct {
 
 static Counter posted = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};    // jobs
 static Counter finished = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};  // tasks
-static struct { _Alignas(64) _Atomic uint64_t range; } shares[MAX_THREADS];                           // end << 32 | next
+static struct { _Alignas(64) _Atomic uint64_t range; } shares[MAX_THREADS];  // end << 32 | next
 static struct { Task *task; const void *context; } job;
 static pthread_mutex_t caller = PTHREAD_MUTEX_INITIALIZER;
 static atomic_int active = 1;

@@ -12,8 +12,8 @@ static const char *take(const void *arguments) {
 static void norm_row(const Norm *op, const float *x, float *residual, float *out) {
     long width = op->width;
     if (residual) {
-        for (long i = 0; i < width; i += LANES)
-            store_up_to(residual + i, width - i, load_up_to(residual + i, width - i, 0) + load_up_to(x + i, width - i, 0));
+        for (long i = 0, left = width; left > 0; i += LANES, left -= LANES)
+            store_up_to(residual + i, left, load_up_to(residual + i, left, 0) + load_up_to(x + i, left, 0));
         x = residual;
     }
     Floats sum = {0}, squares = {0};
@@ -59,10 +59,11 @@ static void rotate(float *x, const float *angles, long half) {
 }
 
 INLINE void write_head(const Cache *cache, long at, long step, const float *x) {
-    if (cache->type == FLOAT32)
-        for (long i = 0; i < cache->head_size; i++) ((float *)cache->data)[at + i * step] = x[i];
-    else
-        for (long i = 0; i < cache->head_size; i++) ((uint16_t *)cache->data)[at + i * step] = narrow(x[i], cache->type);
+    long size = cache->head_size;
+    if (cache->type != FLOAT32)
+        for (long i = 0; i < size; i++) ((uint16_t *)cache->data)[at + i * step] = narrow(x[i], cache->type);
+    else if (step == 1) memcpy((float *)cache->data + at, x, size * sizeof(float));
+    else for (long i = 0; i < size; i++) ((float *)cache->data)[at + i * step] = x[i];
 }
 
 // One head of CHUNK tokens: neighbouring keys share cache lines, which two threads should not both write.
