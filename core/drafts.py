@@ -29,4 +29,5 @@ class Drafter:
         while matched < min(end, LONGEST_MATCH) and tokens[end - matched - 1] == tokens[-matched - 1]:
             matched += 1
         # The longer the copying has gone on, the further it is likely to go.
-        return tokens[end : end + min(limit, 2 * (matched - SHORTEST_MATCH + 1))]
+        count, period = min(limit, 2 * (matched - SHORTEST_MATCH + 1)), len(tokens) - end
+        return [tokens[end + offset % period] for offset in range(count)]

@@ -1,0 +1,194 @@
+"""A worker without a model. Each KV slot holds a hash of all that it depends on, and every read is checked."""
+
+import math
+import random
+import threading
+
+import msgspec
+import zmq
+
+from tercet.core.protocol import steps
+from tercet.core.protocol.messages import EngineInfo, TokenLogprobs
+from tercet.core.protocol.params import TokenParams
+from tercet.core.protocol.sockets import open_dealer
+
+VOCAB = 12
+EOS = 0
+IMAGE_TOKEN = VOCAB - 1
+IMAGE_TOKENS = 5
+FAILING_SEED = 13  # such a request's third token fails
+
+
+def make_info(**changes):
+    fields = {
+        "model": "scripted",
+        "model_type": "scripted",
+        "tokenizer": "scripted",
+        "revision": None,
+        "vocab_size": VOCAB,
+        "max_model_len": 96,
+        "defaults": TokenParams(eos_token_ids=[EOS]),
+        "max_logprobs": 5,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 32,
+        "max_queued_requests": 1000,
+        "block_size": 4,
+        "num_kv_blocks": 200,
+        "device": "cpu",
+        "dtype": "float32",
+        "ops_backend": "scripted",
+        "weight_bytes": 1,
+        "kv_bytes": 2,
+    }
+    return EngineInfo(**fields | changes)
+
+
+TEXT_ENCODER = {"encoder": "text", "max_encoder_len": 60, "decoder_prompt": [1]}
+IMAGE_CHAT = {"image_shape": (1, 1, 1), "image_tokens": IMAGE_TOKENS, "image_token_id": IMAGE_TOKEN}
+IMAGE_ENCODER = {"encoder": "image", "image_shape": (1, 1, 1), "image_tokens": 10, "decoder_prompt": [1]}
+
+
+class Slot(msgspec.Struct):
+    join: steps.Join
+    tokens: list
+    blocks: dict
+
+
+class ScriptedWorker:
+    def __init__(self, info):
+        self.info = info
+        self.kv = {}  # (block, offset) -> (state, what stood before it, its token)
+        self.slots = {}
+        self.images = {}
+        self.encoder_runs = 0
+
+    def run(self, step):
+        self._update(step)
+        self.written = {}
+        for encode in step.encodes:
+            self._encode(encode)
+        rows = list(zip(step.slots, step.starts, step.counts, step.samples, strict=True))
+        assert len(set(step.slots)) == len(rows)
+        for row, (slot, start, count, _) in enumerate(rows):
+            splices = [(offset, self.images[digest]) for at, offset, digest in step.splices if at == row]
+            self._write(slot, start, count, splices)
+        result = steps.StepResult()
+        for row, (slot, start, count, samples) in enumerate(rows):
+            sequence = self.slots[slot]
+            states = self._read(sequence, start + count)
+            self._score(result, row, sequence.join, states, start)
+            for length in range(start + count - samples + 1, start + count + 1):
+                self._sample(result, sequence, states[length - 1], length)
+        return result
+
+    def _update(self, step):
+        for join in step.joins:
+            self.slots[join.slot] = Slot(join, list(join.token_ids), dict(enumerate(join.blocks)))
+        for slot, parent in step.forks:
+            original = self.slots[parent]
+            self.slots[slot] = Slot(original.join, list(original.tokens), dict(original.blocks))
+        for slot, position, token in step.token_edits:
+            assert position <= len(self.slots[slot].tokens)
+            self.slots[slot].tokens[position:] = [token]
+        for slot, index, block in step.block_edits:
+            self.slots[slot].blocks[index] = block
+        offsets = range(self.info.block_size)
+        self.kv |= {(to, at): self.kv.get((source, at)) for to, source in step.block_copies for at in offsets}
+        for digest in step.dropped_images:
+            del self.images[digest]
+
+    def _store(self, writer, blocks, position, value):
+        block, offset = blocks[position // self.info.block_size], position % self.info.block_size
+        assert 1 <= block <= self.info.num_kv_blocks
+        assert self.written.setdefault(block, writer) == writer, "two writers"
+        self.kv[block, offset] = value
+
+    def _load(self, blocks, position):
+        return self.kv[blocks[position // self.info.block_size], position % self.info.block_size]
+
+    def _encode(self, encode):
+        self.encoder_runs += 1
+        contents = hash((*encode.token_ids, *(encode.image or b"")))
+        if not encode.blocks:
+            self.images[encode.digest] = contents
+            return
+        for position in range(len(encode.token_ids) or self.info.image_tokens):
+            self._store(id(encode), encode.blocks, position, (contents, position))
+
+    def _root(self, join):
+        cross = [self._load(join.cross_blocks, position) for position in range(join.cross_length)]
+        assert cross == [(cross[0][0], position) for position in range(join.cross_length)]
+        return cross[0][0] if cross else 0
+
+    def _write(self, slot, start, count, splices):
+        sequence = self.slots[slot]
+        state = self._load(sequence.blocks, start - 1)[0] if start else self._root(sequence.join)
+        for position in range(start, start + count):
+            token = sequence.tokens[position]
+            pixels = [(image, position - at) for at, image in splices if at <= position < at + self.info.image_tokens]
+            assert len(pixels) == (token == self.info.image_token_id)
+            before, state = state, hash((state, token, *pixels))
+            self._store(slot, sequence.blocks, position, (state, before, token))
+
+    def _read(self, sequence, length):
+        states = [self._root(sequence.join)]
+        for position in range(length):
+            state, before, token = self._load(sequence.blocks, position)
+            assert (before, token) == (states[-1], sequence.tokens[position]), "a slot holds another prefix"
+            states.append(state)
+        return states[1:]
+
+    def _score(self, result, row, join, states, start):
+        owed = states[max(start, join.score_from) : join.prompt_length - 1]
+        if join.params.prompt_logprobs is not None and owed:
+            result.prompt_logprobs[row] = [TokenLogprobs(-(state % 1000), 1, [], []) for state in owed]
+
+    def _sample(self, result, sequence, state, length):
+        join, entry = sequence.join, len(result.token_ids)
+        params = join.params
+        draw = random.Random(hash((state, params.seed, join.index)) if params.temperature else state)
+        options = params.allowed_token_ids or range(VOCAB - 1)
+        token = draw.choice(options)
+        if wanted := steps.beam_candidates(params):
+            scored = sorted(((-3 * draw.random(), option) for option in options), reverse=True)[:wanted]
+            result.candidates[entry] = [steps.Candidate(option, score, score, None) for score, option in scored]
+        if params.seed == FAILING_SEED and length == join.prompt_length + 2:
+            result.failures[entry] = "scripted failure"
+        if params.mirostat_mode:  # the running value must survive preemption
+            join.mirostat_mu = result.mirostat_mus[entry] = math.sin((join.mirostat_mu or 0) + token)
+        sequence.tokens[length:] = [token]
+        result.token_ids.append(token)
+        result.logprobs.append(result.mirostat_mus.get(entry, -draw.random()))
+
+
+class RemoteWorker:
+    """Joins a real core from a thread, as a worker on another machine would."""
+
+    def __init__(self, endpoint, info, keys=None):
+        self.may_step = threading.Event()
+        self.may_step.set()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._serve, args=(endpoint, info, keys), daemon=True)
+        self._thread.start()
+
+    def stop(self):
+        self._stopping = True
+        self.may_step.set()
+        self._thread.join()
+
+    def _serve(self, endpoint, info, keys):
+        worker = ScriptedWorker(info)
+        with zmq.Context() as context, open_dealer(context, endpoint, keys) as socket:
+            socket.connect(endpoint)
+            socket.send(msgspec.msgpack.encode(steps.Register(0)))
+            while not self._stopping:
+                if socket.poll(20) and (frame := socket.recv()):
+                    match msgspec.msgpack.decode(frame, type=steps.ToWorker):
+                        case steps.Load():
+                            reply = steps.Ready(info)
+                        case steps.Prepare(key):
+                            reply = steps.Prepared(key)
+                        case step:
+                            self.may_step.wait()
+                            reply = worker.run(step)
+                    socket.send(msgspec.msgpack.encode(reply))

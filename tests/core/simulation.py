@@ -1,0 +1,118 @@
+"""The scheduler and a scripted worker, stepped by hand, with the books checked after every move."""
+
+from collections import Counter, defaultdict, deque
+
+import msgspec
+
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.messages import Request
+from tercet.core.protocol.params import TokenParams
+from tercet.core.protocol.steps import Prepared, Step
+from tercet.core.scheduler import Scheduler
+from tests.core.scripted import ScriptedWorker, make_info
+
+
+def request(request_id, prompt, priority=0, cache_salt="", source=(), images=(), **params):
+    return Request(request_id, list(prompt), TokenParams(**params), list(source), list(images), priority, cache_salt)
+
+
+class Heard(msgspec.Struct):
+    tokens: dict = {}  # by index: (token, logprob)
+    endings: dict = {}
+    scores: list = []
+    error: object = None
+    finished: bool = False
+
+
+class Simulation:
+    def __init__(self, info=None, **options):
+        self.info = info or make_info()
+        self.scheduler = Scheduler(EngineConfig(model="scripted", **options), self.info)
+        self.worker = ScriptedWorker(self.info)
+        self.sent = deque()
+        self.steps = []
+        self.counts = Counter()
+        self.heard = defaultdict(Heard)
+        self.cached = {}
+        self.finish_order = []
+
+    def add(self, *requests):
+        for each in requests:
+            self.scheduler.add("client", each)
+        self.listen()
+
+    def plan(self):
+        while (step := self.scheduler.plan()) is not None:
+            self.sent.append(msgspec.msgpack.encode(step))
+            self.steps.append(step)
+            assert sum(step.counts) <= self.info.max_num_batched_tokens
+        self.listen()
+
+    def answer_prepares(self, error=None):
+        for prepare in self.scheduler.take_prepares():
+            self.scheduler.prepared(Prepared(prepare.key, error))
+
+    def complete(self):
+        if self.sent:
+            result = self.worker.run(msgspec.msgpack.decode(self.sent.popleft(), type=Step))
+            self.counts.update(msgspec.structs.asdict(self.scheduler.apply(result)))
+            self.listen()
+
+    def crash(self):
+        self.sent.clear()
+        self.worker = ScriptedWorker(self.info)
+        convicted = self.scheduler.lose_workers()
+        self.listen()
+        return convicted
+
+    def advance(self, times=1):
+        for _ in range(times):
+            self.plan()
+            self.answer_prepares()
+            self.complete()
+
+    def run(self, *requests):
+        self.add(*requests)
+        for _ in range(5000):
+            if not self.scheduler.roster.jobs and not self.sent:
+                return self.heard
+            self.advance()
+        raise AssertionError("the requests did not end")
+
+    def listen(self):
+        for outputs in self.scheduler.take_outputs().values():
+            for started in outputs.started:
+                assert started.id not in self.cached
+                self.cached[started.id] = started.num_cached_tokens
+            for scored in outputs.prompt_logprobs:
+                self._open(scored.id).scores += scored.entries
+            for key, index, *token in zip(
+                outputs.ids, outputs.indexes, outputs.token_ids, outputs.logprobs, strict=True
+            ):
+                assert index not in self._open(key).endings and key in self.cached
+                self.heard[key].tokens.setdefault(index, []).append(tuple(token))
+            for ended in outputs.ended:
+                assert self._open(ended.id).endings.setdefault(ended.index, ended) is ended, "ended twice"
+            for finished in outputs.finished:
+                self._open(finished.id).error = finished.error
+                self.heard[finished.id].finished = True
+                self.finish_order.append(finished.id)
+        self._check_books()
+
+    def _open(self, key):
+        assert not self.heard[key].finished, "something came after the final message"
+        return self.heard[key]
+
+    def _check_books(self):
+        roster = self.scheduler.roster
+        pool, jobs = roster.kv.pool, [job for jobs in roster.jobs.values() for job in jobs.values()]
+        sequences = [sequence for job in jobs for sequence in job.sequences]
+        held = Counter(block for owner in sequences for block in owner.blocks)
+        held.update(block for job in jobs for block in job.cross_blocks)
+        assert held == {block: count for block, count in enumerate(pool.references) if count}
+        assert pool.num_free == pool.size - len(held)
+        slots = [sequence.slot for sequence in sequences if sequence.slot is not None]
+        slots += [slot for job in jobs for slot in job.spare_slots]
+        assert sorted(slots + roster.free_slots) == list(range(self.info.max_num_seqs))
+        assert (roster.num_jobs, roster.num_bytes) == (len(jobs), sum(job.size for job in jobs))
+        assert roster.num_started == sum(job.started for job in jobs)
