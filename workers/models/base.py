@@ -39,6 +39,8 @@ class ModelSpec(Struct, kw_only=True):
 
 class Model(ABC):
     spec: ModelSpec
+    capturable = True  # whether `Ops.capture` may be given `forward`
+    weight_bytes = 0  # of this worker's share; the loader sets it
 
     @abstractmethod
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:

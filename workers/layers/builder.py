@@ -1,0 +1,203 @@
+"""Makes blocks out of a checkpoint's tensors: checks their shapes, cuts this worker's share, and packs it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tercet.core.config import EngineConfig
+from tercet.ops import Activation, Ops, Weight
+from tercet.workers import progress
+from tercet.workers.layers.blocks import (
+    Branch,
+    CrossAttention,
+    FeedForward,
+    Norm,
+    Positions,
+    SelfAttention,
+    Stack,
+    Table,
+)
+from tercet.workers.parallel import Parallel
+
+if TYPE_CHECKING:
+    from tercet.workers.loader.checkpoint import Checkpoint
+    from tercet.workers.loader.tensors import Tensors
+
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class Matrix(NamedTuple):
+    """A linear layer as it is stored. These are views of the file, so only what is packed is read."""
+
+    weight: Tensor  # [out, in]
+    bias: Tensor | None = None
+    scale: float = 1.0  # multiplies the weight when it is packed
+
+    def rows(self, part: slice) -> "Matrix":
+        return Matrix(self.weight[part], None if self.bias is None else self.bias[part], self.scale)
+
+    def chunks(self, count: int) -> list["Matrix"]:
+        size = len(self.weight) // count
+        return [self.rows(slice(index * size, (index + 1) * size)) for index in range(count)]
+
+
+class Builder:
+    """What a family's constructor is given.
+
+    A family is built twice. The first time is a `rehearsal` on blank tensors, which finds faults in the config
+    and the size of the weights before any is downloaded.
+    """
+
+    def __init__(
+        self, checkpoint: "Checkpoint", tensors: "Tensors", ops: Ops, config: EngineConfig, parallel: Parallel
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.tensors = tensors
+        self.ops = ops
+        self.config = config
+        self.parallel = parallel
+        self.rehearsal = tensors.blank
+        self.bytes = 0
+        self.unpacked = 0  # the matrix elements that a rehearsal passed over
+        self.head_counts: set[tuple[int, int]] = set()  # of queries and of keys, which tensor parallelism divides
+        self._tables: dict[str, Table] = {}
+
+    def max_model_len(self, limit: int) -> int:
+        asked = self.config.max_model_len or limit
+        if asked > limit:
+            raise ValueError(f"max_model_len is {asked:,}, but this model takes at most {limit:,} tokens.")
+        return asked
+
+    def prefix(self, optional: str) -> str:
+        """`optional`, unless the checkpoint holds a bare model, whose names lack it."""
+        return optional if any(name.startswith(optional) for name in self.tensors.names) else ""
+
+    def matrix(self, name: str, rows: int, columns: int, *, bias: bool = False, transposed: bool = False) -> Matrix:
+        read = self.tensors.read
+        weight = read(f"{name}.weight", columns, rows).T if transposed else read(f"{name}.weight", rows, columns)
+        return Matrix(weight, read(f"{name}.bias", rows) if bias else None)
+
+    def keep(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A contiguous copy on the device."""
+        self.bytes += tensor.numel() * dtype.itemsize
+        return tensor.to(self.ops.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def pack(self, *parts: Matrix, gated: bool = False) -> Weight:
+        """One linear layer whose result is those of `parts`, side by side."""
+        if self.rehearsal:
+            self.unpacked += sum(part.weight.numel() for part in parts)
+            return Weight(torch.empty(0), None, 0, 0, gated)
+        weights = [part.weight if part.scale == 1 else part.weight * part.scale for part in parts]
+        biases = [part.bias for part in parts if part.bias is not None]
+        merged = torch.cat(weights) if len(weights) > 1 else weights[0]
+        packed = self.ops.pack(merged, torch.cat(biases) if biases else None, gated=gated)
+        self.bytes += packed.nbytes
+        progress.tick()
+        return packed
+
+    def layer_norm(self, name: str, width: int, eps: float = 1e-5) -> Norm:
+        weight, bias = (self.keep(self.tensors.read(f"{name}.{part}", width)) for part in ("weight", "bias"))
+        return Norm(self.ops, weight, bias, eps)
+
+    def rms_norm(self, name: str, width: int, eps: float, scale: float = 1.0) -> Norm:
+        return Norm(self.ops, self.keep(self.tensors.read(f"{name}.weight", width)) * scale, None, eps)
+
+    def positions(self, table: Tensor) -> Positions:
+        return Positions(self.ops, self.keep(table, self.ops.dtype), self.keep(torch.ones(table.shape[1])))
+
+    def table(self, name: str, rows: int, width: int, tied: Sequence[str] = (), bias: Tensor | None = None) -> Table:
+        """Tables that are `tied` stand in for each other where one is absent, and are packed once where equal."""
+        stored = [other for other in (name, *tied) if f"{other}.weight" in self.tensors.names]
+        name = (stored or tied or [name])[0]
+        share = self.parallel.share(rows)
+        matrix = Matrix(self.matrix(name, rows, width).weight, bias).rows(share)
+        for other in self._tables.keys() & {name, *tied}:
+            if other == name or torch.equal(matrix.weight, self.matrix(other, rows, width).weight[share]):
+                return self._tables[other]
+        self._tables[name] = Table(self.ops, self.parallel, self.pack(matrix), rows)
+        return self._tables[name]
+
+    def feed_forward(self, norm: Norm, into: Sequence[Matrix], out: Matrix, activation: str) -> Branch:
+        """`into` is one matrix, or a gate and what it multiplies."""
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"The activation {activation!r} is not supported. These are: {', '.join(ACTIVATIONS)}.")
+        share = self.parallel.share(out.weight.shape[1])
+        return FeedForward(
+            ops=self.ops,
+            norm=norm,
+            into=self.pack(*(matrix.rows(share) for matrix in into), gated=len(into) == 2),
+            out=self._pack_columns(out, share),
+            activation=ACTIVATIONS[activation],
+        )
+
+    def self_attention(
+        self,
+        norm: Norm,
+        qkv: Sequence[Matrix],
+        out: Matrix,
+        head_size: int,
+        *,
+        scale: float | None = None,
+        causal: bool = True,
+        window: int | None = None,
+        bias: Tensor | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
+    ) -> Branch:
+        """`bias` is the table that `Ops.attention` takes, for this worker's heads."""
+        (q, k, v), packed_out = self._share_heads(qkv, out, head_size)
+        return SelfAttention(
+            ops=self.ops,
+            norm=norm,
+            into=self.pack(q, k, v),
+            out=packed_out,
+            kv_heads=len(k.weight) // head_size,
+            head_size=head_size,
+            scale=scale or head_size**-0.5,
+            causal=causal,
+            window=window,
+            bias=bias,
+            qk_norms=qk_norms,
+        )
+
+    def cross_attention(
+        self, norm: Norm, qkv: Sequence[Matrix], out: Matrix, head_size: int, *, scale: float | None = None
+    ) -> Branch:
+        (q, k, v), packed_out = self._share_heads(qkv, out, head_size)
+        return CrossAttention(
+            ops=self.ops,
+            norm=norm,
+            into=self.pack(q),
+            keys_and_values=self.pack(k, v),
+            out=packed_out,
+            kv_heads=len(k.weight) // head_size,
+            head_size=head_size,
+            scale=scale or head_size**-0.5,
+        )
+
+    def stack(self, layers: list[list[Branch]], final_norm: Norm | None, *, post_norm: bool = False) -> Stack:
+        """Gives each causal layer its own layer of the pool. An encoder's layers all use the first of theirs."""
+        for index, layer in enumerate(layers):
+            for branch in layer:
+                if isinstance(branch, CrossAttention) or (isinstance(branch, SelfAttention) and branch.causal):
+                    branch.layer = index
+        return Stack(self.ops, self.parallel, layers, final_norm, post_norm)
+
+    def _share_heads(self, qkv: Sequence[Matrix], out: Matrix, head_size: int) -> tuple[list[Matrix], Weight]:
+        heads = [len(matrix.weight) // head_size for matrix in qkv]
+        self.head_counts.add((heads[0], heads[1]))
+        shares = [self.parallel.share(count, head_size) for count in heads]
+        return list(map(Matrix.rows, qkv, shares)), self._pack_columns(out, shares[0])
+
+    def _pack_columns(self, matrix: Matrix, share: slice) -> Weight:
+        bias = matrix.bias if self.parallel.tensor_rank == 0 else None  # the partial sums must hold it once
+        return self.pack(Matrix(matrix.weight[:, share], bias, matrix.scale))

@@ -1,0 +1,90 @@
+"""Rotary positions, and the ways of stretching them that do not depend on a sequence's length."""
+
+import math
+from typing import Any
+
+import msgspec
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+class Rope(Struct, kw_only=True):
+    """A config's `rope_parameters`."""
+
+    rope_type: str
+    rope_theta: float
+    original_max_position_embeddings: int
+    factor: float = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+
+    @classmethod
+    def of(cls, config: dict[str, Any], context: int) -> "Rope":
+        """Older configs have `rope_scaling`, which may say `type`, and keep `rope_theta` beside it."""
+        newer = config.get("rope_parameters") or {}
+        given = {name: value for name, value in (config.get("rope_scaling") or newer).items() if value is not None}
+        original = config.get("original_max_position_embeddings") or given.get("original_max_position_embeddings")
+        implied = {
+            "rope_type": given.get("type", "default"),
+            "rope_theta": newer.get("rope_theta") or config.get("rope_theta") or 10_000.0,
+            "factor": context / (original or context),
+        }
+        rope = msgspec.convert(implied | given | {"original_max_position_embeddings": original or context}, cls)
+        check_rope_type(rope.rope_type)
+        return rope
+
+    def stretched(self, context: int) -> int:
+        """The positions that a model can take whose config gives `context`."""
+        if self.rope_type in ("linear", "yarn"):
+            return max(context, int(self.original_max_position_embeddings * self.factor))
+        return context
+
+    def table(self, positions: int, head_size: int, device: torch.device) -> Tensor:
+        """[positions, head_size] float32: cosines, then sines."""
+        frequencies = 1.0 / self.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+        if self.rope_type != "default":
+            slowed = self._slowed(frequencies)
+            frequencies = frequencies / self.factor * slowed + frequencies * (1 - slowed)
+        angles = torch.arange(positions, device=device).float()[:, None] * frequencies.to(device)
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self._magnitude())
+
+    def _slowed(self, frequencies: Tensor) -> Tensor:
+        """How far each frequency goes towards being divided by `factor`, from 0 to 1."""
+        pairs, context = len(frequencies), self.original_max_position_embeddings
+        if self.rope_type == "linear":
+            return torch.ones(pairs)
+        if self.rope_type == "llama3":
+            turns = context * frequencies / (2 * math.pi)
+            return ((self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
+        # YaRN ramps between the pairs that turn `beta_fast` and `beta_slow` times over the original context.
+        low, high = (
+            pairs * math.log(context / (turns * 2 * math.pi), self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
+        return ((torch.arange(pairs) - low) / (high - low or 0.001)).clamp(0, 1)
+
+    def _magnitude(self) -> float:
+        if self.rope_type != "yarn":
+            return 1.0
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:
+            return self.attention_factor or (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return self.attention_factor or 1 + growth
+
+
+def check_rope_type(name: str) -> None:
+    if name not in ROPE_TYPES:
+        reason = ", since it changes cached keys as a sequence grows" if name in ("dynamic", "longrope") else ""
+        raise ValueError(f"The rope type {name!r} is not supported{reason}. These are: {', '.join(ROPE_TYPES)}.")

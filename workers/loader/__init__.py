@@ -1,0 +1,84 @@
+"""From a hub name or a folder to a model on the device."""
+
+import logging
+from pathlib import Path
+
+import msgspec
+import torch
+
+from tercet.core.config import EngineConfig
+from tercet.ops import Ops
+from tercet.workers.layers import Builder
+from tercet.workers.loader.checkpoint import Checkpoint, open_checkpoint
+from tercet.workers.loader.tensors import BlankTensors, RandomTensors, StoredTensors, Tensors
+from tercet.workers.models import find_family
+from tercet.workers.models.base import Model
+from tercet.workers.parallel import Parallel
+
+__all__ = ["Checkpoint", "load_model", "open_checkpoint"]
+
+log = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel: Parallel) -> Model:
+    """Faults that a user can mend raise ValueError or OSError, where possible before the weights are downloaded."""
+    family, origin = find_family(checkpoint.model_type)
+    plan = Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, parallel)
+    try:
+        spec = family(plan).spec
+    except msgspec.ValidationError as error:
+        raise ValueError(f"The config.json of {config.model} is wrong: {error}".replace("$.", "")) from None
+    if spec.encoder and parallel.stages > 1:
+        raise ValueError("An encoder-decoder has no pipeline stages. Use tensor_parallel_size.")
+    _check_heads(plan.head_counts, parallel.tensor_size)
+    _check_memory(plan)
+
+    log.info("%s runs on %s.", checkpoint.model_type, origin)
+    tensors: Tensors
+    if config.load_format == "dummy":
+        tensors = RandomTensors(checkpoint.dtype, ops.device, config.seed or 0)
+    else:
+        tensors = StoredTensors(checkpoint.weight_files())
+    build = Builder(checkpoint, tensors, ops, config, parallel)
+    try:
+        model = family(build)
+    except torch.OutOfMemoryError:
+        raise ValueError(f"{ops.device} ran out of memory while the weights loaded.") from None
+    model.weight_bytes = build.bytes
+    model.capturable &= parallel.is_alone  # what passes between workers is no operation of `ops`
+    return model
+
+
+def _check_heads(counts: set[tuple[int, int]], size: int) -> None:
+    def works(size: int) -> bool:
+        return all(heads % size == 0 and max(kv_heads, size) % min(kv_heads, size) == 0 for heads, kv_heads in counts)
+
+    if not works(size):
+        sizes = ", ".join(str(size) for size in range(1, max(counts)[0] + 1) if works(size))
+        raise ValueError(
+            f"tensor_parallel_size is {size}, which does not divide this model's heads. These do: {sizes}."
+        )
+
+
+def _check_memory(plan: Builder) -> None:
+    sample = torch.zeros(128, 128, dtype=plan.checkpoint.dtype)  # only the back end knows how wide it packs
+    needed = plan.bytes + plan.unpacked * plan.ops.pack(sample).nbytes / sample.numel()
+    free = free_memory(plan.ops.device)
+    if free is not None and needed > free:
+        raise ValueError(
+            f"The weights need {needed / 1e9:,.1f} GB but {plan.ops.device} has {free / 1e9:,.1f} GB free. "
+            "Try quantization='int8', more devices or a smaller model."
+        )
+
+
+def free_memory(device: torch.device) -> int | None:
+    """In bytes, or None on a system that does not say."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    if not (meminfo := Path("/proc/meminfo")).exists():
+        return None
+    free = int(meminfo.read_text().split("MemAvailable:")[1].split()[0]) * 1024
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else "max"
+    return free if limit == "max" else min(free, int(limit))

@@ -1,0 +1,116 @@
+"""A checkpoint's generation config, as the defaults of a request."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tercet.core.protocol.params import TokenParams
+
+if TYPE_CHECKING:
+    from tercet.workers.loader.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+SAME_NAME = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "typical_p",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+)
+# Settings of transformers that have no counterpart, with the values at which they do nothing.
+UNSUPPORTED: dict[str, Any] = {
+    "begin_suppress_tokens": [],
+    "diversity_penalty": 0,
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_decoder_ids": [],
+    "guidance_scale": 1,
+    "max_time": None,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "renormalize_logits": False,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "token_healing": False,
+    "top_h": None,
+    "watermarking_config": None,
+}
+
+
+def legacy_generation_config(config: dict[str, Any], text_config: dict[str, Any]) -> dict[str, Any]:
+    """The settings in an old config.json, less two of the library's own defaults, which it wrote into every one."""
+    given = {key: value for part in (text_config, config) for key, value in part.items() if value is not None}
+    return {key: value for key, value in given.items() if (key, value) not in [("max_length", 20), ("top_k", 50)]}
+
+
+def generation_defaults(checkpoint: "Checkpoint") -> TokenParams:
+    given = {key: value for key, value in checkpoint.generation_config.items() if value is not None}
+    listed = [*_ids(given.get("eos_token_id")), *_ids(checkpoint.config.get("eos_token_id"))]
+    listed = listed or _ids(checkpoint.text_config.get("eos_token_id"))
+    vocabulary = range(checkpoint.text_config.get("vocab_size") or 2**31)
+    eos = [token for token in dict.fromkeys(listed) if token in vocabulary]
+
+    fields: dict[str, Any] = {"eos_token_ids": eos}
+    for name in ("forced_bos_token_id", "forced_eos_token_id"):
+        ids = _ids(given.get(name))
+        fields[name] = ids[0] if len(ids) == 1 else ids or None
+    ignored: list[str] = []
+    if checkpoint.options.generation_config == "auto":
+        # T5's configs often leave it to their class to say that they have an encoder.
+        has_encoder = checkpoint.config.get(
+            "is_encoder_decoder", checkpoint.model_type in ("t5", "mt5", "bart", "mbart")
+        )
+        fields |= _search(given, has_encoder) | _lengths(given, has_encoder)
+        # transformers never bans an end-of-sequence id through bad_words_ids.
+        banned = [run for run in given.get("bad_words_ids", ()) if len(run) > 1 or run[0] not in eos]
+        banned += [[token] for token in given.get("suppress_tokens", ())]
+        fields["bad_token_ids"] = [run for run in banned if all(token in vocabulary for token in run)] or None
+        ignored += [name for name, neutral in UNSUPPORTED.items() if given.get(name, neutral) != neutral]
+        ignored += ["do_sample with num_beams"] * bool(fields.get("use_beam_search") and given.get("do_sample"))
+        ignored += ["min_length"] * bool(given.get("min_length") and fields["min_tokens"] is None)
+
+    refused = [name for name, value in fields.items() if not _is_valid(name, value)]
+    if ignored or refused:
+        names = ", ".join([*ignored, *(f"{name}={fields[name]!r:.40}" for name in refused)])
+        log.warning("These generation defaults of %s are not honoured: %s.", checkpoint.options.model, names)
+    return msgspec.convert({name: value for name, value in fields.items() if name not in refused}, TokenParams)
+
+
+def _search(given: dict[str, Any], has_encoder: bool) -> dict[str, Any]:
+    fields = {name: given.get(name) for name in SAME_NAME}
+    if (samples := given.get("do_sample", False if has_encoder else None)) is not None:
+        fields["temperature"] = given.get("temperature", 1.0) if samples else 0.0
+    if given.get("num_beams", 1) > 1:
+        fields |= {"use_beam_search": True, "best_of": given["num_beams"]}
+    return fields | {name: given.get(name) for name in ("length_penalty", "early_stopping")}
+
+
+def _lengths(given: dict[str, Any], has_encoder: bool) -> dict[str, Any]:
+    """`max_length` and `min_length` count the prompt, which is known only where it is a decoder's start token."""
+    fields = {}
+    for bound in ("min", "max"):
+        total = given.get(f"{bound}_length") if has_encoder else None
+        fields[f"{bound}_tokens"] = given.get(f"{bound}_new_tokens", total - 1 if total else None)
+    return fields
+
+
+def _ids(value: int | list[int] | None) -> list[int]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    try:
+        msgspec.convert({name: value}, TokenParams)
+    except msgspec.ValidationError:
+        return False
+    return True

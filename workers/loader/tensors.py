@@ -1,0 +1,90 @@
+"""Where a model's tensors come from: a checkpoint's files, a seed, or nowhere."""
+
+import pickle
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+
+class Tensors(ABC):
+    names: Collection[str] = ()  # those that are stored
+    blank = False
+
+    @abstractmethod
+    def read(self, name: str, *shape: int) -> Tensor:
+        """A tensor that must not be written to, on any device."""
+
+
+class StoredTensors(Tensors):
+    """Tensors are views of mapped files, so only the part that is used is read."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._places: dict[str, Path | Tensor] = {}
+        for path in files:
+            try:
+                self._places |= _index(path)
+            except (SafetensorError, RuntimeError, EOFError) as error:
+                raise OSError(f"{path} is damaged or incomplete: {str(error).partition('.')[0]}") from None
+            except pickle.UnpicklingError:
+                raise OSError(f"{path} is damaged, or holds more than weights and so is not safe to load.") from None
+        self.names = self._places.keys()
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor = self.read_any(name)
+        if tensor.shape != shape:
+            raise ValueError(
+                f"The tensor {name} has the shape {list(tensor.shape)}, but the config implies {[*shape]}."
+            )
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise ValueError(f"The tensor {name} is {tensor.dtype}: quantised checkpoints are not supported.")
+        return tensor
+
+    def read_any(self, name: str) -> Tensor:
+        if (place := self._places.get(name)) is None:
+            raise ValueError(f"The checkpoint lacks the tensor {name}.")
+        if isinstance(place, Tensor):
+            return place
+        with safe_open(place, "pt") as file:  # a mapping of its own, so that its pages leave with the tensor
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+class RandomTensors(Tensors):
+    """Each tensor is a function of the seed and its name, so workers that share a model agree."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, seed: int) -> None:
+        self._dtype = dtype
+        self._generator = torch.Generator(device)
+        self._seed = seed
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
+        if len(shape) == 1:
+            return tensor.fill_(name.endswith("weight"))
+        self._generator.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        return tensor.uniform_(-0.03, 0.03, generator=self._generator)
+
+
+class BlankTensors(Tensors):
+    """Zeros that take no memory."""
+
+    blank = True
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._zero = torch.zeros((), dtype=dtype)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return self._zero.expand(shape)
+
+
+def _index(path: Path) -> dict[str, Path | Tensor]:
+    if path.suffix != ".safetensors":  # only torch's newer format, a zip file, can be mapped
+        return dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    with safe_open(path, "pt") as file:
+        return dict.fromkeys(file.keys(), path)

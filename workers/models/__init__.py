@@ -1,0 +1,33 @@
+"""The model families, by the `model_type` of a config."""
+
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+
+from tercet.workers.layers import Builder
+from tercet.workers.models.base import Model
+
+ENTRY_POINT_GROUP = "tercet.models"
+NATIVE = {
+    "bart": "bart:Bart",
+    "gpt2": "gpt2:GPT2",
+    "idefics3": "idefics3:Idefics3",
+    "llama": "llama:Llama",
+    "mbart": "bart:Bart",
+    "mistral": "llama:Llama",
+    "mt5": "t5:T5",
+    "nemotron_parse": "nemotron_parse:NemotronParse",
+    "qwen2": "llama:Llama",
+    "qwen3": "llama:Llama",
+    "t5": "t5:T5",
+    "vision-encoder-decoder": "vision_encoder_decoder:VisionEncoderDecoder",
+}
+
+
+def find_family(model_type: str) -> tuple[Callable[[Builder], Model], str]:
+    """The family's constructor, and whose code it is. An installed package's comes first."""
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=model_type):
+        return entry.load(), f"the code of {entry.value}"
+    if model_type in NATIVE:
+        return resolve_name(f"{__name__}.{NATIVE[model_type]}"), "Tercet's native code"
+    return resolve_name(f"{__name__}.borrowed:BorrowedModel"), "transformers' code, with paged attention"
