@@ -13,6 +13,11 @@ Messages = Sequence[Mapping[str, Any]]
 IMAGE_PARTS = ("image_url", "image", "image_pil")
 
 
+def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
+    parts = [{"type": "image_url", "image_url": {"url": image}} for image in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if images else text}
+
+
 def read_messages(messages: Messages, image_token: str | None) -> tuple[list[dict[str, Any]], list[Any]]:
     """The messages as templates want them, and their images. Only a model with an `image_token` gets lists of parts."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:

@@ -10,6 +10,7 @@ from tercet.core.config import EngineConfig
 from tercet.frontend.engine import Engine
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.openai import read_template
+from tercet.frontend.terminal import describe, say, start_engine
 
 BACKLOG = 4096
 MAX_OPEN_FILES = 1 << 16
@@ -24,10 +25,11 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str
         raise ValueError("An API key cannot be empty.")
     with contextlib.suppress(KeyboardInterrupt), listen(server_config) as listener:
         if connect is None:
-            engine = Engine.start(engine_config)
+            engine = start_engine(engine_config)
         else:
-            options = {"tokenizer": engine_config.tokenizer, "trust_remote_code": engine_config.trust_remote_code}
-            engine = Engine.connect(connect, engine_config.zmq_keys, **options)
+            tokenizer, trusted = engine_config.tokenizer, engine_config.trust_remote_code
+            engine = Engine.connect(connect, engine_config.zmq_keys, tokenizer=tokenizer, trust_remote_code=trusted)
+            say(describe(engine.info))
         with engine:
             from tercet.frontend.http.running import Server
 

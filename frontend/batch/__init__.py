@@ -1,0 +1,1 @@
+"""`tercet batch`: offline work that resumes."""

@@ -1,0 +1,91 @@
+"""What a result came from: its prompt, its model and its settings.
+
+Outputs on users' disks hold these digests. Whatever changes one for the same inputs needs a new record version.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tercet.core.config import EngineConfig
+from tercet.frontend.batch.config import CHAT_OPTIONS
+from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.openai import read_template
+
+PARTS = ("prompt", "model", "settings")
+PROMPT_FIELDS = ("url", "prompt", "messages", "image")
+# The engine's options that make it another model. The rest decide where and how fast it runs, or what it admits.
+MODEL_OPTIONS = (
+    "tokenizer",
+    "revision",
+    "skip_tokenizer_init",
+    "hf_overrides",
+    "load_format",
+    "generation_config",
+    "dtype",
+    "quantization",
+    "mm_processor_kwargs",
+)
+CHECKPOINT_FILES = ("config.json", "generation_config.json", "*.safetensors", "pytorch_model*.bin")
+SAMPLES, SAMPLE_BYTES = 64, 4096
+
+
+def fingerprint(fields: Mapping[str, Any], model: str) -> str:
+    """`fields` are a row's own over the flags'. `model` is from `model_digest`."""
+    prompt = {name: value for name, value in fields.items() if name in PROMPT_FIELDS}
+    settings = {name: value for name, value in fields.items() if name not in PROMPT_FIELDS}
+    return f"{_digest(prompt)}-{model}-{_digest(settings)}"
+
+
+def differences(old: str, new: str) -> list[str]:
+    return [part for part, a, b in zip(PARTS, old.split("-"), new.split("-"), strict=False) if a != b]
+
+
+def model_digest(config: EngineConfig) -> str:
+    return _digest(_were_set(MODEL_OPTIONS, config, EngineConfig(model="")) | {"model": _checkpoint(config.model)})
+
+
+def chat_settings(config: ServerConfig) -> dict[str, Any]:
+    """What else decides a chat's result. A template counts by its text, not by its file's name."""
+    return _were_set(CHAT_OPTIONS, replace(config, chat_template=read_template(config.chat_template)), ServerConfig())
+
+
+def _were_set(names: tuple[str, ...], config: object, defaults: object) -> dict[str, Any]:
+    """An option at its default is left out, so that one that a later release adds changes no digest."""
+    return {name: value for name in names if (value := getattr(config, name)) != getattr(defaults, name)}
+
+
+def _checkpoint(model: str) -> str | dict[str, str]:
+    """A hub's name. A folder counts by its contents, since it may be moved, or overwritten by more training."""
+    files = [file for pattern in CHECKPOINT_FILES for file in Path(model).glob(pattern)]
+    return {file.name: _sampled(file) for file in files} or model
+
+
+def _sampled(file: Path) -> str:
+    size = file.stat().st_size
+    digest = hashlib.sha256(b"%d" % size)
+    with file.open("rb") as source:
+        for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
+            source.seek(offset)
+            digest.update(source.read(SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _digest(value: Any) -> str:
+    text = json.dumps(_canonical(value), sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _canonical(value: Any) -> Any:
+    """The same for any way of writing the same JSON. An image, which a row holds as bytes, becomes its SHA-256."""
+    if isinstance(value, dict):
+        return {str(key): _canonical(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_canonical(item) for item in value]
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    return int(value) if isinstance(value, float) and value.is_integer() else value

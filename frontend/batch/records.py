@@ -1,0 +1,100 @@
+"""A row to the engine's requests, and their outputs to a record."""
+
+import difflib
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from tercet.core.protocol.errors import InvalidRequestError, TercetError
+from tercet.frontend.batch.config import Format
+from tercet.frontend.batch.rows import Row
+from tercet.frontend.chat import user_message
+from tercet.frontend.engine import Engine
+from tercet.frontend.http.bodies import ChatBody, ChatOptions, CompletionBody, Json, read
+from tercet.frontend.http.completions import CompletionJob, OpenAIJob
+from tercet.frontend.http.openai import OpenAI
+from tercet.frontend.outputs import RequestOutput
+
+CHAT = "/v1/chat/completions"
+PROMPT_FIELDS = {*CompletionBody.__struct_fields__, "image"} - {"echo", "stream_options"}
+CHAT_FIELDS = {*ChatBody.__struct_fields__, *ChatOptions.__struct_fields__}
+# A row that has a field on the left has set the flag on the right.
+OTHER_NAMES = {"max_completion_tokens": "max_tokens"} | dict.fromkeys(
+    ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), "structured_outputs"
+)
+
+
+def with_defaults(row: Row, defaults: Json) -> Json:
+    overridden = {OTHER_NAMES.get(name) for name in row.fields}
+    return {name: value for name, value in defaults.items() if name not in overridden} | row.fields
+
+
+def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool) -> OpenAIJob:
+    """`as_chat` makes a user's message of a prompt. Raises `InvalidRequestError`."""
+    if fields.get("stream"):
+        raise InvalidRequestError("A batch cannot stream. Leave stream out.")
+    if as_chat:
+        fields["messages"] = [user_message(fields.pop("prompt"), fields.pop("image", []))]
+    if (url := fields.pop("url", None)) is None:
+        if ("messages" in fields) == ("prompt" in fields or "image" in fields):
+            raise InvalidRequestError(f"It needs either prompt or messages, but has {str(list(fields))[:200]}.")
+        _refuse_unknown(fields, CHAT_FIELDS if "messages" in fields else PROMPT_FIELDS)
+        if "messages" not in fields:
+            return _plain_prompt(engine, api, fields)
+        url = CHAT
+    if url == CHAT and type(count := fields.get("logprobs")) is int:  # as the flag has it
+        fields = {"top_logprobs": count} | fields | {"logprobs": True}
+    return api.prepare(url, fields)
+
+
+def _refuse_unknown(fields: Json, known: set[str]) -> None:
+    """An OpenAI body may hold what only other servers know. In a plain line, such a field is likelier a slip."""
+    for name in sorted(fields.keys() - known):
+        close = difflib.get_close_matches(name[:100], known, n=1, cutoff=0.75)
+        hint = f"Did you mean {close[0]!r}?" if close else 'Put your own fields under "metadata".'
+        raise InvalidRequestError(f"There is no field {name[:100]!r}. {hint}")
+
+
+def _plain_prompt(engine: Engine, api: OpenAI, fields: Json) -> OpenAIJob:
+    """Unlike OpenAI's completions, it may have images, and has no limit of 16 tokens."""
+    body = read({"prompt": ""} | fields, CompletionBody)
+    api.model(body.model)  # refuses another's name
+    key = "prompt" if isinstance(body.prompt, str) else "prompt_token_ids"
+    prompt = {key: body.prompt, "multi_modal_data": {"image": fields.get("image")}, "cache_salt": body.cache_salt}
+    request = engine.prepare(prompt, body.params(), priority=body.priority, add_special_tokens=body.add_special_tokens)
+    return CompletionJob(engine, api.names[0], body, [request])
+
+
+def success(format: Format, row: Row, job: OpenAIJob, outputs: Sequence[RequestOutput], model_type: str) -> Json:
+    reply = job.response(outputs)
+    if format == "openai":
+        return _envelope(row) | {
+            "response": {"status_code": 200, "request_id": reply["id"], "body": reply},
+            "error": None,
+        }
+    choices = list(map(_flat_choice, reply["choices"]))
+    if model_type == "nemotron_parse":
+        from tercet.frontend.nemotron_parse import document_blocks
+
+        for index, choice in enumerate(choices):
+            choice["blocks"] = document_blocks(outputs[0], index)
+    counts = {name: reply["usage"][name] for name in ("prompt_tokens", "completion_tokens")}
+    asked_for = {name: reply[name] for name in ("prompt_token_ids", "prompt_logprobs") if name in reply}
+    return {"id": row.id} | choices[0] | counts | asked_for | ({"choices": choices} if len(choices) > 1 else {})
+
+
+def failure(format: Format, row: Row, error: TercetError) -> Json:
+    head = _envelope(row) | {"response": None} if format == "openai" else {"id": row.id}
+    return head | {"error": {"code": error.code, "message": f"{row.place}: {error}", "line": row.line}}
+
+
+def _envelope(row: Row) -> Json:
+    return {"id": f"batch_req_{uuid.uuid4().hex}", "custom_id": row.id}
+
+
+def _flat_choice(choice: Json) -> Json:
+    message = choice.get("message", {})
+    rest = {name: value for name, value in (choice | message).items() if value is not None}
+    for name in ("index", "message", "role", "content"):
+        rest.pop(name, None)
+    return {"text": message.get("content") or ""} | rest

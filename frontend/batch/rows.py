@@ -1,0 +1,230 @@
+"""Reading the input, as often as needed: a JSON Lines file, or a folder of text files and images."""
+
+import contextlib
+import hashlib
+import io
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+from msgspec import Struct
+
+from tercet.core.protocol.errors import InvalidRequestError
+from tercet.frontend.batch.config import BatchConfig, BatchError
+
+MAX_ROW_BYTES = 1 << 26  # of a line, in characters, and of a file that is a row or that a row names
+MAX_ID_LENGTH = 4096
+MAX_DEPTH = 200
+IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SYSTEM_FILES = {"desktop.ini", "thumbs.db", "__macosx"}
+NO_PDF = "is a PDF, which Tercet does not read. Make an image of each page, as `pdftoppm -png` does."
+
+
+class Row(Struct):
+    """One request. Images that it named by path are in `fields` as bytes."""
+
+    id: str | None  # None if a line is too broken to tell
+    line: int | None  # None for a file in a folder
+    fields: dict[str, Any] = {}  # those of a plain line, or an OpenAI line's url and body
+    fault: str | None = None  # why it cannot run
+    metadata: Any = None  # the user's own, copied to the record
+
+    @property
+    def place(self) -> str:
+        return f"Line {self.line}" if self.line else f"The file {self.id}"
+
+
+class Input:
+    def __init__(self, config: BatchConfig) -> None:
+        self._config = config
+        self._file: io.TextIOWrapper | None = None
+        name = config.input_file
+        self.name = "Standard input" if name == "-" else name
+        self.stat = os.fstat(sys.stdin.fileno()) if name == "-" else os.stat(name)
+        if name != "-" and os.path.isdir(name):
+            self._folder = Path(name)
+            return
+        if config.prompt is not None or config.raw:
+            raise BatchError("--prompt and --raw are for a folder. In a file, each line has a prompt or messages.")
+        if name.lower().endswith(".pdf"):
+            raise BatchError(f"{name} {NO_PDF}")
+        self._folder = Path(name).parent if os.path.isfile(name) else Path()  # where the paths of images start
+        # Bytes that are not UTF-8 fail only their own line. Lines end at LF, CRLF or CR, never at U+2028.
+        self._file = io.TextIOWrapper(_rereadable(name), "utf-8", "surrogateescape")
+
+    def __iter__(self) -> Iterator[Row]:
+        if self._file is None:
+            return map(self._file_row, self._files(self._folder))
+        self._check_form()
+        return itertools.starmap(self._line_row, self._lines())
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        """The lines that are not blank. One that is too long is cut to just over the limit."""
+        assert self._file is not None
+        self._file.seek(0)
+        for number in itertools.count(1):
+            if not (line := self._file.readline(MAX_ROW_BYTES + 1)):
+                return
+            if len(line) > MAX_ROW_BYTES and not line.endswith("\n"):
+                while (rest := self._file.readline(1 << 20)) and not rest.endswith("\n"):
+                    pass
+                yield number, line
+            elif line := line.lstrip("\ufeff").strip():  # files that were joined have a byte-order mark each
+                yield number, line
+
+    def _check_form(self) -> None:
+        """Refuse a file that is not JSON Lines at all, of which every line would fail."""
+        first, second, *_ = [line for _, line in itertools.islice(self._lines(), 2)] + ["", ""]
+        if first.startswith(("\udcff\udcfe", "\udcfe\udcff")) or "\0" in first[:2]:
+            raise BatchError(f"{self.name} is UTF-16. Save it as UTF-8.")
+        if first.startswith("[") and (not second or first.count("[") > first.count("]") or first.endswith(",")):
+            raise BatchError(f"{self.name} is a JSON array. Put one object on each line, as `jq -c '.[]'` does.")
+        if first.startswith("{") and second.startswith('"'):
+            raise BatchError(f"{self.name} is pretty-printed JSON. Put each object on one line, as `jq -c .` does.")
+        if first and not any(line.startswith("{") for _, line in self._lines()):
+            raise BatchError(f'{self.name} is not JSON Lines: no line is an object like {{"prompt": "Hello"}}.')
+
+    def _line_row(self, number: int, line: str) -> Row:
+        row = Row(None, number)
+        try:
+            fields = _decoded(line)
+            row.id, row.metadata = _take_id(fields, number), fields.pop("metadata", None)
+            row.fields = _openai_fields(fields) if fields.keys() & {"url", "body"} else _without_nulls(fields)
+            self._read_images(row.fields)
+        except InvalidRequestError as error:
+            row.fault = str(error)
+            row.fields = {"prompt": hashlib.sha256(line.encode(errors="surrogateescape")).hexdigest()}
+        return row
+
+    def _read_images(self, fields: dict[str, Any]) -> None:
+        def read(image: Any) -> Any:
+            if not isinstance(image, str) or image.startswith(("data:", "http://", "https://")):
+                return image
+            return _read(self._folder / image.removeprefix("file://"), image)
+
+        if (images := fields.get("image")) is not None:
+            fields["image"] = [read(image) for image in (images if isinstance(images, list) else [images])]
+        for holder in image_holders(fields):
+            holder["url"] = read(holder["url"])
+
+    def _files(self, folder: Path) -> Iterator[Path]:
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith(".") or path.name.lower() in SYSTEM_FILES:
+                continue
+            if not path.is_dir():
+                if os.path.realpath(path) != os.path.realpath(self._config.output_file):
+                    yield path
+            elif not any(path.samefile(above) for above in path.parents):  # a link can lead back up
+                yield from self._files(path)
+
+    def _file_row(self, path: Path) -> Row:
+        name = os.fsencode(path.relative_to(self._folder)).decode(errors="backslashreplace")
+        template = self._config.prompt
+        try:
+            content = _read(path, name)
+            if path.suffix.lower() in IMAGE_SUFFIXES:
+                return Row(name, None, {"prompt": (template or "").replace("{text}", ""), "image": [content]})
+            if template is not None and "{text}" not in template:
+                raise InvalidRequestError("It is not an image, and --prompt has no {text} to put its text in.")
+            text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read().strip()
+            if not text:
+                raise InvalidRequestError("It is empty.")
+            return Row(name, None, {"prompt": (template or "{text}").replace("{text}", text)})
+        except UnicodeDecodeError:
+            return Row(name, None, fault=f"It is neither UTF-8 text nor named {' '.join(sorted(IMAGE_SUFFIXES))}.")
+        except InvalidRequestError as error:
+            return Row(name, None, fault=str(error))
+
+
+def image_holders(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The objects in a chat's messages whose "url" is an image. What is malformed is left for the validator."""
+    messages = fields.get("messages")
+    for message in messages if isinstance(messages, list) else ():
+        match message:
+            case {"content": list(parts)}:
+                for part in parts:
+                    match part:
+                        case {"image_url": {"url": _} as holder}:
+                            yield holder
+
+
+def _rereadable(name: str) -> BinaryIO:
+    if name != "-" and os.path.isfile(name):
+        return open(name, "rb")
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as source:
+        shutil.copyfileobj(source, copy)
+    return copy
+
+
+def _read(path: Path, name: str) -> bytes:
+    if path.suffix.lower() == ".pdf":
+        raise InvalidRequestError(f"{name} {NO_PDF}")
+    try:
+        if not path.is_file():
+            raise InvalidRequestError(f"There is no file {name[:200]!r}.")
+        if (size := path.stat().st_size) > MAX_ROW_BYTES:
+            raise InvalidRequestError(f"{name} has {size:,} bytes, and the limit is {MAX_ROW_BYTES:,}.")
+        return path.read_bytes()
+    except OSError as error:
+        raise InvalidRequestError(f"Cannot read {name[:200]!r}: {error.strerror}.") from None
+
+
+def _decoded(line: str) -> dict[str, Any]:
+    if len(line) > MAX_ROW_BYTES:
+        raise InvalidRequestError(f"It has over {MAX_ROW_BYTES:,} characters.")
+    try:
+        fields = msgspec.json.decode(line)
+        level = [fields]
+        for _ in range(MAX_DEPTH):
+            inside = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+            if not isinstance(fields, dict) or not (level := [i for i in inside if isinstance(i, dict | list)]):
+                break
+        else:
+            raise RecursionError
+    except UnicodeError:
+        raise InvalidRequestError("It is not UTF-8. Save the file as UTF-8.") from None
+    except msgspec.DecodeError as error:
+        raise InvalidRequestError(f"{error}.") from None
+    except RecursionError:
+        raise InvalidRequestError(f"It nests over {MAX_DEPTH} levels.") from None
+    if not isinstance(fields, dict):
+        kind = "array" if isinstance(fields, list) else "value"
+        raise InvalidRequestError(f'It is a JSON {kind}, not an object like {{"prompt": "Hello"}}.')
+    return fields
+
+
+def _take_id(fields: dict[str, Any], number: int) -> str:
+    given = [value for name in ("custom_id", "id") if (value := fields.pop(name, None)) is not None]
+    if not given:
+        return str(number)
+    if type(given[0]) not in (str, int) or not 0 < len(str(given[0])) <= MAX_ID_LENGTH:
+        raise InvalidRequestError(f"Its id must be a whole number, or a string of 1 to {MAX_ID_LENGTH:,} characters.")
+    return str(given[0])
+
+
+def _openai_fields(line: dict[str, Any]) -> dict[str, Any]:
+    if (method := line.pop("method", "POST")) != "POST":
+        raise InvalidRequestError(f"Its method is {str(method)[:100]!r}, not 'POST'.")
+    url, body = line.pop("url", None), line.pop("body", None)
+    if not isinstance(url, str) or not isinstance(body, dict):
+        raise InvalidRequestError("An OpenAI batch line needs a url and a body, which is an object.")
+    if line:
+        raise InvalidRequestError(
+            f"{next(iter(line))[:100]!r} stands beside its body. Move it there, or under 'metadata'."
+        )
+    return _without_nulls(body) | {"url": url}
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

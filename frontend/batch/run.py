@@ -1,0 +1,225 @@
+"""One run: find what the output lacks, and only then start the engine and fill it in."""
+
+import contextlib
+import itertools
+import os
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import msgspec
+
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import EngineError, InvalidRequestError, TercetError
+from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.batch import records
+from tercet.frontend.batch.config import BatchConfig, BatchError
+from tercet.frontend.batch.fingerprint import chat_settings, differences, fingerprint, model_digest
+from tercet.frontend.batch.output import VERSION, Output, Stamp
+from tercet.frontend.batch.rows import Input, Row
+from tercet.frontend.engine import Engine
+from tercet.frontend.http.bodies import Json
+from tercet.frontend.http.completions import OpenAIJob
+from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.openai import OpenAI
+from tercet.frontend.prompts import Prepared
+from tercet.frontend.stream import Stream
+from tercet.frontend.terminal import progress_bar, say, start_engine
+
+Start = Callable[[EngineConfig], AbstractContextManager[Engine]]
+
+
+def run_batch(
+    config: BatchConfig, engine: EngineConfig, server: ServerConfig, params: SamplingParams, start: Start = start_engine
+) -> bool:
+    """Return whether every row has a result."""
+    with contextlib.closing(Input(config)) as rows:
+        _refuse_to_overwrite(rows, config.output_file)
+        batch = Batch(config, rows, engine, server, params)
+        with contextlib.closing(Output(config.output_file, config.format)) as output:
+            output.read()
+            batch.plan(output)
+            with start(engine) if batch.needs_model else contextlib.nullcontext() as running:
+                try:
+                    batch.run(running, output)
+                finally:
+                    say(batch.summary(output))
+            return not batch.count(output.failed)
+
+
+def _refuse_to_overwrite(rows: Input, name: str) -> None:
+    with contextlib.suppress(OSError):  # there is no such file yet
+        written = os.fstat(sys.stdout.fileno()) if name == "-" else os.stat(name)
+        if stat.S_ISREG(written.st_mode) and os.path.samestat(written, rows.stat):
+            raise BatchError("The output is the same file as the input. Choose another output.")
+
+
+@dataclass(slots=True)
+class Running:
+    row: Row
+    stamp: Stamp
+    job: OpenAIJob
+    streams: dict[int, Stream] = field(default_factory=dict)  # those that have ended, by place
+
+
+class Batch:
+    """The constructor reads the input once, for its ids and fingerprints. `run` reads it again, as room comes free."""
+
+    def __init__(
+        self, config: BatchConfig, rows: Input, engine: EngineConfig, server: ServerConfig, params: SamplingParams
+    ):
+        self.needs_model = False
+        self._config, self._rows, self._model, self._server = config, rows, model_digest(engine), server
+        self._defaults: Json = msgspec.to_builtins(params, str_keys=True)  # only those that were set
+        self._chat_settings = {"raw": True} if config.raw else chat_settings(server)
+        self._stamps: dict[str, Stamp] = {}  # of every row, by id
+        self._faults: dict[str, str] = {}
+        self._nameless: dict[int | None, str] = {}  # by line, the ids given to lines too broken to have one
+        self._pending: set[str] = set()
+        self._earlier = self._tokens = 0
+        self._seconds = 0.0
+        nameless, models = [], set()
+        for row in rows:
+            if not row.fault:
+                models.add(str(row.fields.get("model", "")))
+            if row.id is None:
+                nameless.append(row)
+            else:
+                self._add(row.id, row)
+        for row in nameless:  # last, so that a broken line never takes a good one's id
+            name = str(row.line)
+            while name in self._stamps:
+                name = f"line-{name}"
+            self._nameless[row.line] = name
+            self._add(name, row)
+        if not self._stamps:
+            raise BatchError(f"{rows.name} has no rows.")
+        if models and models.isdisjoint(["", *(server.served_model_name or [engine.model])]):
+            asked = min(models)[:200]
+            raise BatchError(
+                f"The rows ask for {asked!r}. If {engine.model} is to answer, add --served-model-name {asked}"
+            )
+
+    def plan(self, output: Output) -> None:
+        for id_, stamp in self._stamps.items():
+            if old := output.finished.get(id_):
+                self._earlier += 1
+                if old.fingerprint != stamp.fingerprint:
+                    raise BatchError(self._why_refused(id_, old))
+            elif self._config.retry_errors or id_ not in output.failed or output.failed[id_] != stamp:
+                self._pending.add(id_)
+        self.needs_model = any(id_ not in self._faults for id_ in self._pending)
+
+    def run(self, engine: Engine | None, output: Output) -> None:
+        # The old errors go before any new record comes, so that no id is ever there twice.
+        if stale := {id_ for id_ in output.failed if id_ in self._pending or id_ not in self._stamps}:
+            output.drop(stale)
+        running: dict[int, Running] = {}
+        start = time.monotonic()
+        with progress_bar(engine, len(self._stamps), len(self._stamps) - len(self._pending)) as advance:
+
+            def write(row: Row, stamp: Stamp, record: Json) -> None:
+                output.append(record | ({} if row.metadata is None else {"metadata": row.metadata}), stamp)
+                self._seconds = time.monotonic() - start
+                advance()
+
+            requests = self._requests(engine, running, write)
+            if engine is None:  # only faults are left
+                list(requests)
+            else:
+                with contextlib.closing(engine.as_completed(requests)) as ended:
+                    for place, stream in ended:
+                        item = running.pop(place)
+                        item.streams[place] = stream
+                        if len(item.streams) == len(item.job.requests):
+                            write(item.row, item.stamp, self._record(item, engine))
+        if self._pending:
+            raise BatchError(f"{self._rows.name} changed while it ran. Run the same command again.")
+
+    def count(self, stamps: dict[str, Stamp]) -> int:
+        return sum(id_ in self._stamps for id_ in stamps)
+
+    def summary(self, output: Output) -> str:
+        done = [stamp for id_, stamp in output.finished.items() if id_ in self._stamps]
+        failed = self.count(output.failed)
+        text = (
+            f"{len(self._stamps):,} rows: {len(done):,} finished, {failed:,} failed. "
+            f"Truncated inputs: {sum(stamp.truncated for stamp in done):,}. "
+            f"Cut-off outputs: {sum(stamp.cut_off for stamp in done):,}."
+        )
+        if self._earlier:
+            text += f" Finished earlier: {self._earlier:,}."
+        if self._tokens:
+            text += f" {self._tokens:,} tokens in {self._seconds:,.1f} s, {self._tokens / self._seconds:,.0f} a second."
+        if output.first_error:
+            text += f"\nThe first failure: {output.first_error[:500]}"
+        elif failed:
+            text += "\nCorrect the failed rows, or add --retry-errors, to run them again."
+        if left := len(self._stamps) - len(done) - failed:
+            text += f"\nStopped with {left:,} rows to go." + " Run the same command to resume." * output.resumable
+        return text
+
+    def _add(self, id_: str, row: Row) -> None:
+        if other := self._stamps.get(id_):
+            hint = " A line without a custom_id has its number as one." * (id_ in (str(row.line), str(other.line)))
+            raise BatchError(f"Lines {other.line} and {row.line} have the same id, {id_!r}. Each needs its own.{hint}")
+        self._stamps[id_] = self._stamp(row)
+        if row.fault:
+            self._faults[id_] = row.fault
+
+    def _stamp(self, row: Row) -> Stamp:
+        chat = self._chat_settings if "messages" in row.fields or row.line is None else {}
+        return Stamp(VERSION, fingerprint(chat | records.with_defaults(row, self._defaults), self._model), row.line)
+
+    def _why_refused(self, id_: str, old: Stamp) -> str:
+        new = self._stamps[id_]
+        cause = f"its {' and '.join(differences(old.fingerprint, new.fingerprint))} changed."
+        if id_ in self._faults:
+            cause = f"its row has broken since: {self._faults[id_]}"
+        elif id_ == str(new.line) and "prompt" in cause:
+            cause += " (Without a custom_id, a row's id is its line number.)"
+        return (
+            f"{self._config.output_file} has a result for {id_!r}, but {cause} "
+            "Undo the change, delete that record to run it again, or choose another output."
+        )
+
+    def _requests(
+        self, engine: Engine | None, running: dict[int, Running], write: Callable[[Row, Stamp, Json], None]
+    ) -> Iterator[Prepared]:
+        """The requests of the pending rows, each entered in `running` at its place. A row that has none is written."""
+        api = engine and OpenAI(engine, self._server)
+        places = itertools.count()
+        for row in self._rows if self._pending else ():
+            row.id = row.id or self._nameless.get(row.line)
+            if row.id not in self._pending or self._stamp(row) != (stamp := self._stamps[row.id]):
+                continue
+            self._pending.remove(row.id)
+            try:
+                if row.fault:
+                    raise InvalidRequestError(row.fault)
+                assert engine is not None and api is not None
+                as_chat = row.line is None and bool(api.template) and not self._config.raw
+                job = records.prepare(engine, api, records.with_defaults(row, self._defaults), as_chat)
+            except InvalidRequestError as error:
+                write(row, stamp, records.failure(self._config.format, row, error))
+                continue
+            row.fields = {}  # its images are large, and no longer needed
+            item = Running(row, stamp, job)
+            for request in job.requests:
+                running[next(places)] = item
+                yield request
+
+    def _record(self, item: Running, engine: Engine) -> Json:
+        try:
+            outputs = [stream.result() for _, stream in sorted(item.streams.items())]
+        except EngineError:  # no fault of the row's, so it stays pending
+            raise
+        except TercetError as error:
+            return records.failure(self._config.format, item.row, error)
+        self._tokens += sum(output.num_generated_tokens for output in outputs)
+        item.stamp.truncated = any(output.num_truncated_tokens for output in outputs)
+        item.stamp.cut_off = any(each.finish_reason == "length" for output in outputs for each in output.outputs)
+        return records.success(self._config.format, item.row, item.job, outputs, engine.info.model_type)

@@ -1,0 +1,59 @@
+"""The options of `tercet bench`, and the requests that they make.
+
+Prompts are random ids and every request runs to its max_tokens, so that all engines do the same work.
+"""
+
+import random
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tercet.core.config import Count, doc
+
+CHAT, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
+Length = Annotated[int, Meta(ge=1, le=1 << 20)]
+Lengths = Annotated[list[Length], Meta(min_length=1, max_length=2)]
+
+
+class BenchConfig(Struct, frozen=True, kw_only=True):
+    url: Annotated[str | None, doc("Start no model, and measure the OpenAI-compatible server at this URL.")] = None
+    api_key: Annotated[str | None, doc("The server's key.")] = None
+    workload: Annotated[
+        Literal["single", "mixed", "prefix", "seq2seq", "beam"], doc("The model and flags, where none are given.")
+    ] = "mixed"
+    json: Annotated[bool, doc("Print JSON in place of a table.")] = False
+
+
+class Workload(Struct, frozen=True, kw_only=True):
+    num_prompts: Annotated[Length, doc("The requests to send.")]
+    input_len: Annotated[Lengths, doc("A prompt's own tokens, or the least and the most.")]
+    output_len: Annotated[Lengths, doc("The tokens to generate, or the least and the most.")]
+    prefix_len: Annotated[int, Meta(ge=0, le=1 << 20), doc("More tokens, with which every prompt begins.")]
+    beams: Annotated[Count, doc("The width of beam search. 1 is greedy.")]
+    max_concurrency: Annotated[int, Meta(ge=1, le=2048), doc("The most requests open at once.")]
+    vocab_size: Annotated[int, Meta(ge=2), doc("Prompts' ids stay under this. 30000, or the model's if lower.")]
+    seed: Annotated[int, Meta(ge=0), doc("Seeds the ids. A new one each time, lest a cache hold the last run's.")]
+
+    def requests(self) -> list[tuple[list[int], int]]:
+        """Prompts, each with its max_tokens. Their lengths are the same for every seed."""
+        lengths, draws = random.Random(0), random.Random(self.seed)
+        ids = range(self.vocab_size // 30 + 1, self.vocab_size)  # special tokens tend to come first
+
+        def length(bounds: list[int]) -> int:
+            return lengths.randint(min(bounds), max(bounds))
+
+        prefix = draws.choices(ids, k=self.prefix_len)
+        return [
+            (prefix + draws.choices(ids, k=length(self.input_len)), length(self.output_len))
+            for _ in range(self.num_prompts)
+        ]
+
+
+COMMON = {"prefix_len": 0, "beams": 1, "max_concurrency": 64, "vocab_size": 30_000}
+PRESETS: dict[str, tuple[str, dict[str, object]]] = {
+    "single": (CHAT, {"num_prompts": 2, "input_len": [64], "output_len": [128], "max_concurrency": 1}),
+    "mixed": (CHAT, {"num_prompts": 32, "input_len": [32, 256], "output_len": [16, 192]}),
+    "prefix": (CHAT, {"num_prompts": 32, "input_len": [16, 48], "output_len": [32], "prefix_len": 768}),
+    "seq2seq": (T5, {"num_prompts": 64, "input_len": [32, 256], "output_len": [8, 96]}),
+    "beam": (T5, {"num_prompts": 16, "input_len": [64, 192], "output_len": [48], "beams": 4}),
+}

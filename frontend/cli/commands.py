@@ -1,0 +1,252 @@
+"""The commands. Each imports what it needs as it runs, so that help is quick and the children start early."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import EngineError
+from tercet.core.protocol.params import SamplingParams
+from tercet.core.protocol.processes import configure_logging
+from tercet.frontend.batch.config import SERVER_OPTIONS, BatchConfig
+from tercet.frontend.bench_workloads import COMMON, PRESETS, BenchConfig, Workload
+from tercet.frontend.cli.flags import Flag, UsageError, flags_of, parse
+from tercet.frontend.cli.options import (
+    ChatOptions,
+    GenerateOptions,
+    KeysOptions,
+    Logging,
+    ServeOptions,
+    VerifyOptions,
+)
+from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.terminal import describe, loading, say, show, start_engine
+
+Values = dict[str, Any]  # of the flags that were given. One whose name two structs have, such as seed, sets both
+S = TypeVar("S", bound=Struct)
+
+SOME_ROWS_FAILED = 3
+
+
+def generate(values: Values) -> int:
+    """Stream one answer."""
+    from tercet.frontend.cli import talk
+
+    options, params = _build(GenerateOptions, values), _params(values)
+    if not options.prompt and not options.image:
+        raise UsageError("Give a prompt after the model, or - to read one from standard input.")
+    if not options.json and (params.logprobs, params.prompt_logprobs) != (None, None):
+        raise UsageError("Logprobs are printed only with --json.")
+    if options.prompt == "-":
+        options.prompt = _text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
+    _check_files(options.image)
+    with start_engine(_engine_config(values)) as engine:
+        talk.generate(engine, options, params)
+    return 0
+
+
+def chat(values: Values) -> int:
+    """Talk with a model."""
+    from tercet.frontend.cli import talk
+
+    options, params = _build(ChatOptions, values), _params(values)
+    _check_files(options.image)
+    with start_engine(_engine_config(values)) as engine:
+        talk.chat(engine, options, params)
+    return 0
+
+
+def serve(values: Values) -> int:
+    """Serve OpenAI's and TGI's APIs over HTTP."""
+    from tercet.frontend.http import server
+
+    if connect := values.get("connect"):
+        _refuse_engine_options(values, "--connect", but=("tokenizer", "trust_remote_code", "zmq_keys"))
+    elif "model" not in values:
+        raise UsageError("Name a model, or a running core with --connect.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # either is a server's ordinary end
+    try:
+        server.serve(_engine_config({"model": ""} | values), _build(ServerConfig, values), connect)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return 0
+
+
+def core(values: Values) -> int:
+    """Run the core and its workers alone, for direct clients and `tercet serve --connect`."""
+    from tercet.core.client.connection import Connection
+    from tercet.core.client.launch import CoreProcess
+
+    config = _engine_config(values)
+    if config.zmq is None:
+        raise UsageError("Give the endpoint to listen on, such as --zmq tcp://127.0.0.1:5555.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    process = CoreProcess(config)
+    try:
+        with loading():
+            process.wait_ready()
+        connection = Connection(process.endpoint)
+        connection.close()
+        say(f"{describe(connection.info)}\nListening at {config.zmq}")
+        raise EngineError(process.wait())
+    except KeyboardInterrupt:
+        return 0
+    finally:
+        process.close()
+
+
+def batch(values: Values) -> int:
+    """Run a file or a folder of requests. The same command again resumes."""
+    from tercet.frontend.batch.run import run_batch
+
+    options = _build(BatchConfig, values), _engine_config(values), _build(ServerConfig, values), _params(values)
+    return 0 if run_batch(*options, start_engine) else SOME_ROWS_FAILED
+
+
+def verify(values: Values) -> int:
+    """Compare this engine with transformers on a checkpoint."""
+    options, prompts = _build(VerifyOptions, values), None
+    if options.prompts is not None:
+        prompts = [
+            line for line in _text(Path(options.prompts).read_bytes(), options.prompts).split("\n") if line.strip()
+        ]
+        if not prompts:
+            raise UsageError(f"{options.prompts} has no prompts.")
+    from tercet.frontend.verify import verify
+
+    return 0 if verify(_engine_config(values), prompts, options.image) else 1
+
+
+def bench(values: Values) -> int:
+    """Measure the throughput and latency of a model, or of any OpenAI-compatible server."""
+    import msgspec
+
+    from tercet.frontend import bench
+
+    options = _build(BenchConfig, values)
+    model, preset = PRESETS[options.workload]
+    workload = _build(Workload, COMMON | preset | {"seed": int.from_bytes(os.urandom(4))} | values)
+    if options.url is not None:
+        _refuse_engine_options(values, "--url", but=("model", "seed"))
+        report = bench.bench_server(options.url, values.get("model"), options.api_key, workload)
+    elif options.api_key is not None:
+        raise UsageError("--api-key goes with --url.")
+    else:
+        config = _engine_config({"model": model} | values)
+        with start_engine(config) as engine:
+            report = bench.bench_engine(engine, config, workload)
+    show(msgspec.json.encode(report).decode() + "\n" if options.json else bench.table(report))
+    return 0
+
+
+def keys(values: Values) -> int:
+    """Make the CURVE keys that protect a core's tcp endpoint."""
+    from tercet.core.protocol.sockets import create_keys
+
+    create_keys(folder := values["folder"])
+    say(f"Start the core with --zmq-keys {folder}. Give each client a folder with server.key and client.key_secret.")
+    return 0
+
+
+class Command(NamedTuple):
+    run: Callable[[Values], int]
+    groups: Callable[[], dict[str, list[Flag]]]  # by their titles in the help
+    positional: tuple[str, ...] = ("model",)
+
+
+def _groups(title: str, own: type[Struct], **more: list[Flag]) -> dict[str, list[Flag]]:
+    model, *engine = flags_of(EngineConfig, optional=title in ("serve", "bench"))  # which can join what already runs
+    return {title: [model, *flags_of(own), *flags_of(Logging)], **more, "engine": engine}
+
+
+COMMANDS = {
+    "generate": Command(
+        generate, lambda: _groups("generate", GenerateOptions, sampling=flags_of(SamplingParams)), ("model", "prompt")
+    ),
+    "chat": Command(
+        chat,
+        lambda: _groups("chat", ChatOptions, sampling=flags_of(SamplingParams, ("n", "logprobs", "prompt_logprobs"))),
+    ),
+    "serve": Command(serve, lambda: _groups("serve", ServeOptions, server=flags_of(ServerConfig))),
+    "core": Command(core, lambda: _groups("core", Struct)),
+    "batch": Command(
+        batch,
+        lambda: _groups(
+            "batch",
+            BatchConfig,
+            sampling=flags_of(SamplingParams),
+            chat=[flag for flag in flags_of(ServerConfig) if flag.field.name in SERVER_OPTIONS],
+        ),
+    ),
+    "verify": Command(verify, lambda: _groups("verify", VerifyOptions)),
+    "bench": Command(bench, lambda: _groups("bench", BenchConfig, workload=flags_of(Workload, optional=True))),
+    "keys": Command(keys, lambda: {"keys": flags_of(KeysOptions)}, ("folder",)),
+}
+
+
+def dispatch(words: Sequence[str]) -> int:
+    name = words[0] if words else "--help"
+    if name in ("-h", "--help"):
+        lines = "".join(f"  {name:10}{command.run.__doc__}\n" for name, command in COMMANDS.items())
+        show(f"usage: tercet COMMAND [MODEL] [flags]\n\n{lines}\n{HELP_END}")
+        return 0
+    if name == "--version":
+        from importlib.metadata import version
+
+        show(f"tercet {version('tercet')}\n")
+        return 0
+    if (command := COMMANDS.get("batch" if name == "run-batch" else name)) is None:  # vLLM's name
+        raise UsageError(f"There is no command {name!r}. There are {', '.join(COMMANDS)}.")
+    values = parse(f"tercet {name}", command.run.__doc__ or "", command.groups(), command.positional, words[1:])
+    if values.get("verbose"):
+        os.environ["TERCET_LOG_LEVEL"] = "DEBUG"  # the children read it too
+    configure_logging()
+    return command.run(values)
+
+
+HELP_END = """A model is a hub name or a folder. `tercet COMMAND --help` lists a command's flags. To begin:
+
+  tercet generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+"""
+
+
+def _build(struct: type[S], values: Values) -> S:
+    return struct(**_among(values, struct))
+
+
+def _among(values: Values, struct: type[Struct]) -> Values:
+    return {name: value for name, value in values.items() if name in struct.__struct_fields__}
+
+
+def _params(values: Values) -> SamplingParams:
+    return _build(SamplingParams, values).checked()
+
+
+def _engine_config(values: Values) -> EngineConfig:
+    try:
+        return EngineConfig.from_options(**_among(values, EngineConfig))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _refuse_engine_options(values: Values, flag: str, but: tuple[str, ...]) -> None:
+    if given := [name for name in _among(values, EngineConfig) if name not in but]:
+        raise UsageError(f"With {flag} no engine starts here, so {given[0]} would have no effect. Leave it out.")
+
+
+def _check_files(paths: list[str]) -> None:
+    """A mistyped name should not cost the time that a model takes to load."""
+    for path in paths:
+        os.stat(path)
+
+
+def _text(content: bytes, name: str) -> str:
+    try:
+        return content.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise UsageError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None

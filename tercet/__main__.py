@@ -1,0 +1,5 @@
+import sys
+
+from tercet.frontend.cli import main
+
+sys.exit(main())
