@@ -19,7 +19,7 @@ from tercet.workers.sequence import Sequence
 from tercet.workers.transfer import Array, upload
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
 CACHED_GRAMMARS = 256
 COMPILER_THREADS = 8
@@ -27,14 +27,15 @@ WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"  # between JSON tokens: room to indent,
 
 
 def _grammar_text(constraint: Constraint) -> str:
-    from llguidance import LLMatcher, grammar_from
+    from llguidance import LLMatcher, grammar_from, regex_to_lark
 
-    if constraint.regex is not None:
-        return grammar_from("regex", constraint.regex)
+    if constraint.regex is not None:  # \d is 0 to 9, not the digits of every script
+        return grammar_from("lark", f"start: /{regex_to_lark(constraint.regex, 'd')}/")
     if constraint.grammar is not None:
-        return grammar_from("grammar", constraint.grammar)
+        return grammar_from("grammar", constraint.grammar.removeprefix("\ufeff"))
     if constraint.choice is not None:  # as one terminal, since a rule takes only so many alternatives
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in constraint.choice)
+        choices = choices.replace("\x7f", r"\u007f")  # the one character that JSON leaves bare and Lark does not
         return grammar_from("lark", f"start: CHOICE\nCHOICE: {choices}")
     schema = {"type": "object"} if constraint.json is None else constraint.json
     if constraint.disable_any_whitespace:
@@ -43,9 +44,33 @@ def _grammar_text(constraint: Constraint) -> str:
     return LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_pattern": pattern})
 
 
+def _after_a_space(text: str) -> str:
+    first, *others = json.loads(text)["grammars"] if text.lstrip().startswith("{") else [{"lark_grammar": text}]
+    return json.dumps({"grammars": [{"lark_grammar": 'start: " " @body'}, first | {"name": "body"}, *others]})
+
+
+class Vocabulary:
+    """A tokenizer's tables for llguidance, which holds the GIL while it builds them."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        from llguidance import LLTokenizer
+
+        if not tokenizer.is_fast:
+            raise ValueError(f"it needs a fast tokenizer, which {type(tokenizer).__name__} is not.")
+        spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        # T5 and mBART begin a text with a space, which decoding drops. llguidance knows their marks in Llama's form.
+        self.opens_with_space = (spec["decoder"] or {}).get("type") == "Metaspace"
+        if self.opens_with_space:
+            unmark = {"type": "Replace", "pattern": {"String": spec["decoder"]["replacement"]}, "content": " "}
+            spec["normalizer"], spec["pre_tokenizer"] = None, spec["decoder"] | {"prepend_scheme": "never"}
+            spec["decoder"] = {"type": "Sequence", "decoders": [unmark, {"type": "ByteFallback"}]}
+        self.tables = LLTokenizer(json.dumps(spec), max(vocab_size, len(tokenizer)), tokenizer.eos_token_id)
+
+
 def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
-        raise ValueError(" ".join(matcher.get_error().split())[:300])
+        lines = (line.strip()[:120] for line in matcher.get_error().splitlines())  # some quote the whole grammar
+        raise ValueError(" ".join(lines)[:350])
 
 
 class Compiler:
@@ -53,7 +78,7 @@ class Compiler:
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._vocabulary: LLTokenizer | None = None
+        self._vocabulary: Vocabulary | None = None
         self._vocabulary_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(COMPILER_THREADS, "grammar")  # none starts before it is needed
         self._cache: OrderedDict[bytes, Future[LLMatcher]] = OrderedDict()
@@ -73,12 +98,10 @@ class Compiler:
         return self._cache[key]
 
     @property
-    def vocabulary(self) -> "LLTokenizer":
-        from llguidance.hf import from_tokenizer
-
+    def vocabulary(self) -> Vocabulary:
         with self._vocabulary_lock:
             if self._vocabulary is None:
-                self._vocabulary = from_tokenizer(self._tokenizer, max(self._vocab_size, len(self._tokenizer)))
+                self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size)
             return self._vocabulary
 
     def _resolve(self, future: "Future[LLMatcher]", params: TokenParams) -> None:
@@ -86,12 +109,13 @@ class Compiler:
             from llguidance import LLMatcher, LLParserLimits
 
             text = _grammar_text(msgspec.convert(params.structured_outputs, Constraint))
-            matcher = LLMatcher(self.vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            text = _after_a_space(text) if self.vocabulary.opens_with_space else text
+            matcher = LLMatcher(self.vocabulary.tables, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
             matcher.compute_bitmask()  # some faults show only now
             _check(matcher)
             future.set_result(matcher)
         except BaseException as error:  # a panic in Rust is no Exception
-            future.set_exception(ValueError(f"Bad structured_outputs: {str(error)[:300]}"))
+            future.set_exception(ValueError(f"Bad structured_outputs: {str(error)[:350]}"))
 
 
 class Cursor:
@@ -115,6 +139,8 @@ class Cursor:
             return
         if self._matcher is None:
             self._matcher = self._compiler.compile(sequence.params, here=True).result().deep_copy()
+            if self._compiler.vocabulary.opens_with_space and sequence.prompt_length > 1:  # the text has begun
+                self._matcher.consume_tokens(self._compiler.vocabulary.tables.greedy_tokenize(" "))
         matcher = self._matcher
         tokens = sequence.token_ids[max(self._position, sequence.prompt_length) : length]
         self._position = length
@@ -123,7 +149,7 @@ class Cursor:
             matcher.consume_tokens(tokens)
             mask[:] = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(mask))
             _check(matcher)
-            for token in (*self._end_ids, *self._compiler.vocabulary.eos_tokens):
+            for token in (*self._end_ids, *self._compiler.vocabulary.tables.eos_tokens):
                 mask[token >> 3] &= 0xFF ^ 1 << (token & 7)
             # min_tokens holds only while the constraint has something left to say.
             early = length - sequence.prompt_length < (sequence.params.min_tokens or 0)
