@@ -150,7 +150,8 @@ def _with_lengths(params: TokenParams, asked: TokenParams, request: Request, inf
     if max_tokens is None:  # as far as the model's default, the context and the pool allow
         spare = info.num_kv_blocks - most_blocks(prompt, 1, width, cross, info.block_size)
         in_pool = 1 + -prompt % info.block_size + spare // width * info.block_size
-        max_tokens = max(1, min(params.max_tokens or room, room, in_pool))
+        default = max(params.max_tokens or room, asked.min_tokens or 0)
+        max_tokens = max(1, min(default, room, in_pool))
     _require(
         max_tokens <= room,
         f"The prompt has {prompt:,} tokens and max_tokens is {max_tokens:,}, but this model takes "

@@ -25,10 +25,10 @@ class Heard(msgspec.Struct):
 
 
 class Simulation:
-    def __init__(self, info=None, **options):
+    def __init__(self, info=None, worker=None, **options):
         self.info = info or make_info()
         self.scheduler = Scheduler(EngineConfig(model="scripted", **options), self.info)
-        self.worker = ScriptedWorker(self.info)
+        self.worker = worker or ScriptedWorker(self.info)
         self.sent = deque()
         self.steps = []
         self.counts = Counter()
@@ -92,7 +92,8 @@ class Simulation:
                 assert index not in self._open(key).endings and key in self.cached
                 self.heard[key].tokens.setdefault(index, []).append(tuple(token))
             for ended in outputs.ended:
-                assert self._open(ended.id).endings.setdefault(ended.index, ended) is ended, "ended twice"
+                assert ended.index not in self._open(ended.id).endings
+                self.heard[ended.id].endings[ended.index] = ended.finish_reason, ended.stop_token_id, ended.score
             for finished in outputs.finished:
                 self._open(finished.id).error = finished.error
                 self.heard[finished.id].finished = True

@@ -1,0 +1,62 @@
+"""Several workers share one model, over Gloo."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tercet import LLM, SamplingParams
+from tercet.testing import check_outputs_equal
+from tests.checkpoints import tiny_checkpoint
+from tests.helpers import free_port, is_gone, start_watched, wait_until, workers
+
+PROMPTS = [list(range(10, 10 + length)) for length in (3, 40, 17, 90, 5)]
+STYLES = [
+    {"temperature": 0, "prompt_logprobs": 1},
+    {"temperature": 1, "seed": 1, "n": 2, "frequency_penalty": 1},
+    {"use_beam_search": True, "best_of": 3, "n": 2},
+    {"temperature": 0},
+    {"temperature": 1, "seed": 2, "structured_outputs": {"regex": "[a-z]{40}"}},
+]
+PARAMS = [SamplingParams(max_tokens=16, logprobs=0, **style) for style in STYLES]
+LONG = SamplingParams(temperature=0, max_tokens=300, ignore_eos=True)
+
+
+def tokens_despite(llm, disturbance):
+    stream = llm.stream(PROMPTS[0], LONG)
+    tokens = list(next(stream).outputs[0].token_ids)
+    disturbance()
+    return tokens + [token for delta in stream for token in delta.outputs[0].token_ids]
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2), (2, 2)])
+def test_parallel_workers_give_the_tokens_of_one(tiny_llm, tensor, pipeline):
+    options = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline, "max_num_batched_tokens": 32}
+    llm, core = start_watched(tiny_checkpoint("llama"), **options)
+    with llm:
+        assert len(workers(core)) == tensor * pipeline
+        check_outputs_equal(tiny_llm.generate(PROMPTS, PARAMS), llm.generate(PROMPTS, PARAMS), tolerance=1e-3)
+        if tensor == 1:
+            assert tokens_despite(llm, workers(core)[0].kill) == tokens_despite(tiny_llm, lambda: None)
+            assert llm.stats().worker_restarts == 1
+
+
+def test_a_worker_under_torchrun_joins_over_tcp_and_rejoins_when_killed(tiny_llm):
+    endpoint = f"tcp://127.0.0.1:{free_port()}"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--max-restarts=1", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={free_port()}", "-m", "tercet.workers", endpoint, "1"]
+    options = {"tensor_parallel_size": 2, "worker_endpoint": endpoint, "num_remote_workers": 1}
+    agent = subprocess.Popen(torchrun, stderr=subprocess.DEVNULL, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    try:
+        with LLM(tiny_checkpoint("llama"), device="cpu", **options) as llm:
+            (remote,) = workers(psutil.Process(agent.pid))
+            assert tokens_despite(llm, remote.kill) == tokens_despite(tiny_llm, lambda: None)
+            assert llm.stats().worker_restarts >= 1
+            (remote,) = workers(psutil.Process(agent.pid))
+    finally:
+        agent.send_signal(signal.SIGTERM)
+        agent.wait()
+    wait_until(lambda: is_gone(remote))
