@@ -204,6 +204,10 @@ class Scheduler:
     def _schedule(self, job: Job, plan: Plan) -> bool:
         """Add the job's next tokens to the plan; or add nothing and return False, if blocks are short."""
         kv, first = self._kv, job.sequences[0]
+        if first.slot is not None and self._only_decodes(job, first):  # most rows, at a third of the cost below
+            plan.jobs.add(job)
+            plan.add_row(job, first, first.slot, 1, [])
+            return True
         if not job.forked and first.computed == job.prompt_length - 1:
             job.forked = True
             for sibling in job.sequences[1:]:
@@ -232,6 +236,17 @@ class Scheduler:
                 plan.add_row(job, sequence, sequence.slot, count, drafts)
                 kv.publish(job, sequence)
         return True
+
+    def _only_decodes(self, job: Job, sequence: Sequence) -> bool:
+        """Whether it is the job's one sequence, and its next token needs no new block, no edit and no draft."""
+        known, position = len(sequence.tokens), sequence.computed
+        return (
+            position % self._info.block_size > 0
+            and job.prompt_length <= position == known + sequence.pending - 1 < job.horizon
+            and len(job.sequences) == self._stages == 1
+            and sequence.sent == known
+            and not self._config.num_speculative_tokens
+        )
 
     def _uncomputed(self, job: Job, sequence: Sequence) -> int:
         if sequence.pending and self._stages > 1:  # the first stage learns the token only from the core
