@@ -139,7 +139,7 @@ class LLM(_Door):
             prepared = _prepare(index, job)
             if (size := size + prepared.num_bytes) <= MAX_BYTES_IN_FLIGHT:  # the rest are prepared again in their turn
                 kept[index] = prepared
-        requests = (kept.pop(index, None) or _prepare(index, job) for index, job in enumerate(jobs))
+        requests = (kept.pop(index) if index in kept else _prepare(index, job) for index, job in enumerate(jobs))
         with contextlib.closing(self._engine.as_completed(requests)) as ended:
             results = {index: _result(index, stream) for index, stream in ended}
         return [results[index] for index in range(len(jobs))]

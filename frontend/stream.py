@@ -10,6 +10,7 @@ import logging
 import operator
 import threading
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Self
 
@@ -39,6 +40,7 @@ class Sample:
         self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
         self.sums = [0.0]  # the cumulative logprob before each token, and after the last
         self.token_ids: list[int] = []
+        self.num_read = 0  # the tokens that deltas have held
         self.tail = ""  # what was held back until the end
         self.stop_reason: int | str | None = None
         self.score: float | None = None
@@ -83,6 +85,7 @@ class Stream:
         self.done = False
         self.error: TercetError | None = None
         self.num_cached_tokens = 0
+        self.num_generated_tokens = 0
         self.submitted_at = time.monotonic()
         self.started_at: float | None = None
         self.first_token_at: float | None = None
@@ -98,7 +101,8 @@ class Stream:
         self._min_tokens = params.min_tokens or 0
         self._unwritten = frozenset(() if prepared.params.include_stop_str_in_output else params.end_token_ids)
         self._prompt_logprobs: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
-        self._unread = dict.fromkeys(range(len(self._samples)), 0)  # by sample, the first token not yet read
+        self._unread = self._samples  # those whose end no delta has held
+        self._fresh = False  # a step has changed it since the last delta
         self._first_delta = True
         self._readers: list[Waiter] = []  # woken by any change
         self._finishers: list[Waiter] = []  # woken at the end
@@ -114,41 +118,55 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.abort()
 
+    # A waiter is listed before its condition is looked at, so that no change slips between the two.
+
     def __iter__(self) -> Generator[RequestOutput, None, None]:
         with self:
             while True:
-                while (delta := self._delta()) is None:
-                    self._block(self._readers, self._has_news)
-                yield delta
-                if delta.finished:
-                    return
+                if not self._fresh:
+                    self._readers.append((woken := threading.Event()).set)
+                    if not self._fresh and not self.done:
+                        woken.wait()
+                if (delta := self._delta()) is not None:
+                    yield delta
+                    if delta.finished:
+                        return
 
     async def __aiter__(self) -> AsyncGenerator[RequestOutput, None]:
+        loop = asyncio.get_running_loop()
         with self:
             while True:
-                while (delta := self._delta()) is None:
-                    await self._future(self._readers, self._has_news)
-                yield delta
-                if delta.finished:
-                    return
+                if not self._fresh:
+                    self._readers.append(woken := loop.create_future())
+                    if not self._fresh and not self.done:
+                        await woken
+                if (delta := self._delta()) is not None:
+                    yield delta
+                    if delta.finished:
+                        return
 
     def result(self) -> RequestOutput:
         """Block until the end, and return the whole output, whatever was read as deltas."""
+        woken = threading.Event()
         with self:
-            self._block(self._finishers, lambda: self.done)
+            self.add_done_callback(lambda _: woken.set())
+            woken.wait()
         return self.snapshot()
 
     async def wait(self) -> RequestOutput:
         """As `result`, without blocking the loop."""
         with self:
-            await self._future(self._finishers, lambda: self.done)
+            self._finishers.append(woken := asyncio.get_running_loop().create_future())
+            if not self.done:
+                await woken
         return self.snapshot()
 
     async def started(self) -> None:
         """Return once the request has left the queue, or raise what it was refused with."""
         try:
-            while self.started_at is None and not self.done:
-                await self._future(self._readers, lambda: self.started_at is not None or self.done)
+            self._readers.append(woken := asyncio.get_running_loop().create_future())
+            if self.started_at is None and not self.done:
+                await woken
         except BaseException:
             self.abort()
             raise
@@ -174,10 +192,6 @@ class Stream:
                 output.index = index
         return self._output(outputs, done, self._prompt_logprobs)
 
-    @property
-    def num_generated_tokens(self) -> int:
-        return sum([len(sample.token_ids) for sample in self._samples])
-
     def _best(self) -> list[Sample]:
         if self._beams:  # the core has ranked them, and may have found fewer than were asked for
             ranked = [sample for sample in self._samples if sample.score is not None] or self._samples
@@ -185,32 +199,26 @@ class Stream:
             ranked = sorted(self._samples, key=lambda sample: -sample.sums[-1])
         return ranked[: self.prepared.resolved.n]
 
-    def _has_news(self) -> bool:
-        if self.done or self._ranked:
-            return self.done
-        news = running = False
-        for index, start in self._unread.items():
-            sample = self._samples[index]
-            running = running or sample.finish_reason is None
-            news = news or sample.finish_reason is not None or len(sample.token_ids) > start
-        return news and running  # the last sample's end is delivered together with `finished`
-
     def _delta(self) -> RequestOutput | None:
-        if not self._has_news():
-            return None
+        self._fresh = False
         done = self.done
         if self._ranked:
-            return self.snapshot()
+            return self.snapshot() if done else None
         outputs = []
-        for index, start in list(self._unread.items()):
-            output = self._samples[index].since(start)
-            self._unread[index] += len(output.token_ids)
+        for sample in self._unread:
+            output = sample.since(sample.num_read)
             if output.finish_reason:
-                del self._unread[index]
-            if output.token_ids or output.finish_reason:
-                outputs.append(output)
-        if done and self.error is not None and not outputs:  # the tokens that came before a failure are not lost
-            raise self.error
+                if len(self._unread) == 1 and not done:  # the last end is delivered together with `finished`
+                    break
+                self._unread = [other for other in self._unread if other is not sample]
+            elif not output.token_ids:
+                continue
+            sample.num_read += len(output.token_ids)
+            outputs.append(output)
+        if not outputs:  # so the tokens that came before a failure are not lost
+            if done and self.error is not None:
+                raise self.error
+            return None
         first, self._first_delta = self._first_delta, False
         return self._output(outputs, done and self.error is None, self._prompt_logprobs if first else None)
 
@@ -233,21 +241,6 @@ class Stream:
             prepared.model_image_size,
         )
 
-    # A waiter is listed before `ready` is asked again, so that no change slips between the two.
-
-    def _block(self, waiters: list[Waiter], ready: Callable[[], bool]) -> None:
-        woken = threading.Event()
-        waiters.append(woken.set)
-        if not ready():
-            woken.wait()
-
-    def _future(self, waiters: list[Waiter], ready: Callable[[], bool]) -> asyncio.Future[None]:
-        future = asyncio.get_running_loop().create_future()
-        waiters.append(future)
-        if ready():
-            future.set_result(None)
-        return future
-
     # The `Listener`, called on the connection's thread.
 
     def on_start(self, num_cached_tokens: int) -> None:
@@ -269,6 +262,7 @@ class Stream:
         text = "" if sample.detokenizer is None or token_id in self._unwritten else sample.detokenizer.add(token_id)
         if stops := sample.stops:
             text = stops.add(text, armed=len(sample.token_ids) >= self._min_tokens)
+        self.num_generated_tokens += 1
         sample.texts.append(text)
         sample.sums.append(sample.sums[-1] + logprob)
         if details is not None and sample.logprobs is not None:
@@ -312,7 +306,9 @@ def wake(changed: set[Stream]) -> None:
     """Wake the readers of the streams that a step has changed, with one call into each event loop."""
     waiters: list[Waiter] = []
     for stream in changed:
-        waiters += _drained(stream._readers)
+        stream._fresh = True
+        while stream._readers:  # only this thread takes from it
+            waiters.append(stream._readers.pop())
         if stream.done:
             waiters += _drained(stream._finishers)
     changed.clear()
@@ -330,10 +326,10 @@ def _drained(waiters: list[Waiter]) -> list[Waiter]:
 
 
 def _release(waiters: list[Waiter]) -> None:
-    futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+    futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for waiter in waiters:
         if isinstance(waiter, asyncio.Future):
-            futures.setdefault(waiter.get_loop(), []).append(waiter)
+            futures[waiter.get_loop()].append(waiter)
             continue
         try:
             waiter()
