@@ -57,6 +57,7 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
         encoder=spec.encoder,
         max_encoder_len=spec.max_encoder_len,
         decoder_prompt=spec.decoder_prompt,
+        prompts_need_start=spec.prompts_need_start,
         image_shape=spec.image_shape,
         image_tokens=spec.image_tokens,
         image_token_id=spec.image_token_id,

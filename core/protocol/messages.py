@@ -37,6 +37,7 @@ class Request(ToCore):
 
     id: RequestId  # unique among this client's unfinished requests
     prompt_token_ids: list[int] = []  # the decoder's; with an encoder, empty means the model's standard start
+    prompts_need_start: bool = True  # whether its first token goes before a decoder prompt that lacks it
     params: TokenParams | None = None
     encoder_token_ids: list[int] = []
     # Each is `image_shape` in float32, little-endian, as the image processor gives it.
@@ -78,6 +79,7 @@ class EngineInfo(Struct, kw_only=True):
     encoder: Literal["text", "image"] | None = None  # what an encoder-decoder reads
     max_encoder_len: int = 0
     decoder_prompt: list[int] = []  # an encoder-decoder's standard start
+    prompts_need_start: bool = True  # whether its first token goes before a decoder prompt that lacks it
     image_shape: tuple[int, int, int] | None = None  # channels, height, width
     image_tokens: int = 0  # the positions that one image takes, in the encoder's output or in the prompt
     image_token_id: int | None = None  # what marks those positions in the prompt of a model without an encoder

@@ -32,7 +32,7 @@ MAX_BEAM_END_IDS = 64  # each one adds a beam width of candidates to every beam
 def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
     """Fill in the model's defaults, or raise `InvalidRequestError`. The types are already known to be right."""
     if info.encoder and request.prompt_token_ids[:1] != info.decoder_prompt[:1]:
-        start = info.decoder_prompt[:1] if request.prompt_token_ids else info.decoder_prompt
+        start = info.decoder_prompt[: info.prompts_need_start] if request.prompt_token_ids else info.decoder_prompt
         request = replace(request, prompt_token_ids=start + request.prompt_token_ids)
     _check_prompt(request, info)
     _check_images(request, info)

@@ -32,6 +32,7 @@ class ModelSpec(Struct, kw_only=True):
     encoder: Literal["text", "image"] | None = None
     max_encoder_len: int = 0
     decoder_prompt: list[int] = []
+    prompts_need_start: bool = True
     image_shape: tuple[int, int, int] | None = None
     image_tokens: int = 0
     image_token_id: int | None = None
