@@ -1,0 +1,143 @@
+"""The GPU back end: Triton kernels, cuBLAS and CUDA graphs. On CPU tensors, Triton's interpreter runs the kernels."""
+
+import importlib
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tercet.ops.interface import Activation, Layout, Weight
+from tercet.ops.quantization import quantize
+from tercet.ops.reference import Ops
+from tercet.ops.triton import rowwise, sampling
+from tercet.ops.triton.attention import attention
+from tercet.ops.triton.matmul import matmul
+from tercet.ops.triton.tiles import GRAPH_SIZES, Card
+
+
+class Int8Weight(Weight, frozen=True):
+    scales: Tensor  # [rows, groups] float32
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.scales.nbytes
+
+
+class TritonOps(Ops):
+    """No operation waits for the device or reads a tensor's contents on the host."""
+
+    name = "triton"
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, deterministic: bool = False, quantization: str | None = None
+    ) -> None:
+        super().__init__(device, dtype)
+        if quantization not in (None, "int8"):
+            raise ValueError(f"The Triton kernels have no quantization {quantization!r}. Use 'int8' or none.")
+        if device.type == "cpu" and dtype == torch.bfloat16:
+            raise ValueError("Triton's interpreter computes bfloat16 wrongly. On a CPU, use float32 or float16.")
+        if device.type == "cpu" and isinstance(tl.sum, triton.JITFunction):
+            # transformers imported Triton before the interpreter was asked for, so its library must be defined again.
+            importlib.reload(tl.standard)
+            importlib.reload(tl)
+        self.deterministic, self.quantization = deterministic, quantization
+        self.card = Card.of(device)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+        if self.quantization is None:
+            return super().pack(weight, bias, gated=gated)
+        steps, scales = quantize(weight.to(self.device))
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return Int8Weight(steps, bias, weight.shape[1], len(weight) // 2 if gated else len(weight), gated, scales)
+
+    def graph_sizes(self, max_rows: int) -> Sequence[int]:
+        return sorted({min(size, max_rows) for size in GRAPH_SIZES})
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        if self._stream is None:
+            return forward
+        # A first run compiles the kernels and gives cuBLAS its workspace for this stream; a capture could do neither.
+        current = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            forward()
+        current.wait_stream(self._stream)
+
+        graph = torch.cuda.CUDAGraph()
+        pool = next((other.pool() for other in self._graphs), None)  # a pool ends with the last graph that uses it
+        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):  # NCCL has threads too
+            result = forward()
+        self._graphs.add(graph)
+        return _Replay(graph, result, forward)
+
+    def embed(self, ids: Tensor, table: Weight, scale: float = 1.0) -> Tensor:
+        return rowwise.embed(ids, table.data, _scales(table), scale, self.dtype)
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def linear(self, x: Tensor, weight: Weight, activation: Activation | None = None) -> Tensor:
+        if self.deterministic or self.quantization:
+            y = matmul(x, weight.data, _scales(weight), weight.bias, self.card)
+        else:
+            y = F.linear(x, weight.data, weight.bias)
+        return y if activation is None else rowwise.activate(y, activation, weight.gated)
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        *,
+        centered: bool,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return rowwise.norm(x, weight, bias, eps, centered, residual)
+
+    def write_kv(
+        self, cache: Tensor, slots: Tensor, k: Tensor, v: Tensor, rope: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        rowwise.write_kv(cache, slots, k, v, rope)
+
+    def attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layout: Layout,
+        scale: float,
+        *,
+        causal: bool,
+        window: int | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        return attention(q, cache, layout, scale, causal, window, bias, self.card, self.deterministic)
+
+    def log_normalizer(self, logits: Tensor) -> Tensor:
+        return sampling.log_normalizer(logits)
+
+    def truncate(self, logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        sampling.truncate(logits, top_k.contiguous(), top_p.contiguous())
+
+    def draw(self, logits: Tensor, keys: Tensor) -> Tensor:
+        return sampling.draw(logits, keys.contiguous())
+
+
+class _Replay:
+    def __init__(self, graph: torch.cuda.CUDAGraph, result: Tensor, forward: Callable[[], Tensor]) -> None:
+        self._graph, self._result = graph, result
+        self._forward = forward  # keeps alive the inputs whose addresses the graph holds
+
+    def __call__(self) -> Tensor:
+        self._graph.replay()
+        return self._result
+
+
+def _scales(weight: Weight) -> Tensor | None:
+    return weight.scales if isinstance(weight, Int8Weight) else None
