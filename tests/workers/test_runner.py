@@ -133,5 +133,5 @@ def test_the_context_is_lowered_to_the_pool_unless_it_was_asked_for(caplog):
     assert "lowered from 512 to 128" in caplog.text
     with pytest.raises(ValueError, match="max_model_len is 200 but the KV pool holds 128"):
         Worker("llama", num_kv_blocks=8, max_model_len=200)
-    with pytest.raises(ValueError, match="GB free. Lower num_kv_blocks"):
+    with pytest.raises(ValueError, match=r"GB free\. Lower num_kv_blocks"):
         Worker("llama", num_kv_blocks=10**10)
