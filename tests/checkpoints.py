@@ -3,7 +3,7 @@
 import atexit
 import shutil
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -80,11 +80,29 @@ TEXT_TO_TEXT = {
     "bart": ("bart", BART),
     "mbart": ("mbart", BART | {"scale_embedding": True}),
 }
-FAMILIES = [*DECODER_ONLY, *TEXT_TO_TEXT]
+# These have no native file, and run on transformers' code.
+BORROWED = {
+    "gemma3": (
+        "gemma3_text",
+        DECODER
+        | {"head_dim": 32, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+        | {"query_pre_attn_scalar": 64, "final_logit_softcapping": 8.0},
+    ),
+    "phi3": ("phi3", DECODER | {"sliding_window": 24, "partial_rotary_factor": 0.5}),
+    "mixtral": ("mixtral", DECODER | {"num_local_experts": 4}),
+    "gpt_neox": ("gpt_neox", {name: value for name, value in DECODER.items() if name != "num_key_value_heads"}),
+    "olmo2": ("olmo2", DECODER),
+}
+TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+IMAGE_TO_TEXT = ["trocr", "donut", "nemotron_parse"]
+FAMILIES = [*DECODER_ONLY, *TEXT_TO_TEXT, *BORROWED, *IMAGE_TO_TEXT, "idefics3"]
 
 
 def tiny_checkpoint(family, **settings):
-    """The folder of a family's checkpoint, with `settings` changed in its config. Copy it before changing it."""
+    """The folder of a family's checkpoint, with `settings` changed in its decoder's config.
+
+    Copy it before changing it. Any other decoder-only model type of transformers may be named too.
+    """
     folder = _root() / family
     if settings:
         folder = Path(tempfile.mkdtemp(prefix=family, dir=_root()))
@@ -92,7 +110,9 @@ def tiny_checkpoint(family, **settings):
         transformers.logging.disable_progress_bar()
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            _save_text_model(family, folder, settings)
+            savers = {"trocr": _save_trocr, "donut": _save_donut, "idefics3": _save_idefics3}
+            savers["nemotron_parse"] = _save_nemotron_parse
+            savers.get(family, partial(_save_text_model, family))(folder, settings)
     return str(folder)
 
 
@@ -117,8 +137,9 @@ def randomize(model):
     """Weights large enough that the output depends on the context, with no norm at 1 and no bias at 0."""
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
+            inputs = parameter.shape[-1] if parameter.ndim == 3 and "conv" not in name else parameter[0].numel()
             is_table = any(word in name for word in ("embed_tokens", "shared", "wte", "wpe", "embed_in", "positions"))
-            deviation = 0.25 if is_table else 1.0 if "relative" in name else 1.3 * parameter[0].numel() ** -0.5
+            deviation = 0.25 if is_table else 1.0 if "relative" in name else 1.3 * inputs**-0.5
             parameter.normal_(0, deviation / 3 if name.endswith(".q.weight") else deviation)  # T5 has no score scale
         else:
             parameter.normal_(0 if "bias" in name else 1, 0.1)
@@ -135,7 +156,7 @@ def _root():
 
 
 def _save_text_model(family, folder, settings):
-    model_type, defaults = (DECODER_ONLY | TEXT_TO_TEXT)[family]
+    model_type, defaults = (DECODER_ONLY | TEXT_TO_TEXT | BORROWED).get(family, (family, DECODER))
     config = transformers.AutoConfig.for_model(model_type, **defaults | settings)
     if config.is_encoder_decoder:
         model = transformers.AutoModelForSeq2SeqLM.from_config(config)
@@ -145,3 +166,51 @@ def _save_text_model(family, folder, settings):
         tokenizer = tiny_tokenizer(chat_template=CHAT_TEMPLATE)
     randomize(model).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def _save_vision_encoder_decoder(folder, encoder, decoder, processor):
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    model = randomize(transformers.VisionEncoderDecoderModel(config))
+    model.generation_config = transformers.GenerationConfig(**IDS, decoder_start_token_id=EOS)
+    for part in (model, processor, tiny_tokenizer("<s> $A </s>")):
+        part.save_pretrained(folder)
+
+
+def _save_trocr(folder, settings):
+    _save_vision_encoder_decoder(
+        folder,
+        transformers.ViTConfig(**TOWER, image_size=32, patch_size=8, qkv_bias=False),
+        transformers.TrOCRConfig(**BART_DECODER | {"cross_attention_hidden_size": 32} | settings),
+        transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}),
+    )
+
+
+def _save_donut(folder, settings):
+    _save_vision_encoder_decoder(
+        folder,
+        transformers.DonutSwinConfig(image_size=[64, 48], embed_dim=16, depths=[2, 2], num_heads=[1, 2], window_size=4),
+        transformers.MBartConfig(**BART | {"scale_embedding": True} | settings),
+        transformers.DonutImageProcessorPil(size={"height": 64, "width": 48}),
+    )
+
+
+def _save_idefics3(folder, settings):
+    """A tile is 48 pixels a side and 9 tokens, and a picture is cut into at most two by two."""
+    tokenizer = tiny_tokenizer()
+    places = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    tokenizer.add_tokens(["<image>", "<fake_token_around_image>", "<global-img>", *places], special_tokens=True)
+    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 96}, max_image_size={"longest_edge": 48})
+    transformers.Idefics3Processor(images, tokenizer, 9, CHAT_TEMPLATE).save_pretrained(folder)
+    config = transformers.Idefics3Config(
+        text_config=DECODER | {"model_type": "llama", "vocab_size": VOCAB + 8} | settings,
+        vision_config=TOWER | {"image_size": 48, "patch_size": 8},
+        image_token_id=VOCAB,
+        pad_token_id=PAD,
+    )
+    randomize(transformers.Idefics3ForConditionalGeneration(config)).save_pretrained(folder)
+
+
+def _save_nemotron_parse(folder, settings):
+    from tests.nemotron_parse import save_tiny
+
+    save_tiny(folder, settings)

@@ -4,6 +4,7 @@ import random
 from itertools import accumulate
 
 import torch
+import transformers
 
 from tercet.core.config import EngineConfig
 from tercet.ops import Layout, load_ops
@@ -21,6 +22,26 @@ def load(folder, backend="reference", dtype=torch.float32, parallel=None, **opti
     config = EngineConfig(model=str(folder), **options)
     ops = load_ops(backend, CPU, dtype)
     return load_model(open_checkpoint(config), ops, config, parallel or Parallel()), ops
+
+
+def assert_close(ours, theirs, tolerance=1e-4):
+    for got, expected in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance)
+
+
+@torch.no_grad()
+def causal_logits(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return [model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]
+
+
+@torch.no_grad()
+def seq2seq_logits(folder):
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32)
+    return [
+        model(input_ids=torch.tensor([source]), decoder_input_ids=torch.tensor([prompt])).logits[0]
+        for source, prompt in zip(SOURCES, PROMPTS, strict=True)
+    ]
 
 
 def ints(values):

@@ -6,9 +6,11 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from pathlib import Path
+from typing import cast
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 
@@ -36,23 +38,27 @@ class StoredTensors(Tensors):
         self.names = self._places.keys()
 
     def read(self, name: str, *shape: int) -> Tensor:
-        tensor = self.read_any(name)
-        if tensor.shape != shape:
-            raise ValueError(
-                f"The tensor {name} has the shape {list(tensor.shape)}, but the config implies {[*shape]}."
-            )
+        if (tensor := self._places.get(name)) is None:
+            raise ValueError(f"The checkpoint lacks the tensor {name}.")
+        if isinstance(tensor, Path):
+            with safe_open(tensor, "pt") as file:  # a mapping of its own, so that its pages leave with the tensor
+                tensor = cast(Tensor, file.get_tensor(name))
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise ValueError(f"The tensor {name} is {tensor.dtype}: quantised checkpoints are not supported.")
+        if tensor.shape != shape:
+            raise ValueError(f"The tensor {name} has the shape {[*tensor.shape]}, but the config implies {[*shape]}.")
         return tensor
 
-    def read_any(self, name: str) -> Tensor:
-        if (place := self._places.get(name)) is None:
-            raise ValueError(f"The checkpoint lacks the tensor {name}.")
-        if isinstance(place, Tensor):
-            return place
-        with safe_open(place, "pt") as file:  # a mapping of its own, so that its pages leave with the tensor
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+    def under(self, prefix: str) -> dict[str, Tensor]:
+        """Every tensor whose name begins with `prefix`, by the rest of its name."""
+        files = {
+            path: load_file(path) for path in {place for place in self._places.values() if isinstance(place, Path)}
+        }
+        return {
+            name.removeprefix(prefix): files[place][name] if isinstance(place, Path) else place
+            for name, place in self._places.items()
+            if name.startswith(prefix)
+        }
 
 
 class RandomTensors(Tensors):

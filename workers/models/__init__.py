@@ -19,6 +19,7 @@ NATIVE = {
     "nemotron_parse": "nemotron_parse:NemotronParse",
     "qwen2": "llama:Llama",
     "qwen3": "llama:Llama",
+    "smolvlm": "idefics3:Idefics3",
     "t5": "t5:T5",
     "vision-encoder-decoder": "vision_encoder_decoder:VisionEncoderDecoder",
 }
