@@ -74,7 +74,10 @@ class ResponseFormat(Struct):
 class GenerationBody(SamplingParams, kw_only=True, forbid_unknown_fields=False):
     # Fields of OpenAI, vLLM and Aphrodite that would change the reply, and a value of each that would not.
     unsupported: ClassVar[Mapping[str, Any]] = {
-        "modalities": ["text"], "function_call": "none", "store": False, "skew": 0,
+        "modalities": ["text"],
+        "function_call": "none",
+        "store": False,
+        "skew": 0,
         **dict.fromkeys(["suffix", "functions", "audio", "web_search_options", "prompt_embeds", "structural_tag"]),
         **dict.fromkeys(["mm_processor_kwargs", "kv_transfer_params", "vllm_xargs", "logprob_token_ids"]),
         **dict.fromkeys(["thinking_token_budget", "sampler_priority"]),
@@ -97,7 +100,8 @@ class GenerationBody(SamplingParams, kw_only=True, forbid_unknown_fields=False):
 
     def params(self, **changes: Any) -> SamplingParams:
         fields = {name: getattr(self, name) for name in SamplingParams.__struct_fields__}
-        return SamplingParams(**fields | {"structured_outputs": self._constraint()} | changes)
+        fields.update(changes, structured_outputs=self._constraint())
+        return SamplingParams(**fields)
 
     def _constraint(self) -> Json | None:
         """`structured_outputs`, whichever way it was spelled."""

@@ -10,7 +10,7 @@ from tercet.core.config import Count, doc
 class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     host: Annotated[str, doc("The address to listen on. 0.0.0.0 opens the server to the network.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), doc("The port to listen on. 0 takes a free one.")] = 8000
-    api_key: Annotated[list[str], doc("Callers must send one of these as a bearer token.")] = []
+    api_key: Annotated[list[str], doc("Bearer tokens, of which callers need one. Or set TERCET_API_KEY.")] = []
     allowed_origins: Annotated[list[str], doc("Origins, or *, whose pages may call the server (CORS).")] = []
     served_model_name: Annotated[
         list[str], doc("The names that requests may give as the model. Replies carry the first.")
@@ -18,7 +18,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     chat_template: Annotated[str | None, doc("A Jinja chat template, or its file, in place of the model's.")] = None
     trust_request_chat_template: Annotated[bool, doc("Run chat templates that callers send.")] = False
-    enable_auto_tool_choice: Annotated[bool, doc("Parse the calls that a model makes of its own accord.")] = True
+    enable_auto_tool_choice: Annotated[bool, doc("Read the calls that a model makes by itself.")] = True
     tool_call_parser: Annotated[
         Literal["auto", "hermes", "llama3_json"],
         doc("How the model writes calls. hermes is Qwen's form too. auto tells from the chat template."),

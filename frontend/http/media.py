@@ -61,9 +61,10 @@ def _read_file(url: SplitResult, config: ServerConfig) -> bytes:
 
 def _fetch(url: str, config: ServerConfig) -> bytes:
     deadline = time.monotonic() + FETCH_SECONDS
+    hosts = {host.lower() for host in config.allowed_media_domains}
     for _ in range(MAX_REDIRECTS + 1):
         parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or parts.hostname not in map(str.lower, config.allowed_media_domains):
+        if parts.scheme not in ("http", "https") or parts.hostname not in hosts:
             raise ValueError(f"the host {parts.hostname!r} is not in --allowed-media-domains. Send a data URL.")
         try:
             reply, data = _get(parts, config.max_body_bytes + 1, deadline)

@@ -24,8 +24,8 @@ from tercet.frontend.http.completions import ChatJob, CompletionJob, OpenAIJob
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.jobs import Refusal, status_of
 from tercet.frontend.http.media import with_images
-from tercet.frontend.http.replies import CALL, THINK
-from tercet.frontend.http.tools import plan_calls, written_out
+from tercet.frontend.http.replies import CALL, TAGS, THINK
+from tercet.frontend.http.tools import call_form, plan_calls, written_out
 from tercet.frontend.prompts import Prepared
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions
@@ -53,10 +53,10 @@ class OpenAI:
         self._own_template = read_template(config.chat_template)
         self.template = str(self._own_template or getattr(engine.tokenizer, "chat_template", None) or "")
         self._created = int(time.time())
-        special = engine.vocabulary.special_ids if engine.vocabulary is not None else ()
-        self._tags_are_special = any(
-            engine.token_bytes(id_).decode(errors="ignore") in (CALL, THINK) for id_ in special
-        )
+        added = {} if engine.tokenizer is None else engine.tokenizer.get_added_vocab()
+        self._tags = {tag: added[tag] for tag in TAGS if tag in added}
+        special = () if engine.vocabulary is None else engine.vocabulary.special_ids
+        self._tags_are_special = any(added.get(tag) in special for tag in (CALL, THINK))
 
     def prepare(self, url: str, body: Any) -> OpenAIJob:
         match url:
@@ -95,10 +95,12 @@ class OpenAI:
         params = body.params(logprobs=body.top_logprobs if body.logprobs else None)
         if body.max_completion_tokens is not None:
             params.max_tokens = body.max_completion_tokens
-        template = options.chat_template or self.template
-        form, constraint = plan_calls(body, options.tools, params.structured_outputs, template, self._config)
-        params.structured_outputs = constraint
-        reasons = self._config.reasoning_parser and constraint is None  # a constraint holds from the first token
+        # A constraint or a forced call holds from the first token, and leaves no room for reasoning.
+        reasons = (
+            self._config.reasoning_parser and not params.structured_outputs and body.tool_choice in ("auto", "none")
+        )
+        own = call_form(options.chat_template or self.template, self._config)
+        form, params.structured_outputs = plan_calls(body, options.tools, params.structured_outputs, own, self._tags)
         if self._tags_are_special and (reasons or form.calls == "hermes"):
             params.skip_special_tokens = False
         request: Prepared = self._through_template(
@@ -151,7 +153,7 @@ class OpenAI:
 
     def _prepare_prompt(self, prompt: Any, params: SamplingParams, body: CompletionBody) -> Prepared:
         def prepare(params: SamplingParams) -> Prepared:
-            options = {"priority": body.priority, "cache_salt": body.cache_salt}
+            options: Json = {"priority": body.priority, "cache_salt": body.cache_salt}
             return self._engine.prepare(prompt, params, add_special_tokens=body.add_special_tokens, **options)
 
         info = self._engine.info

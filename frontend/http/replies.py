@@ -13,17 +13,19 @@ from msgspec import Struct
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Message = dict[str, Any]
+CallForm = Literal["hermes", "llama3_json"]
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
+TAGS = (THINK, END_THINK, CALL, END_CALL, PYTHON_TAG)
 
 
 class ReplyForm(Struct, frozen=True):
     """What a reply may hold."""
 
     reasoning: Literal["off", "tagged", "open"] = "off"  # open: the prompt has already written the first tag
-    calls: Literal["none", "hermes", "llama3_json", "arguments"] = "none"  # arguments: those of names[0], bare
+    calls: CallForm | Literal["none", "arguments"] = "none"  # arguments: those of names[0], bare
     names: Collection[str] = ()
     parallel: bool = True
 
@@ -49,20 +51,22 @@ class ReplyParser:
         if form.reasoning != "off" and ((yield from self._take(THINK)) or form.reasoning == "open"):
             yield from self._skip_space()
             yield from self._copy("reasoning", until=END_THINK)
+            yield from self._skip_space()
         if form.calls == "arguments":
             self._open_call(next(iter(form.names)))
             yield from self._value(self._add_arguments)
             return
         if form.calls == "llama3_json":
             yield from self._bare_calls()
-        while (yield from self._copy("content", until=CALL if form.calls == "hermes" else None)):
-            start = self._at
+        while tag := (yield from self._copy("content", until=CALL if form.calls == "hermes" else None)):
             if (yield from self._call()):
-                yield from self._take(END_CALL)
+                closed = yield from self._take(END_CALL)
                 yield from self._skip_space()
+                if not closed and self._ended and END_CALL.startswith(self._text[self._at :]):  # cut off in the tag
+                    return
             else:  # not a call after all, so it is handed on as text
-                self._at = start
-                self._add("content", CALL)
+                self._at = 0
+                self._add("content", tag)
 
     def _bare_calls(self) -> Reading[None]:
         """JSON objects at the start of the reply, alone or in an array."""
@@ -133,16 +137,14 @@ class ReplyParser:
             if not depth and not quoted and char in '"]}':
                 return
 
-    def _copy(self, field: str, until: str | None) -> Reading[bool]:
-        """Add text to a field up to a tag, and say if the tag came. Space around a tag belongs to neither side."""
+    def _copy(self, field: str, until: str | None) -> Reading[str]:
+        """Add text to a field up to a tag. Return the tag with the space before it, or nothing at the end."""
         while True:
             text, self._at = self._text[self._at :], 0
             if until and (found := text.find(until)) >= 0:
-                self._add(field, text[:found].rstrip())
+                self._add(field, before := text[:found].rstrip())
                 self._text = text[found + len(until) :]
-                if field == "reasoning":
-                    yield from self._skip_space()
-                return True
+                return text[len(before) : found] + until
             safe = len(text)
             if until and not self._ended:
                 tag = text.rfind("<")
@@ -150,7 +152,7 @@ class ReplyParser:
             self._add(field, text[:safe])
             self._text = text[safe:]
             if self._ended:
-                return False
+                return ""
             yield
 
     def _take(self, word: str) -> Reading[bool]:

@@ -1,10 +1,12 @@
 """The server's life: bind, start the engine, serve, drain."""
 
 import contextlib
+import os
 import resource
 import socket
-import sys
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from tercet.core.config import EngineConfig
 from tercet.frontend.engine import Engine
@@ -23,6 +25,8 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str
         raise ValueError(f"allowed_local_media_path {folder!r} is not a folder.")
     if "" in server_config.api_key:
         raise ValueError("An API key cannot be empty.")
+    if not server_config.api_key and (key := os.environ.get("TERCET_API_KEY") or os.environ.get("VLLM_API_KEY")):
+        server_config = replace(server_config, api_key=[key])
     with contextlib.suppress(KeyboardInterrupt), listen(server_config) as listener:
         if connect is None:
             engine = start_engine(engine_config)
@@ -36,7 +40,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str
             server = Server(engine, server_config)
             host, port = listener.getsockname()[:2]
             address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            print(f"Serving {engine.info.model} at http://{address}", file=sys.stderr, flush=True)
+            say(f"Serving at http://{address}")
             server.run([listener])
 
 

@@ -1,6 +1,6 @@
 """Offering tools to a model, and making it call them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -8,7 +8,7 @@ import msgspec
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.http.bodies import ChatBody, Json, Tool, decode
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.http.replies import CALL, END_CALL, ReplyForm
+from tercet.frontend.http.replies import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, CallForm, ReplyForm
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 INSTRUCTIONS = (
@@ -18,33 +18,52 @@ INSTRUCTIONS = (
 
 
 def plan_calls(
-    body: ChatBody, tools: Sequence[Tool], constraint: Json | None, template: str, config: ServerConfig
+    body: ChatBody, tools: Sequence[Tool], constraint: Json | None, form: CallForm | None, tags: Mapping[str, int]
 ) -> tuple[ReplyForm, Json | None]:
-    """How to read calls out of the reply, and the constraint to generate it under."""
+    """How to read calls out of the reply, and the constraint to generate it under.
+
+    `form` is how the model writes calls by itself, and `tags` has the ids of the tags that are single tokens.
+    """
     choice, parallel = body.tool_choice, body.parallel_tool_calls
     if choice == "none" or (choice == "auto" and not tools):
         return ReplyForm(), constraint
     schemas = {tool.function.name: {"type": "object"} | (tool.function.parameters or NO_PARAMETERS) for tool in tools}
     if not tools or len(schemas) < len(tools):
         raise InvalidRequestError("tool_choice needs tools, each with a name of its own.")
+    if choice == "auto" and constraint is None:
+        if form is None:
+            raise InvalidRequestError(
+                'The server does not read the calls that this model makes by itself. Set tool_choice to "required" '
+                "or to a name, or start it with --enable-auto-tool-choice and a --tool-call-parser."
+            )
+        if any(tool.function.strict for tool in tools):
+            schemas |= {tool.function.name: {"type": "object"} for tool in tools if not tool.function.strict}
+            constraint = {"grammar": _text_with_calls(schemas, form, tags)}
+        return ReplyForm(calls=form, names=schemas, parallel=parallel), constraint
+
     options = {name: value for name, value in (constraint or {}).items() if "whitespace" in name}
     answer = _answer_schema(constraint) if constraint and constraint != options else None
     if isinstance(choice, Tool):
         if (name := choice.function.name) not in schemas:
             raise InvalidRequestError(f"tool_choice names {name!r}, which is not among the tools.")
         return ReplyForm(calls="arguments", names=[name]), options | {"json": schemas[name]}
-    if choice == "auto" and not config.enable_auto_tool_choice:
-        raise InvalidRequestError('tool_choice "auto" is turned off here. Use "required", "none" or a name.')
-    if choice == "auto" and answer is None:
-        return ReplyForm(calls=_native_form(template, config), names=schemas, parallel=parallel), constraint
-
-    parts = [*schemas.values(), *([answer] if choice == "auto" else [])]
-    definitions = {str(place): _moved(schema, f"#/$defs/{place}") for place, schema in enumerate(parts)}
-    calls = [_call_schema(name, f"#/$defs/{place}") for place, name in enumerate(schemas)]
-    schema: Json = {"type": "array", "items": {"anyOf": calls}, "minItems": 1} | ({} if parallel else {"maxItems": 1})
-    if choice == "auto":
-        schema = {"anyOf": [*calls, {"$ref": f"#/$defs/{len(calls)}"}]}
+    call, definitions = _any_call(schemas, "arguments")
+    if choice == "required":
+        schema = {"type": "array", "items": call, "minItems": 1} | ({} if parallel else {"maxItems": 1})
+    else:
+        schema = {"anyOf": [call, {"$ref": "#/$defs/answer"}]}
+        definitions["answer"] = _moved(answer, "#/$defs/answer")
     return ReplyForm(calls="llama3_json", names=schemas), options | {"json": schema | {"$defs": definitions}}
+
+
+def call_form(template: str, config: ServerConfig) -> CallForm | None:
+    if not config.enable_auto_tool_choice:
+        return None
+    if config.tool_call_parser != "auto":
+        return config.tool_call_parser
+    if CALL in template or "tools" not in template:
+        return "hermes"
+    return "llama3_json" if '"parameters"' in template else None
 
 
 def written_out(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
@@ -77,16 +96,20 @@ def _call_text(call: Any) -> str:
     raise InvalidRequestError("Each of a message's tool_calls needs function.name and function.arguments.")
 
 
-def _native_form(template: str, config: ServerConfig) -> Any:
-    if config.tool_call_parser != "auto":
-        return config.tool_call_parser
-    if CALL in template or "tools" not in template:
-        return "hermes"
-    if '"parameters"' in template:
-        return "llama3_json"
-    raise InvalidRequestError(
-        'This model writes calls in a form that the server cannot read. Set tool_choice to "required" or to a name.'
-    )
+def _text_with_calls(schemas: dict[str, Json], form: CallForm, tags: Mapping[str, int]) -> str:
+    """A Lark grammar: any text, in which whatever begins as a call is a valid one."""
+    call, definitions = _any_call(schemas, "arguments" if form == "hermes" else "parameters")
+    layout = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+    schema = msgspec.json.encode(call | {"$defs": definitions, "x-guidance": layout}).decode()
+    token = {tag: f"<[{token_id}]>" for tag, token_id in tags.items()}  # such a token matches no text
+    text = " | ".join(["TEXT", *(token[tag] for tag in (THINK, END_THINK) if tag in token)])
+    if form == "llama3_json":
+        start = r"/\s*[^{\s](?s:.*)/ | " + token.get(PYTHON_TAG, '" "') + '? call ("; " call)*'
+    elif CALL in token and END_CALL in token:
+        start = rf'({text} | {token[CALL]} "\n"? call "\n"? {token[END_CALL]})*'
+    else:
+        start = f'(opening "\\n"? call "\\n"? "{END_CALL}")* TEXT?\nopening[lazy]: /(?s:.*)/ "{CALL}"'
+    return f"start: {start}\nTEXT: /(?s:.+)/\ncall: %json {schema}"
 
 
 def _answer_schema(constraint: Json) -> Any:
@@ -98,9 +121,14 @@ def _answer_schema(constraint: Json) -> Any:
     raise InvalidRequestError("Only a JSON constraint can go with tools.")
 
 
-def _call_schema(name: str, arguments: str) -> Json:
-    properties = {"name": {"const": name}, "arguments": {"$ref": arguments}}
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+def _any_call(schemas: dict[str, Json], key: str) -> tuple[Json, Json]:
+    """The schema of a call to any of the functions, and the `$defs` that it needs at the root."""
+    calls, definitions = [], {}
+    for place, (name, schema) in enumerate(schemas.items()):
+        properties = {"name": {"const": name}, key: {"$ref": f"#/$defs/{place}"}}
+        calls.append(NO_PARAMETERS | {"properties": properties, "required": list(properties)})
+        definitions[str(place)] = _moved(schema, f"#/$defs/{place}")
+    return {"anyOf": calls}, definitions
 
 
 def _moved(schema: Any, root: str) -> Any:

@@ -1,0 +1,38 @@
+import pytest
+
+from tercet.frontend.engine import Engine
+from tests.checkpoints import tiny_checkpoint
+from tests.frontend.http.browser import chromium
+from tests.frontend.http.processors import NAMES
+from tests.frontend.http.servers import server_process, server_thread
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("http")
+    endpoint = f"ipc://{folder}/core"
+    options = ["--served-model-name", "tiny", "alias", "--zmq", endpoint, "--enable-log-requests"]
+    options += ["--max-num-seqs", "64", "--max-queued-requests", "1100", "--logits-processors", *NAMES]
+    with server_process(folder / "log", tiny_checkpoint("llama"), *options) as caller:
+        caller.endpoint = endpoint
+        yield caller
+        caller.idle()
+    assert "Traceback" not in caller.log.read_text(), caller.log.read_text()
+
+
+@pytest.fixture(scope="package")
+def server_with(server):
+    """Another server, with other options, on the same core."""
+    return lambda **options: server_thread(Engine.connect(server.endpoint), **options)
+
+
+@pytest.fixture(scope="package")
+def sdk(server):
+    with server.sdk() as client:
+        yield client
+
+
+@pytest.fixture(scope="package")
+def tab(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("chromium")) as opened:
+        yield opened

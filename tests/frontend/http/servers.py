@@ -1,0 +1,131 @@
+"""Real servers on loopback, as processes or as threads, and ways to talk to them."""
+
+import contextlib
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import httpx
+import openai
+
+from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.running import Server
+from tercet.frontend.http.server import listen
+from tests.frontend.http.processors import MARK, SAY, SLOW
+
+ENDLESS = {"prompt": "Once", "max_tokens": 500, "ignore_eos": True, "logits_processors": [SLOW]}  # five seconds
+
+
+class Caller(httpx.Client):
+    def __init__(self, url):
+        super().__init__(base_url=url, timeout=30, trust_env=False, verify=False)
+        self.url = url
+        self.address = ("127.0.0.1", self.base_url.port)
+
+    def sdk(self, api_key="none"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+    def ok(self, path, **body):
+        reply = self.post(path, json=body)
+        assert reply.status_code == 200, reply.text
+        return json.loads(reply.content, parse_constant=lambda name: 1 / 0)  # NaN and Infinity are not JSON
+
+    def events(self, path, **body):
+        reply = self.post(path, json=body | {"stream": True})
+        assert (reply.status_code, reply.headers["content-type"]) == (200, "text/event-stream"), reply.text
+        lines = [line.removeprefix("data: ") for line in reply.text.splitlines() if line]
+        assert (lines[-1] == "[DONE]") == path.startswith("/v1")
+        return [json.loads(line) for line in lines if line != "[DONE]"]
+
+    def refusal(self, path, status=400, **body):
+        reply = self.post(path, json=body)
+        assert reply.status_code == status, reply.text
+        error = reply.json()["error"]
+        return error if isinstance(error, str) else error["message"]
+
+    def open(self, path, **body):
+        """A bare socket on which the request has been sent."""
+        connection = socket.create_connection(self.address, timeout=30)
+        connection.sendall(raw_request(path, body))
+        return connection
+
+    def stats(self):
+        return self.get("/stats").json()
+
+    def until(self, **wanted):
+        return until(lambda: (stats := self.stats()).items() >= wanted.items() and stats)
+
+    def idle(self):
+        return self.until(running=0, waiting=0, paused=0, used_blocks=0)
+
+
+def raw_request(path, body):
+    data = json.dumps(body).encode()
+    headers = f"Host: x\r\nAuthorization: Bearer key\r\nConnection: close\r\nContent-Length: {len(data)}"
+    return f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data
+
+
+def read_all(connection):
+    with connection:
+        return b"".join(iter(lambda: connection.recv(1 << 16), b""))
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "It did not happen in time."
+        time.sleep(0.01)
+    return result
+
+
+def saying(text):
+    """The fields that make a completion be `text`."""
+    return {"prompt": f"{MARK}{text}{MARK}", "logits_processors": [SAY], "max_tokens": 200}
+
+
+def replying(text):
+    return {"messages": [user(f"{MARK}{text}{MARK}")], "logits_processors": [SAY]}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+@contextlib.contextmanager
+def server_process(log, *arguments):
+    """`tercet serve`, begun with a usual limit of open files."""
+    command = ["sh", "-c", 'ulimit -Sn 512 && exec "$@"', "sh", sys.executable, "-m", "tercet", "serve", *arguments]
+    with log.open("w") as file:
+        process = subprocess.Popen([*command, "--port", "0"], cwd=Path(__file__).parents[3], stdout=file, stderr=file)
+    try:
+        until(lambda: " at http://" in log.read_text() or process.poll() is not None, 120)
+        assert process.poll() is None, log.read_text()
+        with Caller(log.read_text().partition(" at ")[2].split()[0]) as caller:
+            caller.process, caller.log = process, log
+            yield caller
+    finally:
+        process.send_signal(signal.SIGINT)
+        try:
+            process.wait(20)
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def server_thread(engine, **options):
+    """Serves an engine, and closes it at the end."""
+    config = ServerConfig(port=0, **options)
+    with engine, listen(config) as listener, Caller(f"http://127.0.0.1:{listener.getsockname()[1]}") as caller:
+        caller.server = server = Server(engine, config)
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            yield caller
+        finally:
+            server.handle_exit(signal.SIGINT, None)
+            thread.join()

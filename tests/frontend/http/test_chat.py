@@ -1,0 +1,236 @@
+import json
+from typing import Literal
+
+import llguidance
+import openai
+import pydantic
+import pytest
+import transformers
+
+from tercet.frontend.engine import Engine
+from tercet.frontend.http.bodies import ChatBody, Function, Tool
+from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.openai import OpenAI
+from tercet.frontend.http.replies import TAGS
+from tercet.frontend.http.tools import plan_calls
+from tests.checkpoints import BOS, CHAT_TEMPLATE, CONTEXT, tiny_checkpoint, tiny_tokenizer
+from tests.frontend.http.servers import replying, user
+
+URL = "/v1/chat/completions"
+PLAIN_TEMPLATE = "{% for message in messages %}{{ message.role + ': ' + message.content }}\n{% endfor %}{{ end }}"
+
+
+class Place(pydantic.BaseModel, extra="forbid"):
+    city: Literal["Paris", "Rome"]
+
+
+class Weather(pydantic.BaseModel, extra="forbid"):
+    place: Place  # a reference, which must survive when schemas are joined
+    metric: bool
+
+
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": Weather.model_json_schema()}}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+SHORT = {"type": "function", "function": {"name": "go", "parameters": {"properties": {"to": {"enum": [1, 2]}}}}}
+CALLS = '<tool_call>{"name": "clock", "arguments": {}}</tool_call>\n<tool_call>{"name": "go", "arguments": {"to": 2}}'
+
+
+@pytest.fixture(scope="module")
+def roomy(server_with):
+    """A template that leaves the tools out of the short context."""
+    with server_with(chat_template="{# tools, <tool_call> #}" + PLAIN_TEMPLATE) as caller:
+        yield caller
+
+
+def both_ways(sdk, **request):
+    """The choice, once it is known to be the same streamed and whole."""
+    known = {name: request.pop(name) for name in ("messages", "tools") if name in request}
+    whole = sdk.chat.completions.create(model="", **known, extra_body=request).choices[0]
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in sdk.chat.completions.create(model="", **known, extra_body=request, stream=True):
+        state.handle_chunk(chunk)
+    streamed = state.current_completion_snapshot.choices[0]
+
+    def gist(choice):
+        message = choice.message
+        reasoning = getattr(message, "reasoning", None)
+        return message.role, message.content or "", reasoning, calls_of(choice), choice.finish_reason
+
+    assert gist(streamed) == gist(whole)
+    return whole
+
+
+def calls_of(choice):
+    return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()]
+
+
+def prompt_of(server, **body):
+    return server.ok("/detokenize", tokens=server.ok("/tokenize", **body)["tokens"])["prompt"]
+
+
+def test_a_chat_has_the_ids_of_transformers_and_runs_to_the_end_of_the_context(server):
+    messages = [{"role": "system", "content": "Be brief."}, user([{"type": "text", "text": "Hello"}])]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_checkpoint("llama"))
+    ids = tokenizer.apply_chat_template(messages, tools=[CLOCK], add_generation_prompt=True)["input_ids"]
+    reply = server.ok(URL, messages=messages, tools=[CLOCK], max_tokens=None, ignore_eos=True, return_token_ids=True)
+    assert reply["prompt_token_ids"] == ids and ids.count(BOS) == 1
+    assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (CONTEXT, "length")
+
+
+def test_streams_begin_with_the_role_and_end_with_the_usage(server, sdk):
+    assert both_ways(sdk, **replying("猫 🙂")).message.content == "猫 🙂"
+    body = replying("Hello") | {"n": 2, "max_completion_tokens": 1, "max_tokens": 9}
+    *events, last = server.events(URL, **body, stream_options={"include_usage": True})
+    for index in range(2):
+        choices = [choice for event in events for choice in event["choices"] if choice["index"] == index]
+        assert (choices[0]["delta"]["role"], choices[-1]["finish_reason"]) == ("assistant", "length")
+    assert {(event["object"], event["usage"]) for event in events} == {("chat.completion.chunk", None)}
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 2)
+
+
+def test_logprobs_carry_the_bytes_of_a_split_character(sdk):
+    *entries, end = both_ways(sdk, **replying("🙂"), logprobs=True, top_logprobs=3).logprobs.content
+    assert [entry.bytes for entry in entries] == [[byte] for byte in "🙂".encode()] and end.token == "</s>"
+    for entry in entries:
+        best = [other.logprob for other in entry.top_logprobs]
+        assert len(best) == 3 and best == sorted(best, reverse=True)
+        assert all(bytes(other.bytes).decode(errors="replace") == other.token for other in entry.top_logprobs)
+
+
+def test_parse_gives_a_pydantic_model(sdk):
+    reply = sdk.chat.completions.parse(model="tiny", messages=[user("Weather?")], response_format=Weather, seed=0)
+    assert isinstance(reply.choices[0].message.parsed, Weather)
+    choice = both_ways(sdk, **replying('{"a":1}'), response_format={"type": "json_object"})
+    assert json.loads(choice.message.content) == {"a": 1}
+
+
+def test_a_tool_round_trip(server, sdk):
+    script = replying("Let me see. " + CALLS + "</tool_call>")
+    choice = both_ways(sdk, **script, tools=[CLOCK])
+    assert (choice.message.content, choice.finish_reason) == ("Let me see.", "tool_calls")
+    assert calls_of(choice) == [("clock", {}), ("go", {"to": 2})]
+    assert len({call.id for call in choice.message.tool_calls}) == 2
+    answer = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "<unk>Noon.<unk>"}
+    messages = [user("Time?"), choice.message, answer]
+    final = both_ways(sdk, **script | {"messages": messages}, tools=[CLOCK])
+    assert (final.message.content, final.message.tool_calls, final.finish_reason) == ("Noon.", None, "stop")
+    assert calls_of(both_ways(sdk, **script, tools=[CLOCK], parallel_tool_calls=False)) == [("clock", {})]
+    assert both_ways(sdk, **script, tools=[CLOCK], tool_choice="none").message.content.count("<tool_call>") == 2
+
+
+def test_required_and_named_calls_are_enforced_on_a_random_model(roomy):
+    sdk, names = roomy.sdk(), set()
+    request = {"messages": [user("Hi")], "tools": [WEATHER, CLOCK]}
+    for seed in range(6):
+        choice = both_ways(sdk, **request, tool_choice="required", parallel_tool_calls=False, seed=seed)
+        ((name, arguments),) = calls_of(choice)
+        assert Weather(**arguments) if name == "weather" else (name, arguments) == ("clock", {})
+        assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
+        names.add(name)
+    assert names == {"weather", "clock"}
+    request["tools"] = [openai.pydantic_function_tool(Weather)]
+    named = {"type": "function", "function": {"name": "Weather"}}
+    reply = sdk.chat.completions.parse(model="", **request, tool_choice=named, seed=0)
+    assert isinstance(reply.choices[0].message.tool_calls[0].function.parsed_arguments, Weather)
+
+
+def test_a_strict_call_that_the_model_begins_by_itself_is_valid(roomy):
+    tools = [openai.pydantic_function_tool(Weather)]
+    assert both_ways(roomy.sdk(), **replying("No <tool."), tools=tools).message.content == "No <tool."
+    choice = both_ways(roomy.sdk(), **replying("Look. <tool_call>nonsense"), tools=tools, seed=0)
+    ((name, arguments),) = calls_of(choice)
+    assert (choice.message.content, name) == ("Look.", "Weather") and Weather(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("form", "call"),
+    [
+        ("hermes", '<think>Hm</think>Look.<tool_call>\n{"name": "go", "arguments": {"to": 2}}\n</tool_call>'),
+        ("llama3_json", '<|python_tag|>{"name": "go", "parameters": {"to": 2}}; {"name": "clock", "parameters": {}}'),
+    ],
+)
+def test_the_strict_grammar_where_tags_are_single_tokens(form, call):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(list(TAGS))
+    tools = [Tool(Function(**SHORT["function"], strict=True)), Tool(Function("clock"))]
+    _, constraint = plan_calls(ChatBody(), tools, None, form, {tag: tokenizer.vocab[tag] for tag in TAGS})
+    vocabulary = llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=tokenizer.eos_token_id)
+
+    def accepts(text):
+        matcher = llguidance.LLMatcher(vocabulary, constraint["grammar"], log_level=0)
+        return matcher.consume_tokens(tokenizer.encode(text, add_special_tokens=False)) and matcher.is_accepting()
+
+    assert accepts(call) and accepts("Just {text}.") and not accepts(call.replace("2", "3"))
+
+
+def test_with_a_response_format_the_model_may_answer_or_call(roomy):
+    answer = {"type": "json_schema", "json_schema": {"name": "w", "schema": Weather.model_json_schema()}}
+    request = {"tools": [CLOCK], "response_format": answer}
+    assert calls_of(both_ways(roomy.sdk(), **replying('{"name":"clock","arguments":{}}'), **request)) == [("clock", {})]
+    text = '{"place":{"city":"Rome"},"metric":true}'
+    assert both_ways(roomy.sdk(), **replying(text), **request).message.content == text
+
+
+def test_the_template_tells_how_calls_are_written(server):
+    def parsed(template, **options):
+        with Engine.connect(server.endpoint) as engine:
+            api = OpenAI(engine, ServerConfig(chat_template=template, **options))
+            job = api.prepare(URL, replying('{"name": "clock", "parameters": {}}') | {"tools": [CLOCK]})
+            return "tool_calls" in job.response([engine.submit(job.requests[0]).result()])["choices"][0]["message"]
+
+    assert parsed('{# tools, "parameters" #}' + PLAIN_TEMPLATE)
+    assert not parsed(CHAT_TEMPLATE) and parsed(CHAT_TEMPLATE, tool_call_parser="llama3_json")
+    with pytest.raises(ValueError, match="does not read"):
+        parsed("{# tools, [TOOL_CALLS] #}" + PLAIN_TEMPLATE)
+    with pytest.raises(ValueError, match="does not read"):
+        parsed(CHAT_TEMPLATE, enable_auto_tool_choice=False)
+
+
+def test_a_template_without_tools_gets_them_as_text(server_with, tmp_path):
+    (tmp_path / "chat.jinja").write_text(PLAIN_TEMPLATE, encoding="utf-8-sig")
+    call = {"id": "1", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
+    messages = [user("Time?"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Noon"}]
+    with server_with(chat_template=str(tmp_path / "chat.jinja")) as caller:
+        prompt = prompt_of(caller, messages=messages, tools=[CLOCK])
+    assert prompt.startswith('system: You may call these functions:\n{"name":"clock"}\n')
+    assert prompt.endswith('assistant: <tool_call>{"name": "clock", "arguments": {}}</tool_call>\ntool: Noon\n')
+
+
+def test_reasoning_is_split_out_when_asked(sdk, server_with):
+    text = "<think>\nHm.\n</think>\n\nYes."
+    assert both_ways(sdk, **replying(text)).message.content == text
+    with server_with(reasoning_parser="qwen3", trust_request_chat_template=True) as caller:
+        opened = {"chat_template": PLAIN_TEMPLATE, "chat_template_kwargs": {"end": "<think>\n"}}
+        for request in (replying(text), replying(text.removeprefix("<think>")) | opened):
+            message = both_ways(caller.sdk(), **request).message
+            assert (message.reasoning, message.content) == ("Hm.", "Yes.")
+        message = both_ways(caller.sdk(), **replying(text), include_reasoning=False).message
+        assert message.model_dump(exclude_none=True) == {"role": "assistant", "content": "Yes."}
+        assert both_ways(caller.sdk(), messages=[user("Hi")], guided_choice=["no"], **opened).message.content == "no"
+
+
+def test_a_final_message_can_be_continued(server):
+    messages = [user("Hi"), {"role": "assistant", "content": "Well,"}]
+    assert prompt_of(server, messages=messages, continue_final_message=True).endswith("assistant\nWell,")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": [{"content": "Hi"}]}, "role"),
+        ({"messages": [user([{"type": "input_audio"}])]}, "text and image_url"),
+        ({"messages": [user([{"type": "image_url", "image_url": {"url": "data:,"}}])]}, "takes no images"),
+        ({"chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set chat_template"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"tool_choice": "required"}, "needs tools"),
+        ({"tools": [CLOCK], "tool_choice": SHORT}, "not among the tools"),
+        ({"tools": [CLOCK], "guided_regex": "a"}, "Only a JSON constraint"),
+        ({"response_format": {"type": "json_schema"}}, "json_schema.schema"),
+        ({"functions": [{"name": "clock"}]}, "functions is not supported"),
+        ({"stream_options": {"include_usage": True}}, "needs stream"),
+    ],
+)
+def test_refusals_name_the_cause(server, fields, words):
+    assert words in server.refusal(URL, **{"messages": [user("Hi")]} | fields)

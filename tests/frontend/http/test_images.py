@@ -1,0 +1,138 @@
+import base64
+import contextlib
+import io
+import math
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from PIL import Image
+
+from tercet.core.config import EngineConfig
+from tercet.frontend.engine import Engine
+from tercet.frontend.http import media
+from tests.checkpoints import tiny_checkpoint
+from tests.frontend.http.servers import server_thread, until, user
+
+URL = "/v1/chat/completions"
+LIMIT = 100_000
+
+
+def png(colour):
+    Image.new("RGB", (40, 30), colour).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def data_url(data):
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def asking(*urls):
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"messages": [user([*parts, {"type": "text", "text": "What?"}])], "temperature": 0, "max_tokens": 4}
+
+
+def scores(caller, url):
+    return caller.ok(URL, **asking(url), logprobs=True)["choices"][0]["logprobs"]
+
+
+class Host(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.seen.append(self.path)
+        moves = {"/moved": "/red é", "/loop": "/loop", "/away": f"http://localhost:{self.server.server_port}/red"}
+        self.send_response(302 if self.path in moves else 404 if self.path == "/lost" else 200)
+        self.send_header("Location", moves.get(self.path, ""))
+        self.end_headers()
+        with contextlib.suppress(OSError):
+            for _ in range(100 if self.path == "/drip" else 0):
+                self.wfile.write(b".")
+                time.sleep(0.05)
+            self.wfile.write(png("red").ljust(LIMIT + 1 if self.path == "/large" else 0))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def host():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Host) as mock:
+        mock.seen, mock.url = [], f"http://127.0.0.1:{mock.server_port}"
+        threading.Thread(target=mock.serve_forever, args=[0.01]).start()
+        yield mock
+        mock.shutdown()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("media")
+    (folder / "open").mkdir()
+    for name in ("open/red one.png", "open-not.png"):
+        (folder / name).write_bytes(png("red"))
+    (folder / "open/link.png").symlink_to(folder / "open-not.png")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def closed(folder):
+    """A server with the defaults."""
+    with server_thread(
+        Engine.start(EngineConfig(model=tiny_checkpoint("idefics3"), zmq=f"ipc://{folder}/s"))
+    ) as caller:
+        yield caller
+
+
+@pytest.fixture(scope="module")
+def opened(closed, folder):
+    options = {"allowed_media_domains": ["127.0.0.1"], "allowed_local_media_path": str(folder / "open")}
+    with server_thread(Engine.connect(f"ipc://{folder}/s"), max_body_bytes=LIMIT, **options) as caller:
+        yield caller
+
+
+def test_data_urls_reach_the_model_and_broken_ones_are_refused(closed):
+    red = scores(closed, data_url(png("red")))
+    assert scores(closed, data_url(png("blue"))) != red == scores(closed, data_url(png("red")))
+    for broken in (data_url(png("red")[:60]), data_url(b"text"), "data:image/png;base64,%", ""):
+        assert "image" in closed.refusal(URL, **asking(broken))
+
+
+def test_by_default_nothing_is_fetched_or_read(closed, host, folder):
+    path = folder / "open/red one.png"
+    assert "--allowed-media-domains" in closed.refusal(URL, **asking(f"{host.url}/red"))
+    assert "--allowed-media-domains" in closed.refusal("/tokenize", **asking(f"{host.url}/red"))
+    assert "--allowed-local-media-path" in closed.refusal(URL, **asking(path.as_uri()))
+    assert "data URL" in closed.refusal(URL, **asking(str(path)))
+    assert host.seen == []
+
+
+def test_allowed_hosts_and_files_give_the_same_answer(opened, host, folder):
+    expected = scores(opened, data_url(png("red")))
+    for url in (f"{host.url}/red?a=1", f"{host.url}/moved", (folder / "open/red one.png").as_uri()):
+        assert scores(opened, url) == expected
+
+
+def test_fetching_has_limits(opened, host, monkeypatch):
+    assert "'localhost' is not in" in opened.refusal(URL, **asking(f"{host.url}/away"))
+    assert host.seen == ["/away"]
+    assert "limit_mm_per_prompt" in opened.refusal(URL, **asking(*[f"{host.url}/red"] * 50))
+    assert len(host.seen) <= 5
+    for path, words in {"/loop": "over 3 times", "/lost": "answered 404", "/large": "over 100,000 bytes"}.items():
+        assert words in opened.refusal(URL, **asking(host.url + path))
+    monkeypatch.setattr(media, "FETCH_SECONDS", 0.3)
+    assert "over 0.3 seconds" in opened.refusal(URL, **asking(f"{host.url}/drip"))
+
+
+@pytest.mark.parametrize("name", ["open-not.png", "open/../open-not.png", "open/link.png", "open", "open/absent.png"])
+def test_no_file_outside_the_folder_is_read(opened, folder, name):
+    assert "names no file under" in opened.refusal(URL, **asking(f"file://{folder}/{name}"))
+
+
+def test_the_page_sends_an_image(closed, tab, folder):
+    tab.visit(closed.url)
+    field = tab.call("Runtime.evaluate", expression="document.getElementById('image')")["result"]["objectId"]
+    tab.call("DOM.setFileInputFiles", objectId=field, files=[str(folder / "open-not.png")])
+    until(lambda: tab.run("document.getElementById('preview').getBoundingClientRect().width") == 40)
+    tab.generate(prompt="What?", temperature=0, length=4)
+    chances = tab.run("[...document.querySelectorAll('#output span')].map(s => +s.style.getPropertyValue('--hue'))")
+    expected = [150 * math.exp(entry["logprob"]) for entry in scores(closed, data_url(png("red")))["content"]]
+    assert chances == pytest.approx(expected)
