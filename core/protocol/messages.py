@@ -37,7 +37,6 @@ class Request(ToCore):
 
     id: RequestId  # unique among this client's unfinished requests
     prompt_token_ids: list[int] = []  # the decoder's; with an encoder, empty means the model's standard start
-    prompts_need_start: bool = True  # whether its first token goes before a decoder prompt that lacks it
     params: TokenParams | None = None
     encoder_token_ids: list[int] = []
     # Each is `image_shape` in float32, little-endian, as the image processor gives it.
