@@ -16,12 +16,12 @@ from msgspec.structs import asdict, replace
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
-from tercet.core.protocol.messages import EngineInfo, Stats
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.bench_workloads import Workload
 from tercet.frontend.engine import Engine
 
 SERVER_TIMEOUT = 900.0  # seconds of silence
+KNOWN_SHAPES = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "t5", "mt5", "bart", "mbart"}
 
 Report = dict[str, Any]
 
@@ -50,8 +50,17 @@ def bench_engine(engine: Engine, config: EngineConfig, workload: Workload) -> Re
     _warm_up(send, workload)
     before = engine.stats().result()
     report = _measure(send, workload)
-    work = _work(info, config, before, engine.stats().result(), report["seconds"])
-    return {"model": info.model, "device": info.device, "ops_backend": info.ops_backend} | report | work
+    after = engine.stats().result()
+    report = {"model": info.model, "device": info.device, "ops_backend": info.ops_backend} | report
+    report["steps"] = after.iteration - before.iteration
+    if info.model_type in KNOWN_SHAPES:  # only weights count; attention reads and sums on top of this
+        shape = shape_of(config)
+        products = (after.total.prompt_tokens - before.total.prompt_tokens) * (shape.encoder or shape.decoder)
+        products += report["output_tokens"] * workload.beams * (shape.decoder + shape.output)
+        step_bytes = info.weight_bytes * (shape.decoder + shape.output) / sum(shape)
+        report["gb_per_second"] = report["steps"] * step_bytes / report["seconds"] / 1e9
+        report["gflop_per_second"] = 2 * products / report["seconds"] / 1e9
+    return report
 
 
 def bench_server(url: str, model: str | None, api_key: str | None, workload: Workload) -> Report:
@@ -63,7 +72,7 @@ def bench_server(url: str, model: str | None, api_key: str | None, workload: Wor
 
     def ask(path: str, body: Report | None, read: Callable[[Any], Any]) -> Any:
         try:
-            request = urllib.request.Request(base + path, body and msgspec.json.encode(body) or None, headers)
+            request = urllib.request.Request(base + path, msgspec.json.encode(body) if body else None, headers)
             with opener.open(request, timeout=SERVER_TIMEOUT) as reply:
                 return read(reply)
         except urllib.error.HTTPError as error:
@@ -167,15 +176,19 @@ def _percentiles(seconds: list[float]) -> dict[str, float] | None:
 
 
 class Shape(NamedTuple):
-    """The weights that one token is multiplied by."""
+    """A model's weights, by the tokens that are multiplied by them."""
 
     encoder: int  # with the cross-attention keys and values, which are computed once for each of its tokens
     decoder: int
     output: int
+    embeddings: int  # which are only looked up; 0 if the output layer is the same table
 
 
-def shape_of(config: Any) -> Shape:
-    """From a transformers config."""
+def shape_of(engine: EngineConfig) -> Shape:
+    """Of a model whose type is among `KNOWN_SHAPES`."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(engine.model, revision=engine.revision, **engine.hf_overrides)
 
     def first(*names: str, default: int = 0) -> int:
         return int(next((value for name in names if (value := getattr(config, name, None))), default))
@@ -190,30 +203,11 @@ def shape_of(config: Any) -> Shape:
         return int(2 * queries + 2 * keys + (2 + gated) * width * size)
 
     layers, output = first("num_decoder_layers", "decoder_layers", "num_hidden_layers"), width * config.vocab_size
+    tied = config.tie_word_embeddings and not getattr(config, "is_gated_act", False)  # T5 v1.1 only says that it is
     if not config.is_encoder_decoder:
-        return Shape(0, layers * layer("decoder_ffn_dim"), output)
+        return Shape(0, layers * layer("decoder_ffn_dim"), output, 0 if tied else output)
     encoder = config.num_hidden_layers * layer("encoder_ffn_dim") + layers * 2 * keys
-    return Shape(encoder, layers * (layer("decoder_ffn_dim") + 2 * queries), output)
-
-
-def _work(info: EngineInfo, config: EngineConfig, before: Stats, after: Stats, seconds: float) -> Report:
-    """Weights read and multiplied. Attention's own reads and sums are left out, so the machine did more."""
-    from transformers import AutoConfig
-
-    options = {"revision": config.revision, "trust_remote_code": config.trust_remote_code} | config.hf_overrides
-    checkpoint = AutoConfig.from_pretrained(config.model, **options)
-    shape = shape_of(getattr(checkpoint, "text_config", checkpoint))
-    steps = after.iteration - before.iteration
-    prompt = after.total.prompt_tokens - before.total.prompt_tokens
-    generated = after.total.generated_tokens - before.total.generated_tokens
-    products = prompt * (shape.encoder or shape.decoder) + generated * (shape.decoder + shape.output)
-    # A step reads the decoder and the output layer, but not the encoder nor the table of input embeddings.
-    step_bytes = info.weight_bytes * (shape.decoder + shape.output) / (sum(shape) + shape.output)
-    return {
-        "steps": steps,
-        "gb_per_second": steps * step_bytes / seconds / 1e9,
-        "gflop_per_second": 2 * products / seconds / 1e9,
-    }
+    return Shape(encoder, layers * (layer("decoder_ffn_dim") + 2 * queries), output, 0 if tied else output)
 
 
 def table(report: Report) -> str:
@@ -226,6 +220,6 @@ def table(report: Report) -> str:
     for name, times in report.items():
         if name.endswith("_ms") and times:
             rows[name[:-3].replace("_", " ").capitalize()] = "p50 {p50:,.1f} ms, p99 {p99:,.1f} ms".format(**times)
-    if "steps" in report:
+    if "gb_per_second" in report:
         rows["Achieved"] = f"{report['gb_per_second']:,.1f} GB/s, {report['gflop_per_second']:,.1f} GFLOP/s"
     return "".join(f"{name:21}{value}\n" for name, value in rows.items())

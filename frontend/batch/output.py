@@ -135,29 +135,24 @@ class Output:
         for number, line in enumerate(self._file, 1):
             text = line.removeprefix(codecs.BOM_UTF8).strip()
             try:
-                record = msgspec.json.decode(text, type=Record) if text else None
-            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                fields = msgspec.json.decode(text) if text else None
+            except (msgspec.DecodeError, ValueError, RecursionError):
                 start = text.rstrip(b"\0")[: len(RECORD_START)]  # a power cut can leave zeros
-                whole = line.endswith(b"\n") or (isinstance(error, msgspec.ValidationError) and _is_json(text))
-                if not whole and RECORD_START.startswith(start) and (start or number > 1):
+                if not line.endswith(b"\n") and RECORD_START.startswith(start) and (start or number > 1):
                     return
-                way_out = "Choose another output." if number == 1 else "Delete that line, and its row will run again."
-                raise BatchError(f"Line {number} of {self._name} is not a record of tercet batch. {way_out}") from None
-            if record is not None:
-                self._check(record)
-            yield line, record
+                fields = None
+            yield line, self._record(fields, number) if text else None
 
-    def _check(self, record: Record) -> None:
-        if record.tercet.version > VERSION:
-            raise BatchError(f"A later release of Tercet wrote {self._name}. Upgrade, or choose another output.")
+    def _record(self, fields: Any, number: int) -> Record:
+        match fields:
+            case {"tercet": {"version": int(version)}} if version > VERSION:
+                raise BatchError(f"A later release of Tercet wrote {self._name}. Upgrade, or choose another output.")
+        try:
+            record = msgspec.convert(fields, Record)
+        except msgspec.ValidationError:
+            way_out = "Choose another output." if number == 1 else "Delete that line, and its row will run again."
+            raise BatchError(f"Line {number} of {self._name} is not a record of tercet batch. {way_out}") from None
         format = "flat" if record.custom_id is None else "openai"
         if format != self._format:
             raise BatchError(f"{self._name} was written with --format {format}. Keep to it, or choose another output.")
-
-
-def _is_json(text: bytes) -> bool:
-    try:
-        msgspec.json.decode(text)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return False
-    return True
+        return record

@@ -3,7 +3,6 @@
 import difflib
 import uuid
 from collections.abc import Sequence
-from typing import Any
 
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.frontend.batch.config import Format

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 import msgspec
 from msgspec import Struct
@@ -110,12 +111,12 @@ class Input:
         def read(image: Any) -> Any:
             if not isinstance(image, str) or image.startswith(("data:", "http://", "https://")):
                 return image
-            return _read(self._folder / image.removeprefix("file://"), image)
+            return _read(self._folder / (unquote(image[7:]) if image.startswith("file://") else image), image)
 
         if (images := fields.get("image")) is not None:
             fields["image"] = [read(image) for image in (images if isinstance(images, list) else [images])]
-        for holder in image_holders(fields):
-            holder["url"] = read(holder["url"])
+        for holder, key in _image_places(fields):
+            holder[key] = read(holder[key])
 
     def _files(self, folder: Path) -> Iterator[Path]:
         for path in sorted(folder.iterdir()):
@@ -137,17 +138,19 @@ class Input:
             if template is not None and "{text}" not in template:
                 raise InvalidRequestError("It is not an image, and --prompt has no {text} to put its text in.")
             text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read().strip()
+            if "\0" in text:
+                raise UnicodeError
             if not text:
                 raise InvalidRequestError("It is empty.")
             return Row(name, None, {"prompt": (template or "{text}").replace("{text}", text)})
-        except UnicodeDecodeError:
+        except UnicodeError:
             return Row(name, None, fault=f"It is neither UTF-8 text nor named {' '.join(sorted(IMAGE_SUFFIXES))}.")
         except InvalidRequestError as error:
             return Row(name, None, fault=str(error))
 
 
-def image_holders(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The objects in a chat's messages whose "url" is an image. What is malformed is left for the validator."""
+def _image_places(fields: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """The objects and keys at which a chat's messages have images. What is malformed is left for the validator."""
     messages = fields.get("messages")
     for message in messages if isinstance(messages, list) else ():
         match message:
@@ -155,7 +158,9 @@ def image_holders(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 for part in parts:
                     match part:
                         case {"image_url": {"url": _} as holder}:
-                            yield holder
+                            yield holder, "url"
+                        case {"image_url": _}:
+                            yield part, "image_url"
 
 
 def _rereadable(name: str) -> BinaryIO:
@@ -195,7 +200,7 @@ def _decoded(line: str) -> dict[str, Any]:
     except UnicodeError:
         raise InvalidRequestError("It is not UTF-8. Save the file as UTF-8.") from None
     except msgspec.DecodeError as error:
-        raise InvalidRequestError(f"{error}.") from None
+        raise InvalidRequestError(f"It is not JSON: {str(error).removeprefix('JSON is malformed: ')}.") from None
     except RecursionError:
         raise InvalidRequestError(f"It nests over {MAX_DEPTH} levels.") from None
     if not isinstance(fields, dict):

@@ -50,7 +50,7 @@ class Flag:
         info = inspect.type_info(field.type)
         self.help = (info.extra_json_schema or {})["description"] if isinstance(info, inspect.Metadata) else ""
         self.default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
-        kinds = _alternatives(info)
+        self.kinds = kinds = _alternatives(info)
         items = [_alternatives(kind.item_type) for kind in kinds if isinstance(kind, inspect.ListType)]
         self.many = bool(items) and not isinstance(items[0][0], inspect.ListType)
         self.switch = kinds == [inspect.BoolType()]
