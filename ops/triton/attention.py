@@ -51,7 +51,7 @@ def attention(
     slots, part_size = most_spans if deterministic else splits, width + TRAILER.value
     if not decoding or splits <= 1 or 4 * tokens * heads * slots * part_size > tiles.MAX_PARTS_BYTES:
         splits, slots = 1, 0
-    parts = q.new_empty((tokens * heads, slots, part_size), dtype=torch.float32)
+    parts = None if phase == "prefill" else q.new_empty((tokens * heads, slots, part_size), dtype=torch.float32)
     out = q.new_empty((tokens, heads * head_size))
 
     ahead, behind = (0, min(window or UNLIMITED, UNLIMITED)) if causal else (UNLIMITED, UNLIMITED)
@@ -112,10 +112,10 @@ def _attention(
         part_top, part_mass, part = _attend(
             query, cache + kv_head * (BLOCK * HEAD), tables + sequence.to(tl.int64) * table_stride, bias,
             tl.maximum(origin + span * size, low), tl.minimum(origin + (span + 1) * size, high),
-            positions, earliest, latest, ahead, behind, reach, scale, bias_scale,
+            positions, ahead, behind, reach, scale, bias_scale,
             KV_HEADS, HEAD, WIDTH, BLOCK, ROWS, KEYS,
         )  # fmt: skip
-        if splits > 1:
+        if parts is not None and splits > 1:
             stored = parts + (out_rows * slots + span) * (WIDTH + TRAILER)
             tl.store(stored[:, None] + dims, part, real[:, None])
             tl.store(stored + WIDTH, part_top, real)
@@ -149,25 +149,27 @@ def _locate(query_starts, sequences, tiles_each, KV_HEADS: tl.constexpr, GROUP: 
 
 @triton.jit
 def _attend(
-    query, cache, table, bias, begin, end, positions, earliest, latest, ahead, behind, reach, scale, bias_scale,
+    query, cache, table, bias, begin, end, positions, ahead, behind, reach, scale, bias_scale,
     KV_HEADS: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """The part that the keys in [begin, end) give. Scores are scaled to base 2."""
     top, mass, total = _no_part(ROWS, WIDTH)
     dims = tl.arange(0, WIDTH)[None, :]
+    firsts = tl.maximum(positions - behind + 1, 0)[:, None]
+    counts = tl.maximum(tl.minimum(positions + ahead + 1, end)[:, None] - firsts, 0).to(tl.uint32)
     for start in range(begin, end, KEYS):
         keys = start + tl.arange(0, KEYS)
-        blocks = tl.load(table + keys // BLOCK, keys < end, 0).to(tl.int64)
-        stored = cache + (blocks * (2 * KV_HEADS * BLOCK * HEAD) + keys % BLOCK * HEAD)[:, None] + dims
+        places = keys.to(tl.uint32)  # which divide in fewer instructions
+        blocks = tl.load(table + places // BLOCK, keys < end, 0).to(tl.int64)
+        stored = cache + (blocks * (2 * KV_HEADS * BLOCK * HEAD) + places % BLOCK * HEAD)[:, None] + dims
         inside = (keys < end)[:, None] & (dims < HEAD)  # what lies past the end may be NaN
         scores = tl.dot(query, tl.trans(tl.load(stored, inside, 0.0)), input_precision="ieee")
         if bias is not None:
             offsets = tl.minimum(tl.maximum(keys[None, :] - positions[:, None], -reach), reach)
             scores += tl.load(bias + offsets) * bias_scale
-        if (start + KEYS > tl.minimum(earliest + ahead + 1, end)) | (start <= latest - behind):  # on an edge
-            distance = keys[None, :] - positions[:, None]
-            scores = tl.where((distance <= ahead) & (distance > -behind) & (keys < end)[None, :], scores, -float("inf"))
+        seen = (keys[None, :] - firsts).to(tl.uint32) < counts  # a key before the first wraps round
+        scores = tl.where(seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         shares, fade = tl.exp2(tl.fma(scores, scale, -new_top[:, None])), tl.exp2(top - new_top)
         values = tl.load(stored + KV_HEADS * BLOCK * HEAD, inside, 0.0)

@@ -19,7 +19,8 @@ def matmul(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None
     neighbours = min(token_tiles, tiles.MATMUL_NEIGHBOURS)
     _matmul[neighbours, cdiv(outputs, tile.rows), cdiv(token_tiles, tiles.MATMUL_NEIGHBOURS)](
         x, weight, scales, bias, out, tokens, x.stride(0), outputs, inputs,
-        ROWS=tile.rows, TOKENS=tile.columns, GROUP=GROUP, num_warps=tile.warps, num_stages=tile.stages,
+        ROWS=tile.rows, TOKENS=tile.columns, GROUP=GROUP,
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 

@@ -25,8 +25,9 @@ def embed(ids: Tensor, table: Tensor, scales: Tensor | None, scale: float, dtype
     out = table.new_empty((tokens, width), dtype=dtype)
     rows, columns = _tile(min(width, ELEMENTS))
     _embed[cdiv(tokens, rows), cdiv(width, columns)](
-        ids, table, scales, out, tokens, float(scale), WIDTH=width, GROUP=GROUP, ROWS=rows, COLUMNS=columns
-    )
+        ids, table, scales, out, tokens, float(scale),
+        WIDTH=width, GROUP=GROUP, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False,
+    )  # fmt: skip
     return out
 
 

@@ -14,7 +14,7 @@ INF = tl.constexpr(float("inf"))
 def log_normalizer(logits: Tensor) -> Tensor:
     rows, vocab = logits.shape
     out = logits.new_empty(rows)
-    _log_normalizer[(rows,)](logits, out, vocab, BLOCK=VOCAB_BLOCK, num_warps=16)
+    _log_normalizer[(rows,)](logits, out, vocab, BLOCK=VOCAB_BLOCK, num_warps=16, enable_fp_fusion=False)
     return out
 
 
@@ -36,7 +36,7 @@ def _log_normalizer(logits, out, vocab, BLOCK: tl.constexpr):
 
 def truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     rows, vocab = logits.shape
-    _truncate[(rows,)](logits, top_k, top_p, vocab, BLOCK=SEARCH_BLOCK, num_warps=8)
+    _truncate[(rows,)](logits, top_k, top_p, vocab, BLOCK=SEARCH_BLOCK, num_warps=8, enable_fp_fusion=False)
 
 
 @triton.jit(do_not_specialize=["top_ks", "top_ps"])
@@ -97,7 +97,7 @@ def _ordinal(x):
 def draw(logits: Tensor, keys: Tensor) -> Tensor:
     rows, vocab = logits.shape
     out = logits.new_empty(rows, dtype=torch.int32)
-    _draw[(rows,)](logits, keys, out, vocab, BLOCK=VOCAB_BLOCK, num_warps=16)
+    _draw[(rows,)](logits, keys, out, vocab, BLOCK=VOCAB_BLOCK, num_warps=16, enable_fp_fusion=False)
     return out
 
 

@@ -1,0 +1,186 @@
+"""The kernels compile for real cards, with no card present.
+
+The back end's own launch code runs on tensors without storage, against a driver that only names a card, so what is
+compiled is what an engine would launch. That needs a process without Triton's interpreter: this module as a script,
+which by default covers every card, type and head size (`make compile-kernels`).
+"""
+
+import argparse
+import itertools
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from tercet.ops import Layout, load_ops
+
+# The most shared memory a thread block can have, from the CUDA programming guide's table of compute capabilities.
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+KERNELS = {"_attention", "_join", "_matmul", "_embed", "_norm", "_write_kv", "_activate"}
+KERNELS |= {"_log_normalizer", "_truncate", "_draw"}
+META = torch.device("meta")
+
+
+def test_every_kernel_compiles_for_ampere_and_hopper():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", __name__, "--quick", "--cards", "80", "90"]
+    run = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    compiled = set(re.findall(r"^ok +sm_(\d+) (\w+)", run.stdout, re.MULTILINE))
+    assert compiled == set(itertools.product(["80", "90"], KERNELS))
+
+
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def attend(ops, head_size, group=4, block_size=16, biased=False):
+    """Steps of many sizes, with index tensors at every alignment."""
+    cache = ops.allocate_kv(1, 9, 2, block_size, head_size)[0]
+    bias = empty(2 * group, 257, dtype=torch.float32) if biased else None
+    for sequences, queries, blocks in [(1, 1, 1), (1, 1, 2048), (3, 5, 70), (256, 1, 16), (1, 16, 1), (17, 1001, 65)]:
+        indices = empty(1 << 16)[sequences:]
+        layout = Layout(indices[: sequences + 1], indices[:sequences], empty(sequences, blocks), queries)
+        q = empty(sequences * queries, 2 * group + 4, head_size, dtype=ops.dtype)[:, : 2 * group]
+        for causal, window in [(True, None), (True, 4096), (False, None)]:
+            ops.attention(q, cache, layout, 0.1, causal=causal, window=window, bias=bias)
+
+
+def store(ops, head_size, rotated):
+    for tokens in (1, 16, 37):
+        q, k, v = empty(tokens, 12, head_size, dtype=ops.dtype).split([8, 2, 2], 1)
+        rope = (q, empty(tokens, rotated, dtype=torch.float32)) if rotated else None
+        ops.write_kv(ops.allocate_kv(1, 9, 2, 16, head_size)[0], empty(99)[tokens : 2 * tokens], k, v, rope)
+
+
+def multiply(ops, outputs=1024, inputs=512, biased=False, gated=False, activation=None):
+    weight = ops.pack(empty(outputs, inputs, dtype=ops.dtype), empty(outputs) if biased else None, gated=gated)
+    for tokens in (1, 3, 16, 17, 256, 4099):
+        ops.linear(ops.embed(empty(tokens), weight), weight, activation)
+
+
+def normalize(ops, shape, centered=False, residual_dtype=None):
+    gain = empty(shape[-1], dtype=torch.float32)
+    for tokens in (1, 16, 37):
+        x, residual = (
+            empty(tokens, *shape, dtype=ops.dtype),
+            residual_dtype and empty(tokens, *shape, dtype=residual_dtype),
+        )
+        ops.norm(x, gain, gain if centered else None, 1e-5, centered=centered, residual=residual)
+
+
+def sample(ops, vocab):
+    for rows in (1, 16, 37):
+        logits = empty(rows, vocab, dtype=torch.float32)
+        ops.log_normalizer(logits)
+        ops.truncate(logits, empty(99)[rows : 2 * rows], empty(99, dtype=torch.float32)[rows : 2 * rows])
+        ops.draw(logits, empty(99, dtype=torch.int64)[rows : 2 * rows])
+
+
+def quick_cases():
+    """(dtype, options of the back end, what to launch, its arguments, the most variants that it may compile)."""
+    half = torch.bfloat16
+    yield half, {}, attend, {"head_size": 128}, 3
+    yield half, {"deterministic": True}, attend, {"head_size": 64, "biased": True}, 2
+    yield half, {}, store, {"head_size": 128, "rotated": 128}, 1
+    yield half, {"quantization": "int8"}, multiply, {"gated": True, "activation": "silu"}, 5
+    yield half, {}, normalize, {"shape": (4096,), "residual_dtype": half}, 1
+    yield half, {}, sample, {"vocab": 128256}, 3
+
+
+def all_cases():
+    yield from quick_cases()
+    yield torch.float32, {}, sample, {"vocab": 50257}, 3
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        for head_size, deterministic, biased in itertools.product((8, 32, 64, 80, 128, 256), *[(False, True)] * 2):
+            yield dtype, {"deterministic": deterministic}, attend, {"head_size": head_size, "biased": biased}, 3
+        for group, block_size in [(1, 128), (7, 48)]:
+            yield dtype, {}, attend, {"head_size": 128, "group": group, "block_size": block_size}, 3
+        for head_size, rotated in [(8, 8), (64, 0), (80, 20), (128, 128), (256, 256)]:
+            yield dtype, {}, store, {"head_size": head_size, "rotated": rotated}, 1
+        for options in ({"deterministic": True}, {"quantization": "int8"}):
+            yield dtype, options, multiply, {}, 4
+            yield dtype, options, multiply, {"outputs": 50257, "inputs": 200, "biased": True}, 4
+        for activation, gated in itertools.product(("silu", "gelu", "gelu_tanh", "relu"), (False, True)):
+            yield dtype, {}, multiply, {"activation": activation, "gated": gated}, 2
+        for shape, centered, added in itertools.product([(576,), (16384,), (8, 128)], (False, True), (None, dtype)):
+            yield dtype, {}, normalize, {"shape": shape, "centered": centered, "residual_dtype": added}, 1
+        yield dtype, {}, normalize, {"shape": (512,), "residual_dtype": torch.float32}, 1
+
+
+def compile_for(capability, dtype, options, launch, arguments):
+    """The distinct kernels that `launch` asks for."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from tercet.ops.triton.tiles import Card
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    ops = load_ops("triton", META, dtype, **options)
+    ops.card = Card(processors=132, hopper=capability == 90)
+    compiled, run = {}, triton.JITFunction.run
+
+    def record(function, *args, warmup, **kwargs):
+        kernel = run(function, *args, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = record
+    try:
+        launch(ops, **arguments)
+    finally:
+        triton.JITFunction.run = run
+    return list(compiled.values())
+
+
+def faults(kernel, capability, dtype):
+    ptx = kernel.asm["ptx"]
+    if kernel.metadata.shared > SHARED_BYTES[capability]:
+        yield "too much shared memory"
+    tensor_cores = re.search(r"\b(mma\.sync|wgmma\.mma_async)", ptx) is not None
+    if dtype == torch.float32 and tensor_cores:
+        yield "float32 is rounded to TF32"
+    if dtype != torch.float32 and kernel.name in ("_attention", "_matmul") and not tensor_cores:
+        yield "no tensor-core instruction"
+    if dtype != torch.float32 and kernel.name == "_matmul" and capability == 90 and "mma.sync" in ptx:
+        yield "its bits could differ from those of the tiles that use wgmma"
+
+
+def usage(kernel):
+    import triton
+
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
+    return f"{kernel.metadata.shared >> 10} KB shared, {registers} registers, {spilled} bytes spilled"
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Compile the Triton kernels ahead of time, and check the results.")
+    parser.add_argument("--cards", type=int, nargs="+", choices=list(SHARED_BYTES), default=list(SHARED_BYTES))
+    parser.add_argument("--quick", action="store_true", help="each kernel in its commonest forms only")
+    given, failures = parser.parse_args(), 0
+    for capability, case in itertools.product(given.cards, quick_cases() if given.quick else all_cases()):
+        dtype, options, launch, arguments, most = case
+        kernels = compile_for(capability, dtype, options, launch, arguments)
+        for kernel in kernels:
+            found = [*faults(kernel, capability, dtype), *["compiled again for a new size"] * (len(kernels) > most)]
+            failures += bool(found)
+            verdict = f"FAILED ({'; '.join(found)})" if found else "ok"
+            print(f"{verdict} sm_{capability} {kernel.name} {dtype} {options | arguments}: {usage(kernel)}", flush=True)
+    sys.exit(f"{failures} variants failed." if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
