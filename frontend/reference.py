@@ -58,6 +58,8 @@ class Reference:
         else:
             auto = hf.AutoModelForCausalLM
         self.model = auto.from_pretrained(model, config=config, dtype=dtype, **hub).to(device).eval()
+        rows = config.get_text_config(decoder=True).vocab_size
+        self._padding = range(max(self.tokenizer.get_vocab().values()) + 1, rows)
 
     def generate(self, prompts: Any, sampling_params: SamplingParams) -> list[RequestOutput]:
         many = [prompts] if isinstance(prompts, str | Mapping) else prompts
@@ -115,6 +117,9 @@ class Reference:
         if params.use_beam_search is not None:
             width = max(params.n, self.model.generation_config.num_beams or 1)
             options.setdefault("num_beams", width if params.use_beam_search else 1)
+        # The one departure: like the engine, never take a row that only pads the output layer past the tokenizer.
+        if self._padding:
+            options["suppress_tokens"] = [*(self.model.generation_config.suppress_tokens or ()), *self._padding]
         if params.ignore_eos:
             options["eos_token_id"] = None
         return options | {"do_sample": False, "num_return_sequences": params.n, "use_cache": not self._is_nemotron}
