@@ -38,7 +38,8 @@ def loading() -> Iterator[None]:
 
     # Drawn seldom, so that the hub's download bars, which the worker draws on the same line, stay readable.
     columns = "Loading", TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=1) as progress:
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, refresh_per_second=1, redirect_stderr=False) as progress:
         progress.add_task("")
         yield
 

@@ -15,10 +15,10 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import SamplingParams
-from tercet.frontend.engine import Engine
 from tercet.frontend.images import load_image
 from tercet.frontend.outputs import RequestOutput
 from tercet.frontend.reference import Reference
+from tercet.frontend.terminal import start_engine
 from tercet.frontend.tokenizer import first_line
 from tercet.testing import check_logprobs_close, check_outputs_equal
 
@@ -49,7 +49,7 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
     if config.load_format == "dummy" or config.skip_tokenizer_init or config.generation_config != "auto":
         raise InvalidRequestError("verify needs the checkpoint's own weights, tokenizer and generation defaults.")
     picture = None if image is None else load_image(image, config.max_image_pixels, allow_paths=True)
-    with Engine.start(config) as engine:  # closed before transformers loads, so that both need not fit at once
+    with start_engine(config) as engine:  # closed before transformers loads, so that both need not fit at once
         info = engine.info
         exact = info.dtype == "float32" and config.quantization is None
         cases = _cases(info, bool(engine.tokenizer.chat_template), prompts, picture, beams=exact)

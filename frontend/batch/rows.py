@@ -98,9 +98,9 @@ class Input:
     def _line_row(self, number: int, line: str) -> Row:
         row = Row(None, number)
         try:
-            fields = _decoded(line)
+            fields = _tidied(_decoded(line))
             row.id, row.metadata = _take_id(fields, number), fields.pop("metadata", None)
-            row.fields = _openai_fields(fields) if fields.keys() & {"url", "body"} else _without_nulls(fields)
+            row.fields = _openai_fields(fields) if fields.keys() & {"url", "body"} else fields
             self._read_images(row.fields)
         except InvalidRequestError as error:
             row.fault = str(error)
@@ -200,7 +200,9 @@ def _decoded(line: str) -> dict[str, Any]:
     except UnicodeError:
         raise InvalidRequestError("It is not UTF-8. Save the file as UTF-8.") from None
     except msgspec.DecodeError as error:
-        raise InvalidRequestError(f"It is not JSON: {str(error).removeprefix('JSON is malformed: ')}.") from None
+        cause, _, offset = str(error).removeprefix("JSON is malformed: ").rstrip(")").partition(" (byte ")
+        near = line.encode()[max(0, int(offset or len(line)) - 20) :][:40].decode(errors="ignore")
+        raise InvalidRequestError(f"It is not JSON: {cause}, near {near!r}.") from None
     except RecursionError:
         raise InvalidRequestError(f"It nests over {MAX_DEPTH} levels.") from None
     if not isinstance(fields, dict):
@@ -210,7 +212,7 @@ def _decoded(line: str) -> dict[str, Any]:
 
 
 def _take_id(fields: dict[str, Any], number: int) -> str:
-    given = [value for name in ("custom_id", "id") if (value := fields.pop(name, None)) is not None]
+    given = [fields.pop(name) for name in ("custom_id", "id") if name in fields]
     if not given:
         return str(number)
     if type(given[0]) not in (str, int) or not 0 < len(str(given[0])) <= MAX_ID_LENGTH:
@@ -228,8 +230,13 @@ def _openai_fields(line: dict[str, Any]) -> dict[str, Any]:
         raise InvalidRequestError(
             f"{next(iter(line))[:100]!r} stands beside its body. Move it there, or under 'metadata'."
         )
-    return _without_nulls(body) | {"url": url}
+    return _tidied(body) | {"url": url}
 
 
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _tidied(fields: dict[str, Any]) -> dict[str, Any]:
+    """A data frame writes a missing value as null, and the other whole numbers of its column as 12.0."""
+    return {
+        name: int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+        for name, value in fields.items()
+        if value is not None
+    }

@@ -1,0 +1,72 @@
+"""Write options.md from the structs that declare the options: `.venv/bin/python docs/make_options.py`."""
+
+from pathlib import Path
+
+from msgspec import inspect
+
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.batch.config import BatchConfig
+from tercet.frontend.bench_workloads import BenchConfig, Workload
+from tercet.frontend.cli.flags import SHORT, Flag, flags_of
+from tercet.frontend.cli.options import GenerateOptions, Logging, ServeOptions, VerifyOptions
+from tercet.frontend.http.config import ServerConfig
+
+PAGE = Path(__file__).with_name("options.md")
+HEAD = """# Options
+
+<!-- make_options.py writes this page. Change the structs, and run it. -->
+
+Each name is a flag with dashes for underscores: `max_model_len` is `--max-model-len`. A switch is turned off with
+`--no-`, as in `--no-enable-prefix-caching`. [The command line](cli.md) says how values are written.
+"""
+SECTIONS = [
+    (
+        "Engine",
+        "Keyword arguments of `LLM` and `AsyncLLM`, and flags of each command that loads a model.",
+        [EngineConfig],
+    ),
+    (
+        "Sampling",
+        "Fields of `SamplingParams`, of request bodies and of batch lines, and flags of `generate`, `chat` and `batch`."
+        " One that is not set takes the checkpoint's generation default, or else is off.",
+        [SamplingParams],
+    ),
+    ("Server", "Flags of `serve`.", [ServeOptions, ServerConfig]),
+    ("Generate and chat", "Flags of `generate`. `chat` has the first two.", [GenerateOptions]),
+    ("Batch", "Flags of `batch`.", [BatchConfig]),
+    ("Verify", "Flags of `verify`.", [VerifyOptions]),
+    ("Bench", "Flags of `bench`.", [BenchConfig, Workload]),
+    ("Logs", "A flag of each command that loads a model.", [Logging]),
+]
+
+
+def values(flag: Flag) -> str:
+    if flag.switch:
+        return "switch"
+    text = flag.metavar.strip("{}").replace(",", ", ")
+    text = {"INT": "integer", "FLOAT": "number", "TEXT": "text"}.get(text, text)
+    signs = {"ge": "≥", "gt": ">", "le": "≤"}
+    kind = flag.kinds[0]
+    if isinstance(kind, inspect.IntType | inspect.FloatType):
+        bounds = [(sign, getattr(kind, name)) for name, sign in signs.items()]
+        text += "".join(
+            f", {sign} {bound:.10g}" for sign, bound in bounds if bound is not None and abs(bound) < 2**31 - 1
+        )
+    return f"list of {text}" if flag.many else text
+
+
+def render() -> str:
+    page = HEAD
+    for title, about, structs in SECTIONS:
+        page += f"\n## {title}\n\n{about}\n\n| Name | Values | Default | Meaning |\n| --- | --- | --- | --- |\n"
+        for flag in (flag for struct in structs for flag in flags_of(struct)):
+            name = flag.field.name
+            short = f" (`{SHORT[name]}`)" if name in SHORT else ""
+            default = f"`{flag.default_text}`" if flag.default_text else ""
+            page += f"| `{name}`{short} | {values(flag)} | {default} | {flag.help} |\n"
+    return page
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")
