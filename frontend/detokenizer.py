@@ -50,7 +50,10 @@ class Vocabulary(dict[int, str | bytes]):
         return piece if isinstance(piece, str) else piece.decode(errors="replace")
 
     def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        try:
+            return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        except (IndexError, KeyError):  # a row that pads the output layer, to a tokenizer written in Python
+            return ""
 
 
 class Detokenizer:

@@ -24,7 +24,7 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.engine import MAX_BYTES_IN_FLIGHT, Engine, Window
-from tercet.frontend.outputs import RequestOutput
+from tercet.frontend.outputs import RequestOutput, accumulate
 from tercet.frontend.prompts import Messages, Prepared, Prompt
 from tercet.frontend.stream import Stream
 
@@ -85,16 +85,26 @@ class LLM(_Door):
     """An engine for blocking code. Several threads may share it."""
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: PerPrompt = None, *, priority: int = 0
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: PerPrompt = None,
+        *,
+        priority: int = 0,
+        use_tqdm: bool = False,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is bad, this raises before it queues the first."""
         many = list(_not_one(prompts))
         if many and all(isinstance(item, int) for item in many):
             many = [many]
-        return self._run([self._job(*pair, priority=priority) for pair in _pairs(many, sampling_params)])
+        return self._run([self._job(*pair, priority=priority) for pair in _pairs(many, sampling_params)], use_tqdm)
 
     def chat(
-        self, messages: Messages | Sequence[Messages], sampling_params: PerPrompt = None, **options: Any
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: PerPrompt = None,
+        *,
+        use_tqdm: bool = False,
+        **options: Any,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or a list of them.
 
@@ -103,7 +113,7 @@ class LLM(_Door):
         """
         is_many = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         pairs = _pairs(messages if is_many else [messages], sampling_params)
-        return self._run([self._chat_job(*pair, **options) for pair in pairs])
+        return self._run([self._chat_job(*pair, **options) for pair in pairs], use_tqdm)
 
     def stream(
         self,
@@ -132,7 +142,7 @@ class LLM(_Door):
     def stats(self) -> Stats:
         return self._engine.stats().result()
 
-    def _run(self, jobs: list[Job]) -> list[RequestOutput]:
+    def _run(self, jobs: list[Job], show_progress: bool) -> list[RequestOutput]:
         kept: dict[int, Prepared] = {}
         size = 0
         for index, job in enumerate(jobs):
@@ -141,7 +151,8 @@ class LLM(_Door):
                 kept[index] = prepared
         requests = (kept.pop(index) if index in kept else _prepare(index, job) for index, job in enumerate(jobs))
         with contextlib.closing(self._engine.as_completed(requests)) as ended:
-            results = {index: _result(index, stream) for index, stream in ended}
+            counted = _with_progress(ended, len(jobs)) if show_progress else ended
+            results = {index: _result(index, stream) for index, stream in counted}
         return [results[index] for index in range(len(jobs))]
 
 
@@ -271,13 +282,20 @@ async def _outputs(
     with engine.submit(await asyncio.to_thread(job), request_id=request_id) as stream:
         whole = None
         async for delta in stream:
-            whole = delta if whole is None or not cumulative else whole.extended(delta)
+            whole = delta if whole is None or not cumulative else accumulate(whole, delta)
             yield whole
 
 
 async def _as_async(items: Iterable[Any]) -> AsyncGenerator[Any, None]:
     for item in items:
         yield item
+
+
+def _with_progress(items: Iterable[tuple[int, Stream]], total: int) -> Iterable[tuple[int, Stream]]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, "Generating", total, console=Console(stderr=True))
 
 
 def _is_chat(prompt: Any) -> bool:

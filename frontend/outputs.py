@@ -1,6 +1,6 @@
 """What a request gives back, whole or as deltas."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tercet.core.protocol.messages import FinishReason
 
@@ -53,12 +53,14 @@ class RequestOutput:
     def num_prompt_tokens(self) -> int:
         return len(self.prompt_token_ids) + len(self.encoder_prompt_token_ids or ())
 
-    def extended(self, delta: "RequestOutput") -> "RequestOutput":
-        """A new output that has the next delta added to this one."""
-        outputs = {output.index: output for output in self.outputs}
-        for new in delta.outputs:
-            if old := outputs.get(new.index):
-                logprobs = None if old.logprobs is None else old.logprobs + (new.logprobs or [])
-                new = replace(new, text=old.text + new.text, token_ids=old.token_ids + new.token_ids, logprobs=logprobs)
-            outputs[new.index] = new
-        return replace(delta, prompt_logprobs=self.prompt_logprobs, outputs=[outputs[i] for i in sorted(outputs)])
+
+def accumulate(whole: RequestOutput, delta: RequestOutput) -> RequestOutput:
+    """Turn `delta` into the whole output so far, given the whole before it."""
+    outputs = {output.index: output for output in whole.outputs}
+    for new in delta.outputs:
+        if old := outputs.get(new.index):
+            new.text, new.token_ids = old.text + new.text, old.token_ids + new.token_ids
+            new.logprobs = None if old.logprobs is None else old.logprobs + (new.logprobs or [])
+        outputs[new.index] = new
+    delta.prompt_logprobs, delta.outputs = whole.prompt_logprobs, [outputs[index] for index in sorted(outputs)]
+    return delta

@@ -58,13 +58,11 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
             prepare: Any = engine.prepare_chat if isinstance(case.prompt, list) else engine.prepare
             streams.append(engine.submit(prepare(case.prompt, case.params)))
         ours = [stream.result() for stream in streams]
-    reference = _load_reference(config, info)
+    theirs = _run_reference(config, info, cases)
 
     table = Table("Case", "Prompt", "Output", "Tokens", "Logprob error", "Result")
     notes, failures = [], 0
-    for case, actual in zip(cases, ours, strict=True):
-        run = reference.chat if isinstance(case.prompt, list) else reference.generate
-        [expected] = run(case.prompt, case.params)
+    for case, expected, actual in zip(cases, theirs, ours, strict=True):
         verdict, said = _compare(expected, actual, exact)
         failures += verdict == "DIFFERENT"
         notes += [f"{case.name}, {_short(case.text)!r}: {note}" for note in said]
@@ -77,8 +75,8 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
     rule = (
         f"the same tokens and text, logprobs within {TOLERANCE:g}" if exact else f"each within the other's top {TOP_K}"
     )
-    outcome = f"disagrees with transformers in {failures} of" if failures else "agrees with transformers in all"
-    console.print(f"{config.model} in {info.dtype} {outcome} {len(cases)} cases ({rule}).", soft_wrap=True)
+    outcome = f"DISAGREES with transformers in {failures}" if failures else f"agrees with transformers in {len(cases)}"
+    console.print(f"{config.model} in {info.dtype} {outcome} of {len(cases)} cases ({rule}).", soft_wrap=True)
     return not failures
 
 
@@ -112,9 +110,13 @@ def _cases(
     return cases
 
 
-def _load_reference(config: EngineConfig, info: EngineInfo) -> Reference:
+def _run_reference(config: EngineConfig, info: EngineInfo, cases: list[Case]) -> list[RequestOutput]:
+    from transformers import logging
+
+    logging.set_verbosity_error()  # its remarks on the checkpoint's settings would bury the table
+    logging.disable_progress_bar()
     try:
-        return Reference(
+        reference = Reference(
             config.model,
             dtype="float32" if info.device == "cpu" else info.dtype,
             device=info.device,
@@ -126,6 +128,11 @@ def _load_reference(config: EngineConfig, info: EngineInfo) -> Reference:
         )
     except (OSError, ValueError, ImportError) as error:
         raise EngineError(f"transformers cannot load {config.model}: {first_line(error)}") from None
+    with warnings.catch_warnings(action="ignore"):
+        return [
+            (reference.chat if isinstance(case.prompt, list) else reference.generate)(case.prompt, case.params)[0]
+            for case in cases
+        ]
 
 
 def _compare(expected: RequestOutput, actual: RequestOutput, exact: bool) -> tuple[str, list[str]]:

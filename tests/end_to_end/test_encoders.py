@@ -174,7 +174,7 @@ def test_ten_requests_with_one_image_run_the_encoder_once(trocr, tmp_path):
 
 def test_a_broken_image_fails_only_its_own_call(trocr):
     picture(4).save(buffer := io.BytesIO(), "PNG")
-    with pytest.raises(InvalidRequestError, match="Prompt 1: The image cannot be read: .*truncated"):
+    with pytest.raises(InvalidRequestError, match=r"Prompt 1: The image cannot be read: .*truncated"):
         trocr.generate([with_image(picture(4)), with_image(buffer.getvalue()[:-500])])
     with pytest.raises(InvalidRequestError, match="exactly one image"):
         trocr.generate("No image")
@@ -221,7 +221,7 @@ def test_nemotron_parse_takes_its_prompt_in_every_form_over_a_small_budget():
 def test_verify_passes_a_right_model_and_fails_a_wrong_one(flan, monkeypatch, capsys):
     config = EngineConfig(model=tiny_checkpoint("flan-t5"), device="cpu")
     assert verify(config)
-    assert "agrees with transformers in all 3 cases" in capsys.readouterr().out
+    assert "agrees with transformers in 3 of 3 cases" in capsys.readouterr().out
     monkeypatch.setattr("tercet.frontend.engine.Engine.start", lambda config: flan._engine)
     monkeypatch.setattr(flan._engine, "close", lambda: None)
     assert not verify(config, ["[/bold] Hello"])

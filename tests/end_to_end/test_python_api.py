@@ -1,6 +1,7 @@
 """`LLM` and `AsyncLLM`, through the real processes."""
 
 import asyncio
+import functools
 import os
 import re
 import signal
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 
 import tercet
 from tercet import LLM, AsyncLLM, EngineError, InvalidRequestError, SamplingParams
+from tercet.frontend.outputs import accumulate
 from tercet.testing import Reference, check_outputs_equal
 from tests.checkpoints import CORPUS, tiny_checkpoint
 from tests.helpers import free_port, wait_until
@@ -59,9 +61,7 @@ def test_completions_and_chats_equal_transformers(tiny_llm):
 def test_deltas_join_to_the_whole(tiny_llm):
     params = replace(GREEDY, temperature=1, seed=1, n=3, stop=["e ", "th"])
     [whole] = tiny_llm.chat(HELLO, params)
-    joined, *deltas = tiny_llm.stream(HELLO, params)
-    for delta in deltas:
-        joined = joined.extended(delta)
+    joined = functools.reduce(accumulate, tiny_llm.stream(HELLO, params))
     assert (joined.outputs, joined.prompt_logprobs, joined.finished) == (whole.outputs, whole.prompt_logprobs, True)
 
 

@@ -204,6 +204,14 @@ def test_requests_beyond_the_byte_budget_wait_their_turn(monkeypatch):
     assert max(most) <= 2
 
 
+def test_a_progress_bar_is_shown_only_on_request(capsys):
+    engine, core = scripted_engine()
+    core.on_submit = lambda request: echo(core, request)
+    for shown in (False, True):
+        assert len(LLM._over(engine).generate(["a", "b"], use_tqdm=shown)) == 2
+        assert ("100%" in capsys.readouterr().err) == shown
+
+
 def test_a_queue_that_others_have_filled_is_an_error():
     engine, core = scripted_engine()
     core.on_submit = lambda request: core.finish(QueueFullError("full"), request.id)
