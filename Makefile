@@ -30,3 +30,7 @@ lint: install
 
 soak: install
 	$(BIN)/python -m tests.soak
+
+# Builds a wheel from the sdist, installs it outside the checkout, and generates on its C kernels.
+wheel-check: install
+	$(BIN)/python -m tests.wheel_check

@@ -19,8 +19,8 @@ class Drafter:
         self._indexed = SHORTEST_MATCH
 
     def guess(self, tokens: list[int], limit: int) -> list[int]:
-        for end in range(self._indexed, len(tokens)):
-            self._follower[tuple(tokens[end - SHORTEST_MATCH : end])] = end
+        for position in range(self._indexed, len(tokens)):
+            self._follower[tuple(tokens[position - SHORTEST_MATCH : position])] = position
         self._indexed = max(self._indexed, len(tokens))
         end = self._follower.get(tuple(tokens[-SHORTEST_MATCH:]))
         if end is None:

@@ -122,7 +122,7 @@ class Core:
         self._fruitless_restarts = 0
         step.preemptions = self._scheduler.roster.num_preemptions - self._total.preemptions
         self._step = step
-        self._total = Counts(*map(sum, zip(*map(msgspec.structs.astuple, (self._total, step)), strict=True)))
+        self._total += step
 
     def _stats(self, reply: bool) -> Stats:
         roster = self._scheduler.roster

@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket as sockets
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import zmq
@@ -19,7 +20,7 @@ class Router:
         """With a `config` the endpoint is the user's, and follows the config's rules. Without, it is private."""
         self.private = config is None
         self._context = zmq.Context()
-        self._authenticator = None
+        self._stop_authenticator: Callable[[], None] = lambda: None
         self.socket = open_socket(self._context, zmq.ROUTER)
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # a full or missing peer is an error, not a silent drop
         self.socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
@@ -57,8 +58,7 @@ class Router:
         return True
 
     def close(self, linger_ms: int = 0) -> None:
-        if self._authenticator is not None:
-            self._authenticator.stop()
+        self._stop_authenticator()
         self._context.destroy(linger=linger_ms)
 
     def _protect(self, endpoint: str, config: EngineConfig) -> None:
@@ -73,9 +73,10 @@ class Router:
 
             self.socket.curve_publickey, self.socket.curve_secretkey = read_key(config.zmq_keys, "server.key_secret")
             self.socket.curve_server = True
-            self._authenticator = ThreadAuthenticator(self._context)
-            self._authenticator.start()
-            self._authenticator.configure_curve(location=config.zmq_keys)
+            authenticator = ThreadAuthenticator(self._context)
+            authenticator.start()
+            self._stop_authenticator = authenticator.stop
+            authenticator.configure_curve(location=config.zmq_keys)
         elif endpoint.startswith("tcp://") and not config.zmq_insecure and not _is_loopback(endpoint):
             raise EngineError("beyond 127.0.0.1 it needs --zmq-keys (see `tercet keys`), or else --zmq-insecure.")
 

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from tercet.core.client.connection import Connection
 from tercet.core.client.launch import CoreProcess
@@ -137,13 +137,10 @@ def _prefix_hashes(request: Request) -> list[int]:
 
 
 def _sum(parts: list[Stats]) -> Stats:
-    def counts(each: list[Counts]) -> Counts:
-        return Counts(*map(sum, zip(*map(astuple, each), strict=True)))
-
     return replace(
         parts[0],
         state="ready" if all(part.state == "ready" for part in parts) else "recovering",
-        step=counts([part.step for part in parts]),
-        total=counts([part.total for part in parts]),
+        step=sum((part.step for part in parts), Counts()),
+        total=sum((part.total for part in parts), Counts()),
         **{name: sum(getattr(part, name) for part in parts) for name in SUMMED},
     )

@@ -127,8 +127,8 @@ class Connection:
         self._socket.send(msgspec.msgpack.encode(wire.Hello(wire.VERSION)))
         if not self._socket.poll(int(timeout * 1000)):
             raise EngineError(f"No core answered at {endpoint} in {timeout:g} s. Is it running, and do the keys match?")
-        answer = self._decoder.decode(self._socket.recv())
-        if not isinstance(answer, wire.Welcome):
+        answer: wire.Welcome | wire.Error = msgspec.msgpack.decode(self._socket.recv(), type=wire.Welcome | wire.Error)
+        if isinstance(answer, wire.Error):
             raise EngineError(answer.message)
         return answer.info
 

@@ -4,9 +4,11 @@ Each message is one frame of MessagePack: a map whose "type" names the struct. F
 out. A client ignores types and fields that it does not know; the core refuses them.
 """
 
+import operator
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from tercet.core.protocol.errors import ErrorCode
 from tercet.core.protocol.params import TokenParams
@@ -174,6 +176,9 @@ class Counts(Struct):
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*map(operator.add, astuple(self), astuple(other)))
 
 
 class Stats(ToClient, kw_only=True):

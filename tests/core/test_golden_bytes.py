@@ -57,7 +57,9 @@ TO_CLIENT = [
 GOLDEN = (Path(__file__).parent / "protocol-1.hex").read_text().split()
 
 
-@pytest.mark.parametrize(("message", "golden"), [*zip(TO_CORE + TO_CLIENT, GOLDEN, strict=True)], ids=range(len(GOLDEN)))
+@pytest.mark.parametrize(
+    ("message", "golden"), [*zip(TO_CORE + TO_CLIENT, GOLDEN, strict=True)], ids=range(len(GOLDEN))
+)
 def test_messages_keep_their_bytes(message, golden):
     assert msgspec.msgpack.encode(message).hex() == golden
     union = m.ClientMessage if message in TO_CORE else m.CoreMessage

@@ -1,0 +1,161 @@
+"""How the engine behaves around its raw speed, on SmolLM2-135M.
+
+    python benchmarks/serving.py [start] [idle] [memory] [fairness] [speculation] [perplexity]
+
+Times are compared within one run. Run it on a machine that is otherwise idle, with the model already downloaded.
+"""
+
+import contextlib
+import gc
+import itertools
+import math
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tercet import LLM, SamplingParams
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOCS = Path(__file__).parents[1] / "docs"
+BARE = f"""
+from transformers import AutoModelForCausalLM, AutoTokenizer
+inputs = AutoTokenizer.from_pretrained({MODEL!r})("Hello", return_tensors="pt")
+print(AutoModelForCausalLM.from_pretrained({MODEL!r}).generate(**inputs, max_new_tokens=1), flush=True)
+"""
+
+
+def greedy(count):
+    return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+
+
+def random_ids(count):
+    return random.choices(range(1000, 30000), k=count)
+
+
+def family(pid=None):
+    return [parent := psutil.Process(pid), *parent.children(recursive=True)]
+
+
+@contextlib.contextmanager
+def server():
+    """`tercet serve`, once it has given a token: its process, its URL, and the seconds that took."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command, url = [sys.executable, "-m", "tercet", "serve", MODEL, "--port", str(port)], f"http://127.0.0.1:{port}"
+    with httpx.Client(timeout=60) as http:
+        began = time.perf_counter()
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            try:
+                while process.poll() is None:
+                    with contextlib.suppress(httpx.ConnectError):
+                        http.post(f"{url}/v1/completions", json={"prompt": "Hello", "max_tokens": 1}).raise_for_status()
+                        break
+                    time.sleep(0.02)
+                yield process, url, time.perf_counter() - began
+            finally:
+                process.terminate()
+
+
+def start():
+    ours, theirs = [], []
+    for _ in range(3):
+        with server() as (_, _, seconds):
+            ours.append(seconds)
+        began = time.perf_counter()
+        with subprocess.Popen([sys.executable, "-c", BARE], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as bare:
+            assert bare.stdout.readline()
+            theirs.append(time.perf_counter() - began)
+    ours, theirs = statistics.median(ours), statistics.median(theirs)
+    print(f"first token: tercet serve {ours:.1f} s, transformers {theirs:.1f} s, ratio {ours / theirs:.2f}")
+
+
+def idle():
+    with server() as (process, _, _):
+        time.sleep(1)
+        before = sum(sum(each.cpu_times()[:2]) for each in family(process.pid))
+        time.sleep(10)
+        used = sum(sum(each.cpu_times()[:2]) for each in family(process.pid)) - before
+    print(f"idle: the three processes use {used / 10:.2%} of a core")
+
+
+def memory():
+    with server() as (process, url, _):
+        for seed in range(4):  # enough to fill the prefix cache
+            bench = ["bench", "--url", url, "--preset", "mixed", "--seed", str(seed)]
+            subprocess.run([sys.executable, "-m", "tercet", *bench], check=True, capture_output=True)
+        status = [Path(f"/proc/{each.pid}/status").read_text() for each in family(process.pid)]
+    peaks = [int(text.split("VmHWM:")[1].split()[0]) * 1024 / 1e9 for text in status]
+    print("peak GB on mixed: frontend {:.2f}, core {:.2f}, worker {:.2f}; sum {:.2f}".format(*peaks, sum(peaks)))
+    sizes = []
+    for _ in range(3):
+        with LLM(MODEL) as llm:
+            llm.generate("Hello", greedy(8))
+        del llm
+        gc.collect()
+        sizes.append(round(sum(each.memory_info().rss for each in family()) / 1e6))
+    print("MB that a program holds after each of three engines has closed:", sizes)
+
+
+def fairness():
+    with LLM(MODEL) as llm, ThreadPoolExecutor(8) as pool:
+
+        def arrivals(key):
+            return [time.perf_counter() for _ in llm.stream(random_ids(32), greedy(2000), str(key))]
+
+        streams = [pool.submit(arrivals, key) for key in range(8)]
+        time.sleep(2)
+        began = time.perf_counter()
+        llm.generate([random_ids(4000)], greedy(1))
+        first_token = time.perf_counter() - began
+        for key in range(8):
+            llm.abort(str(key))
+        pause = max(b - a for stream in streams for a, b in itertools.pairwise(stream.result()) if b > began)
+    print(f"4,000 tokens take {first_token:.2f} s; 8 streams pause {pause:.2f} s at most, 1/{first_token / pause:.1f}")
+
+
+def speculation():
+    text = (DOCS / "architecture.md").read_text().partition("**Admission.**")[2][:600].replace("\n", " ")
+    cases = {
+        "copying": (f"Text: {text}\n\nThe same text again, word for word.\n\nText: {text[:20]}", greedy(128)),
+        "no matches": ("Once upon a time", SamplingParams(seed=0, temperature=1.5, max_tokens=128, ignore_eos=True)),
+    }
+    with LLM(MODEL) as plain, LLM(MODEL, num_speculative_tokens=8) as drafting:
+        for name, (prompt, params) in cases.items():
+            ratios = []
+            for round_ in range(5):
+                seconds, outputs = [], []
+                for llm in (plain, drafting):
+                    began = time.perf_counter()
+                    outputs.append(llm.generate({"prompt": prompt, "cache_salt": str(round_)}, params)[0].outputs)
+                    seconds.append(time.perf_counter() - began)
+                assert outputs[0] == outputs[1]
+                ratios.append(seconds[0] / seconds[1])
+            print(f"speculation, {name}: {statistics.median(ratios):.2f} times the speed, prompt included")
+
+
+def perplexity():
+    text = "".join((DOCS / name).read_text() for name in ("architecture.md", "protocol.md", "parallelism.md"))
+    results = []
+    for quantization in (None, "int8"):
+        with LLM(MODEL, quantization=quantization) as llm:
+            ids = llm.get_tokenizer().encode(text)
+            pieces = [ids[first : first + 512] for first in range(0, len(ids) - 1, 512)]
+            scored = llm.generate(pieces, SamplingParams(max_tokens=0, prompt_logprobs=0))
+        pairs = (pair for each in scored for pair in zip(each.prompt_token_ids, each.prompt_logprobs, strict=True))
+        results.append(math.exp(-statistics.fmean(entry[token].logprob for token, entry in pairs if entry)))
+    plain, int8 = results
+    print(f"perplexity of {len(ids):,} tokens of these docs: {plain:.3f}, int8 {int8:.3f} ({int8 / plain - 1:+.2%})")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (start, idle, memory, fairness, speculation, perplexity)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

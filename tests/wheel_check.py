@@ -1,0 +1,34 @@
+"""The wheel, installed outside the checkout, answers from a real model on its C kernels. `make wheel-check` runs this."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from pathlib import Path
+
+from tests.conftest import SMOLLM
+
+with tempfile.TemporaryDirectory() as name:
+    folder = Path(name)
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder], check=True, stdout=subprocess.DEVNULL)
+    (wheel,) = folder.glob("*.whl")
+    venv.create(folder / "env")
+    python = folder / "env/bin/python"
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", wheel], check=True)
+    # The dependencies are borrowed. A plain path does not read .pth files, so the checkout stays out of sight.
+    environment = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+
+    def run(*command):
+        return subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True, text=True).stdout
+
+    page = run(
+        python, "-c", "from importlib.resources import files; print(files('tercet.frontend.http') / 'page.html')"
+    )
+    assert Path(page.strip()).is_relative_to(folder) and Path(page.strip()).is_file(), page
+    question = "What is the capital of France?"
+    options = ["--temperature", "0", "--max-tokens", "12", "--device", "cpu", "--ops-backend", "cpu"]
+    answer = run(folder / "env/bin/tercet", "generate", SMOLLM, question, *options)
+    assert "Paris" in answer, answer
+    print(f"{wheel.name}: {answer.strip()}")
