@@ -25,6 +25,7 @@ CONTROLS = "output_plain output_markdown output_no_text output_ocr predict_bbox 
 TEACHERS = [{"name": name, "use_summary": name != "sam"} for name in ("clip", "siglip", "dino_v2", "sam")]
 CONFIG = IDS | {
     "model_type": "nemotron_parse",
+    "auto_map": {"AutoConfig": "absent.Config", "AutoModel": "absent.Model"},  # the real one has remote code too
     "is_encoder_decoder": True,
     "image_size": [128, 112],  # 8 by 7 patches, so that the neck drops three columns, as the real one does
     "max_sequence_length": 512,

@@ -1,15 +1,17 @@
 """A worker's place among those that share a model, and the tensors that pass between them."""
 
 import os
+import socket
 import sys
 from dataclasses import dataclass
 from typing import Self
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from tercet.core.config import EngineConfig
 
@@ -26,17 +28,23 @@ class Parallel:
 
     @classmethod
     def start(cls, config: EngineConfig, rank: int, device: torch.device, init_method: str) -> Self:
-        """Wait for the other workers. `rank` is stage * tensor_parallel_size + tensor rank."""
+        """Meet the others at a file:// or tcp:// address. `rank` is stage * tensor_parallel_size + tensor rank."""
         if config.num_workers == 1:
             return cls()
-        host = os.environ["MASTER_ADDR"] if init_method == "env://" else urlsplit(init_method).hostname
-        if host in (None, "localhost", "127.0.0.1", "::1"):  # else both listen at the address of the host's name
+        url = urlsplit(init_method)
+        if url.hostname in (
+            None,
+            "localhost",
+            "127.0.0.1",
+            "::1",
+        ):  # else both listen at the address of the host's name
             loopback = "lo" if sys.platform == "linux" else "lo0"
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, init_method, world_size=config.num_workers, rank=rank)
+        store = _store(url, rank, config.num_workers)
+        dist.init_process_group(backend, store=store, world_size=config.num_workers, rank=rank)
         size = config.tensor_parallel_size
         group, _ = dist.new_subgroups(size)
         return cls(rank % size, size, rank // size, config.pipeline_parallel_size, group)
@@ -94,3 +102,13 @@ class Parallel:
     def receive(self, states: Tensor) -> Tensor:
         dist.recv(states, dist.get_rank() - self.tensor_size)
         return states
+
+
+def _store(url: SplitResult, rank: int, workers: int) -> Store:
+    if url.hostname is None or url.port is None:
+        return FileStore(url.path, workers)
+    listener = None
+    if rank == 0:  # left to itself, torch would listen on every interface
+        family = socket.AF_INET6 if ":" in url.hostname else socket.AF_INET
+        listener = socket.create_server((url.hostname, url.port), family=family).detach()
+    return TCPStore(url.hostname, url.port, workers, rank == 0, master_listen_fd=listener)

@@ -1,17 +1,34 @@
 """Every family against transformers, through hand-built batches."""
 
 import json
+import math
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tercet.core.config import EngineConfig
+from tercet.ops import Ops
+from tercet.workers.layers import Builder
+from tercet.workers.loader import open_checkpoint
+from tercet.workers.loader.tensors import BlankTensors
+from tercet.workers.models.nemotron_parse import NemotronParse
+from tercet.workers.parallel import Parallel
 from tests import nemotron_parse
 from tests.checkpoints import BORROWED, DECODER_ONLY, TEXT_TO_TEXT, VOCAB, tiny_checkpoint
-from tests.workers.model_driver import PROMPTS, SOURCES, Pool, assert_close, causal_logits, load, run, seq2seq_logits
+from tests.workers.model_driver import (
+    CPU,
+    PROMPTS,
+    SOURCES,
+    Pool,
+    assert_close,
+    causal_logits,
+    load,
+    run,
+    seq2seq_logits,
+)
 
 back_ends = pytest.mark.parametrize("backend", ["reference", "cpu"])
 THETA = {"rope_theta": 500.0}
@@ -38,7 +55,7 @@ def test_decoder_only(family, backend):
         ("qwen2", {"rope_parameters": YARN}),
         ("qwen3", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}}),
         ("qwen3", {"rope_parameters": YARN | {"attention_factor": 0.8, "beta_fast": 8, "beta_slow": 2}}),
-        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "head_dim": 24}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "head_dim": 72}),
         ("mistral", {"sliding_window": None}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 100, "tie_word_embeddings": False}),
@@ -47,7 +64,7 @@ def test_decoder_only(family, backend):
 )
 def test_decoder_only_variants(family, settings):
     folder = tiny_checkpoint(family, **settings)
-    assert_close(run(*load(folder)), causal_logits(folder))
+    assert_close(run(*load(folder, "cpu")), causal_logits(folder))
 
 
 def test_a_config_of_transformers_4_means_the_same(tmp_path):
@@ -127,11 +144,25 @@ def test_nemotron_parse(backend):
     assert model.spec.decoder_prompt == [2, 0, 50004, 50008, 50001]
 
 
-def test_the_tiny_nemotron_parse_has_the_real_tensor_names():
-    names = load_file(Path(tiny_checkpoint("nemotron_parse"), "model.safetensors")).keys()
-    assert len(names) + 12 * (32 - 12) + 26 * (10 - 2) == 668  # with the real model's depth
-    radio = ["summary_idxs", "input_conditioner.norm_std", "model.blocks.11.attn.qkv.bias", "model.blocks.0.norm1.bias"]
-    assert {f"encoder.model_encoder.radio_model.{name}" for name in radio} < names
+def test_nemotron_parse_at_full_size_reads_the_real_checkpoints_parameters():
+    decoder = {"d_model": 1024, "decoder_layers": 10, "decoder_attention_heads": 16, "decoder_ffn_dim": 4096}
+    real = {
+        "image_size": [2048, 1648],
+        "encoder": {"args": {"model": "vit_huge_patch16_224", "cpe_max_size": 2048}},
+        "decoder": decoder | {"vocab_size": 52352},
+    }
+    sizes = {}
+
+    class Counted(BlankTensors):
+        def read(self, name, *shape):
+            sizes[name] = math.prod(shape)
+            return super().read(name, *shape)
+
+    config = EngineConfig(model=tiny_checkpoint("nemotron_parse"), hf_overrides=real)
+    build = Builder(open_checkpoint(config), Counted(torch.float32), Ops(CPU, torch.float32), config, Parallel())
+    assert NemotronParse(build).spec.image_tokens == 3201
+    unused = 4  # the summary's indices, the conditioner's two, and the decoder's positions
+    assert (len(sizes) + unused, sum(sizes.values())) == (668, 936_275_968)
 
 
 @back_ends

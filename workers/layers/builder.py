@@ -194,6 +194,8 @@ class Builder:
 
     def _share_heads(self, qkv: Sequence[Matrix], out: Matrix, head_size: int) -> tuple[list[Matrix], Weight]:
         heads = [len(matrix.weight) // head_size for matrix in qkv]
+        if heads[0] % heads[1]:
+            raise ValueError(f"The config's {heads[0]} attention heads cannot share {heads[1]} heads of keys evenly.")
         self.head_counts.add((heads[0], heads[1]))
         shares = [self.parallel.share(count, head_size) for count in heads]
         return list(map(Matrix.rows, qkv, shares)), self._pack_columns(out, shares[0])

@@ -35,6 +35,7 @@ def load_module(build: Builder, skeleton: Any, prefix: str = "") -> Any:
         build.bytes += skeleton.num_parameters() * build.ops.dtype.itemsize
         return skeleton
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # its report on the tensors is read below
     if isinstance(build.tensors, StoredTensors):
         module, report = type(skeleton).from_pretrained(
             None,

@@ -6,7 +6,7 @@ from torch import Tensor
 def tiles(grid: Tensor, height: int, width: int) -> Tensor:
     """[rows, columns, channels] -> [tiles, height * width * channels], row by row. Ragged edges are dropped."""
     rows, columns = grid.shape[0] // height, grid.shape[1] // width
-    cut = grid[: rows * height, : columns * width].unflatten(1, (columns, width)).unflatten(0, (rows, height))
+    cut = grid[: rows * height, : columns * width].reshape(rows, height, columns, width, -1)
     return cut.transpose(1, 2).reshape(rows * columns, -1).contiguous()
 
 

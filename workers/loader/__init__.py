@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 import torch
+from huggingface_hub.errors import StrictDataclassError
 
 from tercet.core.config import EngineConfig
 from tercet.ops import Ops
@@ -27,8 +28,9 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
     plan = Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, parallel)
     try:
         spec = family(plan).spec
-    except msgspec.ValidationError as error:
-        raise ValueError(f"The config.json of {config.model} is wrong: {error}".replace("$.", "")) from None
+    except (msgspec.ValidationError, StrictDataclassError) as error:  # the second is from transformers' configs
+        cause = " ".join(str(error).replace("$.", "").split())
+        raise ValueError(f"The config.json of {config.model} is wrong: {cause}") from None
     if spec.encoder and parallel.stages > 1:
         raise ValueError("An encoder-decoder has no pipeline stages. Use tensor_parallel_size.")
     _check_heads(plan.head_counts, parallel.tensor_size)

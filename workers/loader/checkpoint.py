@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import errors
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.params import TokenParams
@@ -105,7 +106,7 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
 
 def _from_hub(model: str, name: str, revision: str | None) -> Path | None:
     """None if the model has no such file."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     try:
         if cached := try_to_load_from_cache(model, name, revision=revision):  # it also remembers what is absent
@@ -117,13 +118,14 @@ def _from_hub(model: str, name: str, revision: str | None) -> Path | None:
         raise OSError(f"{model} has no revision {revision!r}.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise OSError(f"{model} is neither a folder nor a model on the hub. If it is private, set HF_TOKEN.") from None
-    except errors.LocalEntryNotFoundError as error:
-        if name == "generation_config.json":  # optional, so that a cached model without one loads offline
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+        if unreachable and name == "generation_config.json":  # so that a cached model without one loads offline
             return None
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
+            return None
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise OSError(f"{model} is not a folder, and its {name} could not be fetched from the hub: {cause}") from None
-    except errors.EntryNotFoundError:
-        return None
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -43,11 +43,9 @@ class StoredTensors(Tensors):
         if isinstance(tensor, Path):
             with safe_open(tensor, "pt") as file:  # a mapping of its own, so that its pages leave with the tensor
                 tensor = cast(Tensor, file.get_tensor(name))
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise ValueError(f"The tensor {name} is {tensor.dtype}: quantised checkpoints are not supported.")
         if tensor.shape != shape:
             raise ValueError(f"The tensor {name} has the shape {[*tensor.shape]}, but the config implies {[*shape]}.")
-        return tensor
+        return _unquantized(name, tensor)
 
     def under(self, prefix: str) -> dict[str, Tensor]:
         """Every tensor whose name begins with `prefix`, by the rest of its name."""
@@ -55,7 +53,7 @@ class StoredTensors(Tensors):
             path: load_file(path) for path in {place for place in self._places.values() if isinstance(place, Path)}
         }
         return {
-            name.removeprefix(prefix): files[place][name] if isinstance(place, Path) else place
+            name.removeprefix(prefix): _unquantized(name, files[place][name] if isinstance(place, Path) else place)
             for name, place in self._places.items()
             if name.startswith(prefix)
         }
@@ -87,6 +85,12 @@ class BlankTensors(Tensors):
 
     def read(self, name: str, *shape: int) -> Tensor:
         return self._zero.expand(shape)
+
+
+def _unquantized(name: str, tensor: Tensor) -> Tensor:
+    if name.endswith("weight") and (not tensor.is_floating_point() or tensor.itemsize < 2):
+        raise ValueError(f"The tensor {name} is {tensor.dtype}: quantised checkpoints are not supported.")
+    return tensor
 
 
 def _index(path: Path) -> dict[str, Path | Tensor]:

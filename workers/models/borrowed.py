@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from tercet.ops import Layout, Ops
 from tercet.workers.layers import Builder
@@ -158,20 +159,26 @@ def _trial_batch(ids: Tensor, span: range) -> Batch:
 
 def _skeleton(build: Builder) -> Any:
     checkpoint, trusted = build.checkpoint, build.config.trust_remote_code
-    remote = "AutoModelForCausalLM" in checkpoint.config.get("auto_map", {})
+    remote = checkpoint.config.get("auto_map", {}).get("AutoModelForCausalLM")
     if checkpoint.model_type not in transformers.CONFIG_MAPPING and not (remote and trusted):
         way_out = "It comes with code of its own, which trust_remote_code runs." if remote else "Try a newer one."
         raise ValueError(
             f"Neither Tercet nor this transformers has the architecture {checkpoint.model_type!r}. {way_out}"
         )
     source = build.config.model if checkpoint.commit else str(checkpoint.folder)
-    stored = transformers.AutoConfig.from_pretrained(source, revision=checkpoint.commit, trust_remote_code=trusted)
-    config = type(stored).from_dict(checkpoint.config | {"name_or_path": source})  # with hf_overrides
-    if config.is_encoder_decoder or not (remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+    hub = {"revision": checkpoint.commit, "trust_remote_code": trusted}
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(checkpoint.folder)
+    overrides = {key: checkpoint.config[key] for key in build.config.hf_overrides} | {"name_or_path": source}
+    config = type(transformers.AutoConfig.from_pretrained(source, **hub)).from_dict(stored | overrides)
+    own = get_class_from_dynamic_module(remote, source, revision=checkpoint.commit) if remote and trusted else None
+    if config.is_encoder_decoder or not (own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         raise UnsupportedError(checkpoint.model_type, "no native code here, and is not a decoder-only language model")
-    code = {"code_revision": checkpoint.commit} if remote and trusted else {}
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trusted, **code)
+        return (
+            own._from_config(config)
+            if own
+            else transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        )
 
 
 def _check_config(build: Builder, skeleton: Any, config: Any) -> None:

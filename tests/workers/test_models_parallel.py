@@ -1,0 +1,75 @@
+"""Workers that share a model, over Gloo, against one worker."""
+
+import ipaddress
+import multiprocessing
+import socket
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from tercet.core.config import EngineConfig
+from tercet.workers.parallel import Parallel
+from tests.checkpoints import DECODER_ONLY, TEXT_TO_TEXT, VOCAB, tiny_checkpoint
+from tests.workers.model_driver import CPU, PROMPTS, SOURCES, assert_close, load, run
+
+
+def logits_and_bytes(folder, parallel=None):
+    model, ops = load(folder, "cpu", parallel=parallel)
+    spec, prompts, images = model.spec, PROMPTS, None
+    if spec.image_shape:
+        images = torch.rand(3, *spec.image_shape, generator=torch.Generator().manual_seed(0))
+        prompts = [[VOCAB] * spec.image_tokens * (not spec.encoder) + prompt for prompt in PROMPTS]
+    return [logits.numpy() for logits in run(model, ops, prompts, SOURCES, images)], model.weight_bytes
+
+
+def work(config, rank, address, folders):
+    torch.set_num_threads(1)
+    parallel = Parallel.start(config, rank, CPU, address)
+    results = [logits_and_bytes(folder, parallel) for folder in folders]
+    listening = [link.laddr.ip for link in psutil.Process().net_connections() if link.status == "LISTEN"]
+    told = parallel.broadcast(torch.tensor([rank])).item()
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+    return results, listening, told
+
+
+@pytest.fixture(scope="module")
+def workers():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # so that the imports are paid for once
+    pool = ProcessPoolExecutor(4, context)
+    yield pool
+    for process in pool._processes.values():  # after a failure, some wait for a peer
+        process.kill()
+    pool.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("tensor", "stages", "families"),
+    [
+        (2, 1, [*DECODER_ONLY, *TEXT_TO_TEXT, "idefics3"]),
+        (4, 1, ["qwen2"]),  # more workers than KV heads, and a vocabulary that does not divide
+        (1, 2, [*DECODER_ONLY, "idefics3"]),
+        (2, 2, ["llama", "gpt2"]),
+    ],
+)
+def test_shares_give_the_logits_of_one_worker(workers, tmp_path, tensor, stages, families):
+    config = EngineConfig(model="", tensor_parallel_size=tensor, pipeline_parallel_size=stages)
+    address = f"file://{tmp_path}/group"
+    if stages > 1:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"tcp://127.0.0.1:{free.getsockname()[1]}"
+    folders = list(map(tiny_checkpoint, families))
+    jobs = [workers.submit(work, config, rank, address, folders) for rank in range(config.num_workers)]
+    alone = list(map(logits_and_bytes, folders))
+
+    for rank, job in enumerate(jobs):
+        results, listening, told = job.result(timeout=120)
+        assert listening and all(ipaddress.ip_address(host).is_loopback for host in listening)
+        assert told == rank - rank % tensor
+        for (logits, size), (expected, whole) in zip(results, alone, strict=True):
+            is_last = rank // tensor == stages - 1
+            assert_close(logits, expected if is_last else [], 1e-4 if tensor > 1 else 0)
+            assert size < whole * (1 / config.num_workers + 0.25)  # positions and tied tables are in several places
