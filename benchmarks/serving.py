@@ -89,7 +89,7 @@ def idle():
 def memory():
     with server() as (process, url, _):
         for seed in range(4):  # enough to fill the prefix cache
-            bench = ["bench", "--url", url, "--preset", "mixed", "--seed", str(seed)]
+            bench = ["bench", "--url", url, "--workload", "mixed", "--seed", str(seed)]
             subprocess.run([sys.executable, "-m", "tercet", *bench], check=True, capture_output=True)
         status = [Path(f"/proc/{each.pid}/status").read_text() for each in family(process.pid)]
     peaks = [int(text.split("VmHWM:")[1].split()[0]) * 1024 / 1e9 for text in status]

@@ -1,4 +1,4 @@
-"""The wheel, installed outside the checkout, answers from a real model on its C kernels. `make wheel-check` runs this."""
+"""`make wheel-check`: the wheel, installed outside the checkout, answers from a real model on its C kernels."""
 
 import os
 import subprocess

@@ -15,7 +15,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("offline", "Paris"),
         ("extract_json", r"Person\(last_name='.*Lovelace', year_of_birth=1815\)"),
         ("summarize", r"(?s)\A-\d\.\d\d .*bridge.*\n-\d\.\d\d .*bridge"),
-        ("read_image", "2048"),
+        ("read_image", "(?i)invoice"),
         ("logits_processor", r"\A[^eE]{40,}\Z"),
     ],
 )
