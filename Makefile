@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: install run serve test lint soak wheel-check
+.PHONY: compile-kernels gpu-check gpu-packages install run serve test lint soak wheel-check
 
 install: .venv/installed
 
@@ -34,3 +34,19 @@ soak: install
 # Builds a wheel from the sdist, installs it outside the checkout, and generates on its C kernels.
 wheel-check: install
 	$(BIN)/python -m tests.wheel_check
+
+# Compiles every variant of the Triton kernels for every supported card. It needs no GPU.
+compile-kernels: install
+	$(BIN)/python -m tests.ops.test_triton_compile
+
+# Installs nothing and fetches nothing. ARGS names parts, or is --small or --help.
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu-check:
+	PYTHONPATH="$(CURDIR):$(CURDIR)/.gpu-packages/$$($(GPU_PYTHON) -V | cut -d' ' -f2 | cut -d. -f1,2):$$PYTHONPATH" \
+		$(GPU_PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# Gathers what a GPU machine without a network tends to lack, for gpu-check to find there.
+GPU_PYTHON_VERSION ?= 3.12
+gpu-packages: install
+	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --only-binary=:all: --target .gpu-packages/$(GPU_PYTHON_VERSION) \
+		--python-version $(GPU_PYTHON_VERSION) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 msgspec pyzmq
