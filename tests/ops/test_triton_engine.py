@@ -1,0 +1,83 @@
+"""The engine on the Triton kernels: on a GPU if there is one, else under Triton's interpreter."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+
+from tercet import LLM, SamplingParams
+from tercet.core.config import EngineConfig
+from tercet.testing import Reference, check_outputs_equal
+from tercet.workers.graphs import Graphs
+from tercet.workers.startup import start_runner
+from tests.checkpoints import CORPUS, tiny_checkpoint
+from tests.core.simulation import Simulation, request
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is numpy, which remarks on each inf
+
+ON_GPU = torch.cuda.is_available()
+OPTIONS = {"ops_backend": "triton", "dtype": "float32", "num_kv_blocks": 32, "max_model_len": 128, "max_num_seqs": 4}
+
+
+def prompts(*lengths):
+    rng = random.Random(0)
+    return [rng.choices(range(6, 380), k=length) for length in lengths]
+
+
+@pytest.mark.parametrize("family, settings", [("qwen3", {}), ("flan-t5", {"num_heads": 2})])
+def test_three_processes_equal_transformers(family, settings, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # the worker must see to that itself
+    model, inputs = tiny_checkpoint(family, **settings), ["Hello", CORPUS[:90], CORPUS[110:140]]
+    params = SamplingParams(temperature=0, max_tokens=4, logprobs=2)
+    with LLM(model, max_num_batched_tokens=24, **OPTIONS) as llm:
+        actual = llm.generate(inputs, params)
+    check_outputs_equal(Reference(model).generate(inputs, params), actual, tolerance=1e-3, tie=1e-4)
+
+
+class Worker:
+    """On a GPU, a step that waits for the device before its results are fetched is an error."""
+
+    def __init__(self, model, **options):
+        self.runner, self.info = start_runner(EngineConfig(model=model, **OPTIONS, **options))
+
+    def run(self, step):
+        with contextlib.ExitStack() as stack:
+            if ON_GPU:
+                torch.cuda.set_sync_debug_mode("error")
+                stack.callback(torch.cuda.set_sync_debug_mode, "default")
+            running = self.runner.sample(self.runner.forward(step))
+        return running.finish()
+
+
+@pytest.mark.parametrize(
+    "family, settings",
+    [("mistral", {"num_key_value_heads": 1}), ("bart", {"decoder_attention_heads": 1, "encoder_attention_heads": 1})],
+)
+def test_padded_steps_in_fixed_buffers_equal_eager_ones(family, settings, monkeypatch):
+    model, replayed, forward = tiny_checkpoint(family, **settings), [], Graphs.forward
+    monkeypatch.setattr(Graphs, "forward", lambda self, rows: replayed.append(len(rows.slots)) or forward(self, rows))
+    styles = [
+        {"temperature": 0, "max_tokens": 2},
+        {"temperature": 0.8, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.2, "max_tokens": 3},
+        {"temperature": 0, "logprobs": 2, "max_tokens": 3},
+        {"temperature": 0, "max_tokens": 4},
+    ]
+
+    def generate(**options):
+        with torch.no_grad():
+            worker = Worker(model, **options)
+            simulation = Simulation(worker.info, worker)
+            for key, (ids, style) in enumerate(zip(prompts(30, 2, 15, 9), styles, strict=True)):
+                simulation.add(
+                    request(key, [], source=ids, **style) if family == "bart" else request(key, ids, **style)
+                )
+            heard = simulation.run()
+        return zip(*(pair for key in range(len(styles)) for pair in heard[key].tokens[0]), strict=True)
+
+    tokens, logprobs = generate(enforce_eager=True)
+    assert not replayed
+    padded_tokens, padded_logprobs = generate()
+    assert replayed[-3:] == [4, 3, 1]  # the row of padding in the second was a real one in the first
+    assert padded_tokens == tokens
+    assert padded_logprobs == pytest.approx(logprobs, abs=1e-4)
