@@ -40,4 +40,5 @@ message = (
 call = message.tool_calls[0]
 print(call.function.name, call.function.arguments)
 messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 24 degrees."}]
+messages.append({"role": "user", "content": "So is it sunny there? Answer in a sentence."})
 print(client.chat.completions.create(messages=messages, **settings).choices[0].message.content)

@@ -16,6 +16,10 @@ MAX_JSON_DEPTH = 128
 MAX_JSON_MARKS = 1 << 21  # commas and opening brackets, which bound the objects that decoding makes
 MAX_PROMPTS = 2048
 MAX_REQUEST_SEQUENCES = 4096  # prompts times samples or beams
+MAX_SETTINGS_BYTES = 1 << 24  # prompts times the size of their settings, which each gets a copy of
+WORD_BYTES = 256  # what a setting's word that must be tokenised counts as
+MAX_TOKENIZED_BYTES = 1 << 22
+MAX_DETOKENIZED = 1 << 20
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
 
@@ -173,4 +177,4 @@ class TokenizeBody(Struct, kw_only=True):
 
 class DetokenizeBody(Struct, kw_only=True):
     model: str = ""
-    tokens: list[int]
+    tokens: Annotated[list[int], Meta(max_length=MAX_DETOKENIZED)]

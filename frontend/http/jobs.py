@@ -19,10 +19,11 @@ class Refusal(InvalidRequestError):
         self.status = status
 
 
-def status_of(error: TercetError, invalid: int = 400, failed: int = 500) -> int:
+def status_of(error: TercetError, invalid: int = 400) -> int:
+    """A request that fails as it runs would fail again, so it gets TGI's 424 and not a 500, which clients retry."""
     if isinstance(error, Refusal):
         return error.status
-    return {InvalidRequestError: invalid, QueueFullError: 429, EngineError: 503}.get(type(error), failed)
+    return {InvalidRequestError: invalid, QueueFullError: 429, EngineError: 503}.get(type(error), 424)
 
 
 class Job(ABC):

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
@@ -29,12 +30,12 @@ from tercet.frontend.http.tools import call_form, plan_calls, written_out
 from tercet.frontend.prompts import Prepared
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions
-ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+ERROR_TYPES = {401: "authentication", 404: "not_found", 424: "generation", 429: "rate_limit", 503: "server"}
 
 
 def error_reply(error: TercetError) -> tuple[int, Json]:
     status = status_of(error)
-    kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    kind = ERROR_TYPES.get(status, "invalid_request") + "_error"
     return status, {"error": {"message": str(error), "type": kind, "param": None, "code": status}}
 
 
@@ -71,9 +72,11 @@ class OpenAI:
         prompts: Any = body.prompt
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
-        if len(prompts) > bodies.MAX_PROMPTS:
-            raise InvalidRequestError(f"The request has {len(prompts):,} prompts; the limit is {bodies.MAX_PROMPTS:,}.")
         params = body.params()
+        words = len(params.bad_words or ()) + len(params.dry_sequence_breakers or ())
+        size = len(msgspec.json.encode(params)) + bodies.WORD_BYTES * words
+        if len(prompts) > (most := min(bodies.MAX_PROMPTS, max(1, bodies.MAX_SETTINGS_BYTES // size))):
+            raise InvalidRequestError(f"With these settings a request takes {most:,} prompts, not {len(prompts):,}.")
         if body.echo and body.logprobs is not None:
             if self._engine.info.encoder:
                 raise InvalidRequestError("An encoder's input has no logprobs, so echo cannot go with logprobs.")
@@ -119,6 +122,8 @@ class OpenAI:
     def tokenize(self, fields: Any) -> Json:
         body, engine = read(fields, bodies.TokenizeBody), self._engine
         self._check_model(body.model)
+        if len(msgspec.json.encode(fields)) > bodies.MAX_TOKENIZED_BYTES:
+            raise Refusal(413, f"At most {bodies.MAX_TOKENIZED_BYTES:,} bytes are tokenised at once. Send parts.")
         if body.prompt is None:
             ids = self._through_template(engine.tokenize_chat, read(fields, ChatOptions), fields)
         else:

@@ -1,6 +1,7 @@
 """The server's life: bind, start the engine, serve, drain."""
 
 import contextlib
+import gc
 import os
 import resource
 import socket
@@ -38,6 +39,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str
             from tercet.frontend.http.running import Server
 
             server = Server(engine, server_config)
+            gc.freeze()  # or a large body would set off full collections, each through all of transformers
             host, port = listener.getsockname()[:2]
             address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             say(f"Serving at http://{address}")

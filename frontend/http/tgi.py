@@ -59,7 +59,7 @@ class Generated(TypedDict):
 
 
 def error_reply(error: TercetError) -> tuple[int, Json]:
-    status = status_of(error, invalid=422, failed=424)
+    status = status_of(error, invalid=422)
     return status, {"error": str(error), "error_type": ERROR_TYPES.get(status, "validation")}
 
 

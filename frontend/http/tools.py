@@ -67,25 +67,26 @@ def call_form(template: str, config: ServerConfig) -> CallForm | None:
 
 
 def written_out(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
-    """For a chat template that knows nothing of tools: the tools and the calls so far as text, in Hermes's form."""
-
-    def extended(message: Json, text: str) -> Json:
-        content = message.get("content") or ""
-        if isinstance(content, list):
-            return message | {"content": [*content, {"type": "text", "text": text}]}
-        return message | {"content": f"{content}\n\n{text}".lstrip()}
-
-    messages = [
-        extended(message, "\n".join(map(_call_text, calls))) if isinstance(calls, list) and calls else message
-        for message in messages
-        for calls in [message.get("tool_calls")]
-    ]
+    """For a chat template that knows nothing of tools: the tools, the calls and their results as text."""
+    written = []
+    for message in messages:
+        if isinstance(calls := message.get("tool_calls"), list):
+            message = _framed(message, "", "\n".join(map(_call_text, calls)))
+        elif message.get("role") == "tool":
+            message = _framed(message | {"role": "user"}, "The function returned:", "")
+        written.append(message)
     if tools:
-        if messages[0].get("role") not in ("system", "developer"):
-            messages.insert(0, {"role": "system"})
+        if written[0].get("role") not in ("system", "developer"):
+            written.insert(0, {"role": "system"})
         listed = "\n".join(msgspec.json.encode(tool["function"]).decode() for tool in tools)
-        messages[0] = extended(messages[0], INSTRUCTIONS.format(tools=listed))
-    return messages
+        written[0] = _framed(written[0], "", INSTRUCTIONS.format(tools=listed))
+    return written
+
+
+def _framed(message: Json, before: str, after: str) -> Json:
+    content = message.get("content")
+    parts = [before, *(content if isinstance(content, list) else [content]), after]
+    return message | {"content": [part for part in parts if part]}
 
 
 def _call_text(call: Any) -> str:

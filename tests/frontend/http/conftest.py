@@ -4,7 +4,7 @@ from tercet.frontend.engine import Engine
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.http.browser import chromium
 from tests.frontend.http.processors import NAMES
-from tests.frontend.http.servers import server_process, server_thread
+from tests.frontend.http.servers import server_process, server_thread, until
 
 
 @pytest.fixture(scope="package")
@@ -33,6 +33,14 @@ def sdk(server):
 
 
 @pytest.fixture(scope="package")
-def tab(tmp_path_factory):
+def browser(tmp_path_factory):
     with chromium(tmp_path_factory.mktemp("chromium")) as opened:
         yield opened
+
+
+@pytest.fixture
+def tab(browser):
+    browser.events.clear()
+    yield browser
+    browser.call("Page.navigate", url="about:blank")  # or the page would go on polling
+    until(lambda: browser.run("location.href") == "about:blank")

@@ -28,7 +28,8 @@ class Caller(httpx.Client):
         self.address = ("127.0.0.1", self.base_url.port)
 
     def sdk(self, api_key="none"):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+        plain = openai.DefaultHttpxClient(trust_env=False, verify=False)  # loading certificates takes long
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, http_client=plain)
 
     def ok(self, path, **body):
         reply = self.post(path, json=body)

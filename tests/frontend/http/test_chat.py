@@ -1,4 +1,7 @@
 import json
+import re
+import runpy
+from pathlib import Path
 from typing import Literal
 
 import llguidance
@@ -37,9 +40,9 @@ CALLS = '<tool_call>{"name": "clock", "arguments": {}}</tool_call>\n<tool_call>{
 
 @pytest.fixture(scope="module")
 def roomy(server_with):
-    """A template that leaves the tools out of the short context."""
+    """The SDK, at a server whose template leaves the tools out of the short context."""
     with server_with(chat_template="{# tools, <tool_call> #}" + PLAIN_TEMPLATE) as caller:
-        yield caller
+        yield caller.sdk()
 
 
 def both_ways(sdk, **request):
@@ -119,7 +122,7 @@ def test_a_tool_round_trip(server, sdk):
 
 
 def test_required_and_named_calls_are_enforced_on_a_random_model(roomy):
-    sdk, names = roomy.sdk(), set()
+    sdk, names = roomy, set()
     request = {"messages": [user("Hi")], "tools": [WEATHER, CLOCK]}
     for seed in range(6):
         choice = both_ways(sdk, **request, tool_choice="required", parallel_tool_calls=False, seed=seed)
@@ -136,8 +139,8 @@ def test_required_and_named_calls_are_enforced_on_a_random_model(roomy):
 
 def test_a_strict_call_that_the_model_begins_by_itself_is_valid(roomy):
     tools = [openai.pydantic_function_tool(Weather)]
-    assert both_ways(roomy.sdk(), **replying("No <tool."), tools=tools).message.content == "No <tool."
-    choice = both_ways(roomy.sdk(), **replying("Look. <tool_call>nonsense"), tools=tools, seed=0)
+    assert both_ways(roomy, **replying("No <tool."), tools=tools).message.content == "No <tool."
+    choice = both_ways(roomy, **replying("Look. <tool_call>nonsense"), tools=tools, seed=0)
     ((name, arguments),) = calls_of(choice)
     assert (choice.message.content, name) == ("Look.", "Weather") and Weather(**arguments)
 
@@ -166,9 +169,9 @@ def test_the_strict_grammar_where_tags_are_single_tokens(form, call):
 def test_with_a_response_format_the_model_may_answer_or_call(roomy):
     answer = {"type": "json_schema", "json_schema": {"name": "w", "schema": Weather.model_json_schema()}}
     request = {"tools": [CLOCK], "response_format": answer}
-    assert calls_of(both_ways(roomy.sdk(), **replying('{"name":"clock","arguments":{}}'), **request)) == [("clock", {})]
+    assert calls_of(both_ways(roomy, **replying('{"name":"clock","arguments":{}}'), **request)) == [("clock", {})]
     text = '{"place":{"city":"Rome"},"metric":true}'
-    assert both_ways(roomy.sdk(), **replying(text), **request).message.content == text
+    assert both_ways(roomy, **replying(text), **request).message.content == text
 
 
 def test_the_template_tells_how_calls_are_written(server):
@@ -193,7 +196,8 @@ def test_a_template_without_tools_gets_them_as_text(server_with, tmp_path):
     with server_with(chat_template=str(tmp_path / "chat.jinja")) as caller:
         prompt = prompt_of(caller, messages=messages, tools=[CLOCK])
     assert prompt.startswith('system: You may call these functions:\n{"name":"clock"}\n')
-    assert prompt.endswith('assistant: <tool_call>{"name": "clock", "arguments": {}}</tool_call>\ntool: Noon\n')
+    result = "user: The function returned:\nNoon\n"
+    assert prompt.endswith('assistant: <tool_call>{"name": "clock", "arguments": {}}</tool_call>\n' + result)
 
 
 def test_reasoning_is_split_out_when_asked(sdk, server_with):
@@ -207,6 +211,12 @@ def test_reasoning_is_split_out_when_asked(sdk, server_with):
         message = both_ways(caller.sdk(), **replying(text), include_reasoning=False).message
         assert message.model_dump(exclude_none=True) == {"role": "assistant", "content": "Yes."}
         assert both_ways(caller.sdk(), messages=[user("Hi")], guided_choice=["no"], **opened).message.content == "no"
+
+
+def test_the_example_runs(roomy, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["", str(roomy.base_url).removesuffix("/v1/")])
+    runpy.run_path(str(Path(__file__).parents[3] / "examples" / "openai_client.py"))
+    assert re.search(r"sentiment='(posi|nega)tive'\nWeather {\s*.city", capsys.readouterr().out)
 
 
 def test_a_final_message_can_be_continued(server):

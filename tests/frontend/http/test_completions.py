@@ -163,6 +163,7 @@ def test_the_default_length_yields_to_the_context(server):
         ({"prompt": [70] * (CONTEXT + 1)}, "513 tokens but this model takes 512"),
         ({"prompt": [70] * 500, "max_tokens": 13}, "500 tokens and max_tokens is 13"),
         ({"prompt": ["a"] * 2049}, "2,048"),
+        ({"prompt": ["a"] * 16, "bad_words": ["a"] * 4096}, "takes 15 prompts"),
         ({"prompt": ["a"] * 65, "n": 64}, "4,096"),
         ({"logit_bias": {str(VOCAB + 8): 1}}, "logit_bias"),
         ({"stop_token_ids": [VOCAB + 8], "min_tokens": 1}, "stop_token_ids"),
@@ -185,7 +186,8 @@ def test_refusals_name_the_cause(server, fields, words, stream):
 
 def test_a_request_that_fails_as_it_runs(server, sdk):
     fields = {"logits_processors": [FAIL], "ignore_eos": True}
-    assert "no fourth token" in server.refusal(URL, 500, prompt="Hi", **fields)
+    assert "no fourth token" in server.refusal(URL, 424, prompt="Hi", **fields)
+    assert "No token is left" in server.refusal(URL, 424, prompt="Hi", guided_regex="a", allowed_token_ids=[7])
     stream = sdk.completions.create(model="tiny", prompt="Hi", stream=True, extra_body=fields)
     assert next(stream).choices
     with pytest.raises(openai.APIError, match="no fourth token"):
@@ -202,4 +204,5 @@ def test_tokenize_and_detokenize(server, oracle):
     chat = tokenizer.apply_chat_template([user("Hi")], add_generation_prompt=True)["input_ids"]
     assert server.ok("/tokenize", messages=[user("Hi")])["tokens"] == chat
     assert "ids run from" in server.refusal("/detokenize", tokens=[10**30])
+    assert "4,194,304 bytes" in server.refusal("/tokenize", 413, prompt="a" * 2**22)
     assert server.get("/tokenizer_info").json()["eos_token"] == "</s>"

@@ -73,7 +73,7 @@ def test_no_body_brings_a_server_error(server, path):
             at = rng.randrange(len(data))
             data[at : at + rng.choice([1, 3, len(data)])] = rng.randbytes(rng.randrange(3))
         reply = server.post(path, content=bytes(data))
-        assert reply.status_code == 200 or (reply.status_code in (400, 404, 422) and reply.json()["error"]), data
+        assert reply.status_code == 200 or (reply.status_code in (400, 404, 422, 424) and reply.json()["error"]), data
         statuses.add(reply.status_code)
     assert 200 in statuses and len(statuses) > 1
 
@@ -103,7 +103,7 @@ def test_a_byte_order_mark_and_the_deepest_nesting_are_read(server):
 
 
 def test_large_stalled_and_too_many_bodies_are_refused(server_with, monkeypatch):
-    monkeypatch.setattr(app, "BODY_SECONDS", 0.5)
+    monkeypatch.setattr(app, "BODY_SECONDS", 1)
     monkeypatch.setattr(app, "MAX_HELD_BODIES", 1)
     with server_with(max_body_bytes=200_000) as caller:
 
@@ -115,9 +115,8 @@ def test_large_stalled_and_too_many_bodies_are_refused(server_with, monkeypatch)
         assert caller.post(URL, content=iter([b" " * 1000] * 201)).status_code == 413  # with no length
         with begin(10**12, 1) as connection:
             assert connection.recv(100).startswith(b"HTTP/1.1 413")
-        stalled = begin(200_000, 150_000)
-        until(lambda: caller.post(URL, content=b" " * 100_000).status_code == 429)
-        assert read_all(stalled).startswith(b"HTTP/1.1 408")
+        with begin(200_000, 150_000) as one, begin(200_000, 150_000) as other:
+            assert {one.recv(12), other.recv(12)} == {b"HTTP/1.1 408", b"HTTP/1.1 429"}
         assert caller.post(URL, content=b'{"prompt": "a"}'.ljust(200_000)).status_code == 200
 
 

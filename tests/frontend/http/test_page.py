@@ -4,7 +4,6 @@ MARKUP = '<img src=x onerror="document.title=1"><b>猫</b>'
 
 
 def test_tokens_stream_in_colour_and_plots_move(server, tab):
-    tab.events.clear()
     tab.visit(server.url)
     chat = server.ok("/v1/chat/completions", messages=[user("Hi")], temperature=0, max_tokens=12, logprobs=True)
     tab.generate(prompt="Hi", temperature=0, length=12)
