@@ -2,7 +2,8 @@
 
     python benchmarks/cpu_kernels.py [--models smollm2 t5 gpt2] [--variant avx2] [--quantization int8]
 
-The limits are measured by two small C loops, which need `cc`.
+The limits are measured by two small C loops, which need `cc`. The arithmetic limit is that of fused
+multiply-adds; the zen4 kernels use the adders as well, and can pass it.
 """
 
 import argparse
@@ -194,11 +195,11 @@ class Model:
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--variant", help="avx512, avx2 or baseline; by default the best that this processor has")
+    parser.add_argument("--variant", help="zen4, avx512, avx2 or baseline; by default the best that this processor has")
     parser.add_argument("--quantization", choices=["int8"])
     options = parser.parse_args()
     ops = CpuOps(torch.device("cpu"), torch.float32, options.quantization, variant=options.variant)
-    bandwidth, peak = limits(ops.threads, {"avx512": 64, "avx2": 32, "baseline": 16}[ops.variant])
+    bandwidth, peak = limits(ops.threads, {"avx2": 32, "baseline": 16}.get(ops.variant, 64))
     print(f"{ops.variant}, {ops.threads} threads: memory {bandwidth:.1f} GB/s, float32 peak {peak:.0f} GFLOP/s")
     for name in options.models:
         model = Model(ops, SHAPES[name])

@@ -13,7 +13,7 @@ from torch.utils.dlpack import to_dlpack
 from tercet.ops.cpu import _kernels
 from tercet.ops.cpu.memory import Arena, Slabs, reserve
 from tercet.ops.interface import Activation, Layout, Weight
-from tercet.ops.quantization import GROUP, quantize
+from tercet.ops.quantization import quantize
 from tercet.ops.reference import Ops
 
 if TYPE_CHECKING:
@@ -60,10 +60,9 @@ class CpuOps(Ops):
         super().__init__(device, torch.float32)
         self.kv_dtype = dtype
         self.quantization = quantization
-        self.variant = variant or next(iter(_kernels.variants()))
+        self.variant = variant or _kernels.variants()[0]
         self.threads = torch.get_num_threads()
         torch.set_num_threads(1)
-        self._lanes = _kernels.variants()[self.variant]
         self._slabs = Slabs()
         self._regions: list[NDArray[np.uint8]] = []
         self._recording: Recording | None = None
@@ -82,14 +81,12 @@ class CpuOps(Ops):
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         rows, columns = weight.shape
-        scales, depth = None, columns
+        scales = None
         if self.quantization:
             weight, scales = quantize(weight)
-            depth = scales.shape[1] * (GROUP + scales.itemsize)
         elif self.kv_dtype != torch.float32 or weight.dtype not in FLOATS:
             weight = weight.to(self.kv_dtype)
-        panel = 2 * self._lanes
-        data = self._slabs.empty((math.ceil(rows / panel), depth, panel), weight.dtype)
+        data = self._slabs.empty(_kernels.packed_shape(self.variant, rows, columns, weight.itemsize), weight.dtype)
         self._call(_kernels.pack, data, weight, scales, gated)
         bias = None if bias is None else bias.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         return Weight(data, bias, columns, rows // 2 if gated else rows, gated)

@@ -3,9 +3,10 @@ from typing import NewType
 # An operation with checked arguments. It points into its tensors, and does not keep them alive.
 Call = NewType("Call", object)
 
-def variants() -> dict[str, int]:
-    """The instruction sets that this processor can run, best first, and the floats in a vector of each."""
+def variants() -> list[str]:
+    """The builds of the kernels that this processor can run, best first."""
 
+def packed_shape(variant: str, rows: int, columns: int, itemsize: int, /) -> tuple[int, int, int]: ...
 def run(calls: tuple[Call, ...], threads: int, /) -> None:
     """Carry out the calls in order, without the GIL. An index that is out of range raises IndexError."""
 

@@ -72,6 +72,22 @@ def test_linear_and_embed(make_ops, stored):
             assert torch.equal(ops.embed(ids, packed, 1.5), REFERENCE.embed(ids, exact, 1.5))
 
 
+@pytest.mark.parametrize("stored", FLOATS)
+def test_linear_keeps_float32_accuracy_whatever_the_scales(ops, stored):
+    def awkward(rows, decades):
+        values = torch.randn(rows, 1536)
+        values[::2, torch.randperm(1536)[:3]] *= 300  # outliers
+        values[1::4] = values[1::4].abs()
+        values *= 10 ** torch.linspace(-decades, decades, rows)[torch.randperm(rows), None]
+        values[5] = 0
+        return values
+
+    x, weight = awkward(40, 9), (awkward(70, 2 if stored == torch.float16 else 9) / 10).to(stored)
+    error = ops.linear(x, ops.pack(weight)) - x.double() @ weight.double().T
+    lengths = x.double().norm(dim=1)[:, None] * weight.double().norm(dim=1)
+    assert (error.abs() <= 16 * torch.finfo(torch.float32).eps * lengths).all()
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
 def test_activations_over_their_whole_range(ops, activation):
     x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e30, -200, -88, 88, 200, 1e30, math.nan])])[:, None]
@@ -94,14 +110,15 @@ def test_a_narrow_dtype_rounds_weights_and_kv_as_torch_does(make_ops, dtype):
 
 
 def test_weights_keep_their_stored_width(make_ops):
-    weight = torch.randn(64, 128)
-    assert make_ops().pack(weight.bfloat16()).nbytes == 2 * weight.numel()
+    weight = torch.randn(64, 768)
+    assert make_ops().pack(weight.bfloat16()).nbytes < 2.02 * weight.numel()
     assert make_ops(quantization="int8").pack(weight).nbytes == weight.numel() * 68 // 64
 
 
+@pytest.mark.parametrize("quantization", [None, "int8"])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_int8_does_not_hide_a_broken_activation(make_ops, poison):
-    ops, x = make_ops(quantization="int8"), torch.randn(3, 100)
+def test_a_broken_activation_shows_in_its_own_row_alone(make_ops, quantization, poison):
+    ops, x = make_ops(quantization=quantization), torch.randn(3, 100)
     x[0], x[1, 70] = 0, poison
     out = ops.linear(x, ops.pack(torch.randn(9, 100)))
     assert (out[0] == 0).all() and not out[1].isfinite().any() and out[2].isfinite().all()

@@ -38,7 +38,7 @@ typedef struct {
 } Span;
 
 INLINE void score_tile(Query *queries, int count, const Span *span, long first) {
-    Floats sums[8][TILE_VECTORS];
+    Floats sums[TILE_LIMIT][TILE_VECTORS];
     const float *keys[TILE_VECTORS];
     const char *ahead[TILE_VECTORS];
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
@@ -90,7 +90,7 @@ static void weigh(const Attention *op, Query *query, int start) {
 }
 
 INLINE void value_tile(Query *queries, int count, const Span *span, long first, int vectors) {
-    Floats sums[8][TILE_VECTORS];
+    Floats sums[TILE_LIMIT][TILE_VECTORS];
     UNROLLED for (int r = 0; r < count; r++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
     for (long key = span->begin, stride = span->value_stride; key < span->end;) {
@@ -114,15 +114,15 @@ INLINE void value_tile(Query *queries, int count, const Span *span, long first, 
 static void score(Query *queries, long count, const Span *span) {
     enum { WIDTH = TILE_VECTORS * LANES };
     for (long first = span->begin / WIDTH * WIDTH; first < span->end; first += WIDTH)
-        WITH_CONSTANT(R, count, TILE_QUERIES, score_tile(queries, R, span, first))
+        WITH_ROWS(count, TILE_QUERIES, score_tile(queries, R, span, first))
 }
 
 static void add_values(Query *queries, long count, const Span *span) {
     long first = 0;
     for (; first + TILE_VECTORS * LANES <= span->value_stride; first += TILE_VECTORS * LANES)
-        WITH_CONSTANT(R, count, TILE_QUERIES, value_tile(queries, R, span, first, TILE_VECTORS))
+        WITH_ROWS(count, TILE_QUERIES, value_tile(queries, R, span, first, TILE_VECTORS))
     for (; first < span->value_stride; first += LANES)
-        WITH_CONSTANT(R, count, TILE_QUERIES, value_tile(queries, R, span, first, 1))
+        WITH_ROWS(count, TILE_QUERIES, value_tile(queries, R, span, first, 1))
 }
 
 // The keys of the chunk that begins at `position`.

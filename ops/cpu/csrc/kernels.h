@@ -13,6 +13,7 @@ enum {
     MAX_HEAD_SIZE = 256,
     CHUNK = 16,  // a block's keys lie as [block_size / CHUNK, head_size, CHUNK], its values as [block_size, head_size]
     GROUP = 64,  // inputs that share an int8 scale, as in ops/quantization.py
+    STEP = 6,    // inputs in a turn of winograd.h's loop
 };
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT32, INT64, TYPE_COUNT } Type;
@@ -90,9 +91,10 @@ extern const char OUT_OF_MEMORY[];
 typedef struct {
     const char *name;
     long lanes;
+    bool winograd;
     Kernel *pack, *embed, *take, *linear, *norm, *write_kv, *attention, *log_normalizer, *truncate, *draw;
 } Variant;
-extern const Variant avx512_variant, avx2_variant, baseline_variant;
+extern const Variant zen4_variant, avx512_variant, avx2_variant, baseline_variant;
 
 // The pool serves one caller at a time, between `pool_enter` and `pool_leave`.
 typedef void Task(const void *context, long index);

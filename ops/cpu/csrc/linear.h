@@ -1,11 +1,9 @@
-// Matrix products. A tile is a few rows of x by one panel, summed over all inputs in registers.
+// Matrix products, with the bias, the activation and the gate applied to each tile as it ends.
 enum {
-    PANEL = 2 * LANES,
-    TILE_ROWS = REGISTERS == 32 ? 8 : 6,
+    TILE_ROWS = WINOGRAD ? 11 : REGISTERS == 32 ? 8 : 6,
     INT8_TILE_ROWS = REGISTERS == 32 ? 8 : 5,
-    GROUP_BYTES = PANEL * (GROUP + 4),  // of an int8 panel: [GROUP / 2, PANEL, 2] steps, then [PANEL] scales
-    BLOCK_BYTES = 256 << 10,            // the rows of x that stay in L2 while the panels pass
-    STREAM_AHEAD = 8192,                // bytes; covers the latency of memory that is under load
+    BLOCK_BYTES = 256 << 10,  // the rows of x that stay in L2 while the panels pass
+    STREAM_AHEAD = 8192,      // bytes; covers the latency of memory that is under load
 };
 
 // GROUP inputs of one row. 16 bits keep the outliers of real activations from costing accuracy.
@@ -14,17 +12,12 @@ typedef struct { int16_t steps[GROUP]; float scale; } Quantized;
 typedef struct {
     Linear op;
     Quantized *quantized;  // [tokens, groups], for an int8 matrix
-    long groups, tile_rows, block_rows;
+    float *balanced;       // `balanced_width` floats a token, for Winograd's product
+    long groups, tiles, blocks;
 } Product;
 
-// Memory to fetch during a tile: `step` bytes for each input.
-typedef struct { const char *next; long step; } Prefetch;
-
-// A tile of few rows only streams. With more, L1 is better left to x.
-INLINE void prefetch_weights(const char *address, int rows) {
-    if (rows <= 2) __builtin_prefetch(address, 0, 3);
-    else __builtin_prefetch(address, 0, 2);
-}
+// Rows are dealt evenly into tiles, and tiles into blocks.
+INLINE long first_row(const Product *product, long tile) { return product->op.tokens * tile / product->tiles; }
 
 INLINE Floats times_sigmoid(Floats x, Floats argument) {
     Floats small = exp_negative(-magnitude(argument));
@@ -66,21 +59,25 @@ static void finish_tile(const Linear *op, Floats sums[][2], long first, long row
     }
 }
 
-// One input's weights. In bfloat16 the two vectors are interleaved, so that a shift and a mask widen them.
-INLINE void load_weights(const char *from, Type type, Floats *low, Floats *high) {
-    if (type == BFLOAT16) {
-        Bits both = (Bits)load(from);
-        *low = (Floats)(both << 16);
-        *high = (Floats)(both & 0xFFFF0000);
-    } else {
-        *low = widen(from, type);
-        *high = widen(from + LANES * type_size(type), type);
-    }
+#if WINOGRAD
+static void balance_tile(const void *context, long tile) {
+    const Product *product = context;
+    const Linear *op = &product->op;
+    long first = first_row(product, tile), rows = first_row(product, tile + 1) - first, inputs = op->matrix.inputs;
+    float *out = product->balanced + first * balanced_width(inputs);
+    for (long r = 0; r < rows; r++) balance_row(op->x + (first + r) * op->stride, inputs, out + r * STEP, rows);
 }
 
-INLINE void float_tile(const Linear *op, const char *weights, Type type, long first, int rows, Prefetch ahead,
+INLINE void float_tile(const Product *product, const char *weights, Type type, long first, int rows, Prefetch ahead,
                        Floats out[][2]) {
-    Floats sums[8][2];
+    const Matrix *matrix = &product->op.matrix;
+    winograd_tile(product->balanced + first * balanced_width(matrix->inputs), matrix, weights, type, rows, ahead, out);
+}
+#else
+INLINE void float_tile(const Product *product, const char *weights, Type type, long first, int rows, Prefetch ahead,
+                       Floats out[][2]) {
+    const Linear *op = &product->op;
+    Floats sums[TILE_LIMIT][2];
     UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
     const float *x = op->x + first * op->stride;
     long stride = op->stride, width = PANEL * type_size(type);
@@ -96,6 +93,7 @@ INLINE void float_tile(const Linear *op, const char *weights, Type type, long fi
     }
     UNROLLED for (int r = 0; r < rows; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
 }
+#endif
 
 // Within a group the sums are exact integers.
 INLINE void int8_tile(const Product *product, const char *weights, long first, int rows, Prefetch ahead,
@@ -104,7 +102,7 @@ INLINE void int8_tile(const Product *product, const char *weights, long first, i
     const Quantized *x = product->quantized + first * groups;
     UNROLLED for (int r = 0; r < rows; r++) out[r][0] = out[r][1] = splat(0);
     for (const Quantized *end = x + groups; x < end; x++, weights += GROUP_BYTES) {
-        Ints sums[8][2];
+        Ints sums[TILE_LIMIT][2];
         UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (Ints){0};
         for (int i = 0; i < GROUP; i += 2, ahead.next += 2 * ahead.step) {
             prefetch_weights(ahead.next, rows);
@@ -126,12 +124,11 @@ INLINE void int8_tile(const Product *product, const char *weights, long first, i
 
 static void multiply_tile(const Product *product, const char *weights, long first, long rows, Prefetch ahead,
                           Floats out[][2]) {
-    const Linear *op = &product->op;
-    switch (op->matrix.type) {
-    case FLOAT32: WITH_CONSTANT(R, rows, TILE_ROWS, float_tile(op, weights, FLOAT32, first, R, ahead, out)) break;
-    case BFLOAT16: WITH_CONSTANT(R, rows, TILE_ROWS, float_tile(op, weights, BFLOAT16, first, R, ahead, out)) break;
-    case FLOAT16: WITH_CONSTANT(R, rows, TILE_ROWS, float_tile(op, weights, FLOAT16, first, R, ahead, out)) break;
-    default: WITH_CONSTANT(R, rows, INT8_TILE_ROWS, int8_tile(product, weights, first, R, ahead, out))
+    switch (product->op.matrix.type) {
+    case FLOAT32: WITH_ROWS(rows, TILE_ROWS, float_tile(product, weights, FLOAT32, first, R, ahead, out)) break;
+    case BFLOAT16: WITH_ROWS(rows, TILE_ROWS, float_tile(product, weights, BFLOAT16, first, R, ahead, out)) break;
+    case FLOAT16: WITH_ROWS(rows, TILE_ROWS, float_tile(product, weights, FLOAT16, first, R, ahead, out)) break;
+    default: WITH_ROWS(rows, INT8_TILE_ROWS, int8_tile(product, weights, first, R, ahead, out))
     }
 }
 
@@ -139,13 +136,13 @@ static void multiply_tile(const Product *product, const char *weights, long firs
 static void multiply_panel(const void *context, long index) {
     const Product *product = context;
     const Linear *op = &product->op;
-    long panel = index % op->matrix.panels, first = index / op->matrix.panels * product->block_rows;
-    long rows = MIN(product->block_rows, op->tokens - first), tiles = CEIL_DIV(rows, product->tile_rows);
-    long bytes = op->matrix.panel_bytes, width = op->matrix.gated ? LANES : PANEL;
+    long panel = index % op->matrix.panels, block = index / op->matrix.panels;
+    long begin = product->tiles * block / product->blocks, end = product->tiles * (block + 1) / product->blocks;
+    long tiles = end - begin, bytes = op->matrix.panel_bytes, width = op->matrix.gated ? LANES : PANEL;
     const char *weights = op->matrix.data + panel * bytes;
     Prefetch ahead = {weights + (tiles == 1 ? STREAM_AHEAD : bytes), CEIL_DIV(bytes / op->matrix.inputs, tiles)};
-    for (long t = 0; t < tiles; t++, ahead.next += bytes / tiles) {
-        long count = rows / tiles + (t < rows % tiles);
+    for (long t = begin, first = first_row(product, t); t < end; t++, ahead.next += bytes / tiles) {
+        long count = first_row(product, t + 1) - first;
         const float *out = op->out + first * op->matrix.outputs + panel * width;
         for (long r = 0; r < count; r++, out += op->matrix.outputs)
             for (long i = 0; i < width; i += 16) __builtin_prefetch(out + i, 1);
@@ -180,15 +177,20 @@ static const char *linear(const void *arguments) {
     const Matrix *matrix = &product.op.matrix;
     long tokens = product.op.tokens;
     if (!tokens) return NULL;
+    product.tiles = CEIL_DIV(tokens, matrix->type == INT8 ? INT8_TILE_ROWS : TILE_ROWS);
+    product.blocks = CEIL_DIV(tokens, MAX(BLOCK_BYTES / (4 * matrix->inputs), 64));
     if (matrix->type == INT8) {
         product.groups = CEIL_DIV(matrix->inputs, GROUP);
         if (!(product.quantized = malloc(tokens * product.groups * sizeof(Quantized)))) return OUT_OF_MEMORY;
         parallel_for(tokens, quantize_row, &product);
+    } else {
+#if WINOGRAD
+        if (!(product.balanced = malloc(tokens * balanced_width(matrix->inputs) * 4))) return OUT_OF_MEMORY;
+        parallel_for(product.tiles, balance_tile, &product);
+#endif
     }
-    long blocks = CEIL_DIV(tokens, MAX(BLOCK_BYTES / (4 * matrix->inputs), 64));
-    product.tile_rows = matrix->type == INT8 ? INT8_TILE_ROWS : TILE_ROWS;
-    product.block_rows = CEIL_DIV(tokens, blocks * product.tile_rows) * product.tile_rows;
-    parallel_for(CEIL_DIV(tokens, product.block_rows) * matrix->panels, multiply_panel, &product);
+    parallel_for(product.blocks * matrix->panels, multiply_panel, &product);
     free(product.quantized);
+    free(product.balanced);
     return NULL;
 }

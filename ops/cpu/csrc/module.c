@@ -4,7 +4,7 @@
 
 const char OUT_OF_MEMORY[] = "out of memory";
 
-static const Variant *variants[3];  // those that this processor can run, best first
+static const Variant *variants[4];  // those that this processor can run, best first
 static int variant_count;
 
 typedef struct {
@@ -43,10 +43,15 @@ static int to_variant(PyObject *name, void *result) {
     Shapes s = {.operation = name};                                                               \
     if (!PyArg_ParseTuple(args, "O&" format ":" name, to_variant, &variant, __VA_ARGS__)) return NULL
 
-// [panels, depth, 2 * lanes]. For int8, the depth counts whole groups and the bytes of their scales.
+// A packed matrix is [panels, depth, 2 * lanes]. The depth counts padding, and the floats that lie among the weights.
+static long panel_depth(const Variant *variant, long inputs, long weight_size) {
+    if (weight_size == 1) return CEIL_DIV(inputs, GROUP) * (GROUP + 4);
+    return variant->winograd ? CEIL_DIV(inputs, STEP) * STEP + 8 / weight_size : inputs;
+}
+
 static Matrix matrix(Shapes *s, const Variant *variant, PyObject *packed, long inputs, long outputs, int gated) {
     Tensor data = tensor(s, packed, "the packed weight", ANY_WEIGHT, "pzl");
-    long panel = 2 * variant->lanes, depth = data.type == INT8 ? CEIL_DIV(inputs, GROUP) * (GROUP + 4) : inputs;
+    long panel = 2 * variant->lanes, depth = panel_depth(variant, inputs, type_size(data.type));
     long panels = CEIL_DIV(outputs, gated ? panel / 2 : panel);
     bool fits = s->size['p'] == panels && s->size['z'] == depth && s->size['l'] == panel;
     require(s, fits, "the packed weight", "has the wrong shape");
@@ -65,6 +70,14 @@ static Cache cache(Shapes *s, PyObject *pool) {
 static long group_size(Shapes *s) {
     require(s, s->failed || s->size['q'] % s->size['h'] == 0, "q's heads", "must be a multiple of the cache's");
     return s->failed ? 0 : s->size['q'] / s->size['h'];
+}
+
+static PyObject *packed_shape(PyObject *self, PyObject *args) {
+    int rows, inputs, size;
+    PARSE("packed_shape", "iii", &rows, &inputs, &size);
+    require(&s, rows > 0 && inputs > 0 && size > 0, "weight", "is empty");
+    long panel = 2 * variant->lanes;
+    return s.failed ? NULL : Py_BuildValue("lll", CEIL_DIV(rows, panel), panel_depth(variant, inputs, size), panel);
 }
 
 static PyObject *pack(PyObject *self, PyObject *args) {
@@ -232,16 +245,16 @@ static PyObject *run(PyObject *self, PyObject *args) {
 }
 
 static PyObject *list_variants(PyObject *self, PyObject *unused) {
-    PyObject *lanes = PyDict_New();
-    for (int i = 0; lanes && i < variant_count; i++) {
-        PyObject *count = PyLong_FromLong(variants[i]->lanes);
-        if (!count || PyDict_SetItemString(lanes, variants[i]->name, count)) Py_CLEAR(lanes);
-        Py_XDECREF(count);
+    PyObject *names = PyList_New(variant_count);
+    for (int i = 0; names && i < variant_count; i++) {
+        PyObject *name = PyUnicode_FromString(variants[i]->name);
+        if (!name || PyList_SetItem(names, i, name)) Py_CLEAR(names);
     }
-    return lanes;
+    return names;
 }
 
 static PyMethodDef methods[] = {
+    {"packed_shape", packed_shape, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {"embed", embed, METH_VARARGS, NULL},
     {"take", take, METH_VARARGS, NULL},
@@ -263,8 +276,9 @@ PyMODINIT_FUNC PyInit__kernels(void) {
 #ifdef __x86_64__
 #define HAS __builtin_cpu_supports
     bool avx2 = HAS("avx2") && HAS("fma");  // every such processor has F16C
-    if (avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni"))
-        variants[variant_count++] = &avx512_variant;
+    bool avx512 = avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
+    if (avx512 && __builtin_cpu_is("amd")) variants[variant_count++] = &zen4_variant;
+    if (avx512) variants[variant_count++] = &avx512_variant;
     if (avx2) variants[variant_count++] = &avx2_variant;
 #endif
     variants[variant_count++] = &baseline_variant;

@@ -1,4 +1,4 @@
-// Into the panels of linear.h, and back out of them for embeddings.
+// Into the panels that linear.h multiplies, and back out of them for embeddings.
 
 // The row of the stored matrix that a panel's column holds, or -1 for padding.
 static long source_row(const Matrix *matrix, long panel, long column) {
@@ -19,7 +19,7 @@ INLINE long scale_offset(long group, long column) { return group * GROUP_BYTES +
 INLINE void pack_as(const Pack *op, long panel, Type type) {
     char *to = op->matrix.data + panel * op->matrix.panel_bytes;
     long size = type_size(type), step = op->column_stride * size, groups = CEIL_DIV(op->matrix.inputs, GROUP);
-    if (type == INT8 || panel == op->matrix.panels - 1) memset(to, 0, op->matrix.panel_bytes);
+    memset(to, 0, op->matrix.panel_bytes);
     for (long group = 0; group < groups; group++)
         for (long column = 0; column < PANEL; column++) {
             long row = source_row(&op->matrix, panel, column), end = MIN(op->matrix.inputs, (group + 1) * GROUP);
@@ -29,6 +29,9 @@ INLINE void pack_as(const Pack *op, long panel, Type type) {
                 memcpy(to + weight_offset(type, input, column), from + input * step, size);
             if (type == INT8) memcpy(to + scale_offset(group, column), op->scales + row * groups + group, 4);
         }
+#if WINOGRAD
+    if (type != INT8) balance_panel(&op->matrix, to, type);
+#endif
 }
 
 static void pack_panel(const void *context, long panel) {
@@ -51,6 +54,8 @@ static void embed_token(const void *context, long token) {
     Type type = op->matrix.type;
     long column = op->ids[token] % PANEL, inputs = op->matrix.inputs;
     const char *panel = op->matrix.data + op->ids[token] / PANEL * op->matrix.panel_bytes;
+    float unscale = 1;  // the end of a balanced panel
+    if (WINOGRAD && type != INT8) unscale = ((const float *)(panel + op->matrix.panel_bytes))[column - PANEL];
     for (long first = 0; first < inputs; first += LANES) {
         Floats row = {0};
         Halves halves = {0};
@@ -62,7 +67,7 @@ static void embed_token(const void *context, long token) {
         }
         if (type == INT8) row *= *(const float *)(panel + scale_offset(first / GROUP, column));
         else if (type != FLOAT32) row = widen(&halves, type);
-        store_up_to(op->out + token * inputs + first, inputs - first, row * op->scale);
+        store_up_to(op->out + token * inputs + first, inputs - first, row * unscale * op->scale);
     }
 }
 

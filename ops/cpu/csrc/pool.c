@@ -10,8 +10,9 @@
 
 enum {
     MAX_THREADS = 256,
-    SPIN_NS = 20000,    // bridges the gap between two operations
-    YIELD_NS = 300000,  // then any other process may have the core, and after this long the thread sleeps
+    STACK_BYTES = 1 << 20,  // tasks keep their scratch there
+    SPIN_NS = 20000,        // bridges the gap between two operations
+    YIELD_NS = 300000,      // then any other process may have the core, and after this long the thread sleeps
 };
 
 // A number that threads can wait on.
@@ -92,7 +93,11 @@ void pool_enter(int threads) {
         sigfillset(&all);
         pthread_sigmask(SIG_SETMASK, &all, &previous);
         pthread_t thread;
-        int refused = pthread_create(&thread, NULL, serve, (void *)(intptr_t)started);
+        pthread_attr_t attributes;
+        pthread_attr_init(&attributes);
+        pthread_attr_setstacksize(&attributes, STACK_BYTES);
+        int refused = pthread_create(&thread, &attributes, serve, (void *)(intptr_t)started);
+        pthread_attr_destroy(&attributes);
         pthread_sigmask(SIG_SETMASK, &previous, NULL);
         if (refused) break;  // fewer threads give the same results
         pthread_detach(thread);

@@ -14,6 +14,10 @@
 
 #include "kernels.h"
 
+#ifndef WINOGRAD
+#define WINOGRAD 0
+#endif
+
 #define PRAGMA_TEXT(...) _Pragma(#__VA_ARGS__)
 #define PRAGMA(...) PRAGMA_TEXT(__VA_ARGS__)
 #if defined(TARGET) && defined(__clang__)
@@ -23,6 +27,11 @@ PRAGMA(GCC target(TARGET))
 #endif
 
 #include "vector.h"
+
+#include "panel.h"
+#if WINOGRAD
+#include "winograd.h"
+#endif
 
 #include "attention.h"
 #include "linear.h"
@@ -35,5 +44,6 @@ PRAGMA(GCC target(TARGET))
 #endif
 
 const Variant VARIANT = {
-    NAME, LANES, pack, embed, take, linear, norm, write_kv, attention, log_normalizer, truncate_logits, draw,
+    NAME, LANES, WINOGRAD,
+    pack, embed, take, linear, norm, write_kv, attention, log_normalizer, truncate_logits, draw,
 };

@@ -1,4 +1,4 @@
-// Vectors of LANES floats. Only this file knows the instruction set.
+// Vectors of LANES floats. Only this file and winograd.h know the instruction set.
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -128,11 +128,12 @@ INLINE uint16_t narrow(float x, Type type) {
     return sign | (size.bits - (112u << 23) + 0xFFF + (size.bits >> 13 & 1)) >> 13;
 }
 
-// Runs `statement` with `name` as a constant equal to `value`, from 1 to `limit`, so that its tile stays in registers.
-#define CASE_OF(name, n, limit, statement) case n: if (n <= limit) { enum { name = n }; statement; } break;
-#define WITH_CONSTANT(name, value, limit, statement)                                                           \
-    switch (value) {                                                                                           \
-        CASE_OF(name, 1, limit, statement) CASE_OF(name, 2, limit, statement) CASE_OF(name, 3, limit, statement) \
-        CASE_OF(name, 4, limit, statement) CASE_OF(name, 5, limit, statement) CASE_OF(name, 6, limit, statement) \
-        CASE_OF(name, 7, limit, statement) CASE_OF(name, 8, limit, statement)                                    \
+// Runs `call` with the constant R equal to `rows`, from 1 to `limit`, so that a tile's sums stay in registers.
+#define TILE_LIMIT 11
+#define ROWS_CASE(n, limit, call) case n: if (n <= limit) { enum { R = n }; call; } break;
+#define WITH_ROWS(rows, limit, call)                                                                             \
+    switch (rows) {                                                                                              \
+        ROWS_CASE(1, limit, call) ROWS_CASE(2, limit, call) ROWS_CASE(3, limit, call) ROWS_CASE(4, limit, call)  \
+        ROWS_CASE(5, limit, call) ROWS_CASE(6, limit, call) ROWS_CASE(7, limit, call) ROWS_CASE(8, limit, call)  \
+        ROWS_CASE(9, limit, call) ROWS_CASE(10, limit, call) ROWS_CASE(11, limit, call)                          \
     }

@@ -1,0 +1,26 @@
+// How a packed matrix is read. A tile is a few rows of x by one panel, summed over all inputs in registers.
+enum {
+    PANEL = 2 * LANES,
+    GROUP_BYTES = PANEL * (GROUP + 4),  // of an int8 panel: [GROUP / 2, PANEL, 2] steps, then [PANEL] scales
+};
+
+// Memory to fetch during a tile: `step` bytes for each input.
+typedef struct { const char *next; long step; } Prefetch;
+
+// A tile of few rows only streams. With more, L1 is better left to x.
+INLINE void prefetch_weights(const char *address, int rows) {
+    if (rows <= 2) __builtin_prefetch(address, 0, 3);
+    else __builtin_prefetch(address, 0, 2);
+}
+
+// One input's weights. In bfloat16 the two vectors are interleaved, so that a shift and a mask widen them.
+INLINE void load_weights(const char *from, Type type, Floats *low, Floats *high) {
+    if (type == BFLOAT16) {
+        Bits both = (Bits)load(from);
+        *low = (Floats)(both << 16);
+        *high = (Floats)(both & 0xFFFF0000);
+    } else {
+        *low = widen(from, type);
+        *high = widen(from + LANES * type_size(type), type);
+    }
+}
