@@ -109,7 +109,8 @@ def _chunks(reply: http.client.HTTPResponse, streamed: bool) -> Iterator[Report]
 
 
 def _timed(chunks: Iterator[Report], start: float) -> Timing:
-    arrivals, usage = [], {}
+    arrivals = []
+    usage: Report = {}
     for chunk in chunks:
         if "error" in chunk:
             raise EngineError(f"The server failed a request: {str(chunk['error'])[:500]}")

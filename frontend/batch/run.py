@@ -43,10 +43,11 @@ def run_batch(
             output.read()
             batch.plan(output)
             with start(engine) if batch.needs_model else contextlib.nullcontext() as running:
+                began = time.monotonic()
                 try:
                     batch.run(running, output)
                 finally:
-                    say(batch.summary(output))
+                    say(batch.summary(output, time.monotonic() - began))
             return not batch.count(output.failed)
 
 
@@ -80,7 +81,6 @@ class Batch:
         self._nameless: dict[int | None, str] = {}  # by line, the ids given to lines too broken to have one
         self._pending: set[str] = set()
         self._earlier = self._tokens = 0
-        self._seconds = 0.0
         nameless, models = [], set()
         for row in rows:
             if not row.fault:
@@ -118,12 +118,10 @@ class Batch:
         if stale := {id_ for id_ in output.failed if id_ in self._pending or id_ not in self._stamps}:
             output.drop(stale)
         running: dict[int, Running] = {}
-        start = time.monotonic()
         with progress_bar(engine, len(self._stamps), len(self._stamps) - len(self._pending)) as advance:
 
             def write(row: Row, stamp: Stamp, record: Json) -> None:
                 output.append(record | ({} if row.metadata is None else {"metadata": row.metadata}), stamp)
-                self._seconds = time.monotonic() - start
                 advance()
 
             requests = self._requests(engine, running, write)
@@ -142,24 +140,24 @@ class Batch:
     def count(self, stamps: dict[str, Stamp]) -> int:
         return sum(id_ in self._stamps for id_ in stamps)
 
-    def summary(self, output: Output) -> str:
+    def summary(self, output: Output, seconds: float) -> str:
         done = [stamp for id_, stamp in output.finished.items() if id_ in self._stamps]
         failed = self.count(output.failed)
         text = (
-            f"{len(self._stamps):,} rows: {len(done):,} finished, {failed:,} failed. "
+            f"Rows: {len(done):,} finished, {failed:,} failed. "
             f"Truncated inputs: {sum(stamp.truncated for stamp in done):,}. "
             f"Cut-off outputs: {sum(stamp.cut_off for stamp in done):,}."
         )
         if self._earlier:
             text += f" Finished earlier: {self._earlier:,}."
         if self._tokens:
-            text += f" {self._tokens:,} tokens in {self._seconds:,.1f} s, {self._tokens / self._seconds:,.0f} a second."
+            text += f" {self._tokens:,} tokens in {seconds:,.1f} s, {self._tokens / seconds:,.0f} a second."
         if output.first_error:
             text += f"\nThe first failure: {output.first_error[:500]}"
         elif failed:
             text += "\nCorrect the failed rows, or add --retry-errors, to run them again."
         if left := len(self._stamps) - len(done) - failed:
-            text += f"\nStopped with {left:,} rows to go." + " Run the same command to resume." * output.resumable
+            text += f"\nStopped with {left:,} to go." + " Run the same command to resume." * output.resumable
         return text
 
     def _add(self, id_: str, row: Row) -> None:
@@ -190,7 +188,7 @@ class Batch:
         self, engine: Engine | None, running: dict[int, Running], write: Callable[[Row, Stamp, Json], None]
     ) -> Iterator[Prepared]:
         """The requests of the pending rows, each entered in `running` at its place. A row that has none is written."""
-        api = engine and OpenAI(engine, self._server)
+        api = None if engine is None else OpenAI(engine, self._server)
         places = itertools.count()
         for row in self._rows if self._pending else ():
             row.id = row.id or self._nameless.get(row.line)

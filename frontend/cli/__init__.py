@@ -43,6 +43,9 @@ def run(words: Sequence[str]) -> int:
     except OSError as error:
         say(f"tercet: {error.filename}: {error.strerror}." if error.filename else f"tercet: {error.strerror or error}")
         return 1
+    except UnicodeDecodeError:
+        say("tercet: A file or the standard input is not UTF-8 text. Save it as UTF-8.")
+        return 1
     except (TercetError, UsageError) as error:
         say(f"tercet: {error}")
         return 2 if isinstance(error, UsageError) else 1

@@ -205,7 +205,10 @@ def dispatch(words: Sequence[str]) -> int:
     values = parse(f"tercet {name}", command.run.__doc__ or "", command.groups(), command.positional, words[1:])
     if values.get("verbose"):
         os.environ["TERCET_LOG_LEVEL"] = "DEBUG"  # the children read it too
-    configure_logging()
+    try:
+        configure_logging()
+    except ValueError:
+        raise UsageError("TERCET_LOG_LEVEL must be debug, info, warning or error.") from None
     return command.run(values)
 
 

@@ -105,12 +105,10 @@ class Flag:
             else self.metavar + " ..." * self.many,
             aliases=[SHORT[self.field.name]] if self.field.name in SHORT else None,
         )
-        if self.required:
-            return self.field.name, Annotated[tyro.conf.Positional[kind] if positional else kind, argument], _field()
-        if self.many:
-            return self.field.name, Annotated[kind, argument], _field(default_factory=list)
-        kind = tyro.conf.Positional[kind | None] if positional else kind | None
-        return self.field.name, Annotated[kind, argument], _field(default=None)
+        kind = kind if self.required or self.many else kind | None
+        marks = (argument, tyro.conf.Positional) if positional else (argument,)
+        default = dataclasses.MISSING if self.required else list if self.many else lambda: None
+        return self.field.name, Annotated[kind, *marks], _field(default_factory=default)
 
 
 _field: Callable[..., Any] = dataclasses.field
@@ -154,7 +152,7 @@ def parse(
         own = [flag for flag in group if flags.setdefault(flag.field.name, flag) is flag]
         fields = [flag.for_tyro(flag.field.name in positional) for flag in own]
         sections.append((title, dataclasses.make_dataclass(title, fields, kw_only=True, namespace={"__doc__": " "})))
-    found = tyro.cli(
+    found: Any = tyro.cli(
         dataclasses.make_dataclass("Command", sections),
         prog=program,
         description=description,

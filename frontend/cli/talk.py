@@ -16,6 +16,7 @@ from tercet.frontend.stream import Stream
 from tercet.frontend.terminal import say, show
 
 Message = dict[str, Any]
+KEYS = "Ctrl-C cuts an answer, /clear forgets the conversation, Ctrl-D ends it."
 HISTORY_SHARE = 0.75  # of the context; the rest is kept for the answer
 
 
@@ -45,35 +46,35 @@ def chat(engine: Engine, options: ChatOptions, params: SamplingParams) -> None:
             import readline  # line editing, and earlier lines on the arrow keys
 
             readline.parse_and_bind("set enable-bracketed-paste on")  # a pasted text is one message
-        say("Ctrl-C cuts an answer, /clear forgets the conversation, Ctrl-D ends it.")
+        say(KEYS)
     history: list[Message] = []
-    images = options.image
-    while (line := _read_line("\n> " if interactive else "")) not in (None, "/exit"):
-        if line == "/clear":
-            history, images = [], options.image
-        elif line:
-            stream = None
-            try:
-                asked, prepared = _fit(engine, _system(options), [*history, user_message(line, images)], params)
-                with contextlib.suppress(KeyboardInterrupt) if interactive else contextlib.nullcontext():
-                    _show_answer(stream := engine.submit(prepared))
-                if stream is not None:  # a cut answer stays in the history as far as it went
-                    answer = "".join(output.text for output in stream.snapshot().outputs)
-                    history, images = [*asked, {"role": "assistant", "content": answer}], []
-            except (InvalidRequestError, GenerationError) as error:
-                if not interactive:
-                    raise
-                say(str(error))
+    while True:
+        try:
+            line = input("\n> " if interactive else "").strip()
+            if line == "/exit":
+                return
+            if line == "/clear":
+                history.clear()
+            elif line:
+                _answer(engine, _system(options), history, user_message(line, [] if history else options.image), params)
+        except EOFError:
+            show("\n" * interactive)
+            return
+        except (KeyboardInterrupt, InvalidRequestError, GenerationError) as error:
+            if not interactive:
+                raise
+            say(str(error) or f"\n{KEYS}")  # a Ctrl-C that comes just after an answer must not end the conversation
 
 
-def _read_line(prompt: str) -> str | None:
-    try:
-        return input(prompt).strip()
-    except UnicodeDecodeError:
-        raise InvalidRequestError("Standard input is not UTF-8 text.") from None
-    except EOFError:
-        show("\n" * bool(prompt))
-        return None
+def _answer(
+    engine: Engine, system: list[Message], history: list[Message], new: Message, params: SamplingParams
+) -> None:
+    asked, prepared = _fit(engine, system, [*history, new], params)
+    stream = engine.submit(prepared)
+    with contextlib.suppress(KeyboardInterrupt) if sys.stdin.isatty() else contextlib.nullcontext():
+        _show_answer(stream)
+    answer = "".join(output.text for output in stream.snapshot().outputs)  # as far as it went, if it was cut
+    history[:] = [*asked, {"role": "assistant", "content": answer}]
 
 
 def _fit(

@@ -77,7 +77,7 @@ def test_plain_lines_take_their_defaults_from_flags(tercet, tiny_llm):
     assert (records["2"]["text"], len(records["2"]["logprobs"]["content"])) == (greedy(tiny_llm, CHAT, 2), 2)
     assert [choice["text"] for choice in records["3"]["choices"]] == [records["3"]["text"]] * 2
     assert (records["4"]["text"], records["4"]["prompt_tokens"]) == ("a", 20)
-    assert "4 rows: 4 finished, 0 failed. Truncated inputs: 1. Cut-off outputs: 3." in tercet.err
+    assert "Rows: 4 finished, 0 failed. Truncated inputs: 1. Cut-off outputs: 3." in tercet.err
 
 
 def test_only_an_openai_completion_stops_at_16_tokens(tercet):
@@ -198,6 +198,8 @@ def test_paths_that_cannot_be_used_are_named(no_model):
     assert "paper.PDF is a PDF" in no_model.refusal("batch", "m", "-i", "paper.PDF", "-o", "out")
     assert "No such file" in no_model.refusal("batch", "m", "-i", "in", "-o", "no/out")
     assert "Is a directory" in no_model.refusal("batch", "m", "-i", "in", "-o", ".")
+    Path("template").write_text("{{ messages }}", "utf-16")
+    assert "not UTF-8" in no_model.refusal("run-batch", "--model", "m", *FILES, "--chat-template", "template")
     assert "are for a folder" in no_model.refusal("batch", "m", *FILES, "--prompt", "{text}")
 
 

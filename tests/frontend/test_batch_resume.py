@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import resource
 import shutil
 import sys
 from pathlib import Path
@@ -59,7 +60,7 @@ def test_a_finished_run_loads_no_model_and_appended_rows_run(tercet):
     assert (tercet(*BATCH), len(tercet.started), tercet.ran()) == (0, 1, "ab")
     write_lines("in", C, '{ "prompt" : "\\u0062", "custom_id":"b", "seed": null }')
     assert (tercet(*BATCH), tercet.ran(), read_records().keys()) == (0, "c", {"a", "b", "c"})
-    assert "2 rows: 2 finished, 0 failed." in tercet.err
+    assert "Rows: 2 finished, 0 failed." in tercet.err
 
 
 def test_corrected_rows_replace_their_errors_and_others_wait_for_the_flag(tercet):
@@ -103,7 +104,19 @@ def test_a_dead_engine_fails_no_row(tercet):
     tercet.errors["b"] = EngineError("The core has died.")
     write_lines("in", A, B, C)
     assert (tercet(*BATCH), read_records().keys()) == (1, {"a"})
-    assert "2 rows to go" in tercet.err and "The core has died." in tercet.err
+    assert "2 to go" in tercet.err and "The core has died." in tercet.err
+
+
+def test_a_full_disk_stops_the_run_with_the_cause(tercet):
+    write_lines("in", A, B)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (400, limits[1]))  # room for the messages, but not for a record
+    try:
+        assert tercet(*BATCH) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "2 to go" in tercet.err and "too large" in tercet.err
+    assert (tercet(*BATCH), read_records().keys()) == (0, {"a", "b"})
 
 
 def test_an_input_that_changes_under_a_run_is_noticed(tercet, monkeypatch):

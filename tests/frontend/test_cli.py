@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -131,6 +132,14 @@ def test_a_wrong_command_line_gets_one_line(no_model, line, cause):
 def test_missing_files_show_before_a_model_loads(no_model):
     assert "gone.png: No such file" in no_model.refusal("generate", "m", "--image", "gone.png")
     assert "gone.txt: No such file" in no_model.refusal("verify", "m", "--prompts", "gone.txt")
+
+
+def test_verbose_reaches_the_children_and_a_wrong_level_is_named(no_model, served, monkeypatch, caplog):
+    caplog.set_level("WARNING", "tercet")  # which restores the level afterwards
+    monkeypatch.setenv("TERCET_LOG_LEVEL", "loud")
+    assert "TERCET_LOG_LEVEL must be" in no_model.refusal("serve", "m", status=2)
+    served("m", "-v")
+    assert os.environ["TERCET_LOG_LEVEL"] == "DEBUG"
 
 
 def test_help_lists_every_option_and_imports_nothing_heavy():

@@ -62,6 +62,9 @@ def test_ctrl_c_cuts_an_answer_and_the_chat_goes_on():
             running.send_signal(signal.SIGINT)
         wait_until(lambda: shows(b"\n> "))
         assert screen.count(b"z") < 30_000
+        screen.clear()
+        running.send_signal(signal.SIGINT)
+        wait_until(lambda: shows(b"Ctrl-D ends it") and shows(b"\n> "))
         running.family()
         os.write(ours, b"\x04")
         assert running.wait(20) == 0
