@@ -3,13 +3,14 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: compile-kernels gpu-check gpu-packages install run serve test lint soak wheel-check
+.PHONY: compile-kernels gpu-check gpu-packages install run serve test test-page lint soak wheel-check
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml setup.py constraints.txt $(wildcard ops/cpu/csrc/*)
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps text-generation  # TGI's client, whose pins would downgrade huggingface_hub
 	touch $@
 
 run: install
@@ -21,6 +22,10 @@ serve: install
 
 test: install
 	$(BIN)/pytest
+
+# The server's page in a real browser. It needs chromium on the PATH.
+test-page: install
+	$(BIN)/pytest tests/frontend/http/test_page.py -m browser
 
 lint: install
 	$(BIN)/ruff check .

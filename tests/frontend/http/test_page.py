@@ -1,4 +1,8 @@
+import pytest
+
 from tests.frontend.http.servers import ENDLESS, until, user
+
+pytestmark = pytest.mark.browser
 
 MARKUP = '<img src=x onerror="document.title=1"><b>猫</b>'
 
