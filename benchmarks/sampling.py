@@ -16,7 +16,7 @@ from tercet import LLM, SamplingParams
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REQUESTS = 32
 TOKENS = 32
-ROUNDS = 3
+ROUNDS = 5
 
 PERSON = {"name": {"type": "string"}, "year_of_birth": {"type": "integer"}, "job": {"type": "string"}}
 PEOPLE = {  # too long to be complete within TOKENS
@@ -50,11 +50,11 @@ STAGES = BATCH | {
 }
 
 
-def compare(requests, cases, rounds):
+def compare(requests, cases):
     prompts = [f"List {number + 8} people as JSON:" for number in range(requests)]
     seconds = {name: [] for name in cases}
     with LLM(MODEL, enable_prefix_caching=False) as llm:
-        for tokens in (2, *[TOKENS] * rounds):  # the first round warms up
+        for tokens in (2, *[TOKENS] * ROUNDS):  # the first round warms up
             for name, settings in cases.items():
                 params = SamplingParams(max_tokens=tokens, min_tokens=tokens, seed=0, **settings)
                 start = time.perf_counter()
@@ -71,11 +71,11 @@ def compare(requests, cases, rounds):
 
 
 def batch():
-    compare(REQUESTS, BATCH, ROUNDS)
+    compare(REQUESTS, BATCH)
 
 
 def beams():
-    compare(1, {f"width {width}": {"use_beam_search": True, "best_of": width} for width in (1, 4)}, 2 * ROUNDS + 1)
+    compare(1, {f"width {width}": {"use_beam_search": True, "best_of": width} for width in (1, 4)})
 
 
 def stages():

@@ -176,6 +176,9 @@ def test_a_tokenizer_that_opens_a_text_with_a_space():
     fresh, begun = (join(batch, constraint, prompt, logit_bias={4: 100, 7: 50}) for prompt in ([1], [1, 5]))
     assert finish(batch, tokenizer=tokenizer) == ["yes, sir"] * 2
     assert (pieces[fresh.token_ids[1]], pieces[begun.token_ids[2]]) == ("▁yes", "y")
+    unspellable = join(batch, {"regex": "no!"})
+    failures = [batch.step(torch.zeros(WIDTH)).failures for _ in range(4)]
+    assert "cannot write" in next(filter(None, failures))[unspellable.slot]
 
 
 @pytest.mark.parametrize(
@@ -201,6 +204,14 @@ def test_a_bad_constraint_is_refused_alone_with_its_cause(batch, constraint, cau
     result = batch.sample(torch.zeros(WIDTH))
     assert list(result.failures) == [0]
     assert result.token_ids == [0, *ids("a")]
+
+
+def test_a_matcher_that_fails_midway_fails_its_row_only(batch):
+    join(batch, {"regex": "ab"}, [1], ids("x"))
+    join(batch, {"regex": "ab"}, [1], ids("a"))
+    for _ in range(2):
+        assert list(batch.step(torch.zeros(WIDTH)).failures) == [0]
+    assert batch.sequences[1].token_ids[2:] == [*ids("b"), EOS]
 
 
 def test_a_slow_grammar_holds_up_nothing_and_is_compiled_once(batch, monkeypatch):

@@ -75,9 +75,23 @@ def epsilon_cutoff(logits: Tensor, rows: Rows) -> None:
 def typical(logits: Tensor, rows: Rows) -> None:
     shares, logprobs = logits.softmax(-1), logits.log_softmax(-1)
     distances = (logprobs + _entropy(shares, logprobs)).abs_()
-    ordered, order = distances.sort(dim=-1, stable=True)
-    last = (shares.gather(1, order).cumsum(-1)[:, :-1] < rows.column("typical_p")).sum(-1, keepdim=True)
-    logits.masked_fill_(distances > ordered.gather(1, last), -math.inf)
+    logits.masked_fill_(distances > _quantile(distances, shares, rows.column("typical_p")), -math.inf)
+
+
+def _quantile(values: Tensor, shares: Tensor, mass: Tensor) -> Tensor:
+    """[rows, 1]: the least of the non-negative `values` up to which their `shares` add up to `mass`.
+
+    Such floats are in the order of their bits, so three histograms find it, several times faster than a sort.
+    """
+    bits, weights = values.view(torch.int32), (shares * 2.0**40).long()  # sums of integers are exact in any order
+    wanted = (weights.sum(-1, keepdim=True) * mass.double()).clamp(min=1)
+    found = torch.zeros_like(bits[:, :1])
+    for shift in (20, 10, 0):
+        found <<= 10
+        bins = (bits >> shift).sub_(found - 1).clamp_(0, 2049).long()  # the outer two take all that is below or above
+        totals = weights.new_zeros(len(bits), 2050).scatter_add_(1, bins, weights).cumsum(-1)
+        found += (totals < wanted).sum(-1, keepdim=True) - 1
+    return found.view(torch.float32)
 
 
 def quadratic(logits: Tensor, rows: Rows) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 CACHED_GRAMMARS = 256
 COMPILER_THREADS = 8
+MASK_THREADS = 8
 WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"  # between JSON tokens: room to indent, but not to run on for ever
 
 
@@ -50,10 +52,10 @@ def _after_a_space(text: str) -> str:
 
 
 class Vocabulary:
-    """A tokenizer's tables for llguidance, which holds the GIL while it builds them."""
+    """What the first constraint pays for: a tokenizer's tables, which llguidance builds holding the GIL."""
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
-        from llguidance import LLTokenizer
+        from llguidance import LLExecutor, LLTokenizer
 
         if not tokenizer.is_fast:
             raise ValueError(f"it needs a fast tokenizer, which {type(tokenizer).__name__} is not.")
@@ -64,7 +66,9 @@ class Vocabulary:
             unmark = {"type": "Replace", "pattern": {"String": spec["decoder"]["replacement"]}, "content": " "}
             spec["normalizer"], spec["pre_tokenizer"] = None, spec["decoder"] | {"prepend_scheme": "never"}
             spec["decoder"] = {"type": "Sequence", "decoders": [unmark, {"type": "ByteFallback"}]}
-        self.tables = LLTokenizer(json.dumps(spec), max(vocab_size, len(tokenizer)), tokenizer.eos_token_id)
+        self.tables = LLTokenizer(json.dumps(spec), vocab_size, tokenizer.eos_token_id)
+        self.unknown_id = tokenizer.unk_token_id
+        self.mask_threads = LLExecutor(min(MASK_THREADS, os.cpu_count() or 1))
 
 
 def _check(matcher: "LLMatcher") -> None:
@@ -122,7 +126,7 @@ class Cursor:
     """Where one sequence stands in its grammar. It catches up with the tokens before each mask."""
 
     def __init__(self, compiler: Compiler, params: TokenParams) -> None:
-        self._compiler = compiler
+        self.compiler = compiler
         self._end_ids = params.end_token_ids
         self._matcher: LLMatcher | None = None
         self._position = 2 if params.forced_bos_token_id not in (None, -1) else 0  # a forced token is not text
@@ -132,30 +136,30 @@ class Cursor:
         twin.__dict__ = self.__dict__ | {"_matcher": self._matcher and self._matcher.deep_copy()}
         return twin
 
-    def write_mask(self, mask: Array, sequence: Sequence, length: int) -> None:
-        """Set the bits, in an array of zero bytes, of the ids that may stand at position `length`."""
-        if length < self._position:
-            mask[:] = 0xFF
-            return
+    def catch_up(self, sequence: Sequence, length: int) -> "LLMatcher":
         if self._matcher is None:
-            self._matcher = self._compiler.compile(sequence.params, here=True).result().deep_copy()
-            if self._compiler.vocabulary.opens_with_space and sequence.prompt_length > 1:  # the text has begun
-                self._matcher.consume_tokens(self._compiler.vocabulary.tables.greedy_tokenize(" "))
-        matcher = self._matcher
+            self._matcher = self.compiler.compile(sequence.params, here=True).result().deep_copy()
+            if self.compiler.vocabulary.opens_with_space and sequence.prompt_length > 1:  # the text has begun
+                self._matcher.consume_tokens(self.compiler.vocabulary.tables.greedy_tokenize(" "))
         tokens = sequence.token_ids[max(self._position, sequence.prompt_length) : length]
+        # A step may be planned before its sequence is known to have ended.
+        tokens = [token for token in tokens if token not in self._end_ids]
+        if not self._matcher.consume_tokens(tokens) and self.compiler.vocabulary.unknown_id in tokens:
+            raise ValueError("the constraint needs a character that this model's tokenizer cannot write.")
         self._position = length
-        may_end = bool(tokens) and tokens[-1] in self._end_ids  # a step planned before the end was known
-        if not may_end:
-            matcher.consume_tokens(tokens)
-            mask[:] = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(mask))
-            _check(matcher)
-            for token in (*self._end_ids, *self._compiler.vocabulary.tables.eos_tokens):
-                mask[token >> 3] &= 0xFF ^ 1 << (token & 7)
-            # min_tokens holds only while the constraint has something left to say.
-            early = length - sequence.prompt_length < (sequence.params.min_tokens or 0)
-            may_end = matcher.is_accepting() and not (early and mask.any())
-        for token in self._end_ids if may_end else ():
-            mask[token >> 3] |= 1 << (token & 7)
+        return self._matcher
+
+    def settle_ends(self, mask: Array, sequence: Sequence, length: int) -> None:
+        """In the matcher's mask, of bytes, allow the request's end ids if the text is complete, and no others."""
+        assert self._matcher is not None
+        _check(self._matcher)
+        for token in (*self._end_ids, *self.compiler.vocabulary.tables.eos_tokens):
+            mask[token >> 3] &= 0xFF ^ 1 << (token & 7)
+        # min_tokens holds only while the constraint has something left to say.
+        early = length - sequence.prompt_length < (sequence.params.min_tokens or 0)
+        if self._matcher.is_accepting() and not (early and mask.any()):
+            for token in self._end_ids:
+                mask[token >> 3] |= 1 << (token & 7)
 
 
 @cache
@@ -167,8 +171,12 @@ def _byte_biases(device: torch.device) -> Tensor:
 
 def constrain(logits: Tensor, rows: Rows) -> None:
     count, vocab = logits.shape
-    masks = np.zeros((count, math.ceil(vocab / 8)), np.uint8)
-    failed = rows.each("structured_outputs", lambda row, cursor, *place: cursor.write_mask(masks[row], *place))
-    masks[failed] = 0
+    masks = np.zeros((count, 4 * math.ceil(max(vocab, rows.num_tokens) / 32)), np.uint8)  # whole words of 32 bits
+    matchers: list[tuple[LLMatcher, int]] = []
+    rows.each("structured_outputs", lambda row, cursor, *place: matchers.append((cursor.catch_up(*place), row)))
+    if matchers:
+        threads = rows.prepared[0].compiler.vocabulary.mask_threads
+        threads.unsafe_compute_mask_ptr(matchers, masks.ctypes.data, masks.shape[1], count)
+    masks[rows.each("structured_outputs", lambda row, cursor, *place: cursor.settle_ends(masks[row], *place))] = 0
     biases = _byte_biases(logits.device).index_select(0, rows.upload(masks, np.uint8).view(-1).int())
     logits += biases.view(count, -1)[:, :vocab]

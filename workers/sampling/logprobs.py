@@ -4,6 +4,7 @@ Rows that share a call share their `count`: which of several equal logits `topk`
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,7 +53,7 @@ class PendingCandidates:
 
     def fetch(self) -> list[list[Candidate]]:
         tokens, scores, logprobs = (column.tolist() for column in self._columns)
-        details = self._details.fetch() if self._details else [[None] * len(tokens[0])] * len(tokens)
+        details: list[Any] = self._details.fetch() if self._details else [[None] * len(tokens[0])] * len(tokens)
         return [
             [candidate for candidate in map(Candidate, *row) if candidate.score > -math.inf]
             for row in zip(tokens, scores, logprobs, details, strict=True)

@@ -68,7 +68,7 @@ class Rows(Struct):
         )
 
     def __getitem__(self, setting: str) -> Array:
-        return self.tables.settings[self.slots, COLUMNS[setting]]
+        return np.asarray(self.tables.settings[self.slots, COLUMNS[setting]])
 
     def upload(self, values: Array, dtype: type = np.int64) -> Tensor:
         return upload(values.astype(dtype, copy=False), self.ops.device)
@@ -80,12 +80,11 @@ class Rows(Struct):
     @property
     def generated(self) -> Array:
         """The length of the output so far."""
-        generated: Array = self.lengths - self.tables.prompt_lengths[self.slots]
-        return generated
+        return np.asarray(self.lengths - self.tables.prompt_lengths[self.slots])
 
     @property
     def prepared(self) -> Array:
-        return self.tables.prepared[self.slots, self.stage]
+        return np.asarray(self.tables.prepared[self.slots, self.stage])
 
     def items(self) -> tuple[Array, Array]:
         """The prepared arrays of all rows end to end, and before them the row that each item belongs to."""
@@ -132,4 +131,4 @@ def _mix(x: Array) -> Array:
     """SplitMix64's finaliser."""
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
-    return x ^ (x >> 31)
+    return np.asarray(x ^ (x >> 31))

@@ -123,7 +123,7 @@ class Sampler:
     ) -> None:
         self._ops = ops
         self._num_tokens = vocab_size if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
-        self._compiler = Compiler(tokenizer, vocab_size)
+        self._compiler = Compiler(tokenizer, max(vocab_size, self._num_tokens))
         named = {name: import_processor(name) for name in named_processors}
         self._stages = build_stages(self._compiler, named, padded=self._num_tokens < vocab_size)
         self._tables = Tables(num_slots, len(self._stages))

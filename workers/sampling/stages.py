@@ -72,7 +72,12 @@ def build_stages(compiler: Compiler, named: dict[str, Processor], *, padded: boo
             when=lambda rows: rows.generated == rows["max_tokens"] - 1,
         ),
         Stage(run_processors, lambda p: p.logits_processors, lambda p: Chain(p.logits_processors or [], named)),
-        Stage(constrain, lambda p: p.structured_outputs, lambda p: Cursor(compiler, p)),
+        Stage(
+            constrain,
+            lambda p: p.structured_outputs,
+            lambda p: Cursor(compiler, p),
+            when=lambda rows: (rows.lengths > 1) | (rows["forced_bos_token_id"] < 0),
+        ),
         Stage(ban_padding, lambda p: padded),
         *_temperatures(last=False),
         _filter(filters.top_nsigma, lambda p: p.nsigma),
