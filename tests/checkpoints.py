@@ -143,9 +143,27 @@ def randomize(model):
             parameter.normal_(0, deviation / 3 if name.endswith(".q.weight") else deviation)  # T5 has no score scale
         else:
             parameter.normal_(0 if "bias" in name else 1, 0.1)
+    if (
+        isinstance(model, transformers.GPT2LMHeadModel)
+        or hasattr(model, "decoder")
+        or hasattr(model, "final_logits_bias")
+    ):
+        _keep_from_repeating(model)
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_(0, 0.1)
     return model.eval()
+
+
+def _keep_from_repeating(model):
+    """Left alone, these give one token over and over: their tied head favours the token that came in, and the
+    average over many keys, which is the same at every step, drowns it."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1 and "bias" not in name:
+            parameter *= torch.randn_like(parameter).sign()
+        elif name.endswith((".o.weight", "out_proj.weight", "attn.c_proj.weight")):
+            parameter *= 0.3
+        elif name.endswith((".q.weight", "q_proj.weight")):
+            parameter *= 1.5
 
 
 @cache
