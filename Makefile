@@ -25,7 +25,7 @@ test: install
 
 # The server's page in a real browser. It needs chromium on the PATH.
 test-page: install
-	$(BIN)/pytest tests/frontend/http/test_page.py -m browser
+	$(BIN)/pytest tests/frontend/http -m browser
 
 lint: install
 	$(BIN)/ruff check .

@@ -127,6 +127,7 @@ def test_no_file_outside_the_folder_is_read(opened, folder, name):
     assert "names no file under" in opened.refusal(URL, **asking(f"file://{folder}/{name}"))
 
 
+@pytest.mark.browser
 def test_the_page_sends_an_image(closed, tab, folder):
     tab.visit(closed.url)
     field = tab.call("Runtime.evaluate", expression="document.getElementById('image')")["result"]["objectId"]
