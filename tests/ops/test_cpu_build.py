@@ -18,7 +18,7 @@ SANITIZER = (
 SANITIZED_RUN = """
 import sys, numpy, pytest, torch
 from tercet.ops import cpu
-assert cpu._kernels.__file__.startswith(sys.argv[1]) and b"__asan_report" in open(cpu._kernels.__file__, "rb").read()
+assert cpu._kernels.__file__.startswith(sys.argv[1]) and b"__asan_load" in open(cpu._kernels.__file__, "rb").read()
 cpu.reserve = lambda size: numpy.empty(size, numpy.uint8)
 cpu.Slabs.empty = lambda self, shape, dtype: torch.empty(shape, dtype=dtype)
 sys.exit(pytest.main(["-qxs", "--noconftest", "-p", "no:cacheprovider", "-k", "not resident", sys.argv[2]]))
