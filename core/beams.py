@@ -1,7 +1,7 @@
 """One round of beam search, by transformers' rules."""
 
 from tercet.core.jobs import Job, Sequence
-from tercet.core.protocol.steps import Candidate, beam_candidates
+from tercet.core.protocol.steps import Candidate
 
 
 def next_beams(job: Job) -> list[tuple[float, Sequence, Candidate]]:
@@ -16,7 +16,7 @@ def next_beams(job: Job) -> list[tuple[float, Sequence, Candidate]]:
     pool.sort(key=lambda entry: -entry[0])
 
     alive = []
-    for place, (score, beam, option) in enumerate(pool[: beam_candidates(params)]):
+    for place, (score, beam, option) in enumerate(pool):
         if option.token_id not in job.end_ids and length < job.max_tokens:
             alive.append((score, beam, option))
         elif place < job.width:

@@ -9,13 +9,15 @@ import msgspec
 
 from tercet.core.protocol import messages as wire
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
+from tercet.core.protocol.params import MAX_CONSTRAINT_BYTES
 from tercet.core.router import Router
 from tercet.core.scheduler import Scheduler
 
 MAX_OUTBOX_BYTES = 64 << 20
 MAX_PLAIN_BYTES = 16 << 20  # of a frame, beside its images: decoded, these bytes take many times the room
-MESSAGES_PER_TURN = 256  # then the workers get their turn
-PROBE_SECONDS = 0.5
+MAX_UNTYPED_BYTES = 2 * MAX_CONSTRAINT_BYTES  # of those, where any value may nest: each byte can become an object
+TURN_SECONDS = 0.02  # then the workers get their turn
+PROBE_SECONDS = 0.25
 
 
 class Peer(NamedTuple):
@@ -39,9 +41,15 @@ class Head(msgspec.Struct):
     id: wire.RequestId
 
 
-class Pixels(msgspec.Struct):
-    """Enough of a message to weigh its images, without copying them."""
+class Untyped(msgspec.Struct):
+    structured_outputs: msgspec.Raw = msgspec.Raw()
+    logits_processors: msgspec.Raw = msgspec.Raw()
 
+
+class Bulk(msgspec.Struct):
+    """Enough of a message to weigh its parts, without decoding them."""
+
+    params: Untyped | None = None
     images: Annotated[list[memoryview], msgspec.Meta(max_length=wire.MAX_IMAGES)] = []
 
 
@@ -65,14 +73,13 @@ class Clients:
         self.outboxes: dict[Peer, Outbox] = {}
 
     def receive(self, router: Router) -> None:
-        for _ in range(MESSAGES_PER_TURN):
-            if (frames := router.receive()) is None:
-                return
+        deadline = time.monotonic() + TURN_SECONDS
+        while time.monotonic() < deadline and (frames := router.receive()) is not None:
             peer = Peer(router, frames[0])
             if peer in self.outboxes and self.outboxes[peer].overflowed:
                 continue
             try:
-                self._handle(peer, self._decode(frames[1:]), len(frames[1]))
+                self._handle(peer, self._decode(frames[1:], router), len(frames[1]))
             except TercetError as error:
                 self._refuse(peer, frames[1], wire.Error(error.code, str(error)[:1000]))
 
@@ -100,12 +107,12 @@ class Clients:
         for peer in peers:
             self._send(peer, error)
 
-    def _decode(self, frames: list[bytes]) -> wire.ClientMessage:
+    def _decode(self, frames: list[bytes], router: Router) -> wire.ClientMessage:
         if len(frames) != 1:
             raise InvalidRequestError(f"A message is one frame, not {len(frames)}. Use a DEALER socket.")
         try:
-            if len(frames[0]) > MAX_PLAIN_BYTES and _plain_bytes(frames[0]) > MAX_PLAIN_BYTES:
-                raise InvalidRequestError(f"beside its images it has over {MAX_PLAIN_BYTES:,} bytes.")
+            if len(frames[0]) > MAX_UNTYPED_BYTES:
+                _weigh(frames[0], private=router.private)
             message: wire.ClientMessage = self._decoder.decode(frames[0])
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(f"Bad message: {error}".replace("$.", "")) from None
@@ -190,5 +197,10 @@ class Clients:
         self._next_probe = time.monotonic() + PROBE_SECONDS
 
 
-def _plain_bytes(frame: bytes) -> int:
-    return len(frame) - sum(map(len, msgspec.msgpack.decode(frame, type=Pixels).images))
+def _weigh(frame: bytes, *, private: bool) -> None:
+    bulk = msgspec.msgpack.decode(frame, type=Bulk)
+    if len(frame) - sum(map(len, bulk.images)) > MAX_PLAIN_BYTES:
+        raise InvalidRequestError(f"beside its images it has over {MAX_PLAIN_BYTES:,} bytes.")
+    params = bulk.params or Untyped()
+    if not private and len(params.structured_outputs) + len(params.logits_processors) > MAX_UNTYPED_BYTES:
+        raise InvalidRequestError(f"structured_outputs and logits_processors have over {MAX_UNTYPED_BYTES:,} bytes.")

@@ -40,6 +40,7 @@ class Plan:
         self.jobs: set[Job] = set()
         self.counts = Counts()
         self._images = images
+        self._joined: Job | None = None  # whose sequence joined last
 
     def fits_encoder(self, tokens: int) -> bool:
         """An encoder cannot be chunked, so one that is over the budget runs when no other prompt does."""
@@ -74,7 +75,7 @@ class Plan:
                     slot,
                     list(tokens),
                     job.prompt_length,
-                    job.params,
+                    None if self._joined is job else job.params,  # they may be megabytes
                     sequence.index,
                     sequence.mirostat_mu,
                     job.scored,
@@ -83,6 +84,7 @@ class Plan:
                     job.cross_length,
                 )
             )
+            self._joined = job
         else:
             if sequence.parent_slot is not None:
                 step.forks.append((slot, sequence.parent_slot))

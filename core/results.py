@@ -19,7 +19,6 @@ def apply_result(roster: Roster, plan: Plan, result: StepResult, *, workers_know
             _take_scores(roster, row, result.prompt_logprobs[index])
         # A sequence that has ended may have computed one token too many.
         if row.samples and not job.finished and not sequence.ended:
-            job.strikes = 0
             if job.params.use_beam_search:
                 plan.counts.generated_tokens += _take_candidates(roster, row, result, entry)
             else:
@@ -58,6 +57,7 @@ def _take_tokens(roster: Roster, row: Row, result: StepResult, first: int) -> in
     """Append the sampled token, and one more for each draft that it bore out. Returns how many."""
     job, sequence = row.job, row.sequence
     sequence.pending -= 1
+    job.strikes = 0
     accepted = 0
     if row.drafts:
         pairs = zip(row.drafts, result.token_ids[first : first + len(row.drafts)], strict=True)
@@ -88,6 +88,7 @@ def _take_candidates(roster: Roster, row: Row, result: StepResult, entry: int) -
     row.sequence.candidates = result.candidates[entry]
     if any(beam.candidates is None for beam in job.sequences):
         return 0
+    job.strikes = 0  # only now, as a crash loses the candidates so far
     if not (chosen := next_beams(job)):
         return _deliver_beams(roster, job)
 

@@ -24,7 +24,6 @@ class Router:
         self.socket = open_socket(self._context, zmq.ROUTER)
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # a full or missing peer is an error, not a silent drop
         self.socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
-        self.socket.setsockopt(zmq.RCVHWM, 64)
         self.socket.setsockopt(zmq.IPV6, "[" in endpoint)
         # A private peer is a parent or a child, whose end shows in other ways; it may well be suspended.
         self.socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 0 if self.private else PEER_TIMEOUT_MS)

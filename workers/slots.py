@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import Join, Step
 from tercet.workers.models.base import ModelSpec
 from tercet.workers.sequence import Sequence
@@ -26,8 +27,9 @@ class Slots:
         self.score_ends = np.zeros(count, np.int32)  # prompt logprobs are owed before this position
 
     def update(self, step: Step) -> None:
+        params = TokenParams()
         for join in step.joins:
-            self._join(join)
+            self._join(join, params := join.params or params)
         if step.forks:
             for slot, parent in step.forks:
                 original = self.sequences[parent]
@@ -46,13 +48,11 @@ class Slots:
         for slot, index, block in step.block_edits:
             self.tables[slot, index] = block
 
-    def _join(self, join: Join) -> None:
+    def _join(self, join: Join, params: TokenParams) -> None:
         slot = join.slot
-        self.sequences[slot] = Sequence(
-            slot, join.token_ids, join.prompt_length, join.params, join.index, join.score_from
-        )
+        self.sequences[slot] = Sequence(slot, join.token_ids, join.prompt_length, params, join.index, join.score_from)
         self.history[slot, : len(join.token_ids)] = upload(np.array(join.token_ids, np.int32), self.device)
         self.tables[slot, : len(join.blocks)] = join.blocks
         self.cross_tables[slot, : len(join.cross_blocks)] = join.cross_blocks
         self.cross_lengths[slot] = join.cross_length
-        self.score_ends[slot] = 0 if join.params.prompt_logprobs is None else join.prompt_length - 1
+        self.score_ends[slot] = 0 if params.prompt_logprobs is None else join.prompt_length - 1

@@ -136,9 +136,9 @@ class Connection:
         with self._lock:
             if self.error is not None:
                 raise EngineError(*self.error.args)
-            self._outbox.append(frame)
-            if len(self._outbox) == 1:
+            if not self._outbox:  # first, so that Ctrl-C cannot leave a frame there with the thread asleep
                 os.write(self._wake_write, b"!")
+            self._outbox.append(frame)
 
     def _run(self) -> None:
         poller = zmq.Poller()

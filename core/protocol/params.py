@@ -12,6 +12,7 @@ from tercet.core.protocol.errors import InvalidRequestError
 MAX_SEQUENCES = 128
 MAX_STOP_STRINGS = 64
 MAX_LISTED = 4096  # stop ids, banned words and sequence breakers
+MAX_BEAM_END_IDS = 64  # each one adds a candidate to every beam
 MAX_CONSTRAINT_BYTES = 1 << 20
 MAX_SCHEMA_DEPTH = 100
 

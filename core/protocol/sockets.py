@@ -13,6 +13,8 @@ Socket = zmq.Socket[bytes]
 def open_socket(context: zmq.Context[Socket], kind: int) -> Socket:
     socket = context.socket(kind)
     socket.setsockopt(zmq.LINGER, 0)
+    # At this mark libzmq stops reading, heartbeats too, and aborts the process if the peer then leaves.
+    socket.setsockopt(zmq.RCVHWM, 0)
     socket.setsockopt(zmq.HEARTBEAT_IVL, HEARTBEAT_MS)
     socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, HEARTBEAT_TIMEOUT_MS)
     return socket
@@ -22,7 +24,6 @@ def open_dealer(context: zmq.Context[Socket], endpoint: str, keys: str | None) -
     """A socket to a core, not yet connected. It has no high-water marks, so it neither blocks nor stops reading."""
     socket = open_socket(context, zmq.DEALER)
     socket.setsockopt(zmq.SNDHWM, 0)
-    socket.setsockopt(zmq.RCVHWM, 0)
     socket.setsockopt(zmq.IPV6, "[" in endpoint)
     if keys is not None:
         socket.curve_serverkey = read_key(keys, "server.key")[0]

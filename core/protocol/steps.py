@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo, TokenLogprobs
-from tercet.core.protocol.params import TokenParams
+from tercet.core.protocol.params import MAX_BEAM_END_IDS, TokenParams
 
 NULL_BLOCK = 0  # takes the writes of padding; the pool's blocks are 1 to num_kv_blocks
 
@@ -38,7 +38,7 @@ class Join(Struct, array_like=True):
     slot: int
     token_ids: list[int]  # the prompt, and the output so far
     prompt_length: int
-    params: TokenParams  # with defaults and a seed filled in
+    params: TokenParams | None  # with defaults and a seed filled in; None repeats those of the join before it
     index: int  # which of its request's samples
     mirostat_mu: float | None
     score_from: int  # prompt logprobs are owed for the logits from this position on
@@ -129,8 +129,9 @@ FromWorker = Register | Ready | Failed | Progress | Prepared | StepResult
 
 
 def beam_candidates(params: TokenParams) -> int:
-    """How many candidates keep every beam alive even if each end id is among them; 0 without beams."""
-    return max(2, 1 + len(set(params.end_token_ids))) * (params.best_of or params.n) if params.use_beam_search else 0
+    """How many of one beam's candidates fill the width even if each end id is among them; 0 without beams."""
+    width = params.best_of or params.n
+    return width + min(width * len(set(params.end_token_ids)), MAX_BEAM_END_IDS) if params.use_beam_search else 0
 
 
 def image_cache_capacity(image_tokens: int, budget: int, max_rows: int) -> int:

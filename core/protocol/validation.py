@@ -9,7 +9,13 @@ from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Request
-from tercet.core.protocol.params import MAX_CONSTRAINT_BYTES, MAX_SCHEMA_DEPTH, Constraint, TokenParams
+from tercet.core.protocol.params import (
+    MAX_BEAM_END_IDS,
+    MAX_CONSTRAINT_BYTES,
+    MAX_SCHEMA_DEPTH,
+    Constraint,
+    TokenParams,
+)
 
 # Settings that shape a random draw, with the values at which they do nothing.
 FILTERS: dict[str, tuple[float, ...]] = {
@@ -26,7 +32,6 @@ FILTERS: dict[str, tuple[float, ...]] = {
     "dynatemp_max": (0,),
     "xtc_probability": (0,),
 }
-MAX_BEAM_END_IDS = 64  # each one adds a beam width of candidates to every beam
 
 
 def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
@@ -179,6 +184,10 @@ def _check_params(params: TokenParams, info: EngineInfo) -> None:
     for field in ("logprobs", "prompt_logprobs"):
         count = getattr(params, field) or 0
         _require(count <= info.max_logprobs, f"{field} is {count}, but max_logprobs is {info.max_logprobs}.")
+    _require(
+        len(params.allowed_token_ids or ()) <= info.vocab_size,
+        f"allowed_token_ids is longer than the vocabulary of {info.vocab_size:,}. List each id once.",
+    )
     for field in ("eos_token_ids", "stop_token_ids", "logit_bias", "allowed_token_ids", "dry_sequence_breaker_ids"):
         _check_ids(field, getattr(params, field), info)
     for field in ("forced_bos_token_id", "forced_eos_token_id"):

@@ -82,7 +82,8 @@ class ScriptedWorker:
         return result
 
     def _update(self, step):
-        for join in step.joins:
+        for index, join in enumerate(step.joins):
+            join.params = join.params or step.joins[index - 1].params
             self.slots[join.slot] = Slot(join, list(join.token_ids), dict(enumerate(join.blocks)))
         for slot, parent in step.forks:
             original = self.slots[parent]

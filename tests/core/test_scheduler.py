@@ -1,6 +1,7 @@
 import pytest
 
 from tercet.core.protocol.errors import InvalidRequestError, QueueFullError
+from tercet.core.protocol.steps import beam_candidates
 from tests.core import scripted
 from tests.core.scripted import make_info
 from tests.core.simulation import Simulation, request
@@ -142,3 +143,33 @@ def test_only_the_request_that_crashes_a_worker_alone_is_failed(crash_at):
         simulation.complete()
     assert "crashed the worker" in simulation.heard.pop(2).error.message
     assert simulation.heard == {key: heard for key, heard in Simulation().run(*requests).items() if key != 2}
+
+
+def test_a_beam_that_crashes_workers_is_failed_though_the_others_compute():
+    simulation = Simulation(make_info(max_num_batched_tokens=2))
+    simulation.add(request(0, [1], use_beam_search=True, best_of=3, max_tokens=6, ignore_eos=True))
+    crashes = 0
+    while simulation.scheduler.roster.jobs:
+        simulation.plan()
+        row = simulation.scheduler.in_flight[0].rows[-1]
+        if row.sequence is row.job.sequences[-1] and row.start + row.length == 3:
+            crashes += 1
+            assert simulation.crash() == (crashes == 3)
+        simulation.complete()
+    assert "crashed the worker" in simulation.heard[0].error.message
+
+
+def test_samples_send_their_settings_once():
+    simulation = Simulation()
+    simulation.run(*(request(key, [1], n=3, max_tokens=1, seed=key) for key in range(2)))
+    assert [join.params and join.params.seed for join in simulation.steps[0].joins] == [0, None, None, 1, None, None]
+
+
+def test_a_beam_needs_only_a_width_of_candidates_beside_the_end_ids(monkeypatch):
+    info = make_info(vocab_size=200)
+    wide = {"use_beam_search": True, "n": 8, "max_tokens": 6, "ignore_eos": True, "allowed_token_ids": [*range(90)]}
+    search = request(0, [1], stop_token_ids=[*range(64)], **wide)
+    assert beam_candidates(search.params) == 8 + 64
+    heard = Simulation(info).run(search)
+    monkeypatch.setattr("tercet.core.protocol.steps.beam_candidates", lambda params: 200)
+    assert heard == Simulation(info).run(search)

@@ -157,6 +157,32 @@ def test_a_client_that_vanishes_has_its_requests_cancelled(engine, client):
     wait_until(lambda: (stats := client.stats()).running + stats.waiting + stats.used_blocks == 0)
 
 
+def test_requests_may_pile_up_while_the_model_loads_and_their_client_may_leave():
+    endpoint, workers = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
+    config = EngineConfig(model="scripted", zmq=endpoint, worker_endpoint=workers, num_remote_workers=1)
+    with contextlib.closing(CoreProcess(config)) as process:
+        with Raw(endpoint, immediate=1) as raw:  # so that sending waits for the connection
+            for key in range(200):
+                raw.send("request", id=key, prompt_token_ids=[1], params={"max_tokens": 1})
+            time.sleep(0.2)
+        time.sleep(2.5 * wire.HEARTBEAT_MS / 1000)  # one heartbeat finds it gone, and another follows
+        worker = RemoteWorker(workers, INFO)
+        process.wait_ready()
+        with Client(endpoint) as client:
+            assert len(client.generate([1], GREEDY).outputs[0].token_ids) == 8
+        worker.stop()
+
+
+def test_ctrl_c_while_sending_leaves_the_client_usable(client, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "write", interrupted)
+        client.generate([1], GREEDY)
+    assert asyncio.run(asyncio.wait_for(client.agenerate([1], GREEDY), 10)).outputs
+
+
 def test_leaving_a_stream_aborts_its_request(client):
     before = client.stats().total.generated_tokens
     for _ in range(10):
@@ -192,6 +218,8 @@ def test_a_client_that_does_not_read_is_cut_off_with_a_reason_and_stalls_nobody(
         ({"params": {"logits_processors": ["os:system"]}}, "started with"),
         ({"images": [b""]}, "no images"),
         ({"params": {"structured_outputs": {"regex": "x" * (17 << 20)}}}, "beside its images"),
+        ({"params": {"structured_outputs": {"json": {"enum": [[]] * (3 << 20)}}}}, "have over 2,097,152 bytes"),
+        ({"params": {"allowed_token_ids": [1] * 13}}, "longer than the vocabulary"),
     ],
 )
 def test_a_bad_request_gets_its_final_message(engine, client, fields, cause):
