@@ -34,27 +34,43 @@ INLINE Bits rank_of(Floats x) {
     return (Bits)bits ^ ((Bits)(bits >> 31) | 0x80000000);
 }
 
+// A bound on the logits that top-p keeps: all those under it together hold at most half of what it drops.
+// `mass` is set to the sum of e^(logit - top).
+static float lowest_candidate(const float *logits, long vocab, float top, double share, double *mass) {
+    enum { RUN = 256 };
+    *mass = 0;
+    for (long first = 0; first < vocab; first += RUN) {
+        Floats sum = {0};
+        for (long i = first; i < MIN(vocab, first + RUN); i += LANES)
+            sum += exp_negative(load_up_to(logits + i, vocab - i, -INFINITY) - top);
+        *mass += sum_of(sum);
+    }
+    return MIN(top, nextafterf(top + log((1 - share) * *mass / (2 * vocab)), -INFINITY));
+}
+
 // Keeps the best `count` tokens or, if that is 0, the best that hold `share` of the mass; and their equals.
-// The lowest rank to keep is found by histogram, 11 bits at a time. Mass is in fixed point, so its sums are exact.
+// The lowest rank to keep is found by histogram, 11 bits at a time. Mass is in fixed point, so every pass agrees on it.
 static void keep_best(float *logits, long vocab, long count, double share) {
     enum { DIGIT = 11, BINS = 1 << DIGIT };
     float top = count ? 0 : row_max(logits, vocab);
     if (!isfinite(top)) return;
+    double mass = 0;
+    float lowest = count ? -FLT_MAX : lowest_candidate(logits, vocab, top, share, &mass);
+    if (mass != mass) return;
     uint32_t floor = 0, known = 0;
-    int64_t wanted = count;
+    int64_t wanted = count ? count : MAX((int64_t)ceil(share * mass * 0x1p38), 1);
     for (int pass = 0; pass < 3; pass++) {
         int shift = MAX(32 - DIGIT * (pass + 1), 0);
         int64_t bins[BINS] = {0}, total = 0;
         for (long i = 0; i < vocab; i += LANES) {
             Floats x = load_up_to(logits + i, vocab - i, -INFINITY);
-            Ints open = ((rank_of(x) & known) == floor) & (x > -INFINITY);
+            Ints open = ((rank_of(x) & known) == floor) & (x >= lowest);
             if (!any(open)) continue;
             Floats weights = choose(open, count ? splat(1) : exp_negative(x - top) * 0x1p38f, splat(0));
             Bits digits = rank_of(x) >> shift & (BINS - 1);
             UNROLLED for (int lane = 0; lane < LANES; lane++) bins[digits[lane]] += (int64_t)weights[lane];
         }
         for (int bin = 0; bin < BINS; bin++) total += bins[bin];
-        if (!count && !pass) wanted = MAX((int64_t)ceil(share * total), 1);
         if (total < wanted) return;
         uint32_t bin = BINS - 1;
         while (bins[bin] < wanted) wanted -= bins[bin--];
