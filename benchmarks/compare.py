@@ -1,0 +1,143 @@
+"""Tercet beside other engines on one of `tercet bench`'s workloads. docs/performance.md says how to set them up.
+
+    python benchmarks/compare.py mixed tercet=http://127.0.0.1:8000 llama.cpp=http://127.0.0.1:8081 openvino=FOLDER
+
+An engine is NAME=URL for an OpenAI-compatible server, or one of the libraries, which run in this process:
+openvino=FOLDER, ctranslate2=FOLDER, transformers=MODEL. The engines take turns, each round on new prompts.
+"""
+
+import argparse
+import itertools
+import os
+import random
+import statistics
+import time
+
+from msgspec.structs import replace
+
+from tercet.frontend.bench import bench_server
+from tercet.frontend.bench_workloads import COMMON, PRESETS, Workload
+
+BATCH = 16  # of the libraries that cannot add a request to a running batch
+
+
+class Server:
+    def __init__(self, url, model):
+        self.url, self.model = url, model
+
+    def speed(self, workload):
+        return bench_server(self.url, self.model, None, workload)["output_tokens_per_second"]
+
+
+class Library:
+    def speed(self, workload):
+        requests = workload.requests()
+        began = time.perf_counter()
+        for batch in self.batches(requests, workload):
+            prompts, counts = zip(*batch, strict=True)
+            lengths = self.generate(prompts, counts, workload)
+            if any(length < count for length, count in zip(lengths, counts, strict=True)):
+                raise SystemExit(f"{type(self).__name__} stopped early.")
+        return sum(count for _, count in requests) / (time.perf_counter() - began)
+
+    def batches(self, requests, workload):
+        """Requests that end at about the same time go together, which wastes the least."""
+        requests, size = sorted(requests, key=lambda r: (r[1], len(r[0]))), min(BATCH, workload.max_concurrency)
+        return [requests[first : first + size] for first in range(0, len(requests), size)]
+
+
+class OpenVino(Library):
+    def __init__(self, folder, model):
+        import openvino_genai
+
+        scheduler = openvino_genai.SchedulerConfig()
+        scheduler.enable_prefix_caching = True
+        scheduler.cache_size = 2  # GB
+        scheduler.max_num_batched_tokens = 512
+        # Left alone, it would quantise the cache and the activations.
+        properties = {"KV_CACHE_PRECISION": "f16", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        self.pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
+
+    def batches(self, requests, workload):
+        size = workload.max_concurrency
+        primer = [[(requests[0][0], 1)]] if workload.prefix_len else []  # it shares only what it has finished
+        return primer + [requests[first : first + size] for first in range(0, len(requests), size)]
+
+    def generate(self, prompts, counts, workload):
+        import numpy as np
+        from openvino import Tensor
+        from openvino_genai import GenerationConfig
+
+        results = self.pipeline.generate(
+            [Tensor(np.array([prompt], np.int64)) for prompt in prompts],
+            [GenerationConfig(ignore_eos=True, max_new_tokens=count) for count in counts],
+        )
+        return [len(result.m_generation_ids[0]) for result in results]
+
+
+class CTranslate2(Library):
+    """For encoder-decoder models. It computes in the type that the folder was converted to."""
+
+    def __init__(self, folder, model):
+        from ctranslate2 import Translator
+        from transformers import AutoTokenizer
+
+        self.translator = Translator(folder, intra_threads=os.cpu_count())
+        self.tokenizer = AutoTokenizer.from_pretrained(model)
+
+    def generate(self, prompts, counts, workload):
+        lengths = dict.fromkeys(("min_decoding_length", "max_decoding_length"), max(counts))
+        sources = list(map(self.tokenizer.convert_ids_to_tokens, prompts))
+        results = self.translator.translate_batch(sources, beam_size=workload.beams, **lengths)
+        return [len(result.hypotheses[0]) for result in results]
+
+
+class Transformers(Library):
+    def __init__(self, name, model):
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+        self.encodes = AutoConfig.from_pretrained(name).is_encoder_decoder
+        kind = AutoModelForSeq2SeqLM if self.encodes else AutoModelForCausalLM
+        self.model = kind.from_pretrained(name, dtype="float32")
+        self.tokenizer = AutoTokenizer.from_pretrained(name, padding_side="right" if self.encodes else "left")
+
+    def generate(self, prompts, counts, workload):
+        padded = self.tokenizer.pad({"input_ids": list(prompts)}, return_tensors="pt")
+        lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), max(counts))
+        rows = self.model.generate(**padded, num_beams=workload.beams, do_sample=False, **lengths)
+        return [len(row) - (1 if self.encodes else padded.input_ids.shape[1]) for row in rows]
+
+
+LIBRARIES = {"openvino": OpenVino, "ctranslate2": CTranslate2, "transformers": Transformers}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workload", choices=PRESETS)
+    parser.add_argument("engines", nargs="+", metavar="NAME=WHERE")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    model, sizes = PRESETS[options.workload]
+    seeds = itertools.count(random.getrandbits(32))
+    workload = Workload(**COMMON | sizes, seed=next(seeds))
+
+    engines = {}
+    for name, _, where in (engine.partition("=") for engine in options.engines):
+        kind = Server if where.startswith(("http://", "https://")) else LIBRARIES.get(name)
+        if kind is None or not where:
+            parser.error(f"{name} needs =URL, or must be one of {', '.join(LIBRARIES)} with its folder or model.")
+        engines[name] = kind(where, model)
+        engines[name].speed(replace(workload, num_prompts=2, output_len=[4]))
+
+    rounds = []
+    for seed in itertools.islice(seeds, options.rounds):
+        rounds.append([engine.speed(replace(workload, seed=seed)) for engine in engines.values()])
+    for index, name in enumerate(engines):
+        speed = statistics.median(speeds[index] for speeds in rounds)
+        ratios = sorted(speeds[0] / speeds[index] for speeds in rounds)
+        spread = f"{statistics.median(ratios):.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(f"{options.workload:9}{name:14}{speed:7.1f} tokens/s", f"  the first is {spread}" * bool(index))
+
+
+if __name__ == "__main__":
+    main()
