@@ -96,7 +96,7 @@ INLINE void float_tile(const Product *product, const char *weights, Type type, l
 #endif
 
 // Within a group the sums are exact integers.
-INLINE void int8_tile(const Product *product, const char *weights, long first, int rows, Prefetch ahead,
+INLINE void int8_tile(const Product *product, const char *weights, long first, int rows, bool vnni, Prefetch ahead,
                       Floats out[][2]) {
     long groups = product->groups;
     const Quantized *x = product->quantized + first * groups;
@@ -110,8 +110,8 @@ INLINE void int8_tile(const Product *product, const char *weights, long first, i
             UNROLLED for (int r = 0; r < rows; r++) {
                 int32_t pair;
                 memcpy(&pair, x[r * groups].steps + i, sizeof pair);
-                sums[r][0] = dot_pairs(pair + (Ints){0}, low, sums[r][0]);
-                sums[r][1] = dot_pairs(pair + (Ints){0}, high, sums[r][1]);
+                sums[r][0] = dot_pairs(pair + (Ints){0}, low, sums[r][0], vnni);
+                sums[r][1] = dot_pairs(pair + (Ints){0}, high, sums[r][1], vnni);
             }
         }
         UNROLLED for (int r = 0; r < rows; r++)
@@ -128,7 +128,9 @@ static void multiply_tile(const Product *product, const char *weights, long firs
     case FLOAT32: WITH_ROWS(rows, TILE_ROWS, float_tile(product, weights, FLOAT32, first, R, ahead, out)) break;
     case BFLOAT16: WITH_ROWS(rows, TILE_ROWS, float_tile(product, weights, BFLOAT16, first, R, ahead, out)) break;
     case FLOAT16: WITH_ROWS(rows, TILE_ROWS, float_tile(product, weights, FLOAT16, first, R, ahead, out)) break;
-    default: WITH_ROWS(rows, INT8_TILE_ROWS, int8_tile(product, weights, first, R, ahead, out))
+    default:
+        if (HAS_VNNI) WITH_ROWS(rows, INT8_TILE_ROWS, int8_tile(product, weights, first, R, true, ahead, out))
+        else WITH_ROWS(rows, INT8_TILE_ROWS, int8_tile(product, weights, first, R, false, ahead, out))
     }
 }
 

@@ -276,7 +276,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
 #ifdef __x86_64__
 #define HAS __builtin_cpu_supports
     bool avx2 = HAS("avx2") && HAS("fma");  // every such processor has F16C
-    bool avx512 = avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
+    bool avx512 = avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
     if (avx512 && __builtin_cpu_is("amd")) variants[variant_count++] = &zen4_variant;
     if (avx512) variants[variant_count++] = &avx512_variant;
     if (avx2) variants[variant_count++] = &avx2_variant;

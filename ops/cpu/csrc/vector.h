@@ -27,21 +27,27 @@ INLINE Floats widen_bfloat16(const void *from) {
 }
 
 // mul_add: a * b + c.  larger: b if either is NaN.  widen_int8: 2 * LANES bytes to pairs of int16.
-// dot_pairs: c + a.low * b.low + a.high * b.high, for pairs of int16.
+// dot_pairs: c + a.low * b.low + a.high * b.high, for pairs of int16; one instruction with VNNI.
 #if LANES == 16
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 INLINE Floats widen_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE Ints widen_int8(const void *from) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
-INLINE Ints dot_pairs(Ints a, Ints b, Ints c) { return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b); }
+#define HAS_VNNI __builtin_cpu_supports("avx512vnni")  // Skylake has not
+INLINE Ints dot_pairs(Ints a, Ints b, Ints c, bool vnni) {
+    if (!vnni) return c + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
 #elif LANES == 8
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
 INLINE Floats widen_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE Ints widen_int8(const void *from) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
-INLINE Ints dot_pairs(Ints a, Ints b, Ints c) { return c + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#define HAS_VNNI false
+INLINE Ints dot_pairs(Ints a, Ints b, Ints c, bool vnni) { return c + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #else
 #ifdef __aarch64__
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
@@ -60,7 +66,8 @@ INLINE Ints widen_int8(const void *from) {
     memcpy(&bytes, from, sizeof bytes);
     return (Ints)__builtin_convertvector(bytes, int16_t __attribute__((vector_size(16))));
 }
-INLINE Ints dot_pairs(Ints a, Ints b, Ints c) {
+#define HAS_VNNI false
+INLINE Ints dot_pairs(Ints a, Ints b, Ints c, bool vnni) {
     return c + ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
 }
 #endif

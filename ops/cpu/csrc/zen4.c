@@ -2,7 +2,7 @@
 #ifdef __x86_64__
 #define VARIANT zen4_variant
 #define NAME "zen4"
-#define TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"
+#define TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
 #define LANES 16
 #define REGISTERS 32
 #define WINOGRAD 1
