@@ -1,7 +1,6 @@
 """The GPU back end: Triton kernels, cuBLAS and CUDA graphs. On CPU tensors, Triton's interpreter runs the kernels."""
 
 import importlib
-import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,6 +14,7 @@ from tercet.ops.quantization import quantize
 from tercet.ops.reference import Ops
 from tercet.ops.triton import rowwise, sampling
 from tercet.ops.triton.attention import attention
+from tercet.ops.triton.capture import Replay
 from tercet.ops.triton.matmul import matmul
 from tercet.ops.triton.tiles import GRAPH_SIZES, Card
 
@@ -46,8 +46,7 @@ class TritonOps(Ops):
             importlib.reload(tl)
         self.deterministic, self.quantization = deterministic, quantization
         self.card = Card.of(device)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        torch.backends.cudnn.allow_tf32 = False  # the default would round a vision model's float32 convolutions
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         if self.quantization is None:
@@ -60,21 +59,7 @@ class TritonOps(Ops):
         return sorted({min(size, max_rows) for size in GRAPH_SIZES})
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        if self._stream is None:
-            return forward
-        # A first run compiles the kernels and gives cuBLAS its workspace for this stream; a capture could do neither.
-        current = torch.cuda.current_stream(self.device)
-        self._stream.wait_stream(current)
-        with torch.cuda.stream(self._stream):
-            forward()
-        current.wait_stream(self._stream)
-
-        graph = torch.cuda.CUDAGraph()
-        pool = next((other.pool() for other in self._graphs), None)  # a pool ends with the last graph that uses it
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):  # NCCL has threads too
-            result = forward()
-        self._graphs.add(graph)
-        return _Replay(graph, result, forward)
+        return Replay(forward) if self.device.type == "cuda" else forward
 
     def embed(self, ids: Tensor, table: Weight, scale: float = 1.0) -> Tensor:
         return rowwise.embed(ids, table.data, _scales(table), scale, self.dtype)
@@ -127,16 +112,6 @@ class TritonOps(Ops):
 
     def draw(self, logits: Tensor, keys: Tensor) -> Tensor:
         return sampling.draw(logits, keys.contiguous())
-
-
-class _Replay:
-    def __init__(self, graph: torch.cuda.CUDAGraph, result: Tensor, forward: Callable[[], Tensor]) -> None:
-        self._graph, self._result = graph, result
-        self._forward = forward  # keeps alive the inputs whose addresses the graph holds
-
-    def __call__(self) -> Tensor:
-        self._graph.replay()
-        return self._result
 
 
 def _scales(weight: Weight) -> Tensor | None:
