@@ -15,7 +15,8 @@ def read_table():
 
 
 def draw(speeds):
-    parts, y = ['<text x="16" y="26" font-weight="bold">Output tokens a second on two CPU cores, unquantised</text>'], 44
+    parts = ['<text x="16" y="26" font-weight="bold">Output tokens a second on two CPU cores, unquantised</text>']
+    y = 44
     for workload, engines in speeds.items():
         parts.append(f'<text x="16" y="{y + 13}" font-weight="bold">{workload}</text>')
         for engine, speed in sorted(engines.items(), key=lambda pair: -pair[1]):
@@ -28,8 +29,9 @@ def draw(speeds):
             ]
             y += LINE
         y += GAP
-    svg = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y}" font-family="sans-serif" font-size="13">'
-    return "\n".join([svg, f'<rect width="{WIDTH}" height="{y}" rx="6" fill="white"/>', *parts, "</svg>\n"])
+    size = f'width="{WIDTH}" height="{y}"'
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([svg, f'<rect {size} rx="6" fill="white"/>', *parts, "</svg>\n"])
 
 
 if __name__ == "__main__":

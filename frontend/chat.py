@@ -6,11 +6,18 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.tokenizer import first_line
 
 Messages = Sequence[Mapping[str, Any]]
 IMAGE_PARTS = ("image_url", "image", "image_pil")
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+INSTRUCTIONS = (
+    "You may call these functions:\n{tools}\n"
+    f'To call one, write {CALL}{{{{"name": NAME, "arguments": ARGUMENTS}}}}{END_CALL}'
+)
 
 
 def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
@@ -18,18 +25,60 @@ def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if images else text}
 
 
-def read_messages(messages: Messages, image_token: str | None) -> tuple[list[dict[str, Any]], list[Any]]:
-    """The messages as templates want them, and their images. Only a model with an `image_token` gets lists of parts."""
+def check_roles(messages: Messages) -> None:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidRequestError("messages must be a list of at least one message.")
-    images: list[Any] = []
-    conversation = []
     for place, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InvalidRequestError(f"messages[{place}] must be an object with a role.")
-        content = "" if message.get("content") is None else message["content"]
-        given = content if isinstance(content, list | tuple) else [content]
-        parts = [_read_part(part, images, place) for part in given]
+
+
+def with_tools_as_text(messages: Messages, tools: Sequence[Any]) -> Messages:
+    """For a chat template that knows nothing of tools: the tools, the calls and their results, written out."""
+    written = []
+    for message in messages:
+        if isinstance(calls := message.get("tool_calls"), list):
+            message = _framed(message, "", "\n".join(map(_call_text, calls)))
+        elif message["role"] == "tool":
+            message = _framed({**message, "role": "user"}, "The function returned:", "")
+        written.append(message)
+    if tools:
+        if written[0]["role"] not in ("system", "developer"):
+            written.insert(0, {"role": "system"})
+        written[0] = _framed(written[0], "", INSTRUCTIONS.format(tools="\n".join(map(_tool_text, tools))))
+    return written
+
+
+def _framed(message: Mapping[str, Any], before: str, after: str) -> Mapping[str, Any]:
+    return {**message, "content": [part for part in (before, *_parts(message), after) if part]}
+
+
+def _tool_text(tool: Any) -> str:
+    match tool:
+        case {"function": {"name": str()} as function}:
+            return msgspec.json.encode(function).decode()
+    raise InvalidRequestError('Each tool must be like {"type": "function", "function": {"name": ...}}.')
+
+
+def _call_text(call: Any) -> str:
+    match call:
+        case {"function": {"name": str(name), "arguments": arguments}}:
+            text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+            return f'{CALL}{{"name": {msgspec.json.encode(name).decode()}, "arguments": {text or "{}"}}}{END_CALL}'
+    raise InvalidRequestError("Each of a message's tool_calls needs function.name and function.arguments.")
+
+
+def _parts(message: Mapping[str, Any]) -> Sequence[Any]:
+    content = "" if message.get("content") is None else message["content"]
+    return content if isinstance(content, list | tuple) else [content]
+
+
+def read_messages(messages: Messages, image_token: str | None) -> tuple[list[dict[str, Any]], list[Any]]:
+    """The messages as templates want them, and their images. Only a model with an `image_token` gets lists of parts."""
+    images: list[Any] = []
+    conversation = []
+    for place, message in enumerate(messages):
+        parts = [_read_part(part, images, place) for part in _parts(message)]
         turn = dict(message)
         if image_token is None:
             turn["content"] = "\n".join(text for text in parts if text is not None)
@@ -68,7 +117,7 @@ def _with_parsed_arguments(call: Any) -> Any:
 
 def render(tokenizer: Any, conversation: list[dict[str, Any]], variables: Mapping[str, Any], **options: Any) -> str:
     if options["add_generation_prompt"] and options["continue_final_message"]:
-        raise InvalidRequestError("With continue_final_message, set add_generation_prompt to false.")
+        raise InvalidRequestError("Only one of continue_final_message and add_generation_prompt may be true.")
     if taken := variables.keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys():
         raise InvalidRequestError(f"chat_template_kwargs may not set {min(taken)}.")
     try:

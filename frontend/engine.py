@@ -39,6 +39,7 @@ class Engine:
         self.tokenizer = tokenizer  # transformers'; None with skip_tokenizer_init
         self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         self._preparer = Preparer(self.info, tokenizer, processor or self.info.model, trust_remote_code)
+        self.chat_template = self._preparer.chat_template  # empty if the model has none
         self._replicas = replicas
         self._streams: dict[str, Stream] = {}
         self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
@@ -73,8 +74,8 @@ class Engine:
     def connect(
         cls,
         endpoint: str,
-        keys: str | None = None,
         *,
+        keys: str | None = None,
         tokenizer: str | None = None,
         trust_remote_code: bool = False,
         timeout: float = 10.0,
@@ -125,8 +126,7 @@ class Engine:
     ) -> Prepared:
         """As `prepare`, for OpenAI's messages as dicts. The `url` of an image part may be any image.
 
-        The options are tools, documents, chat_template, chat_template_kwargs, add_generation_prompt (True),
-        continue_final_message (False) and add_special_tokens (False).
+        The template's options are those of `Preparer.from_chat`.
         """
         source = self._preparer.from_chat(messages, **template_options)
         return self._preparer.prepare(source, params, priority, cache_salt, allow_paths)

@@ -17,7 +17,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import InvalidRequestError
@@ -32,6 +32,25 @@ Job = Callable[[], Prepared]
 PerPrompt = SamplingParams | Sequence[SamplingParams] | None
 
 
+class Options(TypedDict, total=False):
+    """What every method that generates takes."""
+
+    priority: int
+    cache_salt: str
+    add_special_tokens: bool
+
+
+class ChatOptions(Options, total=False):
+    """And with messages, what goes to the chat template."""
+
+    tools: Sequence[Any] | None
+    documents: Sequence[Any] | None
+    chat_template: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool
+
+
 class _Door:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Start an engine, and block until its model is loaded. The options are those of `EngineConfig`."""
@@ -40,10 +59,20 @@ class _Door:
 
     @classmethod
     def connect(
-        cls, endpoint: str, keys: str | None = None, *, tokenizer: str | None = None, trust_remote_code: bool = False
+        cls,
+        endpoint: str,
+        *,
+        keys: str | None = None,
+        timeout: float = 10.0,
+        tokenizer: str | None = None,
+        trust_remote_code: bool = False,
     ) -> Self:
-        """Use the core that listens at `endpoint`. Closing leaves it running."""
-        return cls._over(Engine.connect(endpoint, keys, tokenizer=tokenizer, trust_remote_code=trust_remote_code))
+        """Use the core that listens at `endpoint`, if it answers in `timeout` seconds. Closing leaves it running."""
+        return cls._over(
+            Engine.connect(
+                endpoint, keys=keys, timeout=timeout, tokenizer=tokenizer, trust_remote_code=trust_remote_code
+            )
+        )
 
     @classmethod
     def _over(cls, engine: Engine) -> Self:
@@ -53,10 +82,6 @@ class _Door:
 
     def get_tokenizer(self) -> Any:
         return self._engine.tokenizer
-
-    def abort(self, request_id: str) -> None:
-        """End a request. Its caller gets what it has so far, with the finish reason "abort"."""
-        self._engine.abort(request_id)
 
     def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
         """Call back, on another thread, with every step's statistics, until the function returned is called."""
@@ -71,14 +96,13 @@ class _Door:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _job(self, prompt: Any, params: SamplingParams | None, **options: Any) -> Job:
+    def _job(self, prompt: Any, params: SamplingParams | None, options: Options, chat: bool = False) -> Job:
         """A list of messages is a chat, wherever a prompt may stand."""
-        prepare: Callable[..., Prepared] = self._engine.prepare_chat if _is_chat(prompt) else self._engine.prepare
+        chat = chat or _is_chat(prompt)
+        if unknown := options.keys() - (known := (ChatOptions if chat else Options).__optional_keys__):
+            raise TypeError(f"A {'chat' if chat else 'prompt'} takes {', '.join(sorted(known))}, not {min(unknown)}.")
+        prepare: Callable[..., Prepared] = self._engine.prepare_chat if chat else self._engine.prepare
         return functools.partial(prepare, prompt, params or SamplingParams(), allow_paths=True, **options)
-
-    def _chat_job(self, messages: Any, params: SamplingParams | None, **options: Any) -> Job:
-        prepare = self._engine.prepare_chat
-        return functools.partial(prepare, messages, params or SamplingParams(), allow_paths=True, **options)
 
 
 class LLM(_Door):
@@ -89,14 +113,14 @@ class LLM(_Door):
         prompts: Prompt | Iterable[Prompt],
         sampling_params: PerPrompt = None,
         *,
-        priority: int = 0,
         use_tqdm: bool = False,
+        **options: Unpack[Options],
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is bad, this raises before it queues the first."""
         many = list(_not_one(prompts))
         if many and all(isinstance(item, int) for item in many):
             many = [many]
-        return self._run([self._job(*pair, priority=priority) for pair in _pairs(many, sampling_params)], use_tqdm)
+        return self._run([self._job(*pair, options) for pair in _pairs(many, sampling_params)], use_tqdm)
 
     def chat(
         self,
@@ -104,26 +128,22 @@ class LLM(_Door):
         sampling_params: PerPrompt = None,
         *,
         use_tqdm: bool = False,
-        **options: Any,
+        **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
-        """As `generate`, for one conversation or a list of them.
-
-        The options are tools, documents, chat_template, chat_template_kwargs, add_generation_prompt,
-        continue_final_message, cache_salt and priority.
-        """
+        """As `generate`, for one conversation or a list of them."""
         is_many = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         pairs = _pairs(messages if is_many else [messages], sampling_params)
-        return self._run([self._chat_job(*pair, **options) for pair in pairs], use_tqdm)
+        return self._run([self._job(*pair, options, chat=True) for pair in pairs], use_tqdm)
 
     def stream(
         self,
         prompt: Prompt | Messages,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
-        **options: Any,
+        **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput, None, None]:
         """Deltas, each with only what is new. The request starts when the first is asked for; leaving aborts it."""
-        prepared = self._job(prompt, sampling_params, **options)()
+        prepared = self._job(prompt, sampling_params, options)()
 
         def deltas() -> Generator[RequestOutput, None, None]:
             yield from self._engine.submit(prepared, request_id=request_id)
@@ -131,13 +151,20 @@ class LLM(_Door):
         return deltas()
 
     def as_completed(
-        self, prompts: Iterable[Prompt | Messages], sampling_params: SamplingParams | None = None
+        self,
+        prompts: Iterable[Prompt | Messages],
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput, None, None]:
         """Results as they end, each with its prompt's place as `index`. Prompts are read only a little ahead."""
-        jobs = (self._job(prompt, sampling_params) for prompt in _not_one(prompts))
+        jobs = (self._job(prompt, sampling_params, options) for prompt in _not_one(prompts))
         with contextlib.closing(self._engine.as_completed(itertools.starmap(_prepare, enumerate(jobs)))) as ended:
             for index, stream in ended:
                 yield _result(index, stream)
+
+    def abort(self, request_id: str) -> None:
+        """End a request. Its caller gets what it has so far, with the finish reason "abort"."""
+        self._engine.abort(request_id)
 
     def stats(self) -> Stats:
         return self._engine.stats().result()
@@ -196,35 +223,35 @@ class AsyncLLM(_Door):
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
-        *,
-        priority: int = 0,
+        **options: Unpack[Options],
     ) -> Generation:
-        return Generation(self._engine, self._job(prompt, sampling_params, priority=priority), request_id)
+        return Generation(self._engine, self._job(prompt, sampling_params, options), request_id)
 
     def chat(
         self,
         messages: Messages,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
-        **options: Any,
+        **options: Unpack[ChatOptions],
     ) -> Generation:
-        """As `generate`, for one conversation, with the options of `LLM.chat`."""
-        return Generation(self._engine, self._chat_job(messages, sampling_params, **options), request_id)
+        """As `generate`, for one conversation."""
+        return Generation(self._engine, self._job(messages, sampling_params, options, chat=True), request_id)
 
     def stream(
         self,
         prompt: Prompt | Messages,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
-        **options: Any,
+        **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[RequestOutput, None]:
         """Deltas, each with only what is new. Leaving early aborts the request."""
-        return _outputs(self._engine, self._job(prompt, sampling_params, **options), request_id, cumulative=False)
+        return _outputs(self._engine, self._job(prompt, sampling_params, options), request_id, cumulative=False)
 
     async def as_completed(
         self,
         prompts: Iterable[Prompt | Messages] | AsyncIterable[Prompt | Messages],
         sampling_params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[RequestOutput, None]:
         """Results as they end, each with its prompt's place as `index`. Prompts are read only a little ahead."""
         loop = asyncio.get_running_loop()
@@ -234,7 +261,7 @@ class AsyncLLM(_Door):
 
         async def read() -> Prepared | None:
             async for prompt in unread:
-                return await asyncio.to_thread(_prepare, next(places), self._job(prompt, sampling_params))
+                return await asyncio.to_thread(_prepare, next(places), self._job(prompt, sampling_params, options))
             return None
 
         def on_end(stream: Stream) -> None:
@@ -258,6 +285,10 @@ class AsyncLLM(_Door):
             finally:
                 if reading is not None:
                     reading.cancel()
+
+    async def abort(self, request_id: str) -> None:
+        """As `LLM.abort`. It is awaited, as vLLM's is."""
+        self._engine.abort(request_id)
 
     async def stats(self) -> Stats:
         return await asyncio.wrap_future(self._engine.stats())

@@ -21,7 +21,7 @@ Size = tuple[int, int]  # width, height
 
 
 @dataclass(slots=True)
-class Block:
+class DocumentBlock:
     """A part of a page."""
 
     kind: str  # the model's class, such as Title, Text or Table
@@ -29,7 +29,7 @@ class Block:
     text: str  # Markdown, with tables and formulas in LaTeX
 
 
-def document_blocks(result: RequestOutput, index: int = 0) -> list[Block]:
+def document_blocks(result: RequestOutput, index: int = 0) -> list[DocumentBlock]:
     """The blocks in one of a Nemotron Parse result's outputs, in reading order. One that was cut off is left out."""
     page, canvas = result.image_size, result.model_image_size
     if page is None or canvas is None:
@@ -40,10 +40,11 @@ def document_blocks(result: RequestOutput, index: int = 0) -> list[Block]:
         position = (float(fraction) * canvas[axis] - corner[axis]) * page[axis] / size[axis]
         return round(min(max(position, 0.0), float(page[axis])), 1)
 
-    return [
-        Block(kind, (on_page(x0, 0), on_page(y0, 1), on_page(x1, 0), on_page(y1, 1)), MARKERS.sub("", text).strip())
-        for x0, y0, text, x1, y1, kind in BLOCK.findall(result.outputs[index].text)
-    ]
+    blocks = []
+    for x0, y0, text, x1, y1, kind in BLOCK.findall(result.outputs[index].text):
+        box = on_page(x0, 0), on_page(y0, 1), on_page(x1, 0), on_page(y1, 1)
+        blocks.append(DocumentBlock(kind, box, MARKERS.sub("", text).strip()))
+    return blocks
 
 
 def placement(page: Size, canvas: Size) -> tuple[Size, Size]:

@@ -62,6 +62,8 @@ class Preparer:
     def __init__(self, info: EngineInfo, tokenizer: Any, processor_name: str, trust_remote_code: bool) -> None:
         self._info = info
         self._text = TextEncoder(tokenizer)
+        # An image encoder-decoder's text is only its decoder's prompt, whatever template came with it.
+        self.chat_template = "" if info.encoder == "image" else str(getattr(tokenizer, "chat_template", None) or "")
         self._image_processor = None
         if info.image_shape is not None:
             from tercet.frontend.images import ImageProcessor
@@ -72,10 +74,11 @@ class Preparer:
         if isinstance(prompt, Mapping) and "encoder_prompt" in prompt:
             if self._info.encoder is None:
                 raise InvalidRequestError("This model has no encoder, so it takes no encoder_prompt.")
-            _check_keys(prompt, {"encoder_prompt", "decoder_prompt"})
+            _check_keys(prompt, {"encoder_prompt", "decoder_prompt", "cache_salt"})
             source = _read_prompt(prompt["encoder_prompt"], add_special_tokens)
             decoder = _read_prompt(prompt.get("decoder_prompt") or "", False)
             source.images += decoder.images
+            source.cache_salt = prompt.get("cache_salt") or source.cache_salt or decoder.cache_salt
             if self._info.encoder == "text":
                 source.decoder_text = decoder.text
             elif source.text:
@@ -93,26 +96,33 @@ class Preparer:
         documents: Sequence[Any] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         add_special_tokens: bool = False,
     ) -> Source:
         tokenizer = self._text.tokenizer
+        template = chat_template or self.chat_template
+        chat.check_roles(messages)
+        if "tools" not in template:
+            messages, tools = chat.with_tools_as_text(messages, tools or ()), None
+        if documents and "documents" not in template:
+            raise InvalidRequestError("The chat template has no place for documents. Put them in a message.")
         conversation, images = chat.read_messages(messages, self._image_token)
-        if chat_template is None and (not tokenizer.chat_template or self._info.encoder == "image"):
+        if not template:
             if self._info.encoder is None:
                 raise InvalidRequestError("This model has no chat template. Give it a plain prompt, or a template.")
-            extras = tools or documents or chat_template_kwargs or continue_final_message
-            if extras or [turn["role"] for turn in conversation] != ["user"]:
+            if chat_template_kwargs or continue_final_message or [turn["role"] for turn in conversation] != ["user"]:
                 raise InvalidRequestError("This model has no chat template, so it takes one user message and no more.")
             return Source(conversation[0]["content"], True, images)
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
         text = chat.render(
             tokenizer,
             conversation,
             chat_template_kwargs or {},
             tools=tools or None,
             documents=documents or None,
-            chat_template=chat_template,
+            chat_template=chat_template or None,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )

@@ -161,18 +161,6 @@ class Stream:
                 await woken
         return self.snapshot()
 
-    async def started(self) -> None:
-        """Return once the request has left the queue, or raise what it was refused with."""
-        try:
-            self._readers.append(woken := asyncio.get_running_loop().create_future())
-            if self.started_at is None and not self.done:
-                await woken
-        except BaseException:
-            self.abort()
-            raise
-        if self.error is not None:
-            raise self.error
-
     def add_done_callback(self, callback: Callable[["Stream"], object]) -> None:
         """Call back once at the end, failed or not: on the connection's thread, or at once if it has ended."""
         self._finishers.append(lambda: callback(self))
@@ -246,7 +234,6 @@ class Stream:
     def on_start(self, num_cached_tokens: int) -> None:
         self.num_cached_tokens = num_cached_tokens
         self.started_at = time.monotonic()
-        self._changed.add(self)
 
     def on_prompt_logprobs(self, entries: list[wire.TokenLogprobs]) -> None:
         if (scored := self._prompt_logprobs) is not None:

@@ -1,5 +1,6 @@
 """Loading a tokenizer, and fitting its ids to a limit."""
 
+import logging
 from typing import Any
 
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
@@ -10,10 +11,16 @@ FIRST_WINDOW = 1 << 18  # characters; a longer text is tokenised only as far as 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
+    logging.getLogger("transformers.configuration_utils").addFilter(_is_news)
     try:
         return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except Exception as error:  # its loaders raise every kind
         raise EngineError(f"The tokenizer of {name} cannot be loaded: {first_line(error)}") from None
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """transformers warns of a model type that it lacks, such as Nemotron Parse's, though a tokenizer needs none."""
+    return "to instantiate a model of type ``" not in record.getMessage()
 
 
 def first_line(error: Exception) -> str:

@@ -15,12 +15,12 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.comparisons import check_logprobs_close, check_outputs_equal
 from tercet.frontend.images import load_image
 from tercet.frontend.outputs import RequestOutput
 from tercet.frontend.reference import Reference
 from tercet.frontend.terminal import start_engine
 from tercet.frontend.tokenizer import first_line
-from tercet.testing import check_logprobs_close, check_outputs_equal
 
 TOLERANCE = 1e-3  # on a logprob in float32
 TIE = 1e-4  # candidates this close may be taken in either order
@@ -52,7 +52,7 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
     with start_engine(config) as engine:  # closed before transformers loads, so that both need not fit at once
         info = engine.info
         exact = info.dtype == "float32" and config.quantization is None
-        cases = _cases(info, bool(engine.tokenizer.chat_template), prompts, picture, beams=exact)
+        cases = _cases(info, bool(engine.chat_template), prompts, picture, beams=exact)
         streams = []
         for case in cases:
             prepare: Any = engine.prepare_chat if isinstance(case.prompt, list) else engine.prepare

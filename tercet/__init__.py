@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tercet.core.client import Client
+    from tercet.core.client import Client, TokenResult, Tokens
     from tercet.core.protocol.errors import (
         EngineError,
         GenerationError,
@@ -12,17 +12,18 @@ if TYPE_CHECKING:
         QueueFullError,
         TercetError,
     )
+    from tercet.core.protocol.messages import Stats
     from tercet.core.protocol.params import SamplingParams
     from tercet.frontend.llm import LLM, AsyncLLM
-    from tercet.frontend.nemotron_parse import Block, document_blocks
+    from tercet.frontend.nemotron_parse import DocumentBlock, document_blocks
     from tercet.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 
 __all__ = [
     "LLM",
     "AsyncLLM",
-    "Block",
     "Client",
     "CompletionOutput",
+    "DocumentBlock",
     "EngineError",
     "GenerationError",
     "InvalidRequestError",
@@ -30,16 +31,20 @@ __all__ = [
     "QueueFullError",
     "RequestOutput",
     "SamplingParams",
+    "Stats",
     "TercetError",
+    "TokenResult",
+    "Tokens",
     "document_blocks",
 ]
 
 _MODULES = {
-    "core.client": ["Client"],
+    "core.client": ["Client", "TokenResult", "Tokens"],
     "core.protocol.errors": ["EngineError", "GenerationError", "InvalidRequestError", "QueueFullError", "TercetError"],
+    "core.protocol.messages": ["Stats"],
     "core.protocol.params": ["SamplingParams"],
     "frontend.llm": ["LLM", "AsyncLLM"],
-    "frontend.nemotron_parse": ["Block", "document_blocks"],
+    "frontend.nemotron_parse": ["DocumentBlock", "document_blocks"],
     "frontend.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],
 }
 

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from tercet.core.config import EngineConfig
 from tercet.frontend.batch.config import CHAT_OPTIONS
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.http.openai import read_template
 
 PARTS = ("prompt", "model", "settings")
 PROMPT_FIELDS = ("url", "prompt", "messages", "image")
@@ -51,7 +50,7 @@ def model_digest(config: EngineConfig) -> str:
 
 def chat_settings(config: ServerConfig) -> dict[str, Any]:
     """What else decides a chat's result. A template counts by its text, not by its file's name."""
-    return _were_set(CHAT_OPTIONS, replace(config, chat_template=read_template(config.chat_template)), ServerConfig())
+    return _were_set(CHAT_OPTIONS, replace(config, chat_template=config.read_template()), ServerConfig())
 
 
 def _were_set(names: tuple[str, ...], config: object, defaults: object) -> dict[str, Any]:

@@ -6,7 +6,6 @@ It only ever grows by whole lines or is replaced whole, so a kill costs at most 
 import codecs
 import fcntl
 import os
-import re
 import stat
 import sys
 from collections.abc import Iterator
@@ -17,11 +16,11 @@ import msgspec
 from msgspec import Struct
 
 from tercet.frontend.batch.config import BatchError, Format
+from tercet.frontend.json_text import one_line
 from tercet.frontend.terminal import show
 
 VERSION = 1
 RECORD_START = b'{"id":"'
-UNICODE_LINE_ENDS = re.compile("\x85|\u2028|\u2029".encode())  # JSON allows them raw, but some readers split there
 
 
 class Stamp(Struct, omit_defaults=True, gc=False):
@@ -98,8 +97,7 @@ class Output:
         self.failed = {id_: stamp for id_, stamp in self.failed.items() if id_ not in ids}
 
     def append(self, record: dict[str, Any], stamp: Stamp) -> None:
-        line = msgspec.json.encode(record | {"tercet": stamp}) + b"\n"
-        line = UNICODE_LINE_ENDS.sub(lambda match: b"\\u%04x" % ord(match[0].decode()), line)
+        line = one_line(record | {"tercet": stamp}) + b"\n"
         if self._file is None and sys.stdout.isatty():
             show(line.decode())
         else:

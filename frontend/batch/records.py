@@ -15,7 +15,7 @@ from tercet.frontend.http.openai import OpenAI
 from tercet.frontend.outputs import RequestOutput
 
 CHAT = "/v1/chat/completions"
-PROMPT_FIELDS = {*CompletionBody.__struct_fields__, "image"} - {"echo", "stream_options"}
+COMPLETION_FIELDS = {*CompletionBody.__struct_fields__, "image"} - {"echo", "stream_options"}
 CHAT_FIELDS = {*ChatBody.__struct_fields__, *ChatOptions.__struct_fields__}
 # A row that has a field on the left has set the flag on the right.
 OTHER_NAMES = {"max_completion_tokens": "max_tokens"} | dict.fromkeys(
@@ -37,7 +37,7 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool) -> OpenAIJ
     if (url := fields.pop("url", None)) is None:
         if ("messages" in fields) == ("prompt" in fields or "image" in fields):
             raise InvalidRequestError(f"It needs either prompt or messages, but has {str(list(fields))[:200]}.")
-        _refuse_unknown(fields, CHAT_FIELDS if "messages" in fields else PROMPT_FIELDS)
+        _refuse_unknown(fields, CHAT_FIELDS if "messages" in fields else COMPLETION_FIELDS)
         if "messages" not in fields:
             return _plain_prompt(engine, api, fields)
         url = CHAT

@@ -18,10 +18,10 @@ from msgspec import Struct
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.batch.config import BatchConfig, BatchError
+from tercet.frontend.json_text import MAX_DEPTH, too_deep
 
 MAX_ROW_BYTES = 1 << 26  # of a line, in characters, and of a file that is a row or that a row names
 MAX_ID_LENGTH = 4096
-MAX_DEPTH = 200
 IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 SYSTEM_FILES = {"desktop.ini", "thumbs.db", "__macosx"}
 NO_PDF = "is a PDF, which Tercet does not read. Make an image of each page, as `pdftoppm -png` does."
@@ -189,13 +189,7 @@ def _decoded(line: str) -> dict[str, Any]:
     if len(line) > MAX_ROW_BYTES:
         raise InvalidRequestError(f"It has over {MAX_ROW_BYTES:,} characters.")
     try:
-        fields = msgspec.json.decode(line)
-        level = [fields]
-        for _ in range(MAX_DEPTH):
-            inside = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
-            if not isinstance(fields, dict) or not (level := [i for i in inside if isinstance(i, dict | list)]):
-                break
-        else:
+        if too_deep(fields := msgspec.json.decode(line)):
             raise RecursionError
     except UnicodeError:
         raise InvalidRequestError("It is not UTF-8. Save the file as UTF-8.") from None

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec import Struct
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.params import SamplingParams
 from tercet.core.protocol.processes import configure_logging
 from tercet.frontend.batch.config import SERVER_OPTIONS, BatchConfig
@@ -25,7 +24,7 @@ from tercet.frontend.cli.options import (
     VerifyOptions,
 )
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.terminal import describe, loading, say, show, start_engine
+from tercet.frontend.terminal import say, show, start_engine
 
 Values = dict[str, Any]  # of the flags that were given. One whose name two structs have, such as seed, sets both
 S = TypeVar("S", bound=Struct)
@@ -40,6 +39,8 @@ def generate(values: Values) -> int:
     options, params = _build(GenerateOptions, values), _params(values)
     if not options.prompt and not options.image:
         raise UsageError("Give a prompt after the model, or - to read one from standard input.")
+    if not options.prompt and len(options.image) > 1 and not os.path.exists(options.image[-1]):
+        raise UsageError(f"{options.image[-1][:100]!r} is no file. If it is the prompt, put it before --image.")
     if not options.json and (params.logprobs, params.prompt_logprobs) != (None, None):
         raise UsageError("Logprobs are printed only with --json.")
     if options.prompt == "-":
@@ -79,25 +80,13 @@ def serve(values: Values) -> int:
 
 def core(values: Values) -> int:
     """Run the core and its workers alone, for direct clients and `tercet serve --connect`."""
-    from tercet.core.client.connection import Connection
-    from tercet.core.client.launch import CoreProcess
+    from tercet.frontend.cli.core import run_core
 
     config = _engine_config(values)
     if config.zmq is None:
         raise UsageError("Give the endpoint to listen on, such as --zmq tcp://127.0.0.1:5555.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    process = CoreProcess(config)
-    try:
-        with loading():
-            process.wait_ready()
-        connection = Connection(process.endpoint)
-        connection.close()
-        say(f"{describe(connection.info)}\nListening at {config.zmq}")
-        raise EngineError(process.wait())
-    except KeyboardInterrupt:
-        return 0
-    finally:
-        process.close()
+    run_core(config, _build(ServerConfig, values).shutdown_timeout)
+    return 0
 
 
 def batch(values: Values) -> int:
@@ -164,6 +153,10 @@ def _groups(title: str, own: type[Struct], **more: list[Flag]) -> dict[str, list
     return {title: [model, *flags_of(own), *flags_of(Logging)], **more, "engine": engine}
 
 
+def _server_flags(*names: str) -> list[Flag]:
+    return [flag for flag in flags_of(ServerConfig) if flag.field.name in names]
+
+
 COMMANDS = {
     "generate": Command(
         generate, lambda: _groups("generate", GenerateOptions, sampling=flags_of(SamplingParams)), ("model", "prompt")
@@ -173,15 +166,10 @@ COMMANDS = {
         lambda: _groups("chat", ChatOptions, sampling=flags_of(SamplingParams, ("n", "logprobs", "prompt_logprobs"))),
     ),
     "serve": Command(serve, lambda: _groups("serve", ServeOptions, server=flags_of(ServerConfig))),
-    "core": Command(core, lambda: _groups("core", Struct)),
+    "core": Command(core, lambda: _groups("core", Struct, server=_server_flags("shutdown_timeout"))),
     "batch": Command(
         batch,
-        lambda: _groups(
-            "batch",
-            BatchConfig,
-            sampling=flags_of(SamplingParams),
-            chat=[flag for flag in flags_of(ServerConfig) if flag.field.name in SERVER_OPTIONS],
-        ),
+        lambda: _groups("batch", BatchConfig, sampling=flags_of(SamplingParams), chat=_server_flags(*SERVER_OPTIONS)),
     ),
     "verify": Command(verify, lambda: _groups("verify", VerifyOptions)),
     "bench": Command(bench, lambda: _groups("bench", BenchConfig, workload=flags_of(Workload, optional=True))),

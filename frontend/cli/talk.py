@@ -21,7 +21,7 @@ HISTORY_SHARE = 0.75  # of the context; the rest is kept for the answer
 
 
 def generate(engine: Engine, options: GenerateOptions, params: SamplingParams) -> None:
-    if _has_template(engine) and not options.raw:
+    if engine.chat_template and not options.raw:
         messages = [*_system(options), user_message(options.prompt, options.image)]
         prepared = engine.prepare_chat(messages, params, allow_paths=True)
     elif options.system is not None:
@@ -39,7 +39,7 @@ def generate(engine: Engine, options: GenerateOptions, params: SamplingParams) -
 
 
 def chat(engine: Engine, options: ChatOptions, params: SamplingParams) -> None:
-    if not _has_template(engine):
+    if not engine.chat_template:
         raise InvalidRequestError(f"{engine.info.model} has no chat template. Use `tercet generate` with it.")
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
@@ -103,10 +103,6 @@ def _show_answer(stream: Stream) -> None:
         show("\n")
     if delta.outputs and delta.outputs[0].finish_reason == "length" and stream.prepared.params.max_tokens is None:
         say(f"(Cut off at the model's limit, after {delta.num_generated_tokens:,} tokens.)")
-
-
-def _has_template(engine: Engine) -> bool:
-    return bool(getattr(engine.tokenizer, "chat_template", None))
 
 
 def _system(options: ChatOptions) -> list[Message]:

@@ -11,8 +11,8 @@ from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Int64
 from tercet.core.protocol.params import Natural, SamplingParams
+from tercet.frontend.json_text import MAX_DEPTH, too_deep
 
-MAX_JSON_DEPTH = 128
 MAX_JSON_MARKS = 1 << 21  # commas and opening brackets, which bound the objects that decoding makes
 MAX_PROMPTS = 2048
 MAX_REQUEST_SEQUENCES = 4096  # prompts times samples or beams
@@ -33,9 +33,11 @@ def decode(data: bytes) -> Any:
     if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_MARKS:
         raise InvalidRequestError(f"The body has over {MAX_JSON_MARKS:,} commas and brackets. Send it in parts.")
     try:
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+        if too_deep(body := msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))):
+            raise RecursionError
+        return body
     except RecursionError:
-        raise InvalidRequestError(f"The body nests over {MAX_JSON_DEPTH} levels.") from None
+        raise InvalidRequestError(f"The body nests over {MAX_DEPTH} levels.") from None
     except (msgspec.DecodeError, ValueError) as error:
         raise InvalidRequestError(f"The body is not JSON in UTF-8: {error}") from None
 
@@ -44,13 +46,6 @@ def read(body: Any, kind: type[B], path: str = "") -> B:
     """Check a decoded body. A null is an absent field, and unknown fields are ignored."""
     if not isinstance(body, dict):
         raise InvalidRequestError("The body must be a JSON object.")
-    level = [body]
-    for _ in range(MAX_JSON_DEPTH):
-        inside = (node.values() if isinstance(node, dict) else node for node in level)
-        if not (level := [item for items in inside for item in items if type(item) in (dict, list)]):
-            break
-    else:
-        raise InvalidRequestError(f"The body nests over {MAX_JSON_DEPTH} levels.")
     fields = {name: value for name, value in body.items() if value is not None}
     for name, harmless in getattr(kind, "unsupported", {}).items():
         if fields.get(name) not in (None, "", [], {}, harmless):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NotRequired, TypedDict
 from tercet.frontend.detokenizer import Detokenizer
 from tercet.frontend.engine import Engine
 from tercet.frontend.http.bodies import ChatBody, CompletionBody, GenerationBody, Json, StreamOptions
-from tercet.frontend.http.jobs import MIN_LOGPROB, Job
+from tercet.frontend.http.jobs import Job, best_first, floored
 from tercet.frontend.http.replies import ReplyForm, ReplyParser
 from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from tercet.frontend.prompts import Prepared
@@ -132,8 +132,7 @@ class CompletionJob(OpenAIJob):
             choice["logprobs"] = {
                 "tokens": list(map(self._token, ids)),
                 "token_logprobs": [
-                    max(entries[id_].logprob, MIN_LOGPROB) if entries else None
-                    for id_, entries in zip(ids, scores, strict=True)
+                    floored(entries[id_]) if entries else None for id_, entries in zip(ids, scores, strict=True)
                 ],
                 "top_logprobs": [entries and self._by_text(entries) for entries in scores],
                 "text_offset": starts + offsets.of(output.token_ids),
@@ -142,8 +141,8 @@ class CompletionJob(OpenAIJob):
     def _by_text(self, entries: Logprobs) -> dict[str, float]:
         """Best first. Of tokens that are written alike, the likeliest stands."""
         best: dict[str, float] = {}
-        for id_ in _best_first(entries):
-            best.setdefault(self._token(id_), max(entries[id_].logprob, MIN_LOGPROB))
+        for id_ in best_first(entries):
+            best.setdefault(self._token(id_), floored(entries[id_]))
         return best
 
 
@@ -212,19 +211,15 @@ class ChatJob(OpenAIJob):
 
     def _with_best(self, token_id: int, entries: Logprobs) -> Json:
         def described(id_: int) -> Json:
-            logprob = max(entries[id_].logprob, MIN_LOGPROB)
+            logprob = floored(entries[id_])
             return {"token": self._token(id_), "logprob": logprob, "bytes": list(self._engine.token_bytes(id_))}
 
-        best = _best_first(entries)[: self._body.top_logprobs]
+        best = best_first(entries)[: self._body.top_logprobs]
         return described(token_id) | {"top_logprobs": list(map(described, best))}
 
 
-def _best_first(entries: Logprobs) -> list[int]:
-    return sorted(entries, key=lambda id_: entries[id_].rank)
-
-
 def _ranked(entry: Logprob) -> dict[str, Any]:
-    return {"logprob": max(entry.logprob, MIN_LOGPROB), "rank": entry.rank, "decoded_token": entry.decoded_token}
+    return {"logprob": floored(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
 
 
 def _prompt_text(engine: Engine, request: Prepared) -> str:

@@ -1,10 +1,13 @@
 """The server's options, declared once. Flags and the options page derive from this."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from tercet.core.config import Count, doc
+
+BACKLOG = 4096
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -34,3 +37,8 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         float, Meta(ge=0, le=1e6), doc("Seconds that open requests get to finish after SIGTERM.")
     ] = 30.0
     enable_log_requests: Annotated[bool, doc("Log each request's caller, route and status, but no text.")] = False
+
+    def read_template(self) -> str | None:
+        """The text of `chat_template`."""
+        option = self.chat_template
+        return option if option is None or "{" in option else Path(option).read_text(encoding="utf-8-sig")

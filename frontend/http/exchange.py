@@ -15,6 +15,7 @@ from tercet.core.protocol.errors import TercetError
 from tercet.frontend.engine import Engine
 from tercet.frontend.http.jobs import Job
 from tercet.frontend.http.metrics import Metrics
+from tercet.frontend.json_text import one_line
 from tercet.frontend.stream import Stream
 
 ErrorReply = Callable[[TercetError], tuple[int, Any]]
@@ -27,11 +28,9 @@ STREAM_HEADERS = [
 STATUS_SECONDS = 1.0  # a stream's status waits this long for a first token, so that a refusal can still set it
 MAX_INLINE_ENTRIES = 2048  # a reply about more tokens than this is built off the event loop
 
-encode = msgspec.json.Encoder().encode
-
 
 def json_response(content: Any, status: int = 200) -> Response:
-    return Response(encode(content), status, ERROR_HEADERS.get(status), "application/json")
+    return Response(msgspec.json.encode(content), status, ERROR_HEADERS.get(status), "application/json")
 
 
 def error_response(error: TercetError, error_reply: ErrorReply) -> Response:
@@ -109,9 +108,4 @@ class Exchange(Response):
 
 
 def _event(content: Any) -> bytes:
-    # Clients that read lines with `str.splitlines` would break an event at these, which JSON leaves bare.
-    data = encode(content)
-    if not data.isascii():
-        for character in "\x85\u2028\u2029":
-            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    return b"data: %b\n\n" % data
+    return b"data: %b\n\n" % one_line(content)

@@ -1,11 +1,11 @@
-"""What every dialect turns a body into, and the statuses of the errors on the way."""
+"""What every dialect turns a body into, and what their replies and errors have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tercet.core.protocol.errors import EngineError, InvalidRequestError, QueueFullError, TercetError
-from tercet.frontend.outputs import RequestOutput
+from tercet.frontend.outputs import Logprob, Logprobs, RequestOutput
 from tercet.frontend.prompts import Prepared
 
 MIN_LOGPROB = -9999.0  # JSON has no -inf
@@ -24,6 +24,14 @@ def status_of(error: TercetError, invalid: int = 400) -> int:
     if isinstance(error, Refusal):
         return error.status
     return {InvalidRequestError: invalid, QueueFullError: 429, EngineError: 503}.get(type(error), 424)
+
+
+def floored(entry: Logprob) -> float:
+    return max(entry.logprob, MIN_LOGPROB)
+
+
+def best_first(entries: Logprobs) -> list[int]:
+    return sorted(entries, key=lambda id_: entries[id_].rank)
 
 
 class Job(ABC):

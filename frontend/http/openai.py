@@ -1,16 +1,7 @@
-"""OpenAI's API with vLLM's additions. It needs no web server:
-
-api = OpenAI(engine, ServerConfig(), allow_paths=True)
-try:
-    job = api.prepare("/v1/chat/completions", body)  # `body` is decoded JSON; `job.stream` says what it asked
-    status, reply = 200, job.response([engine.submit(request).result() for request in job.requests])
-except TercetError as error:
-    status, reply = error_reply(error)
-"""
+"""OpenAI's API with vLLM's additions. It needs no web server, so batches use it too."""
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -18,6 +9,7 @@ from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.chat import CALL
 from tercet.frontend.engine import Engine
 from tercet.frontend.http import bodies
 from tercet.frontend.http.bodies import ChatBody, ChatOptions, CompletionBody, Json, read
@@ -25,8 +17,8 @@ from tercet.frontend.http.completions import ChatJob, CompletionJob, OpenAIJob
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.jobs import Refusal, status_of
 from tercet.frontend.http.media import with_images
-from tercet.frontend.http.replies import CALL, TAGS, THINK
-from tercet.frontend.http.tools import call_form, plan_calls, written_out
+from tercet.frontend.http.replies import TAGS, THINK
+from tercet.frontend.http.tools import call_form, plan_calls
 from tercet.frontend.prompts import Prepared
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions
@@ -39,20 +31,14 @@ def error_reply(error: TercetError) -> tuple[int, Json]:
     return status, {"error": {"message": str(error), "type": kind, "param": None, "code": status}}
 
 
-def read_template(option: str | None) -> str | None:
-    """The text of `ServerConfig.chat_template`."""
-    return option if option is None or "{" in option else Path(option).read_text(encoding="utf-8-sig")
-
-
 class OpenAI:
     """The methods that take a body may tokenise, fetch and decode images. Any number of threads may call them."""
 
-    def __init__(self, engine: Engine, config: ServerConfig, allow_paths: bool = False) -> None:
-        """With `allow_paths`, an image's URL may be the path of any file."""
+    def __init__(self, engine: Engine, config: ServerConfig) -> None:
         self.names = config.served_model_name or [engine.info.model]
-        self._engine, self._config, self._allow_paths = engine, config, allow_paths
-        self._own_template = read_template(config.chat_template)
-        self.template = str(self._own_template or getattr(engine.tokenizer, "chat_template", None) or "")
+        self._engine, self._config = engine, config
+        self._own_template = config.read_template()
+        self.template = self._own_template or engine.chat_template
         self._created = int(time.time())
         added = {} if engine.tokenizer is None else engine.tokenizer.get_added_vocab()
         self._tags = {tag: added[tag] for tag in TAGS if tag in added}
@@ -113,7 +99,6 @@ class OpenAI:
             params=params,
             priority=body.priority,
             cache_salt=body.cache_salt,
-            allow_paths=self._allow_paths,
         )
         if reasons:
             form = replace(form, reasoning="open" if (request.prompt or "").rstrip().endswith(THINK) else "tagged")
@@ -172,19 +157,14 @@ class OpenAI:
     def _through_template(self, function: Callable[..., Any], options: ChatOptions, fields: Json, **more: Any) -> Any:
         if options.chat_template is not None and not self._config.trust_request_chat_template:
             raise InvalidRequestError("A request's chat_template runs only with --trust-request-chat-template.")
-        messages = with_images(options.messages, self._config, self._engine.info.max_images)
-        tools = fields.get("tools")  # as they were sent, since a template writes them whole
-        if "tools" not in (options.chat_template or self.template):
-            messages, tools = written_out(messages, tools or []), None
         effort = {"reasoning_effort": options.reasoning_effort} if options.reasoning_effort else {}
-        prompted = options.add_generation_prompt
         return function(
-            messages,
-            tools=tools,
+            with_images(options.messages, self._config, self._engine.info.max_images),
+            tools=fields.get("tools"),  # as they were sent, since a template writes them whole
             documents=options.documents,
             chat_template=options.chat_template or self._own_template,
             chat_template_kwargs=effort | options.chat_template_kwargs,
-            add_generation_prompt=not options.continue_final_message if prompted is None else prompted,
+            add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,
             add_special_tokens=options.add_special_tokens,
             **more,

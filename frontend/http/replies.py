@@ -10,13 +10,14 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
+from tercet.frontend.chat import CALL, END_CALL
+
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Message = dict[str, Any]
 CallForm = Literal["hermes", "llama3_json"]
 
 THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 TAGS = (THINK, END_THINK, CALL, END_CALL, PYTHON_TAG)
 

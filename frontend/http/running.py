@@ -13,8 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tercet.frontend.engine import Engine
 from tercet.frontend.http.app import build_app
-from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.http.server import BACKLOG
+from tercet.frontend.http.config import BACKLOG, ServerConfig
 
 MAX_HEAD_BYTES = 1 << 16
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first

@@ -11,17 +11,15 @@ from msgspec.structs import replace
 
 from tercet.core.config import EngineConfig
 from tercet.frontend.engine import Engine
-from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.http.openai import read_template
+from tercet.frontend.http.config import BACKLOG, ServerConfig
 from tercet.frontend.terminal import describe, say, start_engine
 
-BACKLOG = 4096
 MAX_OPEN_FILES = 1 << 16
 
 
 def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str | None = None) -> None:
     """Return after SIGTERM or Ctrl-C, or raise `EngineError` if the core dies. `connect` names a running core."""
-    read_template(server_config.chat_template)  # its faults, too, show before the model loads
+    server_config.read_template()  # its faults, too, show before the model loads
     if (folder := server_config.allowed_local_media_path) is not None and not (folder and Path(folder).is_dir()):
         raise ValueError(f"allowed_local_media_path {folder!r} is not a folder.")
     if "" in server_config.api_key:
@@ -32,8 +30,8 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str
         if connect is None:
             engine = start_engine(engine_config)
         else:
-            tokenizer, trusted = engine_config.tokenizer, engine_config.trust_remote_code
-            engine = Engine.connect(connect, engine_config.zmq_keys, tokenizer=tokenizer, trust_remote_code=trusted)
+            keys, tokenizer, trusted = engine_config.zmq_keys, engine_config.tokenizer, engine_config.trust_remote_code
+            engine = Engine.connect(connect, keys=keys, tokenizer=tokenizer, trust_remote_code=trusted)
             say(describe(engine.info))
         with engine:
             from tercet.frontend.http.running import Server

@@ -14,7 +14,7 @@ from tercet.core.protocol.params import MAX_SEQUENCES, MAX_STOP_STRINGS, Natural
 from tercet.frontend.detokenizer import Detokenizer
 from tercet.frontend.engine import Engine
 from tercet.frontend.http.bodies import MAX_PROMPTS, Json, read
-from tercet.frontend.http.jobs import MIN_LOGPROB, Job, status_of
+from tercet.frontend.http.jobs import Job, best_first, floored, status_of
 from tercet.frontend.outputs import CompletionOutput, Logprobs, RequestOutput
 
 ERROR_TYPES = {424: "generation", 429: "overloaded", 503: "incomplete_generation"}
@@ -178,14 +178,13 @@ class GenerateJob(Job):
         return details
 
     def _top_tokens(self, entries: Logprobs) -> list[Json]:
-        best = sorted(entries, key=lambda id_: entries[id_].rank)[: self._asked.top_n_tokens]
-        return [self._token(id_, entries) for id_ in best]
+        return [self._token(id_, entries) for id_ in best_first(entries)[: self._asked.top_n_tokens]]
 
     def _token(self, token_id: int, entries: Logprobs | None, text: str | None = None) -> Json:
         return {
             "id": token_id,
             "text": self._vocabulary.text_of(token_id) if text is None else text,
-            "logprob": max(entries[token_id].logprob, MIN_LOGPROB) if entries else None,
+            "logprob": floored(entries[token_id]) if entries else None,
             "special": token_id in self._vocabulary.special_ids,
         }
 

@@ -1,4 +1,4 @@
-"""Offering tools to a model, and making it call them."""
+"""How a reply's tool calls are read, and the constraints that make a model write valid ones."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,15 +6,12 @@ from typing import Any
 import msgspec
 
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.frontend.chat import CALL, END_CALL
 from tercet.frontend.http.bodies import ChatBody, Json, Tool, decode
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.http.replies import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, CallForm, ReplyForm
+from tercet.frontend.http.replies import END_THINK, PYTHON_TAG, THINK, CallForm, ReplyForm
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-INSTRUCTIONS = (
-    "You may call these functions:\n{tools}\n"
-    f'To call one, write {CALL}{{{{"name": NAME, "arguments": ARGUMENTS}}}}{END_CALL}'
-)
 
 
 def plan_calls(
@@ -64,37 +61,6 @@ def call_form(template: str, config: ServerConfig) -> CallForm | None:
     if CALL in template or "tools" not in template:
         return "hermes"
     return "llama3_json" if '"parameters"' in template else None
-
-
-def written_out(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
-    """For a chat template that knows nothing of tools: the tools, the calls and their results as text."""
-    written = []
-    for message in messages:
-        if isinstance(calls := message.get("tool_calls"), list):
-            message = _framed(message, "", "\n".join(map(_call_text, calls)))
-        elif message.get("role") == "tool":
-            message = _framed(message | {"role": "user"}, "The function returned:", "")
-        written.append(message)
-    if tools:
-        if written[0].get("role") not in ("system", "developer"):
-            written.insert(0, {"role": "system"})
-        listed = "\n".join(msgspec.json.encode(tool["function"]).decode() for tool in tools)
-        written[0] = _framed(written[0], "", INSTRUCTIONS.format(tools=listed))
-    return written
-
-
-def _framed(message: Json, before: str, after: str) -> Json:
-    content = message.get("content")
-    parts = [before, *(content if isinstance(content, list) else [content]), after]
-    return message | {"content": [part for part in parts if part]}
-
-
-def _call_text(call: Any) -> str:
-    match call:
-        case {"function": {"name": str(name), "arguments": arguments}}:
-            text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-            return f'{CALL}{{"name": {msgspec.json.encode(name).decode()}, "arguments": {text or "{}"}}}{END_CALL}'
-    raise InvalidRequestError("Each of a message's tool_calls needs function.name and function.arguments.")
 
 
 def _text_with_calls(schemas: dict[str, Json], form: CallForm, tags: Mapping[str, int]) -> str:

@@ -136,6 +136,10 @@ def test_asyncio_over_a_connection(shared):
             with pytest.raises(InvalidRequestError, match="an engine that you started"):
                 await other.generate("a", SamplingParams(logits_processors=[lambda _, logits: logits]))
 
+            async for result in other.generate("a", ENDLESS, "cut"):
+                await other.abort(result.request_id)
+            assert [output.finish_reason for output in result.outputs] == ["abort"] * 3
+
             task = asyncio.create_task(other.generate("a", ENDLESS, "long"))
             while not (await other.stats()).running:
                 pass

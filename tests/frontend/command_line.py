@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from tercet.frontend import cli
-from tests.helpers import wait_until
+from tests.helpers import is_gone, wait_until
 
 TERCET = [sys.executable, "-m", "tercet"]
 
@@ -67,10 +67,4 @@ def process(*words, **options):
             yield running
         finally:
             running.kill()
-    wait_until(lambda: not any(map(_is_alive, children)), 5)
-
-
-def _is_alive(child):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return child.status() != psutil.STATUS_ZOMBIE
-    return False
+    wait_until(lambda: all(map(is_gone, children)), 5)

@@ -16,7 +16,7 @@ from PIL import Image
 from tercet import SamplingParams
 from tercet.frontend import engine as engine_module
 from tercet.frontend.batch import rows
-from tercet.frontend.batch.records import CHAT_FIELDS, PROMPT_FIELDS
+from tercet.frontend.batch.records import CHAT_FIELDS, COMPLETION_FIELDS
 from tests.checkpoints import tiny_tokenizer
 from tests.frontend.command_line import read_records, write_lines
 from tests.frontend.scripted import scripted_engine
@@ -131,7 +131,7 @@ def test_no_value_in_any_field_stops_a_run(no_model):
     draw = random.Random(0)
     values = [None, True, 0, -1, 2**70, 1e300, "", "x", [], {}, [[]], [0], ["x"], [{}], {"url": 1}, CHAT]
     values += [[{"role": "user", "content": [{"type": "image_url", "image_url": value}]}] for value in values]
-    names = sorted(PROMPT_FIELDS | CHAT_FIELDS | {"url", "body", "method", "metadata"})
+    names = sorted(COMPLETION_FIELDS | CHAT_FIELDS | {"url", "body", "method", "metadata"})
     lines = []
     for name in names * 8:
         fields = draw.choice([{"prompt": "a"}, {"messages": CHAT}]) | {name: draw.choice(values)}

@@ -110,6 +110,7 @@ def test_sampling_flags_keep_their_types():
         ("generate m hi --logprobs 1", "only with --json"),
         ("generate m \udcff", "prompt is not UTF-8"),
         ("generate m", "Give a prompt"),
+        ("generate m --image a.png Why?", "put it before --image"),
         ("chat m --n 2", "no flag --n"),
         ("serve", "Name a model"),
         ("serve m --block-size 8", "one of {16,32,64,128}"),

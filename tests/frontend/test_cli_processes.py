@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from tercet import Client, EngineError, SamplingParams
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.command_line import process, read_records, write_lines
+from tests.frontend.http import processors
 from tests.helpers import wait_until
 
 SLOW = "--max-num-batched-tokens", 8, "--max-num-seqs", 4
@@ -73,9 +75,10 @@ def test_ctrl_c_cuts_an_answer_and_the_chat_goes_on():
     os.close(theirs)
 
 
-def test_a_core_is_served_and_measured_by_other_commands(no_model, tmp_path):
+def test_a_core_is_served_and_measured_by_other_commands_and_drains(no_model, tmp_path):
     endpoint = f"ipc://{tmp_path}/core"
-    with process("core", tiny_checkpoint("llama"), "--zmq", endpoint, text=True) as core:
+    options = "--zmq", endpoint, "--shutdown-timeout", 2, "--logits-processors", processors.SLOW
+    with process("core", tiny_checkpoint("llama"), *options, text=True, cwd=Path(__file__).parents[2]) as core:
         assert "context of 512 tokens" in core.stderr.readline()
         assert endpoint in core.stderr.readline()
         if (maps := Path(f"/proc/{core.pid}/maps")).exists():
@@ -88,10 +91,18 @@ def test_a_core_is_served_and_measured_by_other_commands(no_model, tmp_path):
             for beams in (1, 2):
                 assert no_model(*bench, "--api-key", "key", "--beams", beams) == 0, no_model.err
                 assert json.loads(no_model.out)["output_tokens"] == 15
-            core.family()
-            for running in (server, core):
-                running.terminate()
-                assert (running.communicate(timeout=20), running.returncode) == (("", ""), 0)
+            server.terminate()
+            assert (server.communicate(timeout=20), server.returncode) == (("", ""), 0)
+        core.family()
+        with Client(endpoint) as client:
+            slowly = {"ignore_eos": True, "logits_processors": [processors.SLOW]}
+            long, short = (client.stream([5], SamplingParams(max_tokens=count, **slowly)) for count in (500, 20))
+            next(long), next(short)
+            core.terminate()
+            assert list(short)[-1].finish_reason == "length"
+            with pytest.raises(EngineError, match="shut down"):
+                list(long)
+        assert (core.communicate(timeout=20), core.returncode) == (("", ""), 0)
 
 
 def test_a_batch_that_is_killed_halfway_resumes(tercet):

@@ -84,7 +84,7 @@ def test_a_failure_comes_after_the_tokens_before_it():
     core.finish(GenerationError("bad logits"))
     reader = iter(stream)
     assert next(reader).outputs[0].text == "a"
-    for read in (reader.__next__, stream.result, lambda: asyncio.run(stream.started())):
+    for read in (reader.__next__, stream.result, lambda: asyncio.run(stream.wait())):
         with pytest.raises(GenerationError, match="bad logits"):
             read()
 
@@ -96,7 +96,7 @@ def test_every_way_of_leaving_aborts():
         break
     assert core.aborts == [(0, None)]
 
-    for wait in (lambda stream: stream.wait(), lambda stream: stream.started(), lambda stream: anext(aiter(stream))):
+    for wait in (lambda stream: stream.wait(), lambda stream: anext(aiter(stream))):
         stream, core = start()
 
         async def leave(waiting):
@@ -175,6 +175,27 @@ def test_a_bad_prompt_raises_before_any_is_queued():
     with pytest.raises(InvalidRequestError, match="2 prompts but 1 SamplingParams"):
         LLM._over(engine).generate(["a", "b"], [SamplingParams()])
     assert not core.requests
+
+
+def test_every_method_takes_the_same_options():
+    engine, core = scripted_engine()
+    core.on_submit = lambda request: echo(core, request)
+    llm, other, options = LLM._over(engine), AsyncLLM._over(engine), {"priority": 3, "cache_salt": "mine"}
+    chat = [{"role": "user", "content": "a"}]
+
+    async def main():
+        await other.generate("a", **options)
+        await other.chat(chat, **options)
+        return [result async for result in other.stream("a", **options)], [
+            result async for result in other.as_completed([chat], **options)
+        ]
+
+    asyncio.run(main())
+    for method, prompt in ((llm.generate, "a"), (llm.chat, chat), (llm.stream, chat), (llm.as_completed, ["a"])):
+        list(method(prompt, **options))
+    assert [(request.priority, request.cache_salt) for request in core.requests] == [(3, "mine")] * 8
+    with pytest.raises(TypeError, match=r"A prompt takes .* not tools"):
+        llm.stream("a", tools=[])
 
 
 def test_ctrl_c_aborts_what_the_call_queued():

@@ -38,10 +38,11 @@ def test_chat_options_reach_the_template(engine):
     text = engine.prepare_chat(messages, PLAIN, tools=[{"name": "weather"}]).prompt
     assert 'Tools:\n{"name": "weather"}' in text
     assert '"arguments": {"city": "Paris"}' in text
-    going_on = {"continue_final_message": True, "add_generation_prompt": False}
-    assert engine.prepare_chat(HELLO, PLAIN, **going_on).prompt.endswith("Hello")
+    assert engine.prepare_chat(HELLO, PLAIN, continue_final_message=True).prompt.endswith("Hello")
     own = {"chat_template": "{{ mood }}{{ documents[0].text }}", "chat_template_kwargs": {"mood": "glad"}}
     assert engine.prepare_chat(HELLO, PLAIN, documents=[{"text": "{{ 1 }}"}], **own).prompt == "glad{{ 1 }}"
+    unaware = engine.prepare_chat(HELLO, PLAIN, tools=[call], chat_template="{{ messages[0].content }}")
+    assert unaware.prompt.startswith('You may call these functions:\n{"name":"weather"')
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,9 @@ def test_chat_options_reach_the_template(engine):
         ([{"role": "user", "content": 5}], {}, r"content of messages\[0\]"),
         ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, r"content of messages\[0\]"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], {}, "takes no images"),
-        (HELLO, {"continue_final_message": True}, "add_generation_prompt"),
+        (HELLO, {"continue_final_message": True, "add_generation_prompt": True}, "Only one of"),
+        (HELLO, {"documents": [{"text": "a"}]}, "no place for documents"),
+        (HELLO, {"tools": [print], "chat_template": "{{ messages }}"}, "Each tool must be"),
         (HELLO, {"chat_template": "{{ raise_exception('Roles must alternate') }}"}, "Roles must alternate"),
         (HELLO, {"chat_template": "{% if"}, "chat template"),
         (HELLO, {"chat_template_kwargs": {"chat_template": "x"}}, "may not set chat_template"),
@@ -62,6 +65,11 @@ def test_chat_options_reach_the_template(engine):
 def test_bad_chats(engine, messages, options, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         engine.prepare_chat(messages, PLAIN, **options)
+
+
+def test_a_salt_may_stand_beside_both_prompts(seq2seq):
+    both = {"encoder_prompt": "Hello", "decoder_prompt": "a", "cache_salt": "mine"}
+    assert seq2seq.prepare(both, PLAIN).request.cache_salt == "mine"
 
 
 def test_chat_without_a_template(seq2seq):

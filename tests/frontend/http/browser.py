@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 
-from tests.frontend.http.servers import until
+from tests.helpers import wait_until
 
 FLAGS = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run"]
 FLAGS += ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
@@ -42,7 +42,7 @@ class Tab:
 
     def visit(self, url, state="ready"):
         self.call("Page.navigate", url=url)
-        until(lambda: self.run("location.origin") == url and state in (self.text("state") or ""))
+        wait_until(lambda: self.run("location.origin") == url and state in (self.text("state") or ""))
 
     def fill(self, **values):
         for id_, value in values.items():
@@ -51,7 +51,7 @@ class Tab:
     def generate(self, **values):
         self.fill(**values)
         self.run("document.getElementById('send').click()")
-        until(lambda: self.text("send") == "Generate")
+        wait_until(lambda: self.text("send") == "Generate")
         return self.text("output")
 
     def _read(self):

@@ -4,7 +4,8 @@ from tercet.frontend.engine import Engine
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.http.browser import chromium
 from tests.frontend.http.processors import NAMES
-from tests.frontend.http.servers import server_process, server_thread, until
+from tests.frontend.http.servers import server_process, server_thread
+from tests.helpers import wait_until
 
 
 @pytest.fixture(scope="package")
@@ -43,4 +44,4 @@ def tab(browser):
     browser.events.clear()
     yield browser
     browser.call("Page.navigate", url="about:blank")  # or the page would go on polling
-    until(lambda: browser.run("location.href") == "about:blank")
+    wait_until(lambda: browser.run("location.href") == "about:blank")

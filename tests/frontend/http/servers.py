@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import httpx
@@ -17,6 +16,7 @@ from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.running import Server
 from tercet.frontend.http.server import listen
 from tests.frontend.http.processors import MARK, SAY, SLOW
+from tests.helpers import wait_until
 
 ENDLESS = {"prompt": "Once", "max_tokens": 500, "ignore_eos": True, "logits_processors": [SLOW]}  # five seconds
 
@@ -59,7 +59,7 @@ class Caller(httpx.Client):
         return self.get("/stats").json()
 
     def until(self, **wanted):
-        return until(lambda: (stats := self.stats()).items() >= wanted.items() and stats)
+        return wait_until(lambda: (stats := self.stats()).items() >= wanted.items() and stats, 30)
 
     def idle(self):
         return self.until(running=0, waiting=0, paused=0, used_blocks=0)
@@ -74,14 +74,6 @@ def raw_request(path, body):
 def read_all(connection):
     with connection:
         return b"".join(iter(lambda: connection.recv(1 << 16), b""))
-
-
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "It did not happen in time."
-        time.sleep(0.01)
-    return result
 
 
 def saying(text):
@@ -104,7 +96,7 @@ def server_process(log, *arguments):
     with log.open("w") as file:
         process = subprocess.Popen([*command, "--port", "0"], cwd=Path(__file__).parents[3], stdout=file, stderr=file)
     try:
-        until(lambda: " at http://" in log.read_text() or process.poll() is not None, 120)
+        wait_until(lambda: " at http://" in log.read_text() or process.poll() is not None, 120)
         assert process.poll() is None, log.read_text()
         with Caller(log.read_text().partition(" at ")[2].split()[0]) as caller:
             caller.process, caller.log = process, log

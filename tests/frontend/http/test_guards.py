@@ -9,7 +9,8 @@ import openai
 import pytest
 
 from tercet.frontend.http import app
-from tests.frontend.http.servers import ENDLESS, read_all, until, user
+from tests.frontend.http.servers import ENDLESS, read_all, user
+from tests.helpers import wait_until
 
 URL = "/v1/completions"
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"enum": [1]}}}}}
@@ -164,7 +165,7 @@ def test_other_origins_only_when_allowed(server, server_with):
 def test_logs_hold_routes_and_no_text(server):
     server.ok(URL, prompt="a secret")
     server.refusal("/generate", 422, inputs="a secret", parameters="a secret")
-    until(lambda: '"POST /generate HTTP/1.1" 422' in server.log.read_text())
+    wait_until(lambda: '"POST /generate HTTP/1.1" 422' in server.log.read_text())
     assert "secret" not in server.log.read_text()
 
 

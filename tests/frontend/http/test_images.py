@@ -13,7 +13,8 @@ from tercet.core.config import EngineConfig
 from tercet.frontend.engine import Engine
 from tercet.frontend.http import media
 from tests.checkpoints import tiny_checkpoint
-from tests.frontend.http.servers import server_thread, until, user
+from tests.frontend.http.servers import server_thread, user
+from tests.helpers import wait_until
 
 URL = "/v1/chat/completions"
 LIMIT = 100_000
@@ -132,7 +133,7 @@ def test_the_page_sends_an_image(closed, tab, folder):
     tab.visit(closed.url)
     field = tab.call("Runtime.evaluate", expression="document.getElementById('image')")["result"]["objectId"]
     tab.call("DOM.setFileInputFiles", objectId=field, files=[str(folder / "open-not.png")])
-    until(lambda: tab.run("document.getElementById('preview').getBoundingClientRect().width") == 40)
+    wait_until(lambda: tab.run("document.getElementById('preview').getBoundingClientRect().width") == 40)
     tab.generate(prompt="What?", temperature=0, length=4)
     chances = tab.run("[...document.querySelectorAll('#output span')].map(s => +s.style.getPropertyValue('--hue'))")
     expected = [150 * math.exp(entry["logprob"]) for entry in scores(closed, data_url(png("red")))["content"]]

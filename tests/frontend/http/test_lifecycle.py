@@ -9,7 +9,8 @@ from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.server import serve
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.http.processors import SLOW
-from tests.frontend.http.servers import ENDLESS, read_all, server_process, until
+from tests.frontend.http.servers import ENDLESS, read_all, server_process
+from tests.helpers import wait_until
 
 URL = "/v1/completions"
 IDS = ENDLESS | {"prompt": [7]}
@@ -58,7 +59,7 @@ def test_a_dead_worker_is_survived_and_a_dead_core_is_not(tmp_path):
         reply = caller.open(URL, **IDS | {"max_tokens": 50, "logprobs": 0})
         caller.until(running=1)
         core.children()[0].kill()
-        until(lambda: caller.get("/health").json() == {"status": "recovering"})
+        wait_until(lambda: caller.get("/health").json() == {"status": "recovering"})
         assert b'"completion_tokens":50' in read_all(reply)
         assert caller.get("/health").json() == {"status": "ready"}
 

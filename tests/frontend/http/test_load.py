@@ -8,7 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.frontend.http.processors import NAP
-from tests.frontend.http.servers import ENDLESS, raw_request, read_all, until
+from tests.frontend.http.servers import ENDLESS, raw_request, read_all
+from tests.helpers import wait_until
 
 URL = "/v1/completions"
 FULL_HOUSE = ENDLESS | {"n": 64, "logits_processors": [NAP]}  # takes every place, so that later requests wait
@@ -44,7 +45,7 @@ def test_priority_goes_first_and_a_queued_stream_gets_its_status(server):
         early = server.open(URL, **FULL_HOUSE, stream=True)
         assert early.recv(1000).startswith(b"HTTP/1.1 200")
         urgent = server.open(URL, **FULL_HOUSE | {"max_tokens": 1}, priority=-1)
-        until(lambda: (stats := server.stats())["running"] + stats["waiting"] + stats["paused"] == 3)
+        wait_until(lambda: (stats := server.stats())["running"] + stats["waiting"] + stats["paused"] == 3)
     with early:
         assert b'"length"' in read_all(urgent)
         server.until(running=1, waiting=0)  # the earlier one runs only now
@@ -57,7 +58,7 @@ def test_a_caller_that_does_not_read_stalls_nobody_and_loses_nothing(server):
         lagging.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         lagging.connect(server.address)
         lagging.sendall(raw_request(URL, body | {"return_tokens_as_token_ids": True}))
-        until(lambda: server.stats()["total"]["generated_tokens"] == before + 24 * 400)
+        wait_until(lambda: server.stats()["total"]["generated_tokens"] == before + 24 * 400)
         assert server.events(URL, prompt="Hi")
         data = read_all(lagging)
     assert len(data) > 5_000_000  # more than the sockets hold
@@ -77,7 +78,7 @@ def test_a_thousand_streams_at_once(server):
         data = read_all(stream)
         assert data.count(b'"length"') == 1 and b"[DONE]" in data
         assert place % 100 or server.get("/health").status_code == 200
-    until(lambda: process.num_fds() <= files)
+    wait_until(lambda: process.num_fds() <= files)
 
 
 def test_metrics_count_what_ran(server):

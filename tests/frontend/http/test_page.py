@@ -1,6 +1,7 @@
 import pytest
 
-from tests.frontend.http.servers import ENDLESS, until, user
+from tests.frontend.http.servers import ENDLESS, user
+from tests.helpers import wait_until
 
 pytestmark = pytest.mark.browser
 
@@ -17,7 +18,7 @@ def test_tokens_stream_in_colour_and_plots_move(server, tab):
     plain = server.ok("/generate", inputs="Hi", parameters={"max_new_tokens": 12})
     assert tab.generate(mode="text") == plain["generated_text"]
     with server.open("/v1/completions", **ENDLESS):
-        until(lambda: tab.text("running") == "1" and tab.text("generated") != "0" and tab.text("used") != "0")
+        wait_until(lambda: tab.text("running") == "1" and tab.text("generated") != "0" and tab.text("used") != "0")
         assert tab.run("document.getElementById('generated-plot').getBBox().height") > 0
     asked = [
         event["params"]["request"]["url"] for event in tab.events if event["method"] == "Network.requestWillBeSent"
@@ -32,7 +33,7 @@ def test_it_asks_for_the_key_and_shows_text_as_text(server_with, tab):
     with server_with(api_key=["key"], served_model_name=[MARKUP]) as caller:
         tab.visit(caller.url, state="API key")
         tab.fill(key="key")
-        until(lambda: tab.text("model") == MARKUP)
+        wait_until(lambda: tab.text("model") == MARKUP)
         # The page has no field for a constraint, so one is slipped in to choose the model's words.
         tab.run(f"""const real = fetch; fetch = (path, init) => real(path, !init.body ? init :
             {{...init, body: JSON.stringify({{...JSON.parse(init.body), guided_choice: [`{MARKUP}`]}})}})""")

@@ -1,0 +1,30 @@
+"""`tercet core`: start a core, wait, and drain it."""
+
+import contextlib
+import time
+
+from tercet.core.client.client import Client
+from tercet.core.client.launch import CoreProcess
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import EngineError
+from tercet.frontend.terminal import describe, loading, say
+
+
+def run_core(config: EngineConfig, shutdown_timeout: float) -> None:
+    """Return after SIGTERM, which `main` turns into `SystemExit`, or Ctrl-C. Raise `EngineError` if the core dies."""
+    with contextlib.suppress(KeyboardInterrupt, SystemExit), contextlib.closing(CoreProcess(config)) as process:
+        with loading():
+            process.wait_ready()
+        with Client(process.endpoint) as client:
+            info = client.info
+        try:
+            say(f"{describe(info)}\nListening at {config.zmq}")
+            raise EngineError(process.wait())
+        except SystemExit:
+            _drain(process.endpoint, time.monotonic() + shutdown_timeout)
+
+
+def _drain(endpoint: str, deadline: float) -> None:
+    with Client(endpoint) as client:
+        while time.monotonic() < deadline and (stats := client.stats()).running + stats.waiting + stats.paused:
+            time.sleep(0.05)
