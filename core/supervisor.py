@@ -156,6 +156,8 @@ class Workers:
 def _environment(local_rank: int, on_this_machine: int) -> dict[str, str]:
     """As torchrun sets it: which device is the worker's, and its share of the cores."""
     environment = {"RANK": "0", "LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(on_this_machine)}
+    # Or glibc would hand each step's logits back to the system, and fault them in again for the next.
+    environment |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
     if on_this_machine > 1 and "OMP_NUM_THREADS" not in os.environ:
         environment["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // on_this_machine))
     return environment

@@ -49,6 +49,10 @@ class Ops:
         """
         return torch.empty(layers, blocks, 2, heads, block_size, head_size, dtype=self.kv_dtype, device=self.device)
 
+    def copy_blocks(self, kv: Tensor, copies: Tensor, originals: Tensor) -> None:
+        """In every layer of the pool. A block that is both copied and overwritten is copied first."""
+        kv[:, copies] = kv[:, originals]
+
     def graph_sizes(self, max_rows: int) -> Sequence[int]:
         """The ascending row counts worth a `capture`. A decoding step is padded to the next of them."""
         return ()
@@ -183,6 +187,11 @@ class Ops:
         noise = gumbel_noise(keys, logits.shape[1]).masked_fill(keys[:, None] == 0, 0)
         best, ids = (logits + noise).max(-1)
         return ids.masked_fill(~(best > -math.inf), -1).int()
+
+    def top(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The `count` best of each row, best first, and their int64 ids. The order of equals is the back end's own."""
+        best, ids = logits.topk(count)
+        return best, ids
 
 
 def gumbel_noise(keys: Tensor, vocab: int) -> Tensor:

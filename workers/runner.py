@@ -66,8 +66,7 @@ class Runner:
         progress.tick()
         self._slots.update(step)
         if step.block_copies:
-            copies, originals = upload(np.array(step.block_copies).T, self.ops.device)
-            self.kv[:, copies] = self.kv[:, originals]
+            self.ops.copy_blocks(self.kv, *upload(np.array(step.block_copies).T, self.ops.device))
         self.encoders.run(step, self.kv)
         rows = Rows(step)
         if not step.slots:

@@ -95,6 +95,10 @@ class CpuOps(Ops):
         shape = (layers, blocks, 2, heads, block_size, head_size)
         return torch.from_numpy(reserve(math.prod(shape) * self.kv_dtype.itemsize)).view(self.kv_dtype).view(shape)
 
+    def copy_blocks(self, kv: Tensor, copies: Tensor, originals: Tensor) -> None:
+        for copy, original in zip(copies.tolist(), originals.tolist(), strict=True):  # indexing would copy twice
+            kv[:, copy] = kv[:, original]
+
     def graph_sizes(self, max_rows: int) -> Sequence[int]:
         return range(1, max_rows + 1)  # a row of padding costs as much as a real one
 
@@ -175,3 +179,8 @@ class CpuOps(Ops):
         out = self._empty(logits.shape[0], dtype=torch.int32)
         self._call(_kernels.draw, out, logits, keys)
         return out
+
+    def top(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        best, ids = self._empty(logits.shape[0], count), self._empty(logits.shape[0], count, dtype=torch.int64)
+        self._call(_kernels.top, best, ids, logits)
+        return best, ids

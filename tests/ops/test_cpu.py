@@ -286,6 +286,29 @@ def test_draw(ops, vocab):
     assert torch.equal(ops.draw(logits, keys), REFERENCE.draw(logits, keys))
 
 
+@pytest.mark.parametrize("vocab", [1, 5, 1027])
+def test_top(ops, vocab):
+    logits = torch.randn(6, vocab)
+    logits[0], logits[1] = logits[0].sort().values, logits[1].round()
+    logits[2, :-2], logits[3, 2:], logits[4] = -math.inf, -math.inf, -math.inf
+    ordered, order = logits.sort(descending=True, stable=True)
+    for count in {min(count, vocab) for count in (0, 1, 8, 37, vocab)}:
+        best, ids = ops.top(logits, count)
+        assert torch.equal(best, ordered[:, :count]) and torch.equal(ids, order[:, :count])
+        ids = ops.top(logits.masked_fill(torch.rand_like(logits) < 0.5, math.nan), count)[1]
+        assert ((ids >= 0) & (ids < vocab)).all()
+    with pytest.raises(ValueError, match="count must not exceed"):
+        ops.top(logits, vocab + 1)
+
+
+def test_copy_blocks(ops):
+    actual = ops.allocate_kv(2, 6, 1, 16, 8).normal_()
+    expected, pairs = actual.clone(), torch.tensor([[1, 2, 3], [3, 3, 5]])
+    ops.copy_blocks(actual, *pairs)
+    REFERENCE.copy_blocks(expected, *pairs)
+    assert torch.equal(actual, expected)
+
+
 class Decoder:
     """Two layers over fixed input buffers, as the runner has them."""
 

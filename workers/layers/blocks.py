@@ -142,6 +142,7 @@ class Stack:
     layers: list[list[Branch]]
     final_norm: Norm | None
     post_norm: bool  # a branch's norm follows its sum, and does not precede it
+    _scratch: Tensor | None = None  # an encoder's pool, kept because fresh pages must be zeroed
 
     @property
     def attention(self) -> Attention:
@@ -177,8 +178,12 @@ class Stack:
         slots = np.arange(starts[-1]) + np.repeat(blocks[:-1] * SCRATCH_BLOCK_SIZE - starts[:-1], lengths)
         arrays = [upload(np.asarray(a, np.int32), self.ops.device) for a in (slots, starts, lengths, tables)]
         shape = self.attention
-        kv = self.ops.allocate_kv(1, int(blocks[-1]), shape.kv_heads, SCRATCH_BLOCK_SIZE, shape.head_size)
-        return self(embedded, Context(kv, arrays[0], Layout(arrays[1], arrays[2], arrays[3], max(lengths))))
+        if self._scratch is None or self._scratch.shape[1] < blocks[-1]:
+            self._scratch = self.ops.allocate_kv(
+                1, int(blocks[-1]), shape.kv_heads, SCRATCH_BLOCK_SIZE, shape.head_size
+            )
+        layout = Layout(arrays[1], arrays[2], arrays[3], max(lengths))
+        return self(embedded, Context(self._scratch, arrays[0], layout))
 
     def write_cross(self, states: Tensor, slots: Tensor, kv: Tensor) -> None:
         for layer in self.layers:

@@ -1,6 +1,6 @@
 """Logprobs, ranks and best tokens under the model's raw distribution, and the candidates of beams.
 
-Rows that share a call share their `count`: which of several equal logits `topk` returns depends on it.
+Rows that share a call share their `count`: which of several equal logits `ops.top` returns may depend on it.
 """
 
 import math
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tercet.core.protocol.messages import TokenLogprobs
 from tercet.core.protocol.steps import Candidate
+from tercet.ops import Ops
 from tercet.workers.transfer import download
 
 
@@ -29,9 +30,9 @@ def _ranks(logits: Tensor, chosen: Tensor) -> Tensor:
 class PendingDetails:
     """Of `tokens`, [rows, any] int64, each with the `count` best of its row."""
 
-    def __init__(self, logits: Tensor, normalizers: Tensor, tokens: Tensor, count: int) -> None:
+    def __init__(self, ops: Ops, logits: Tensor, normalizers: Tensor, tokens: Tensor, count: int) -> None:
         chosen, normalizers = logits.gather(1, tokens), normalizers[:, None]
-        best, best_ids = logits.topk(min(count, logits.shape[1]))
+        best, best_ids = ops.top(logits, min(count, logits.shape[1]))
         self._columns = list(
             map(download, (chosen - normalizers, _ranks(logits, chosen), best_ids, best - normalizers))
         )
@@ -46,10 +47,12 @@ class PendingDetails:
 class PendingCandidates:
     """The `count` best tokens of each row of `scores`, with details if `num_logprobs` is not negative."""
 
-    def __init__(self, logits: Tensor, normalizers: Tensor, scores: Tensor, count: int, num_logprobs: int) -> None:
-        best, tokens = scores.topk(min(count, scores.shape[1]))
+    def __init__(
+        self, ops: Ops, logits: Tensor, normalizers: Tensor, scores: Tensor, count: int, num_logprobs: int
+    ) -> None:
+        best, tokens = ops.top(scores, min(count, scores.shape[1]))
         self._columns = list(map(download, (tokens, best, logits.gather(1, tokens) - normalizers[:, None])))
-        self._details = PendingDetails(logits, normalizers, tokens, num_logprobs) if num_logprobs >= 0 else None
+        self._details = PendingDetails(ops, logits, normalizers, tokens, num_logprobs) if num_logprobs >= 0 else None
 
     def fetch(self) -> list[list[Candidate]]:
         tokens, scores, logprobs = (column.tolist() for column in self._columns)

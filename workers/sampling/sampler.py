@@ -57,7 +57,11 @@ class PendingSamples:
         for group in _groups(picked, counts[picked]):
             index = _index(group, self._logits.device)
             pending = PendingDetails(
-                self._logits[index], self._normalizers[index], self._tokens[index], int(counts[group[0]])
+                self._rows.ops,
+                self._logits[index],
+                self._normalizers[index],
+                self._tokens[index],
+                int(counts[group[0]]),
             )
             self._details.append((group, pending))
 
@@ -65,7 +69,9 @@ class PendingSamples:
         counts, logprobs = self._rows.tables.beam_candidates[self._rows.slots], self._rows["logprobs"]
         for group in _groups(picked, counts[picked] + 1j * logprobs[picked]):
             index, sizes = _index(group, scores.device), (int(counts[group[0]]), int(logprobs[group[0]]))
-            pending = PendingCandidates(self._logits[index], self._normalizers[index], scores[index], *sizes)
+            pending = PendingCandidates(
+                self._rows.ops, self._logits[index], self._normalizers[index], scores[index], *sizes
+            )
             self._candidates.append((group, pending))
 
     def add_mirostat(self, picked: Array, scores: Tensor) -> None:
@@ -186,7 +192,8 @@ class Sampler:
 
     def score(self, logits: Tensor, targets: Tensor, top_k: int) -> PendingScores:
         """The logprob of each row's target, which is NaN where the logits are not finite."""
-        return PendingScores(PendingDetails(logits, self._ops.log_normalizer(logits), targets.long()[:, None], top_k))
+        normalizers = self._ops.log_normalizer(logits)
+        return PendingScores(PendingDetails(self._ops, logits, normalizers, targets.long()[:, None], top_k))
 
     def _apply(self, number: int, scores: Tensor, rows: Rows, picked: Array) -> None:
         stage = self._stages[number]

@@ -83,6 +83,7 @@ typedef struct {
     int32_t *ids;
     long rows, vocab;
 } Sample;
+typedef struct { const float *logits; float *best; int64_t *ids; long rows, vocab, count; } Top;
 
 // A kernel checks the indices that it is about to follow. It returns NULL, or what is wrong.
 typedef const char *Kernel(const void *arguments);
@@ -92,7 +93,7 @@ typedef struct {
     const char *name;
     long lanes;
     bool winograd;
-    Kernel *pack, *embed, *take, *linear, *norm, *write_kv, *attention, *log_normalizer, *truncate, *draw;
+    Kernel *pack, *embed, *take, *linear, *norm, *write_kv, *attention, *log_normalizer, *truncate, *draw, *top;
 } Variant;
 extern const Variant zen4_variant, avx512_variant, avx2_variant, baseline_variant;
 

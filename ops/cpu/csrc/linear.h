@@ -1,8 +1,7 @@
 // Matrix products, with the bias, the activation and the gate applied to each tile as it ends.
 enum {
-    TILE_ROWS = WINOGRAD ? 11 : REGISTERS == 32 ? 8 : 6,
     INT8_TILE_ROWS = REGISTERS == 32 ? 8 : 5,
-    BLOCK_BYTES = 256 << 10,  // the rows of x that stay in L2 while the panels pass
+    BLOCK_BYTES = 192 << 10,  // the rows of x that stay in L2 while the panels pass
     STREAM_AHEAD = 8192,      // bytes; covers the latency of memory that is under load
 };
 
@@ -12,7 +11,7 @@ typedef struct { int16_t steps[GROUP]; float scale; } Quantized;
 typedef struct {
     Linear op;
     Quantized *quantized;  // [tokens, groups], for an int8 matrix
-    float *balanced;       // `balanced_width` floats a token, for Winograd's product
+    float *arranged;       // `arranged_width` floats a token, for any other
     long groups, tiles, blocks;
 } Product;
 
@@ -59,41 +58,13 @@ static void finish_tile(const Linear *op, Floats sums[][2], long first, long row
     }
 }
 
-#if WINOGRAD
-static void balance_tile(const void *context, long tile) {
+static void arrange_tile(const void *context, long tile) {
     const Product *product = context;
     const Linear *op = &product->op;
     long first = first_row(product, tile), rows = first_row(product, tile + 1) - first, inputs = op->matrix.inputs;
-    float *out = product->balanced + first * balanced_width(inputs);
-    for (long r = 0; r < rows; r++) balance_row(op->x + (first + r) * op->stride, inputs, out + r * STEP, rows);
+    float *out = product->arranged + first * arranged_width(inputs);
+    for (long r = 0; r < rows; r++) arrange_row(op->x + (first + r) * op->stride, inputs, out, r, rows);
 }
-
-INLINE void float_tile(const Product *product, const char *weights, Type type, long first, int rows, Prefetch ahead,
-                       Floats out[][2]) {
-    const Matrix *matrix = &product->op.matrix;
-    winograd_tile(product->balanced + first * balanced_width(matrix->inputs), matrix, weights, type, rows, ahead, out);
-}
-#else
-INLINE void float_tile(const Product *product, const char *weights, Type type, long first, int rows, Prefetch ahead,
-                       Floats out[][2]) {
-    const Linear *op = &product->op;
-    Floats sums[TILE_LIMIT][2];
-    UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
-    const float *x = op->x + first * op->stride;
-    long stride = op->stride, width = PANEL * type_size(type);
-    for (const float *end = x + op->matrix.inputs; x < end; x++, weights += width, ahead.next += ahead.step) {
-        UNROLLED for (long line = 0; line < width; line += 64) prefetch_weights(ahead.next + line, rows);
-        Floats low, high;
-        load_weights(weights, type, &low, &high);
-        UNROLLED for (int r = 0; r < rows; r++) {
-            Floats input = splat(x[r * stride]);
-            sums[r][0] = mul_add(input, low, sums[r][0]);
-            sums[r][1] = mul_add(input, high, sums[r][1]);
-        }
-    }
-    UNROLLED for (int r = 0; r < rows; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
-}
-#endif
 
 // Within a group the sums are exact integers.
 INLINE void int8_tile(const Product *product, const char *weights, long first, int rows, bool vnni, Prefetch ahead,
@@ -124,10 +95,12 @@ INLINE void int8_tile(const Product *product, const char *weights, long first, i
 
 static void multiply_tile(const Product *product, const char *weights, long first, long rows, Prefetch ahead,
                           Floats out[][2]) {
-    switch (product->op.matrix.type) {
-    case FLOAT32: WITH_ROWS(rows, TILE_ROWS, float_tile(product, weights, FLOAT32, first, R, ahead, out)) break;
-    case BFLOAT16: WITH_ROWS(rows, TILE_ROWS, float_tile(product, weights, BFLOAT16, first, R, ahead, out)) break;
-    case FLOAT16: WITH_ROWS(rows, TILE_ROWS, float_tile(product, weights, FLOAT16, first, R, ahead, out)) break;
+    const Matrix *matrix = &product->op.matrix;
+    const float *x = product->arranged ? product->arranged + first * arranged_width(matrix->inputs) : NULL;
+    switch (matrix->type) {
+    case FLOAT32: WITH_ROWS(rows, TILE_ROWS, float_tile(x, matrix, weights, FLOAT32, R, ahead, out)) break;
+    case BFLOAT16: WITH_ROWS(rows, TILE_ROWS, float_tile(x, matrix, weights, BFLOAT16, R, ahead, out)) break;
+    case FLOAT16: WITH_ROWS(rows, TILE_ROWS, float_tile(x, matrix, weights, FLOAT16, R, ahead, out)) break;
     default:
         if (HAS_VNNI) WITH_ROWS(rows, INT8_TILE_ROWS, int8_tile(product, weights, first, R, true, ahead, out))
         else WITH_ROWS(rows, INT8_TILE_ROWS, int8_tile(product, weights, first, R, false, ahead, out))
@@ -180,19 +153,17 @@ static const char *linear(const void *arguments) {
     long tokens = product.op.tokens;
     if (!tokens) return NULL;
     product.tiles = CEIL_DIV(tokens, matrix->type == INT8 ? INT8_TILE_ROWS : TILE_ROWS);
-    product.blocks = CEIL_DIV(tokens, MAX(BLOCK_BYTES / (4 * matrix->inputs), 64));
+    product.blocks = CEIL_DIV(tokens, MAX(BLOCK_BYTES / (4 * matrix->inputs), 48));
     if (matrix->type == INT8) {
         product.groups = CEIL_DIV(matrix->inputs, GROUP);
         if (!(product.quantized = malloc(tokens * product.groups * sizeof(Quantized)))) return OUT_OF_MEMORY;
         parallel_for(tokens, quantize_row, &product);
     } else {
-#if WINOGRAD
-        if (!(product.balanced = malloc(tokens * balanced_width(matrix->inputs) * 4))) return OUT_OF_MEMORY;
-        parallel_for(product.tiles, balance_tile, &product);
-#endif
+        if (!(product.arranged = malloc(tokens * arranged_width(matrix->inputs) * 4))) return OUT_OF_MEMORY;
+        parallel_for(product.tiles, arrange_tile, &product);
     }
     parallel_for(product.blocks * matrix->panels, multiply_panel, &product);
     free(product.quantized);
-    free(product.balanced);
+    free(product.arranged);
     return NULL;
 }

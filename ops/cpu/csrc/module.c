@@ -11,7 +11,7 @@ typedef struct {
     Kernel *kernel;
     union {
         Pack pack; Embed embed; Take take; Linear linear; Norm norm;
-        WriteKv write_kv; Attention attention; Sample sample;
+        WriteKv write_kv; Attention attention; Sample sample; Top top;
     };
 } Call;
 
@@ -224,6 +224,17 @@ static PyObject *draw(PyObject *self, PyObject *args) {
     return wrap(&s, (Call){variant->draw, .sample = op});
 }
 
+static PyObject *top(PyObject *self, PyObject *args) {
+    PyObject *best, *ids, *logits;
+    PARSE("top", "OOO", &best, &ids, &logits);
+    Top op = {.logits = tensor(&s, logits, "logits", F32, "Rv").data};
+    op.best = tensor(&s, best, "best", F32, "RK").data;
+    op.ids = tensor(&s, ids, "ids", I64, "RK").data;
+    op.rows = s.size['R'], op.vocab = s.size['v'], op.count = s.size['K'];
+    require(&s, op.count <= op.vocab, "count", "must not exceed the vocabulary");
+    return wrap(&s, (Call){variant->top, .top = op});
+}
+
 static PyObject *run(PyObject *self, PyObject *args) {
     PyObject *capsules;
     int threads;
@@ -265,6 +276,7 @@ static PyMethodDef methods[] = {
     {"log_normalizer", log_normalizer, METH_VARARGS, NULL},
     {"truncate", truncate_logits, METH_VARARGS, NULL},
     {"draw", draw, METH_VARARGS, NULL},
+    {"top", top, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {"variants", list_variants, METH_NOARGS, NULL},
     {0},

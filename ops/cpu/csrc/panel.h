@@ -18,7 +18,12 @@ INLINE void load_weights(const char *from, Type type, Floats *low, Floats *high)
     if (type == BFLOAT16) {
         Bits both = (Bits)load(from);
         *low = (Floats)(both << 16);
+#if LANES == 8  // a tile has no register to spare for the mask
+        static const Ints mask = {-65536, -65536, -65536, -65536, -65536, -65536, -65536, -65536};
+        __asm__("vpand %2, %1, %0" : "=x"(*high) : "x"(both), "m"(mask));
+#else
         *high = (Floats)(both & 0xFFFF0000);
+#endif
     } else {
         *low = widen(from, type);
         *high = widen(from + LANES * type_size(type), type);

@@ -132,3 +132,27 @@ static const char *draw(const void *arguments) {
     parallel_for(((const Sample *)arguments)->rows, draw_row, arguments);
     return NULL;
 }
+
+// Few logits beat the worst of those kept so far, so most vectors cost one comparison.
+static void top_row(const void *context, long row) {
+    const Top *op = context;
+    const float *logits = op->logits + row * op->vocab;
+    float *best = op->best + row * op->count;
+    int64_t *ids = op->ids + row * op->count;
+    long last = op->count - 1;
+    for (long first = 0; first < op->vocab; first += LANES) {
+        if (first > last && !any(load_up_to(logits + first, op->vocab - first, -INFINITY) > best[last])) continue;
+        for (long id = first; id < MIN(op->vocab, first + LANES); id++) {
+            if (id > last && !(logits[id] > best[last])) continue;
+            long at = MIN(id, last);
+            for (; at && logits[id] > best[at - 1]; at--) best[at] = best[at - 1], ids[at] = ids[at - 1];
+            best[at] = logits[id], ids[at] = id;
+        }
+    }
+}
+
+static const char *top(const void *arguments) {
+    const Top *op = arguments;
+    if (op->count) parallel_for(op->rows, top_row, op);
+    return NULL;
+}

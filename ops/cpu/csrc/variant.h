@@ -31,6 +31,8 @@ PRAGMA(GCC target(TARGET))
 #include "panel.h"
 #if WINOGRAD
 #include "winograd.h"
+#else
+#include "direct.h"
 #endif
 
 #include "attention.h"
@@ -45,5 +47,5 @@ PRAGMA(GCC target(TARGET))
 
 const Variant VARIANT = {
     NAME, LANES, WINOGRAD,
-    pack, embed, take, linear, norm, write_kv, attention, log_normalizer, truncate_logits, draw,
+    pack, embed, take, linear, norm, write_kv, attention, log_normalizer, truncate_logits, draw, top,
 };

@@ -11,6 +11,8 @@
 //
 // A panel's inputs are padded with zeros to whole STEPs, and followed by a Balance for its outputs.
 
+enum { TILE_ROWS = 11 };
+
 typedef struct { Floats offset[2], unscale[2]; } Balance;
 
 // The power of two that brings a row's root mean square near 128, which float16 has room for.
@@ -55,9 +57,9 @@ INLINE void balance_panel(const Matrix *matrix, char *panel, Type type) {
 
 // A tile's rows of x lie as [steps + 1, rows, STEP], in the order of their use. The last step has a row's offset
 // and unscale.
-static long balanced_width(long inputs) { return (CEIL_DIV(inputs, STEP) + 1) * STEP; }
+static long arranged_width(long inputs) { return (CEIL_DIV(inputs, STEP) + 1) * STEP; }
 
-static void balance_row(const float *x, long inputs, float *out, long rows) {
+static void arrange_row(const float *x, long inputs, float *out, long row, long rows) {
     static const Floats signs = {1, 0, 0, -1, 0, 0, 1, 0, 0, -1};
     Floats squares = {0}, offset = {0};
     for (long i = 0; i < inputs; i += LANES) {
@@ -66,6 +68,7 @@ static void balance_row(const float *x, long inputs, float *out, long rows) {
     }
     squares = splat(sum_of(squares));
     Floats scale = balancing_scale(squares, inputs);
+    out += row * STEP;
     for (long i = 0; i < inputs; i += 2 * STEP) {
         Floats v = load_up_to(x + i, inputs - i, 0) * scale;
         offset = mul_add(v * signs, (Floats)_mm512_alignr_epi32((__m512i)v, (__m512i)v, 1), offset);
@@ -104,8 +107,8 @@ INLINE void add_triple(Floats sums[][2], int rows, const float *x, const char *w
         }
 }
 
-INLINE void winograd_tile(const float *x, const Matrix *matrix, const char *weights, Type type, int rows,
-                          Prefetch ahead, Floats out[][2]) {
+INLINE void float_tile(const float *x, const Matrix *matrix, const char *weights, Type type, int rows, Prefetch ahead,
+                       Floats out[][2]) {
     long width = PANEL * type_size(type);
     Floats sums[TILE_LIMIT][2];
     UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
