@@ -193,6 +193,18 @@ def test_leaving_a_stream_aborts_its_request(client):
     assert client.stats().total.generated_tokens - before < 10 * 390
 
 
+def test_a_client_that_falls_behind_loses_nothing(engine, client):
+    engine.worker.may_step.clear()
+    with Raw(engine.endpoint, rcvhwm=1, sndhwm=0) as slow:
+        names = [f"{number:0900}" for number in range(30_000)]  # more than the sockets hold; each error repeats one
+        for name in names:
+            slow.send(name)
+        slow.send("request", id=0, prompt_token_ids=[1], params=LONG)
+        wait_until(lambda: client.stats().running == 1, seconds=60)
+        for name in names:
+            assert name in slow.receive()["message"]
+
+
 def test_a_client_that_does_not_read_is_cut_off_with_a_reason_and_stalls_nobody(engine, client):
     engine.worker.may_step.clear()
     with Raw(engine.endpoint, rcvhwm=1, sndhwm=0) as slow:
