@@ -50,7 +50,7 @@ class Ops:
         return torch.empty(layers, blocks, 2, heads, block_size, head_size, dtype=self.kv_dtype, device=self.device)
 
     def copy_blocks(self, kv: Tensor, copies: Tensor, originals: Tensor) -> None:
-        """In every layer of the pool. A block that is both copied and overwritten is copied first."""
+        """In every layer of the pool. No original is among the copies before it."""
         kv[:, copies] = kv[:, originals]
 
     def graph_sizes(self, max_rows: int) -> Sequence[int]:

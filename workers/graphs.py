@@ -27,7 +27,8 @@ class Graphs:
         query_starts = torch.arange(most + 1, dtype=torch.int32, device=ops.device)
         tables, cross_tables = zeros(slots.tables.shape[1]), zeros(slots.cross_tables.shape[1])
         self._buffers = Inputs(zeros(), zeros(), zeros(), query_starts, zeros(), tables, zeros(), cross_tables)
-        if ops.device.type == "cuda":  # elsewhere a capture costs no more than a step, and is made when first needed
+        # A GPU's capture runs the model, so it must be made while every row is padding. Others wait until needed.
+        if ops.device.type == "cuda":
             for size in reversed(self._sizes):  # the smaller ones reuse the memory of the largest
                 self._capture(size)
 
@@ -43,9 +44,6 @@ class Graphs:
         return replay()[:count]
 
     def _capture(self, size: int) -> tuple[Inputs, Callable[[], Tensor]]:
-        # A capture may run the model, and the last step's rows would write to blocks that have new owners by now.
-        for buffer in (self._buffers.kv_slots, self._buffers.kv_lengths, self._buffers.cross_lengths):
-            buffer.zero_()
         buffers = Inputs(*(buffer[:size] for buffer in self._buffers))
         buffers = buffers._replace(query_starts=self._buffers.query_starts[: size + 1])
         self._captures[size] = buffers, self._ops.capture(partial(self._model.forward, buffers.batch(1), self._kv))

@@ -63,7 +63,7 @@ class Step(Message):
     forks: list[tuple[int, int]] = []  # (slot, the slot that it becomes a copy of)
     token_edits: list[tuple[int, int, int]] = []  # (slot, position, token): what the core chose, beams and drafts
     block_edits: list[tuple[int, int, int]] = []  # (slot, index in its table, block)
-    block_copies: list[tuple[int, int]] = []  # (to, from); all are read before any is written
+    block_copies: list[tuple[int, int]] = []  # (to, from); none is read after it is written
     dropped_images: list[bytes] = []  # embeddings that the cache gives up
     encodes: list[Encode] = []
     # Columns with a row for each sequence that computes.

@@ -94,7 +94,9 @@ class ScriptedWorker:
         for slot, index, block in step.block_edits:
             self.slots[slot].blocks[index] = block
         offsets = range(self.info.block_size)
-        self.kv |= {(to, at): self.kv.get((source, at)) for to, source in step.block_copies for at in offsets}
+        for index, (to, source) in enumerate(step.block_copies):
+            assert source not in dict(step.block_copies[:index])
+            self.kv |= {(to, at): self.kv.get((source, at)) for at in offsets}
         for digest in step.dropped_images:
             del self.images[digest]
 

@@ -59,6 +59,13 @@ def test_a_hit_needs_the_same_past_salt_and_image():
     assert simulation.worker.encoder_runs == 3  # red's embeddings serve after another text, but not another salt
 
 
+def test_the_cache_gives_up_the_prefix_that_was_used_longest_ago():
+    simulation = Simulation(make_info(num_kv_blocks=7, max_model_len=12))  # room for three of these prompts
+    for key, token in enumerate([1, 2, 3, 1, 4, 1, 3, 2]):
+        simulation.run(request(key, [token] * 9, max_tokens=1))
+    assert list(simulation.cached.values()) == [0, 0, 0, 8, 0, 8, 8, 0]
+
+
 def test_samples_compute_their_prompt_once():
     simulation = Simulation(enable_prefix_caching=False)
     heard = simulation.run(request(0, [1] * 30, n=4, max_tokens=4, ignore_eos=True, seed=1))

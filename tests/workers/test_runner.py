@@ -8,7 +8,7 @@ import torch
 
 from tercet import SamplingParams
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.steps import StepResult
+from tercet.core.protocol.steps import StepResult, image_cache_capacity
 from tercet.testing import Reference
 from tercet.workers import memory
 from tercet.workers.startup import start_runner
@@ -126,6 +126,16 @@ def test_the_rehearsal_of_the_heaviest_step_needs_only_the_null_block(family):
     runner = Worker(family, max_num_seqs=8, num_speculative_tokens=2).runner
     runner.allocate(0)
     assert (memory.rehearse(runner, 600) > 0) == (family == "idefics3")
+
+
+def test_a_worker_keeps_no_more_image_embeddings_than_it_made_room_for():
+    worker = Worker("idefics3", max_num_seqs=1, max_num_batched_tokens=8)
+    info, simulation = worker.info, worker.simulation()
+    capacity = image_cache_capacity(info.image_tokens, 8, 1)
+    for key in range(capacity + 3):
+        pixels = torch.full(info.image_shape, key / 100).numpy().tobytes()
+        simulation.run(request(key, [info.image_token_id] * info.image_tokens + [7], images=[pixels], max_tokens=1))
+    assert len(worker.runner.encoders.embeddings) == capacity
 
 
 def test_the_context_is_lowered_to_the_pool_unless_it_was_asked_for(caplog):
