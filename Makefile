@@ -20,8 +20,9 @@ run: export PROMPT := $(value PROMPT)
 serve: install
 	$(BIN)/tercet serve '$(MODEL)'
 
+# Most of the time goes to starting processes, so files run side by side, on one thread each.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # The server's page in a real browser. It needs chromium on the PATH.
 test-page: install

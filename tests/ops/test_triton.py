@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,6 +24,12 @@ REFERENCE = Ops(DEVICE, torch.float32)
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def even_dot(monkeypatch):
+    """The interpreter's `tl.dot` is numpy's matmul, which on some processors sums a row by its place in the tile."""
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(dtype)[..., None] * b[..., None, :, :]).sum(-2))
 
 
 def kernels(dtype=torch.float32, **options):
@@ -122,7 +129,7 @@ def test_attention_passes_a_nan_on_to_its_own_sequence_only():
 
 
 @pytest.mark.parametrize("dtype, window", [(torch.float32, 600), (HALF, None)])
-def test_deterministic_attention_ignores_chunks_splits_and_neighbours(dtype, window):
+def test_deterministic_attention_ignores_chunks_splits_and_neighbours(dtype, window, even_dot):
     ops, length = kernels(dtype, deterministic=True), 1100
     q, cache, layout = paged([(40, length), (3, 50)], dtype, heads=2, kv_heads=1)
     crowd = ops.attention(q, cache, layout, 0.25, causal=True, window=window)
@@ -191,7 +198,7 @@ def test_matmul(tokens, inputs, outputs, quantization, dtype):
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-def test_deterministic_matmul_ignores_the_batch(quantization):
+def test_deterministic_matmul_ignores_the_batch(quantization, even_dot):
     ops, inputs = kernels(HALF, deterministic=True, quantization=quantization), 4096 if ON_GPU else 192
     x, weight = randn(300, inputs, dtype=HALF), ops.pack(randn(130, inputs), randn(130))
     crowd = ops.linear(x, weight)
