@@ -13,26 +13,26 @@ static void arrange_row(const float *x, long inputs, float *out, long row, long 
     if (inputs) *out = *x;
 }
 
-INLINE void add_input(Floats sums[][2], int rows, const float *x, const char *weights, Type type) {
-    Floats low, high;
-    load_weights(weights, type, &low, &high);
-    UNROLLED for (int r = 0; r < rows; r++) {
-        Floats input = splat(x[r * PAIR]);
-        sums[r][0] = mul_add(input, low, sums[r][0]);
-        sums[r][1] = mul_add(input, high, sums[r][1]);
+INLINE void add_input(Floats sums[][2], int rows, const float *x, Panels *panels, Type type) {
+    UNROLLED for (int p = 0; p < panels->count; p++, sums += rows) {
+        Floats low, high;
+        load_weights(panels->weights + p * panels->gap, type, &low, &high);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            Floats input = splat(x[r * PAIR]);
+            sums[r][0] = mul_add(input, low, sums[r][0]);
+            sums[r][1] = mul_add(input, high, sums[r][1]);
+        }
     }
+    panels->weights += PANEL * type_size(type);
 }
 
-INLINE void float_tile(const float *x, const Matrix *matrix, const char *weights, Type type, int rows, Prefetch ahead,
-                       Floats out[][2]) {
-    long width = PANEL * type_size(type);
+INLINE void float_tile(const float *x, int rows, long inputs, Panels panels, Type type, Floats out[][2]) {
     Floats sums[TILE_LIMIT][2];
-    UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
-    for (const float *end = x + matrix->inputs / PAIR * PAIR * rows; x < end; x += PAIR * rows) {
-        UNROLLED for (long line = 0; line < PAIR * width; line += 64) prefetch_weights(ahead.next + line, rows);
-        UNROLLED for (int i = 0; i < PAIR; i++, weights += width) add_input(sums, rows, x + i, weights, type);
-        ahead.next += PAIR * ahead.step;
+    UNROLLED for (int i = 0; i < panels.count * rows; i++) sums[i][0] = sums[i][1] = splat(0);
+    for (const float *end = x + inputs / PAIR * PAIR * rows; x < end; x += PAIR * rows) {
+        prefetch_inputs(&panels, PAIR, PANEL * type_size(type), rows);
+        UNROLLED for (int i = 0; i < PAIR; i++) add_input(sums, rows, x + i, &panels, type);
     }
-    if (matrix->inputs % PAIR) add_input(sums, rows, x, weights, type);
-    UNROLLED for (int r = 0; r < rows; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
+    if (inputs % PAIR) add_input(sums, rows, x, &panels, type);
+    UNROLLED for (int i = 0; i < panels.count * rows; i++) out[i][0] = sums[i][0], out[i][1] = sums[i][1];
 }

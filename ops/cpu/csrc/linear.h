@@ -1,6 +1,7 @@
 // Matrix products, with the bias, the activation and the gate applied to each tile as it ends.
 enum {
     INT8_TILE_ROWS = REGISTERS == 32 ? 8 : 5,
+    STREAMS = 3,
     BLOCK_BYTES = 192 << 10,  // the rows of x that stay in L2 while the panels pass
     STREAM_AHEAD = 8192,      // bytes; covers the latency of memory that is under load
 };
@@ -12,7 +13,7 @@ typedef struct {
     Linear op;
     Quantized *quantized;  // [tokens, groups], for an int8 matrix
     float *arranged;       // `arranged_width` floats a token, for any other
-    long groups, tiles, blocks;
+    long groups, tiles, blocks, streams, tasks;  // the last for each block
 } Product;
 
 // Rows are dealt evenly into tiles, and tiles into blocks.
@@ -67,64 +68,73 @@ static void arrange_tile(const void *context, long tile) {
 }
 
 // Within a group the sums are exact integers.
-INLINE void int8_tile(const Product *product, const char *weights, long first, int rows, bool vnni, Prefetch ahead,
-                      Floats out[][2]) {
-    long groups = product->groups;
-    const Quantized *x = product->quantized + first * groups;
-    UNROLLED for (int r = 0; r < rows; r++) out[r][0] = out[r][1] = splat(0);
-    for (const Quantized *end = x + groups; x < end; x++, weights += GROUP_BYTES) {
+INLINE void int8_tile(const Quantized *x, int rows, long groups, Panels panels, bool vnni, Floats out[][2]) {
+    int count = panels.count * rows;
+    UNROLLED for (int i = 0; i < count; i++) out[i][0] = out[i][1] = splat(0);
+    for (const Quantized *end = x + groups; x < end; x++, panels.weights += GROUP_BYTES) {
         Ints sums[TILE_LIMIT][2];
-        UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (Ints){0};
-        for (int i = 0; i < GROUP; i += 2, ahead.next += 2 * ahead.step) {
-            prefetch_weights(ahead.next, rows);
-            Ints low = widen_int8(weights + i * PANEL), high = widen_int8(weights + i * PANEL + 2 * LANES);
-            UNROLLED for (int r = 0; r < rows; r++) {
+        UNROLLED for (int i = 0; i < count; i++) sums[i][0] = sums[i][1] = (Ints){0};
+        for (int input = 0; input < GROUP; input += 2) {
+            prefetch_inputs(&panels, 2, PANEL, rows);
+            UNROLLED for (int i = 0; i < count; i++) {
+                const char *weights = panels.weights + i / rows * panels.gap + input * PANEL;
                 int32_t pair;
-                memcpy(&pair, x[r * groups].steps + i, sizeof pair);
-                sums[r][0] = dot_pairs(pair + (Ints){0}, low, sums[r][0], vnni);
-                sums[r][1] = dot_pairs(pair + (Ints){0}, high, sums[r][1], vnni);
+                memcpy(&pair, x[i % rows * groups].steps + input, sizeof pair);
+                sums[i][0] = dot_pairs(pair + (Ints){0}, widen_int8(weights), sums[i][0], vnni);
+                sums[i][1] = dot_pairs(pair + (Ints){0}, widen_int8(weights + 2 * LANES), sums[i][1], vnni);
             }
         }
-        UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int i = 0; i < count; i++)
             UNROLLED for (int half = 0; half < 2; half++) {
-                Floats scales = load(weights + GROUP * PANEL + half * sizeof(Floats)) * x[r * groups].scale;
-                out[r][half] = mul_add(to_floats(sums[r][half]), scales, out[r][half]);
+                const char *scales = panels.weights + i / rows * panels.gap + GROUP * PANEL + half * sizeof(Floats);
+                Floats scale = load(scales) * x[i % rows * groups].scale;
+                out[i][half] = mul_add(to_floats(sums[i][half]), scale, out[i][half]);
             }
     }
 }
 
-static void multiply_tile(const Product *product, const char *weights, long first, long rows, Prefetch ahead,
-                          Floats out[][2]) {
-    const Matrix *matrix = &product->op.matrix;
-    const float *x = product->arranged ? product->arranged + first * arranged_width(matrix->inputs) : NULL;
-    switch (matrix->type) {
-    case FLOAT32: WITH_ROWS(rows, TILE_ROWS, float_tile(x, matrix, weights, FLOAT32, R, ahead, out)) break;
-    case BFLOAT16: WITH_ROWS(rows, TILE_ROWS, float_tile(x, matrix, weights, BFLOAT16, R, ahead, out)) break;
-    case FLOAT16: WITH_ROWS(rows, TILE_ROWS, float_tile(x, matrix, weights, FLOAT16, R, ahead, out)) break;
-    default:
-        if (HAS_VNNI) WITH_ROWS(rows, INT8_TILE_ROWS, int8_tile(product, weights, first, R, true, ahead, out))
-        else WITH_ROWS(rows, INT8_TILE_ROWS, int8_tile(product, weights, first, R, false, ahead, out))
+// Runs `call` with R rows, and with a count of panels that the compiler knows.
+#define WITH_TILE(limit, call)                                                           \
+    if (panels.count > 1) WITH_ROWS(rows, limit / STREAMS, panels.count = STREAMS; call) \
+    else WITH_ROWS(rows, limit, panels.count = 1; call)
+
+static void multiply_tile(const Product *product, long first, long rows, Panels panels, Floats out[][2]) {
+    Type type = product->op.matrix.type;
+    long inputs = product->op.matrix.inputs, groups = product->groups;
+    if (type == INT8) {
+        const Quantized *x = product->quantized + first * groups;
+        if (HAS_VNNI) { WITH_TILE(INT8_TILE_ROWS, int8_tile(x, R, groups, panels, true, out)) }
+        else { WITH_TILE(INT8_TILE_ROWS, int8_tile(x, R, groups, panels, false, out)) }
+        return;
     }
+    const float *x = product->arranged + first * arranged_width(inputs);
+    if (type == FLOAT32) { WITH_TILE(TILE_ROWS, float_tile(x, R, inputs, panels, FLOAT32, out)) }
+    else if (type == BFLOAT16) { WITH_TILE(TILE_ROWS, float_tile(x, R, inputs, panels, BFLOAT16, out)) }
+    else { WITH_TILE(TILE_ROWS, float_tile(x, R, inputs, panels, FLOAT16, out)) }
 }
 
-// One panel by one block of rows. Each tile fetches its share of the next panel, so memory and arithmetic overlap.
-static void multiply_panel(const void *context, long index) {
+// One block of rows by one panel or, for few rows, by one panel of each stream. The panels left over come last.
+// Each tile fetches its share of the next panel, so memory and arithmetic overlap.
+static void multiply_panels(const void *context, long index) {
     const Product *product = context;
     const Linear *op = &product->op;
-    long panel = index % op->matrix.panels, block = index / op->matrix.panels;
+    long block = index / product->tasks, task = index % product->tasks, length = op->matrix.panels / product->streams;
+    long panel = task < length ? task : task + length * (product->streams - 1);
     long begin = product->tiles * block / product->blocks, end = product->tiles * (block + 1) / product->blocks;
     long tiles = end - begin, bytes = op->matrix.panel_bytes, width = op->matrix.gated ? LANES : PANEL;
     const char *weights = op->matrix.data + panel * bytes;
-    Prefetch ahead = {weights + (tiles == 1 ? STREAM_AHEAD : bytes), CEIL_DIV(bytes / op->matrix.inputs, tiles)};
-    for (long t = begin, first = first_row(product, t); t < end; t++, ahead.next += bytes / tiles) {
-        long count = first_row(product, t + 1) - first;
+    Panels panels = {weights, length * bytes, task < length ? product->streams : 1,
+                     weights + (tiles == 1 ? STREAM_AHEAD : bytes), CEIL_DIV(bytes / op->matrix.inputs, tiles)};
+    for (long t = begin, first = first_row(product, t); t < end; t++, panels.ahead += bytes / tiles) {
+        long rows = first_row(product, t + 1) - first;
         const float *out = op->out + first * op->matrix.outputs + panel * width;
-        for (long r = 0; r < count; r++, out += op->matrix.outputs)
+        for (long r = 0; r < rows; r++, out += op->matrix.outputs)
             for (long i = 0; i < width; i += 16) __builtin_prefetch(out + i, 1);
-        Floats sums[TILE_ROWS][2];
-        multiply_tile(product, weights, first, count, ahead, sums);
-        finish_tile(op, sums, first, count, panel * width);
-        first += count;
+        Floats sums[TILE_LIMIT][2];
+        multiply_tile(product, first, rows, panels, sums);
+        for (long p = 0; p < panels.count; p++)
+            finish_tile(op, sums + p * rows, first, rows, (panel + p * length) * width);
+        first += rows;
     }
 }
 
@@ -152,7 +162,11 @@ static const char *linear(const void *arguments) {
     const Matrix *matrix = &product.op.matrix;
     long tokens = product.op.tokens;
     if (!tokens) return NULL;
-    product.tiles = CEIL_DIV(tokens, matrix->type == INT8 ? INT8_TILE_ROWS : TILE_ROWS);
+    long limit = matrix->type == INT8 ? INT8_TILE_ROWS : TILE_ROWS;
+    product.tiles = CEIL_DIV(tokens, limit);
+    // Few rows wait for memory, which a core reads up to half as fast again from several places at once.
+    product.streams = tokens * STREAMS <= limit ? STREAMS : 1;
+    product.tasks = matrix->panels / product.streams + matrix->panels % product.streams;
     product.blocks = CEIL_DIV(tokens, MAX(BLOCK_BYTES / (4 * matrix->inputs), 48));
     if (matrix->type == INT8) {
         product.groups = CEIL_DIV(matrix->inputs, GROUP);
@@ -162,7 +176,7 @@ static const char *linear(const void *arguments) {
         if (!(product.arranged = malloc(tokens * arranged_width(matrix->inputs) * 4))) return OUT_OF_MEMORY;
         parallel_for(product.tiles, arrange_tile, &product);
     }
-    parallel_for(product.blocks * matrix->panels, multiply_panel, &product);
+    parallel_for(product.blocks * product.tasks, multiply_panels, &product);
     free(product.quantized);
     free(product.arranged);
     return NULL;

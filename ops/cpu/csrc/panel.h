@@ -4,13 +4,24 @@ enum {
     GROUP_BYTES = PANEL * (GROUP + 4),  // of an int8 panel: [GROUP / 2, PANEL, 2] steps, then [PANEL] scales
 };
 
-// Memory to fetch during a tile: `step` bytes for each input.
-typedef struct { const char *next; long step; } Prefetch;
+// The panels that a tile multiplies, `gap` bytes apart. Its sums lie as [count, rows, 2].
+typedef struct {
+    const char *weights;
+    long gap;
+    int count;
+    const char *ahead;  // memory to fetch meanwhile, `step` bytes for each input
+    long step;
+} Panels;
 
+// Several panels at once are left to the hardware's prefetcher, which hints only disturb.
 // A tile of few rows only streams. With more, L1 is better left to x.
-INLINE void prefetch_weights(const char *address, int rows) {
-    if (rows <= 2) __builtin_prefetch(address, 0, 3);
-    else __builtin_prefetch(address, 0, 2);
+INLINE void prefetch_inputs(Panels *panels, int inputs, long width, int rows) {
+    if (panels->count > 1) return;
+    UNROLLED for (long line = 0; line < inputs * width; line += 64) {
+        if (rows <= 2) __builtin_prefetch(panels->ahead + line, 0, 3);
+        else __builtin_prefetch(panels->ahead + line, 0, 2);
+    }
+    panels->ahead += inputs * panels->step;
 }
 
 // One input's weights. In bfloat16 the two vectors are interleaved, so that a shift and a mask widen them.

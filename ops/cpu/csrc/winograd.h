@@ -84,12 +84,12 @@ static void arrange_row(const float *x, long inputs, float *out, long row, long 
     __asm__(instruction " %2%{1to16%}, %1, %0" : result : "v"(vector), "m"(scalar))
 
 // Three inputs: a pair, and a plain product.
-INLINE void add_triple(Floats sums[][2], int rows, const float *x, const char *weights, Type type, Prefetch *ahead,
-                       bool negative) {
+INLINE void add_triple(Floats sums[][2], int rows, const float *x, Panels *panels, int p, Type type, bool negative) {
     long width = PANEL * type_size(type);
+    const char *weights = panels->weights + p * panels->gap + negative * 3 * width;
     Floats w[3][2];
-    UNROLLED for (int i = 0; i < 3; i++, ahead->next += ahead->step) {
-        UNROLLED for (long line = 0; line < width; line += 64) prefetch_weights(ahead->next + line, rows);
+    UNROLLED for (int i = 0; i < 3; i++) {
+        prefetch_inputs(panels, 1, width, rows);
         load_weights(weights + i * width, type, &w[i][0], &w[i][1]);
     }
     UNROLLED for (int r = 0; r < rows; r++, x += STEP)
@@ -107,18 +107,19 @@ INLINE void add_triple(Floats sums[][2], int rows, const float *x, const char *w
         }
 }
 
-INLINE void float_tile(const float *x, const Matrix *matrix, const char *weights, Type type, int rows, Prefetch ahead,
-                       Floats out[][2]) {
-    long width = PANEL * type_size(type);
+INLINE void float_tile(const float *x, int rows, long inputs, Panels panels, Type type, Floats out[][2]) {
     Floats sums[TILE_LIMIT][2];
-    UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
-    for (long left = matrix->inputs; left > 0; left -= STEP, x += rows * STEP, weights += STEP * width) {
-        add_triple(sums, rows, x, weights, type, &ahead, false);
-        add_triple(sums, rows, x + 3, weights + 3 * width, type, &ahead, true);
-    }
-    Balance balance;
-    memcpy(&balance, weights, sizeof balance);
-    UNROLLED for (int r = 0; r < rows; r++)
+    UNROLLED for (int i = 0; i < panels.count * rows; i++) sums[i][0] = sums[i][1] = splat(0);
+    for (; inputs > 0; inputs -= STEP, x += rows * STEP, panels.weights += STEP * PANEL * type_size(type))
+        UNROLLED for (int p = 0; p < panels.count; p++) {
+            add_triple(sums + p * rows, rows, x, &panels, p, type, false);
+            add_triple(sums + p * rows, rows, x + 3, &panels, p, type, true);
+        }
+    UNROLLED for (int i = 0; i < panels.count * rows; i++) {
+        Balance balance;
+        memcpy(&balance, panels.weights + i / rows * panels.gap, sizeof balance);
+        const float *last = x + i % rows * STEP;
         UNROLLED for (int v = 0; v < 2; v++)
-            out[r][v] = (sums[r][v] - balance.offset[v] - x[r * STEP]) * balance.unscale[v] * x[r * STEP + 1];
+            out[i][v] = (sums[i][v] - balance.offset[v] - last[0]) * balance.unscale[v] * last[1];
+    }
 }
