@@ -37,24 +37,28 @@ typedef struct {
     long head_size, value_stride;
 } Span;
 
+// Fewer queries leave registers for a wider tile, which reads more chunks at once.
+INLINE int tile_vectors(int count) { return MIN(SPAN / LANES, TILE_VECTORS * (count == 1 ? 4 : count <= 3 ? 2 : 1)); }
+
 INLINE void score_tile(Query *queries, int count, const Span *span, long first) {
-    Floats sums[TILE_LIMIT][TILE_VECTORS];
-    const float *keys[TILE_VECTORS];
-    const char *ahead[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+    int vectors = tile_vectors(count);
+    Floats sums[TILE_LIMIT][SPAN / LANES];
+    const float *keys[SPAN / LANES];
+    const char *ahead[SPAN / LANES];
+    UNROLLED for (int v = 0; v < vectors; v++) {
         long chunk = first / CHUNK + v * LANES / CHUNK;
         keys[v] = span->keys[chunk] + (first + v * LANES) % CHUNK;
         ahead[v] = span->after_keys[chunk];
         UNROLLED for (int r = 0; r < count; r++) sums[r][v] = splat(0);
     }
     for (long i = 0; i < span->head_size; i++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+        UNROLLED for (int v = 0; v < vectors; v++) {
             if (v * LANES % CHUNK == 0) __builtin_prefetch(ahead[v] + i * CHUNK * 4, 0, 2);
             Floats key = load(keys[v] + i * CHUNK);
             UNROLLED for (int r = 0; r < count; r++) sums[r][v] = mul_add(splat(queries[r].q[i]), key, sums[r][v]);
         }
     UNROLLED for (int r = 0; r < count; r++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) store(queries[r].shares + first + v * LANES, sums[r][v]);
+        UNROLLED for (int v = 0; v < vectors; v++) store(queries[r].shares + first + v * LANES, sums[r][v]);
 }
 
 INLINE Floats bias_from(const float *bias, long reach, long distance) {
@@ -90,7 +94,7 @@ static void weigh(const Attention *op, Query *query, int start) {
 }
 
 INLINE void value_tile(Query *queries, int count, const Span *span, long first, int vectors) {
-    Floats sums[TILE_LIMIT][TILE_VECTORS];
+    Floats sums[TILE_LIMIT][SPAN / LANES];
     UNROLLED for (int r = 0; r < count; r++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
     for (long key = span->begin, stride = span->value_stride; key < span->end;) {
@@ -112,15 +116,17 @@ INLINE void value_tile(Query *queries, int count, const Span *span, long first, 
 }
 
 static void score(Query *queries, long count, const Span *span) {
-    enum { WIDTH = TILE_VECTORS * LANES };
-    for (long first = span->begin / WIDTH * WIDTH; first < span->end; first += WIDTH)
+    long width = tile_vectors(count) * LANES;
+    for (long first = span->begin / width * width; first < span->end; first += width)
         WITH_ROWS(count, TILE_QUERIES, score_tile(queries, R, span, first))
 }
 
 static void add_values(Query *queries, long count, const Span *span) {
-    long first = 0;
-    for (; first + TILE_VECTORS * LANES <= span->value_stride; first += TILE_VECTORS * LANES)
-        WITH_ROWS(count, TILE_QUERIES, value_tile(queries, R, span, first, TILE_VECTORS))
+    long first = 0, width = tile_vectors(count) * LANES;
+    for (; first + width <= span->value_stride; first += width)
+        WITH_ROWS(count, TILE_QUERIES, value_tile(queries, R, span, first, tile_vectors(R)))
+    for (; first + 2 * LANES <= span->value_stride; first += 2 * LANES)
+        WITH_ROWS(count, TILE_QUERIES, value_tile(queries, R, span, first, 2))
     for (; first < span->value_stride; first += LANES)
         WITH_ROWS(count, TILE_QUERIES, value_tile(queries, R, span, first, 1))
 }
