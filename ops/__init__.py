@@ -2,7 +2,8 @@
 
 import logging
 import os
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
+from pathlib import Path
 
 import torch
 
@@ -23,7 +24,8 @@ def load_ops(
     quantization: str | None = None,
 ) -> Ops:
     """The named back end; for "auto", the fastest one that this device has."""
-    built = find_spec("tercet.ops.cpu._kernels") is not None
+    # Sought by its path, because the package around it cannot be imported without it.
+    built = PathFinder.find_spec("_kernels", [str(Path(__file__).with_name("cpu"))]) is not None
     if backend == "auto":
         backend = "triton" if device.type == "cuda" else "cpu" if built else "reference"
         if backend == "reference":

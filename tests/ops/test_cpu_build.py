@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.checkpoints import tiny_checkpoint
+
 ROOT = Path(__file__).parents[2]
 # Checks as calls, not inline, compile five times faster.
 SANITIZER = (
@@ -30,6 +32,7 @@ def python(folder, *arguments, **environment):
         [sys.executable, *arguments], cwd=folder, env=os.environ | environment, capture_output=True, text=True
     )
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    return done.stderr
 
 
 def build(kind, source, **environment):
@@ -49,10 +52,11 @@ def wheel_from(sdist, folder, **environment):
     return zipfile.ZipFile(build("wheel", folder, **environment))
 
 
-def test_without_a_compiler_the_wheel_has_everything_but_the_kernels(sdist, tmp_path):
-    names = wheel_from(sdist, tmp_path, CC="false").namelist()
-    assert "tercet/ops/reference.py" in names
-    assert not [name for name in names if name.endswith(".so")]
+def test_without_a_compiler_it_installs_and_runs_and_says_that_it_is_slower(sdist, tmp_path):
+    wheel_from(sdist, tmp_path, CC="false").extractall(site := tmp_path / "site")
+    generate = ["-m", "tercet", "generate", tiny_checkpoint("llama"), "Hello", "--device", "cpu", "--max-tokens", "2"]
+    said = python(site, *generate)
+    assert "several times slower" in said and "reference back end" in said
 
 
 def test_the_kernels_pass_their_tests_under_address_sanitizer(sdist, tmp_path):
