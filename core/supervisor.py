@@ -154,7 +154,7 @@ class Workers:
 
 
 def _environment(local_rank: int, on_this_machine: int) -> dict[str, str]:
-    """As torchrun sets it: which device is the worker's, and its share of the cores."""
+    """The worker's device and its share of the cores, as torchrun sets them, and its allocator's settings."""
     environment = {"RANK": "0", "LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(on_this_machine)}
     # Or glibc would hand each step's logits back to the system, and fault them in again for the next.
     environment |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}

@@ -58,7 +58,7 @@ class Ops:
         return ()
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Return a cheaper way to repeat `forward`, which may be run here.
+        """Return a cheaper way to repeat `forward`, which only a GPU may run here.
 
         `forward` uses only these operations and views, on inputs whose contents change in place between calls.
         A result holds until the next call of anything captured.
