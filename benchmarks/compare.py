@@ -15,8 +15,8 @@ import time
 
 from msgspec.structs import replace
 
-from tercet.frontend.bench import bench_server
-from tercet.frontend.bench_workloads import COMMON, PRESETS, Workload
+from tercet.frontend.bench.run import bench_server
+from tercet.frontend.bench.workloads import COMMON, PRESETS, Workload
 
 BATCH = 16  # of the libraries that cannot add a request to a running batch
 

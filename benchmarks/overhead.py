@@ -22,7 +22,7 @@ from tercet import AsyncLLM, SamplingParams
 from tercet.core.protocol import steps
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import TokenParams
-from tercet.workers.link import Link
+from tercet.workers.process.link import Link
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its tokenizer is loaded
 VOCABULARY = 49_152

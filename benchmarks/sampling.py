@@ -86,27 +86,31 @@ def stages():
     from tercet.core.protocol.params import TokenParams
     from tercet.ops import load_ops
     from tercet.workers.sampling import Sampler
-    from tercet.workers.sequence import Sequence
+    from tercet.workers.sequence import WorkerSequence
 
     tokenizer, length = AutoTokenizer.from_pretrained(MODEL), 1000
     ops, vocab = load_ops("auto", torch.device("cpu"), torch.float32), len(tokenizer)
-    sampler = Sampler(ops, num_slots=REQUESTS, vocab_size=vocab, tokenizer=tokenizer, named_processors=[])
+    sampler = Sampler(ops, num_seqs=REQUESTS, vocab_size=vocab, tokenizer=tokenizer, named_processors=[])
     logits = -1.5 * (torch.rand(REQUESTS, vocab).argsort() + 1.0).log()  # Zipf's law
     output = tokenizer.encode('[{"name": "Ada')  # inside a string, where a mask is widest
     history = torch.cat([torch.randint(vocab, (REQUESTS, length - len(output))), torch.tensor([output] * REQUESTS)], 1)
     history = history.int()
 
     def step(rows):
-        fresh, slots, lengths = logits[:rows].clone(), np.arange(rows, dtype=np.int32), np.full(rows, length, np.int32)
+        fresh, seq_ids, lengths = (
+            logits[:rows].clone(),
+            np.arange(rows, dtype=np.int32),
+            np.full(rows, length, np.int32),
+        )
         start = time.perf_counter()
-        assert not sampler.sample(fresh, slots, lengths, history).fetch().failures
+        assert not sampler.sample(fresh, seq_ids, lengths, history).fetch().failures
         return time.perf_counter() - start
 
     print(f"µs a step with {length:,} tokens of history: 1 row, {REQUESTS} rows")
     for name, settings in STAGES.items():
         params = TokenParams(**{"temperature": 1, "seed": 0, "eos_token_ids": [tokenizer.eos_token_id]} | settings)
-        for slot, tokens in enumerate(history.tolist()):
-            sampler.join(Sequence(slot, tokens, length - len(output), params, slot, 0), None)
+        for seq_id, tokens in enumerate(history.tolist()):
+            sampler.join(WorkerSequence(seq_id, tokens, length - len(output), params, seq_id, 0), None)
         one, many = (statistics.median(step(rows) for _ in range(4 + 64 // rows)) for rows in (1, REQUESTS))
         print(f"{name:22} {one * 1e6:7,.0f} {many * 1e6:9,.0f}")
 

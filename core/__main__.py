@@ -15,7 +15,7 @@ import msgspec
 from tercet.core.config import EngineConfig
 from tercet.core.loop import Core
 from tercet.core.protocol.errors import EngineError
-from tercet.core.protocol.processes import configure_logging, when_parent_ends
+from tercet.core.transport.processes import configure_logging, when_parent_ends
 
 
 def report(cause: str | None) -> None:

@@ -10,8 +10,8 @@ import msgspec
 from tercet.core.protocol import messages as wire
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.params import MAX_CONSTRAINT_BYTES
-from tercet.core.router import Router
-from tercet.core.scheduler import Scheduler
+from tercet.core.scheduling.scheduler import Scheduler
+from tercet.core.transport.router import Router
 
 MAX_OUTBOX_BYTES = 64 << 20
 MAX_PLAIN_BYTES = 16 << 20  # of a frame, beside its images: decoded, these bytes take many times the room
@@ -147,12 +147,12 @@ class Clients:
         except (msgspec.DecodeError, ValueError, RecursionError):
             head = None
         if head is not None and head.type == "request" and not self._is_open(peer, head.id):
-            self._scheduler.roster.outputs[peer].finished.append(wire.Finished(head.id, error))
+            self._scheduler.queues.outputs[peer].finished.append(wire.Finished(head.id, error))
         else:
             self._send(peer, error)
 
     def _is_open(self, peer: Peer, request_id: wire.RequestId) -> bool:
-        return request_id in self._scheduler.roster.jobs.get(peer, ())
+        return request_id in self._scheduler.queues.jobs.get(peer, ())
 
     def _send(self, peer: Peer, message: wire.CoreMessage) -> None:
         outbox = self.outboxes.setdefault(peer, Outbox())
@@ -186,7 +186,7 @@ class Clients:
         self._scheduler.fail_client(peer, error)
 
     def _peers(self) -> set[Peer]:
-        clients: set[Hashable] = {*self._scheduler.roster.jobs, *self._subscribers}
+        clients: set[Hashable] = {*self._scheduler.queues.jobs, *self._subscribers}
         return cast(set[Peer], clients)
 
     def _probe(self) -> None:

@@ -12,9 +12,9 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.messages import Counts, EngineInfo, Error, Stats
 from tercet.core.protocol.steps import StepResult
-from tercet.core.router import Router
-from tercet.core.scheduler import Scheduler
+from tercet.core.scheduling.scheduler import Scheduler
 from tercet.core.supervisor import CHECK_SECONDS, WorkerLostError, WorkerMissingError, Workers
+from tercet.core.transport.router import Router
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Core:
                     self._count(scheduler.apply(message))
                     clients.publish_stats()
                 else:
-                    scheduler.prepared(message)
+                    scheduler.compiled(message)
             workers.check(busy=bool(scheduler.in_flight))
             if workers.info is not None:
                 self._feed(workers)
@@ -95,8 +95,8 @@ class Core:
             self._step_began = time.monotonic()
         while (step := self._scheduler.plan()) is not None:
             workers.send(step)
-        for prepare in self._scheduler.take_prepares():
-            workers.send(prepare)
+        for constraint in self._scheduler.take_constraints():
+            workers.send(constraint)
 
     def _recover(self, error: WorkerLostError) -> None:
         if isinstance(error, WorkerMissingError):
@@ -120,23 +120,23 @@ class Core:
         self._step_seconds, self._step_began = now - self._step_began, now
         self._iteration += 1
         self._fruitless_restarts = 0
-        step.preemptions = self._scheduler.roster.num_preemptions - self._total.preemptions
+        step.preemptions = self._scheduler.queues.num_preemptions - self._total.preemptions
         self._step = step
         self._total += step
 
     def _stats(self, reply: bool) -> Stats:
-        roster = self._scheduler.roster
-        pool = roster.kv.pool
+        queues = self._scheduler.queues
+        pool = queues.kv.pool
         return Stats(
             reply=reply,
             state="ready" if self._workers is not None and self._workers.info is not None else "recovering",
             iteration=self._iteration,
             timestamp=time.time(),
             step_seconds=self._step_seconds,
-            running=len(roster.running),
-            waiting=roster.num_jobs - roster.num_started,
-            paused=roster.num_started - len(roster.running),
-            running_sequences=self._info.max_num_seqs - len(roster.free_slots),
+            running=len(queues.running),
+            waiting=queues.num_jobs - queues.num_started,
+            paused=queues.num_started - len(queues.running),
+            running_sequences=self._info.max_num_seqs - len(queues.free_seq_ids),
             used_blocks=pool.size - pool.num_free,
             free_blocks=pool.num_free,
             weight_bytes=self._info.weight_bytes,

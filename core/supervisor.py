@@ -10,8 +10,8 @@ import msgspec
 from tercet.core.config import EngineConfig
 from tercet.core.protocol import steps
 from tercet.core.protocol.messages import EngineInfo
-from tercet.core.protocol.processes import spawn
-from tercet.core.router import Router
+from tercet.core.transport.processes import spawn
+from tercet.core.transport.router import Router
 
 CHECK_SECONDS = 0.25
 
@@ -50,13 +50,13 @@ class Workers:
             for rank in range(local)
         ]
 
-    def send(self, message: steps.Load | steps.Prepare | steps.Step) -> None:
+    def send(self, message: steps.Load | steps.CompileConstraint | steps.Step) -> None:
         frame = msgspec.msgpack.encode(message)
         for identity, rank in self._ranks.items():
-            if rank == self._sampler or not isinstance(message, steps.Prepare):
+            if rank == self._sampler or not isinstance(message, steps.CompileConstraint):
                 self._send(identity, frame)
 
-    def receive(self) -> steps.StepResult | steps.Prepared | None:
+    def receive(self) -> steps.StepResult | steps.ConstraintCompiled | None:
         """The next message that is for the scheduler, if one is waiting."""
         while (frames := self.router.receive()) is not None:
             try:
@@ -75,7 +75,7 @@ class Workers:
                     self._ready(rank, message.info)
                 case steps.Failed() if rank is not None:
                     raise WorkerLostError(message.message)
-                case steps.StepResult() | steps.Prepared() if rank == self._sampler:
+                case steps.StepResult() | steps.ConstraintCompiled() if rank == self._sampler:
                     self._moved = time.monotonic()
                     return message
         return None

@@ -7,9 +7,9 @@ from msgspec import inspect
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.batch.config import BatchConfig
-from tercet.frontend.bench_workloads import BenchConfig, Workload
+from tercet.frontend.bench.workloads import BenchConfig, Workload
 from tercet.frontend.cli.flags import SHORT, Flag, flags_of
-from tercet.frontend.cli.options import GenerateOptions, Logging, ServeOptions, VerifyOptions
+from tercet.frontend.cli.options import GenerateFlags, LoggingFlags, ServeFlags, VerifyFlags
 from tercet.frontend.http.config import ServerConfig
 
 PAGE = Path(__file__).with_name("options.md")
@@ -32,12 +32,12 @@ SECTIONS = [
         " One that is not set takes the checkpoint's generation default, or else is off.",
         [SamplingParams],
     ),
-    ("Server", "Flags of `serve`.", [ServeOptions, ServerConfig]),
-    ("Generate and chat", "Flags of `generate`. `chat` has the first two.", [GenerateOptions]),
+    ("Server", "Flags of `serve`.", [ServeFlags, ServerConfig]),
+    ("Generate and chat", "Flags of `generate`. `chat` has the first two.", [GenerateFlags]),
     ("Batch", "Flags of `batch`.", [BatchConfig]),
-    ("Verify", "Flags of `verify`.", [VerifyOptions]),
+    ("Verify", "Flags of `verify`.", [VerifyFlags]),
     ("Bench", "Flags of `bench`.", [BenchConfig, Workload]),
-    ("Logs", "A flag of each command that loads a model.", [Logging]),
+    ("Logs", "A flag of each command that loads a model.", [LoggingFlags]),
 ]
 
 

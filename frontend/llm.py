@@ -1,4 +1,4 @@
-"""The Python door: `LLM` blocks, and `AsyncLLM` runs on an event loop."""
+"""The Python API: `LLM` blocks, and `AsyncLLM` runs on an event loop."""
 
 import asyncio
 import contextlib
@@ -23,12 +23,13 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
-from tercet.frontend.engine import MAX_BYTES_IN_FLIGHT, Engine, Window
+from tercet.frontend.engine.handle import Engine
+from tercet.frontend.engine.stream import Stream
+from tercet.frontend.engine.window import MAX_BYTES_IN_FLIGHT
+from tercet.frontend.inputs.prompts import Messages, PreparedRequest, Prompt
 from tercet.frontend.outputs import RequestOutput, accumulate
-from tercet.frontend.prompts import Messages, Prepared, Prompt
-from tercet.frontend.stream import Stream
 
-Job = Callable[[], Prepared]
+Preparation = Callable[[], PreparedRequest]
 PerPrompt = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -51,7 +52,7 @@ class ChatOptions(Options, total=False):
     continue_final_message: bool
 
 
-class _Door:
+class _BaseLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Start an engine, and block until its model is loaded. The options are those of `EngineConfig`."""
         options = {name: os.fspath(o) if isinstance(o, os.PathLike) else o for name, o in options.items()}
@@ -96,16 +97,18 @@ class _Door:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _job(self, prompt: Any, params: SamplingParams | None, options: Options, chat: bool = False) -> Job:
+    def _preparation(
+        self, prompt: Any, params: SamplingParams | None, options: Options, chat: bool = False
+    ) -> Preparation:
         """A list of messages is a chat, wherever a prompt may stand."""
         chat = chat or _is_chat(prompt)
         if unknown := options.keys() - (known := (ChatOptions if chat else Options).__optional_keys__):
             raise TypeError(f"A {'chat' if chat else 'prompt'} takes {', '.join(sorted(known))}, not {min(unknown)}.")
-        prepare: Callable[..., Prepared] = self._engine.prepare_chat if chat else self._engine.prepare
+        prepare: Callable[..., PreparedRequest] = self._engine.prepare_chat if chat else self._engine.prepare
         return functools.partial(prepare, prompt, params or SamplingParams(), allow_paths=True, **options)
 
 
-class LLM(_Door):
+class LLM(_BaseLLM):
     """An engine for blocking code. Several threads may share it."""
 
     def generate(
@@ -120,7 +123,7 @@ class LLM(_Door):
         many = list(_not_one(prompts))
         if many and all(isinstance(item, int) for item in many):
             many = [many]
-        return self._run([self._job(*pair, options) for pair in _pairs(many, sampling_params)], use_tqdm)
+        return self._run([self._preparation(*pair, options) for pair in _pairs(many, sampling_params)], use_tqdm)
 
     def chat(
         self,
@@ -133,7 +136,7 @@ class LLM(_Door):
         """As `generate`, for one conversation or a list of them."""
         is_many = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         pairs = _pairs(messages if is_many else [messages], sampling_params)
-        return self._run([self._job(*pair, options, chat=True) for pair in pairs], use_tqdm)
+        return self._run([self._preparation(*pair, options, chat=True) for pair in pairs], use_tqdm)
 
     def stream(
         self,
@@ -143,7 +146,7 @@ class LLM(_Door):
         **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput, None, None]:
         """Deltas, each with only what is new. The request starts when the first is asked for; leaving aborts it."""
-        prepared = self._job(prompt, sampling_params, options)()
+        prepared = self._preparation(prompt, sampling_params, options)()
 
         def deltas() -> Generator[RequestOutput, None, None]:
             yield from self._engine.submit(prepared, request_id=request_id)
@@ -157,8 +160,10 @@ class LLM(_Door):
         **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput, None, None]:
         """Results as they end, each with its prompt's place as `index`. Prompts are read only a little ahead."""
-        jobs = (self._job(prompt, sampling_params, options) for prompt in _not_one(prompts))
-        with contextlib.closing(self._engine.as_completed(itertools.starmap(_prepare, enumerate(jobs)))) as ended:
+        preparations = (self._preparation(prompt, sampling_params, options) for prompt in _not_one(prompts))
+        with contextlib.closing(
+            self._engine.as_completed(itertools.starmap(_prepare, enumerate(preparations)))
+        ) as ended:
             for index, stream in ended:
                 yield _result(index, stream)
 
@@ -169,18 +174,21 @@ class LLM(_Door):
     def stats(self) -> Stats:
         return self._engine.stats().result()
 
-    def _run(self, jobs: list[Job], show_progress: bool) -> list[RequestOutput]:
-        kept: dict[int, Prepared] = {}
+    def _run(self, preparations: list[Preparation], show_progress: bool) -> list[RequestOutput]:
+        kept: dict[int, PreparedRequest] = {}
         size = 0
-        for index, job in enumerate(jobs):
-            prepared = _prepare(index, job)
+        for index, preparation in enumerate(preparations):
+            prepared = _prepare(index, preparation)
             if (size := size + prepared.num_bytes) <= MAX_BYTES_IN_FLIGHT:  # the rest are prepared again in their turn
                 kept[index] = prepared
-        requests = (kept.pop(index) if index in kept else _prepare(index, job) for index, job in enumerate(jobs))
+        requests = (
+            kept.pop(index) if index in kept else _prepare(index, preparation)
+            for index, preparation in enumerate(preparations)
+        )
         with contextlib.closing(self._engine.as_completed(requests)) as ended:
-            counted = _with_progress(ended, len(jobs)) if show_progress else ended
+            counted = _with_progress(ended, len(preparations)) if show_progress else ended
             results = {index: _result(index, stream) for index, stream in counted}
-        return [results[index] for index in range(len(jobs))]
+        return [results[index] for index in range(len(preparations))]
 
 
 class Generation(Coroutine[Any, Any, RequestOutput]):
@@ -189,9 +197,9 @@ class Generation(Coroutine[Any, Any, RequestOutput]):
     It has a coroutine's methods, so that `create_task` and `run` take it, and an async generator's.
     """
 
-    def __init__(self, engine: Engine, job: Job, request_id: str | None) -> None:
-        self._steps = _final(engine, job, request_id)
-        self._growing = _outputs(engine, job, request_id, cumulative=True)
+    def __init__(self, engine: Engine, preparation: Preparation, request_id: str | None) -> None:
+        self._steps = _final(engine, preparation, request_id)
+        self._growing = _outputs(engine, preparation, request_id, cumulative=True)
 
     def __aiter__(self) -> Self:
         return self
@@ -215,7 +223,7 @@ class Generation(Coroutine[Any, Any, RequestOutput]):
         self._steps.close()
 
 
-class AsyncLLM(_Door):
+class AsyncLLM(_BaseLLM):
     """An engine for asyncio. Prompts are tokenised off the loop, and cancelling a task aborts its request."""
 
     def generate(
@@ -225,7 +233,7 @@ class AsyncLLM(_Door):
         request_id: str | None = None,
         **options: Unpack[Options],
     ) -> Generation:
-        return Generation(self._engine, self._job(prompt, sampling_params, options), request_id)
+        return Generation(self._engine, self._preparation(prompt, sampling_params, options), request_id)
 
     def chat(
         self,
@@ -235,7 +243,7 @@ class AsyncLLM(_Door):
         **options: Unpack[ChatOptions],
     ) -> Generation:
         """As `generate`, for one conversation."""
-        return Generation(self._engine, self._job(messages, sampling_params, options, chat=True), request_id)
+        return Generation(self._engine, self._preparation(messages, sampling_params, options, chat=True), request_id)
 
     def stream(
         self,
@@ -245,7 +253,7 @@ class AsyncLLM(_Door):
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[RequestOutput, None]:
         """Deltas, each with only what is new. Leaving early aborts the request."""
-        return _outputs(self._engine, self._job(prompt, sampling_params, options), request_id, cumulative=False)
+        return _outputs(self._engine, self._preparation(prompt, sampling_params, options), request_id, cumulative=False)
 
     async def as_completed(
         self,
@@ -259,9 +267,11 @@ class AsyncLLM(_Door):
         unread = aiter(prompts) if isinstance(prompts, AsyncIterable) else _as_async(_not_one(prompts))
         places = itertools.count()
 
-        async def read() -> Prepared | None:
+        async def read() -> PreparedRequest | None:
             async for prompt in unread:
-                return await asyncio.to_thread(_prepare, next(places), self._job(prompt, sampling_params, options))
+                return await asyncio.to_thread(
+                    _prepare, next(places), self._preparation(prompt, sampling_params, options)
+                )
             return None
 
         def on_end(stream: Stream) -> None:
@@ -269,8 +279,8 @@ class AsyncLLM(_Door):
                 loop.call_soon_threadsafe(ended.put_nowait, stream)
 
         # Reading is a task of its own, so that results are not held up while the next prompt is awaited.
-        reading: asyncio.Task[Prepared | None] | None = None
-        with Window(self._engine, on_end) as window:
+        reading: asyncio.Task[PreparedRequest | None] | None = None
+        with self._engine.window(on_end) as window:
             try:
                 while not window.finished:
                     if reading is None and window.wants_more():
@@ -300,17 +310,17 @@ class AsyncLLM(_Door):
         await asyncio.to_thread(self.close)
 
 
-def _final(engine: Engine, job: Job, request_id: str | None) -> Generator[Any, Any, RequestOutput]:
-    prepared = yield from asyncio.to_thread(job).__await__()
+def _final(engine: Engine, preparation: Preparation, request_id: str | None) -> Generator[Any, Any, RequestOutput]:
+    prepared = yield from asyncio.to_thread(preparation).__await__()
     waiting = engine.submit(prepared, request_id=request_id).wait()
     del prepared  # with its pixels
     return (yield from waiting.__await__())
 
 
 async def _outputs(
-    engine: Engine, job: Job, request_id: str | None, cumulative: bool
+    engine: Engine, preparation: Preparation, request_id: str | None, cumulative: bool
 ) -> AsyncGenerator[RequestOutput, None]:
-    with engine.submit(await asyncio.to_thread(job), request_id=request_id) as stream:
+    with engine.submit(await asyncio.to_thread(preparation), request_id=request_id) as stream:
         whole = None
         async for delta in stream:
             whole = delta if whole is None or not cumulative else accumulate(whole, delta)
@@ -345,9 +355,9 @@ def _pairs(prompts: Sequence[Any], params: PerPrompt) -> Iterator[tuple[Any, Sam
     return zip(prompts, params, strict=True)
 
 
-def _prepare(index: int, job: Job) -> Prepared:
+def _prepare(index: int, preparation: Preparation) -> PreparedRequest:
     try:
-        return job()
+        return preparation()
     except InvalidRequestError as error:
         raise InvalidRequestError(f"Prompt {index}: {error}") from None
 

@@ -10,7 +10,7 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo, Stats
 
 if TYPE_CHECKING:
-    from tercet.frontend.engine import Engine
+    from tercet.frontend.engine.handle import Engine
 
 # Control characters but tab and newline, spelled out one by one, so that it does not matter where a stream is cut.
 VISIBLE = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))} | {ord("\r"): ""}
@@ -89,7 +89,7 @@ def describe(info: EngineInfo) -> str:
 
 
 def start_engine(config: EngineConfig) -> "Engine":
-    from tercet.frontend.engine import Engine
+    from tercet.frontend.engine.handle import Engine
 
     with loading():
         engine = Engine.start(config)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     )
     from tercet.core.protocol.messages import Stats
     from tercet.core.protocol.params import SamplingParams
+    from tercet.frontend.inputs.nemotron_parse import DocumentBlock, document_blocks
     from tercet.frontend.llm import LLM, AsyncLLM
-    from tercet.frontend.nemotron_parse import DocumentBlock, document_blocks
     from tercet.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 
 __all__ = [
@@ -44,7 +44,7 @@ _MODULES = {
     "core.protocol.messages": ["Stats"],
     "core.protocol.params": ["SamplingParams"],
     "frontend.llm": ["LLM", "AsyncLLM"],
-    "frontend.nemotron_parse": ["DocumentBlock", "document_blocks"],
+    "frontend.inputs.nemotron_parse": ["DocumentBlock", "document_blocks"],
     "frontend.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],
 }
 

@@ -81,7 +81,7 @@ TEXT_TO_TEXT = {
     "mbart": ("mbart", BART | {"scale_embedding": True}),
 }
 # These have no native file, and run on transformers' code.
-BORROWED = {
+ON_TRANSFORMERS = {
     "gemma3": (
         "gemma3_text",
         DECODER
@@ -95,7 +95,7 @@ BORROWED = {
 }
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 IMAGE_TO_TEXT = ["trocr", "donut", "nemotron_parse"]
-FAMILIES = [*DECODER_ONLY, *TEXT_TO_TEXT, *BORROWED, *IMAGE_TO_TEXT, "idefics3"]
+FAMILIES = [*DECODER_ONLY, *TEXT_TO_TEXT, *ON_TRANSFORMERS, *IMAGE_TO_TEXT, "idefics3"]
 
 
 def tiny_checkpoint(family, **settings):
@@ -174,7 +174,7 @@ def _root():
 
 
 def _save_text_model(family, folder, settings):
-    model_type, defaults = (DECODER_ONLY | TEXT_TO_TEXT | BORROWED).get(family, (family, DECODER))
+    model_type, defaults = (DECODER_ONLY | TEXT_TO_TEXT | ON_TRANSFORMERS).get(family, (family, DECODER))
     config = transformers.AutoConfig.for_model(model_type, **defaults | settings)
     if config.is_encoder_decoder:
         model = transformers.AutoModelForSeq2SeqLM.from_config(config)

@@ -1,4 +1,4 @@
-"""Mixed traffic through every door of one small engine, while requests are cancelled and workers are killed.
+"""Mixed traffic through every entry point of one small engine, while requests are cancelled and workers are killed.
 
 `python -m tests.soak` runs the long form. Everything stays on loopback, and it stops by itself.
 """
@@ -23,7 +23,7 @@ from tercet import LLM, Client, SamplingParams
 from tercet.core.config import EngineConfig
 from tercet.frontend.batch.config import BatchConfig
 from tercet.frontend.batch.run import run_batch
-from tercet.frontend.engine import Engine
+from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
 from tests.checkpoints import tiny_checkpoint
 from tests.helpers import cores, free_port, wait_until, workers
@@ -60,22 +60,22 @@ class Soak:
         self.solo = [self.llm.generate([ids], SamplingParams(**params))[0].outputs for ids, params in self.cases]
 
     def close(self):
-        for door in (self.http, self.client, self.engine, self.llm):
-            door.close()
+        for caller in (self.http, self.client, self.engine, self.llm):
+            caller.close()
 
     def one(self, rng):
         case = rng.randrange(len(self.cases))
         ids, params = self.cases[case]
-        door = rng.choices(["http", "zmq", "python", "batch", "cancelled"], [10, 10, 5, 1, 5])[0]
-        if door == "http":
+        entry_point = rng.choices(["http", "zmq", "python", "batch", "cancelled"], [10, 10, 5, 1, 5])[0]
+        if entry_point == "http":
             reply = self.http.post("/v1/completions", json={"prompt": ids, **params}).raise_for_status()
             self._check_texts(case, reply.json())
-        elif door == "zmq":
+        elif entry_point == "zmq":
             outputs = self.client.generate(ids, SamplingParams(**params)).outputs
             assert [output.token_ids for output in outputs] == [output.token_ids for output in self.solo[case]]
-        elif door == "python":
+        elif entry_point == "python":
             assert self.llm.generate([ids], SamplingParams(**params))[0].outputs == self.solo[case]
-        elif door == "batch":
+        elif entry_point == "batch":
             self._batch(rng)
         elif rng.random() < 0.5:
             with self.http.stream("POST", "/v1/completions", json={"prompt": ids, "stream": True, **params}):
@@ -83,7 +83,7 @@ class Soak:
         else:
             with contextlib.closing(self.client.stream(ids, SamplingParams(**params))) as stream:
                 next(stream)
-        self.done[door] += BATCH_ROWS if door == "batch" else 1
+        self.done[entry_point] += BATCH_ROWS if entry_point == "batch" else 1
 
     def _batch(self, rng):
         cases = rng.sample(range(len(self.cases)), BATCH_ROWS)

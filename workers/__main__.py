@@ -6,9 +6,9 @@ import os
 import threading
 
 from tercet.core.protocol.errors import EngineError
-from tercet.core.protocol.processes import configure_logging, when_parent_ends
 from tercet.core.protocol.steps import Failed
-from tercet.workers.link import Link
+from tercet.core.transport.processes import configure_logging, when_parent_ends
+from tercet.workers.process.link import Link
 
 log = logging.getLogger("tercet.workers")
 
@@ -31,7 +31,7 @@ def main() -> None:
     except EngineError as error:
         parser.exit(1, f"{error}\n")
     try:
-        from tercet.workers.worker import Worker  # slow, so only after the core has heard from us
+        from tercet.workers.process.worker import Worker  # slow, so only after the core has heard from us
 
         Worker(link, rank).run()
     except Exception as error:

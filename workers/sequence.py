@@ -1,14 +1,14 @@
-"""What the worker knows of the sequence in a slot."""
+"""What the worker knows of a running sequence."""
 
 from msgspec import Struct
 
 from tercet.core.protocol.params import TokenParams
 
 
-class Sequence(Struct):
-    slot: int
+class WorkerSequence(Struct):
+    seq_id: int
     token_ids: list[int]  # prompt and output; past the length being sampled it may hold drafts
     prompt_length: int
     params: TokenParams  # with defaults and a seed filled in
     index: int  # which of its request's samples
-    score_from: int  # prompt logprobs are owed for the logits from this position on
+    score_from: int  # the first position whose logits are still needed for prompt logprobs

@@ -15,7 +15,7 @@ import zmq
 
 from tercet.core.protocol import messages as wire
 from tercet.core.protocol.errors import ERRORS, EngineError, InvalidRequestError, TercetError
-from tercet.core.protocol.sockets import open_dealer
+from tercet.core.transport.sockets import open_dealer
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import msgspec
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
-from tercet.core.protocol.processes import spawn
+from tercet.core.transport.processes import spawn
 
 
 class CoreProcess:

@@ -1,7 +1,8 @@
 """The private wire between the core (ROUTER) and its workers (DEALER).
 
-A sequence is sent once and keeps a slot in the worker; later steps carry only what changed. A worker runs steps in
-the order sent, so a slot or block that one step is done with can be given to another sequence in the next.
+A running sequence has a `seq_id` below `max_num_seqs`: its row in the worker's tables. It is sent once, and later
+steps carry only what changed. A worker runs steps in the order sent, so a seq_id or block that one step is done with
+can be given to another sequence in the next.
 Each generation of workers gets a new socket, so no message outlives a restart. An empty frame is only a probe.
 """
 
@@ -14,34 +15,34 @@ from tercet.core.protocol.params import MAX_BEAM_END_IDS, TokenParams
 NULL_BLOCK = 0  # takes the writes of padding; the pool's blocks are 1 to num_kv_blocks
 
 
-class Message(Struct, tag=True, omit_defaults=True):
+class WorkerMessage(Struct, tag=True, omit_defaults=True):
     pass
 
 
-class Load(Message):
+class Load(WorkerMessage):
     """The core's answer to `Register`."""
 
     config: EngineConfig
     rendezvous: str  # torch.distributed's init_method
 
 
-class Prepare(Message):
-    """Compile a request's grammar off the step loop. Answered by `Prepared`."""
+class CompileConstraint(WorkerMessage):
+    """Compile a request's grammar off the step loop. Answered by `ConstraintCompiled`."""
 
     key: int
     params: TokenParams
 
 
 class Join(Struct, array_like=True):
-    """A sequence takes a slot."""
+    """A sequence takes a seq_id."""
 
-    slot: int
+    seq_id: int
     token_ids: list[int]  # the prompt, and the output so far
     prompt_length: int
     params: TokenParams | None  # with defaults and a seed filled in; None repeats those of the join before it
     index: int  # which of its request's samples
     mirostat_mu: float | None
-    score_from: int  # prompt logprobs are owed for the logits from this position on
+    score_from: int  # the first position whose logits are still needed for prompt logprobs
     blocks: list[int]
     cross_blocks: list[int]
     cross_length: int
@@ -56,50 +57,50 @@ class Encode(Struct, array_like=True):
     blocks: list[int]
 
 
-class Step(Message):
+class Step(WorkerMessage):
     """Applied in the order of the fields."""
 
     joins: list[Join] = []
-    forks: list[tuple[int, int]] = []  # (slot, the slot that it becomes a copy of)
-    token_edits: list[tuple[int, int, int]] = []  # (slot, position, token): what the core chose, beams and drafts
-    block_edits: list[tuple[int, int, int]] = []  # (slot, index in its table, block)
+    forks: list[tuple[int, int]] = []  # (seq_id, the seq_id that it becomes a copy of)
+    token_edits: list[tuple[int, int, int]] = []  # (seq_id, position, token): what the core chose, beams and drafts
+    block_edits: list[tuple[int, int, int]] = []  # (seq_id, index in its table, block)
     block_copies: list[tuple[int, int]] = []  # (to, from); none is read after it is written
     dropped_images: list[bytes] = []  # embeddings that the cache gives up
     encodes: list[Encode] = []
     # Columns with a row for each sequence that computes.
-    slots: list[int] = []
+    seq_ids: list[int] = []
     starts: list[int] = []  # the first position
     counts: list[int] = []
     samples: list[int] = []  # how many of its last positions are sampled: 0, 1, or more to check drafts
     splices: list[tuple[int, int, bytes]] = []  # (row, position where the image begins, digest)
 
 
-ToWorker = Load | Prepare | Step
+ToWorker = Load | CompileConstraint | Step
 
 
-class Register(Message):
+class Register(WorkerMessage):
     rank: int
     address: str | None = None  # a free host:port of this worker's, when workers are on several machines
 
 
-class Ready(Message):
+class Ready(WorkerMessage):
     info: EngineInfo
 
 
-class Failed(Message):
+class Failed(WorkerMessage):
     """The worker cannot load, and exits."""
 
     message: str
 
 
-class Progress(Message):
+class Progress(WorkerMessage):
     """Sent every second, on a socket of its own. A busy worker whose counter stands still is hung."""
 
     rank: int
     counter: int
 
 
-class Prepared(Message):
+class ConstraintCompiled(WorkerMessage):
     key: int
     error: str | None = None
 
@@ -113,7 +114,7 @@ class Candidate(Struct, array_like=True):
     details: TokenLogprobs | None
 
 
-class StepResult(Message):
+class StepResult(WorkerMessage):
     # Columns with an entry for each sampled position, in the order of the step's rows. The dicts are by entry.
     token_ids: list[int] = []  # meaningless for a beam or a failure
     logprobs: list[float] = []  # raw
@@ -125,15 +126,10 @@ class StepResult(Message):
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
 
 
-FromWorker = Register | Ready | Failed | Progress | Prepared | StepResult
+FromWorker = Register | Ready | Failed | Progress | ConstraintCompiled | StepResult
 
 
 def beam_candidates(params: TokenParams) -> int:
     """How many of one beam's candidates fill the width even if each end id is among them; 0 without beams."""
     width = params.best_of or params.n
     return width + min(width * len(set(params.end_token_ids)), MAX_BEAM_END_IDS) if params.use_beam_search else 0
-
-
-def image_cache_capacity(image_tokens: int, budget: int, max_rows: int) -> int:
-    """The images whose embeddings workers keep: as many as one step can touch, so it never drops one that it uses."""
-    return min(budget, budget // image_tokens + 2 * max_rows) if image_tokens else 0

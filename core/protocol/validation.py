@@ -1,4 +1,4 @@
-"""The one check that every request passes, whichever door it came through."""
+"""The one check that every request passes, whichever entry point it came through."""
 
 import math
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from tercet.core.protocol.capacity import cross_length, most_blocks, most_output_tokens
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import (
@@ -47,17 +48,6 @@ def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
     if params.structured_outputs is not None:
         _check_constraint(params)
     return replace(request, params=params), params
-
-
-def cross_length(request: Request, info: EngineInfo) -> int:
-    return info.image_tokens if info.encoder == "image" else len(request.encoder_token_ids)
-
-
-def most_blocks(prompt: int, max_tokens: int, width: int, cross: int, block_size: int) -> int:
-    """The most blocks that a request can hold at once. Its last token is never computed."""
-    shared = (prompt - 1) // block_size
-    own = math.ceil((prompt + max_tokens - 1) / block_size) - shared
-    return math.ceil(cross / block_size) + shared + width * own
 
 
 def image_offsets(prompt: list[int], info: EngineInfo) -> list[int]:
@@ -153,8 +143,7 @@ def _with_lengths(params: TokenParams, asked: TokenParams, request: Request, inf
     room = info.max_model_len - prompt
     max_tokens = asked.max_tokens
     if max_tokens is None:  # as far as the model's default, the context and the pool allow
-        spare = info.num_kv_blocks - most_blocks(prompt, 1, width, cross, info.block_size)
-        in_pool = 1 + -prompt % info.block_size + spare // width * info.block_size
+        in_pool = most_output_tokens(prompt, width, cross, info)
         default = max(params.max_tokens or room, asked.min_tokens or 0)
         max_tokens = max(1, min(default, room, in_pool))
     _require(

@@ -10,7 +10,7 @@ from tercet.core.protocol.errors import InvalidRequestError
 Format = Literal["openai", "flat"]
 # The server's options that a batch takes: those that change a chat's result, and those that only admit a row.
 CHAT_OPTIONS = ("chat_template", "enable_auto_tool_choice", "tool_call_parser", "reasoning_parser")
-SERVER_OPTIONS = (*CHAT_OPTIONS, "served_model_name", "trust_request_chat_template", "allowed_media_domains")
+API_OPTIONS = (*CHAT_OPTIONS, "served_model_name", "trust_request_chat_template", "allowed_media_domains")
 
 
 class BatchConfig(Struct, frozen=True, kw_only=True):

@@ -12,8 +12,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from tercet.core.config import EngineConfig
+from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.batch.config import CHAT_OPTIONS
-from tercet.frontend.http.config import ServerConfig
 
 PARTS = ("prompt", "model", "settings")
 PROMPT_FIELDS = ("url", "prompt", "messages", "image")
@@ -48,9 +48,9 @@ def model_digest(config: EngineConfig) -> str:
     return _digest(_were_set(MODEL_OPTIONS, config, EngineConfig(model="")) | {"model": _checkpoint(config.model)})
 
 
-def chat_settings(config: ServerConfig) -> dict[str, Any]:
+def chat_settings(config: ApiConfig) -> dict[str, Any]:
     """What else decides a chat's result. A template counts by its text, not by its file's name."""
-    return _were_set(CHAT_OPTIONS, replace(config, chat_template=config.read_template()), ServerConfig())
+    return _were_set(CHAT_OPTIONS, replace(config, chat_template=config.read_template()), ApiConfig())
 
 
 def _were_set(names: tuple[str, ...], config: object, defaults: object) -> dict[str, Any]:

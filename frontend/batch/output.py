@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 import msgspec
 from msgspec import Struct
 
+from tercet.frontend.api.json_text import one_line
 from tercet.frontend.batch.config import BatchError, Format
-from tercet.frontend.json_text import one_line
 from tercet.frontend.terminal import show
 
 VERSION = 1

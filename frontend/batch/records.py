@@ -5,18 +5,18 @@ import uuid
 from collections.abc import Sequence
 
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
+from tercet.frontend.api.openai.bodies import ChatBody, ChatInput, CompletionBody, Json, read
+from tercet.frontend.api.openai.completions import CompletionResponder, OpenAIResponder
+from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.batch.config import Format
 from tercet.frontend.batch.rows import Row
-from tercet.frontend.chat import user_message
-from tercet.frontend.engine import Engine
-from tercet.frontend.http.bodies import ChatBody, ChatOptions, CompletionBody, Json, read
-from tercet.frontend.http.completions import CompletionJob, OpenAIJob
-from tercet.frontend.http.openai import OpenAI
+from tercet.frontend.engine.handle import Engine
+from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.outputs import RequestOutput
 
 CHAT = "/v1/chat/completions"
 COMPLETION_FIELDS = {*CompletionBody.__struct_fields__, "image"} - {"echo", "stream_options"}
-CHAT_FIELDS = {*ChatBody.__struct_fields__, *ChatOptions.__struct_fields__}
+CHAT_FIELDS = {*ChatBody.__struct_fields__, *ChatInput.__struct_fields__}
 # A row that has a field on the left has set the flag on the right.
 OTHER_NAMES = {"max_completion_tokens": "max_tokens"} | dict.fromkeys(
     ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), "structured_outputs"
@@ -28,7 +28,7 @@ def with_defaults(row: Row, defaults: Json) -> Json:
     return {name: value for name, value in defaults.items() if name not in overridden} | row.fields
 
 
-def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool) -> OpenAIJob:
+def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool) -> OpenAIResponder:
     """`as_chat` makes a user's message of a prompt. Raises `InvalidRequestError`."""
     if fields.get("stream"):
         raise InvalidRequestError("A batch cannot stream. Leave stream out.")
@@ -54,17 +54,17 @@ def _refuse_unknown(fields: Json, known: set[str]) -> None:
         raise InvalidRequestError(f"There is no field {name[:100]!r}. {hint}")
 
 
-def _plain_prompt(engine: Engine, api: OpenAI, fields: Json) -> OpenAIJob:
+def _plain_prompt(engine: Engine, api: OpenAI, fields: Json) -> OpenAIResponder:
     """Unlike OpenAI's completions, it may have images, and has no limit of 16 tokens."""
     body = read({"prompt": ""} | fields, CompletionBody)
     api.model(body.model)  # refuses another's name
     key = "prompt" if isinstance(body.prompt, str) else "prompt_token_ids"
     prompt = {key: body.prompt, "multi_modal_data": {"image": fields.get("image")}, "cache_salt": body.cache_salt}
     request = engine.prepare(prompt, body.params(), priority=body.priority, add_special_tokens=body.add_special_tokens)
-    return CompletionJob(engine, api.names[0], body, [request])
+    return CompletionResponder(engine, api.names[0], body, [request])
 
 
-def success(format: Format, row: Row, job: OpenAIJob, outputs: Sequence[RequestOutput], model_type: str) -> Json:
+def success(format: Format, row: Row, job: OpenAIResponder, outputs: Sequence[RequestOutput], model_type: str) -> Json:
     reply = job.response(outputs)
     if format == "openai":
         return _envelope(row) | {
@@ -73,7 +73,7 @@ def success(format: Format, row: Row, job: OpenAIJob, outputs: Sequence[RequestO
         }
     choices = list(map(_flat_choice, reply["choices"]))
     if model_type == "nemotron_parse":
-        from tercet.frontend.nemotron_parse import document_blocks
+        from tercet.frontend.inputs.nemotron_parse import document_blocks
 
         for index, choice in enumerate(choices):
             choice["blocks"] = document_blocks(outputs[0], index)

@@ -17,8 +17,8 @@ import msgspec
 from msgspec import Struct
 
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.frontend.api.json_text import MAX_DEPTH, too_deep
 from tercet.frontend.batch.config import BatchConfig, BatchError
-from tercet.frontend.json_text import MAX_DEPTH, too_deep
 
 MAX_ROW_BYTES = 1 << 26  # of a line, in characters, and of a file that is a row or that a row names
 MAX_ID_LENGTH = 4096

@@ -15,30 +15,34 @@ import msgspec
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, InvalidRequestError, TercetError
 from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.api.config import ApiConfig
+from tercet.frontend.api.openai.bodies import Json
+from tercet.frontend.api.openai.completions import OpenAIResponder
+from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.batch import records
 from tercet.frontend.batch.config import BatchConfig, BatchError
 from tercet.frontend.batch.fingerprint import chat_settings, differences, fingerprint, model_digest
 from tercet.frontend.batch.output import VERSION, Output, Stamp
 from tercet.frontend.batch.rows import Input, Row
-from tercet.frontend.engine import Engine
-from tercet.frontend.http.bodies import Json
-from tercet.frontend.http.completions import OpenAIJob
-from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.http.openai import OpenAI
-from tercet.frontend.prompts import Prepared
-from tercet.frontend.stream import Stream
+from tercet.frontend.engine.handle import Engine
+from tercet.frontend.engine.stream import Stream
+from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.terminal import progress_bar, say, start_engine
 
 Start = Callable[[EngineConfig], AbstractContextManager[Engine]]
 
 
 def run_batch(
-    config: BatchConfig, engine: EngineConfig, server: ServerConfig, params: SamplingParams, start: Start = start_engine
+    config: BatchConfig,
+    engine: EngineConfig,
+    api_config: ApiConfig,
+    params: SamplingParams,
+    start: Start = start_engine,
 ) -> bool:
     """Return whether every row has a result."""
     with contextlib.closing(Input(config)) as rows:
         _refuse_to_overwrite(rows, config.output_file)
-        batch = Batch(config, rows, engine, server, params)
+        batch = BatchRun(config, rows, engine, api_config, params)
         with contextlib.closing(Output(config.output_file, config.format)) as output:
             output.read()
             batch.plan(output)
@@ -59,23 +63,23 @@ def _refuse_to_overwrite(rows: Input, name: str) -> None:
 
 
 @dataclass(slots=True)
-class Running:
+class OpenRow:
     row: Row
     stamp: Stamp
-    job: OpenAIJob
+    job: OpenAIResponder
     streams: dict[int, Stream] = field(default_factory=dict)  # those that have ended, by place
 
 
-class Batch:
+class BatchRun:
     """The constructor reads the input once, for its ids and fingerprints. `run` reads it again, as room comes free."""
 
     def __init__(
-        self, config: BatchConfig, rows: Input, engine: EngineConfig, server: ServerConfig, params: SamplingParams
+        self, config: BatchConfig, rows: Input, engine: EngineConfig, api_config: ApiConfig, params: SamplingParams
     ):
         self.needs_model = False
-        self._config, self._rows, self._model, self._server = config, rows, model_digest(engine), server
+        self._config, self._rows, self._model, self._api_config = config, rows, model_digest(engine), api_config
         self._defaults: Json = msgspec.to_builtins(params, str_keys=True)  # only those that were set
-        self._chat_settings = {"raw": True} if config.raw else chat_settings(server)
+        self._chat_settings = {"raw": True} if config.raw else chat_settings(api_config)
         self._stamps: dict[str, Stamp] = {}  # of every row, by id
         self._faults: dict[str, str] = {}
         self._nameless: dict[int | None, str] = {}  # by line, the ids given to lines too broken to have one
@@ -97,7 +101,7 @@ class Batch:
             self._add(name, row)
         if not self._stamps:
             raise BatchError(f"{rows.name} has no rows.")
-        if models and models.isdisjoint(["", *(server.served_model_name or [engine.model])]):
+        if models and models.isdisjoint(["", *(api_config.served_model_name or [engine.model])]):
             asked = min(models)[:200]
             raise BatchError(
                 f"The rows ask for {asked!r}. If {engine.model} is to answer, add --served-model-name {asked}"
@@ -117,7 +121,7 @@ class Batch:
         # The old errors go before any new record comes, so that no id is ever there twice.
         if stale := {id_ for id_ in output.failed if id_ in self._pending or id_ not in self._stamps}:
             output.drop(stale)
-        running: dict[int, Running] = {}
+        running: dict[int, OpenRow] = {}
         with progress_bar(engine, len(self._stamps), len(self._stamps) - len(self._pending)) as advance:
 
             def write(row: Row, stamp: Stamp, record: Json) -> None:
@@ -185,10 +189,10 @@ class Batch:
         )
 
     def _requests(
-        self, engine: Engine | None, running: dict[int, Running], write: Callable[[Row, Stamp, Json], None]
-    ) -> Iterator[Prepared]:
+        self, engine: Engine | None, running: dict[int, OpenRow], write: Callable[[Row, Stamp, Json], None]
+    ) -> Iterator[PreparedRequest]:
         """The requests of the pending rows, each entered in `running` at its place. A row that has none is written."""
-        api = None if engine is None else OpenAI(engine, self._server)
+        api = None if engine is None else OpenAI(engine, self._api_config)
         places = itertools.count()
         for row in self._rows if self._pending else ():
             row.id = row.id or self._nameless.get(row.line)
@@ -205,12 +209,12 @@ class Batch:
                 write(row, stamp, records.failure(self._config.format, row, error))
                 continue
             row.fields = {}  # its images are large, and no longer needed
-            item = Running(row, stamp, job)
+            item = OpenRow(row, stamp, job)
             for request in job.requests:
                 running[next(places)] = item
                 yield request
 
-    def _record(self, item: Running, engine: Engine) -> Json:
+    def _record(self, item: OpenRow, engine: Engine) -> Json:
         try:
             outputs = [stream.result() for _, stream in sorted(item.streams.items())]
         except EngineError:  # no fault of the row's, so it stays pending

@@ -11,17 +11,18 @@ from msgspec import Struct
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.params import SamplingParams
-from tercet.core.protocol.processes import configure_logging
-from tercet.frontend.batch.config import SERVER_OPTIONS, BatchConfig
-from tercet.frontend.bench_workloads import COMMON, PRESETS, BenchConfig, Workload
+from tercet.core.transport.processes import configure_logging
+from tercet.frontend.api.config import ApiConfig
+from tercet.frontend.batch.config import API_OPTIONS, BatchConfig
+from tercet.frontend.bench.workloads import COMMON, PRESETS, BenchConfig, Workload
 from tercet.frontend.cli.flags import Flag, UsageError, flags_of, parse
 from tercet.frontend.cli.options import (
-    ChatOptions,
-    GenerateOptions,
-    KeysOptions,
-    Logging,
-    ServeOptions,
-    VerifyOptions,
+    ChatFlags,
+    GenerateFlags,
+    KeysFlags,
+    LoggingFlags,
+    ServeFlags,
+    VerifyFlags,
 )
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.terminal import say, show, start_engine
@@ -36,7 +37,7 @@ def generate(values: Values) -> int:
     """Stream one answer."""
     from tercet.frontend.cli import talk
 
-    options, params = _build(GenerateOptions, values), _params(values)
+    options, params = _build(GenerateFlags, values), _params(values)
     if not options.prompt and not options.image:
         raise UsageError("Give a prompt after the model, or - to read one from standard input.")
     if not options.prompt and len(options.image) > 1 and not os.path.exists(options.image[-1]):
@@ -55,7 +56,7 @@ def chat(values: Values) -> int:
     """Talk with a model."""
     from tercet.frontend.cli import talk
 
-    options, params = _build(ChatOptions, values), _params(values)
+    options, params = _build(ChatFlags, values), _params(values)
     _check_files(options.image)
     with start_engine(_engine_config(values)) as engine:
         talk.chat(engine, options, params)
@@ -93,20 +94,20 @@ def batch(values: Values) -> int:
     """Run a file or a folder of requests. The same command again resumes."""
     from tercet.frontend.batch.run import run_batch
 
-    options = _build(BatchConfig, values), _engine_config(values), _build(ServerConfig, values), _params(values)
+    options = _build(BatchConfig, values), _engine_config(values), _build(ApiConfig, values), _params(values)
     return 0 if run_batch(*options, start_engine) else SOME_ROWS_FAILED
 
 
 def verify(values: Values) -> int:
     """Compare this engine with transformers on a checkpoint."""
-    options, prompts = _build(VerifyOptions, values), None
+    options, prompts = _build(VerifyFlags, values), None
     if options.prompts is not None:
         prompts = [
             line for line in _text(Path(options.prompts).read_bytes(), options.prompts).split("\n") if line.strip()
         ]
         if not prompts:
             raise UsageError(f"{options.prompts} has no prompts.")
-    from tercet.frontend.verify import verify
+    from tercet.frontend.verify.run import verify
 
     return 0 if verify(_engine_config(values), prompts, options.image) else 1
 
@@ -115,7 +116,7 @@ def bench(values: Values) -> int:
     """Measure the throughput and latency of a model, or of any OpenAI-compatible server."""
     import msgspec
 
-    from tercet.frontend import bench
+    from tercet.frontend.bench import run as bench
 
     options = _build(BenchConfig, values)
     model, preset = PRESETS[options.workload]
@@ -135,7 +136,7 @@ def bench(values: Values) -> int:
 
 def keys(values: Values) -> int:
     """Make the CURVE keys that protect a core's tcp endpoint."""
-    from tercet.core.protocol.sockets import create_keys
+    from tercet.core.transport.sockets import create_keys
 
     create_keys(folder := values["folder"])
     say(f"Start the core with --zmq-keys {folder}. Give each client a folder with server.key and client.key_secret.")
@@ -150,7 +151,7 @@ class Command(NamedTuple):
 
 def _groups(title: str, own: type[Struct], **more: list[Flag]) -> dict[str, list[Flag]]:
     model, *engine = flags_of(EngineConfig, optional=title in ("serve", "bench"))  # which can join what already runs
-    return {title: [model, *flags_of(own), *flags_of(Logging)], **more, "engine": engine}
+    return {title: [model, *flags_of(own), *flags_of(LoggingFlags)], **more, "engine": engine}
 
 
 def _server_flags(*names: str) -> list[Flag]:
@@ -159,21 +160,21 @@ def _server_flags(*names: str) -> list[Flag]:
 
 COMMANDS = {
     "generate": Command(
-        generate, lambda: _groups("generate", GenerateOptions, sampling=flags_of(SamplingParams)), ("model", "prompt")
+        generate, lambda: _groups("generate", GenerateFlags, sampling=flags_of(SamplingParams)), ("model", "prompt")
     ),
     "chat": Command(
         chat,
-        lambda: _groups("chat", ChatOptions, sampling=flags_of(SamplingParams, ("n", "logprobs", "prompt_logprobs"))),
+        lambda: _groups("chat", ChatFlags, sampling=flags_of(SamplingParams, ("n", "logprobs", "prompt_logprobs"))),
     ),
-    "serve": Command(serve, lambda: _groups("serve", ServeOptions, server=flags_of(ServerConfig))),
+    "serve": Command(serve, lambda: _groups("serve", ServeFlags, server=flags_of(ServerConfig))),
     "core": Command(core, lambda: _groups("core", Struct, server=_server_flags("shutdown_timeout"))),
     "batch": Command(
         batch,
-        lambda: _groups("batch", BatchConfig, sampling=flags_of(SamplingParams), chat=_server_flags(*SERVER_OPTIONS)),
+        lambda: _groups("batch", BatchConfig, sampling=flags_of(SamplingParams), chat=_server_flags(*API_OPTIONS)),
     ),
-    "verify": Command(verify, lambda: _groups("verify", VerifyOptions)),
+    "verify": Command(verify, lambda: _groups("verify", VerifyFlags)),
     "bench": Command(bench, lambda: _groups("bench", BenchConfig, workload=flags_of(Workload, optional=True))),
-    "keys": Command(keys, lambda: {"keys": flags_of(KeysOptions)}, ("folder",)),
+    "keys": Command(keys, lambda: {"keys": flags_of(KeysFlags)}, ("folder",)),
 }
 
 

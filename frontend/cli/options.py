@@ -7,29 +7,29 @@ from msgspec import Struct
 from tercet.core.config import doc
 
 
-class Logging(Struct):
+class LoggingFlags(Struct):
     verbose: Annotated[bool, doc("Log what every process does. Prompts are never logged.")] = False
 
 
-class ChatOptions(Struct, kw_only=True):
+class ChatFlags(Struct, kw_only=True):
     system: Annotated[str | None, doc("A system message.")] = None
     image: Annotated[list[str], doc("Image files that go with the first message.")] = []
 
 
-class GenerateOptions(ChatOptions, kw_only=True):
+class GenerateFlags(ChatFlags, kw_only=True):
     prompt: Annotated[str, doc("The text, or - for standard input. A model that reads images may need none.")] = ""
     raw: Annotated[bool, doc("Continue the prompt as it is, though the model has a chat template.")] = False
     json: Annotated[bool, doc("Print the whole result as JSON at the end, with token ids and logprobs.")] = False
 
 
-class ServeOptions(Struct, kw_only=True):
+class ServeFlags(Struct, kw_only=True):
     connect: Annotated[str | None, doc("Start no model, and serve the core that runs at this endpoint.")] = None
 
 
-class VerifyOptions(Struct, kw_only=True):
+class VerifyFlags(Struct, kw_only=True):
     image: Annotated[str | None, doc("An image file, for a model that reads images.")] = None
     prompts: Annotated[str | None, doc("A text file with a prompt on each line, in place of the usual ones.")] = None
 
 
-class KeysOptions(Struct):
+class KeysFlags(Struct):
     folder: Annotated[str, doc("A folder that does not exist yet.")]

@@ -8,11 +8,11 @@ import msgspec
 
 from tercet.core.protocol.errors import GenerationError, InvalidRequestError
 from tercet.core.protocol.params import SamplingParams
-from tercet.frontend.chat import user_message
-from tercet.frontend.cli.options import ChatOptions, GenerateOptions
-from tercet.frontend.engine import Engine
-from tercet.frontend.prompts import Prepared
-from tercet.frontend.stream import Stream
+from tercet.frontend.cli.options import ChatFlags, GenerateFlags
+from tercet.frontend.engine.handle import Engine
+from tercet.frontend.engine.stream import Stream
+from tercet.frontend.inputs.chat import user_message
+from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.terminal import say, show
 
 Message = dict[str, Any]
@@ -20,7 +20,7 @@ KEYS = "Ctrl-C cuts an answer, /clear forgets the conversation, Ctrl-D ends it."
 HISTORY_SHARE = 0.75  # of the context; the rest is kept for the answer
 
 
-def generate(engine: Engine, options: GenerateOptions, params: SamplingParams) -> None:
+def generate(engine: Engine, options: GenerateFlags, params: SamplingParams) -> None:
     if engine.chat_template and not options.raw:
         messages = [*_system(options), user_message(options.prompt, options.image)]
         prepared = engine.prepare_chat(messages, params, allow_paths=True)
@@ -38,7 +38,7 @@ def generate(engine: Engine, options: GenerateOptions, params: SamplingParams) -
         _show_answer(stream)
 
 
-def chat(engine: Engine, options: ChatOptions, params: SamplingParams) -> None:
+def chat(engine: Engine, options: ChatFlags, params: SamplingParams) -> None:
     if not engine.chat_template:
         raise InvalidRequestError(f"{engine.info.model} has no chat template. Use `tercet generate` with it.")
     if interactive := sys.stdin.isatty():
@@ -79,7 +79,7 @@ def _answer(
 
 def _fit(
     engine: Engine, system: list[Message], messages: list[Message], params: SamplingParams
-) -> tuple[list[Message], Prepared]:
+) -> tuple[list[Message], PreparedRequest]:
     """The latest turns that leave room for an answer."""
     for start in range(0, len(messages) - 1, 2):
         with contextlib.suppress(InvalidRequestError):  # if length is not the cause, the last try raises it too
@@ -105,5 +105,5 @@ def _show_answer(stream: Stream) -> None:
         say(f"(Cut off at the model's limit, after {delta.num_generated_tokens:,} tokens.)")
 
 
-def _system(options: ChatOptions) -> list[Message]:
+def _system(options: ChatFlags) -> list[Message]:
     return [] if options.system is None else [{"role": "system", "content": options.system}]

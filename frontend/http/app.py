@@ -21,12 +21,14 @@ from starlette.types import ASGIApp
 
 from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.core.protocol.messages import Stats
-from tercet.frontend.engine import Engine
-from tercet.frontend.http import bodies, openai, tgi
-from tercet.frontend.http.completions import Completion
+from tercet.frontend.api import tgi
+from tercet.frontend.api.openai import bodies
+from tercet.frontend.api.openai import service as openai
+from tercet.frontend.api.openai.completions import Completion
+from tercet.frontend.api.responder import Refusal, Responder
+from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.exchange import ErrorReply, Exchange, error_response, json_response
-from tercet.frontend.http.jobs import Job, Refusal
 from tercet.frontend.http.metrics import Metrics
 
 BODY_SECONDS = 60.0  # the longest pause in a body
@@ -60,10 +62,10 @@ class Api:
         self._light, self._heavy = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
 
         def generate(path: str, summary: str, stream: bool | None, reply: Any) -> Operation:
-            handler = functools.partial(tgi.GenerateJob, engine, stream=stream)
+            handler = functools.partial(tgi.GenerateResponder, engine, stream=stream)
             return Operation(path, summary, handler, (tgi.GenerateBody,), reply, tgi.error_reply)
 
-        chat = bodies.ChatBody, bodies.ChatOptions
+        chat = bodies.ChatBody, bodies.ChatInput
         self.operations = [
             Operation("/v1/completions", "Continue prompts", api.completion, (bodies.CompletionBody,), Completion),
             Operation("/v1/chat/completions", "Answer a chat", api.chat, chat, Completion),
@@ -92,7 +94,7 @@ class Api:
             return error_response(error, operation.error_reply)
         except ClientDisconnect:
             return Response(status_code=400)
-        if isinstance(result, Job):
+        if isinstance(result, Responder):
             return Exchange(result, operation.error_reply, self._engine, self._metrics, self._heavy)
         return result if isinstance(result, Response) else json_response(result)
 

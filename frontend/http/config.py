@@ -1,44 +1,25 @@
 """The server's options, declared once. Flags and the options page derive from this."""
 
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, field
 
-from tercet.core.config import Count, doc
+from tercet.core.config import doc
+from tercet.frontend.api.config import ApiConfig
 
 BACKLOG = 4096
 
 
-class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class ServerConfig(ApiConfig, frozen=True, kw_only=True, forbid_unknown_fields=True):
     host: Annotated[str, doc("The address to listen on. 0.0.0.0 opens the server to the network.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), doc("The port to listen on. 0 takes a free one.")] = 8000
-    api_key: Annotated[list[str], doc("Bearer tokens, of which callers need one. Or set TERCET_API_KEY.")] = []
-    allowed_origins: Annotated[list[str], doc("Origins, or *, whose pages may call the server (CORS).")] = []
-    served_model_name: Annotated[
-        list[str], doc("The names that requests may give as the model. Replies carry the first.")
-    ] = []
-
-    chat_template: Annotated[str | None, doc("A Jinja chat template, or its file, in place of the model's.")] = None
-    trust_request_chat_template: Annotated[bool, doc("Run chat templates that callers send.")] = False
-    enable_auto_tool_choice: Annotated[bool, doc("Read the calls that a model makes by itself.")] = True
-    tool_call_parser: Annotated[
-        Literal["auto", "hermes", "llama3_json"],
-        doc("How the model writes calls. hermes is Qwen's form too. auto tells from the chat template."),
-    ] = "auto"
-    reasoning_parser: Annotated[
-        Literal["qwen3", "deepseek_r1"] | None, doc("Move what stands between think tags to the reply's reasoning.")
-    ] = None
-
-    allowed_media_domains: Annotated[list[str], doc("The hosts that image URLs may be fetched from.")] = []
-    allowed_local_media_path: Annotated[str | None, doc("A folder whose images file: URLs may name.")] = None
-    max_body_bytes: Annotated[Count, doc("The most bytes in a request's body, and in an image that it names.")] = 2**25
+    api_key: Annotated[list[str], doc("Bearer tokens, of which callers need one. Or set TERCET_API_KEY.")] = field(
+        default_factory=list
+    )
+    allowed_origins: Annotated[list[str], doc("Origins, or *, whose pages may call the server (CORS).")] = field(
+        default_factory=list
+    )
     shutdown_timeout: Annotated[
         float, Meta(ge=0, le=1e6), doc("Seconds that open requests get to finish after SIGTERM.")
     ] = 30.0
     enable_log_requests: Annotated[bool, doc("Log each request's caller, route and status, but no text.")] = False
-
-    def read_template(self) -> str | None:
-        """The text of `chat_template`."""
-        option = self.chat_template
-        return option if option is None or "{" in option else Path(option).read_text(encoding="utf-8-sig")

@@ -1,4 +1,4 @@
-"""Running a job for one HTTP caller, in plain ASGI: this is the path that every token takes."""
+"""Running a responder for one HTTP caller, in plain ASGI: this is the path that every token takes."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tercet.core.protocol.errors import TercetError
-from tercet.frontend.engine import Engine
-from tercet.frontend.http.jobs import Job
+from tercet.frontend.api.json_text import one_line
+from tercet.frontend.api.responder import Responder
+from tercet.frontend.engine.handle import Engine
+from tercet.frontend.engine.stream import Stream
 from tercet.frontend.http.metrics import Metrics
-from tercet.frontend.json_text import one_line
-from tercet.frontend.stream import Stream
 
 ErrorReply = Callable[[TercetError], tuple[int, Any]]
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
@@ -41,8 +41,10 @@ def error_response(error: TercetError, error_reply: ErrorReply) -> Response:
 class Exchange(Response):
     """Submits the requests when it is called, and aborts whatever is left of them when it ends in any way."""
 
-    def __init__(self, job: Job, error_reply: ErrorReply, engine: Engine, metrics: Metrics, pool: Executor) -> None:
-        self._job, self._error_reply = job, error_reply
+    def __init__(
+        self, responder: Responder, error_reply: ErrorReply, engine: Engine, metrics: Metrics, pool: Executor
+    ) -> None:
+        self._responder, self._error_reply = responder, error_reply
         self._engine, self._metrics, self._pool = engine, metrics, pool
         self._opened = False
 
@@ -53,7 +55,7 @@ class Exchange(Response):
         work = asyncio.create_task(self._run())
         either = [gone, work]
         try:
-            patience = STATUS_SECONDS if self._job.stream else None
+            patience = STATUS_SECONDS if self._responder.stream else None
             if not (await asyncio.wait(either, timeout=patience, return_when=asyncio.FIRST_COMPLETED))[0]:
                 await self._write(b"")
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -62,10 +64,10 @@ class Exchange(Response):
             if (response := work.result()) is not None:
                 await response(scope, receive, send)
             else:
-                await self._write(self._job.terminator, more=False)
+                await self._write(self._responder.terminator, more=False)
         except TercetError as error:
             if self._opened:
-                await self._write(_event(self._error_reply(error)[1]) + self._job.terminator, more=False)
+                await self._write(_event(self._error_reply(error)[1]) + self._responder.terminator, more=False)
             else:
                 await error_response(error, self._error_reply)(scope, receive, send)
         finally:
@@ -74,26 +76,26 @@ class Exchange(Response):
 
     async def _run(self) -> Response | None:
         """The whole reply, or None once it has been streamed."""
-        job = self._job
+        responder = self._responder
         with contextlib.ExitStack() as cleanup:
             readers = []
-            for place, request in enumerate(job.requests):
+            for place, request in enumerate(responder.requests):
                 stream = cleanup.enter_context(self._engine.submit(request))
                 stream.add_done_callback(self._metrics.observe)
-                readers.append(asyncio.create_task(self._forward(place, stream) if job.stream else stream.wait()))
+                readers.append(asyncio.create_task(self._forward(place, stream) if responder.stream else stream.wait()))
                 cleanup.callback(readers[-1].cancel)
             outputs: list[Any] = await asyncio.gather(*readers)
-        if job.stream:
+        if responder.stream:
             return None
         if sum(each.num_generated_tokens + len(each.prompt_logprobs or ()) for each in outputs) <= MAX_INLINE_ENTRIES:
-            return json_response(job.response(outputs))
-        return await asyncio.wrap_future(self._pool.submit(lambda: json_response(job.response(outputs))))
+            return json_response(responder.response(outputs))
+        return await asyncio.wrap_future(self._pool.submit(lambda: json_response(responder.response(outputs))))
 
     async def _forward(self, place: int, stream: Stream) -> None:
         """While a slow caller holds up `_write`, tokens gather in the stream, and come as one larger delta."""
         last = 0.0
         async for delta in stream:
-            if events := self._job.events(place, delta):
+            if events := self._responder.events(place, delta):
                 await self._write(b"".join(map(_event, events)))
             now = time.monotonic()
             if last and (count := len(delta.outputs[0].token_ids) if delta.outputs else 0):

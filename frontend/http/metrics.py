@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tercet.core.protocol.messages import Stats
-from tercet.frontend.stream import Stream
+from tercet.frontend.engine.stream import Stream
 
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]

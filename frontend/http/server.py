@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tercet.core.config import EngineConfig
-from tercet.frontend.engine import Engine
+from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import BACKLOG, ServerConfig
 from tercet.frontend.terminal import describe, say, start_engine
 
@@ -34,7 +34,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str
             engine = Engine.connect(connect, keys=keys, tokenizer=tokenizer, trust_remote_code=trusted)
             say(describe(engine.info))
         with engine:
-            from tercet.frontend.http.running import Server
+            from tercet.frontend.http.uvicorn_server import Server
 
             server = Server(engine, server_config)
             gc.freeze()  # or a large body would set off full collections, each through all of transformers

@@ -10,7 +10,7 @@ import zmq
 from tercet.core.protocol import steps
 from tercet.core.protocol.messages import EngineInfo, TokenLogprobs
 from tercet.core.protocol.params import TokenParams
-from tercet.core.protocol.sockets import open_dealer
+from tercet.core.transport.sockets import open_dealer
 
 VOCAB = 12
 EOS = 0
@@ -48,7 +48,7 @@ IMAGE_CHAT = {"image_shape": (1, 1, 1), "image_tokens": IMAGE_TOKENS, "image_tok
 IMAGE_ENCODER = {"encoder": "image", "image_shape": (1, 1, 1), "image_tokens": 10, "decoder_prompt": [1]}
 
 
-class Slot(msgspec.Struct):
+class ScriptedSequence(msgspec.Struct):
     join: steps.Join
     tokens: list
     blocks: dict
@@ -58,7 +58,7 @@ class ScriptedWorker:
     def __init__(self, info):
         self.info = info
         self.kv = {}  # (block, offset) -> (state, what stood before it, its token)
-        self.slots = {}
+        self.sequences = {}
         self.images = {}
         self.encoder_runs = 0
 
@@ -67,14 +67,14 @@ class ScriptedWorker:
         self.written = {}
         for encode in step.encodes:
             self._encode(encode)
-        rows = list(zip(step.slots, step.starts, step.counts, step.samples, strict=True))
-        assert len(set(step.slots)) == len(rows)
-        for row, (slot, start, count, _) in enumerate(rows):
+        rows = list(zip(step.seq_ids, step.starts, step.counts, step.samples, strict=True))
+        assert len(set(step.seq_ids)) == len(rows)
+        for row, (seq_id, start, count, _) in enumerate(rows):
             splices = [(offset, self.images[digest]) for at, offset, digest in step.splices if at == row]
-            self._write(slot, start, count, splices)
+            self._write(seq_id, start, count, splices)
         result = steps.StepResult()
-        for row, (slot, start, count, samples) in enumerate(rows):
-            sequence = self.slots[slot]
+        for row, (seq_id, start, count, samples) in enumerate(rows):
+            sequence = self.sequences[seq_id]
             states = self._read(sequence, start + count)
             self._score(result, row, sequence.join, states, start)
             for length in range(start + count - samples + 1, start + count + 1):
@@ -84,15 +84,15 @@ class ScriptedWorker:
     def _update(self, step):
         for index, join in enumerate(step.joins):
             join.params = join.params or step.joins[index - 1].params
-            self.slots[join.slot] = Slot(join, list(join.token_ids), dict(enumerate(join.blocks)))
-        for slot, parent in step.forks:
-            original = self.slots[parent]
-            self.slots[slot] = Slot(original.join, list(original.tokens), dict(original.blocks))
-        for slot, position, token in step.token_edits:
-            assert position <= len(self.slots[slot].tokens)
-            self.slots[slot].tokens[position:] = [token]
-        for slot, index, block in step.block_edits:
-            self.slots[slot].blocks[index] = block
+            self.sequences[join.seq_id] = ScriptedSequence(join, list(join.token_ids), dict(enumerate(join.blocks)))
+        for seq_id, parent in step.forks:
+            original = self.sequences[parent]
+            self.sequences[seq_id] = ScriptedSequence(original.join, list(original.tokens), dict(original.blocks))
+        for seq_id, position, token in step.token_edits:
+            assert position <= len(self.sequences[seq_id].tokens)
+            self.sequences[seq_id].tokens[position:] = [token]
+        for seq_id, index, block in step.block_edits:
+            self.sequences[seq_id].blocks[index] = block
         offsets = range(self.info.block_size)
         for index, (to, source) in enumerate(step.block_copies):
             assert source not in dict(step.block_copies[:index])
@@ -123,15 +123,15 @@ class ScriptedWorker:
         assert cross == [(cross[0][0], position) for position in range(join.cross_length)]
         return cross[0][0] if cross else 0
 
-    def _write(self, slot, start, count, splices):
-        sequence = self.slots[slot]
+    def _write(self, seq_id, start, count, splices):
+        sequence = self.sequences[seq_id]
         state = self._load(sequence.blocks, start - 1)[0] if start else self._root(sequence.join)
         for position in range(start, start + count):
             token = sequence.tokens[position]
             pixels = [(image, position - at) for at, image in splices if at <= position < at + self.info.image_tokens]
             assert len(pixels) == (token == self.info.image_token_id)
             before, state = state, hash((state, token, *pixels))
-            self._store(slot, sequence.blocks, position, (state, before, token))
+            self._store(seq_id, sequence.blocks, position, (state, before, token))
 
     def _read(self, sequence, length):
         states = [self._root(sequence.join)]
@@ -142,9 +142,9 @@ class ScriptedWorker:
         return states[1:]
 
     def _score(self, result, row, join, states, start):
-        owed = states[max(start, join.score_from) : join.prompt_length - 1]
-        if join.params.prompt_logprobs is not None and owed:
-            result.prompt_logprobs[row] = [TokenLogprobs(-(state % 1000), 1, [], []) for state in owed]
+        needed = states[max(start, join.score_from) : join.prompt_length - 1]
+        if join.params.prompt_logprobs is not None and needed:
+            result.prompt_logprobs[row] = [TokenLogprobs(-(state % 1000), 1, [], []) for state in needed]
 
     def _sample(self, result, sequence, state, length):
         join, entry = sequence.join, len(result.token_ids)
@@ -189,8 +189,8 @@ class RemoteWorker:
                     match msgspec.msgpack.decode(frame, type=steps.ToWorker):
                         case steps.Load():
                             reply = steps.Ready(info)
-                        case steps.Prepare(key):
-                            reply = steps.Prepared(key)
+                        case steps.CompileConstraint(key):
+                            reply = steps.ConstraintCompiled(key)
                         case step:
                             self.may_step.wait()
                             reply = worker.run(step)

@@ -7,8 +7,8 @@ import msgspec
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import Request
 from tercet.core.protocol.params import TokenParams
-from tercet.core.protocol.steps import Prepared, Step
-from tercet.core.scheduler import Scheduler
+from tercet.core.protocol.steps import ConstraintCompiled, Step
+from tercet.core.scheduling.scheduler import Scheduler
 from tests.core.scripted import ScriptedWorker, make_info
 
 
@@ -48,9 +48,9 @@ class Simulation:
             assert sum(step.counts) <= self.info.max_num_batched_tokens
         self.listen()
 
-    def answer_prepares(self, error=None):
-        for prepare in self.scheduler.take_prepares():
-            self.scheduler.prepared(Prepared(prepare.key, error))
+    def answer_constraints(self, error=None):
+        for constraint in self.scheduler.take_constraints():
+            self.scheduler.compiled(ConstraintCompiled(constraint.key, error))
 
     def complete(self):
         if self.sent:
@@ -68,13 +68,13 @@ class Simulation:
     def advance(self, times=1):
         for _ in range(times):
             self.plan()
-            self.answer_prepares()
+            self.answer_constraints()
             self.complete()
 
     def run(self, *requests):
         self.add(*requests)
         for _ in range(5000):
-            if not self.scheduler.roster.jobs and not self.sent:
+            if not self.scheduler.queues.jobs and not self.sent:
                 return self.heard
             self.advance()
         raise AssertionError("the requests did not end")
@@ -105,15 +105,15 @@ class Simulation:
         return self.heard[key]
 
     def _check_books(self):
-        roster = self.scheduler.roster
-        pool, jobs = roster.kv.pool, [job for jobs in roster.jobs.values() for job in jobs.values()]
+        queues = self.scheduler.queues
+        pool, jobs = queues.kv.pool, [job for jobs in queues.jobs.values() for job in jobs.values()]
         sequences = [sequence for job in jobs for sequence in job.sequences]
         held = Counter(block for owner in sequences for block in owner.blocks)
         held.update(block for job in jobs for block in job.cross_blocks)
         assert held == {block: count for block, count in enumerate(pool.references) if count}
         assert pool.num_free == pool.size - len(held)
-        slots = [sequence.slot for sequence in sequences if sequence.slot is not None]
-        slots += [slot for job in jobs for slot in job.spare_slots]
-        assert sorted(slots + roster.free_slots) == list(range(self.info.max_num_seqs))
-        assert (roster.num_jobs, roster.num_bytes) == (len(jobs), sum(job.size for job in jobs))
-        assert roster.num_started == sum(job.started for job in jobs)
+        seq_ids = [sequence.seq_id for sequence in sequences if sequence.seq_id is not None]
+        seq_ids += [seq_id for job in jobs for seq_id in job.spare_seq_ids]
+        assert sorted(seq_ids + queues.free_seq_ids) == list(range(self.info.max_num_seqs))
+        assert (queues.num_jobs, queues.num_bytes) == (len(jobs), sum(job.size for job in jobs))
+        assert queues.num_started == sum(job.started for job in jobs)

@@ -20,7 +20,7 @@ from tercet.core.client.launch import CoreProcess
 from tercet.core.config import EngineConfig
 from tercet.core.protocol import messages as wire
 from tercet.core.protocol.params import TokenParams
-from tercet.core.protocol.sockets import create_keys
+from tercet.core.transport.sockets import create_keys
 from tests.core.scripted import FAILING_SEED, RemoteWorker, make_info
 from tests.helpers import free_port, wait_until
 

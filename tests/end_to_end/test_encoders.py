@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tercet import LLM, InvalidRequestError, SamplingParams, document_blocks
 from tercet.core.config import EngineConfig
-from tercet.frontend.verify import COORDINATE, TIE, TOLERANCE, verify
+from tercet.frontend.verify.run import COORDINATE, TIE, TOLERANCE, verify
 from tercet.testing import Reference, check_logprobs_close, check_outputs_equal
 from tests.checkpoints import BOS, CORPUS, EOS, tiny_checkpoint
 from tests.helpers import wait_until
@@ -222,7 +222,7 @@ def test_verify_passes_a_right_model_and_fails_a_wrong_one(flan, monkeypatch, ca
     config = EngineConfig(model=tiny_checkpoint("flan-t5"), device="cpu")
     assert verify(config)
     assert "agrees with transformers in 3 of 3 cases" in capsys.readouterr().out
-    monkeypatch.setattr("tercet.frontend.engine.Engine.start", lambda config: flan._engine)
+    monkeypatch.setattr("tercet.frontend.engine.handle.Engine.start", lambda config: flan._engine)
     monkeypatch.setattr(flan._engine, "close", lambda: None)
     assert not verify(config, ["[/bold] Hello"])
     assert "DIFFERENT" in capsys.readouterr().out

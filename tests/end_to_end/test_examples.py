@@ -1,4 +1,4 @@
-"""The examples that start an engine of their own. The two clients run in the tests of their doors."""
+"""The examples that start an engine of their own. The two clients run in the tests of their servers."""
 
 import re
 import runpy

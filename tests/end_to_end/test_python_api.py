@@ -169,7 +169,7 @@ def test_ctrl_c_while_starting_leaves_no_process(monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tercet.frontend.engine.load_tokenizer", interrupted)
+    monkeypatch.setattr("tercet.frontend.engine.handle.load_tokenizer", interrupted)
     before = psutil.Process().children(recursive=True)
     with pytest.raises(KeyboardInterrupt):
         LLM(tiny_checkpoint("llama"), data_parallel_size=2)

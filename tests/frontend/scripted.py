@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from tercet.core.protocol import messages as wire
 from tercet.core.protocol.params import SamplingParams, TokenParams
-from tercet.frontend.engine import Engine
-from tercet.frontend.replicas import Replicas
+from tercet.frontend.engine.handle import Engine
+from tercet.frontend.engine.replicas import Replicas
 from tests.checkpoints import CHAT_TEMPLATE, tiny_tokenizer
 
 
@@ -108,7 +108,7 @@ def scripted_engine(tokenizer="tiny", replicas=1, **fields):
         cores.append(ScriptedCore(info, after_outputs))
         return cores[-1]
 
-    with mock.patch("tercet.frontend.replicas.Connection", connect):
+    with mock.patch("tercet.frontend.engine.replicas.Connection", connect):
         return Engine(Replicas(["scripted"] * replicas), tokenizer, None, False), *cores
 
 

@@ -9,8 +9,8 @@ import torch
 from tercet import LLM, SamplingParams
 from tercet.core.config import EngineConfig
 from tercet.testing import Reference, check_outputs_equal
-from tercet.workers.graphs import Graphs
-from tercet.workers.startup import start_runner
+from tercet.workers.process.startup import start_runner
+from tercet.workers.step.graphs import Graphs
 from tests.checkpoints import CORPUS, tiny_checkpoint
 from tests.core.simulation import Simulation, request
 
@@ -56,7 +56,7 @@ class Worker:
 )
 def test_padded_steps_in_fixed_buffers_equal_eager_ones(family, settings, monkeypatch):
     model, replayed, forward = tiny_checkpoint(family, **settings), [], Graphs.forward
-    monkeypatch.setattr(Graphs, "forward", lambda self, rows: replayed.append(len(rows.slots)) or forward(self, rows))
+    monkeypatch.setattr(Graphs, "forward", lambda self, rows: replayed.append(len(rows.seq_ids)) or forward(self, rows))
     styles = [
         {"temperature": 0, "max_tokens": 2},
         {"temperature": 0.8, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.2, "max_tokens": 3},

@@ -8,8 +8,9 @@ import transformers
 
 from tercet.core.config import EngineConfig
 from tercet.ops import Layout, load_ops
-from tercet.workers.loader import load_model, open_checkpoint
+from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.models.base import Batch
+from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 
 BLOCK = 16

@@ -1,7 +1,7 @@
-"""Makes blocks out of a checkpoint's tensors: checks their shapes, cuts this worker's share, and packs it."""
+"""Makes modules out of a checkpoint's tensors: checks their shapes, cuts this worker's share, and packs it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,21 +9,19 @@ from torch import Tensor
 from tercet.core.config import EngineConfig
 from tercet.ops import Activation, Ops, Weight
 from tercet.workers import progress
-from tercet.workers.layers.blocks import (
+from tercet.workers.layers.modules import (
     Branch,
     CrossAttention,
+    Embedding,
     FeedForward,
     Norm,
     Positions,
     SelfAttention,
     Stack,
-    Table,
 )
+from tercet.workers.loader.checkpoint import Checkpoint
+from tercet.workers.loader.tensors import Tensors
 from tercet.workers.parallel import Parallel
-
-if TYPE_CHECKING:
-    from tercet.workers.loader.checkpoint import Checkpoint
-    from tercet.workers.loader.tensors import Tensors
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -54,23 +52,23 @@ class Matrix(NamedTuple):
 class Builder:
     """What a family's constructor is given.
 
-    A family is built twice. The first time is a `rehearsal` on blank tensors, which finds faults in the config
+    A family is built twice. The first time is a `dry_run` on blank tensors, which finds faults in the config
     and the size of the weights before any is downloaded.
     """
 
     def __init__(
-        self, checkpoint: "Checkpoint", tensors: "Tensors", ops: Ops, config: EngineConfig, parallel: Parallel
+        self, checkpoint: Checkpoint, tensors: Tensors, ops: Ops, config: EngineConfig, parallel: Parallel
     ) -> None:
         self.checkpoint = checkpoint
         self.tensors = tensors
         self.ops = ops
         self.config = config
         self.parallel = parallel
-        self.rehearsal = tensors.blank
+        self.dry_run = tensors.blank
         self.bytes = 0
-        self.unpacked = 0  # the matrix elements that a rehearsal passed over
+        self.unpacked = 0  # the matrix elements that a dry run passed over
         self.head_counts: set[tuple[int, int]] = set()  # of queries and of keys, which tensor parallelism divides
-        self._tables: dict[str, Table] = {}
+        self._tables: dict[str, Embedding] = {}
 
     def max_model_len(self, limit: int) -> int:
         asked = self.config.max_model_len or limit
@@ -94,7 +92,7 @@ class Builder:
 
     def pack(self, *parts: Matrix, gated: bool = False) -> Weight:
         """One linear layer whose result is those of `parts`, side by side."""
-        if self.rehearsal:
+        if self.dry_run:
             self.unpacked += sum(part.weight.numel() for part in parts)
             return Weight(torch.empty(0), None, 0, 0, gated)
         weights = [part.weight if part.scale == 1 else part.weight * part.scale for part in parts]
@@ -115,7 +113,9 @@ class Builder:
     def positions(self, table: Tensor) -> Positions:
         return Positions(self.ops, self.keep(table, self.ops.dtype), self.keep(torch.ones(table.shape[1])))
 
-    def table(self, name: str, rows: int, width: int, tied: Sequence[str] = (), bias: Tensor | None = None) -> Table:
+    def table(
+        self, name: str, rows: int, width: int, tied: Sequence[str] = (), bias: Tensor | None = None
+    ) -> Embedding:
         """Tables that are `tied` stand in for each other where one is absent, and are packed once where equal."""
         stored = [other for other in (name, *tied) if f"{other}.weight" in self.tensors.names]
         name = (stored or tied or [name])[0]
@@ -124,7 +124,7 @@ class Builder:
         for other in self._tables.keys() & {name, *tied}:
             if other == name or torch.equal(matrix.weight, self.matrix(other, rows, width).weight[share]):
                 return self._tables[other]
-        self._tables[name] = Table(self.ops, self.parallel, self.pack(matrix), rows)
+        self._tables[name] = Embedding(self.ops, self.parallel, self.pack(matrix), rows)
         return self._tables[name]
 
     def feed_forward(self, norm: Norm, into: Sequence[Matrix], out: Matrix, activation: str) -> Branch:

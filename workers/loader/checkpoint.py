@@ -9,8 +9,6 @@ import torch
 from huggingface_hub import errors
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.params import TokenParams
-from tercet.workers.loader.defaults import generation_defaults, legacy_generation_config
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -48,7 +46,7 @@ class Checkpoint:
         """As in transformers, config.json's settings count only where there is no generation_config.json."""
         dummy = self.options.load_format == "dummy"
         path = self.file("generation_config.json", download=not dummy)
-        return _read_json(path) if path else legacy_generation_config(self.config, self.text_config)
+        return _read_json(path) if path else _legacy_generation_config(self.config, self.text_config)
 
     @property
     def decoder_start(self) -> int:
@@ -57,9 +55,6 @@ class Checkpoint:
                 if isinstance(token := config.get(key), int):
                     return token
         raise ValueError(f"{self.options.model} has no decoder_start_token_id. Give one in hf_overrides.")
-
-    def generation_defaults(self) -> TokenParams:
-        return generation_defaults(self)
 
     def file(self, name: str, *, download: bool = True) -> Path | None:
         """None if the checkpoint has no such file."""
@@ -126,6 +121,12 @@ def _from_hub(model: str, name: str, revision: str | None) -> Path | None:
             return None
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise OSError(f"{model} is not a folder, and its {name} could not be fetched from the hub: {cause}") from None
+
+
+def _legacy_generation_config(config: dict[str, Any], text_config: dict[str, Any]) -> dict[str, Any]:
+    """The settings in an old config.json, less two of the library's own defaults, which it wrote into every one."""
+    given = {key: value for part in (text_config, config) for key, value in part.items() if value is not None}
+    return {key: value for key, value in given.items() if (key, value) not in [("max_length", 20), ("top_k", 50)]}
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,14 +1,12 @@
 """A checkpoint's generation config, as the defaults of a request."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from tercet.core.protocol.params import TokenParams
-
-if TYPE_CHECKING:
-    from tercet.workers.loader.checkpoint import Checkpoint
+from tercet.workers.loader.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +45,7 @@ UNSUPPORTED: dict[str, Any] = {
 }
 
 
-def legacy_generation_config(config: dict[str, Any], text_config: dict[str, Any]) -> dict[str, Any]:
-    """The settings in an old config.json, less two of the library's own defaults, which it wrote into every one."""
-    given = {key: value for part in (text_config, config) for key, value in part.items() if value is not None}
-    return {key: value for key, value in given.items() if (key, value) not in [("max_length", 20), ("top_k", 50)]}
-
-
-def generation_defaults(checkpoint: "Checkpoint") -> TokenParams:
+def generation_defaults(checkpoint: Checkpoint) -> TokenParams:
     given = {key: value for key, value in checkpoint.generation_config.items() if value is not None}
     listed = [*_ids(given.get("eos_token_id")), *_ids(checkpoint.config.get("eos_token_id"))]
     listed = listed or _ids(checkpoint.text_config.get("eos_token_id"))

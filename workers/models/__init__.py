@@ -9,19 +9,19 @@ from tercet.workers.models.base import Model
 
 ENTRY_POINT_GROUP = "tercet.models"
 NATIVE = {
-    "bart": "bart:Bart",
-    "gpt2": "gpt2:GPT2",
-    "idefics3": "idefics3:Idefics3",
-    "llama": "llama:Llama",
-    "mbart": "bart:Bart",
-    "mistral": "llama:Llama",
-    "mt5": "t5:T5",
-    "nemotron_parse": "nemotron_parse:NemotronParse",
-    "qwen2": "llama:Llama",
-    "qwen3": "llama:Llama",
-    "smolvlm": "idefics3:Idefics3",
-    "t5": "t5:T5",
-    "vision-encoder-decoder": "vision_encoder_decoder:VisionEncoderDecoder",
+    "bart": "seq2seq.bart:Bart",
+    "gpt2": "text.gpt2:GPT2",
+    "idefics3": "vision.idefics3:Idefics3",
+    "llama": "text.llama:Llama",
+    "mbart": "seq2seq.bart:Bart",
+    "mistral": "text.llama:Llama",
+    "mt5": "seq2seq.t5:T5",
+    "nemotron_parse": "vision.nemotron_parse:NemotronParse",
+    "qwen2": "text.llama:Llama",
+    "qwen3": "text.llama:Llama",
+    "smolvlm": "vision.idefics3:Idefics3",
+    "t5": "seq2seq.t5:T5",
+    "vision-encoder-decoder": "vision.vision_encoder_decoder:VisionEncoderDecoder",
 }
 
 
@@ -31,4 +31,6 @@ def find_family(model_type: str) -> tuple[Callable[[Builder], Model], str]:
         return entry.load(), f"the code of {entry.value}"
     if model_type in NATIVE:
         return resolve_name(f"{__name__}.{NATIVE[model_type]}"), "Tercet's native code"
-    return resolve_name(f"{__name__}.borrowed:BorrowedModel"), "transformers' code, with paged attention"
+    return resolve_name(
+        f"{__name__}.transformers_backend:TransformersModel"
+    ), "transformers' code, with paged attention"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tercet.workers.layers import Builder, Stack, Table
-from tercet.workers.layers.blocks import Context
+from tercet.workers.layers import Builder, Embedding, Stack
+from tercet.workers.layers.modules import Context
 from tercet.workers.models.base import Batch, Model, ModelSpec
 
 
@@ -15,7 +15,7 @@ class Decoder(Model):
     """Only the first stage of a pipeline needs what `embed` uses, and only the last one has a `head`."""
 
     stack: Stack
-    head: Table
+    head: Embedding
     angles: Tensor | None = None  # [positions, rotated], for rotary positions
 
     def __init__(self, build: Builder, hidden_size: int) -> None:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from tercet.core.protocol.params import Constraint, TokenParams
-from tercet.workers.sampling.rows import Rows
-from tercet.workers.sequence import Sequence
+from tercet.workers.sampling.rows import SamplingRows
+from tercet.workers.sequence import WorkerSequence
 from tercet.workers.transfer import Array, upload
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def _after_a_space(text: str) -> str:
     return json.dumps({"grammars": [{"lark_grammar": 'start: " " @body'}, first | {"name": "body"}, *others]})
 
 
-class Vocabulary:
+class GrammarTokenizer:
     """What the first constraint pays for: a tokenizer's tables, which llguidance builds holding the GIL."""
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
@@ -65,7 +65,7 @@ class Vocabulary:
         if self.opens_with_space:
             unmark = {"type": "Replace", "pattern": {"String": spec["decoder"]["replacement"]}, "content": " "}
             spec["normalizer"], spec["pre_tokenizer"] = None, spec["decoder"] | {"prepend_scheme": "never"}
-            spec["decoder"] = {"type": "Sequence", "decoders": [unmark, {"type": "ByteFallback"}]}
+            spec["decoder"] = {"type": "WorkerSequence", "decoders": [unmark, {"type": "ByteFallback"}]}
         self.tables = LLTokenizer(json.dumps(spec), vocab_size, tokenizer.eos_token_id)
         self.unknown_id = tokenizer.unk_token_id
         self.mask_threads = LLExecutor(min(MASK_THREADS, os.cpu_count() or 1))
@@ -82,7 +82,7 @@ class Compiler:
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._vocabulary: Vocabulary | None = None
+        self._vocabulary: GrammarTokenizer | None = None
         self._vocabulary_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(COMPILER_THREADS, "grammar")  # none starts before it is needed
         self._cache: OrderedDict[bytes, Future[LLMatcher]] = OrderedDict()
@@ -102,10 +102,10 @@ class Compiler:
         return self._cache[key]
 
     @property
-    def vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> GrammarTokenizer:
         with self._vocabulary_lock:
             if self._vocabulary is None:
-                self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size)
+                self._vocabulary = GrammarTokenizer(self._tokenizer, self._vocab_size)
             return self._vocabulary
 
     def _resolve(self, future: "Future[LLMatcher]", params: TokenParams) -> None:
@@ -136,7 +136,7 @@ class Cursor:
         twin.__dict__ = self.__dict__ | {"_matcher": self._matcher and self._matcher.deep_copy()}
         return twin
 
-    def catch_up(self, sequence: Sequence, length: int) -> "LLMatcher":
+    def catch_up(self, sequence: WorkerSequence, length: int) -> "LLMatcher":
         if self._matcher is None:
             self._matcher = self.compiler.compile(sequence.params, here=True).result().deep_copy()
             if self.compiler.vocabulary.opens_with_space and sequence.prompt_length > 1:  # the text has begun
@@ -149,7 +149,7 @@ class Cursor:
         self._position = length
         return self._matcher
 
-    def settle_ends(self, mask: Array, sequence: Sequence, length: int) -> None:
+    def settle_ends(self, mask: Array, sequence: WorkerSequence, length: int) -> None:
         """In the matcher's mask, of bytes, allow the request's end ids if the text is complete, and no others."""
         assert self._matcher is not None
         _check(self._matcher)
@@ -169,7 +169,7 @@ def _byte_biases(device: torch.device) -> Tensor:
     return upload(np.where(bits, 0, -math.inf).astype(np.float32), device)
 
 
-def constrain(logits: Tensor, rows: Rows) -> None:
+def constrain(logits: Tensor, rows: SamplingRows) -> None:
     count, vocab = logits.shape
     masks = np.zeros((count, 4 * math.ceil(max(vocab, rows.num_tokens) / 32)), np.uint8)  # whole words of 32 bits
     matchers: list[tuple[LLMatcher, int]] = []

@@ -1,4 +1,4 @@
-"""What a stage may know of its rows: their settings, kept on the host by slot, and their tokens on the device."""
+"""What a stage may know of its rows: their settings, kept on the host by seq_id, and their tokens on the device."""
 
 import hashlib
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tercet.core.protocol.params import TokenParams
 from tercet.ops import Ops
-from tercet.workers.sequence import Sequence
+from tercet.workers.sequence import WorkerSequence
 from tercet.workers.transfer import Array, upload
 
 COLUMNS = {name: column for column, name in enumerate(TokenParams.__struct_fields__)}
@@ -21,54 +21,54 @@ _UNSET = [_OFF.get(name, 0) for name in COLUMNS]  # what stands for None
 
 
 class Tables:
-    """Host arrays with an entry for each slot."""
+    """Host arrays with an entry for each seq_id."""
 
-    def __init__(self, num_slots: int, num_stages: int) -> None:
-        self.sequences = np.empty(num_slots, object)
-        self.settings = np.zeros((num_slots, len(COLUMNS)))  # every number in `TokenParams`
-        self.prompt_lengths = np.zeros(num_slots, np.int64)
-        self.streams = np.zeros(num_slots, np.uint64)  # a hash of the seed and the sample's index
-        self.features = np.zeros(num_slots, np.int64)  # a bit for each stage that it uses, and the sampler's own
-        self.prepared = np.empty((num_slots, num_stages), object)  # by each stage's `prepare`
-        self.beam_candidates = np.zeros(num_slots, np.int64)
-        self.mirostat_mus = np.zeros(num_slots)
+    def __init__(self, num_seqs: int, num_stages: int) -> None:
+        self.sequences = np.empty(num_seqs, object)
+        self.settings = np.zeros((num_seqs, len(COLUMNS)))  # every number in `TokenParams`
+        self.prompt_lengths = np.zeros(num_seqs, np.int64)
+        self.streams = np.zeros(num_seqs, np.uint64)  # a hash of the seed and the sample's index
+        self.features = np.zeros(num_seqs, np.int64)  # a bit for each stage that it uses, and the sampler's own
+        self.prepared = np.empty((num_seqs, num_stages), object)  # by each stage's `prepare`
+        self.beam_candidates = np.zeros(num_seqs, np.int64)
+        self.mirostat_mus = np.zeros(num_seqs)
 
-    def seat(self, sequence: Sequence) -> None:
+    def assign(self, sequence: WorkerSequence) -> None:
         """Record what tells the sequences of one request apart."""
         digest = hashlib.blake2b(f"{sequence.params.seed} {sequence.index}".encode(), digest_size=8).digest()
-        self.streams[sequence.slot] = int.from_bytes(digest)
-        self.sequences[sequence.slot] = sequence
-        self.prompt_lengths[sequence.slot] = sequence.prompt_length
+        self.streams[sequence.seq_id] = int.from_bytes(digest)
+        self.sequences[sequence.seq_id] = sequence
+        self.prompt_lengths[sequence.seq_id] = sequence.prompt_length
 
-    def set_params(self, slot: int, params: TokenParams) -> None:
+    def set_params(self, seq_id: int, params: TokenParams) -> None:
         values = zip(astuple(params), _UNSET, strict=True)
-        self.settings[slot] = [value if isinstance(value, int | float) else unset for value, unset in values]
+        self.settings[seq_id] = [value if isinstance(value, int | float) else unset for value, unset in values]
 
-    def copy(self, slot: int, parent: int) -> None:
+    def copy(self, seq_id: int, parent: int) -> None:
         for table in vars(self).values():
-            table[slot] = table[parent]
+            table[seq_id] = table[parent]
 
 
-class Rows(Struct):
+class SamplingRows(Struct):
     """Some of a step's rows. Arrays are [rows] on the host; tensors are on the device."""
 
     ops: Ops
     tables: Tables
-    history: Tensor  # [slots, max_model_len]
+    history: Tensor  # [seq_ids, max_model_len]
     num_tokens: int  # the ids from here on are the output layer's padding
     failures: dict[int, str]  # by entry; shared by the whole step
     entries: Array  # their places in the step
-    slots: Array
+    seq_ids: Array
     lengths: Array
     stage: int = 0  # whose prepared data they show
 
-    def subset(self, picked: Array, stage: int = 0) -> "Rows":
+    def subset(self, picked: Array, stage: int = 0) -> "SamplingRows":
         return replace(
-            self, entries=self.entries[picked], slots=self.slots[picked], lengths=self.lengths[picked], stage=stage
+            self, entries=self.entries[picked], seq_ids=self.seq_ids[picked], lengths=self.lengths[picked], stage=stage
         )
 
     def __getitem__(self, setting: str) -> Array:
-        return np.asarray(self.tables.settings[self.slots, COLUMNS[setting]])
+        return np.asarray(self.tables.settings[self.seq_ids, COLUMNS[setting]])
 
     def upload(self, values: Array, dtype: type = np.int64) -> Tensor:
         return upload(values.astype(dtype, copy=False), self.ops.device)
@@ -80,11 +80,11 @@ class Rows(Struct):
     @property
     def generated(self) -> Array:
         """The length of the output so far."""
-        return np.asarray(self.lengths - self.tables.prompt_lengths[self.slots])
+        return np.asarray(self.lengths - self.tables.prompt_lengths[self.seq_ids])
 
     @property
     def prepared(self) -> Array:
-        return np.asarray(self.tables.prepared[self.slots, self.stage])
+        return np.asarray(self.tables.prepared[self.seq_ids, self.stage])
 
     def items(self) -> tuple[Array, Array]:
         """The prepared arrays of all rows end to end, and before them the row that each item belongs to."""
@@ -95,7 +95,7 @@ class Rows(Struct):
         """[rows, max(counts)] int64: the last `counts` tokens of each row, newest first, and then -1."""
         back = torch.arange(int(counts.max()), device=self.ops.device)
         positions = (self.column(self.lengths - 1, np.int64) - back).clamp_(min=0)
-        tokens = self.history[self.column(self.slots, np.int64), positions]
+        tokens = self.history[self.column(self.seq_ids, np.int64), positions]
         return tokens.long().masked_fill_(back >= self.column(counts, np.int64), -1)
 
     def noise_keys(self) -> Array:
@@ -107,12 +107,12 @@ class Rows(Struct):
         return (_mix(self._hash()) >> 11) * 2.0**-53
 
     def _hash(self) -> Array:
-        return _mix(self.tables.streams[self.slots] + self.lengths.astype(np.uint64) * 0x9E3779B97F4A7C15)
+        return _mix(self.tables.streams[self.seq_ids] + self.lengths.astype(np.uint64) * 0x9E3779B97F4A7C15)
 
-    def each(self, what: str, act: Callable[[int, Any, Sequence, int], None]) -> list[int]:
+    def each(self, what: str, act: Callable[[int, Any, WorkerSequence, int], None]) -> list[int]:
         """Call `act(row, prepared, sequence, length)` for every row. Fail those where it raises, and return them."""
         failed = []
-        sequences = self.tables.sequences[self.slots]
+        sequences = self.tables.sequences[self.seq_ids]
         for row, arguments in enumerate(zip(self.prepared, sequences, self.lengths.tolist(), strict=True)):
             try:
                 act(row, *arguments)

@@ -1,6 +1,6 @@
 import pytest
 
-from tercet.frontend.engine import Engine
+from tercet.frontend.engine.handle import Engine
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.http.browser import chromium
 from tests.frontend.http.processors import NAMES

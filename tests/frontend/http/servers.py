@@ -13,8 +13,8 @@ import httpx
 import openai
 
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.http.running import Server
 from tercet.frontend.http.server import listen
+from tercet.frontend.http.uvicorn_server import Server
 from tests.frontend.http.processors import MARK, SAY, SLOW
 from tests.helpers import wait_until
 

@@ -10,12 +10,12 @@ import pydantic
 import pytest
 import transformers
 
-from tercet.frontend.engine import Engine
-from tercet.frontend.http.bodies import ChatBody, Function, Tool
+from tercet.frontend.api.openai.bodies import ChatBody, Function, Tool
+from tercet.frontend.api.openai.service import OpenAI
+from tercet.frontend.api.replies.parser import TAGS
+from tercet.frontend.api.replies.tools import plan_calls
+from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.http.openai import OpenAI
-from tercet.frontend.http.replies import TAGS
-from tercet.frontend.http.tools import plan_calls
 from tests.checkpoints import BOS, CHAT_TEMPLATE, CONTEXT, tiny_checkpoint, tiny_tokenizer
 from tests.frontend.http.servers import replying, user
 

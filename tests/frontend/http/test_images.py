@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from tercet.core.config import EngineConfig
-from tercet.frontend.engine import Engine
-from tercet.frontend.http import media
+from tercet.frontend.api import media
+from tercet.frontend.engine.handle import Engine
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.http.servers import server_thread, user
 from tests.helpers import wait_until

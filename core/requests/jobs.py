@@ -1,0 +1,131 @@
+"""A request inside the core, and the sequences that it owns."""
+
+from array import array
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import NamedTuple
+
+from tercet.core.protocol.capacity import cross_length, most_blocks
+from tercet.core.protocol.messages import EngineInfo, Request
+from tercet.core.protocol.params import TokenParams
+from tercet.core.protocol.steps import Candidate
+from tercet.core.protocol.validation import image_offsets
+from tercet.core.requests.drafts import Drafter
+
+CRASHES_BEFORE_ISOLATION = 2
+
+
+class Image(NamedTuple):
+    offset: int  # where it begins in the prompt
+    digest: bytes
+    pixels: bytes
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    index: int
+    tokens: list[int]  # the prompt, and the output so far
+    pending: int = 0  # tokens that steps in flight will add
+    mirostat_mu: float | None = None
+    hashes: list[bytes] = field(default_factory=list)  # of its first full blocks
+    drafter: Drafter = field(default_factory=Drafter)
+    ended: bool = False
+
+    # What it holds while it runs. Steps in flight count as done.
+    seq_id: int | None = None
+    parent_seq_id: int | None = None  # a fork that the worker has yet to hear of
+    sent: int = 0  # the tokens that the worker knows
+    computed: int = 0  # the tokens whose KV is in `blocks`
+    blocks: list[int] = field(default_factory=list)
+    published: int = 0  # the blocks that the cache knows
+
+    # A beam's.
+    score: float = 0.0
+    trail: list[Candidate] = field(default_factory=list)  # one for each output token
+    candidates: list[Candidate] | None = None  # for its next token, until every beam has them
+
+
+class Job:
+    def __init__(
+        self, key: int, client: Hashable, request: Request, params: TokenParams, info: EngineInfo, size: int
+    ) -> None:
+        self.key = key  # the engine's own id, in order of arrival
+        self.client = client
+        self.id = request.id
+        self.request = request
+        self.params = params
+        self.size = size
+        self.prompt_length = len(request.prompt_token_ids)
+        self.max_tokens = params.max_tokens or 0
+        self.width = params.best_of or 1
+        self.end_ids = frozenset(params.end_token_ids)
+        self.cross_length = cross_length(request, info)
+        self._block_size = info.block_size
+
+        salt = sha256(request.cache_salt.encode()).digest()
+        offsets = [0] if info.encoder == "image" else image_offsets(request.prompt_token_ids, info)
+        images = [Image(at, digest(salt, pixels), pixels) for at, pixels in zip(offsets, request.images, strict=True)]
+        self.images = [] if info.encoder else images  # those that stand in the prompt
+        # Names the encoder's input, and starts the chain of the decoder's block hashes.
+        self.root = images[0].digest if info.encoder == "image" else digest(salt, packed(request.encoder_token_ids))
+
+        # Beams begin as one, and fork once they differ.
+        count = 1 if params.use_beam_search else self.width
+        self.sequences = [Sequence(index, list(request.prompt_token_ids)) for index in range(count)]  # the live ones
+        self.hypotheses: list[tuple[float, list[Candidate]]] = []  # ended beams and their scores, best first
+        self.scored = 0 if params.prompt_logprobs is not None else self.prompt_length - 1  # prompt logprobs delivered
+        self.compiled = params.structured_outputs is None
+        self.started = False
+        self.running = False
+        self.finished = False
+        self.steps_in_flight = 0
+        self.num_crashes = 0  # the crashes that it was part of since its last token
+
+        # What it holds while it runs.
+        self.forked = False  # until then its first sequence computes the prompt for all
+        self.spare_seq_ids: list[int] = []
+        self.cross_blocks: list[int] = []
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.request.priority, self.key
+
+    @property
+    def must_run_alone(self) -> bool:
+        return self.num_crashes >= CRASHES_BEFORE_ISOLATION
+
+    @property
+    def num_seqs(self) -> int:
+        return self.width if self.params.use_beam_search else len(self.sequences)
+
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        return self.scored < self.prompt_length - 1
+
+    @property
+    def max_positions(self) -> int:
+        """The positions that a sequence may ever compute. Its last token is never one of them."""
+        return self.prompt_length + self.max_tokens - 1
+
+    @property
+    def worst_blocks(self) -> int:
+        return most_blocks(self.prompt_length, self.max_tokens, self.width, self.cross_length, self._block_size)
+
+    @property
+    def next_blocks(self) -> int:
+        """The most blocks that it takes to give each sequence one more token."""
+        output = max(len(sequence.tokens) for sequence in self.sequences) - self.prompt_length
+        output = min(output + 1, self.max_tokens)
+        return most_blocks(self.prompt_length, output, self.num_seqs, self.cross_length, self._block_size)
+
+
+def digest(*parts: bytes) -> bytes:
+    hasher = sha256()
+    for part in parts:
+        hasher.update(part)
+    return hasher.digest()
+
+
+def packed(tokens: list[int]) -> bytes:
+    return array("i", tokens).tobytes()

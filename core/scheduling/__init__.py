@@ -1,0 +1,1 @@
+"""Which tokens each step computes, and what its result does to the requests."""

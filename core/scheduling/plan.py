@@ -1,0 +1,96 @@
+"""One step as it is put together: the message for the workers, and what the core must remember of it."""
+
+from typing import NamedTuple
+
+from tercet.core.cache.images import ImageCache
+from tercet.core.protocol.messages import Counts
+from tercet.core.protocol.steps import Encode, Join, Step
+from tercet.core.requests.jobs import Job, Sequence
+
+
+class PlannedRow(NamedTuple):
+    job: Job
+    sequence: Sequence
+    start: int
+    length: int
+    samples: int
+    drafts: list[int]
+
+
+class Plan:
+    def __init__(self, budget: int, images: ImageCache) -> None:
+        self.budget = budget  # the tokens left to spend
+        self.step = Step()
+        self.rows: list[PlannedRow] = []
+        self.jobs: set[Job] = set()
+        self.counts = Counts()
+        self._images = images
+        self._joined: Job | None = None  # whose sequence joined last
+
+    def fits_encoder(self, tokens: int) -> bool:
+        """An encoder cannot be chunked, so one that is over the budget runs when no other prompt does."""
+        return tokens <= self.budget or self.counts.prompt_tokens == 0
+
+    def add_encoder(self, encode: Encode, tokens: int) -> None:
+        self.step.encodes.append(encode)
+        self.budget -= tokens
+        self.counts.prompt_tokens += tokens
+        self.counts.encoder_runs += 1
+
+    def add_images(self, job: Job, start: int, count: int) -> int:
+        """Provide the images for the next row's positions. Returns how many of those positions can be computed."""
+        size = self._images.image_tokens
+        for image in job.images:
+            if start - size < image.offset < start + count:
+                if image.digest not in self._images.digests:
+                    if not self.fits_encoder(size):
+                        self.budget = 0  # nobody starts behind it, to compute the same prefix again
+                        return max(0, image.offset - start)
+                    self.add_encoder(Encode(image.digest, [], image.pixels, []), size)
+                self._images.use(image, self.step)
+                self.step.splices.append((len(self.rows), image.offset, image.digest))
+        return count
+
+    def add_sequence(self, job: Job, sequence: Sequence, seq_id: int) -> None:
+        """Tell the workers what they do not know of this sequence yet."""
+        tokens, step = sequence.tokens, self.step
+        if sequence.sent == 0:
+            join = Join(
+                seq_id=seq_id,
+                token_ids=list(tokens),
+                prompt_length=job.prompt_length,
+                params=None if self._joined is job else job.params,  # they may be megabytes
+                index=sequence.index,
+                mirostat_mu=sequence.mirostat_mu,
+                score_from=job.scored,
+                blocks=list(sequence.blocks),
+                cross_blocks=job.cross_blocks,
+                cross_length=job.cross_length,
+            )
+            step.joins.append(join)
+            self._joined = job
+        else:
+            if sequence.parent_seq_id is not None:
+                step.forks.append((seq_id, sequence.parent_seq_id))
+            step.token_edits += [(seq_id, position, tokens[position]) for position in range(sequence.sent, len(tokens))]
+        sequence.sent, sequence.parent_seq_id = len(tokens), None
+        self.jobs.add(job)
+
+    def add_row(self, job: Job, sequence: Sequence, seq_id: int, count: int, drafts: list[int]) -> None:
+        """Compute `count` more of the sequence's own tokens, and then its drafts."""
+        start, known, step = sequence.computed, len(sequence.tokens) + sequence.pending, self.step
+        samples = 1 + len(drafts) if start + count == known else 0
+        if start < max(job.prompt_length, known - 1):
+            self.counts.prompt_tokens += count
+        self.counts.draft_tokens += len(drafts)
+        count += len(drafts)
+        step.token_edits += [(seq_id, position, token) for position, token in enumerate(drafts, known)]
+        step.seq_ids.append(seq_id)
+        step.starts.append(start)
+        step.counts.append(count)
+        step.samples.append(samples)
+        self.rows.append(PlannedRow(job, sequence, start, count, samples, drafts))
+        self.budget -= count
+        sequence.computed += count
+        if samples and not job.params.use_beam_search:  # a beam's token is the core's choice
+            sequence.pending += 1

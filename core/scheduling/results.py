@@ -1,0 +1,141 @@
+"""What a step's result does to its sequences, and what their clients hear of it."""
+
+import math
+from itertools import takewhile
+
+from tercet.core.protocol.messages import Ended, Error, FinishReason, PromptLogprobs, TokenLogprobs
+from tercet.core.protocol.steps import StepResult
+from tercet.core.requests.beams import next_beams
+from tercet.core.requests.jobs import Job, Sequence
+from tercet.core.scheduling.plan import Plan, PlannedRow
+from tercet.core.scheduling.queues import Queues
+
+
+def apply_result(queues: Queues, plan: Plan, result: StepResult, *, workers_know_samples: bool) -> None:
+    entry = 0
+    for index, row in enumerate(plan.rows):
+        job, sequence = row.job, row.sequence
+        if index in result.prompt_logprobs and not job.finished:
+            _take_scores(queues, row, result.prompt_logprobs[index])
+        # A sequence that has ended may have computed one token too many.
+        if row.samples and not job.finished and not sequence.ended:
+            if job.params.use_beam_search:
+                plan.counts.generated_tokens += _take_candidates(queues, row, result, entry)
+            else:
+                taken = _take_tokens(queues, row, result, entry)
+                plan.counts.generated_tokens += taken
+                plan.counts.accepted_draft_tokens += max(0, taken - 1)
+                if workers_know_samples and sequence.sent:
+                    sequence.sent = len(sequence.tokens)
+        entry += row.samples
+
+
+def end_without_tokens(queues: Queues, job: Job, reason: FinishReason) -> None:
+    indexes = range(job.params.n) if job.params.use_beam_search else [sequence.index for sequence in job.sequences]
+    queues.outputs[job.client].ended += [Ended(job.id, index, reason) for index in indexes]
+    queues.finish(job)
+
+
+def fail(queues: Queues, job: Job, message: str) -> None:
+    queues.finish(job, Error("generation_failed", message))
+
+
+def _take_scores(queues: Queues, row: PlannedRow, entries: list[TokenLogprobs]) -> None:
+    job = row.job
+    end = min(row.start + row.length, job.prompt_length - 1)
+    entries = entries[max(0, len(entries) - (end - job.scored)) :]  # a recomputation repeats some
+    if any(math.isnan(entry.logprob) for entry in entries):
+        fail(queues, job, "The model's logits for the prompt are not finite.")
+    elif entries:
+        job.scored = end
+        queues.outputs[job.client].prompt_logprobs.append(PromptLogprobs(job.id, entries))
+        if job.max_tokens == 0 and not job.needs_prompt_logprobs:
+            end_without_tokens(queues, job, "length")
+
+
+def _take_tokens(queues: Queues, row: PlannedRow, result: StepResult, first: int) -> int:
+    """Append the sampled token, and one more for each draft that it bore out. Returns how many."""
+    job, sequence = row.job, row.sequence
+    sequence.pending -= 1
+    job.num_crashes = 0
+    accepted = 0
+    if row.drafts:
+        pairs = zip(row.drafts, result.token_ids[first : first + len(row.drafts)], strict=True)
+        accepted = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        if job.running:
+            sequence.computed -= len(row.drafts) - accepted
+    for entry in range(first, first + accepted + 1):
+        if entry in result.failures:
+            fail(queues, job, result.failures[entry])
+            return entry - first
+        token = result.token_ids[entry]
+        sequence.tokens.append(token)
+        sequence.mirostat_mu = result.mirostat_mus.get(entry)
+        _emit(queues, job, sequence.index, token, result.logprobs[entry], result.details.get(entry))
+        if token in job.end_ids or len(sequence.tokens) > job.max_positions:
+            queues.end(job, sequence, _ending(job, sequence.index, token))
+            break
+    return entry - first + 1
+
+
+def _take_candidates(queues: Queues, row: PlannedRow, result: StepResult, entry: int) -> int:
+    """Once every beam has its candidates, move the search on by one token. Returns the tokens delivered."""
+    job = row.job
+    if entry in result.failures:
+        fail(queues, job, result.failures[entry])
+    if not job.running:  # if it was preempted, these are computed again
+        return 0
+    row.sequence.candidates = result.candidates[entry]
+    if any(beam.candidates is None for beam in job.sequences):
+        return 0
+    job.num_crashes = 0  # only now, as a crash loses the candidates so far
+    if not (chosen := next_beams(job)):
+        return _deliver_beams(queues, job)
+
+    parents = {parent for _, parent, _ in chosen}
+    for beam in job.sequences:
+        if beam not in parents:
+            queues.release(job, beam)
+    job.sequences = []
+    for _, parent, _ in chosen:  # a parent's first child takes its place, and the others fork
+        job.sequences.append(_fork(queues, job, parent) if parent in job.sequences else parent)
+    for beam, (score, _, candidate) in zip(job.sequences, chosen, strict=True):
+        beam.score, beam.candidates = score, None
+        beam.tokens.append(candidate.token_id)
+        beam.trail.append(candidate)
+    return 0
+
+
+def _fork(queues: Queues, job: Job, parent: Sequence) -> Sequence:
+    child = Sequence(parent.index, list(parent.tokens), trail=list(parent.trail))
+    child.seq_id, child.parent_seq_id, child.sent = job.spare_seq_ids.pop(), parent.seq_id, parent.sent
+    queues.kv.fork(child, parent)
+    return child
+
+
+def _deliver_beams(queues: Queues, job: Job) -> int:
+    best = job.hypotheses[: job.params.n]
+    if not best:
+        fail(queues, job, "No beam has a token left that its settings allow.")
+        return 0
+    for index, (score, trail) in enumerate(best):
+        for candidate in trail:
+            _emit(queues, job, index, candidate.token_id, candidate.logprob, candidate.details)
+        queues.outputs[job.client].ended.append(_ending(job, index, trail[-1].token_id, score))
+    queues.finish(job)
+    return sum(len(trail) for _, trail in best)
+
+
+def _emit(queues: Queues, job: Job, index: int, token: int, logprob: float, details: TokenLogprobs | None) -> None:
+    outputs = queues.outputs[job.client]
+    if details is not None:
+        outputs.details[len(outputs.ids)] = details
+    outputs.ids.append(job.id)
+    outputs.indexes.append(index)
+    outputs.token_ids.append(token)
+    outputs.logprobs.append(logprob)
+
+
+def _ending(job: Job, index: int, token: int, score: float | None = None) -> Ended:
+    stop_token = token if token in (job.params.stop_token_ids or ()) else None
+    return Ended(job.id, index, "stop" if token in job.end_ids else "length", stop_token, score)

@@ -1,0 +1,255 @@
+"""The scheduler: requests and step results in, step plans and outputs out. It has no sockets and no clock.
+
+A sequence has tokens known and tokens computed. Each step spends one budget on the difference, oldest job first, so
+prefill, decoding, cache hits and recomputation are one path.
+"""
+
+import itertools
+import math
+import random
+from collections import deque
+from collections.abc import Hashable
+
+import msgspec
+
+from tercet.core.cache.images import ImageCache
+from tercet.core.cache.kv import KVCache
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import QueueFullError
+from tercet.core.protocol.messages import Counts, Ended, EngineInfo, Error, Outputs, Request, RequestId, Started
+from tercet.core.protocol.steps import CompileConstraint, ConstraintCompiled, Encode, Step, StepResult
+from tercet.core.protocol.validation import resolve
+from tercet.core.requests.drafts import can_draft
+from tercet.core.requests.jobs import Job, Sequence
+from tercet.core.scheduling.crashes import CrashTracker
+from tercet.core.scheduling.plan import Plan
+from tercet.core.scheduling.queues import Queues
+from tercet.core.scheduling.results import apply_result, end_without_tokens
+
+BYTES_PER_TOKEN = 40  # a Python int, and its place in a list
+MAX_COMPILING = 32
+
+
+class Scheduler:
+    def __init__(self, config: EngineConfig, info: EngineInfo) -> None:
+        self._config = config
+        self._info = info
+        self._stages = config.pipeline_parallel_size
+        self._kv = KVCache(info.num_kv_blocks, info.block_size, caching=config.enable_prefix_caching)
+        self._images = ImageCache(info.image_tokens, info.max_num_batched_tokens, info.max_num_seqs)
+        self._keys = itertools.count()
+        self._seeds = random.Random(config.seed)
+        self._to_compile: list[CompileConstraint] = []
+        self.queues = Queues(self._kv, info.max_num_seqs)
+        self._crashes = CrashTracker(self.queues)
+        self.in_flight: deque[Plan] = deque()
+
+    def add(self, client: Hashable, request: Request, frame_bytes: int = 0) -> None:
+        """Queue a request whose id is new, or raise a `TercetError`."""
+        queues, config = self.queues, self._config
+        request, params = resolve(request, self._info)
+        tokens = len(request.prompt_token_ids) * (1 + (params.best_of or 1)) + len(request.encoder_token_ids)
+        size = frame_bytes + tokens * BYTES_PER_TOKEN
+        if queues.num_jobs >= config.max_queued_requests:
+            raise QueueFullError(f"The engine already holds {queues.num_jobs:,} requests. Try again later.")
+        if queues.num_jobs and queues.num_bytes + size > config.max_queued_bytes:
+            raise QueueFullError(f"The engine already holds {queues.num_bytes:,} bytes of requests. Try again later.")
+        if params.seed is None:
+            params = msgspec.structs.replace(params, seed=self._seeds.getrandbits(63))
+        job = Job(next(self._keys), client, request, params, self._info, size)
+        queues.add(job)
+        if job.max_tokens == 0 and not job.needs_prompt_logprobs:
+            queues.outputs[client].started.append(Started(job.id, 0))
+            end_without_tokens(queues, job, "length")
+
+    def abort(self, client: Hashable, request_id: RequestId, index: int | None = None) -> None:
+        if (job := self.queues.jobs.get(client, {}).get(request_id)) is None:
+            return
+        if index is None:
+            end_without_tokens(self.queues, job, "abort")
+        elif not job.params.use_beam_search:
+            for sequence in [sequence for sequence in job.sequences if sequence.index == index]:
+                self.queues.end(job, sequence, Ended(job.id, index, "abort"))
+
+    def fail_client(self, client: Hashable, error: Error) -> None:
+        for job in list(self.queues.jobs.get(client, {}).values()):
+            self.queues.finish(job, error)
+
+    def take_outputs(self) -> dict[Hashable, Outputs]:
+        outputs = dict(self.queues.outputs)
+        self.queues.outputs.clear()
+        return outputs
+
+    def take_constraints(self) -> list[CompileConstraint]:
+        constraints, self._to_compile = self._to_compile, []
+        return constraints
+
+    def plan(self) -> Step | None:
+        """The next step, if there is work and the workers have room for it."""
+        if not self._has_room():
+            return None
+        plan = Plan(self._info.max_num_batched_tokens, self._images)
+        if self._continue_running(plan):
+            self._admit_waiting(plan)
+        if not plan.jobs:
+            return None
+        for job in plan.jobs:
+            job.steps_in_flight += 1
+        self.in_flight.append(plan)
+        return plan.step
+
+    def apply(self, result: StepResult) -> Counts:
+        """Take the result of the oldest step in flight."""
+        plan = self.in_flight.popleft()
+        for job in plan.jobs:
+            job.steps_in_flight -= 1
+        apply_result(self.queues, plan, result, workers_know_samples=self._stages == 1)
+        return plan.counts
+
+    def compiled(self, message: ConstraintCompiled) -> None:
+        if (job := self.queues.compiling.pop(message.key, None)) is None:
+            return
+        if message.error is None:
+            job.compiled = True
+            self.queues.enqueue(job)
+        else:
+            self.queues.finish(job, Error("invalid_request", message.error))
+
+    def lose_workers(self) -> bool:
+        """Start over from the tokens alone. Returns whether a request was found to be the cause, and failed."""
+        queues = self.queues
+        involved = {job for plan in self.in_flight for job in plan.jobs} | set(queues.compiling.values())
+        found_cause = self._crashes.record(involved)
+        for job in involved | set(queues.running):
+            job.steps_in_flight = 0
+            for sequence in job.sequences:
+                sequence.pending = 0
+            if not job.finished:
+                queues.pause(job)
+        self.in_flight.clear()
+        self._kv.pool.forget()
+        self._images.digests.clear()
+        self._to_compile = []
+        return found_cause
+
+    def _has_room(self) -> bool:
+        if not self.in_flight or self._crashes.suspect is not None:
+            return not self.in_flight
+        if self._stages > 1:
+            return len(self.in_flight) < self._stages
+        # Beams and drafts need the last result. Planning ahead without them would halve their rate.
+        if len(self.in_flight) > 1 or self._config.num_speculative_tokens:
+            return False
+        return not any(job.params.use_beam_search for job in self.in_flight[0].jobs)
+
+    def _continue_running(self, plan: Plan) -> bool:
+        """Returns whether all fitted. The youngest job makes room, so the oldest always advances."""
+        queues, running = self.queues, self.queues.running
+        self._crashes.review_suspect()
+        # Each stage of a pipeline gets its share of the sequences.
+        share = math.ceil((self._info.max_num_seqs - len(queues.free_seq_ids)) / self._stages)
+        index, preemptions = 0, queues.num_preemptions
+        while index < len(running) and plan.budget > 0 and len(plan.rows) < share:
+            if self._schedule(running[index], plan):
+                index += 1
+            else:
+                queues.pause(running[-1])
+                queues.num_preemptions += 1
+        return queues.num_preemptions == preemptions
+
+    def _admit_waiting(self, plan: Plan) -> None:
+        queues = self.queues
+        while plan.budget > 0 and (job := queues.waiting.peek()) is not None:
+            if not self._crashes.may_start(job) or job.steps_in_flight:
+                return
+            if not job.compiled and len(queues.compiling) < MAX_COMPILING:
+                queues.waiting.discard(job)
+                queues.compiling[job.key] = job
+                self._to_compile.append(CompileConstraint(job.key, job.params))
+            elif not job.compiled or not self._admit(job, plan):
+                return
+
+    def _admit(self, job: Job, plan: Plan) -> bool:
+        queues, kv = self.queues, self._kv
+        if job.num_seqs > len(queues.free_seq_ids):
+            return False
+        if self._config.admission_policy == "no-evict" and queues.promised_blocks + job.worst_blocks > kv.pool.size:
+            return False
+        cross, prefix = kv.find(job)
+        to_encode = 0 if cross else job.cross_length
+        if not kv.has_room(job, cross + prefix) or not plan.fits_encoder(to_encode):
+            return False
+
+        kv.admit(job, cross, prefix)
+        first, source = job.sequences[0], job.request.encoder_token_ids
+        cached = first.computed + (len(source) if cross else 0)
+        plan.counts.cache_queries += len(first.tokens) + len(source)
+        plan.counts.cache_hits += cached
+        if not job.started:
+            queues.outputs[job.client].started.append(Started(job.id, cached))
+        queues.run(job)
+        plan.jobs.add(job)
+        self._schedule(job, plan)
+        if to_encode:
+            image = job.request.images[0] if job.request.images else None
+            plan.add_encoder(Encode(job.root, source, image, job.cross_blocks), to_encode)
+        return True
+
+    def _schedule(self, job: Job, plan: Plan) -> bool:
+        """Add the job's next tokens to the plan; or add nothing and return False, if blocks are short."""
+        kv, first = self._kv, job.sequences[0]
+        if first.seq_id is not None and self._only_decodes(job, first):  # most rows, at a third of the cost below
+            plan.jobs.add(job)
+            plan.add_row(job, first, first.seq_id, 1, [])
+            return True
+        if not job.forked and first.computed == job.prompt_length - 1:
+            job.forked = True
+            for sibling in job.sequences[1:]:
+                kv.fork(sibling, first)
+        sequences = job.sequences if job.forked else [first]
+
+        work, budget = [], plan.budget
+        for sequence in sequences:
+            count = min(self._uncomputed(job, sequence), budget)
+            drafts = self._drafts(job, sequence, budget - 1) if count == 1 else []
+            work.append((sequence, max(count, 0), drafts))
+            budget -= max(count, 0) + len(drafts)
+        if budget == plan.budget:
+            return True
+        if kv.cost([(sequence, count + len(drafts)) for sequence, count, drafts in work if count]) > kv.pool.num_free:
+            return False
+
+        for sequence, count, drafts in work:
+            if sequence.seq_id is None:
+                sequence.seq_id = job.spare_seq_ids.pop()
+            plan.add_sequence(job, sequence, sequence.seq_id)
+            if count and job.images:
+                count = plan.add_images(job, sequence.computed, count)
+            if count:
+                kv.grow(sequence, sequence.seq_id, count + len(drafts), plan.step)
+                plan.add_row(job, sequence, sequence.seq_id, count, drafts)
+                kv.publish(job, sequence)
+        return True
+
+    def _only_decodes(self, job: Job, sequence: Sequence) -> bool:
+        """Whether it is the job's one sequence, and its next token needs no new block, no edit and no draft."""
+        if len(job.sequences) > 1 or self._stages > 1 or self._config.num_speculative_tokens:
+            return False
+        known, position = len(sequence.tokens), sequence.computed
+        at_last_token = position == known + sequence.pending - 1
+        generating = job.prompt_length <= position < job.max_positions
+        block_has_room = position % self._info.block_size > 0
+        return at_last_token and generating and block_has_room and sequence.sent == known
+
+    def _uncomputed(self, job: Job, sequence: Sequence) -> int:
+        if sequence.pending and self._stages > 1:  # the first stage learns the token only from the core
+            return 0
+        # The last token of the prompt is left for each fork, which needs its own logits there.
+        limit = job.max_positions if job.forked else job.prompt_length - 1
+        return min(len(sequence.tokens) + sequence.pending, limit) - sequence.computed
+
+    def _drafts(self, job: Job, sequence: Sequence, budget: int) -> list[int]:
+        limit = min(self._config.num_speculative_tokens, budget, job.max_positions - len(sequence.tokens))
+        if limit > 0 and sequence.computed == len(sequence.tokens) - 1 and can_draft(job.params):
+            return sequence.drafter.guess(sequence.tokens, limit)
+        return []

@@ -1,0 +1,1 @@
+"""Sockets and child processes, as all three kinds of process use them."""

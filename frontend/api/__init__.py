@@ -1,0 +1,1 @@
+"""The JSON APIs. They need no web server, so `http` and `batch` share them."""

@@ -1,0 +1,171 @@
+"""OpenAI's API with vLLM's additions. It needs no web server, so batches use it too."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tercet.core.protocol.errors import InvalidRequestError, TercetError
+from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.api.config import ApiConfig
+from tercet.frontend.api.media import with_images
+from tercet.frontend.api.openai import bodies
+from tercet.frontend.api.openai.bodies import ChatBody, ChatInput, CompletionBody, Json, read
+from tercet.frontend.api.openai.completions import ChatResponder, CompletionResponder, OpenAIResponder
+from tercet.frontend.api.replies.parser import TAGS, THINK
+from tercet.frontend.api.replies.tools import call_form, plan_calls
+from tercet.frontend.api.responder import Refusal, status_of
+from tercet.frontend.engine.handle import Engine
+from tercet.frontend.inputs.chat import CALL
+from tercet.frontend.inputs.prompts import PreparedRequest
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions
+ERROR_TYPES = {401: "authentication", 404: "not_found", 424: "generation", 429: "rate_limit", 503: "server"}
+
+
+def error_reply(error: TercetError) -> tuple[int, Json]:
+    status = status_of(error)
+    kind = ERROR_TYPES.get(status, "invalid_request") + "_error"
+    return status, {"error": {"message": str(error), "type": kind, "param": None, "code": status}}
+
+
+class OpenAI:
+    """The methods that take a body may tokenise, fetch and decode images. Any number of threads may call them."""
+
+    def __init__(self, engine: Engine, config: ApiConfig) -> None:
+        self.names = config.served_model_name or [engine.info.model]
+        self._engine, self._config = engine, config
+        self._own_template = config.read_template()
+        self.template = self._own_template or engine.chat_template
+        self._created = int(time.time())
+        added = {} if engine.tokenizer is None else engine.tokenizer.get_added_vocab()
+        self._tags = {tag: added[tag] for tag in TAGS if tag in added}
+        special = () if engine.vocabulary is None else engine.vocabulary.special_ids
+        self._tags_are_special = any(added.get(tag) in special for tag in (CALL, THINK))
+
+    def prepare(self, url: str, body: Any) -> OpenAIResponder:
+        match url:
+            case "/v1/completions":
+                return self.completion(body)
+            case "/v1/chat/completions":
+                return self.chat(body)
+        raise Refusal(404, f"The url must be /v1/completions or /v1/chat/completions, not {url!r}.")
+
+    def completion(self, fields: Any) -> CompletionResponder:
+        body = self._checked(read(fields, CompletionBody))
+        prompts: Any = body.prompt
+        if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+            prompts = [prompts]
+        params = body.params()
+        words = len(params.bad_words or ()) + len(params.dry_sequence_breakers or ())
+        size = len(msgspec.json.encode(params)) + bodies.WORD_BYTES * words
+        if len(prompts) > (most := min(bodies.MAX_PROMPTS, max(1, bodies.MAX_SETTINGS_BYTES // size))):
+            raise InvalidRequestError(f"With these settings a request takes {most:,} prompts, not {len(prompts):,}.")
+        if body.echo and body.logprobs is not None:
+            if self._engine.info.encoder:
+                raise InvalidRequestError("An encoder's input has no logprobs, so echo cannot go with logprobs.")
+            params.prompt_logprobs = body.logprobs if body.prompt_logprobs is None else body.prompt_logprobs
+        requests: list[PreparedRequest] = []
+        for place, prompt in enumerate(prompts):
+            try:
+                requests.append(self._prepare_prompt(prompt, params, body))
+            except InvalidRequestError as error:
+                raise InvalidRequestError(f"prompt[{place}]: {error}" if len(prompts) > 1 else str(error)) from None
+            if len(prompts) * (requests[0].resolved.best_of or 1) > (limit := bodies.MAX_REQUEST_SEQUENCES):
+                raise InvalidRequestError(f"Prompts times n or best_of may be at most {limit:,}. Send them in parts.")
+        return CompletionResponder(self._engine, self.names[0], body, requests)
+
+    def chat(self, fields: Any) -> ChatResponder:
+        body, options = self._checked(read(fields, ChatBody)), read(fields, ChatInput)
+        if body.top_logprobs and not body.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs to be true.")
+        params = body.params(logprobs=body.top_logprobs if body.logprobs else None)
+        if body.max_completion_tokens is not None:
+            params.max_tokens = body.max_completion_tokens
+        # A constraint or a forced call holds from the first token, and leaves no room for reasoning.
+        reasons = (
+            self._config.reasoning_parser and not params.structured_outputs and body.tool_choice in ("auto", "none")
+        )
+        own = call_form(options.chat_template or self.template, self._config)
+        form, params.structured_outputs = plan_calls(body, options.tools, params.structured_outputs, own, self._tags)
+        if self._tags_are_special and (reasons or form.calls == "hermes"):
+            params.skip_special_tokens = False
+        request: PreparedRequest = self._through_template(
+            self._engine.prepare_chat,
+            options,
+            fields,
+            params=params,
+            priority=body.priority,
+            cache_salt=body.cache_salt,
+        )
+        if reasons:
+            form = replace(form, reasoning="open" if (request.prompt or "").rstrip().endswith(THINK) else "tagged")
+        return ChatResponder(self._engine, self.names[0], body, request, form)
+
+    def tokenize(self, fields: Any) -> Json:
+        body, engine = read(fields, bodies.TokenizeBody), self._engine
+        self._check_model(body.model)
+        if len(msgspec.json.encode(fields)) > bodies.MAX_TOKENIZED_BYTES:
+            raise Refusal(413, f"At most {bodies.MAX_TOKENIZED_BYTES:,} bytes are tokenised at once. Send parts.")
+        if body.prompt is None:
+            ids = self._through_template(engine.tokenize_chat, read(fields, ChatInput), fields)
+        else:
+            ids = engine.tokenize(body.prompt, body.add_special_tokens)
+        names = engine.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs and ids else None
+        return {"count": len(ids), "max_model_len": engine.info.max_model_len, "tokens": ids, "token_strs": names}
+
+    def detokenize(self, fields: Any) -> Json:
+        body = read(fields, bodies.DetokenizeBody)
+        self._check_model(body.model)
+        return {"prompt": self._engine.detokenize(body.tokens)}
+
+    def tokenizer_info(self) -> Json:
+        names = ("bos_token", "eos_token", "pad_token", "unk_token")
+        return {name: getattr(self._engine.tokenizer, name, None) for name in names} | {"chat_template": self.template}
+
+    def model(self, name: str) -> Json:
+        self._check_model(name)
+        info = self._engine.info
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "tercet"}
+        return card | {"root": info.model, "parent": None, "max_model_len": info.max_model_len, "permission": []}
+
+    def _check_model(self, name: str) -> None:
+        if name and name not in self.names:
+            raise Refusal(404, f"There is no model {name[:256]!r} here. Ask for {self.names[0]!r}.")
+
+    def _checked(self, body: bodies.G) -> bodies.G:
+        self._check_model(body.model)
+        if body.stream_options is not None and not body.stream:
+            raise InvalidRequestError("stream_options needs stream to be true.")
+        return body
+
+    def _prepare_prompt(self, prompt: Any, params: SamplingParams, body: CompletionBody) -> PreparedRequest:
+        def prepare(params: SamplingParams) -> PreparedRequest:
+            options: Json = {"priority": body.priority, "cache_salt": body.cache_salt}
+            return self._engine.prepare(prompt, params, add_special_tokens=body.add_special_tokens, **options)
+
+        info = self._engine.info
+        if params.max_tokens is not None or info.encoder or info.defaults.max_tokens:
+            return prepare(params)
+        try:
+            return prepare(replace(params, max_tokens=max(DEFAULT_MAX_TOKENS, params.min_tokens or 0)))
+        except InvalidRequestError:  # there may be room for fewer; if not, this raises the true cause
+            return prepare(params)
+
+    def _through_template(self, function: Callable[..., Any], options: ChatInput, fields: Json, **more: Any) -> Any:
+        if options.chat_template is not None and not self._config.trust_request_chat_template:
+            raise InvalidRequestError("A request's chat_template runs only with --trust-request-chat-template.")
+        effort = {"reasoning_effort": options.reasoning_effort} if options.reasoning_effort else {}
+        return function(
+            with_images(options.messages, self._config, self._engine.info.max_images),
+            tools=fields.get("tools"),  # as they were sent, since a template writes them whole
+            documents=options.documents,
+            chat_template=options.chat_template or self._own_template,
+            chat_template_kwargs=effort | options.chat_template_kwargs,
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+            add_special_tokens=options.add_special_tokens,
+            **more,
+        )

@@ -1,0 +1,1 @@
+"""`tercet bench`: throughput and latency on fixed workloads."""

@@ -1,0 +1,226 @@
+"""`tercet bench`: the throughput and latency of an engine, or of any OpenAI-compatible server."""
+
+import http.client
+import itertools
+import math
+import queue
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import EngineError, InvalidRequestError
+from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.bench.workloads import Workload
+from tercet.frontend.engine.handle import Engine
+
+SERVER_TIMEOUT = 900.0  # seconds of silence
+KNOWN_SHAPES = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "t5", "mt5", "bart", "mbart"}
+
+Report = dict[str, Any]
+
+
+class Timing(NamedTuple):
+    arrivals: list[float]  # of each piece of the output, in seconds since the request was sent
+    tokens: int
+    cached_tokens: int
+
+
+Send = Callable[[list[int], int], Timing]  # runs a prompt to its max_tokens
+
+
+def bench_engine(engine: Engine, config: EngineConfig, workload: Workload) -> Report:
+    info = engine.info
+    workload = replace(workload, vocab_size=min(workload.vocab_size, info.image_token_id or info.vocab_size))
+    search: Any = {"use_beam_search": workload.beams > 1, "best_of": workload.beams}
+
+    def send(prompt: list[int], max_tokens: int) -> Timing:
+        start = time.perf_counter()
+        params = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True, **search)
+        stream = engine.submit(engine.prepare(prompt, params))
+        arrivals = [time.perf_counter() - start for _ in stream]
+        return Timing(arrivals, len(stream.result().outputs[0].token_ids), stream.num_cached_tokens)
+
+    _warm_up(send, workload)
+    before = engine.stats().result()
+    report = _measure(send, workload)
+    after = engine.stats().result()
+    report = {"model": info.model, "device": info.device, "ops_backend": info.ops_backend} | report
+    report["steps"] = after.iteration - before.iteration
+    if info.model_type in KNOWN_SHAPES:  # only weights count; attention reads and sums on top of this
+        shape = shape_of(config)
+        products = (after.total.prompt_tokens - before.total.prompt_tokens) * (shape.encoder or shape.decoder)
+        products += report["output_tokens"] * workload.beams * (shape.decoder + shape.output)
+        step_bytes = info.weight_bytes * (shape.decoder + shape.output) / sum(shape)
+        report["gb_per_second"] = report["steps"] * step_bytes / report["seconds"] / 1e9
+        report["gflop_per_second"] = 2 * products / report["seconds"] / 1e9
+    return report
+
+
+def bench_server(url: str, model: str | None, api_key: str | None, workload: Workload) -> Report:
+    if not url.startswith(("http://", "https://")):
+        raise InvalidRequestError(f"{url!r} is not a URL like http://127.0.0.1:8000.")
+    base = url.rstrip("/").removesuffix("/v1")
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy's time would be measured too
+
+    def ask(path: str, body: Report | None, read: Callable[[Any], Any]) -> Any:
+        try:
+            request = urllib.request.Request(base + path, msgspec.json.encode(body) if body else None, headers)
+            with opener.open(request, timeout=SERVER_TIMEOUT) as reply:
+                return read(reply)
+        except urllib.error.HTTPError as error:
+            with error:
+                said = error.read(500).decode(errors="replace").strip()
+            raise EngineError(f"{base}{path} answered {error.code}: {said}") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise EngineError(f"Cannot reach {base}: {getattr(error, 'reason', error)}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, msgspec.DecodeError) as error:
+            raise EngineError(f"{base}{path} does not answer as OpenAI's API does: {error}") from None
+
+    model = model or ask("/v1/models", None, lambda reply: msgspec.json.decode(reply.read())["data"][0]["id"])
+
+    def send(prompt: list[int], max_tokens: int) -> Timing:
+        body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+        if workload.beams > 1:  # not every server streams beams, or takes their width from best_of
+            body |= {"use_beam_search": True, "n": workload.beams}
+        else:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        start = time.perf_counter()
+        timing: Timing = ask("/v1/completions", body, lambda reply: _timed(_chunks(reply, "stream" in body), start))
+        return timing._replace(tokens=min(timing.tokens, max_tokens))  # usage counts every beam
+
+    _warm_up(send, workload)
+    return {"model": model, "url": base} | _measure(send, workload)
+
+
+def _chunks(reply: http.client.HTTPResponse, streamed: bool) -> Iterator[Report]:
+    if not streamed:
+        yield msgspec.json.decode(reply.read())
+    for line in reply:
+        if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+            yield msgspec.json.decode(data)
+
+
+def _timed(chunks: Iterator[Report], start: float) -> Timing:
+    arrivals = []
+    usage: Report = {}
+    for chunk in chunks:
+        if "error" in chunk:
+            raise EngineError(f"The server failed a request: {str(chunk['error'])[:500]}")
+        if chunk.get("choices"):
+            arrivals.append(time.perf_counter() - start)
+        usage = chunk.get("usage") or usage
+    if not arrivals or "completion_tokens" not in usage:
+        raise ValueError("a reply has no choices, or no usage")
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return Timing(arrivals, int(usage["completion_tokens"]), int(cached))
+
+
+def _warm_up(send: Send, workload: Workload) -> None:
+    for prompt, max_tokens in replace(workload, num_prompts=1, seed=-1 - workload.seed).requests():
+        send(prompt, min(max_tokens, 4))
+
+
+def _measure(send: Send, workload: Workload) -> Report:
+    requests = workload.requests()
+    unsent = iter(requests)
+    results: queue.SimpleQueue[Timing | Exception] = queue.SimpleQueue()
+
+    def client() -> None:
+        try:
+            for request in unsent:
+                results.put(send(*request))
+        except Exception as error:
+            results.put(error)
+
+    start = time.perf_counter()
+    for _ in range(min(workload.max_concurrency, len(requests))):
+        threading.Thread(target=client, daemon=True).start()  # so that Ctrl-C need not wait for a server
+    timings: list[Timing] = []
+    try:
+        while len(timings) < len(requests):
+            if isinstance(result := results.get(), Exception):
+                raise result
+            timings.append(result)
+        seconds = time.perf_counter() - start
+    finally:
+        list(unsent)  # after a failure, no more are sent
+    generated, wanted = sum(timing.tokens for timing in timings), sum(count for _, count in requests)
+    if generated != wanted:
+        raise EngineError(f"{generated:,} tokens came, not {wanted:,}. Does the server honour ignore_eos?")
+    streamed = timings if workload.beams == 1 else []  # beams arrive whole
+    return {
+        "workload": asdict(workload),
+        "seconds": seconds,
+        "prompt_tokens": sum(len(prompt) for prompt, _ in requests),
+        "cached_tokens": sum(timing.cached_tokens for timing in timings),
+        "output_tokens": generated,
+        "output_tokens_per_second": generated / seconds,
+        "requests_per_second": len(requests) / seconds,
+        "time_to_first_token_ms": _percentiles([timing.arrivals[0] for timing in streamed]),
+        "time_between_tokens_ms": _percentiles([b - a for t in streamed for a, b in itertools.pairwise(t.arrivals)]),
+        "request_latency_ms": _percentiles([timing.arrivals[-1] for timing in timings]),
+    }
+
+
+def _percentiles(seconds: list[float]) -> dict[str, float] | None:
+    """By nearest rank, so each is a time that occurred."""
+    ordered = sorted(seconds)
+    return {f"p{p}": 1000 * ordered[math.ceil(p * len(ordered) / 100) - 1] for p in (50, 99)} if ordered else None
+
+
+class Shape(NamedTuple):
+    """A model's weights, by the tokens that are multiplied by them."""
+
+    encoder: int  # with the cross-attention keys and values, which are computed once for each of its tokens
+    decoder: int
+    output: int
+    embeddings: int  # which are only looked up; 0 if the output layer is the same table
+
+
+def shape_of(engine: EngineConfig) -> Shape:
+    """Of a model whose type is among `KNOWN_SHAPES`."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(engine.model, revision=engine.revision, **engine.hf_overrides)
+
+    def first(*names: str, default: int = 0) -> int:
+        return int(next((value for name in names if (value := getattr(config, name, None))), default))
+
+    width, heads = config.hidden_size, config.num_attention_heads
+    head_size = first("head_dim", "d_kv", default=width // heads)
+    queries, keys = width * head_size * heads, width * head_size * first("num_key_value_heads", default=heads)
+    gated = getattr(config, "is_gated_act", hasattr(config, "intermediate_size"))
+
+    def layer(inner: str) -> int:
+        size = first("intermediate_size", "d_ff", "n_inner", inner, default=4 * width)
+        return int(2 * queries + 2 * keys + (2 + gated) * width * size)
+
+    layers, output = first("num_decoder_layers", "decoder_layers", "num_hidden_layers"), width * config.vocab_size
+    tied = config.tie_word_embeddings and not getattr(config, "is_gated_act", False)  # T5 v1.1 only says that it is
+    if not config.is_encoder_decoder:
+        return Shape(0, layers * layer("decoder_ffn_dim"), output, 0 if tied else output)
+    encoder = config.num_hidden_layers * layer("encoder_ffn_dim") + layers * 2 * keys
+    return Shape(encoder, layers * (layer("decoder_ffn_dim") + 2 * queries), output, 0 if tied else output)
+
+
+def table(report: Report) -> str:
+    rows = {
+        "Requests": f"{report['workload']['num_prompts']:,} in {report['seconds']:.2f} s",
+        "Prompt tokens": f"{report['prompt_tokens']:,}, of which {report['cached_tokens']:,} were cached",
+        "Output tokens": f"{report['output_tokens']:,}",
+        "Throughput": f"{report['output_tokens_per_second']:,.1f} output tokens/s",
+    }
+    for name, times in report.items():
+        if name.endswith("_ms") and times:
+            rows[name[:-3].replace("_", " ").capitalize()] = "p50 {p50:,.1f} ms, p99 {p99:,.1f} ms".format(**times)
+    if "gb_per_second" in report:
+        rows["Achieved"] = f"{report['gb_per_second']:,.1f} GB/s, {report['gflop_per_second']:,.1f} GFLOP/s"
+    return "".join(f"{name:21}{value}\n" for name, value in rows.items())

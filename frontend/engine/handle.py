@@ -1,0 +1,221 @@
+"""The handle on an engine that every entry point shares: prepare a request, submit it, read its stream."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import queue
+import secrets
+import weakref
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from tercet.core.client.launch import CoreProcess
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import EngineError, InvalidRequestError
+from tercet.core.protocol.messages import Stats
+from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.engine.detokenizer import Vocabulary
+from tercet.frontend.engine.replicas import Replicas
+from tercet.frontend.engine.stream import Stream
+from tercet.frontend.engine.window import Window
+from tercet.frontend.inputs.prompts import Messages, PreparedRequest, Preparer, Prompt
+from tercet.frontend.inputs.tokenizer import load_tokenizer
+
+
+class Engine:
+    """Every method may be called from any thread. Only `start`, `connect`, `close`, `as_completed` and those that
+    tokenise take time; the others may run on an event loop. An engine that is collected closes.
+    """
+
+    def __init__(self, replicas: Replicas, tokenizer: Any, processor: str | None, trust_remote_code: bool) -> None:
+        self.info = replicas.info
+        self.num_replicas = len(replicas)
+        self.tokenizer = tokenizer  # transformers'; None with skip_tokenizer_init
+        self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
+        self._preparer = Preparer(self.info, tokenizer, processor or self.info.model, trust_remote_code)
+        self.chat_template = self._preparer.chat_template  # empty if the model has none
+        self._replicas = replicas
+        self._streams: dict[str, Stream] = {}
+        self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
+        self._close = weakref.finalize(self, replicas.close)
+
+    @classmethod
+    def start(cls, config: EngineConfig) -> Self:
+        """Start the processes and block until the model is loaded, or raise `EngineError` with the cause."""
+        with contextlib.ExitStack() as undo:
+            processes = []
+            for replica in range(config.data_parallel_size):
+                processes.append(CoreProcess(config, replica))
+                undo.callback(processes[-1].close)
+            tokenizer, failure = None, None
+            if not config.skip_tokenizer_init:  # while the workers load
+                name, revision = (config.tokenizer, None) if config.tokenizer else (config.model, config.revision)
+                try:
+                    tokenizer = load_tokenizer(name, revision, config.trust_remote_code)
+                except EngineError as error:
+                    failure = error
+            for process in processes:
+                process.wait_ready()  # first, because a worker says best what is wrong with a model
+            if failure is not None:
+                raise failure
+            replicas = Replicas([process.endpoint for process in processes], processes)
+            undo.callback(replicas.close)
+            engine = cls(replicas, tokenizer, None, config.trust_remote_code)
+            undo.pop_all()
+        return engine
+
+    @classmethod
+    def connect(
+        cls,
+        endpoint: str,
+        *,
+        keys: str | None = None,
+        tokenizer: str | None = None,
+        trust_remote_code: bool = False,
+        timeout: float = 10.0,
+    ) -> Self:
+        """Join a running core. `tokenizer` replaces the name that it gives, which may be a folder on its machine."""
+        replicas = Replicas([endpoint], keys=keys, timeout=timeout)
+        try:
+            info = replicas.info
+            name = tokenizer or info.tokenizer
+            revision = info.revision if name == info.model else None
+            loaded = load_tokenizer(name, revision, trust_remote_code) if name else None
+            return cls(replicas, loaded, tokenizer, trust_remote_code)
+        except BaseException:
+            replicas.close()
+            raise
+
+    @property
+    def error(self) -> EngineError | None:
+        """Set for good once a core is lost or the engine is closed."""
+        return self._replicas.error
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        priority: int = 0,
+        cache_salt: str = "",
+        add_special_tokens: bool = True,
+        allow_paths: bool = False,
+    ) -> PreparedRequest:
+        """Tokenise, decode images, truncate and validate, or raise `InvalidRequestError`.
+
+        An image is a Pillow image, bytes or a data URL. Only with `allow_paths` is any other string a file's path.
+        """
+        source = self._preparer.from_prompt(prompt, add_special_tokens)
+        return self._preparer.prepare(source, params, priority, cache_salt, allow_paths)
+
+    def prepare_chat(
+        self,
+        messages: Messages,
+        params: SamplingParams,
+        *,
+        priority: int = 0,
+        cache_salt: str = "",
+        allow_paths: bool = False,
+        **template_options: Any,
+    ) -> PreparedRequest:
+        """As `prepare`, for OpenAI's messages as dicts. The `url` of an image part may be any image.
+
+        The template's options are those of `Preparer.from_chat`.
+        """
+        source = self._preparer.from_chat(messages, **template_options)
+        return self._preparer.prepare(source, params, priority, cache_salt, allow_paths)
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A text's ids, however many."""
+        return self._preparer.tokenize(self._preparer.from_prompt(text, add_special_tokens))
+
+    def tokenize_chat(self, messages: Messages, **template_options: Any) -> list[int]:
+        return self._preparer.tokenize(self._preparer.from_chat(messages, **template_options))
+
+    def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self._preparer.detokenize(token_ids, skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text, which may be part of a character. Empty without a tokenizer."""
+        return b"" if self.vocabulary is None else self.vocabulary.bytes_of(token_id)
+
+    def submit(self, prepared: PreparedRequest, *, request_id: str | None = None) -> Stream:
+        """Queue a request. If the queue is full, its stream raises `QueueFullError`.
+
+        `request_id` names it in its outputs and for `abort`, and is refused if an unfinished request has it.
+        """
+        replica = self._replicas.choose(prepared.request)
+        connection, streams = replica.connection, self._streams
+        request = replace(prepared.request, id=connection.new_id())
+        stream = Stream(
+            next(self._ids) if request_id is None else request_id,
+            dataclasses.replace(prepared, request=replace(request, images=[])),  # the pixels need not outlive this call
+            self.vocabulary,
+            functools.partial(connection.abort, request.id),
+            replica.changed,
+        )
+
+        def forget(stream: Stream) -> None:
+            replica.streams.discard(stream)
+            if streams.get(stream.request_id) is stream:
+                del streams[stream.request_id]
+
+        if streams.setdefault(stream.request_id, stream) is not stream:
+            raise InvalidRequestError(f"An unfinished request already has the id {request_id!r}.")
+        replica.streams.add(stream)
+        stream.add_done_callback(forget)
+        try:
+            connection.submit(request, stream)
+        except BaseException:
+            stream.abort()
+            forget(stream)
+            raise
+        return stream
+
+    def as_completed(self, requests: Iterable[PreparedRequest]) -> Generator[tuple[int, Stream], None, None]:
+        """Run any number of requests, reading only as far ahead as keeps the engine busy.
+
+        Yields each one's place and its stream as it ends, failed or not. Leaving early aborts the rest.
+        """
+        unread = iter(requests)
+        ended: queue.SimpleQueue[Stream] = queue.SimpleQueue()
+        with self.window(ended.put) as window:
+            while not window.finished:
+                if window.wants_more():
+                    window.add(next(unread, None))
+                    if ended.empty():
+                        continue
+                if (place := window.remove(stream := ended.get())) is not None:
+                    yield place, stream
+
+    def window(self, on_end: Callable[[Stream], object]) -> Window:
+        """For a caller that feeds the engine many requests. `on_end` gets each stream as it ends."""
+        room = min(4 * self.info.max_num_seqs, self.info.max_queued_requests) * self.num_replicas
+        return Window(self.submit, room, on_end)
+
+    def abort(self, request_id: str) -> None:
+        """End a request. An id that is not open is ignored."""
+        if stream := self._streams.get(request_id):
+            stream.abort()
+
+    def stats(self) -> Future[Stats]:
+        """The statistics now, summed over the replicas: `.result()`, or `await asyncio.wrap_future(...)`."""
+        return self._replicas.stats()
+
+    def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
+        """Call back on a connection's thread with every step's statistics, until the function returned is called."""
+        return self._replicas.subscribe(callback)
+
+    def close(self) -> None:
+        """Fail the unfinished requests, and stop the processes that `start` began."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,333 @@
+"""A running request: the connection's thread writes it, and one reader, blocking or async, takes what is new.
+
+No lock joins the two. The writer only appends, and sets the field that announces a change last.
+"""
+
+import asyncio
+import bisect
+import contextlib
+import logging
+import operator
+import threading
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import Self
+
+from tercet.core.protocol import messages as wire
+from tercet.core.protocol.errors import TercetError
+from tercet.frontend.engine.detokenizer import Detokenizer, StopStrings, Vocabulary
+from tercet.frontend.inputs.prompts import PreparedRequest
+from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+
+log = logging.getLogger(__name__)
+
+Waiter = asyncio.Future[None] | Callable[[], object]
+
+
+class Sample:
+    """One sequence's tokens. The lists run in parallel, and `token_ids` grows last."""
+
+    def __init__(self, index: int, prepared: PreparedRequest, vocabulary: Vocabulary | None) -> None:
+        params = prepared.params
+        self.index = index
+        self.detokenizer = None
+        if vocabulary is not None:
+            self.detokenizer = Detokenizer(vocabulary, prepared.prompt_token_ids, params.skip_special_tokens)
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop
+        self.stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
+        self.texts: list[str] = []
+        self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
+        self.sums = [0.0]  # the cumulative logprob before each token, and after the last
+        self.token_ids: list[int] = []
+        self.num_read = 0  # the tokens that deltas have held
+        self.tail = ""  # what was held back until the end
+        self.stop_reason: int | str | None = None
+        self.score: float | None = None
+        self.finish_reason: wire.FinishReason | None = None
+
+    def end(self, reason: wire.FinishReason, stop_token_id: int | None = None) -> None:
+        if self.finish_reason is None:
+            held = self.stops.flush() if self.stops else ""
+            self.tail = held + (self.detokenizer.flush() if self.detokenizer else "")
+            self.stop_reason = stop_token_id
+            self.finish_reason = reason
+
+    def since(self, start: int) -> CompletionOutput:
+        reason = self.finish_reason  # read first: once it is set, nothing more is added
+        end = len(self.token_ids)
+        text = "".join(self.texts[start:end])
+        logprobs = None if self.logprobs is None else self.logprobs[start:end]
+        output = CompletionOutput(self.index, text, self.token_ids[start:end], logprobs, self.sums[end])
+        if reason:
+            output.text += self.tail
+            output.finish_reason, output.stop_reason, output.score = reason, self.stop_reason, self.score
+        return output
+
+
+class Stream:
+    """Iterate over it, with `for` or `async for`, to get deltas, or take the whole with `result` or `wait`.
+
+    Leaving any of these early aborts the request, as does leaving a `with` block. A failed request raises its
+    `TercetError`. The last delta has `finished` set. Beams, and samples that are ranked, come in that one delta.
+    """
+
+    def __init__(
+        self,
+        request_id: str,
+        prepared: PreparedRequest,
+        vocabulary: Vocabulary | None,
+        abort: Callable[[int | None], None],
+        changed: set["Stream"],
+    ) -> None:
+        self.request_id = request_id
+        self.prepared = prepared
+        self.done = False
+        self.error: TercetError | None = None
+        self.num_cached_tokens = 0
+        self.num_generated_tokens = 0
+        self.submitted_at = time.monotonic()
+        self.started_at: float | None = None
+        self.first_token_at: float | None = None
+        self.finished_at: float | None = None
+
+        params = prepared.resolved
+        self._vocabulary = vocabulary
+        self._abort = abort
+        self._changed = changed  # the connection's streams that `wake` has yet to look at
+        self._samples = [Sample(index, prepared, vocabulary) for index in range(params.best_of or 1)]
+        self._beams = bool(params.use_beam_search)
+        self._ranked = self._beams or len(self._samples) > params.n
+        self._min_tokens = params.min_tokens or 0
+        self._unwritten = frozenset(() if prepared.params.include_stop_str_in_output else params.end_token_ids)
+        self._prompt_logprobs: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
+        self._unread = self._samples  # those whose end no delta has held
+        self._fresh = False  # a step has changed it since the last delta
+        self._first_delta = True
+        self._readers: list[Waiter] = []  # woken by any change
+        self._finishers: list[Waiter] = []  # woken at the end
+
+    def abort(self) -> None:
+        """End the request. Readers get what it has so far, with the finish reason "abort"."""
+        if not self.done:
+            self._abort(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+    # A waiter is listed before its condition is looked at, so that no change slips between the two.
+
+    def __iter__(self) -> Generator[RequestOutput, None, None]:
+        with self:
+            while True:
+                if not self._fresh:
+                    self._readers.append((woken := threading.Event()).set)
+                    if not self._fresh and not self.done:
+                        woken.wait()
+                if (delta := self._delta()) is not None:
+                    yield delta
+                    if delta.finished:
+                        return
+
+    async def __aiter__(self) -> AsyncGenerator[RequestOutput, None]:
+        loop = asyncio.get_running_loop()
+        with self:
+            while True:
+                if not self._fresh:
+                    self._readers.append(woken := loop.create_future())
+                    if not self._fresh and not self.done:
+                        await woken
+                if (delta := self._delta()) is not None:
+                    yield delta
+                    if delta.finished:
+                        return
+
+    def result(self) -> RequestOutput:
+        """Block until the end, and return the whole output, whatever was read as deltas."""
+        woken = threading.Event()
+        with self:
+            self.add_done_callback(lambda _: woken.set())
+            woken.wait()
+        return self.snapshot()
+
+    async def wait(self) -> RequestOutput:
+        """As `result`, without blocking the loop."""
+        with self:
+            self._finishers.append(woken := asyncio.get_running_loop().create_future())
+            if not self.done:
+                await woken
+        return self.snapshot()
+
+    def add_done_callback(self, callback: Callable[["Stream"], object]) -> None:
+        """Call back once at the end, failed or not: on the connection's thread, or at once if it has ended."""
+        self._finishers.append(lambda: callback(self))
+        if self.done:
+            _release(_drained(self._finishers))
+
+    def snapshot(self) -> RequestOutput:
+        """The whole output so far."""
+        done = self.done
+        if done and self.error is not None:
+            raise self.error
+        if not self._ranked:
+            outputs = [sample.since(0) for sample in self._samples]
+        else:
+            outputs = [sample.since(0) for sample in self._best()] if done else []
+            for index, output in enumerate(outputs):
+                output.index = index
+        return self._output(outputs, done, self._prompt_logprobs)
+
+    def _best(self) -> list[Sample]:
+        if self._beams:  # the core has ranked them, and may have found fewer than were asked for
+            ranked = [sample for sample in self._samples if sample.score is not None] or self._samples
+        else:
+            ranked = sorted(self._samples, key=lambda sample: -sample.sums[-1])
+        return ranked[: self.prepared.resolved.n]
+
+    def _delta(self) -> RequestOutput | None:
+        self._fresh = False
+        done = self.done
+        if self._ranked:
+            return self.snapshot() if done else None
+        outputs = []
+        for sample in self._unread:
+            output = sample.since(sample.num_read)
+            if output.finish_reason:
+                if len(self._unread) == 1 and not done:  # the last end is delivered together with `finished`
+                    break
+                self._unread = [other for other in self._unread if other is not sample]
+            elif not output.token_ids:
+                continue
+            sample.num_read += len(output.token_ids)
+            outputs.append(output)
+        if not outputs:  # so the tokens that came before a failure are not lost
+            if done and self.error is not None:
+                raise self.error
+            return None
+        first, self._first_delta = self._first_delta, False
+        return self._output(outputs, done and self.error is None, self._prompt_logprobs if first else None)
+
+    def _output(
+        self, outputs: list[CompletionOutput], finished: bool, prompt_logprobs: list[Logprobs | None] | None
+    ) -> RequestOutput:
+        prepared = self.prepared
+        return RequestOutput(
+            self.request_id,
+            prepared.prompt,
+            prepared.prompt_token_ids,
+            prepared.encoder_prompt_token_ids,
+            prompt_logprobs,
+            self.num_cached_tokens,
+            outputs,
+            finished,
+            self.num_generated_tokens,
+            prepared.num_truncated_tokens,
+            prepared.image_size,
+            prepared.model_image_size,
+        )
+
+    # The `Listener`, called on the connection's thread.
+
+    def on_start(self, num_cached_tokens: int) -> None:
+        self.num_cached_tokens = num_cached_tokens
+        self.started_at = time.monotonic()
+
+    def on_prompt_logprobs(self, entries: list[wire.TokenLogprobs]) -> None:
+        if (scored := self._prompt_logprobs) is not None:
+            ids = self.prepared.prompt_token_ids[len(scored) : len(scored) + len(entries)]
+            scored.extend(map(self._logprobs, ids, entries))
+
+    def on_token(self, index: int, token_id: int, logprob: float, details: wire.TokenLogprobs | None) -> None:
+        sample = self._samples[index]
+        if sample.finish_reason:  # computed before the core heard of the stop string
+            return
+        if self.first_token_at is None:
+            self.first_token_at = time.monotonic()
+        text = "" if sample.detokenizer is None or token_id in self._unwritten else sample.detokenizer.add(token_id)
+        if stops := sample.stops:
+            text = stops.add(text, armed=len(sample.token_ids) >= self._min_tokens)
+        self.num_generated_tokens += 1
+        sample.texts.append(text)
+        sample.sums.append(sample.sums[-1] + logprob)
+        if details is not None and sample.logprobs is not None:
+            sample.logprobs.append(self._logprobs(token_id, details))
+        sample.token_ids.append(token_id)
+        if stops and stops.match:
+            sample.stop_reason = stops.match
+            sample.finish_reason = "stop"
+            if not self._beams:
+                self._abort(index)
+        self._changed.add(self)
+
+    def on_end(self, ended: wire.Ended) -> None:
+        sample = self._samples[ended.index]
+        sample.score = ended.score
+        sample.end(ended.finish_reason, ended.stop_token_id)
+        self._changed.add(self)
+
+    def on_finish(self, error: TercetError | None) -> None:
+        if error is None:
+            for sample in self._samples:
+                sample.end("abort")
+        self.error = error
+        self.finished_at = time.monotonic()
+        self.done = True
+        self._changed.add(self)
+
+    def _logprobs(self, token_id: int, details: wire.TokenLogprobs) -> Logprobs:
+        def text(id_: int) -> str | None:
+            return None if self._vocabulary is None else self._vocabulary.text_of(id_)
+
+        entries = {token_id: Logprob(details.logprob, details.rank, text(token_id))}
+        for id_, logprob in zip(details.top_token_ids, details.top_logprobs, strict=False):
+            if id_ != token_id:
+                rank = 1 + bisect.bisect_left(details.top_logprobs, -logprob, key=operator.neg)
+                entries[id_] = Logprob(logprob, rank, text(id_))
+        return entries
+
+
+def wake(changed: set[Stream]) -> None:
+    """Wake the readers of the streams that a step has changed, with one call into each event loop."""
+    waiters: list[Waiter] = []
+    for stream in changed:
+        stream._fresh = True
+        while stream._readers:  # only this thread takes from it
+            waiters.append(stream._readers.pop())
+        if stream.done:
+            waiters += _drained(stream._finishers)
+    changed.clear()
+    _release(waiters)
+
+
+def _drained(waiters: list[Waiter]) -> list[Waiter]:
+    taken = []
+    while waiters:
+        try:
+            taken.append(waiters.pop(0))
+        except IndexError:  # another thread took it
+            break
+    return taken
+
+
+def _release(waiters: list[Waiter]) -> None:
+    futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+    for waiter in waiters:
+        if isinstance(waiter, asyncio.Future):
+            futures[waiter.get_loop()].append(waiter)
+            continue
+        try:
+            waiter()
+        except Exception:
+            log.exception("A request's callback failed.")
+    for loop, waiting in futures.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_resolve, waiting)
+
+
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

@@ -1,0 +1,1 @@
+"""From prompts, chats and pictures to the token ids and pixels of a request."""

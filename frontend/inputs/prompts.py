@@ -1,0 +1,278 @@
+"""Prompts and chats to the token ids and pixels of a request."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tercet.core.protocol.errors import InvalidRequestError
+from tercet.core.protocol.messages import EngineInfo, Request
+from tercet.core.protocol.params import SamplingParams, TokenParams
+from tercet.core.protocol.validation import resolve
+from tercet.frontend.inputs import chat
+from tercet.frontend.inputs.chat import Messages as Messages
+from tercet.frontend.inputs.settings import to_token_params
+from tercet.frontend.inputs.tokenizer import TextEncoder
+
+if TYPE_CHECKING:
+    from tercet.frontend.inputs.images import Tiles
+
+# Text, ids, or a dict with prompt or prompt_token_ids, multi_modal_data, or encoder_prompt and decoder_prompt.
+Prompt = str | list[int] | Mapping[str, Any]
+Text = str | list[int]
+PROMPT_KEYS = {"prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"}
+
+
+@dataclass(slots=True)
+class Source:
+    """A prompt or a chat in one form."""
+
+    text: Text  # a text encoder's input if the model has one, and otherwise the decoder's
+    add_special_tokens: bool
+    images: list[Any] = field(default_factory=list)
+    decoder_text: Text = ""  # beside a text encoder's input
+    cache_salt: str = ""
+
+
+@dataclass(slots=True, frozen=True)
+class PreparedRequest:
+    """A request that has passed validation. It may be submitted any number of times."""
+
+    request: Request  # as asked, and without its id
+    params: SamplingParams  # as asked
+    resolved: TokenParams  # with the model's defaults, max_tokens and best_of filled in
+    prompt: str | None  # the text, after the chat template if there is one
+    prompt_token_ids: list[int]  # the decoder's
+    encoder_prompt_token_ids: list[int] | None = None
+    num_truncated_tokens: int = 0
+    image_size: tuple[int, int] | None = None
+    model_image_size: tuple[int, int] | None = None
+
+    @property
+    def num_bytes(self) -> int:
+        """About the memory that it holds."""
+        tokens = len(self.prompt_token_ids) + len(self.request.encoder_token_ids)
+        return 40 * tokens + sum(map(len, self.request.images))
+
+
+class Preparer:
+    """Holds no state that a request changes, so any number of threads may use it."""
+
+    def __init__(self, info: EngineInfo, tokenizer: Any, processor_name: str, trust_remote_code: bool) -> None:
+        self._info = info
+        self._text = TextEncoder(tokenizer)
+        # An image encoder-decoder's text is only its decoder's prompt, whatever template came with it.
+        self.chat_template = "" if info.encoder == "image" else str(getattr(tokenizer, "chat_template", None) or "")
+        self._image_processor = None
+        if info.image_shape is not None:
+            from tercet.frontend.inputs.images import ImageProcessor
+
+            self._image_processor = ImageProcessor(info, processor_name, trust_remote_code)
+
+    def from_prompt(self, prompt: Prompt, add_special_tokens: bool) -> Source:
+        if isinstance(prompt, Mapping) and "encoder_prompt" in prompt:
+            if self._info.encoder is None:
+                raise InvalidRequestError("This model has no encoder, so it takes no encoder_prompt.")
+            _check_keys(prompt, {"encoder_prompt", "decoder_prompt", "cache_salt"})
+            source = _read_prompt(prompt["encoder_prompt"], add_special_tokens)
+            decoder = _read_prompt(prompt.get("decoder_prompt") or "", False)
+            source.images += decoder.images
+            source.cache_salt = prompt.get("cache_salt") or source.cache_salt or decoder.cache_salt
+            if self._info.encoder == "text":
+                source.decoder_text = decoder.text
+            elif source.text:
+                raise InvalidRequestError("This model's encoder reads only an image. Give the text as decoder_prompt.")
+            else:
+                source.text = decoder.text
+            return source
+        return _read_prompt(prompt, add_special_tokens)
+
+    def from_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Any] | None = None,
+        documents: Sequence[Any] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        add_special_tokens: bool = False,
+    ) -> Source:
+        tokenizer = self._text.tokenizer
+        template = chat_template or self.chat_template
+        chat.check_roles(messages)
+        if "tools" not in template:
+            messages, tools = chat.with_tools_as_text(messages, tools or ()), None
+        if documents and "documents" not in template:
+            raise InvalidRequestError("The chat template has no place for documents. Put them in a message.")
+        conversation, images = chat.read_messages(messages, self._image_token)
+        if not template:
+            if self._info.encoder is None:
+                raise InvalidRequestError("This model has no chat template. Give it a plain prompt, or a template.")
+            if chat_template_kwargs or continue_final_message or [turn["role"] for turn in conversation] != ["user"]:
+                raise InvalidRequestError("This model has no chat template, so it takes one user message and no more.")
+            return Source(conversation[0]["content"], True, images)
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        text = chat.render(
+            tokenizer,
+            conversation,
+            chat_template_kwargs or {},
+            tools=tools or None,
+            documents=documents or None,
+            chat_template=chat_template or None,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        return Source(text, add_special_tokens, images)
+
+    def tokenize(self, source: Source) -> list[int]:
+        tiles, _ = self._read_images(source.images, allow_paths=False)
+        ids = source.text
+        if isinstance(ids, str):
+            ids = self._text.encode(ids, source.add_special_tokens and self._info.encoder != "image")
+        return self._with_image_places(ids, tiles) if tiles else ids
+
+    def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
+        if not all(0 <= token < self._info.vocab_size for token in token_ids):
+            raise InvalidRequestError(f"Token ids run from 0 to {self._info.vocab_size - 1}.")
+        decode = self._text.tokenizer.decode
+        return str(decode(token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False))
+
+    def prepare(
+        self, source: Source, params: SamplingParams, priority: int, cache_salt: str, allow_paths: bool
+    ) -> PreparedRequest:
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequestError(f"The sampling parameters must be a SamplingParams, not {type(params).__name__}.")
+        info, params = self._info, params.checked()
+        request = Request(0, params=to_token_params(params, self._text), priority=priority)
+        request.cache_salt = cache_salt or source.cache_salt
+        request = _as_the_core_reads(request)
+        tiles, image_size = self._read_images(source.images, allow_paths)
+        request.images = [pixels for image in tiles for pixels in image.pixels]
+        ids, truncated = self._fit(source, tiles, params)
+        if info.encoder == "text":
+            request.encoder_token_ids = ids
+            request.prompt_token_ids = self._ids(source.decoder_text, False, info.max_model_len)
+        else:
+            request.prompt_token_ids = ids
+        full, resolved = resolve(request, info)
+        return PreparedRequest(
+            request,
+            params,
+            resolved,
+            source.text if isinstance(source.text, str) else None,
+            full.prompt_token_ids,
+            request.encoder_token_ids or None,
+            truncated,
+            image_size,
+            self._image_processor.size if tiles and self._image_processor else None,
+        )
+
+    @property
+    def _image_token(self) -> str | None:
+        token_id = self._info.image_token_id
+        return None if token_id is None else str(self._text.tokenizer.convert_ids_to_tokens(token_id))
+
+    def _read_images(self, sources: list[Any], allow_paths: bool) -> tuple[list["Tiles"], tuple[int, int] | None]:
+        """Each image's tiles, and the first one's size."""
+        if not sources:
+            return [], None
+        if self._image_processor is None:
+            raise InvalidRequestError("This model takes no images.")
+        if len(sources) > (limit := self._info.max_images):
+            raise InvalidRequestError(f"The prompt has {len(sources)} images, but limit_mm_per_prompt allows {limit}.")
+        from tercet.frontend.inputs.images import load_image
+
+        tiles, sizes = [], []
+        for source in sources:
+            image = load_image(source, self._info.max_image_pixels, allow_paths)
+            tiles.append(self._image_processor(image))
+            sizes.append(image.size)
+        return tiles, sizes[0]
+
+    def _fit(self, source: Source, tiles: list["Tiles"], params: SamplingParams) -> tuple[list[int], int]:
+        """The ids of the main text, and how many were cut from it."""
+        info, text, length = self._info, source.text, params.truncate_prompt_tokens
+        limit = info.max_encoder_len if info.encoder == "text" else info.max_model_len
+        side = params.truncation_side or ("right" if info.encoder == "text" else "left")
+        if length == -1:
+            output = 1 if params.max_tokens is None else params.max_tokens
+            length = limit if info.encoder == "text" else max(1, limit - output - bool(info.encoder))
+        if info.model_type == "nemotron_parse" and isinstance(text, str) and (text := text.strip()):
+            text = "</s><s>" + text.removeprefix("</s>").removeprefix("<s>")
+        special = source.add_special_tokens and info.encoder != "image"
+        whole = self._with_image_places(self._ids(text, special, limit, length, side), tiles)
+        ids = whole if length is None else self._text.truncate(whole, length, side)
+        if (mark := info.image_token_id) is not None and ids.count(mark) != whole.count(mark):
+            raise InvalidRequestError("truncate_prompt_tokens would cut an image. Shorten the prompt's text.")
+        return ids, len(whole) - len(ids)
+
+    def _ids(self, text: Text, special: bool, limit: int, length: int | None = None, side: str = "left") -> list[int]:
+        if not isinstance(text, str):
+            return text
+        if not text and not special:
+            return []
+        ids, complete = self._text.encode_up_to(text, special, limit, side)
+        if not complete and (length is None or length > limit):
+            raise InvalidRequestError(
+                f"The prompt has over {len(ids):,} tokens but this model takes {limit:,}. "
+                "Shorten it or set truncate_prompt_tokens."
+            )
+        return ids
+
+    def _with_image_places(self, ids: list[int], images: list["Tiles"]) -> list[int]:
+        """Widen each image token to the tokens of its picture's tiles, unless the ids have that already."""
+        mark, per_tile = self._info.image_token_id, self._info.image_tokens
+        if mark is None:
+            return ids
+        marks, num_tiles = ids.count(mark), sum(len(image.pixels) for image in images)
+        if marks != len(images):
+            if marks == per_tile * num_tiles:
+                return ids
+            raise InvalidRequestError(
+                f"The prompt has {len(images)} images and {marks} of {self._image_token}, which marks where each goes."
+            )
+        places = (self._text.encode(image.placeholder((self._image_token or "") * per_tile)) for image in images)
+        return [token for id_ in ids for token in (next(places) if id_ == mark else (id_,))]
+
+
+def _read_prompt(prompt: Any, add_special_tokens: bool) -> Source:
+    if not isinstance(prompt, Mapping):
+        return Source(prompt if isinstance(prompt, str) else _read_ids(prompt), add_special_tokens)
+    _check_keys(prompt, PROMPT_KEYS)
+    text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+    if not isinstance(text, str | None):
+        raise InvalidRequestError(f"prompt must be a string, not {type(text).__name__}.")
+    data = prompt.get("multi_modal_data") or {}
+    if not isinstance(data, Mapping) or data.keys() - {"image"}:
+        raise InvalidRequestError('multi_modal_data must be {"image": ...}, with an image or a list of them.')
+    images = [] if data.get("image") is None else data["image"]
+    images = list(images) if isinstance(images, list | tuple) else [images]
+    content = (text or "") if ids is None else _read_ids(ids)
+    return Source(content, add_special_tokens, images, cache_salt=prompt.get("cache_salt") or "")
+
+
+def _read_ids(ids: Any) -> list[int]:
+    try:
+        if isinstance(ids, bytes):
+            raise TypeError
+        return list(map(operator.index, ids))
+    except TypeError:
+        raise InvalidRequestError("A prompt must be a string, a list of token ids, or a dict that holds one.") from None
+
+
+def _check_keys(prompt: Mapping[str, Any], known: set[str]) -> None:
+    if unknown := [key for key in prompt if key not in known]:
+        raise InvalidRequestError(f"A prompt has no key {unknown[0]!r}. It takes {', '.join(sorted(known))}.")
+
+
+def _as_the_core_reads(request: Request) -> Request:
+    """A frame that broke the schema would cost every caller the connection, so it is caught here."""
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(request), type=Request)
+    except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError, RecursionError) as error:
+        raise InvalidRequestError(f"Bad request: {error}".replace("$.params.", "").replace("$.", "")) from None

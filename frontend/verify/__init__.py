@@ -1,0 +1,1 @@
+"""`tercet verify`: this engine's results beside those of transformers."""

@@ -1,0 +1,166 @@
+"""`tercet verify`: this engine and transformers on the same inputs."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+from PIL import Image, ImageDraw, ImageFont
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import EngineError, InvalidRequestError
+from tercet.core.protocol.messages import EngineInfo
+from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.inputs.images import load_image
+from tercet.frontend.inputs.tokenizer import first_line
+from tercet.frontend.outputs import RequestOutput
+from tercet.frontend.terminal import start_engine
+from tercet.frontend.verify.comparisons import check_logprobs_close, check_outputs_equal
+from tercet.frontend.verify.reference import Reference
+
+TOLERANCE = 1e-3  # on a logprob in float32
+TIE = 1e-4  # candidates this close may be taken in either order
+TOP_K = 5
+MAX_TOKENS = 32
+COORDINATE = r"<[xy]_[\d.]+>"
+PROMPTS = (
+    "The capital of France is",
+    "Translate to German: Where is the nearest railway station?",
+    "The harbour town had lived on fishing for three centuries. When the herring left in 1968, the council turned the "
+    "smokehouses into workshops and the quay into a market. Today it builds wooden boats, and sells them as far away "
+    "as Chile. Summarise this in one sentence.",
+)
+
+
+@dataclass
+class Case:
+    name: str
+    text: str
+    prompt: Any  # a list is a chat
+    params: SamplingParams
+
+
+def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: Any = None) -> bool:
+    """Print a table and a verdict, and return whether the two agree. `image` is a Pillow image, bytes or a path."""
+    if config.load_format == "dummy" or config.skip_tokenizer_init or config.generation_config != "auto":
+        raise InvalidRequestError("verify needs the checkpoint's own weights, tokenizer and generation defaults.")
+    picture = None if image is None else load_image(image, config.max_image_pixels, allow_paths=True)
+    with start_engine(config) as engine:  # closed before transformers loads, so that both need not fit at once
+        info = engine.info
+        exact = info.dtype == "float32" and config.quantization is None
+        cases = _cases(info, bool(engine.chat_template), prompts, picture, beams=exact)
+        streams = []
+        for case in cases:
+            prepare: Any = engine.prepare_chat if isinstance(case.prompt, list) else engine.prepare
+            streams.append(engine.submit(prepare(case.prompt, case.params)))
+        ours = [stream.result() for stream in streams]
+    theirs = _run_reference(config, info, cases)
+
+    table = Table("Case", "Prompt", "Output", "Tokens", "Logprob error", "Result")
+    notes, failures = [], 0
+    for case, expected, actual in zip(cases, theirs, ours, strict=True):
+        verdict, said = _compare(expected, actual, exact)
+        failures += verdict == "DIFFERENT"
+        notes += [f"{case.name}, {_short(case.text)!r}: {note}" for note in said]
+        output = actual.outputs[0]
+        cells = case.name, _short(case.text), _short(output.text), str(len(output.token_ids))
+        table.add_row(*map(Text, (*cells, f"{_largest_error(expected, actual):.1e}", verdict)))
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(table, *notes, sep="\n")
+    rule = (
+        f"the same tokens and text, logprobs within {TOLERANCE:g}" if exact else f"each within the other's top {TOP_K}"
+    )
+    outcome = f"DISAGREES with transformers in {failures}" if failures else f"agrees with transformers in {len(cases)}"
+    console.print(f"{config.model} in {info.dtype} {outcome} of {len(cases)} cases ({rule}).", soft_wrap=True)
+    return not failures
+
+
+def _cases(
+    info: EngineInfo, has_template: bool, prompts: Sequence[str] | None, picture: Image.Image | None, beams: bool
+) -> list[Case]:
+    if picture is not None and info.image_shape is None:
+        raise InvalidRequestError("This model takes no images.")
+    greedy = SamplingParams(temperature=0, use_beam_search=False, max_tokens=MAX_TOKENS, logprobs=TOP_K)
+    if info.image_shape is not None and picture is None:
+        picture = Image.new("RGB", (384, 96), "white")
+        ImageDraw.Draw(picture).text((20, 20), "INVOICE 2048", "black", ImageFont.load_default(48))
+    if info.encoder == "image":
+        standard = "</s><s><predict_bbox><predict_classes><output_markdown>" * (info.model_type == "nemotron_parse")
+        data = {"multi_modal_data": {"image": picture}}
+        cases = [Case("image", text, {"prompt": text, **data}, greedy) for text in prompts or [standard]]
+    elif picture is not None:
+        parts = [{"type": "image", "image": picture}]
+        cases = [
+            Case("image chat", text, [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}], greedy)
+            for text in prompts or ["What does this image show?"]
+        ]
+    else:
+        cases = [Case("greedy", text, text, greedy) for text in prompts or PROMPTS]
+    if has_template and info.encoder is None:
+        text = (prompts or PROMPTS)[0]
+        cases.append(Case("chat", text, [{"role": "user", "content": text}], greedy))
+    if beams and info.defaults.use_beam_search:  # the checkpoint's own settings, to its own length
+        search = replace(greedy, use_beam_search=None, max_tokens=None if info.defaults.max_tokens else MAX_TOKENS)
+        cases.append(Case("beams", cases[-1].text, cases[-1].prompt, search))
+    return cases
+
+
+def _run_reference(config: EngineConfig, info: EngineInfo, cases: list[Case]) -> list[RequestOutput]:
+    from transformers import logging
+
+    logging.set_verbosity_error()  # its remarks on the checkpoint's settings would bury the table
+    logging.disable_progress_bar()
+    try:
+        reference = Reference(
+            config.model,
+            dtype="float32" if info.device == "cpu" else info.dtype,
+            device=info.device,
+            tokenizer=config.tokenizer,
+            revision=config.revision,
+            trust_remote_code=config.trust_remote_code,
+            hf_overrides=config.hf_overrides,
+            mm_processor_kwargs=config.mm_processor_kwargs,
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise EngineError(f"transformers cannot load {config.model}: {first_line(error)}") from None
+    with warnings.catch_warnings(action="ignore"):
+        return [
+            (reference.chat if isinstance(case.prompt, list) else reference.generate)(case.prompt, case.params)[0]
+            for case in cases
+        ]
+
+
+def _compare(expected: RequestOutput, actual: RequestOutput, exact: bool) -> tuple[str, list[str]]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            if exact:
+                check_outputs_equal([expected], [actual], tolerance=TOLERANCE, tie=TIE)
+            else:
+                check_logprobs_close([expected], [actual], top_k=TOP_K, exempt=COORDINATE)
+        except AssertionError as error:
+            return "DIFFERENT", [str(error)]
+    return "close" if caught else "equal", [str(warning.message) for warning in caught]
+
+
+def _largest_error(expected: RequestOutput, actual: RequestOutput) -> float:
+    """Among the logprobs of the tokens before the two part."""
+    left, right = expected.outputs[0], actual.outputs[0]
+    largest = 0.0
+    for a, b, want, got in zip(
+        left.token_ids, right.token_ids, left.logprobs or (), right.logprobs or (), strict=False
+    ):
+        if a != b:
+            break
+        largest = max(largest, abs(want[a].logprob - got[a].logprob))
+    return largest
+
+
+def _short(text: str) -> str:
+    line = " ".join("".join(character if character.isprintable() else " " for character in text).split())
+    return line if len(line) <= 40 else line[:39] + "…"

@@ -1,0 +1,1 @@
+"""Encoder-decoder families that read text."""

@@ -1,0 +1,1 @@
+"""A worker as a process: its sockets, its start and its loop."""

@@ -1,0 +1,111 @@
+"""From the engine's options to a runner that is ready for steps."""
+
+import os
+from typing import Any
+
+import torch
+
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.messages import EngineInfo
+from tercet.ops import load_ops
+from tercet.workers.device import free_memory
+from tercet.workers.loader.checkpoint import open_checkpoint
+from tercet.workers.loader.defaults import generation_defaults
+from tercet.workers.models.load import load_model
+from tercet.workers.parallel import Parallel
+from tercet.workers.process import memory
+from tercet.workers.sampling import Sampler
+from tercet.workers.step.runner import Runner
+
+STEP_TOKENS = {"cpu": 256, "cuda": 8192}
+
+
+def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> tuple[Runner, EngineInfo]:
+    torch.set_grad_enabled(False)
+    device = _choose_device(config.device)
+    free_at_start = free_memory(device)
+    parallel = Parallel.start(config, rank, device, rendezvous)
+    checkpoint = open_checkpoint(config)
+    dtype = _choose_dtype(config.dtype, device, checkpoint.dtype)
+    ops = load_ops(
+        config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=config.quantization
+    )
+    model = load_model(checkpoint, ops, config, parallel)
+    spec, sampler = model.spec, None
+    if parallel.is_last_stage and parallel.tensor_rank == 0:
+        sampler = Sampler(
+            ops,
+            num_seqs=config.max_num_seqs,
+            vocab_size=spec.vocab_size,
+            tokenizer=_load_tokenizer(config),
+            named_processors=config.logits_processors,
+        )
+    runner = Runner(config, model, ops, parallel, sampler)
+    budget = config.max_num_batched_tokens or STEP_TOKENS[device.type]
+    try:
+        num_blocks = memory.pool_blocks(runner, budget, free_at_start)
+        max_model_len = memory.usable_length(runner, num_blocks)
+        runner.allocate(num_blocks)
+    except torch.OutOfMemoryError:
+        advice = "Lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs."
+        raise ValueError(f"{device} has too little memory for this model's steps. {advice}") from None
+
+    return runner, EngineInfo(
+        model=config.model,
+        model_type=checkpoint.model_type,
+        tokenizer=None if config.skip_tokenizer_init else config.tokenizer or config.model,
+        revision=config.revision,
+        vocab_size=spec.vocab_size,
+        max_model_len=max_model_len,
+        encoder=spec.encoder,
+        max_encoder_len=spec.max_encoder_len,
+        decoder_prompt=spec.decoder_prompt,
+        prompts_need_start=spec.prompts_need_start,
+        image_shape=spec.image_shape,
+        image_tokens=spec.image_tokens,
+        image_token_id=spec.image_token_id,
+        mm_processor_kwargs=config.mm_processor_kwargs,
+        max_images=config.limit_mm_per_prompt.get("image", 4) if spec.image_shape else 0,
+        max_image_pixels=config.max_image_pixels,
+        defaults=generation_defaults(checkpoint),
+        logits_processors=config.logits_processors,
+        max_logprobs=min(config.max_logprobs, spec.vocab_size),
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=budget,
+        max_queued_requests=config.max_queued_requests,
+        block_size=config.block_size,
+        num_kv_blocks=num_blocks,
+        device=str(device),
+        dtype=str(dtype).removeprefix("torch."),
+        ops_backend=ops.name,
+        weight_bytes=model.weight_bytes,
+        kv_bytes=runner.kv.nbytes,
+    )
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0) + int(os.environ.get("LOCAL_RANK", 0))
+    if index >= (count := torch.cuda.device_count()):
+        raise ValueError(f"A worker needs cuda:{index}, but torch finds {count} CUDA devices.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch.dtype:
+    if name != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+    if device.type == "cpu":
+        return torch.float32
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
+
+
+def _load_tokenizer(config: EngineConfig) -> Any:
+    if config.skip_tokenizer_init:
+        return None
+    from transformers import AutoTokenizer
+
+    name, revision = (config.tokenizer, None) if config.tokenizer else (config.model, config.revision)
+    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=config.trust_remote_code)

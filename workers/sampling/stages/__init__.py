@@ -1,0 +1,1 @@
+"""What can happen to a row of logits. `order` lists the stages."""

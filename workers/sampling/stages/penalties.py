@@ -1,0 +1,123 @@
+"""Stages that change a few logits, chosen by a request's lists or by its tokens so far."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tercet.core.protocol.params import TokenParams
+from tercet.workers.sampling.rows import SamplingRows
+from tercet.workers.transfer import Array
+
+
+def bias_items(params: TokenParams) -> Array:
+    return np.array(list((params.logit_bias or {}).items()))
+
+
+def bias(logits: Tensor, rows: SamplingRows) -> None:
+    row, items = rows.items()
+    places = rows.upload(row * logits.shape[1] + items[:, 0])
+    logits.view(-1).index_add_(0, places, rows.upload(items[:, 1], np.float32))
+
+
+def repetition(logits: Tensor, rows: SamplingRows) -> None:
+    """The repetition penalty, over prompt and output; then presence and frequency, over the output alone."""
+    scales = rows["repetition_penalty"]
+    recent = rows.recent(np.where(scales == 1, np.maximum(rows.generated, 1), rows.lengths))
+    tokens = torch.where(recent < 0, recent[:, :1], recent)  # a token named twice is given the same value twice
+    in_output = torch.arange(tokens.shape[1], device=logits.device) < rows.column(rows.generated, np.int64)
+    values = logits.gather(1, tokens)
+    # Counted where these logits lie, as they are about to be rewritten: nothing as wide as the vocabulary is touched.
+    counts = logits.scatter_(1, tokens, 0.0).scatter_add_(1, tokens, in_output.float()).gather(1, tokens)
+    scale = rows.column(scales)
+    values = torch.where(values < 0, values * scale, values / scale)
+    values -= counts * rows.column("frequency_penalty") + counts.clamp(max=1) * rows.column("presence_penalty")
+    logits.scatter_(1, tokens, values)
+
+
+def _repeat_lengths(recent: Tensor, suffix: Tensor) -> Tensor:
+    """For each of the `recent` tokens, how many of those before it repeat the row's `suffix`. Both are newest first."""
+    width = recent.shape[1]
+    earlier = F.pad(recent, (0, suffix.shape[1]), value=-2)
+    matching = recent >= 0
+    lengths = torch.zeros_like(recent, dtype=torch.uint8)
+    for back in range(suffix.shape[1]):
+        matching &= earlier[:, back + 1 : back + 1 + width] == suffix[:, back, None]
+        lengths += matching
+    return lengths
+
+
+def no_repeat_ngram(logits: Tensor, rows: SamplingRows) -> None:
+    context = rows["no_repeat_ngram_size"] - 1
+    recent = rows.recent(rows.lengths)
+    lengths = _repeat_lengths(recent, recent[:, : int(context.max())])
+    banned = (lengths >= rows.column(context, np.uint8)) & (recent >= 0)
+    logits.scatter_add_(1, recent.clamp(min=0), torch.where(banned, -math.inf, 0.0))
+
+
+def breaker_items(params: TokenParams) -> Array:
+    return np.unique(np.array(params.dry_sequence_breaker_ids or [], np.int64))
+
+
+def dry(logits: Tensor, rows: SamplingRows) -> None:
+    """A token that would extend a repeat of length L loses multiplier * base^(L - allowed_length)."""
+    vocab, allowed, reach = logits.shape[1], rows["dry_allowed_length"], rows["dry_range"]
+    longest = np.maximum(rows["dry_max_ngram"], allowed)
+    recent = rows.recent(np.where(reach > 0, np.minimum(reach, rows.lengths), rows.lengths))
+    tokens = recent.clamp(min=0)
+
+    row, ids = rows.items()
+    breakers = rows.upload(np.append(row * vocab + ids, logits.numel()))  # ascending, with an end mark
+    places = tokens + rows.column(np.arange(len(logits)) * vocab, np.int64)
+    # Neither a breaker nor a missing token is part of a repeat, or is penalised.
+    recent.masked_fill_(breakers[torch.searchsorted(breakers, places)] == places, -1)
+    suffix = recent[:, : int(longest.max())]
+    lengths = _repeat_lengths(recent, suffix.masked_fill(suffix < 0, -3))
+
+    excess = np.minimum(np.arange(longest.max() + 1), longest[:, None]) - allowed[:, None]  # [rows, lengths]
+    log_losses = np.log(rows["dry_multiplier"])[:, None] + excess * np.log(rows["dry_base"])[:, None]
+    losses = rows.upload(np.exp(np.minimum(log_losses, 60)) * (excess >= 0), np.float32)  # finite in float32
+    logits.scatter_reduce_(1, tokens, logits.gather(1, tokens) - losses.gather(1, lengths.long()), "amin")
+
+
+def bad_word_items(params: TokenParams) -> Array:
+    """Each token of each run, with how far it lies before the run's last one."""
+    return np.array([(token, back) for run in params.bad_token_ids or () for back, token in enumerate(reversed(run))])
+
+
+def bad_words(logits: Tensor, rows: SamplingRows) -> None:
+    row, items = rows.items()
+    tokens, back = items.T
+    last = back == 0
+    positions = rows.lengths[row] - back
+    seen = rows.history[rows.upload(rows.seq_ids[row]), rows.upload(positions.clip(0, rows.lengths[row] - 1))]
+    differs = (seen != rows.upload(np.where(positions < 0, -1, tokens))) & rows.upload(~last, np.bool_)
+    misses = logits.new_zeros(int(last.sum())).index_add_(0, rows.upload(last.cumsum() - 1), differs.float())
+    places = rows.upload(row[last] * logits.shape[1] + tokens[last])
+    logits.view(-1).index_add_(0, places, torch.where(misses == 0, -math.inf, 0.0))
+
+
+def _listed(logits: Tensor, rows: SamplingRows) -> Tensor:
+    """The places, in the flattened logits, of each row's prepared ids."""
+    row, ids = rows.items()
+    return rows.upload(row * logits.shape[1] + ids)
+
+
+def allow_listed(logits: Tensor, rows: SamplingRows) -> None:
+    flat, places = logits.view(-1), _listed(logits, rows)
+    kept = flat[places]
+    flat.fill_(-math.inf).scatter_(0, places, kept)
+
+
+def ban_listed(logits: Tensor, rows: SamplingRows) -> None:
+    logits.view(-1).index_fill_(0, _listed(logits, rows), -math.inf)
+
+
+def force_bos(logits: Tensor, rows: SamplingRows) -> None:
+    logits.fill_(-math.inf).scatter_(1, rows.column("forced_bos_token_id", np.int64), 0.0)
+
+
+def force_eos(logits: Tensor, rows: SamplingRows) -> None:
+    logits.fill_(-math.inf).scatter_(1, rows.column("forced_eos_token_id", np.int64), 0.0)

@@ -1,0 +1,60 @@
+"""The sequences that the worker holds: their tokens on the device, and their block tables on the host."""
+
+import math
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from tercet.core.protocol.params import TokenParams
+from tercet.core.protocol.steps import Join, Step
+from tercet.workers.models.base import ModelSpec
+from tercet.workers.sequence import WorkerSequence
+from tercet.workers.transfer import upload
+
+
+class SequenceTable:
+    def __init__(self, count: int, spec: ModelSpec, block_size: int, device: torch.device) -> None:
+        self.block_size = block_size
+        self.device = device
+        self.sequences: dict[int, WorkerSequence] = {}
+        # Sampled tokens go straight here, so that the next step need not wait for the host to learn them.
+        self.history = upload(np.zeros((count, spec.max_model_len), np.int32), device)
+        self.block_tables = np.zeros((count, math.ceil(spec.max_model_len / block_size)), np.int32)
+        cross = spec.image_tokens if spec.encoder == "image" else spec.max_encoder_len
+        self.cross_tables = np.zeros((count, math.ceil(cross / block_size)), np.int32)
+        self.cross_lengths = np.zeros(count, np.int32)
+        self.score_ends = np.zeros(count, np.int32)  # prompt logprobs are needed before this position
+
+    def update(self, step: Step) -> None:
+        params = TokenParams()
+        for join in step.joins:
+            self._join(join, params := join.params or params)
+        if step.forks:
+            for seq_id, parent in step.forks:
+                original = self.sequences[parent]
+                self.sequences[seq_id] = replace(original, seq_id=seq_id, token_ids=list(original.token_ids))
+            pairs = np.array(step.forks).T
+            for table in (self.block_tables, self.cross_tables, self.cross_lengths, self.score_ends):
+                table[pairs[0]] = table[pairs[1]]
+            length = max(len(self.sequences[seq_id].token_ids) for seq_id, _ in step.forks)
+            children, parents = upload(pairs, self.device)
+            self.history[children, :length] = self.history[parents, :length]
+        if step.token_edits:
+            for seq_id, position, token in step.token_edits:
+                self.sequences[seq_id].token_ids[position:] = [token]
+            seq_ids, positions, tokens = upload(np.array(step.token_edits, np.int32).T, self.device)
+            self.history[seq_ids, positions] = tokens
+        for seq_id, index, block in step.block_edits:
+            self.block_tables[seq_id, index] = block
+
+    def _join(self, join: Join, params: TokenParams) -> None:
+        seq_id = join.seq_id
+        self.sequences[seq_id] = WorkerSequence(
+            seq_id, join.token_ids, join.prompt_length, params, join.index, join.score_from
+        )
+        self.history[seq_id, : len(join.token_ids)] = upload(np.array(join.token_ids, np.int32), self.device)
+        self.block_tables[seq_id, : len(join.blocks)] = join.blocks
+        self.cross_tables[seq_id, : len(join.cross_blocks)] = join.cross_blocks
+        self.cross_lengths[seq_id] = join.cross_length
+        self.score_ends[seq_id] = 0 if params.prompt_logprobs is None else join.prompt_length - 1
