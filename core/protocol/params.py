@@ -38,6 +38,7 @@ class Constraint(Struct, forbid_unknown_fields=True, omit_defaults=True):
     grammar: str | None = None
     whitespace_pattern: str | None = None
     disable_any_whitespace: bool = False
+    lenient: bool = False  # pass over the keywords of a schema that cannot be enforced, rather than refuse it
 
 
 class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True, repr_omit_defaults=True):

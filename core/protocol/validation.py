@@ -61,6 +61,20 @@ def image_offsets(prompt: list[int], info: EngineInfo) -> list[int]:
     return firsts
 
 
+def prompt_too_long(tokens: int, limit: int, *, counted_all: bool = True) -> InvalidRequestError:
+    """The error for a prompt of `tokens` tokens, or of more than that if they were not all counted."""
+    count = f"{tokens:,}" if counted_all else f"over {tokens:,}"
+    return _over_context(
+        f"The prompt has {count} tokens but this model takes {limit:,}. Shorten it or set truncate_prompt_tokens.",
+        limit,
+    )
+
+
+def _over_context(message: str, limit: int) -> InvalidRequestError:
+    # LiteLLM and agents look for OpenAI's words, and then shorten the prompt or fall back to another model.
+    return InvalidRequestError(f"{message} (This model's maximum context length is {limit} tokens.)")
+
+
 def _require(holds: object, message: str) -> None:
     if not holds:
         raise InvalidRequestError(message)
@@ -82,11 +96,8 @@ def _check_prompt(request: Request, info: EngineInfo) -> None:
         (request.encoder_token_ids, info.max_encoder_len),
         (request.prompt_token_ids, info.max_model_len),
     ):
-        _require(
-            len(ids) <= limit,
-            f"The prompt has {len(ids):,} tokens but this model takes {limit:,}. "
-            "Shorten it or set truncate_prompt_tokens.",
-        )
+        if len(ids) > limit:
+            raise prompt_too_long(len(ids), limit)
         _check_ids("The prompt", ids, info)
 
 
@@ -146,11 +157,12 @@ def _with_lengths(params: TokenParams, asked: TokenParams, request: Request, inf
         in_pool = most_output_tokens(prompt, width, cross, info)
         default = max(params.max_tokens or room, asked.min_tokens or 0)
         max_tokens = max(1, min(default, room, in_pool))
-    _require(
-        max_tokens <= room,
-        f"The prompt has {prompt:,} tokens and max_tokens is {max_tokens:,}, but this model takes "
-        f"{info.max_model_len:,} in all. Shorten the prompt, lower max_tokens or set truncate_prompt_tokens.",
-    )
+    if max_tokens > room:
+        raise _over_context(
+            f"The prompt has {prompt:,} tokens and max_tokens is {max_tokens:,}, but this model takes "
+            f"{info.max_model_len:,} in all. Shorten the prompt, lower max_tokens or set truncate_prompt_tokens.",
+            info.max_model_len,
+        )
     blocks = most_blocks(prompt, max_tokens, width, cross, info.block_size)
     _require(
         blocks <= info.num_kv_blocks,

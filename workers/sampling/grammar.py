@@ -65,7 +65,7 @@ class GrammarTokenizer:
         if self.opens_with_space:
             unmark = {"type": "Replace", "pattern": {"String": spec["decoder"]["replacement"]}, "content": " "}
             spec["normalizer"], spec["pre_tokenizer"] = None, spec["decoder"] | {"prepend_scheme": "never"}
-            spec["decoder"] = {"type": "WorkerSequence", "decoders": [unmark, {"type": "ByteFallback"}]}
+            spec["decoder"] = {"type": "Sequence", "decoders": [unmark, {"type": "ByteFallback"}]}
         self.tables = LLTokenizer(json.dumps(spec), vocab_size, tokenizer.eos_token_id)
         self.unknown_id = tokenizer.unk_token_id
         self.mask_threads = LLExecutor(min(MASK_THREADS, os.cpu_count() or 1))

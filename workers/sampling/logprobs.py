@@ -1,6 +1,6 @@
 """Logprobs, ranks and best tokens under the model's raw distribution, and the candidates of beams.
 
-SamplingRows that share a call share their `count`: which of several equal logits `ops.top` returns may depend on it.
+Rows that share a call share their `count`: which of several equal logits `ops.top` returns may depend on it.
 """
 
 import math
