@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from tercet.ops.interface import Activation, Layout, Weight
+from tercet.ops.interface import Activation, JoinedWeight, Layout, Weight
 from tercet.ops.reference import Ops
 
-__all__ = ["Activation", "Layout", "Ops", "Weight", "load_ops"]
+__all__ = ["Activation", "JoinedWeight", "Layout", "Ops", "Weight", "load_ops"]
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,9 @@
 """The data that operations take, the same for every back end."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, Self
 
+import torch
 from msgspec import Struct
 from torch import Tensor
 
@@ -20,6 +22,21 @@ class Weight(Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return self.data.nbytes + (0 if self.bias is None else self.bias.nbytes)
+
+
+class JoinedWeight(Weight, frozen=True):
+    """A fused projection whose parts differ in format, so that each is packed by itself. Its own `data` is empty."""
+
+    parts: tuple[Weight, ...]  # their results stand side by side; if gated, they are the gate and what it multiplies
+
+    @classmethod
+    def of(cls, parts: Sequence[Weight], *, gated: bool = False) -> Self:
+        outputs = parts[0].out_features if gated else sum(part.out_features for part in parts)
+        return cls(torch.empty(0), None, parts[0].in_features, outputs, gated, tuple(parts))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
 
 
 class Layout(Struct, frozen=True):

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tercet.ops.interface import Activation, Layout, Weight
+from tercet.ops.interface import Activation, JoinedWeight, Layout, Weight
+from tercet.ops.quantization import QuantizedMatrix
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -32,11 +33,14 @@ class Ops:
         self.dtype = dtype
         self.kv_dtype = dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+    def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         """Copy a stored [out, in] matrix, of any float type and strides, to the device in this back end's layout.
 
-        A gated matrix is the gate's rows followed by as many rows that the gate multiplies.
+        A gated matrix is the gate's rows followed by as many rows that the gate multiplies. The fast back ends keep a
+        quantised matrix quantised.
         """
+        if isinstance(weight, QuantizedMatrix):
+            weight = weight.dequantize()
         rows, columns = weight.shape
         data = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
@@ -73,8 +77,27 @@ class Ops:
         """The given rows of a contiguous [any, width] tensor of float32 or `dtype`."""
         return x[rows]
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """The sum of two [tokens, width] tensors, with any stride between tokens."""
+        return x + y
+
+    def multiply(self, x: Tensor, y: Tensor | float) -> Tensor:
+        """As `add`, for the product of each pair of elements. `y` may be one number."""
+        return x * y
+
     def linear(self, x: Tensor, weight: Weight, activation: Activation | None = None) -> Tensor:
         """[tokens, in_features] -> [tokens, out_features]. A gated weight gives activation(gate) * up."""
+        if not isinstance(weight, JoinedWeight):
+            return self._linear(x, weight, activation)
+        if weight.gated:
+            return self.multiply(self._linear(x, weight.parts[0], activation), self._linear(x, weight.parts[1], None))
+        return self._side_by_side(x, weight, activation)
+
+    def _side_by_side(self, x: Tensor, weight: JoinedWeight, activation: Activation | None) -> Tensor:
+        return torch.cat([self._linear(x, part, activation) for part in weight.parts], dim=1)
+
+    def _linear(self, x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
+        """For a weight that `pack` made. This is what a back end overrides."""
         y = F.linear(x, weight.data, weight.bias)
         if activation is None:
             return y

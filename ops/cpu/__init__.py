@@ -13,7 +13,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]  # docume
 from tercet.ops.cpu import _kernels
 from tercet.ops.cpu.memory import Arena, Slabs, reserve
 from tercet.ops.interface import Activation, Layout, Weight
-from tercet.ops.quantization import quantize
+from tercet.ops.quantization import QuantizedMatrix, quantize_int8
 from tercet.ops.reference import Ops
 
 if TYPE_CHECKING:
@@ -79,11 +79,14 @@ class CpuOps(Ops):
             return torch.empty(shape, dtype=dtype)
         return self._recording.arena.empty(shape, dtype)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+    def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+        if isinstance(weight, QuantizedMatrix):
+            weight = weight.dequantize()
         rows, columns = weight.shape
         scales = None
         if self.quantization:
-            weight, scales = quantize(weight)
+            whole = quantize_int8(weight).read(0, rows)
+            weight, scales = (whole.codes ^ 128).view(torch.int8)[:, :columns], whole.scales.contiguous()
         elif self.kv_dtype != torch.float32 or weight.dtype not in FLOATS:
             weight = weight.to(self.kv_dtype)
         data = self._slabs.empty(_kernels.packed_shape(self.variant, rows, columns, weight.itemsize), weight.dtype)
@@ -126,7 +129,7 @@ class CpuOps(Ops):
         self._call(_kernels.take, out, x, rows)
         return out
 
-    def linear(self, x: Tensor, weight: Weight, activation: Activation | None = None) -> Tensor:
+    def _linear(self, x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
         out = self._empty(x.shape[0], weight.out_features)
         code = ACTIVATIONS.index(activation)
         self._call(_kernels.linear, out, x, weight.data, weight.bias, weight.in_features, weight.gated, code)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tercet.ops.interface import Activation, Layout, Weight
-from tercet.ops.quantization import quantize
+from tercet.ops.quantization import QuantizedMatrix, quantize_int8
 from tercet.ops.reference import Ops
 from tercet.ops.triton import rowwise, sampling
 from tercet.ops.triton.attention import attention
@@ -48,10 +48,16 @@ class TritonOps(Ops):
         self.card = Card.of(device)
         torch.backends.cudnn.allow_tf32 = False  # the default would round a vision model's float32 convolutions
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+    def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+        if isinstance(weight, QuantizedMatrix):
+            weight = weight.dequantize()
         if self.quantization is None:
             return super().pack(weight, bias, gated=gated)
-        steps, scales = quantize(weight.to(self.device))
+        whole = quantize_int8(weight.to(self.device)).read(0, len(weight))
+        steps, scales = (
+            (whole.codes ^ 128).view(torch.int8)[:, : weight.shape[1]].contiguous(),
+            whole.scales.contiguous(),
+        )
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Int8Weight(steps, bias, weight.shape[1], len(weight) // 2 if gated else len(weight), gated, scales)
 
@@ -67,7 +73,7 @@ class TritonOps(Ops):
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
-    def linear(self, x: Tensor, weight: Weight, activation: Activation | None = None) -> Tensor:
+    def _linear(self, x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
         if self.deterministic or self.quantization:
             y = matmul(x, weight.data, _scales(weight), weight.bias, self.card)
         else:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tercet.ops.quantization import GROUP
+from tercet.ops.quantization import INT8_GROUP
 from tercet.ops.triton import tiles
 from tercet.ops.triton.tiles import Card, cdiv
 
@@ -19,7 +19,7 @@ def matmul(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None
     neighbours = min(token_tiles, tiles.MATMUL_NEIGHBOURS)
     _matmul[neighbours, cdiv(outputs, tile.rows), cdiv(token_tiles, tiles.MATMUL_NEIGHBOURS)](
         x, weight, scales, bias, out, tokens, x.stride(0), outputs, inputs,
-        ROWS=tile.rows, TOKENS=tile.columns, GROUP=GROUP,
+        ROWS=tile.rows, TOKENS=tile.columns, GROUP=INT8_GROUP,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
     )  # fmt: skip
     return out

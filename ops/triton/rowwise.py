@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tercet.ops.interface import Activation
-from tercet.ops.quantization import GROUP
+from tercet.ops.quantization import INT8_GROUP
 from tercet.ops.triton.tiles import ELEMENTS, cdiv, next_power_of_2
 
 
@@ -26,7 +26,7 @@ def embed(ids: Tensor, table: Tensor, scales: Tensor | None, scale: float, dtype
     rows, columns = _tile(min(width, ELEMENTS))
     _embed[cdiv(tokens, rows), cdiv(width, columns)](
         ids, table, scales, out, tokens, float(scale),
-        WIDTH=width, GROUP=GROUP, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False,
+        WIDTH=width, GROUP=INT8_GROUP, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 

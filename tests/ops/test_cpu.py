@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from tercet.ops import Layout, Ops
 from tercet.ops.cpu import CpuOps, _kernels
-from tercet.ops.quantization import dequantize, quantize
+from tercet.ops.quantization import quantize_int8
 
 CPU = torch.device("cpu")
 REFERENCE = Ops(CPU, torch.float32)
@@ -62,7 +62,7 @@ def test_linear_and_embed(make_ops, stored):
         weight = (weight / inputs**0.5).to(torch.float32 if stored == "int8" else stored)
         bias = torch.randn(rows) if rng.random() < 0.5 else None
         packed = ops.pack(weight, bias, gated=gated)
-        exact = REFERENCE.pack(dequantize(*quantize(weight)) if stored == "int8" else weight, bias, gated=gated)
+        exact = REFERENCE.pack(quantize_int8(weight) if stored == "int8" else weight, bias, gated=gated)
         x = strided(tokens, inputs)
         tolerance = 4e-4 if stored == "int8" else 2e-5  # with int8 weights, x is rounded to 16 bits
         expected = REFERENCE.linear(x, exact, activation)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tercet.ops import Layout, Ops, load_ops
-from tercet.ops.quantization import dequantize, quantize
+from tercet.ops.quantization import quantize_int8
 from tercet.ops.reference import gumbel_noise
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is numpy, which remarks on each inf
@@ -193,7 +193,7 @@ def test_matmul(tokens, inputs, outputs, quantization, dtype):
     ops = kernels(dtype, deterministic=not quantization, quantization=quantization)
     x, bias = strided(tokens, inputs, dtype=dtype), randn(outputs, dtype=dtype) if tokens > 1 else None
     weight = (randn(inputs, outputs, dtype=dtype) * inputs**-0.5).T
-    exact = REFERENCE.pack(dequantize(*quantize(weight)) if quantization else weight, bias)
+    exact = REFERENCE.pack(quantize_int8(weight) if quantization else weight, bias)
     assert_close(ops.linear(x, ops.pack(weight, bias)), REFERENCE.linear(x.float(), exact), dtype)
 
 
@@ -211,7 +211,7 @@ def test_deterministic_matmul_ignores_the_batch(quantization, even_dot):
 @pytest.mark.parametrize("width", [72, 1100])
 def test_embed(width, quantization, dtype):
     ops, table, ids = kernels(dtype, quantization=quantization), randn(50, width, dtype=dtype), ints([49, 0, 7, 7, 3])
-    exact = REFERENCE.pack(dequantize(*quantize(table)) if quantization else table)
+    exact = REFERENCE.pack(quantize_int8(table) if quantization else table)
     assert_close(ops.embed(ids, ops.pack(table), 2.5), REFERENCE.embed(ids, exact, 2.5), dtype)
     assert torch.equal(ops.take(table, ids), REFERENCE.take(table, ids))
 

@@ -1,5 +1,6 @@
 """Makes modules out of a checkpoint's tensors: checks their shapes, cuts this worker's share, and packs it."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tercet.core.config import EngineConfig
-from tercet.ops import Activation, Ops, Weight
+from tercet.ops import Activation, JoinedWeight, Ops, Weight
+from tercet.ops.quantization import QuantizedMatrix, join_rows
 from tercet.workers import progress
 from tercet.workers.layers.modules import (
     Branch,
@@ -37,12 +39,27 @@ ACTIVATIONS: dict[str, Activation] = {
 class Matrix(NamedTuple):
     """A linear layer as it is stored. These are views of the file, so only what is packed is read."""
 
-    weight: Tensor  # [out, in]
+    weight: Tensor | QuantizedMatrix  # [out, in]
     bias: Tensor | None = None
     scale: float = 1.0  # multiplies the weight when it is packed
 
     def rows(self, part: slice) -> "Matrix":
-        return Matrix(self.weight[part], None if self.bias is None else self.bias[part], self.scale)
+        weight = self.weight[part] if isinstance(self.weight, Tensor) else self.weight.rows(part)
+        return Matrix(weight, None if self.bias is None else self.bias[part], self.scale)
+
+    def columns(self, part: slice) -> "Matrix":
+        return self._replace(
+            weight=self.weight[:, part] if isinstance(self.weight, Tensor) else self.weight.columns(part)
+        )
+
+    def floats(self) -> Tensor:
+        """The weight, for a use that is no matrix product."""
+        return self.weight if isinstance(self.weight, Tensor) else self.weight.dequantize()
+
+    def scaled(self) -> Tensor | QuantizedMatrix:
+        if self.scale == 1:
+            return self.weight
+        return self.weight * self.scale if isinstance(self.weight, Tensor) else self.weight.scaled(self.scale)
 
     def chunks(self, count: int) -> list["Matrix"]:
         size = len(self.weight) // count
@@ -82,7 +99,7 @@ class Builder:
 
     def matrix(self, name: str, rows: int, columns: int, *, bias: bool = False, transposed: bool = False) -> Matrix:
         read = self.tensors.read
-        weight = read(f"{name}.weight", columns, rows).T if transposed else read(f"{name}.weight", rows, columns)
+        weight = read(f"{name}.weight", columns, rows).T if transposed else self.tensors.matrix(name, rows, columns)
         return Matrix(weight, read(f"{name}.bias", rows) if bias else None)
 
     def keep(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -93,11 +110,11 @@ class Builder:
     def pack(self, *parts: Matrix, gated: bool = False) -> Weight:
         """One linear layer whose result is those of `parts`, side by side."""
         if self.dry_run:
-            self.unpacked += sum(part.weight.numel() for part in parts)
+            self.unpacked += sum(math.prod(part.weight.shape) for part in parts)
             return Weight(torch.empty(0), None, 0, 0, gated)
-        weights = [part.weight if part.scale == 1 else part.weight * part.scale for part in parts]
+        if (merged := _joined(parts)) is None:
+            return JoinedWeight.of([self.pack(part) for part in parts], gated=gated)
         biases = [part.bias for part in parts if part.bias is not None]
-        merged = torch.cat(weights) if len(weights) > 1 else weights[0]
         packed = self.ops.pack(merged, torch.cat(biases) if biases else None, gated=gated)
         self.bytes += packed.nbytes
         progress.tick()
@@ -122,7 +139,7 @@ class Builder:
         share = self.parallel.share(rows)
         matrix = Matrix(self.matrix(name, rows, width).weight, bias).rows(share)
         for other in self._tables.keys() & {name, *tied}:
-            if other == name or torch.equal(matrix.weight, self.matrix(other, rows, width).weight[share]):
+            if other == name or _equal(matrix, self.matrix(other, rows, width).rows(share)):
                 return self._tables[other]
         self._tables[name] = Embedding(self.ops, self.parallel, self.pack(matrix), rows)
         return self._tables[name]
@@ -202,4 +219,20 @@ class Builder:
 
     def _pack_columns(self, matrix: Matrix, share: slice) -> Weight:
         bias = matrix.bias if self.parallel.tensor_rank == 0 else None  # the partial sums must hold it once
-        return self.pack(Matrix(matrix.weight[:, share], bias, matrix.scale))
+        return self.pack(matrix.columns(share)._replace(bias=bias))
+
+
+def _joined(parts: Sequence[Matrix]) -> Tensor | QuantizedMatrix | None:
+    """One matrix with the rows of all, or None if they differ in format."""
+    weights = [part.scaled() for part in parts]
+    if len(weights) == 1:
+        return weights[0]
+    floats = [weight for weight in weights if isinstance(weight, Tensor)]
+    quantized = [weight for weight in weights if isinstance(weight, QuantizedMatrix)]
+    if not quantized:
+        return torch.cat(floats)
+    return join_rows(quantized) if not floats and all(map(quantized[0].can_join, quantized[1:])) else None
+
+
+def _equal(one: Matrix, other: Matrix) -> bool:
+    return isinstance(one.weight, Tensor) and isinstance(other.weight, Tensor) and torch.equal(one.weight, other.weight)

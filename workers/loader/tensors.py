@@ -13,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from tercet.ops.quantization import QuantizedMatrix
+
 
 class Tensors(ABC):
     names: Collection[str] = ()  # those that are stored
@@ -21,6 +23,10 @@ class Tensors(ABC):
     @abstractmethod
     def read(self, name: str, *shape: int) -> Tensor:
         """A tensor that must not be written to, on any device."""
+
+    def matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
+        """The [rows, columns] weight of the layer `name`, in the format that it is stored in."""
+        return self.read(f"{name}.weight", rows, columns)
 
 
 class StoredTensors(Tensors):

@@ -125,7 +125,7 @@ class Bart(BartDecoder):
 def _position_table(build: Builder, config: BartConfig, name: str) -> Tensor:
     rows, half = POSITION_OFFSET + config.max_position_embeddings, config.d_model // 2
     if config.use_learned_position_embeddings:
-        return build.matrix(f"{name}.embed_positions", rows, config.d_model).weight[POSITION_OFFSET:]
+        return build.matrix(f"{name}.embed_positions", rows, config.d_model).floats()[POSITION_OFFSET:]
     angles = torch.arange(POSITION_OFFSET, rows)[:, None] * (torch.arange(half) * (math.log(1e4) / (1 - half))).exp()
     return torch.cat([angles.sin(), angles.cos()], dim=1)
 

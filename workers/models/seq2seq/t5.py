@@ -118,7 +118,9 @@ class T5StackBuilder(Struct):
         """[heads, 2 * reach + 1]. Near distances have a bucket each; far ones share them, logarithmically."""
         config, name = self.config, f"{self.name}.block.0.layer.0.SelfAttention.relative_attention_bias"
         count, reach = config.relative_attention_num_buckets, config.relative_attention_max_distance
-        table = self.build.matrix(name, count, config.num_heads).weight[:, self.build.parallel.share(config.num_heads)]
+        table = self.build.matrix(name, count, config.num_heads).floats()[
+            :, self.build.parallel.share(config.num_heads)
+        ]
         offsets = torch.arange(-reach, reach + 1)  # of the key from the query
         distances, ahead = offsets.abs(), offsets > 0
         if self.name == "encoder":  # half of the buckets are for keys ahead, which a decoder never sees

@@ -36,7 +36,7 @@ class GPT2(Decoder):
         final_norm = None
         if parallel.is_first_stage:
             self.tokens = build.table(f"{prefix}wte", config.vocab_size, config.n_embd, tied)
-            self.positions = build.positions(build.matrix(f"{prefix}wpe", config.n_positions, config.n_embd).weight)
+            self.positions = build.positions(build.matrix(f"{prefix}wpe", config.n_positions, config.n_embd).floats())
         if parallel.is_last_stage:
             self.head = build.table("lm_head", config.vocab_size, config.n_embd, tied)
             final_norm = build.layer_norm(f"{prefix}ln_f", config.n_embd, config.layer_norm_epsilon)

@@ -63,7 +63,7 @@ class _Tower:
         self.patches = build.pack(Matrix(tile_matrix(kernel), read(f"{name}.embeddings.patch_embedding.bias", hidden)))
         # transformers finds a patch's place by comparing fractions, and their rounding moves some by one.
         places = torch.bucketize(torch.arange(side) * (1 / side), torch.arange(1 / side, 1, 1 / side), right=True)
-        table = build.matrix(f"{name}.embeddings.position_embedding", side * side, hidden).weight
+        table = build.matrix(f"{name}.embeddings.position_embedding", side * side, hidden).floats()
         self.positions = build.keep(table[(places[:, None] * side + places).flatten()], build.ops.dtype)
         layers = [_layer(build, vision, f"{name}.encoder.layers.{index}") for index in range(vision.num_hidden_layers)]
         self.stack = build.stack(layers, build.layer_norm(f"{name}.post_layernorm", hidden, vision.layer_norm_eps))

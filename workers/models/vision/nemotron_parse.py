@@ -88,7 +88,7 @@ class _Radio:
         # A class token for each teacher, and at least one register, up to a multiple.
         leading = (len(args.teachers) // args.register_multiple + 1) * args.register_multiple
         self.leading = build.keep(read(f"{name}.patch_generator.cls_token.token", leading, width), build.ops.dtype)
-        embedder = build.matrix(f"{name}.patch_generator.embedder", width, 3 * self.patch**2).weight
+        embedder = build.matrix(f"{name}.patch_generator.embedder", width, 3 * self.patch**2).floats()
         self.patches = build.pack(Matrix(tile_matrix(embedder.unflatten(1, (3, self.patch, self.patch)))))
         side = args.cpe_max_size // self.patch
         grid = read(f"{name}.patch_generator.pos_embed", 1, side * side, width).mT.unflatten(2, (side, side))

@@ -1,0 +1,1 @@
+"""Readers of quantised checkpoints. Each fills the one form of `ops.quantization`."""
