@@ -9,6 +9,7 @@ import torch
 from huggingface_hub import errors
 
 from tercet.core.config import EngineConfig
+from tercet.workers.loader.tensors import StoredTensors, Tensors
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -61,6 +62,15 @@ class Checkpoint:
         if (path := self.folder / name).is_file():
             return path
         return _from_hub(self.options.model, name, self.commit) if self.commit and download else None
+
+    @property
+    def known_weight_bytes(self) -> int | None:
+        """What all the weights take once loaded, where the files say so before any weight is read."""
+        return None
+
+    def open_tensors(self) -> Tensors:
+        """Downloads the weights, if they are not here yet."""
+        return StoredTensors(self.weight_files())
 
     def weight_files(self) -> list[Path]:
         found = (self.file(name, download=download) for download in (False, True) for name in WEIGHT_FILES)
