@@ -64,9 +64,9 @@ class Checkpoint:
         return _from_hub(self.options.model, name, self.commit) if self.commit and download else None
 
     @property
-    def known_weight_bytes(self) -> int | None:
-        """What all the weights take once loaded, where the files say so before any weight is read."""
-        return None
+    def is_quantized(self) -> bool:
+        keys = ("quantization_config", "quantization")
+        return any(config.get(key) for config in (self.config, self.text_config) for key in keys)
 
     def open_tensors(self) -> Tensors:
         """Downloads the weights, if they are not here yet."""
@@ -100,12 +100,6 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     checkpoint = Checkpoint(config, path.parent, None if folder.is_dir() else path.parent.name)
     if "model_type" not in checkpoint.config:
         raise ValueError(f"The config.json of {config.model} names no model_type.")
-    if quantized := checkpoint.config.get("quantization_config") or checkpoint.config.get("quantization"):
-        method = quantized.get("quant_method", "unnamed method") if isinstance(quantized, dict) else quantized
-        raise ValueError(
-            f"{config.model} is a quantised checkpoint ({method}), which is not supported. "
-            "Load the original, with quantization='int8' if memory is short."
-        )
     return checkpoint
 
 

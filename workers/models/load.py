@@ -11,7 +11,7 @@ from tercet.ops import Ops
 from tercet.workers.device import free_memory
 from tercet.workers.layers import Builder
 from tercet.workers.loader.checkpoint import Checkpoint
-from tercet.workers.loader.tensors import BlankTensors, RandomTensors, StoredTensors, Tensors
+from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model
 from tercet.workers.parallel import Parallel
@@ -39,7 +39,7 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
     if config.load_format == "dummy":
         tensors = RandomTensors(checkpoint.dtype, ops.device, config.seed or 0)
     else:
-        tensors = StoredTensors(checkpoint.weight_files())
+        tensors = checkpoint.open_tensors()
     build = Builder(checkpoint, tensors, ops, config, parallel)
     try:
         model = family(build)

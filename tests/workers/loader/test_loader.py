@@ -156,7 +156,6 @@ def test_lengths(family, options, lengths):
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "rope type 'dynamic'"),
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, {}, "rope type 'longrope'"),
         ("olmo2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "rope type 'dynamic'"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, {}, r"quantised checkpoint \(awq\)"),
         ("llama", {"hidden_size": "wide"}, {}, "config.json.*hidden_size"),
         ("olmo2", {"hidden_size": "wide"}, {}, "config.json.*hidden_size"),
         ("llama", {"num_key_value_heads": 3}, {}, "4 attention heads.*3 heads of keys"),
