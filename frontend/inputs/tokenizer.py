@@ -1,30 +1,19 @@
 """Loading a tokenizer, and fitting its ids to a limit."""
 
-import logging
 from typing import Any
 
+from tercet.checkpoints.tokenizer import first_line as first_line
+from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 
 FIRST_WINDOW = 1 << 18  # characters; a longer text is tokenised only as far as it takes to know that it is too long
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    logging.getLogger("transformers.configuration_utils").addFilter(_is_news)
     try:
-        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
-    except Exception as error:  # its loaders raise every kind
-        raise EngineError(f"The tokenizer of {name} cannot be loaded: {first_line(error)}") from None
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """transformers warns of a model type that it lacks, such as Nemotron Parse's, though a tokenizer needs none."""
-    return "to instantiate a model of type ``" not in record.getMessage()
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+        return open_tokenizer(name, revision, trust_remote_code)
+    except ValueError as error:
+        raise EngineError(str(error)) from None
 
 
 class TextEncoder:

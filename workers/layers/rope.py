@@ -26,6 +26,7 @@ class Rope(Struct, kw_only=True):
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     truncate: bool = True
+    frequency_divisors: list[float] | None = None  # one for each pair, as a GGUF file stores Llama 3's scaling
 
     @classmethod
     def of(cls, config: dict[str, Any], context: int) -> "Rope":
@@ -37,6 +38,7 @@ class Rope(Struct, kw_only=True):
             "rope_type": given.get("type", "default"),
             "rope_theta": newer.get("rope_theta") or config.get("rope_theta") or 10_000.0,
             "factor": context / (original or context),
+            "frequency_divisors": config.get("rope_frequency_divisors"),
         }
         rope = msgspec.convert(implied | given | {"original_max_position_embeddings": original or context}, cls)
         check_rope_type(rope.rope_type)
@@ -51,6 +53,8 @@ class Rope(Struct, kw_only=True):
     def table(self, positions: int, head_size: int, device: torch.device) -> Tensor:
         """[positions, head_size] float32: cosines, then sines."""
         frequencies = 1.0 / self.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+        if self.frequency_divisors:
+            frequencies /= torch.tensor(self.frequency_divisors)
         if self.rope_type != "default":
             slowed = self._slowed(frequencies)
             frequencies = frequencies / self.factor * slowed + frequencies * (1 - slowed)

@@ -6,26 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import errors
 
+from tercet.checkpoints.gguf.locate import WEIGHT_FILES, find_gguf
+from tercet.checkpoints.hub import HubUnreachableError, hub_file
 from tercet.core.config import EngineConfig
 from tercet.workers.loader.tensors import StoredTensors, Tensors
 
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 class Checkpoint:
-    def __init__(self, options: EngineConfig, folder: Path, commit: str | None) -> None:
+    def __init__(self, options: EngineConfig, folder: Path, commit: str | None, config: dict[str, Any]) -> None:
         self.options = options
         self.folder = folder
         self.commit = commit  # on the hub, so that all files are of one revision
-        self.config = _merged(_read_json(folder / "config.json"), options.hf_overrides)
+        self.config = _merged(config, options.hf_overrides)
 
     @property
     def model_type(self) -> str:
@@ -46,7 +41,10 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any]:
         """As in transformers, config.json's settings count only where there is no generation_config.json."""
         dummy = self.options.load_format == "dummy"
-        path = self.file("generation_config.json", download=not dummy)
+        try:
+            path = self.file("generation_config.json", download=not dummy)
+        except HubUnreachableError:  # so that a cached model without one loads offline
+            path = None
         return _read_json(path) if path else _legacy_generation_config(self.config, self.text_config)
 
     @property
@@ -61,7 +59,7 @@ class Checkpoint:
         """None if the checkpoint has no such file."""
         if (path := self.folder / name).is_file():
             return path
-        return _from_hub(self.options.model, name, self.commit) if self.commit and download else None
+        return hub_file(self.options.model, name, self.commit) if self.commit and download else None
 
     @property
     def is_quantized(self) -> bool:
@@ -84,47 +82,38 @@ class Checkpoint:
         return list(filter(None, shards.values()))
 
 
+class GGUFCheckpoint(Checkpoint):
+    is_quantized = True
+
+    def __init__(self, options: EngineConfig, shards: list[Path]) -> None:
+        from tercet.checkpoints.gguf.file import GGUFFile
+        from tercet.checkpoints.gguf.model import GGUFModel
+
+        self._model = GGUFModel(GGUFFile(shards))
+        super().__init__(options, shards[0].parent, None, self._model.config)
+        self.generation_config = self._model.generation_config
+
+    def file(self, name: str, *, download: bool = True) -> None:
+        """What lies beside a GGUF file is no part of it."""
+
+    def open_tensors(self) -> Tensors:
+        from tercet.workers.loader.formats.gguf import GGUFTensors
+
+        return GGUFTensors(self._model)
+
+
 def open_checkpoint(config: EngineConfig) -> Checkpoint:
-    """Read the config. What the hub's cache holds is used as it is, without asking the hub for anything newer."""
+    """Read the config. Of a model on the hub nothing else is downloaded yet, unless it is all one GGUF file."""
+    if shards := find_gguf(config.model, config.revision):
+        return GGUFCheckpoint(config, shards)
     folder = Path(config.model).expanduser()
-    if folder.is_dir():
-        if config.revision:
-            raise ValueError(f"revision applies to a model on the hub, but {config.model} is a folder.")
-        path = folder / "config.json" if (folder / "config.json").is_file() else None
-    elif folder.is_file():
-        raise OSError(f"{config.model} is a file. Give a folder that holds config.json and the weights.")
-    else:
-        path = _from_hub(config.model, "config.json", config.revision)
-    if path is None:
-        raise OSError(f"{config.model} has no config.json, so it is not a checkpoint in transformers' format.")
-    checkpoint = Checkpoint(config, path.parent, None if folder.is_dir() else path.parent.name)
+    path = folder / "config.json" if folder.is_dir() else hub_file(config.model, "config.json", config.revision)
+    if path is None or not path.is_file():
+        raise OSError(f"{config.model} has no config.json and no GGUF file, so it is not a checkpoint.")
+    checkpoint = Checkpoint(config, path.parent, None if folder.is_dir() else path.parent.name, _read_json(path))
     if "model_type" not in checkpoint.config:
         raise ValueError(f"The config.json of {config.model} names no model_type.")
     return checkpoint
-
-
-def _from_hub(model: str, name: str, revision: str | None) -> Path | None:
-    """None if the model has no such file."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    try:
-        if cached := try_to_load_from_cache(model, name, revision=revision):  # it also remembers what is absent
-            return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(model, name, revision=revision))
-    except errors.GatedRepoError:
-        raise OSError(f"{model} is gated. Accept its terms on the hub, then log in or set HF_TOKEN.") from None
-    except errors.RevisionNotFoundError:
-        raise OSError(f"{model} has no revision {revision!r}.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise OSError(f"{model} is neither a folder nor a model on the hub. If it is private, set HF_TOKEN.") from None
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        if unreachable and name == "generation_config.json":  # so that a cached model without one loads offline
-            return None
-        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
-            return None
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise OSError(f"{model} is not a folder, and its {name} could not be fetched from the hub: {cause}") from None
 
 
 def _legacy_generation_config(config: dict[str, Any], text_config: dict[str, Any]) -> dict[str, Any]:

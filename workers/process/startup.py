@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo
 from tercet.ops import load_ops
@@ -105,7 +106,5 @@ def _choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch
 def _load_tokenizer(config: EngineConfig) -> Any:
     if config.skip_tokenizer_init:
         return None
-    from transformers import AutoTokenizer
-
     name, revision = (config.tokenizer, None) if config.tokenizer else (config.model, config.revision)
-    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=config.trust_remote_code)
+    return open_tokenizer(name, revision, config.trust_remote_code)

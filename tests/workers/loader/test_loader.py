@@ -5,6 +5,7 @@ import logging
 import shutil
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -236,7 +237,11 @@ def hub(tmp_path, monkeypatch):
             (repository / "refs" / "main").write_text("a" * 40)
             return shutil.copy(self.files / name, repository / "snapshots" / ("a" * 40))
 
+        def info(self, model, revision, timeout):
+            return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file.name) for file in self.files.iterdir()])
+
     hub = Hub()
+    monkeypatch.setattr(huggingface_hub, "model_info", hub.info)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.download)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("The network was used."))

@@ -1,0 +1,150 @@
+"""Reads the headers of GGUF files. The `gguf` package's reader takes many seconds over a large vocabulary."""
+
+import math
+import mmap
+import struct
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, dequantize
+from msgspec import Struct
+from numpy.typing import NDArray
+
+VERSIONS = (2, 3)
+DEFAULT_ALIGNMENT = 32
+# The `struct` code of each type of value that has a fixed size.
+SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+LENGTH = struct.Struct("<Q")
+
+
+class GGUFTensor(Struct, frozen=True):
+    path: Path
+    offset: int  # in the file
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
+
+    @property
+    def nbytes(self) -> int:
+        weights, size = GGML_QUANT_SIZES[self.type]
+        return math.prod(self.shape) // weights * size
+
+    def map(self) -> NDArray[np.uint8]:
+        """[..., bytes in a row]. The mapping is the array's own, so its pages leave with it."""
+        return np.asarray(np.memmap(self.path, np.uint8, "c", self.offset, self.nbytes)).reshape(*self.shape[:-1], -1)
+
+    def floats(self) -> NDArray[np.float32]:
+        """By the `gguf` package."""
+        return dequantize(self.map(), self.type)
+
+
+class GGUFFile:
+    """The metadata and the tensors of a model's shards. A file that cannot be read to its end is refused here."""
+
+    def __init__(self, shards: list[Path]) -> None:
+        self.path = shards[0]
+        headers = [_read_header(path) for path in shards]
+        self.metadata = headers[0][0]
+        self.tensors = {name: tensor for _, tensors in headers for name, tensor in tensors.items()}
+        for number, (path, (metadata, _)) in enumerate(zip(shards, headers, strict=True)):
+            place, count = metadata.get("split.no", 0), metadata.get("split.count") or 1
+            if (place, count) != (number, len(shards)):
+                raise ValueError(
+                    f"{path} was written as shard {place + 1} of {count}, but its name makes it shard {number + 1} of "
+                    f"{len(shards)}. Keep all the shards in one folder, under names that end like -00001-of-00003.gguf."
+                )
+        stored = sum(len(tensors) for _, tensors in headers)
+        if not len(self.tensors) == stored == self.metadata.get("split.tensors.count", stored):
+            raise ValueError(f"The shards of {self.path} do not belong together: their tensors do not add up.")
+
+    def get(self, key: str, kind: Any, default: Any = ...) -> Any:
+        """The value of a key, which must be of the type `kind`, and must be there unless it has a default."""
+        if key not in self.metadata:
+            if default is ...:
+                raise ValueError(f"{self.path} lacks the key {key}.")
+            return default
+        try:
+            return msgspec.convert(self.metadata[key], kind)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"The key {key} of {self.path} is wrong: {error}.") from None
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data, self.position = data, 0
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        layout = struct.Struct(f"<{count}{code}")
+        self.position += layout.size
+        return layout.unpack_from(self.data, self.position - layout.size)
+
+    def string(self) -> str:
+        start = self.position + LENGTH.size
+        self.position = start + LENGTH.unpack_from(self.data, self.position)[0]
+        if self.position > len(self.data):
+            raise struct.error
+        return self.data[start : self.position].decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == GGUFValueType.STRING:
+            return self.string()
+        if kind != GGUFValueType.ARRAY:
+            return self.numbers(SCALARS[kind])[0]
+        (kind,), (count,) = self.numbers("I"), self.numbers("Q")
+        if kind in SCALARS:
+            return list(self.numbers(SCALARS[kind], count))
+        return [self.value(kind) for _ in range(count)]
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, GGUFTensor]]:
+    with path.open("rb") as file:
+        _check_start(path, file.read(32))
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            try:
+                metadata, tensors = _parse(path, _Cursor(data))
+            except (struct.error, KeyError, OverflowError, RecursionError, TypeError, ZeroDivisionError):
+                raise OSError(f"{path} is damaged or incomplete: its header cannot be read.") from None
+            size = len(data)
+    if (end := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > size:
+        raise OSError(f"{path} is incomplete: it has {size:,} bytes, and its tensors need {end:,}. Download it again.")
+    return metadata, tensors
+
+
+def _check_start(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise OSError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself.")
+    if not start.startswith(b"GGUF"):
+        advice = "Give a GGUF file, or a folder that holds config.json and the weights."
+        raise OSError(f"{path} is a file, but not a GGUF file: it begins with {start[:4]!r}. {advice}")
+    if int.from_bytes(start[4:8], "big") in VERSIONS:
+        raise ValueError(f"{path} is a GGUF file for big-endian machines, which is not supported.")
+    if (version := int.from_bytes(start[4:8], "little")) not in VERSIONS:
+        raise ValueError(f"{path} has GGUF version {version}. Versions 2 and 3 are supported.")
+
+
+def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, GGUFTensor]]:
+    cursor.position = 8  # past the magic and the version
+    tensor_count, key_count = cursor.numbers("Q", 2)
+    metadata = {}
+    for _ in range(key_count):
+        key = cursor.string()
+        metadata[key] = cursor.value(*cursor.numbers("I"))
+    entries = []
+    for _ in range(tensor_count):
+        name = cursor.string()
+        shape = cursor.numbers("Q", *cursor.numbers("I"))[::-1]
+        entries.append((name, shape, *cursor.numbers("I"), *cursor.numbers("Q")))
+    start = cursor.position + -cursor.position % metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+
+    tensors: dict[str, GGUFTensor] = {}
+    end = start
+    for name, shape, kind, offset in sorted(entries, key=lambda entry: entry[-1]):
+        if kind not in GGML_QUANT_SIZES:
+            raise ValueError(f"The tensor {name} of {path} has the type {kind}, which the gguf package does not know.")
+        tensor = GGUFTensor(path, start + offset, GGMLQuantizationType(kind), shape)
+        is_whole_blocks = shape and shape[-1] % GGML_QUANT_SIZES[kind][0] == 0
+        if name in tensors or tensor.offset < end or not is_whole_blocks:
+            raise OSError(f"{path} is damaged: the entry of its tensor {name} is wrong.")
+        tensors[name], end = tensor, tensor.offset + tensor.nbytes
+    return metadata, tensors

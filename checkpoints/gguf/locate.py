@@ -1,0 +1,101 @@
+"""Which GGUF files a model's name stands for."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from tercet.checkpoints.hub import cached_names, hub_file, hub_names
+
+# A checkpoint that has one of these is in transformers' format, whatever lies beside them.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+DEFAULT_TAG = "Q4_K_M"  # as in llama.cpp
+SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+def find_gguf(model: str, revision: str | None) -> list[Path]:
+    """The shards in order, downloaded if need be. Empty if `model` is not in GGUF."""
+    if is_local(model):
+        if revision:
+            kind = "folder" if Path(model).expanduser().is_dir() else "file"
+            raise ValueError(f"revision applies to a model on the hub, but {model} is a {kind}.")
+        return local_gguf(model)
+    repository, _, tag = model.partition(":")
+    if is_gguf_name(repository) and not (repository.count("/") == 1 and repository[0].isalnum() and tag):
+        raise OSError(f"{model} does not exist. For a file on the hub, write owner/repo:FILE or owner/repo:Q4_K_M.")
+    if (name := _name_on_hub(repository, tag, revision)) is None:
+        return []
+    return _complete({shard: hub_file(repository, shard, revision) for shard in _shards(name)}, repository)
+
+
+def is_local(model: str) -> bool:
+    return Path(model).expanduser().exists()
+
+
+def is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def local_gguf(model: str) -> list[Path]:
+    """As `find_gguf`, for a file or a folder. A file may have any name, as those in Ollama's store do."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        names = [file.name for file in path.iterdir()]
+        if not (models := _models(names)) or _has_other_weights(names):
+            return []
+        if len(models) > 1:
+            raise ValueError(f"{model} holds several GGUF models. Give the path of one: {', '.join(models)}.")
+        path /= models[0]
+    elif not path.is_file():
+        return []
+    return _complete({name: path.with_name(name) for name in _shards(path.name)}, str(path.parent))
+
+
+def _name_on_hub(repository: str, tag: str, revision: str | None) -> str | None:
+    names = cached_names(repository, revision)
+    if not tag and _has_other_weights(names):
+        return None
+    if tag and (name := _tagged(_models(names), tag)):
+        return name
+    try:
+        names = hub_names(repository, revision)
+    except OSError:  # without a tag the cache must do, and whoever asks for config.json next learns the cause
+        if tag:
+            raise
+    models = _models(names)
+    if not tag:
+        return None if not models or _has_other_weights(names) else _tagged(models, DEFAULT_TAG) or models[0]
+    if name := _tagged(models, tag):
+        return name
+    raise ValueError(f"{repository} has no GGUF file for {tag!r}. It has: {', '.join(models) or 'none'}.")
+
+
+def _has_other_weights(names: Collection[str]) -> bool:
+    return any(name in names for name in WEIGHT_FILES)
+
+
+def _models(names: Collection[str]) -> list[str]:
+    """The first shard of each model, without the image projectors and importance matrices that come with some."""
+    files = (name for name in names if is_gguf_name(name))
+    return sorted({_shards(name)[0] for name in files if not re.search(r"mmproj|(^|[/._-])imatrix[^/-]*$", name)})
+
+
+def _tagged(models: list[str], tag: str) -> str | None:
+    """The tag is a whole part of the name, so F16 is not BF16 and Q4_K is not Q4_K_M."""
+    pattern = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}([.-]|$)", re.IGNORECASE)
+    return min(filter(pattern.search, models), key=len, default=None)
+
+
+def _shards(name: str) -> list[str]:
+    count = int(match[2]) if (match := SHARD.search(name)) else 0
+    return [SHARD.sub(f"-{number:05}-of-{count:05}", name) for number in range(1, count + 1)] or [name]
+
+
+def _complete(shards: dict[str, Path | None], place: str) -> list[Path]:
+    if missing := [name for name, path in shards.items() if path is None or not path.is_file()]:
+        raise OSError(f"{place} lacks {missing[0]}, one of the model's {len(shards)} GGUF shards.")
+    return list(filter(None, shards.values()))

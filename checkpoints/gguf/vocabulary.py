@@ -1,0 +1,141 @@
+"""A tokenizer from the vocabulary in a GGUF file.
+
+transformers builds one too, but it ignores the file's pre-tokenizer: the rule that splits text before any merge.
+"""
+
+from typing import Any
+
+from gguf import TokenType
+from msgspec import Struct
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from tercet.checkpoints.gguf.file import GGUFFile
+
+ADVICE = "Name the original model's tokenizer with --tokenizer."
+SPACE = "▁"  # SentencePiece's
+
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+LLAMA3 = rf"{_SUFFIX}|{_BEFORE_WORD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+QWEN2 = LLAMA3.replace("{1,3}", "")
+TEKKEN = (
+    rf"{_BEFORE_WORD}{_UPPER}*{_LOWER}+|{_BEFORE_WORD}{_UPPER}+{_LOWER}*"
+    rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+
+
+class PreTokenizer(Struct, frozen=True):
+    splits: tuple[str, ...]  # patterns, each applied to the pieces that the one before it left
+    whole_words: bool = False  # whether a piece that is in the vocabulary is taken without merging
+    adds_bos: bool = False  # where the file does not say
+    composes: bool = False  # whether text is normalised to NFC
+
+
+PRE_TOKENIZERS = {
+    name: pre_tokenizer
+    for names, pre_tokenizer in {
+        "gpt-2 phi-2 mpt olmo trillion": PreTokenizer((GPT2,)),
+        "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((r"\p{N}", GPT2)),
+        "llama3 llama-v3 llama-bpe falcon3 midm-2.0": PreTokenizer((LLAMA3,), whole_words=True, adds_bos=True),
+        "dbrx smaug-bpe": PreTokenizer((LLAMA3,)),
+        "qwen2 deepseek-r1-qwen": PreTokenizer((QWEN2,), composes=True),
+        "stablelm2 megrez": PreTokenizer((QWEN2,)),
+        "tekken pixtral": PreTokenizer((TEKKEN,), whole_words=True, adds_bos=True),
+        "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+", r"\p{N}")),
+    }.items()
+    for name in names.split()
+}
+
+
+def gguf_tokenizer(file: GGUFFile) -> Any:
+    """transformers' kind, with the file's special tokens and chat templates."""
+    from transformers import PreTrainedTokenizerFast
+
+    kind = file.get("tokenizer.ggml.model", str, None)
+    if kind not in ("gpt2", "llama"):
+        raise ValueError(f"{file.path} has a vocabulary of the kind {kind!r}, which is not supported. {ADVICE}")
+    tokens = file.get("tokenizer.ggml.tokens", list[str])
+    types = _for_each_token(file, "token_type", int, TokenType.NORMAL)
+    while types and types[-1] == TokenType.UNUSED:  # these only pad the vocabulary to the output layer's size
+        del tokens[-1], types[-1]
+    tokenizer, adds_bos = _byte_level(file, tokens) if kind == "gpt2" else (_sentencepiece(file, tokens, types), True)
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=type_ != TokenType.USER_DEFINED, normalized=False)
+            for token, type_ in zip(tokens, types, strict=True)
+            if type_ in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        ]
+    )
+
+    special = {}
+    defaults = {"unknown": 0, "bos": 1, "eos": 2} if kind == "llama" else {}
+    for key, name in (("bos", "bos"), ("eos", "eos"), ("unknown", "unk"), ("padding", "pad")):
+        if (id_ := file.get(f"tokenizer.ggml.{key}_token_id", int, defaults.get(key, -1))) in range(len(tokens)):
+            special[f"{name}_token"] = tokens[id_]
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        add_bos_token=file.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and "bos_token" in special,
+        add_eos_token=file.get("tokenizer.ggml.add_eos_token", bool, False) and "eos_token" in special,
+        chat_template=_chat_template(file),
+        **special,
+    )
+
+
+def _for_each_token(file: GGUFFile, key: str, kind: Any, default: Any) -> list[Any]:
+    count = len(file.metadata["tokenizer.ggml.tokens"])
+    values: list[Any] = file.get(f"tokenizer.ggml.{key}", list[kind], [default] * count)
+    if len(values) != count:
+        raise ValueError(f"{file.path} has {count:,} tokens but {len(values):,} values in tokenizer.ggml.{key}.")
+    return values
+
+
+def _ids(tokens: list[str]) -> dict[str, int]:
+    return {token: id_ for id_, token in enumerate(tokens)}
+
+
+def _byte_level(file: GGUFFile, tokens: list[str]) -> tuple[Tokenizer, bool]:
+    """The tokenizer, and whether its kind begins a text with BOS."""
+    name = file.get("tokenizer.ggml.pre", str, None)
+    if (pre := PRE_TOKENIZERS.get(name)) is None:
+        problem = "names no pre-tokenizer" if name is None else f"has the unknown pre-tokenizer {name!r}"
+        raise ValueError(f"{file.path} {problem}, so text would be split wrongly. {ADVICE}")
+    merges = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", list[str])]
+    tokenizer = Tokenizer(models.BPE(_ids(tokens), merges, ignore_merges=pre.whole_words))
+    if pre.composes:
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.splits]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer, pre.adds_bos
+
+
+def _sentencepiece(file: GGUFFile, tokens: list[str], types: list[int]) -> Tokenizer:
+    """SentencePiece joins the two neighbours that make the piece of the highest score, which is BPE in that order."""
+    scores = _for_each_token(file, "scores", float, 0.0)
+    pieces = {token: scores[id_] for id_, token in enumerate(tokens) if types[id_] == TokenType.NORMAL}
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=lambda piece: -pieces[piece])
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in pieces and piece[cut:] in pieces
+    ]
+    unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
+    tokenizer = Tokenizer(models.BPE(_ids(tokens), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    marking = [normalizers.Replace(" ", SPACE)]
+    unmarking = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if file.get("tokenizer.ggml.add_space_prefix", bool, True):
+        marking.insert(0, normalizers.Prepend(SPACE))
+        unmarking.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(marking), decoders.Sequence(unmarking)
+    return tokenizer
+
+
+def _chat_template(file: GGUFFile) -> str | dict[str, str] | None:
+    default: str | None = file.get("tokenizer.chat_template", str, None)
+    names = file.get("tokenizer.chat_templates", list[str], [])
+    named = {name: file.get(f"tokenizer.chat_template.{name}", str) for name in names}
+    return named | ({"default": default} if default else {}) if named else default
