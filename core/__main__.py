@@ -17,22 +17,19 @@ from tercet.core.loop import Core
 from tercet.core.protocol.errors import EngineError
 from tercet.core.transport.processes import configure_logging, when_parent_ends
 
+STOP = signal.SIGUSR2  # how the thread that watches the parent interrupts the main one
+
 
 def report(cause: str | None) -> None:
     with contextlib.suppress(BrokenPipeError):
         os.write(1, msgspec.json.encode(cause) + b"\n")
 
 
-def stop(*_: object) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    sys.exit()
-
-
 def main(config: str, folder: str, replica: str) -> None:
     configure_logging()
-    signal.signal(signal.SIGTERM, stop)
+    signal.signal(STOP, lambda *_: sys.exit())
     main_thread = threading.get_ident()
-    when_parent_ends(lambda: signal.pthread_kill(main_thread, signal.SIGTERM))
+    when_parent_ends(lambda: signal.pthread_kill(main_thread, STOP))
     core = Core(msgspec.json.decode(config, type=EngineConfig), folder, int(replica))
     cause = "The engine's core has crashed."
     try:
@@ -45,7 +42,7 @@ def main(config: str, folder: str, replica: str) -> None:
     except SystemExit:
         cause = "The engine was shut down."
     finally:
-        signal.signal(signal.SIGTERM, lambda *_: None)
+        signal.signal(STOP, lambda *_: None)
         core.close(cause)
         shutil.rmtree(folder, ignore_errors=True)
         report(cause)

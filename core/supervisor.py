@@ -1,6 +1,6 @@
 """One generation of workers: starting them, talking to them, and noticing that one is dead or hung."""
 
-import os
+import shutil
 import signal
 import sys
 import time
@@ -10,7 +10,7 @@ import msgspec
 from tercet.core.config import EngineConfig
 from tercet.core.protocol import steps
 from tercet.core.protocol.messages import EngineInfo
-from tercet.core.transport.processes import spawn
+from tercet.core.transport.processes import private_folder, spawn
 from tercet.core.transport.router import Router
 
 CHECK_SECONDS = 0.25
@@ -28,7 +28,8 @@ class Workers:
     def __init__(self, config: EngineConfig, folder: str, replica: int, generation: int) -> None:
         self.info: EngineInfo | None = None  # set once all are ready
         self._config = config
-        self._rendezvous = f"file://{folder}/group-{generation}"
+        self._core_folder, self._folder = folder, private_folder(folder)
+        self._rendezvous = f"file://{self._folder}/group-{generation}"
         self._sampler = config.num_workers - config.tensor_parallel_size  # the last stage's first rank
         self._ranks: dict[bytes, int] = {}  # by identity
         self._infos: dict[int, EngineInfo] = {}
@@ -36,7 +37,7 @@ class Workers:
         self._started = self._moved = self._next_check = time.monotonic()
         self._pulses: dict[int, tuple[float, int]] = {}  # by rank: when it last reported, and its counter
 
-        endpoint = config.worker_endpoint or f"ipc://{folder}/workers-{generation}"
+        endpoint = config.worker_endpoint or f"ipc://{self._folder}/workers-{generation}"
         self.router = Router(endpoint, config if config.worker_endpoint else None)
         local = config.num_workers - config.num_remote_workers
         keys = ["--keys", config.zmq_keys] if config.worker_endpoint and config.zmq_keys else []
@@ -111,6 +112,8 @@ class Workers:
         for process in self._processes:
             process.communicate()
         self.router.close()
+        if self._folder != self._core_folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _send(self, identity: bytes, frame: bytes) -> None:
         try:
@@ -154,10 +157,8 @@ class Workers:
 
 
 def _environment(local_rank: int, on_this_machine: int) -> dict[str, str]:
-    """The worker's device and its share of the cores, as torchrun sets them, and its allocator's settings."""
+    """The worker's device and its share of the CPUs, as torchrun sets them, and its allocator's settings."""
     environment = {"RANK": "0", "LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(on_this_machine)}
     # Or glibc would hand each step's logits back to the system, and fault them in again for the next.
     environment |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
-    if on_this_machine > 1 and "OMP_NUM_THREADS" not in os.environ:
-        environment["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // on_this_machine))
     return environment

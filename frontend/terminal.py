@@ -84,8 +84,13 @@ def progress_bar(engine: "Engine | None", total: int, done: int) -> Iterator[Cal
 def describe(info: EngineInfo) -> str:
     return (
         f"{info.model} on {info.device}: {info.ops_backend} back end, {info.dtype}, "
-        f"context of {info.max_model_len:,} tokens"
+        f"context of {info.max_model_len:,} tokens, "
+        f"KV cache of {info.num_kv_blocks * info.block_size:,} tokens ({_size(info.kv_bytes)})"
     )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
 def start_engine(config: EngineConfig) -> "Engine":

@@ -31,8 +31,10 @@ def main() -> None:
     except EngineError as error:
         parser.exit(1, f"{error}\n")
     try:
-        from tercet.workers.process.worker import Worker  # slow, so only after the core has heard from us
+        from tercet.workers.device import share_cpus  # slow imports, so only after the core has heard from us
+        from tercet.workers.process.worker import Worker
 
+        share_cpus()
         Worker(link, rank).run()
     except Exception as error:
         expected = link.loading and isinstance(error, ValueError | OSError | MemoryError)

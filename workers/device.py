@@ -1,17 +1,19 @@
 """What a worker can use of its device."""
 
-from pathlib import Path
+import os
 
 import torch
+
+from tercet.core.transport.machine import available_memory, usable_cpus
 
 
 def free_memory(device: torch.device) -> int | None:
     """In bytes, or None on a system that does not say."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    if not (meminfo := Path("/proc/meminfo")).exists():
-        return None
-    free = int(meminfo.read_text().split("MemAvailable:")[1].split()[0]) * 1024
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else "max"
-    return free if limit == "max" else min(free, int(limit))
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+
+
+def share_cpus() -> None:
+    """Take this worker's share of the usable CPUs, unless the user has set OMP_NUM_THREADS."""
+    if not os.environ.get("OMP_NUM_THREADS"):
+        cpus = min(torch.get_num_threads(), usable_cpus())  # torch's own number leaves out hyperthreads
+        torch.set_num_threads(max(1, cpus // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))

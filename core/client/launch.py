@@ -5,14 +5,13 @@ import os
 import shutil
 import signal
 import subprocess
-import tempfile
 import weakref
 
 import msgspec
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
-from tercet.core.transport.processes import spawn
+from tercet.core.transport.processes import private_folder, spawn
 
 
 class CoreProcess:
@@ -23,7 +22,7 @@ class CoreProcess:
 
     def __init__(self, config: EngineConfig, replica: int = 0) -> None:
         """`replica` says which of `data_parallel_size` copies this is, and so which devices it takes."""
-        folder = tempfile.mkdtemp(prefix="tercet-")  # only this user can enter it, so pickles may travel through it
+        folder = private_folder()
         self.endpoint = f"ipc://{folder}/clients"
         arguments = msgspec.json.encode(config).decode(), folder, str(replica)
         # In a session of its own, Ctrl-C reaches only the caller, which decides what to stop.
@@ -55,11 +54,10 @@ def _stop(process: subprocess.Popen[bytes], folder: str, owner: int) -> None:
     if os.getpid() != owner:  # a fork of the owner is exiting
         return
     assert process.stdin is not None and process.stdout is not None
-    process.stdin.close()
-    if process.poll() is None:
-        process.terminate()  # the lifeline alone would not do while a fork holds it open
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(timeout=3)
+    with contextlib.suppress(BrokenPipeError), process.stdin:
+        process.stdin.write(b"stop")  # closing it would not do while a fork holds it open
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(timeout=3)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)  # whatever is left of the core and its workers
     process.wait()

@@ -1,1 +1,1 @@
-"""Sockets and child processes, as all three kinds of process use them."""
+"""Sockets, child processes and the machine's limits, as all three kinds of process use them."""

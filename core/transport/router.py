@@ -31,7 +31,7 @@ class Router:
             if config is not None:
                 self._protect(endpoint, config)
             self.socket.bind(endpoint)
-        except (zmq.ZMQError, EngineError, ValueError) as error:
+        except (zmq.ZMQError, EngineError, ValueError, OSError) as error:
             self.close()
             cause = zmq.strerror(error.errno or 0) if isinstance(error, zmq.ZMQError) else error
             raise EngineError(f"Cannot listen on {endpoint}: {cause}") from None

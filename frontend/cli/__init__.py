@@ -52,4 +52,5 @@ def run(words: Sequence[str]) -> int:
 
 
 def _terminate(number: int, _frame: object) -> NoReturn:
+    signal.signal(number, lambda *_: None)  # a service manager may send it twice, which must not cut the drain
     raise SystemExit(128 + number)

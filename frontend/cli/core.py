@@ -15,16 +15,14 @@ def run_core(config: EngineConfig, shutdown_timeout: float) -> None:
     with contextlib.suppress(KeyboardInterrupt, SystemExit), contextlib.closing(CoreProcess(config)) as process:
         with loading():
             process.wait_ready()
-        with Client(process.endpoint) as client:
-            info = client.info
-        try:
-            say(f"{describe(info)}\nListening at {config.zmq}")
-            raise EngineError(process.wait())
-        except SystemExit:
-            _drain(process.endpoint, time.monotonic() + shutdown_timeout)
+        with Client(process.endpoint) as client:  # kept open, since a cleaner may later remove the socket's file
+            try:
+                say(f"{describe(client.info)}\nListening at {config.zmq}")
+                raise EngineError(process.wait())
+            except SystemExit:
+                _drain(client, time.monotonic() + shutdown_timeout)
 
 
-def _drain(endpoint: str, deadline: float) -> None:
-    with Client(endpoint) as client:
-        while time.monotonic() < deadline and (stats := client.stats()).running + stats.waiting + stats.paused:
-            time.sleep(0.05)
+def _drain(client: Client, deadline: float) -> None:
+    while time.monotonic() < deadline and (stats := client.stats()).running + stats.waiting + stats.paused:
+        time.sleep(0.05)

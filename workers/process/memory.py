@@ -14,7 +14,11 @@ from tercet.workers.step.runner import Runner
 
 log = logging.getLogger(__name__)
 
-CPU_POOL_BYTES = 768 << 20  # modest, because a cache fills whatever it is given
+# A CPU's pool takes memory only as it is used, but the prefix cache comes to fill all of it. So it gets a share of
+# what is free, and stops at a size that keeps the engine busy: the larger of these two.
+CPU_POOL_SHARE = 0.5
+CPU_POOL_TOKENS = 65_536
+CPU_POOL_BYTES = 768 << 20
 GPU_HEADROOM_BYTES = 256 << 20  # for fragmentation, and kernels that load later
 
 
@@ -40,9 +44,14 @@ def pool_blocks(runner: Runner, budget: int, free_at_start: int | None) -> int:
         return _gpu_pool_bytes(runner, budget, free_at_start) // each - 1
     cross = spec.image_tokens if spec.encoder == "image" else spec.max_encoder_len
     context = math.ceil(spec.max_model_len / config.block_size) + math.ceil(cross / config.block_size)
-    wanted = max(context, min(CPU_POOL_BYTES // each, 4 * config.max_num_seqs * context))
-    # Other workers on this machine see the same free memory.
-    return wanted if free is None else min(wanted, free // (2 * config.num_workers * config.data_parallel_size) // each)
+    ample = CPU_POOL_BYTES // each
+    if free is not None:
+        ample = max(ample, CPU_POOL_TOKENS // config.block_size)
+    wanted = max(context, min(ample, 4 * config.max_num_seqs * context))
+    if free is None:
+        return wanted
+    sharing = config.num_workers * config.data_parallel_size  # they all see the same free memory
+    return min(wanted, int(free * CPU_POOL_SHARE) // sharing // each)
 
 
 def usable_length(runner: Runner, num_blocks: int) -> int:

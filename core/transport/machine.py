@@ -1,0 +1,73 @@
+"""The CPUs and the memory that this process may really use, which in a container are fewer than the host's.
+
+Limits come from control groups (cgroups), of version 1 or 2. A process is bound by its own group and by every group
+above it. psutil does not read them, and loky reads only the CPU quota of the top group, so they are read here.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def usable_cpus() -> int:
+    """How many threads can run at once. A quota is rounded down, because threads that exceed it are all stalled."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _groups("cpu"):
+        match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
+            case [quota, period] if quota.isdigit():  # without a quota, it is "max" or -1
+                counts.append(int(quota) // int(period))
+    return max(1, min(counts))
+
+
+def available_memory() -> int | None:
+    """In bytes, or None on a system that does not say. Cached files count as free, since the kernel drops them."""
+    host = _table(ROOT / "proc/meminfo").get("MemAvailable:")
+    amounts = [] if host is None else [host * 1024]
+    for group in _groups("memory"):
+        stats = _table(group / "memory.stat")
+        if usage := _words(group / "memory.current"):  # version 2, where a process past memory.high is throttled
+            words = _words(group / "memory.max") + _words(group / "memory.high")
+            cached = stats.get("active_file", 0) + stats.get("inactive_file", 0)
+        elif usage := _words(group / "memory.usage_in_bytes"):
+            words = [*_words(group / "memory.limit_in_bytes"), str(stats.get("hierarchical_memory_limit"))]
+            cached = stats.get("total_active_file", 0) + stats.get("total_inactive_file", 0)
+        else:
+            continue
+        amounts += [max(0, int(limit) - int(usage[0]) + cached) for limit in words if limit.isdigit()]
+    return min(amounts, default=None)
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's group for a controller, and of the groups above it that it can see."""
+    paths = {}  # by the type of file system
+    for line in _read(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            paths["cgroup2"] = Path(path)
+        elif controller in controllers.split(","):
+            paths["cgroup"] = Path(path)
+    for line in _read(ROOT / "proc/self/mountinfo").splitlines():
+        fields = line.split(" ")
+        top, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
+        if kind in paths and (kind == "cgroup2" or controller in options.split(",")):
+            top = top.replace(r"\134", "\\").replace(r"\040", " ")
+            # A container often has only its own part of the tree mounted, and `top` is where that begins.
+            own = paths[kind].relative_to(top) if paths[kind].is_relative_to(top) else Path()
+            yield from (ROOT / mount_point.lstrip("/") / group for group in (own, *own.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _read(path).split()
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
