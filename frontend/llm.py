@@ -149,7 +149,7 @@ class LLM(_BaseLLM):
         prepared = self._preparation(prompt, sampling_params, options)()
 
         def deltas() -> Generator[RequestOutput, None, None]:
-            yield from self._engine.submit(prepared, request_id=request_id)
+            yield from self._engine.submit(prepared, request_id=request_id, wait_for_room=True)
 
         return deltas()
 
@@ -287,8 +287,7 @@ class AsyncLLM(_BaseLLM):
                         reading = loop.create_task(read())
                         reading.add_done_callback(lambda _: ended.put_nowait(None))
                     if (stream := await ended.get()) is not None:
-                        if (index := window.remove(stream)) is not None:
-                            yield _result(index, stream)
+                        yield _result(window.remove(stream), stream)
                     elif reading is not None:
                         window.add(reading.result())
                         reading = None
@@ -312,7 +311,7 @@ class AsyncLLM(_BaseLLM):
 
 def _final(engine: Engine, preparation: Preparation, request_id: str | None) -> Generator[Any, Any, RequestOutput]:
     prepared = yield from asyncio.to_thread(preparation).__await__()
-    waiting = engine.submit(prepared, request_id=request_id).wait()
+    waiting = engine.submit(prepared, request_id=request_id, wait_for_room=True).wait()
     del prepared  # with its pixels
     return (yield from waiting.__await__())
 
@@ -320,7 +319,7 @@ def _final(engine: Engine, preparation: Preparation, request_id: str | None) -> 
 async def _outputs(
     engine: Engine, preparation: Preparation, request_id: str | None, cumulative: bool
 ) -> AsyncGenerator[RequestOutput, None]:
-    with engine.submit(await asyncio.to_thread(preparation), request_id=request_id) as stream:
+    with engine.submit(await asyncio.to_thread(preparation), request_id=request_id, wait_for_room=True) as stream:
         whole = None
         async for delta in stream:
             whole = delta if whole is None or not cumulative else accumulate(whole, delta)

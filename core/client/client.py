@@ -14,6 +14,7 @@ from tercet.core.client.connection import Connection
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.messages import Ended, FinishReason, Request, Stats, TokenLogprobs
 from tercet.core.protocol.params import SamplingParams, TokenParams
+from tercet.core.transport.processes import refuse_fork
 
 
 class Tokens(Struct):
@@ -129,7 +130,9 @@ class _Call:
         inbox = queue.SimpleQueue[Tokens | None]()
         self._put = inbox.put
         with self._submitted():
-            yield from iter(inbox.get, None)
+            for item in iter(inbox.get, None):
+                yield item
+                refuse_fork(self._connection.pid)
 
     async def __aiter__(self) -> AsyncIterator[Tokens]:
         inbox, loop = asyncio.Queue[Tokens | None](), asyncio.get_running_loop()
@@ -142,6 +145,7 @@ class _Call:
         with self._submitted():
             while (item := await inbox.get()) is not None:
                 yield item
+                refuse_fork(self._connection.pid)
 
     def result(self) -> TokenResult:
         outputs = [self._sequences[index] for index in sorted(self._sequences)]

@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,11 +14,15 @@ from typing import Protocol
 import msgspec
 import zmq
 
+from tercet.core.client.subscribers import Subscribers
 from tercet.core.protocol import messages as wire
 from tercet.core.protocol.errors import ERRORS, EngineError, InvalidRequestError, TercetError
+from tercet.core.transport.processes import refuse_fork
 from tercet.core.transport.sockets import open_dealer
 
 log = logging.getLogger(__name__)
+
+WATCH_SECONDS = 0.1
 
 
 class Listener(Protocol):
@@ -45,14 +50,21 @@ class Connection:
         keys: str | None = None,
         timeout: float = 10.0,
         after_outputs: Callable[[], object] = lambda: None,
+        watch: bool = False,
     ) -> None:
-        """`after_outputs` runs once the listeners have had a whole step, so that their readers are woken together."""
+        """`after_outputs` runs once the listeners have had a whole step, so that their readers are woken together.
+
+        With `watch`, the core is asked for its state often enough to keep `recovering` true to it.
+        """
+        self.pid = os.getpid()
+        self.recovering = False  # whether the core was restarting its workers when it last said
         self.error: EngineError | None = None  # set for good when the core is lost or the connection closed
         self._after_outputs = after_outputs
+        self._watch, self._next_watch = watch, 0.0
         self._ids = itertools.count()
         self._listeners: dict[wire.RequestId, Listener] = {}
         self._stats_replies: deque[Future[wire.Stats]] = deque()
-        self._subscribers: list[Callable[[wire.Stats], object]] = []
+        self._subscribers = Subscribers()
         self._outbox: list[bytes] = []
         self._lock = threading.RLock()
         self._decoder = msgspec.msgpack.Decoder(wire.CoreMessage)
@@ -78,7 +90,7 @@ class Connection:
             raise InvalidRequestError(f"The request cannot be sent: {error}") from None
         if len(frame) > wire.MAX_FRAME_BYTES:
             raise InvalidRequestError(f"The request has {len(frame):,} bytes; the limit is {wire.MAX_FRAME_BYTES:,}.")
-        with self._lock:
+        with self._locked():
             self._send(frame)
             self._listeners[request.id] = listener
 
@@ -90,7 +102,7 @@ class Connection:
     def stats(self) -> Future[wire.Stats]:
         reply: Future[wire.Stats] = Future()
         reply.set_running_or_notify_cancel()  # replies are matched by order, so none can be called off
-        with self._lock:
+        with self._locked():
             self._send(msgspec.msgpack.encode(wire.GetStats()))
             self._stats_replies.append(reply)
         return reply
@@ -99,18 +111,20 @@ class Connection:
         """Call back with every step's statistics, until the function returned is called."""
 
         def update(subscribers: list[Callable[[wire.Stats], object]]) -> None:
-            self._subscribers = subscribers
+            self._subscribers.callbacks = subscribers
             self._send(msgspec.msgpack.encode(wire.Subscribe(bool(subscribers))))
 
         def cancel() -> None:
-            with self._lock, contextlib.suppress(EngineError):
-                update([other for other in self._subscribers if other is not callback])
+            with contextlib.suppress(EngineError), self._locked():
+                update([other for other in self._subscribers.callbacks if other is not callback])
 
-        with self._lock:
-            update([*self._subscribers, callback])
+        with self._locked():
+            update([*self._subscribers.callbacks, callback])
         return cancel
 
     def close(self) -> None:
+        if os.getpid() != self.pid:  # a fork is exiting
+            return
         with self._lock:
             if self.error is None:
                 self.error = EngineError("The engine is closed.")
@@ -132,8 +146,12 @@ class Connection:
             raise EngineError(answer.message)
         return answer.info
 
+    def _locked(self) -> contextlib.AbstractContextManager[object]:
+        refuse_fork(self.pid)  # first, because in a fork the lock may be held for ever
+        return self._lock
+
     def _send(self, frame: bytes) -> None:
-        with self._lock:
+        with self._locked():
             if self.error is not None:
                 raise EngineError(*self.error.args)
             if not self._outbox:  # first, so that Ctrl-C cannot leave a frame there with the thread asleep
@@ -147,7 +165,10 @@ class Connection:
         cause = "The engine's core has died or cannot be reached."
         try:
             while self.error is None:
-                ready = dict(poller.poll())
+                if self._watch and not self._stats_replies and time.monotonic() >= self._next_watch:
+                    self._next_watch = time.monotonic() + WATCH_SECONDS
+                    self.stats()
+                ready = dict(poller.poll(int(WATCH_SECONDS * 1000) if self._watch else None))
                 if self._wake_read in ready:
                     self._flush()
                 if self._socket in ready:
@@ -180,13 +201,10 @@ class Connection:
                 self._dispatch(message)
                 self._after_outputs()
             case wire.Stats(reply=True):
+                self.recovering = message.state == "recovering"
                 self._stats_replies.popleft().set_result(message)
             case wire.Stats():
-                for callback in self._subscribers:
-                    try:
-                        callback(message)
-                    except Exception:
-                        log.exception("A statistics subscriber failed.")
+                self._subscribers.publish(message)
             case wire.Error():  # this client's messages are all well-formed, so the core has given it up
                 raise EngineError(message.message)
 
@@ -208,6 +226,7 @@ class Connection:
     def _shut_down(self, error: EngineError) -> None:
         with self._lock:
             self.error = self.error or error
+        self._subscribers.close()
         self._context.destroy(linger=0)
         os.close(self._wake_read)
         os.close(self._wake_write)

@@ -83,18 +83,27 @@ class Detokenizer:
         self._partial = data[used:]
         return text
 
+    def skipped_text(self, token_id: int) -> str:
+        """The text of a special token that `add` leaves out. Empty for any other token."""
+        return self._vocabulary.text_of(token_id).strip(" ") if token_id in self._skipped else ""
+
     def flush(self) -> str:
         partial, self._partial = self._partial, b""
         return partial.decode(errors="replace")
 
 
 class StopStrings:
-    """Passes text on, up to the first stop string, and holds back only an end that could still become one."""
+    """Passes text on, up to the first stop string, and holds back only an end that could still become one.
 
-    __slots__ = ("_held", "_include", "_initials", "_stops", "match")
+    A special token that is left out of the text still counts for the stop strings that name it whole. It is searched
+    as one mark: a lone surrogate, which no text holds. So "end" does not match inside "<|im_end|>".
+    """
+
+    __slots__ = ("_given", "_held", "_include", "_initials", "_marked", "_marks", "_stops", "match")
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:
-        self._stops = sorted(stops)
+        self._given = self._marked = self._stops = sorted(stops)
+        self._marks: dict[str, str] = {}  # by a special token's text
         self._initials = {stop[0] for stop in stops}
         self._include = include
         self._held = ""
@@ -103,7 +112,7 @@ class StopStrings:
     def add(self, new: str, armed: bool) -> str:
         """The text that may now be shown. A stop string that ends in `new` counts only if `armed`."""
         if not self._held and self._initials.isdisjoint(new):
-            return new
+            return self._unmarked(new)
         text, old = self._held + new, len(self._held)
         found = [
             (start + len(stop), start)
@@ -112,15 +121,32 @@ class StopStrings:
         ]
         if found:
             end, start = min(found)  # the first to end, so that the split into tokens does not matter
-            self.match, self._held = text[start:end], ""
-            return text[: end if self._include else start]
+            self.match, self._held = self._given_as(text[start:end]), ""
+            return self._unmarked(text[:start]) + (self.match if self._include else "")
         keep = next((start for start in range(len(text)) if self._may_begin(text, start)), len(text))
         self._held = text[keep:]
-        return text[:keep]
+        return self._unmarked(text[:keep])
+
+    def add_skipped(self, special: str, armed: bool) -> str:
+        """As `add`, for the text of a special token that is not shown."""
+        if special not in self._marks:
+            if not any(special in stop for stop in self._given):
+                return ""
+            mark = self._marks[special] = chr(0xD800 + len(self._marks))
+            self._marked = [stop.replace(special, mark) for stop in self._marked]
+            self._stops = sorted({*self._given, *self._marked})
+            self._initials = {stop[0] for stop in self._stops}
+        return self.add(self._marks[special], armed)
 
     def flush(self) -> str:
         held, self._held = self._held, ""
-        return held
+        return self._unmarked(held)
+
+    def _given_as(self, found: str) -> str:
+        return self._given[self._marked.index(found)] if found in self._marked else found
+
+    def _unmarked(self, text: str) -> str:
+        return text.translate(dict.fromkeys(map(ord, self._marks.values()))) if self._marks else text
 
     def _may_begin(self, text: str, start: int) -> bool:
         if text[start] not in self._initials:

@@ -18,6 +18,7 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
+from tercet.core.transport.processes import refuse_fork
 from tercet.frontend.engine.detokenizer import Vocabulary
 from tercet.frontend.engine.replicas import Replicas
 from tercet.frontend.engine.stream import Stream
@@ -143,19 +144,25 @@ class Engine:
         """What a token adds to a text, which may be part of a character. Empty without a tokenizer."""
         return b"" if self.vocabulary is None else self.vocabulary.bytes_of(token_id)
 
-    def submit(self, prepared: PreparedRequest, *, request_id: str | None = None) -> Stream:
+    def submit(
+        self, prepared: PreparedRequest, *, request_id: str | None = None, wait_for_room: bool = False
+    ) -> Stream:
         """Queue a request. If the queue is full, its stream raises `QueueFullError`.
+
+        With `wait_for_room`, that happens only if other clients have filled the queue by themselves.
 
         `request_id` names it in its outputs and for `abort`, and is refused if an unfinished request has it.
         """
+        refuse_fork(self._replicas.pid)
         replica = self._replicas.choose(prepared.request)
+        route = replica.backlog if wait_for_room else replica.connection
         connection, streams = replica.connection, self._streams
         request = replace(prepared.request, id=connection.new_id())
         stream = Stream(
             next(self._ids) if request_id is None else request_id,
             dataclasses.replace(prepared, request=replace(request, images=[])),  # the pixels need not outlive this call
             self.vocabulary,
-            functools.partial(connection.abort, request.id),
+            functools.partial(route.abort, request.id),
             replica.changed,
         )
 
@@ -169,7 +176,7 @@ class Engine:
         replica.streams.add(stream)
         stream.add_done_callback(forget)
         try:
-            connection.submit(request, stream)
+            route.submit(request, stream)
         except BaseException:
             stream.abort()
             forget(stream)
@@ -189,13 +196,14 @@ class Engine:
                     window.add(next(unread, None))
                     if ended.empty():
                         continue
-                if (place := window.remove(stream := ended.get())) is not None:
-                    yield place, stream
+                stream = ended.get()
+                yield window.remove(stream), stream
+                refuse_fork(self._replicas.pid)
 
     def window(self, on_end: Callable[[Stream], object]) -> Window:
         """For a caller that feeds the engine many requests. `on_end` gets each stream as it ends."""
         room = min(4 * self.info.max_num_seqs, self.info.max_queued_requests) * self.num_replicas
-        return Window(self.submit, room, on_end)
+        return Window(functools.partial(self.submit, wait_for_room=True), room, on_end)
 
     def abort(self, request_id: str) -> None:
         """End a request. An id that is not open is ignored."""
@@ -207,7 +215,7 @@ class Engine:
         return self._replicas.stats()
 
     def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
-        """Call back on a connection's thread with every step's statistics, until the function returned is called."""
+        """Call back on another thread with every step's statistics, until the function returned is called."""
         return self._replicas.subscribe(callback)
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from tercet.core.client.connection import Connection
 from tercet.core.client.launch import CoreProcess
 from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.messages import Counts, Request, Stats
+from tercet.frontend.engine.backlog import Backlog
 from tercet.frontend.engine.stream import Stream, wake
 
 PREFIX_SPAN = 64  # tokens; shorter shared prefixes are not worth a detour
@@ -25,11 +26,12 @@ SUMMED = (
 
 
 class Replica:
-    def __init__(self, endpoint: str, keys: str | None, timeout: float) -> None:
+    def __init__(self, endpoint: str, keys: str | None, timeout: float, watch: bool) -> None:
         self.streams: set[Stream] = set()  # unfinished
         self.changed: set[Stream] = set()  # in this step
         after_outputs = functools.partial(wake, self.changed)
-        self.connection = Connection(endpoint, keys=keys, timeout=timeout, after_outputs=after_outputs)
+        self.connection = Connection(endpoint, keys=keys, timeout=timeout, after_outputs=after_outputs, watch=watch)
+        self.backlog = Backlog(self.connection)
 
 
 class Replicas:
@@ -41,13 +43,13 @@ class Replicas:
         timeout: float = 10.0,
     ) -> None:
         self.processes = processes
-        self._owner = os.getpid()
+        self.pid = os.getpid()
         self._homes: OrderedDict[int, Replica] = OrderedDict()  # by a prefix's hash, where it last went
         self._lock = threading.Lock()
         self._all: list[Replica] = []
         try:
             for endpoint in endpoints:
-                self._all.append(Replica(endpoint, keys, timeout))
+                self._all.append(Replica(endpoint, keys, timeout, watch=len(endpoints) > 1))
         except BaseException:
             self.close()
             raise
@@ -62,13 +64,17 @@ class Replicas:
         return next((replica.connection.error for replica in self._all if replica.connection.error), None)
 
     def choose(self, request: Request) -> Replica:
-        """The replica that has seen the longest prefix of the request, unless it is much busier than the idlest."""
+        """The replica that has seen the longest prefix of the request, unless it is much busier than the idlest.
+
+        One that is restarting its workers is chosen only if all are.
+        """
         if len(self._all) == 1:
             return self._all[0]
         prefixes = _prefix_hashes(request)
         with self._lock:
-            idlest = min(self._all, key=lambda replica: len(replica.streams))
-            homes = (self._homes[prefix] for prefix in reversed(prefixes) if prefix in self._homes)
+            ready = [replica for replica in self._all if not replica.connection.recovering] or self._all
+            idlest = min(ready, key=lambda replica: len(replica.streams))
+            homes = (self._homes[prefix] for prefix in reversed(prefixes) if self._homes.get(prefix) in ready)
             chosen = next((home for home in homes if len(home.streams) <= len(idlest.streams) + SLACK), idlest)
             for prefix in prefixes:
                 self._homes[prefix] = chosen
@@ -102,12 +108,12 @@ class Replicas:
         def on_step(replica: Replica, stats: Stats) -> None:
             with turn:
                 latest[replica] = stats
-                callback(replace(_sum([stats, *(s for s in latest.values() if s is not stats)]), step=stats.step))
+                others = [other for other in list(latest.values()) if other is not stats]
+                callback(replace(_sum([stats, *others]), step=stats.step))
 
         def on_reply(replica: Replica, reply: Future[Stats]) -> None:
-            if reply.exception() is None:
-                with turn:
-                    latest.setdefault(replica, reply.result())
+            if reply.exception() is None:  # without `turn`, which a callback may hold as it waits for this thread
+                latest.setdefault(replica, reply.result())
 
         for replica in self._all:  # an idle one takes no step, but still counts
             replica.connection.stats().add_done_callback(functools.partial(on_reply, replica))
@@ -120,7 +126,7 @@ class Replicas:
         return cancel
 
     def close(self) -> None:
-        if os.getpid() == self._owner:  # not a fork that is exiting
+        if os.getpid() == self.pid:  # not a fork that is exiting
             for replica in self._all:
                 replica.connection.close()
             for process in self.processes:

@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import logging
 import operator
+import os
 import threading
 import time
 from collections import defaultdict
@@ -16,6 +17,7 @@ from typing import Self
 
 from tercet.core.protocol import messages as wire
 from tercet.core.protocol.errors import TercetError
+from tercet.core.transport.processes import refuse_fork
 from tercet.frontend.engine.detokenizer import Detokenizer, StopStrings, Vocabulary
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
@@ -94,6 +96,7 @@ class Stream:
         params = prepared.resolved
         self._vocabulary = vocabulary
         self._abort = abort
+        self._pid = os.getpid()
         self._changed = changed  # the connection's streams that `wake` has yet to look at
         self._samples = [Sample(index, prepared, vocabulary) for index in range(params.best_of or 1)]
         self._beams = bool(params.use_beam_search)
@@ -113,6 +116,7 @@ class Stream:
             self._abort(None)
 
     def __enter__(self) -> Self:
+        refuse_fork(self._pid)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -124,6 +128,7 @@ class Stream:
         with self:
             while True:
                 if not self._fresh:
+                    refuse_fork(self._pid)
                     self._readers.append((woken := threading.Event()).set)
                     if not self._fresh and not self.done:
                         woken.wait()
@@ -246,9 +251,13 @@ class Stream:
             return
         if self.first_token_at is None:
             self.first_token_at = time.monotonic()
-        text = "" if sample.detokenizer is None or token_id in self._unwritten else sample.detokenizer.add(token_id)
-        if stops := sample.stops:
-            text = stops.add(text, armed=len(sample.token_ids) >= self._min_tokens)
+        detokenizer, stops, text = sample.detokenizer, sample.stops, ""
+        if detokenizer is not None and token_id not in self._unwritten:
+            text = detokenizer.add(token_id)
+            if stops:
+                armed = len(sample.token_ids) >= self._min_tokens
+                skipped = detokenizer.skipped_text(token_id)
+                text = stops.add_skipped(skipped, armed) if skipped else stops.add(text, armed)
         self.num_generated_tokens += 1
         sample.texts.append(text)
         sample.sums.append(sample.sums[-1] + logprob)

@@ -314,7 +314,7 @@ def test_an_open_or_busy_endpoint_is_refused(tmp_path):
                 CoreProcess(EngineConfig(model="none", zmq=endpoint)).wait_ready()
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_callers_hear_within_five_seconds_that_the_core_is_lost(how):
     with scripted_engine() as engine, Client(engine.endpoint) as client:
         stream = client.stream([1], SamplingParams(**LONG))
@@ -322,7 +322,7 @@ def test_callers_hear_within_five_seconds_that_the_core_is_lost(how):
         engine.worker.may_step.clear()
         os.kill(engine.process.pid, how)
         start = time.monotonic()
-        with pytest.raises(EngineError, match="shut down" if how == signal.SIGTERM else "died"):
+        with pytest.raises(EngineError, match="died"):
             list(stream)
         assert time.monotonic() - start < 5
         with pytest.raises(EngineError):

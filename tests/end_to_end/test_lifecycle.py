@@ -90,10 +90,41 @@ def test_logits_that_are_not_finite_fail_only_their_request(model):
         assert llm.generate([[5]], params)[0].outputs == expected  # in blocks that held NaN
 
 
+def test_a_replica_restarts_without_its_socket_folder_while_the_other_answers(model, tmp_path, monkeypatch):
+    (long := tmp_path / ("t" * 100)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(long))
+    before, params = set(cores()), SamplingParams(temperature=0, max_tokens=4)
+    with LLM(model, device="cpu", skip_tokenizer_init=True, data_parallel_size=2) as llm:
+        expected = llm.generate([[5]], params)[0].outputs
+        core = min(set(cores()) - before, key=lambda core: core.cmdline()[-1])
+        folder = Path(core.cmdline()[-2])
+        shutil.rmtree(folder)
+        (worker,) = workers(core)
+        worker.kill()
+        (worker,) = wait_until(lambda: set(workers(core)) - {worker})
+        worker.suspend()
+        wait_until(lambda: llm._engine._replicas._all[0].connection.recovering)
+        assert [result.outputs for result in llm.generate([[5]] * 4, params)] == [expected] * 4
+        assert llm.stats().state == "recovering"
+        worker.resume()
+        wait_until(lambda: llm.stats().state == "ready", 60)
+        assert folder.stat().st_mode & 0o777 == 0o700
+
+        closed = threading.Event()
+        llm.subscribe(lambda _: (llm.stats(), llm.close(), closed.set()))
+        with pytest.raises(EngineError, match="closed"):
+            llm.generate([[5]] * 2000, SamplingParams(ignore_eos=True))
+        assert closed.wait(20)
+    wait_until(lambda: not folder.exists())
+
+
 SCRIPT = """
-import sys
+import os, sys
 from tercet import LLM, SamplingParams
 llm = LLM(sys.argv[1], device="cpu", skip_tokenizer_init=True)
+if not os.fork():  # a helper, which holds the parent's pipes until the test ends
+    sys.stdin.read()
+    os._exit(0)
 while True:
     llm.generate([[5]] * 8, SamplingParams(ignore_eos=True))
     print("decoding", flush=True)
@@ -103,12 +134,13 @@ while True:
 @pytest.mark.parametrize("moment", ["loading", "decoding"])
 def test_no_child_outlives_a_killed_parent_by_five_seconds(model, moment):
     environment = os.environ | {"TMPDIR": tempfile.gettempdir()}
-    with subprocess.Popen([sys.executable, "-c", SCRIPT, model], stdout=subprocess.PIPE, env=environment) as parent:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", SCRIPT, model], env=environment, **pipes) as parent:
         try:
             (core,) = wait_until(lambda: cores(parent.pid))
             (worker,) = wait_until(lambda: workers(core))
             assert moment == "loading" or parent.stdout.readline() == b"decoding\n"
         finally:
             parent.kill()
-    wait_until(lambda: is_gone(core) and is_gone(worker), seconds=5)
+        wait_until(lambda: is_gone(core) and is_gone(worker), seconds=5)
     assert not list(Path(tempfile.gettempdir()).glob("tercet-*"))

@@ -2,12 +2,14 @@
 
 import asyncio
 import functools
+import multiprocessing
 import os
 import re
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -15,7 +17,7 @@ import pytest
 from msgspec.structs import replace
 
 import tercet
-from tercet import LLM, AsyncLLM, EngineError, InvalidRequestError, SamplingParams
+from tercet import LLM, AsyncLLM, Client, EngineError, InvalidRequestError, SamplingParams
 from tercet.frontend.outputs import accumulate
 from tercet.testing import Reference, check_outputs_equal
 from tests.checkpoints import CORPUS, tiny_checkpoint
@@ -116,6 +118,73 @@ def test_more_prompts_than_the_queue_holds_are_fed_gradually(tiny_llm, shared):
     expected = [result.outputs for result in tiny_llm.generate(prompts, GREEDY)]
     assert [result.outputs for result in llm.generate(prompts, GREEDY)] == expected
     assert {r.index: r.outputs for r in llm.as_completed(iter(prompts), GREEDY)} == dict(enumerate(expected))
+
+
+def test_threads_and_tasks_share_a_short_queue(tiny_llm, shared):
+    llm, _ = shared
+    prompts = [CORPUS[start : start + length] for start in range(20) for length in (3, 250)]
+    params = SamplingParams(temperature=0, max_tokens=3)
+    expected = [result.outputs for result in tiny_llm.generate(prompts, params)]
+
+    async def tasks():
+        other = AsyncLLM._over(llm._engine)
+        return await asyncio.gather(*(other.generate(prompt, params) for prompt in prompts))
+
+    with ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(llm.generate, prompts, params) for _ in range(3)] + [pool.submit(asyncio.run, tasks())]
+        assert [[result.outputs for result in call.result()] for call in calls] == [expected] * 4
+
+
+def test_a_subscriber_may_use_the_engine(shared):
+    llm, endpoint = shared
+    other, seen = LLM.connect(endpoint), []
+
+    def callback(_):
+        seen.extend([other.stats().state, other.generate(["a"], GREEDY)[0].outputs])
+        other.close()
+        seen.append("closed")
+
+    other.subscribe(callback)
+    other.stats()  # by its answer, the core has the subscription
+    expected = llm.generate(["a"], GREEDY)[0].outputs
+    wait_until(lambda: "closed" in seen)
+    assert seen == ["ready", expected, "closed"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_is_told_that_the_engine_is_not_its_own(shared):
+    llm, endpoint = shared
+    client, other = Client(endpoint), AsyncLLM._over(llm._engine)
+    stream = llm.stream("a", SamplingParams(max_tokens=400, ignore_eos=True))
+    tokens = client.stream([5], SamplingParams(max_tokens=9, ignore_eos=True))
+    first, _ = next(stream), next(tokens)
+    calls = [
+        lambda: llm.generate("a"),
+        lambda: next(llm.stream("a")),
+        lambda: list(tokens),
+        lambda: llm.subscribe(print),
+        lambda: asyncio.run(other.generate("a")),
+        lambda: asyncio.run(other.stats()),
+        lambda: client.generate([5]),
+        llm.stats,
+        client.stats,
+    ]
+
+    def child():
+        for call in calls:
+            with pytest.raises(EngineError, match="forked"):
+                call()
+        stream.close(), client.close(), llm.close()  # none of which may reach the parent's
+        with Client(endpoint) as own:
+            assert own.generate([5], SamplingParams(max_tokens=1)).outputs
+
+    fork = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    fork.start()
+    fork.join(20)
+    assert fork.exitcode == 0
+    assert sum(len(delta.outputs[0].token_ids) for delta in (first, *stream)) == 400
+    assert list(tokens)[-1].finish_reason == "length"
+    client.close()
 
 
 def test_asyncio_over_a_connection(shared):

@@ -1,6 +1,7 @@
 """An `Engine` whose core is the test: it feeds the listeners chosen tokens."""
 
 import itertools
+import os
 from concurrent.futures import Future
 from functools import cache
 from unittest import mock
@@ -48,6 +49,7 @@ class ScriptedCore:
         self.new_id = itertools.count().__next__
         self.requests, self.open, self.aborts, self.subscribers = [], {}, [], []
         self.on_submit = lambda request: None
+        self.pid, self.recovering, self.started = os.getpid(), False, set()
 
     def submit(self, request, listener):
         self.requests.append(request)
@@ -60,7 +62,8 @@ class ScriptedCore:
     def emit(self, tokens, index=0, logprob=-1.0, request=0):
         """One step that brings these tokens."""
         listener = self.open[request]
-        if listener.started_at is None:
+        if request not in self.started:
+            self.started.add(request)
             listener.on_start(0)
         for token in tokens:
             listener.on_token(index, token, logprob, wire.TokenLogprobs(logprob, 2, [7, token], [-0.5, logprob]))

@@ -7,6 +7,7 @@ import select
 import signal
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tercet import Client, EngineError, SamplingParams
@@ -16,6 +17,12 @@ from tests.frontend.http import processors
 from tests.helpers import wait_until
 
 SLOW = "--max-num-batched-tokens", 8, "--max-num-seqs", 4
+
+
+def terminate_all(running):
+    """As systemd and Slurm do."""
+    for each in (*running.family(), running):
+        each.terminate()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -36,12 +43,15 @@ def test_a_folder_without_a_model_gets_one_line(tmp_path):
 
 def test_a_closed_pipe_ends_generate_quietly():
     model = tiny_checkpoint("llama")
-    with process("generate", model, "Hello", "--device", "cpu", "--max-model-len", 300) as running:
+    with process(
+        "generate", model, "Hello", "--device", "cpu", "--max-model-len", 300, "--num-kv-blocks", 100
+    ) as running:
         running.stdout.close()
         wait_until(lambda: len(running.family()) == 2)
         said = running.stderr.read().decode()
         assert running.wait(20) == 128 + signal.SIGPIPE
-    assert said == f"{model} on cpu: cpu back end, float32, context of 300 tokens\n"
+    described = "cpu back end, float32, context of 300 tokens, KV cache of 1,600 tokens (0.8 MB)"
+    assert said == f"{model} on cpu: {described}\n"
 
 
 def test_ctrl_c_cuts_an_answer_and_the_chat_goes_on():
@@ -93,19 +103,35 @@ def test_a_core_is_served_and_measured_by_other_commands_and_drains(no_model, tm
                 assert json.loads(no_model.out)["output_tokens"] == 15
             server.terminate()
             assert (server.communicate(timeout=20), server.returncode) == (("", ""), 0)
-        core.family()
         with Client(endpoint) as client:
             slowly = {"ignore_eos": True, "logits_processors": [processors.SLOW]}
             long, short = (client.stream([5], SamplingParams(max_tokens=count, **slowly)) for count in (500, 20))
             next(long), next(short)
-            core.terminate()
+            terminate_all(core)
+            next(short), next(short)
+            core.terminate()  # a second signal does not cut the drain
             assert list(short)[-1].finish_reason == "length"
             with pytest.raises(EngineError, match="shut down"):
                 list(long)
         assert (core.communicate(timeout=20), core.returncode) == (("", ""), 0)
 
 
-def test_a_batch_that_is_killed_halfway_resumes(tercet):
+def test_a_server_drains_when_all_its_processes_get_sigterm():
+    options = "--port", 0, "--logits-processors", processors.SLOW
+    body = {"prompt": [5], "max_tokens": 30, "ignore_eos": True, "stream": True, "logits_processors": [processors.SLOW]}
+    with process("serve", tiny_checkpoint("llama"), *options, text=True, cwd=Path(__file__).parents[3]) as server:
+        url = next(line for line in server.stderr if "http://" in line).split()[-1]
+        with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=30, trust_env=False) as reply:
+            events = filter(None, reply.iter_lines())
+            next(events)
+            terminate_all(server)
+            *_, last, done = events
+        assert (json.loads(last[5:])["choices"][0]["finish_reason"], done) == ("length", "data: [DONE]")
+        assert (server.communicate(timeout=20), server.returncode) == (("", ""), 0)
+
+
+@pytest.mark.parametrize("ending", ["killed", "terminated"])
+def test_a_batch_that_is_ended_halfway_resumes(tercet, ending):
     write_lines("in", *({"prompt": f"Row {n}"} for n in range(1000)))
     words = "batch", tercet.model, "-i", "in", "--format", "flat", "--temperature", 0, "--max-tokens", 4
     with process(*words, "-o", "out", *SLOW) as running:
@@ -113,6 +139,11 @@ def test_a_batch_that_is_killed_halfway_resumes(tercet):
         running.send_signal(signal.SIGSTOP)
         running.family()
         assert "Another run is writing out" in tercet.refusal(*words, "-o", "out")
+        if ending == "terminated":
+            terminate_all(running)
+            running.send_signal(signal.SIGCONT)
+            said = running.communicate(timeout=20)[1]
+            assert (running.returncode, b"0 failed" in said, b"to resume" in said) == (143, True, True), said
     before = Path("out").read_bytes()
     assert before.count(b"\n") < 1000
     assert tercet(*words, "-o", "out") == tercet(*words, "-o", "whole") == 0

@@ -100,6 +100,26 @@ def test_the_first_stop_in_the_text_wins(stop):
     assert (whole.text, whole.stop_reason) == ("a", "b")
 
 
+@pytest.mark.parametrize(
+    ("params", "text", "reason"),
+    [
+        ({"stop": "<s>"}, "a", "<s>"),
+        ({"stop": ["b<unk>c", "zz"]}, "a", "b<unk>c"),
+        ({"stop": "a<s>b<unk>"}, "", "a<s>b<unk>"),
+        ({"stop": "<unk>", "include_stop_str_in_output": True}, "ab<unk>", "<unk>"),
+        ({"stop": "<unk>", "skip_special_tokens": False}, "a<s>b", "<unk>"),
+        ({"stop": "</s>", "ignore_eos": True}, "abc", "</s>"),
+        ({"stop": "<s>", "min_tokens": 3}, "abc", None),
+        ({"stop": ["<s>c", "c</s>d"], "ignore_eos": True}, "abc", None),  # named, but never completed
+        ({"stop": ["s", "<", "unk"]}, "abc", None),  # a part of a token that is not in the text
+        ({"stop": "ab"}, "", "ab"),
+    ],
+)
+def test_a_stop_string_may_name_special_tokens_that_are_skipped(params, text, reason):
+    _, whole = play(named("a", "<s>", "b", "<unk>", "c", "</s>"), "llama2", **params)
+    assert (whole.text, whole.stop_reason) == (text, reason)
+
+
 def test_a_stop_string_before_min_tokens_stays_and_never_cuts():
     text = b"q\n" + b"q" * 20 + b"\nq"
     _, whole = play(in_bytes(text), "llama2", stop=["\n", "\nqqqqqqqqqqqqqqqqqqqqqq"], min_tokens=20)

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from tercet import LLM, AsyncLLM, GenerationError, InvalidRequestError, QueueFullError, SamplingParams
+from tercet import LLM, AsyncLLM, EngineError, GenerationError, InvalidRequestError, QueueFullError, SamplingParams
 from tercet.core.protocol.messages import TokenLogprobs
 from tests.frontend.scripted import scripted_engine, tokenizer_named
 
@@ -238,6 +238,36 @@ def test_a_queue_that_others_have_filled_is_an_error():
     core.on_submit = lambda request: core.finish(QueueFullError("full"), request.id)
     with pytest.raises(QueueFullError, match="Prompt 0: full"):
         LLM._over(engine).generate(["a", "b"])
+
+
+def test_held_requests_go_by_priority_and_can_be_aborted_or_fail():
+    engine, core = scripted_engine(max_queued_requests=1)
+    streams = [
+        engine.submit(engine.prepare("a", SamplingParams(), priority=priority), wait_for_room=True)
+        for priority in (0, 5, -5, 0, 9)
+    ]
+    assert list(core.open) == [0]
+    streams[3].abort()
+    core.finish(QueueFullError("full"), request=3)
+    assert streams[3].result().outputs[0].finish_reason == "abort"
+    core.finish(request=0)
+    assert list(core.open) == [2]
+    core.submit = mock.Mock(side_effect=EngineError("closed"))
+    core.finish(EngineError("closed"), request=2)
+    assert [type(stream.error) for stream in streams if stream.done].count(EngineError) == 3
+
+
+def test_a_replica_that_is_restarting_gets_requests_only_if_all_are():
+    engine, *cores = scripted_engine(replicas=2)
+    prepared = engine.prepare([A] * 64, SamplingParams())
+    engine.submit(prepared)  # so the first has its prefix
+    cores[0].recovering = True
+    for _ in range(9):
+        engine.submit(prepared)
+    assert [len(core.requests) for core in cores] == [1, 9]
+    cores[1].recovering = True
+    engine.submit(prepared)
+    assert [len(core.requests) for core in cores] == [2, 9]
 
 
 def test_async_results_do_not_wait_for_the_next_prompt():
