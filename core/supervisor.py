@@ -51,10 +51,10 @@ class Workers:
             for rank in range(local)
         ]
 
-    def send(self, message: steps.Load | steps.CompileConstraint | steps.Step) -> None:
+    def send(self, message: steps.ToWorker) -> None:
         frame = msgspec.msgpack.encode(message)
         for identity, rank in self._ranks.items():
-            if rank == self._sampler or not isinstance(message, steps.CompileConstraint):
+            if rank == self._sampler or isinstance(message, steps.Load | steps.Step):
                 self._send(identity, frame)
 
     def receive(self) -> steps.StepResult | steps.ConstraintCompiled | None:
