@@ -1,6 +1,5 @@
 """Makes modules out of a checkpoint's tensors: checks their shapes, cuts this worker's share, and packs it."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from tercet.workers.layers.modules import (
     Stack,
 )
 from tercet.workers.loader.checkpoint import Checkpoint
-from tercet.workers.loader.tensors import Tensors
+from tercet.workers.loader.tensors import BlankTensors, Tensors
 from tercet.workers.parallel import Parallel
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -34,6 +33,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+SAMPLE_ROWS = 128
 
 
 class Matrix(NamedTuple):
@@ -69,23 +69,31 @@ class Matrix(NamedTuple):
 class Builder:
     """What a family's constructor is given.
 
-    A family is built twice. The first time is a `dry_run` on blank tensors, which finds faults in the config
-    and the size of the weights before any is downloaded.
+    A family is built more than once. A `dry_run` packs nothing: on blank tensors it finds faults in the config and
+    the size of the weights before any is downloaded, and on a quantised checkpoint's own it checks and measures them.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, tensors: Tensors, ops: Ops, config: EngineConfig, parallel: Parallel
+        self,
+        checkpoint: Checkpoint,
+        tensors: Tensors,
+        ops: Ops,
+        config: EngineConfig,
+        parallel: Parallel,
+        *,
+        dry_run: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
         self.tensors = tensors
         self.ops = ops
         self.config = config
         self.parallel = parallel
-        self.dry_run = tensors.blank
+        self.dry_run = dry_run or isinstance(tensors, BlankTensors)
         self.bytes = 0
-        self.unpacked = 0  # the matrix elements that a dry run passed over
+        self.elements = 0  # of the matrices that a dry run passed over
         self.head_counts: set[tuple[int, int]] = set()  # of queries and of keys, which tensor parallelism divides
         self._tables: dict[str, Embedding] = {}
+        self._element_bytes: dict[object, float] = {}  # by format
 
     def max_model_len(self, limit: int) -> int:
         asked = self.config.max_model_len or limit
@@ -98,9 +106,8 @@ class Builder:
         return optional if any(name.startswith(optional) for name in self.tensors.names) else ""
 
     def matrix(self, name: str, rows: int, columns: int, *, bias: bool = False, transposed: bool = False) -> Matrix:
-        read = self.tensors.read
-        weight = read(f"{name}.weight", columns, rows).T if transposed else self.tensors.matrix(name, rows, columns)
-        return Matrix(weight, read(f"{name}.bias", rows) if bias else None)
+        weight = (self.tensors.transposed_matrix if transposed else self.tensors.matrix)(name, rows, columns)
+        return Matrix(weight, self.tensors.read(f"{name}.bias", rows) if bias else None)
 
     def keep(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """A contiguous copy on the device."""
@@ -110,7 +117,8 @@ class Builder:
     def pack(self, *parts: Matrix, gated: bool = False) -> Weight:
         """One linear layer whose result is those of `parts`, side by side."""
         if self.dry_run:
-            self.unpacked += sum(math.prod(part.weight.shape) for part in parts)
+            for part in parts:
+                self._measure(part.weight)
             return Weight(torch.empty(0), None, 0, 0, gated)
         if (merged := _joined(parts)) is None:
             return JoinedWeight.of([self.pack(part) for part in parts], gated=gated)
@@ -208,6 +216,20 @@ class Builder:
                 if isinstance(branch, CrossAttention) or (isinstance(branch, SelfAttention) and branch.causal):
                     branch.layer = index
         return Stack(self.ops, self.parallel, layers, final_norm, post_norm)
+
+    def _measure(self, weight: Tensor | QuantizedMatrix) -> None:
+        """Only the back end knows how wide it packs, so it is given a sample of each format."""
+        rows, columns = weight.shape
+        if isinstance(weight, Tensor):
+            kind: object = weight.dtype
+            sample: Tensor | QuantizedMatrix = torch.zeros((), dtype=weight.dtype).expand(SAMPLE_ROWS, SAMPLE_ROWS)
+        else:
+            sample, row = weight.rows(slice(SAMPLE_ROWS)), weight.read(0, 1)
+            kind = sample.shape, row.codes.shape, row.format
+        if kind not in self._element_bytes:
+            self._element_bytes[kind] = self.ops.pack(sample).nbytes / (len(sample) * sample.shape[1])
+        self.elements += rows * columns
+        self.bytes += round(rows * columns * self._element_bytes[kind])
 
     def _share_heads(self, qkv: Sequence[Matrix], out: Matrix, head_size: int) -> tuple[list[Matrix], Weight]:
         heads = [len(matrix.weight) // head_size for matrix in qkv]

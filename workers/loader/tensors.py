@@ -15,10 +15,12 @@ from torch import Tensor
 
 from tercet.ops.quantization import QuantizedMatrix
 
+# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to the names of tensors.
+WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
 
 class Tensors(ABC):
     names: Collection[str] = ()  # those that are stored
-    blank = False
 
     @abstractmethod
     def read(self, name: str, *shape: int) -> Tensor:
@@ -28,39 +30,55 @@ class Tensors(ABC):
         """The [rows, columns] weight of the layer `name`, in the format that it is stored in."""
         return self.read(f"{name}.weight", rows, columns)
 
+    def transposed_matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
+        """The same, for a layer that stores its weight as [columns, rows]."""
+        return self.read(f"{name}.weight", columns, rows).T
+
+    def under(self, prefix: str) -> dict[str, Tensor | QuantizedMatrix]:
+        """Every tensor whose name begins with `prefix`, by the rest of its name, for transformers' code to load."""
+        raise ValueError("A file of this format runs only on Tercet's native code, and this architecture has none.")
+
 
 class StoredTensors(Tensors):
     """Tensors are views of mapped files, so only the part that is used is read."""
 
     def __init__(self, files: list[Path]) -> None:
-        self._places: dict[str, Path | Tensor] = {}
+        places: dict[str, Path | Tensor] = {}
         for path in files:
             try:
-                self._places |= _index(path)
+                places |= _index(path)
             except (SafetensorError, RuntimeError, EOFError) as error:
                 raise OSError(f"{path} is damaged or incomplete: {str(error).partition('.')[0]}") from None
             except pickle.UnpicklingError:
                 raise OSError(f"{path} is damaged, or holds more than weights and so is not safe to load.") from None
-        self.names = self._places.keys()
+        self._places, self._stored_names = places, {unwrapped(name): name for name in places}
+        for name in places.keys() - self._stored_names.values():
+            raise ValueError(f"The checkpoint has both {name} and {self._stored_names[unwrapped(name)]}.")
+        self.names = self._stored_names.keys()
+
+    def raw(self, name: str) -> Tensor:
+        """Of whatever shape and type it has."""
+        if name not in self.names:
+            raise ValueError(f"The checkpoint lacks the tensor {name}.")
+        name = self._stored_names[name]
+        if isinstance(place := self._places[name], Tensor):
+            return place
+        with safe_open(place, "pt") as file:  # a mapping of its own, so that its pages leave with the tensor
+            return cast(Tensor, file.get_tensor(name))
 
     def read(self, name: str, *shape: int) -> Tensor:
-        if (tensor := self._places.get(name)) is None:
-            raise ValueError(f"The checkpoint lacks the tensor {name}.")
-        if isinstance(tensor, Path):
-            with safe_open(tensor, "pt") as file:  # a mapping of its own, so that its pages leave with the tensor
-                tensor = cast(Tensor, file.get_tensor(name))
+        tensor = self.raw(name)
         if tensor.shape != shape:
             raise ValueError(f"The tensor {name} has the shape {[*tensor.shape]}, but the config implies {[*shape]}.")
         return _unquantized(name, tensor)
 
-    def under(self, prefix: str) -> dict[str, Tensor]:
-        """Every tensor whose name begins with `prefix`, by the rest of its name."""
-        files = {
-            path: load_file(path) for path in {place for place in self._places.values() if isinstance(place, Path)}
-        }
+    def under(self, prefix: str, names: Collection[str] | None = None) -> dict[str, Tensor | QuantizedMatrix]:
+        """Only among `names`, if they are given."""
+        paths = {place for place in self._places.values() if isinstance(place, Path)}
+        tensors = self._places | {name: tensor for path in paths for name, tensor in load_file(path).items()}
         return {
-            name.removeprefix(prefix): _unquantized(name, files[place][name] if isinstance(place, Path) else place)
-            for name, place in self._places.items()
+            name.removeprefix(prefix): _unquantized(name, cast(Tensor, tensors[self._stored_names[name]]))
+            for name in (self.names if names is None else names)
             if name.startswith(prefix)
         }
 
@@ -84,8 +102,6 @@ class RandomTensors(Tensors):
 class BlankTensors(Tensors):
     """Zeros that take no memory."""
 
-    blank = True
-
     def __init__(self, dtype: torch.dtype) -> None:
         self._zero = torch.zeros((), dtype=dtype)
 
@@ -93,9 +109,13 @@ class BlankTensors(Tensors):
         return self._zero.expand(shape)
 
 
+def unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+
+
 def _unquantized(name: str, tensor: Tensor) -> Tensor:
     if name.endswith("weight") and (not tensor.is_floating_point() or tensor.itemsize < 2):
-        raise ValueError(f"The tensor {name} is {tensor.dtype}: quantised checkpoints are not supported.")
+        raise ValueError(f"The tensor {name} is {tensor.dtype}, but it has no scales that the config accounts for.")
     return tensor
 
 

@@ -11,6 +11,7 @@ from tercet.ops import Ops
 from tercet.workers.device import free_memory
 from tercet.workers.layers import Builder
 from tercet.workers.loader.checkpoint import Checkpoint
+from tercet.workers.loader.formats.detect import find_scheme, has_old_config, open_weights
 from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model
@@ -18,11 +19,19 @@ from tercet.workers.parallel import Parallel
 
 log = logging.getLogger(__name__)
 
+FEWEST_BITS = 4  # that a quantised weight takes
+
 
 @torch.no_grad()
 def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel: Parallel) -> Model:
     """Faults that a user can mend raise ValueError or OSError, where possible before the weights are downloaded."""
     family, origin = find_family(checkpoint.model_type)
+    scheme = find_scheme(checkpoint)
+    if scheme and config.load_format == "dummy":
+        raise ValueError(
+            f"load_format='dummy' makes float weights, but {config.model} is quantised. Give it the original model."
+        )
+    quantized = config.load_format != "dummy" and (checkpoint.is_quantized or has_old_config(checkpoint))
     plan = Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, parallel)
     try:
         spec = family(plan).spec
@@ -32,14 +41,17 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
     if spec.encoder and parallel.stages > 1:
         raise ValueError("An encoder-decoder has no pipeline stages. Use tensor_parallel_size.")
     _check_heads(plan.head_counts, parallel.tensor_size)
-    _check_memory(plan)
+    _check_memory(ops.device, plan.elements * FEWEST_BITS // 8 if quantized else plan.bytes, quantized)
 
     log.info("%s runs on %s.", checkpoint.model_type, origin)
     tensors: Tensors
     if config.load_format == "dummy":
         tensors = RandomTensors(checkpoint.dtype, ops.device, config.seed or 0)
     else:
-        tensors = checkpoint.open_tensors()
+        tensors, scheme = open_weights(checkpoint, scheme)
+    if quantized or scheme:  # only the tensors tell which layers are quantised, and how
+        family(plan := Builder(checkpoint, tensors, ops, config, parallel, dry_run=True))
+        _check_memory(ops.device, plan.bytes, quantized=True)
     build = Builder(checkpoint, tensors, ops, config, parallel)
     try:
         model = family(build)
@@ -61,12 +73,11 @@ def _check_heads(counts: set[tuple[int, int]], size: int) -> None:
         )
 
 
-def _check_memory(plan: Builder) -> None:
-    sample = torch.zeros(128, 128, dtype=plan.checkpoint.dtype)  # only the back end knows how wide it packs
-    needed = plan.bytes + plan.unpacked * plan.ops.pack(sample).nbytes / sample.numel()
-    free = free_memory(plan.ops.device)
+def _check_memory(device: torch.device, needed: int, quantized: bool) -> None:
+    free = free_memory(device)
     if free is not None and needed > free:
+        smaller = "a quantisation with fewer bits" if quantized else "a quantised checkpoint, quantization='int8'"
         raise ValueError(
-            f"The weights need {needed / 1e9:,.1f} GB but {plan.ops.device} has {free / 1e9:,.1f} GB free. "
-            "Try quantization='int8', more devices or a smaller model."
+            f"The weights need {needed / 1e9:,.1f} GB{' or more' * quantized} but {device} has {free / 1e9:,.1f} GB "
+            f"free. Try {smaller}, more devices or a smaller model."
         )

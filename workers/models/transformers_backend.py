@@ -197,6 +197,8 @@ def _check_config(build: Builder, skeleton: Any, config: Any) -> None:
         "chunked attention": getattr(config, "attention_chunk_size", None),
         FEATURES["softcap"]: getattr(config, "attn_logit_softcapping", None),
         FEATURES["sinks"]: any(name.endswith(".sinks") for name in names),
+        "both experts and quantised weights": build.checkpoint.is_quantized
+        and any(".experts." in name for name in names),
         "attention that does not go through transformers' attention interface": not skeleton.is_backend_compatible(),
     }
     for feature in filter(found.get, found):

@@ -1,0 +1,188 @@
+"""What a checkpoint's `quantization_config` says about its tensors, and the refusal of what cannot be run.
+
+A config may give each layer other settings, by patterns over their names. Those patterns are not matched here: a
+layer's tensors show which of the config's settings it has.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from tercet.ops.quantization import RUN
+
+WHOLE = 1 << 62  # the side of a block that spans its matrix
+BITS = (4, 8)
+# "gptq" stores each zero less one, and "gptq_v2" does not. "rows" is the [out, in] layout of the other formats.
+Packing = Literal["gptq", "gptq_v2", "awq", "rows"]
+AUTO_ROUND_PACKINGS: dict[str, Packing] = {
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
+}
+
+
+class Scheme(Struct, frozen=True):
+    method: str
+    packing: Packing
+    bits: set[int]
+    blocks: set[tuple[int, int]]  # the rows and the columns that share a scale
+    needs_zeros: bool = False  # every quantised layer is asymmetric
+
+
+class UnsupportedSchemeError(ValueError):
+    """Its text names a feature."""
+
+
+class LayerSettings(Struct):
+    bits: int | None = None
+    group_size: int | None = None
+    data_type: str = "int"
+
+
+class GroupedConfig(Struct):
+    """The fields of GPTQ, AWQ and auto-round, which took them from each other."""
+
+    bits: int = 4
+    group_size: int = 128
+    data_type: str = "int"
+    dynamic: dict[str, LayerSettings | bool] | None = None
+    extra_config: dict[str, LayerSettings] | None = None
+    checkpoint_format: str | None = None
+    format: str | None = None
+    version: str | None = None
+    packing_format: str | None = None
+    pack_dtype: str = "int32"
+
+
+class WeightSettings(Struct):
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: tuple[int, int] | None = None
+
+
+class ConfigGroup(Struct):
+    weights: WeightSettings | None = None
+    format: str | None = None
+
+
+class CompressedTensorsConfig(Struct):
+    config_groups: dict[str, ConfigGroup] = {}
+    format: str = "dense"
+    sparsity_config: dict[str, Any] | None = None
+
+
+class FP8Config(Struct):
+    weight_block_size: tuple[int, int] | None = (128, 128)
+    fmt: str = "e4m3"
+
+
+def read_scheme(model: str, config: Any) -> Scheme:
+    """`config` is a quantization_config."""
+    method = str(config.get("quant_method", "an unnamed method") if isinstance(config, dict) else config).lower()
+    if method not in READERS or not isinstance(config, dict):
+        raise ValueError(
+            f"{model} is quantised with {method:.40}, which is not supported. These are: GGUF, {', '.join(READERS)}. "
+            "Or load the original, with quantization='int8' if memory is short."
+        )
+    try:
+        for key in ("rotation", "rotation_config", "hadamard_config", "transform_config", "adapter"):
+            _require(not config.get(key), f"a transform or an adapter ({key})")
+        scheme = READERS[method](method, config)
+        for bits in scheme.bits:
+            _require(bits in BITS, f"{bits}-bit weights; 4 and 8 bits are supported")
+        for rows, columns in scheme.blocks:
+            _require(rows > 0 and columns > 0, f"blocks of {rows} by {columns} weights")
+            _require(columns % RUN == 0, f"groups of {columns} weights; multiples of {RUN} are supported")
+    except msgspec.ValidationError as error:
+        raise ValueError(f"The quantization_config of {model} is wrong: {str(error).replace('$.', '')}") from None
+    except UnsupportedSchemeError as feature:
+        raise ValueError(
+            f"This kind of {method} checkpoint is not supported: {model} has {feature}. "
+            "Load another quantisation of the model, or the original."
+        ) from None
+    return scheme
+
+
+def _require(condition: bool, feature: str) -> None:
+    if not condition:
+        raise UnsupportedSchemeError(feature)
+
+
+def _grouped(method: str, given: dict[str, Any]) -> Scheme:
+    old_names = {"w_bit": "bits", "q_group_size": "group_size"}
+    config = msgspec.convert({old_names.get(key, key): value for key, value in given.items()}, GroupedConfig)
+    packings: dict[str, Packing]
+    if method == "gptq":
+        packings = {"gptq": "gptq", "gptq_v2": "gptq_v2"}
+        layout = "marlin" if given.get("is_marlin_format") else config.checkpoint_format or config.format or "gptq"
+    elif method == "awq":
+        packings = {"gemm": "awq"}
+        layout = "llm-awq" if given.get("backend") == "llm-awq" else config.version or config.format or "gemm"
+    else:
+        packings, layout = AUTO_ROUND_PACKINGS, config.packing_format or "none"
+    _require(layout.lower() in packings, f"the layout {layout!r:.40}; these are supported: {', '.join(packings)}")
+    _require(config.pack_dtype.endswith("int32"), f"weights packed in {config.pack_dtype:.40}")
+
+    exceptions = [*(config.dynamic or {}).values(), *(config.extra_config or {}).values()]
+    layers = [LayerSettings(config.bits, config.group_size, config.data_type)]
+    layers += [layer for layer in exceptions if isinstance(layer, LayerSettings) and (layer.bits or 0) < 16]
+    for layer in layers:
+        _require(layer.data_type.startswith("int"), f"weights of the type {layer.data_type:.40}")
+    bits = {layer.bits for layer in layers if layer.bits is not None}
+    _require(packings[layout.lower()] != "awq" or bits == {4}, "AWQ weights of other than 4 bits")
+    sizes = {layer.group_size for layer in layers if layer.group_size is not None}
+    return Scheme(method, packings[layout.lower()], bits, {(1, WHOLE if size == -1 else size) for size in sizes})
+
+
+def _compressed_tensors(method: str, given: dict[str, Any]) -> Scheme:
+    config = msgspec.convert(given, CompressedTensorsConfig)
+    sparsity = (config.sparsity_config or {}).get("format", "dense")
+    _require(sparsity == "dense", f"sparse weights ({sparsity!s:.40})")
+    formats = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+    bits, blocks, symmetries = set(), set(), set()
+    for group in config.config_groups.values():
+        if (weights := group.weights) is None:
+            continue
+        layout = group.format or config.format
+        _require(
+            layout in (*formats, "mixed-precision"),
+            f"the format {layout!r:.40}; these are supported: {', '.join(formats)}",
+        )
+        is_fp8 = weights.num_bits == 8 and weights.symmetric
+        _require(weights.type == "int" or is_fp8, f"{weights.num_bits}-bit float weights other than symmetric FP8")
+        size = weights.group_size or 0
+        strategy = weights.strategy or ("group" if size > 0 else "channel" if size else "tensor")
+        strategies = {
+            "tensor": (WHOLE, WHOLE),
+            "channel": (1, WHOLE),
+            "group": (1, size),
+            "block": weights.block_structure or (0, 0),
+        }
+        _require(strategy in strategies, f"the strategy {strategy!r:.40}")
+        bits.add(weights.num_bits)
+        blocks.add(strategies[strategy])
+        symmetries.add(weights.symmetric)
+    return Scheme(method, "rows", bits, blocks, needs_zeros=symmetries == {False})
+
+
+def _fp8(method: str, given: dict[str, Any]) -> Scheme:
+    config = msgspec.convert(given, FP8Config)
+    _require(config.fmt == "e4m3", f"weights of the type {config.fmt:.40}; e4m3 is supported")
+    return Scheme(method, "rows", {8}, {config.weight_block_size or (1, WHOLE), (WHOLE, WHOLE)})
+
+
+READERS: dict[str, Callable[[str, dict[str, Any]], Scheme]] = {
+    "gptq": _grouped,
+    "awq": _grouped,
+    "auto-round": _grouped,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+}
