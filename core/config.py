@@ -15,87 +15,153 @@ def doc(text: str) -> Meta:
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    model: Annotated[str, doc("A hub name, or a folder that transformers saved.")]
-    tokenizer: Annotated[str | None, doc("A hub name or folder for the tokenizer, if not the model's.")] = None
-    revision: Annotated[str | None, doc("The model's branch, tag or commit on the hub.")] = None
-    trust_remote_code: Annotated[bool, doc("Let transformers run code that comes with the checkpoint.")] = False
-    skip_tokenizer_init: Annotated[bool, doc("Load no tokenizer: token ids in, token ids out.")] = False
-    hf_overrides: Annotated[dict[str, Any], doc("Values that replace those in config.json.")] = {}
-    load_format: Annotated[Literal["auto", "dummy"], doc("With dummy, the weights are random.")] = "auto"
+    model: Annotated[
+        str,
+        doc(
+            "A name on the Hugging Face Hub, a folder that transformers saved, a .gguf file, or owner/repo:Q4_K_M for"
+            " a GGUF file on the Hub."
+        ),
+    ]
+    tokenizer: Annotated[
+        str | None, doc("A Hub name or folder to take the tokenizer from, in place of the model's.")
+    ] = None
+    revision: Annotated[str | None, doc("The branch, tag or commit of the model on the Hub.")] = None
+    trust_remote_code: Annotated[bool, doc("Let transformers run Python code that comes with the checkpoint.")] = False
+    skip_tokenizer_init: Annotated[bool, doc("Load no tokenizer. Prompts and outputs are then token ids only.")] = False
+    hf_overrides: Annotated[dict[str, Any], doc("Values that replace those in the model's config.json.")] = {}
+    load_format: Annotated[
+        Literal["auto", "dummy"], doc("dummy uses random weights in place of the checkpoint's, to measure speed.")
+    ] = "auto"
     generation_config: Annotated[
-        Literal["auto", "vllm"], doc("With vllm, the checkpoint's sampling defaults are not used.")
+        Literal["auto", "vllm"],
+        doc("auto uses the checkpoint's sampling defaults, such as its temperature. vllm ignores them."),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
-        doc("The type of weights and KV. auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU."),
+        doc(
+            "The number type of the weights and the KV cache. auto is float32 on a CPU, and the checkpoint's 16-bit "
+            "type on a GPU."
+        ),
     ] = "auto"
-    quantization: Annotated[Literal["int8"] | None, doc("Quantise the weights as they load.")] = None
+    quantization: Annotated[
+        Literal["int8"] | None,
+        doc("Quantise the weights as they load. A checkpoint that is already quantised needs no flag."),
+    ] = None
     device: Annotated[
-        str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), doc("cpu, cuda or cuda:N. auto takes CUDA if it is present.")
+        str,
+        Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$"),
+        doc("Where the model runs: cpu, cuda or cuda:N. auto takes CUDA if it is present."),
     ] = "auto"
     ops_backend: Annotated[
-        Literal["auto", "reference", "cpu", "triton"], doc("The kernels. auto takes the fastest for the device.")
+        Literal["auto", "reference", "cpu", "triton"],
+        doc("The kernels to use: plain torch (reference), C (cpu) or Triton. auto takes the fastest for the device."),
     ] = "auto"
     deterministic: Annotated[
-        bool, doc("On a GPU, make results independent of the batch, as they always are on the C kernels.")
+        bool, doc("On a GPU, make each result independent of what else is running. With the C kernels it always is.")
     ] = False
-    enforce_eager: Annotated[bool, doc("Do not replay decoding steps from graphs.")] = False
+    enforce_eager: Annotated[
+        bool, doc("Run every step from Python, without the recorded graphs that make decoding faster.")
+    ] = False
     seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None,
-        doc("Seeds the seeds that requests get when they bring none, and dummy weights."),
+        doc("Makes runs repeatable: requests without a seed get one derived from this. It also seeds dummy weights."),
     ] = None
 
     max_model_len: Annotated[
-        Count | None, doc("The most tokens in a sequence. The default is the model's, lowered to fit the pool.")
+        Count | None,
+        doc(
+            "The most tokens in a prompt and its output together. The default is the model's context, lowered if the "
+            "KV cache is smaller."
+        ),
     ] = None
-    max_num_seqs: Annotated[Count, doc("The most sequences that run at once, samples and beams included.")] = 256
+    max_num_seqs: Annotated[
+        Count, doc("The most sequences that run at once. Each sample or beam of a request is one.")
+    ] = 256
     max_num_batched_tokens: Annotated[
-        Count | None, doc("The tokens that one step computes. The default is 256 on a CPU and 8192 on a GPU.")
+        Count | None,
+        doc(
+            "The most tokens that one step computes. A longer prompt takes several steps. The default is 256 on a CPU"
+            " and 8192 on a GPU."
+        ),
     ] = None
-    block_size: Annotated[Literal[16, 32, 64, 128], doc("The tokens in a KV block.")] = 16
+    block_size: Annotated[
+        Literal[16, 32, 64, 128], doc("The tokens in a block, the unit in which the KV cache is handed out.")
+    ] = 16
     num_kv_blocks: Annotated[
-        Count | None, doc("The blocks in the pool. The default fills a GPU, and is modest on a CPU.")
+        Count | None,
+        doc(
+            "The size of the KV cache, in blocks. The default fills a GPU, and takes up to half of the free memory on"
+            " a CPU."
+        ),
     ] = None
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1), doc("The share of a GPU's memory that the engine may take.")
     ] = 0.9
-    enable_prefix_caching: Annotated[bool, doc("Reuse the KV of prefixes and encoder inputs seen before.")] = True
+    enable_prefix_caching: Annotated[
+        bool, doc("Do not compute again the start of a prompt, or an encoder's input, that is still in the KV cache.")
+    ] = True
     admission_policy: Annotated[
         Literal["max-utilization", "no-evict"],
-        doc("Admit what fits now and preempt later, or admit only what fits to its end."),
+        doc(
+            "max-utilization starts every request that fits now, and pauses some if the KV cache runs out. no-evict "
+            "starts a request only if it is sure to fit until its end."
+        ),
     ] = "max-utilization"
     num_speculative_tokens: Annotated[
-        int, Meta(ge=0, le=32), doc("Guess up to this many tokens a step by n-gram lookup. It changes no token.")
+        int,
+        Meta(ge=0, le=32),
+        doc(
+            "Guess up to this many tokens ahead from repeats in the text, and check them in one step. The output "
+            "stays the same."
+        ),
     ] = 0
 
-    tensor_parallel_size: Annotated[Count, doc("The workers that share each layer.")] = 1
-    pipeline_parallel_size: Annotated[Count, doc("The stages that the layers are divided into.")] = 1
-    data_parallel_size: Annotated[Count, doc("The cores, each with its own copy of the model.")] = 1
+    tensor_parallel_size: Annotated[Count, doc("Split each layer among this many devices.")] = 1
+    pipeline_parallel_size: Annotated[
+        Count, doc("Divide the layers into this many stages, each on its own devices.")
+    ] = 1
+    data_parallel_size: Annotated[
+        Count, doc("Run this many copies of the model, and spread the requests over them.")
+    ] = 1
     worker_endpoint: Annotated[
-        str | None, doc("Where workers on other machines join, such as tcp://10.0.0.1:5556.")
+        str | None, doc("The endpoint at which workers on other machines join, such as tcp://10.0.0.1:5556.")
     ] = None
     num_remote_workers: Annotated[
-        int, Meta(ge=0), doc("How many of the workers, the last ranks, join at worker_endpoint.")
+        int, Meta(ge=0), doc("How many workers run on other machines. They take the last ranks.")
     ] = 0
-    worker_join_timeout: Annotated[Seconds, doc("Seconds to wait for a missing remote worker.")] = 300.0
+    worker_join_timeout: Annotated[Seconds, doc("Seconds to wait for a worker to join before the engine gives up.")] = (
+        300.0
+    )
 
-    max_logprobs: Annotated[int, Meta(ge=0), doc("The most alternatives that a request may ask for a token.")] = 20
-    logits_processors: Annotated[list[str], doc("Processors, as module:name, that requests may ask for.")] = []
-    mm_processor_kwargs: Annotated[dict[str, Any], doc("Arguments for the image processor.")] = {}
+    max_logprobs: Annotated[
+        int, Meta(ge=0), doc("The highest logprobs or prompt_logprobs that a request may ask for.")
+    ] = 20
+    logits_processors: Annotated[
+        list[str], doc("The logits processors, each as module:name, that requests may ask for.")
+    ] = []
+    mm_processor_kwargs: Annotated[dict[str, Any], doc("Keyword arguments for the model's image processor.")] = {}
     limit_mm_per_prompt: Annotated[
         dict[Literal["image"], Annotated[int, Meta(ge=0)]], doc("The most images in a prompt.")
     ] = msgspec.field(default_factory=lambda: {"image": 4})
     max_image_pixels: Annotated[Count, doc("The most pixels in an image, before it is resized.")] = 80_000_000
-    max_queued_requests: Annotated[Count, doc("The most unfinished requests. More are refused.")] = 16_384
-    max_queued_bytes: Annotated[Count, doc("The most bytes in unfinished requests. More are refused.")] = 2**31
-    worker_timeout: Annotated[Seconds, doc("Seconds without progress after which a worker is replaced.")] = 120.0
+    max_queued_requests: Annotated[
+        Count,
+        doc(
+            "The most unfinished requests in the engine. More are refused over HTTP and ZeroMQ, and wait in Python "
+            "and batches."
+        ),
+    ] = 16_384
+    max_queued_bytes: Annotated[Count, doc("The same limit, for the bytes that unfinished requests hold.")] = 2**31
+    worker_timeout: Annotated[Seconds, doc("Restart a worker that has made no progress for this many seconds.")] = 120.0
     max_worker_restarts: Annotated[
-        int, Meta(ge=0), doc("Restarts in a row that complete no step, after which the engine gives up.")
+        int, Meta(ge=0), doc("Give up after this many worker restarts in a row in which no step completes.")
     ] = 5
 
-    zmq: Annotated[str | None, doc("An endpoint for direct clients, such as tcp://127.0.0.1:5555.")] = None
-    zmq_keys: Annotated[str | None, doc("A folder of CURVE keys that protect the tcp endpoints.")] = None
-    zmq_insecure: Annotated[bool, doc("Allow an endpoint beyond loopback without keys.")] = False
+    zmq: Annotated[str | None, doc("Accept ZeroMQ clients at this endpoint, such as tcp://127.0.0.1:5555.")] = None
+    zmq_keys: Annotated[
+        str | None, doc("A folder made by `tercet keys`. Only holders of its keys can connect to the tcp endpoints.")
+    ] = None
+    zmq_insecure: Annotated[bool, doc("Allow a tcp endpoint that other machines can reach, even without keys.")] = False
 
     def __post_init__(self) -> None:
         if (self.worker_endpoint is None) != (self.num_remote_workers == 0):

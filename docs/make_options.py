@@ -17,19 +17,36 @@ HEAD = """# Options
 
 <!-- make_options.py writes this page. Change the structs, and run it. -->
 
-Each name is a flag with dashes for underscores: `max_model_len` is `--max-model-len`. A switch is turned off with
-`--no-`, as in `--no-enable-prefix-caching`. [The command line](cli.md) says how values are written.
+This page lists every option. The same name works in Python and on the command line, where dashes replace the
+underscores:
+
+```python
+llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=2048, enable_prefix_caching=False)
+```
+
+```sh
+tercet serve HuggingFaceTB/SmolLM2-135M-Instruct --max-model-len 2048 --no-enable-prefix-caching
+```
+
+A *switch* is `True` or `False` in Python, and `--name` or `--no-name` as a flag. [The command line](cli.md#flags)
+shows how lists and JSON values are written. The tables use a few terms:
+
+- The *KV cache* is the memory that holds the attention keys and values of the tokens computed so far.
+- A *step* is one pass of the model over all running requests.
+- A *sequence* is one output in the making. A request with several samples or beams has several.
+- A *worker* is a process that runs the model on one device. The *core* is the process that schedules its steps.
 """
 SECTIONS = [
     (
         "Engine",
-        "Keyword arguments of `LLM` and `AsyncLLM`, and flags of each command that loads a model.",
+        "These are keyword arguments of `LLM` and `AsyncLLM`, and flags of each command that loads a model.",
         [EngineConfig],
     ),
     (
         "Sampling",
-        "Fields of `SamplingParams`, of request bodies and of batch lines, and flags of `generate`, `chat` and `batch`."
-        " One that is not set takes the checkpoint's generation default, or else is off.",
+        "These are fields of `SamplingParams`, of HTTP requests and of batch lines, and flags of `generate`, `chat` and"
+        " `batch`. A setting that you leave out takes the checkpoint's default, and is off if there is none."
+        " [Sampling](sampling.md) explains them.",
         [SamplingParams],
     ),
     ("Server", "Flags of `serve`.", [ServeFlags, ServerConfig]),

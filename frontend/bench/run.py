@@ -1,35 +1,24 @@
 """`tercet bench`: the throughput and latency of an engine, or of any OpenAI-compatible server."""
 
-import http.client
+import functools
 import itertools
 import math
 import queue
 import threading
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec.structs import asdict, replace
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.errors import EngineError, InvalidRequestError
-from tercet.core.protocol.params import SamplingParams
-from tercet.frontend.bench.workloads import Workload
+from tercet.core.protocol.errors import EngineError
+from tercet.frontend.bench.workloads import Timing, Workload
 from tercet.frontend.engine.handle import Engine
 
-SERVER_TIMEOUT = 900.0  # seconds of silence
 KNOWN_SHAPES = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "t5", "mt5", "bart", "mbart"}
 
 Report = dict[str, Any]
-
-
-class Timing(NamedTuple):
-    arrivals: list[float]  # of each piece of the output, in seconds since the request was sent
-    tokens: int
-    cached_tokens: int
 
 
 Send = Callable[[list[int], int], Timing]  # runs a prompt to its max_tokens
@@ -38,12 +27,10 @@ Send = Callable[[list[int], int], Timing]  # runs a prompt to its max_tokens
 def bench_engine(engine: Engine, config: EngineConfig, workload: Workload) -> Report:
     info = engine.info
     workload = replace(workload, vocab_size=min(workload.vocab_size, info.image_token_id or info.vocab_size))
-    search: Any = {"use_beam_search": workload.beams > 1, "best_of": workload.beams}
 
     def send(prompt: list[int], max_tokens: int) -> Timing:
         start = time.perf_counter()
-        params = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True, **search)
-        stream = engine.submit(engine.prepare(prompt, params))
+        stream = engine.submit(engine.prepare(prompt, workload.params(max_tokens)))
         arrivals = [time.perf_counter() - start for _ in stream]
         return Timing(arrivals, len(stream.result().outputs[0].token_ids), stream.num_cached_tokens)
 
@@ -64,63 +51,13 @@ def bench_engine(engine: Engine, config: EngineConfig, workload: Workload) -> Re
 
 
 def bench_server(url: str, model: str | None, api_key: str | None, workload: Workload) -> Report:
-    if not url.startswith(("http://", "https://")):
-        raise InvalidRequestError(f"{url!r} is not a URL like http://127.0.0.1:8000.")
-    base = url.rstrip("/").removesuffix("/v1")
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy's time would be measured too
+    from tercet.frontend.bench.remote import RemoteServer
 
-    def ask(path: str, body: Report | None, read: Callable[[Any], Any]) -> Any:
-        try:
-            request = urllib.request.Request(base + path, msgspec.json.encode(body) if body else None, headers)
-            with opener.open(request, timeout=SERVER_TIMEOUT) as reply:
-                return read(reply)
-        except urllib.error.HTTPError as error:
-            with error:
-                said = error.read(500).decode(errors="replace").strip()
-            raise EngineError(f"{base}{path} answered {error.code}: {said}") from None
-        except (OSError, http.client.HTTPException) as error:
-            raise EngineError(f"Cannot reach {base}: {getattr(error, 'reason', error)}") from None
-        except (ValueError, LookupError, TypeError, AttributeError, msgspec.DecodeError) as error:
-            raise EngineError(f"{base}{path} does not answer as OpenAI's API does: {error}") from None
-
-    model = model or ask("/v1/models", None, lambda reply: msgspec.json.decode(reply.read())["data"][0]["id"])
-
-    def send(prompt: list[int], max_tokens: int) -> Timing:
-        body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-        if workload.beams > 1:  # not every server streams beams, or takes their width from best_of
-            body |= {"use_beam_search": True, "n": workload.beams}
-        else:
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
-        start = time.perf_counter()
-        timing: Timing = ask("/v1/completions", body, lambda reply: _timed(_chunks(reply, "stream" in body), start))
-        return timing._replace(tokens=min(timing.tokens, max_tokens))  # usage counts every beam
-
-    _warm_up(send, workload)
-    return {"model": model, "url": base} | _measure(send, workload)
-
-
-def _chunks(reply: http.client.HTTPResponse, streamed: bool) -> Iterator[Report]:
-    if not streamed:
-        yield msgspec.json.decode(reply.read())
-    for line in reply:
-        if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-            yield msgspec.json.decode(data)
-
-
-def _timed(chunks: Iterator[Report], start: float) -> Timing:
-    arrivals = []
-    usage: Report = {}
-    for chunk in chunks:
-        if "error" in chunk:
-            raise EngineError(f"The server failed a request: {str(chunk['error'])[:500]}")
-        if chunk.get("choices"):
-            arrivals.append(time.perf_counter() - start)
-        usage = chunk.get("usage") or usage
-    if not arrivals or "completion_tokens" not in usage:
-        raise ValueError("a reply has no choices, or no usage")
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    return Timing(arrivals, int(usage["completion_tokens"]), int(cached))
+    with RemoteServer(url, api_key) as server:
+        model = model or server.first_model()
+        send = functools.partial(server.complete, model, workload.beams)
+        _warm_up(send, workload)
+        return {"model": model, "url": server.base} | _measure(send, workload)
 
 
 def _warm_up(send: Send, workload: Workload) -> None:

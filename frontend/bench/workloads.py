@@ -4,35 +4,49 @@ Prompts are random ids and every request runs to its max_tokens, so that all eng
 """
 
 import random
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
 from tercet.core.config import Count, doc
+from tercet.core.protocol.params import SamplingParams
 
 CHAT, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 Length = Annotated[int, Meta(ge=1, le=1 << 20)]
 Lengths = Annotated[list[Length], Meta(min_length=1, max_length=2)]
 
 
 class BenchConfig(Struct, frozen=True, kw_only=True):
-    url: Annotated[str | None, doc("Start no model, and measure the OpenAI-compatible server at this URL.")] = None
-    api_key: Annotated[str | None, doc("The server's key.")] = None
+    url: Annotated[str | None, doc("Load no model, and measure the OpenAI-compatible server at this URL.")] = None
+    api_key: Annotated[str | None, doc("The API key of the server at --url.")] = None
     workload: Annotated[
-        Literal["single", "mixed", "prefix", "seq2seq", "beam"], doc("The model and flags, where none are given.")
+        Literal["single", "mixed", "prefix", "seq2seq", "beam", "large-single", "large-prompt", "large-mixed"],
+        doc("A named set of requests, with its usual model. The workload flags replace its values."),
     ] = "mixed"
     json: Annotated[bool, doc("Print JSON in place of a table.")] = False
 
 
 class Workload(Struct, frozen=True, kw_only=True):
-    num_prompts: Annotated[Length, doc("The requests to send.")]
-    input_len: Annotated[Lengths, doc("A prompt's own tokens, or the least and the most.")]
-    output_len: Annotated[Lengths, doc("The tokens to generate, or the least and the most.")]
-    prefix_len: Annotated[int, Meta(ge=0, le=1 << 20), doc("More tokens, with which every prompt begins.")]
-    beams: Annotated[Count, doc("The width of beam search. 1 is greedy.")]
+    num_prompts: Annotated[Length, doc("How many requests to send.")]
+    input_len: Annotated[Lengths, doc("The tokens in each prompt: one number, or the least and the most.")]
+    output_len: Annotated[Lengths, doc("The tokens to generate: one number, or the least and the most.")]
+    prefix_len: Annotated[
+        int, Meta(ge=0, le=1 << 20), doc("The length of a shared prefix that is put before every prompt.")
+    ]
+    beams: Annotated[Count, doc("The number of beams. 1 turns beam search off.")]
     max_concurrency: Annotated[int, Meta(ge=1, le=2048), doc("The most requests open at once.")]
-    vocab_size: Annotated[int, Meta(ge=2), doc("Prompts' ids stay under this. 30000, or the model's if lower.")]
-    seed: Annotated[int, Meta(ge=0), doc("Seeds the ids. A new one each time, lest a cache hold the last run's.")]
+    vocab_size: Annotated[
+        int, Meta(ge=2), doc("Prompts use token ids under this. The default is 30000, or less if the model has fewer.")
+    ]
+    seed: Annotated[
+        int, Meta(ge=0), doc("Makes the prompts repeatable. By default each run has new ones, so that none is cached.")
+    ]
+
+    def params(self, max_tokens: int) -> SamplingParams:
+        return SamplingParams(
+            max_tokens=max_tokens, temperature=0, ignore_eos=True, use_beam_search=self.beams > 1, best_of=self.beams
+        )
 
     def requests(self) -> list[tuple[list[int], int]]:
         """Prompts, each with its max_tokens. Their lengths are the same for every seed."""
@@ -49,6 +63,14 @@ class Workload(Struct, frozen=True, kw_only=True):
         ]
 
 
+class Timing(NamedTuple):
+    """What became of one request."""
+
+    arrivals: list[float]  # of each piece of the output, in seconds since the request was sent
+    tokens: int
+    cached_tokens: int
+
+
 COMMON = {"prefix_len": 0, "beams": 1, "max_concurrency": 64, "vocab_size": 30_000}
 PRESETS: dict[str, tuple[str, dict[str, object]]] = {
     "single": (CHAT, {"num_prompts": 2, "input_len": [64], "output_len": [128], "max_concurrency": 1}),
@@ -56,4 +78,7 @@ PRESETS: dict[str, tuple[str, dict[str, object]]] = {
     "prefix": (CHAT, {"num_prompts": 32, "input_len": [16, 48], "output_len": [32], "prefix_len": 768}),
     "seq2seq": (T5, {"num_prompts": 64, "input_len": [32, 256], "output_len": [8, 96]}),
     "beam": (T5, {"num_prompts": 16, "input_len": [64, 192], "output_len": [48], "beams": 4}),
+    "large-single": (LARGE, {"num_prompts": 1, "input_len": [16], "output_len": [64], "max_concurrency": 1}),
+    "large-prompt": (LARGE, {"num_prompts": 1, "input_len": [512], "output_len": [1], "max_concurrency": 1}),
+    "large-mixed": (LARGE, {"num_prompts": 8, "input_len": [32, 128], "output_len": [16, 64]}),
 }

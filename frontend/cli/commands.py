@@ -1,11 +1,12 @@
 """The commands. Each imports what it needs as it runs, so that help is quick and the children start early."""
 
+import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -15,8 +16,10 @@ from tercet.core.transport.processes import configure_logging
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.batch.config import API_OPTIONS, BatchConfig
 from tercet.frontend.bench.workloads import COMMON, PRESETS, BenchConfig, Workload
+from tercet.frontend.cli.checks import check_settings
 from tercet.frontend.cli.flags import Flag, UsageError, flags_of, parse
 from tercet.frontend.cli.options import (
+    SECTIONS,
     ChatFlags,
     GenerateFlags,
     KeysFlags,
@@ -27,6 +30,9 @@ from tercet.frontend.cli.options import (
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.terminal import say, show, start_engine
 
+if TYPE_CHECKING:
+    from tercet.frontend.engine.handle import Engine
+
 Values = dict[str, Any]  # of the flags that were given. One whose name two structs have, such as seed, sets both
 S = TypeVar("S", bound=Struct)
 
@@ -34,7 +40,7 @@ SOME_ROWS_FAILED = 3
 
 
 def generate(values: Values) -> int:
-    """Stream one answer."""
+    """Print a model's answer to one prompt, as it is written."""
     from tercet.frontend.cli import talk
 
     options, params = _build(GenerateFlags, values), _params(values)
@@ -53,7 +59,7 @@ def generate(values: Values) -> int:
 
 
 def chat(values: Values) -> int:
-    """Talk with a model."""
+    """Hold a conversation with a model in the terminal."""
     from tercet.frontend.cli import talk
 
     options, params = _build(ChatFlags, values), _params(values)
@@ -64,7 +70,7 @@ def chat(values: Values) -> int:
 
 
 def serve(values: Values) -> int:
-    """Serve OpenAI's and TGI's APIs over HTTP."""
+    """Serve a model over HTTP, with OpenAI's API, TGI's API and a chat page."""
     from tercet.frontend.http import server
 
     if connect := values.get("connect"):
@@ -80,7 +86,7 @@ def serve(values: Values) -> int:
 
 
 def core(values: Values) -> int:
-    """Run the core and its workers alone, for direct clients and `tercet serve --connect`."""
+    """Run a model without HTTP, for ZeroMQ clients and `tercet serve --connect`."""
     from tercet.frontend.cli.core import run_core
 
     config = _engine_config(values)
@@ -91,15 +97,23 @@ def core(values: Values) -> int:
 
 
 def batch(values: Values) -> int:
-    """Run a file or a folder of requests. The same command again resumes."""
+    """Run a file or a folder of requests. If it is interrupted, run it again to resume."""
     from tercet.frontend.batch.run import run_batch
 
-    options = _build(BatchConfig, values), _engine_config(values), _build(ApiConfig, values), _params(values)
-    return 0 if run_batch(*options, start_engine) else SOME_ROWS_FAILED
+    params = _params(values)
+
+    @contextlib.contextmanager
+    def start(config: EngineConfig) -> Iterator["Engine"]:
+        with start_engine(config) as engine:
+            check_settings(params, config, engine.info)  # or each row would fail by itself
+            yield engine
+
+    options = _build(BatchConfig, values), _engine_config(values), _build(ApiConfig, values)
+    return 0 if run_batch(*options, params, start) else SOME_ROWS_FAILED
 
 
 def verify(values: Values) -> int:
-    """Compare this engine with transformers on a checkpoint."""
+    """Check that a model gives the same answers here as in transformers."""
     options, prompts = _build(VerifyFlags, values), None
     if options.prompts is not None:
         prompts = [
@@ -128,6 +142,7 @@ def bench(values: Values) -> int:
         raise UsageError("--api-key goes with --url.")
     else:
         config = _engine_config({"model": model} | values)
+        check_settings(workload.params(min(workload.output_len)), config)
         with start_engine(config) as engine:
             report = bench.bench_engine(engine, config, workload)
     show(msgspec.json.encode(report).decode() + "\n" if options.json else bench.table(report))
@@ -135,7 +150,7 @@ def bench(values: Values) -> int:
 
 
 def keys(values: Values) -> int:
-    """Make the CURVE keys that protect a core's tcp endpoint."""
+    """Make the keys that let ZeroMQ clients and workers connect from other machines."""
     from tercet.core.transport.sockets import create_keys
 
     create_keys(folder := values["folder"])
@@ -149,9 +164,14 @@ class Command(NamedTuple):
     positional: tuple[str, ...] = ("model",)
 
 
-def _groups(title: str, own: type[Struct], **more: list[Flag]) -> dict[str, list[Flag]]:
-    model, *engine = flags_of(EngineConfig, optional=title in ("serve", "bench"))  # which can join what already runs
-    return {title: [model, *flags_of(own), *flags_of(LoggingFlags)], **more, "engine": engine}
+def _groups(command: str, own: type[Struct], **more: list[Flag]) -> dict[str, list[Flag]]:
+    model, *engine = flags_of(EngineConfig, optional=command in ("serve", "bench"))  # which can join what already runs
+    groups: dict[str, list[Flag]] = {}
+    for title, flags in {command: [model, *flags_of(own), *flags_of(LoggingFlags)], **more, "model": engine}.items():
+        for flag in flags:
+            title = SECTIONS.get(flag.field.name, title)
+            groups.setdefault(title, []).append(flag)
+    return groups
 
 
 def _server_flags(*names: str) -> list[Flag]:
@@ -201,7 +221,8 @@ def dispatch(words: Sequence[str]) -> int:
     return command.run(values)
 
 
-HELP_END = """A model is a hub name or a folder. `tercet COMMAND --help` lists a command's flags. To begin:
+HELP_END = """MODEL is a name on the Hugging Face Hub, a folder or a .gguf file.
+`tercet COMMAND --help` lists a command's flags. To begin:
 
   tercet generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
 """
@@ -216,7 +237,9 @@ def _among(values: Values, struct: type[Struct]) -> Values:
 
 
 def _params(values: Values) -> SamplingParams:
-    return _build(SamplingParams, values).checked()
+    params = _build(SamplingParams, values).checked()
+    check_settings(params, _engine_config(values))
+    return params
 
 
 def _engine_config(values: Values) -> EngineConfig:

@@ -1,13 +1,12 @@
-"""Flags derived from option structs. tyro reads the command line and writes the help; msgspec checks the values."""
+"""Flags derived from option structs. argparse reads the command line and writes the help; msgspec checks the values."""
 
-import dataclasses
+import argparse
 import difflib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Any, NoReturn
 
 import msgspec
-import tyro
 from msgspec import Struct, inspect
 from msgspec.structs import FieldInfo
 
@@ -34,6 +33,7 @@ VLLM_FLAGS: dict[str, tuple[tuple[str | None, ...], str]] = {
 }
 KINDS = {"INT": "a whole number", "FLOAT": "a number", "JSON": "JSON", "TEXT": "text"}
 VLLM_VALUES = {("dtype", "half"): "float16", ("dtype", "float"): "float32"}
+AS_VALUE = "\0"  # no real word holds it, so in front of one it keeps argparse from seeing a flag there
 
 
 class UsageError(Exception):
@@ -56,31 +56,35 @@ class Flag:
         self.switch = kinds == [inspect.BoolType()]
         self.metavar, self._read = _reader(items[0] if self.many else kinds)
 
-    def value(self, typed: Any) -> Any:
-        """The checked value of what tyro found."""
+    def add_to(self, group: argparse._ArgumentGroup) -> None:
+        name = self.field.name
+        note = " (required)" if self.required else f" (default: {self.default_text})" if self.default_text else ""
+        options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if not self.switch:
+            options = {"type": self.read, "metavar": self.metavar}
         if self.many:
-            words = [word for words in typed for word in words]
-            if not words:
-                raise UsageError(f"{self.spelling} needs a value.")
-            if self.field.name == "allowed_origins" and words[0].startswith("["):  # as vLLM takes it
-                typed = self._one(words[0], msgspec.json.decode)
-            else:
-                typed = [self._one(word, self._read) for word in words]
-        elif not self.switch:
-            typed = self._one(VLLM_VALUES.get((self.field.name, typed), typed), self._read)
-        try:
-            return msgspec.convert(typed, self.field.type, str_keys=True)
-        except msgspec.ValidationError as error:
-            raise UsageError(f"Bad {self.spelling}: {error}.".replace("$", self.field.name)) from None
+            options |= {"action": "extend", "nargs": "+"}
+        spellings = [SHORT[name], self.spelling] if name in SHORT else [self.spelling]
+        group.add_argument(*spellings, help=(self.help + note).replace("%", "%%"), required=self.required, **options)
 
-    def _one(self, word: str, read: Callable[[str], Any]) -> Any:
+    def read(self, word: str) -> Any:
+        """The value of one word."""
+        word = word.removeprefix(AS_VALUE)
         try:
-            return read(word)
+            return self._read(VLLM_VALUES.get((self.field.name, word), word))
         except UnicodeError:
             raise UsageError(f"The {self.field.name} is not UTF-8 text.") from None
         except (ValueError, KeyError, msgspec.DecodeError, RecursionError):
             wanted = KINDS.get(self.metavar, f"one of {self.metavar}")
             raise UsageError(f"{self.spelling} takes {wanted}, not {word[:100]!r}.") from None
+
+    def checked(self, value: Any) -> Any:
+        try:
+            if self.field.name == "allowed_origins" and value[0].startswith("["):  # a JSON list, as vLLM takes it
+                value = msgspec.json.decode(value[0])
+            return msgspec.convert(value, self.field.type, str_keys=True)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise UsageError(f"Bad {self.spelling}: {error}.".replace("$", self.field.name)) from None
 
     @property
     def default_text(self) -> str:
@@ -91,27 +95,18 @@ class Flag:
             return "on" if self.default else "off"
         return self.default if isinstance(self.default, str) else msgspec.json.encode(self.default).decode()
 
-    def for_tyro(self, positional: bool) -> tuple[str, Any, Any]:
-        """A dataclass field that holds the words as they were typed, or None."""
-        hint = "(required)" if self.required else self.default_text and f"(default: {self.default_text})"
-        kind: Any = tyro.conf.UseAppendAction[list[list[str]]] if self.many else bool if self.switch else str
-        argument = tyro.conf.arg(
-            help=self.help,
-            help_behavior_hint=hint,
-            metavar=self.field.name.upper()
-            if positional
-            else None
-            if self.switch
-            else self.metavar + " ..." * self.many,
-            aliases=[SHORT[self.field.name]] if self.field.name in SHORT else None,
-        )
-        kind = kind if self.required or self.many else kind | None
-        marks = (argument, tyro.conf.Positional) if positional else (argument,)
-        default = dataclasses.MISSING if self.required else list if self.many else lambda: None
-        return self.field.name, Annotated[kind, *marks], _field(default_factory=default)
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:].replace(AS_VALUE, '')}. See `{self.prog} --help`.")
 
 
-_field: Callable[..., Any] = dataclasses.field
+class _VllmFlag(argparse.Action):
+    def __call__(self, parser: object, namespace: object, value: Any, option_string: str | None = None) -> None:
+        harmless, reason = VLLM_FLAGS[option_string or ""]
+        value = value or None
+        if value not in harmless:
+            raise UsageError(f"{option_string}{f' {value}' if harmless and value else ''} is not supported: {reason}.")
 
 
 def _alternatives(info: inspect.Type) -> list[inspect.Type]:
@@ -143,47 +138,55 @@ def flags_of(struct: type[Struct], without: Collection[str] = (), optional: bool
 
 
 def parse(
-    program: str, description: str, groups: Mapping[str, list[Flag]], positional: Collection[str], words: Sequence[str]
+    program: str, description: str, groups: Mapping[str, list[Flag]], positional: Sequence[str], words: Sequence[str]
 ) -> dict[str, Any]:
     """The values that were given, by field name. A name in several groups is one flag, shown in the first."""
+    parser = _Parser(program, description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
     flags: dict[str, Flag] = {}
-    sections = []
-    for title, group in groups.items():
-        own = [flag for flag in group if flags.setdefault(flag.field.name, flag) is flag]
-        fields = [flag.for_tyro(flag.field.name in positional) for flag in own]
-        sections.append((title, dataclasses.make_dataclass(title, fields, kw_only=True, namespace={"__doc__": " "})))
-    found: Any = tyro.cli(
-        dataclasses.make_dataclass("Command", sections),
-        prog=program,
-        description=description,
-        args=_known_words(words, flags, positional, program),
-        config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone, tyro.conf.HelptextFromCommentsOff),
-    )
-    typed = {name: value for section in vars(found).values() for name, value in vars(section).items()}
-    return {name: flags[name].value(value) for name, value in typed.items() if value not in (None, [])}
-
-
-def _known_words(words: Sequence[str], flags: dict[str, Flag], positional: Collection[str], program: str) -> list[str]:
-    """Take out vLLM's flags, and refuse unknown ones before they can pass for a model or a prompt."""
-    known = ["--help", *(flag.spelling for name, flag in flags.items() if name not in positional)]
-    known += ["--no-" + flag.spelling[2:] for flag in flags.values() if flag.switch]
-    kept, rest = list[str](), list(words)
-    while rest and rest[0] != "--":
-        word = rest.pop(0)
-        name, equals, attached = word.partition("=")
-        name = name.replace("_", "-")
-        if name in known or not re.fullmatch(r"--[\w.-]+", name):
-            kept.append(word)
-            continue
-        harmless, reason = VLLM_FLAGS.get(name, ((), ""))
-        value = attached if equals else rest.pop(0) if rest and None not in harmless else None
-        if name == "--model" and "model" in flags and value:
-            kept.insert(0, value)
-        elif name not in VLLM_FLAGS:
-            close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-            raise UsageError(
-                f"There is no flag {name}. " + (f"Did you mean {close[0]}?" if close else f"See `{program} --help`.")
+    for title, members in groups.items():
+        group = parser.add_argument_group(title)
+        for flag in members:
+            if flags.setdefault(flag.field.name, flag) is not flag:
+                continue
+            if flag.field.name in positional:
+                group.add_argument(flag.field.name, nargs="?", metavar=flag.field.name.upper(), help=flag.help)
+            else:
+                flag.add_to(group)
+    if "model" in flags:
+        parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
+    for spelling, (harmless, _) in VLLM_FLAGS.items():
+        if spelling[2:].replace("-", "_") not in flags:
+            parser.add_argument(
+                spelling, action=_VllmFlag, nargs=0 if None in harmless else "?", help=argparse.SUPPRESS
             )
-        elif value not in harmless:
-            raise UsageError(f"{name}{f' {value}' if harmless and value else ''} is not supported: {reason}.")
-    return kept + rest
+    shown = [name.upper() if flags[name].required else f"[{name.upper()}]" for name in positional]
+    parser.usage = f"%(prog)s {' '.join(shown)} [flags]"
+
+    end = words.index("--") if "--" in words else len(words)
+    found, left = parser.parse_known_args([part for word in words[:end] for part in _normalised(word, flags)])
+    values = vars(found)
+    if unknown := [match[1] for word in left if (match := re.match(r"(-[^\s=]+)(=|$)", word))]:
+        known = [flag.spelling for name, flag in flags.items() if name not in positional]
+        known += ["--no-" + flag.spelling[2:] for flag in flags.values() if flag.switch]
+        close = difflib.get_close_matches(unknown[0], known, n=1, cutoff=0.75)
+        advice = f"Did you mean {close[0]}?" if close else f"See `{program} --help`."
+        raise UsageError(f"There is no flag {unknown[0]}. {advice}")
+
+    # argparse fills optional positionals only from the first run of plain words, and leaves the later ones over.
+    plain = [values.pop(name) for name in ("model_flag", *positional) if name in values] + [*left, *words[end + 1 :]]
+    if len(plain) > len(positional):
+        extra = plain[len(positional)].removeprefix(AS_VALUE)[:100]
+        raise UsageError(f"{extra!r} is one word too many. Put quotes around a text that has spaces.")
+    values |= {name: flags[name].read(word) for name, word in zip(positional, plain, strict=False)}
+    if missing := [name.upper() for name in positional if flags[name].required and name not in values]:
+        parser.error(f"the following arguments are required: {missing[0]}")
+    return {name: flags[name].checked(value) for name, value in values.items()}
+
+
+def _normalised(word: str, flags: Mapping[str, Flag]) -> list[str]:
+    """A flag with dashes for underscores and with its value apart, or a negative number marked as a value."""
+    name, equals, value = word.partition("=")
+    if not re.fullmatch(r"--[\w.-]+", name):
+        return [AS_VALUE + word if re.match(r"-\.?\d", word) else word]
+    flag, name = flags.get(name[2:].replace("-", "_")), name.replace("_", "-")
+    return [name, AS_VALUE + value] if equals and flag and not flag.switch else [name + equals + value]

@@ -6,30 +6,51 @@ from msgspec import Struct
 
 from tercet.core.config import doc
 
+# The titles that divide the engine's and a request's many flags in the help, each by the first field under it.
+SECTIONS = {
+    "temperature": "randomness",
+    "presence_penalty": "repetition",
+    "logit_bias": "allowed tokens",
+    "use_beam_search": "beam search",
+    "stop": "text",
+    "max_model_len": "memory and scheduling",
+    "tensor_parallel_size": "several devices",
+    "max_logprobs": "limits and failures",
+    "zmq": "ZeroMQ",
+}
+
 
 class LoggingFlags(Struct):
-    verbose: Annotated[bool, doc("Log what every process does. Prompts are never logged.")] = False
+    verbose: Annotated[bool, doc("Log what each of the engine's processes does. Prompts are never logged.")] = False
 
 
 class ChatFlags(Struct, kw_only=True):
-    system: Annotated[str | None, doc("A system message.")] = None
-    image: Annotated[list[str], doc("Image files that go with the first message.")] = []
+    system: Annotated[str | None, doc("Instructions for the model, sent as the system message.")] = None
+    image: Annotated[list[str], doc("Image files to send with the first message.")] = []
 
 
 class GenerateFlags(ChatFlags, kw_only=True):
-    prompt: Annotated[str, doc("The text, or - for standard input. A model that reads images may need none.")] = ""
-    raw: Annotated[bool, doc("Continue the prompt as it is, though the model has a chat template.")] = False
+    prompt: Annotated[
+        str, doc("The prompt, or - to read it from standard input. A model that reads images may need none.")
+    ] = ""
+    raw: Annotated[bool, doc("Continue the prompt as plain text, without putting it in the model's chat template.")] = (
+        False
+    )
     json: Annotated[bool, doc("Print the whole result as JSON at the end, with token ids and logprobs.")] = False
 
 
 class ServeFlags(Struct, kw_only=True):
-    connect: Annotated[str | None, doc("Start no model, and serve the core that runs at this endpoint.")] = None
+    connect: Annotated[
+        str | None, doc("Load no model, and serve the one that `tercet core` runs at this ZeroMQ endpoint.")
+    ] = None
 
 
 class VerifyFlags(Struct, kw_only=True):
     image: Annotated[str | None, doc("An image file, for a model that reads images.")] = None
-    prompts: Annotated[str | None, doc("A text file with a prompt on each line, in place of the usual ones.")] = None
+    prompts: Annotated[
+        str | None, doc("A text file with a prompt on each line, to use in place of the built-in prompts.")
+    ] = None
 
 
 class KeysFlags(Struct):
-    folder: Annotated[str, doc("A folder that does not exist yet.")]
+    folder: Annotated[str, doc("The folder to create for the keys. It must not exist yet.")]

@@ -29,7 +29,7 @@ def other_server(events):
             server.bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             open_now.append(body)
             server.most_open = max(server.most_open, len(open_now))
-            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
             for event in events(body):
                 self.wfile.write(b": comment\r\n\r\ndata: %s\r\n\r\n" % json.dumps(event).encode())
             open_now.remove(body)
@@ -108,3 +108,14 @@ def test_a_server_that_does_other_work_gives_no_figure(no_model, event, cause):
 def test_a_server_that_is_not_there_gets_one_line(no_model):
     assert "Cannot reach" in no_model.refusal("bench", "--url", f"http://127.0.0.1:{free_port()}")
     assert "not a URL" in no_model.refusal("bench", "--url", "localhost:8000")
+    assert "Cannot reach" in no_model.refusal("bench", "--url", "http://127.0.0.1:port")
+    assert "ASCII" in no_model.refusal("bench", "--url", f"http://127.0.0.1:{free_port()}", "--api-key", "“key”")
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt_tokens", "output_tokens"),
+    [("large-single", 16, 64), ("large-prompt", 512, 1), ("large-mixed", 580, 352)],
+)
+def test_the_large_workloads_have_their_lengths(name, prompt_tokens, output_tokens):
+    prompts, counts = zip(*Workload(**COMMON | PRESETS[name][1], seed=0).requests(), strict=True)
+    assert (sum(map(len, prompts)), sum(counts)) == (prompt_tokens, output_tokens)

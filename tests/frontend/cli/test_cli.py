@@ -99,6 +99,30 @@ def test_sampling_flags_keep_their_types():
 
 
 @pytest.mark.parametrize(
+    ("line", "values"),
+    [
+        ("--top-k 1 m --no_raw hi", {"top_k": 1, "raw": False}),
+        ("hi --model m -tp=2 -qint8", {"tensor_parallel_size": 2, "quantization": "int8"}),
+        ("m hi --length-penalty -1e-3 --system=--a_b", {"length_penalty": -0.001, "system": "--a_b"}),
+        ("m hi --stop=-- a -1 - --stop=b", {"stop": ["--", "a", "-1", "-", "b"]}),
+        ("--enable-chunked-prefill m --stop a -- hi", {"stop": ["a"]}),
+    ],
+)
+def test_flags_and_plain_words_come_in_any_order(line, values):
+    command = commands.COMMANDS["generate"]
+    found = commands.parse("tercet", "", command.groups(), command.positional, line.split())
+    assert found == {"model": "m", "prompt": "hi"} | values
+
+
+def test_a_batch_whose_flags_the_model_cannot_honour_runs_no_row(tercet):
+    Path("in").write_text('{"prompt": "a"}\n')
+    words = "batch", tercet.model, "-i", "in", "-o", "out"
+    assert tercet(*words, "--stop-token-ids", 9999) == 2
+    assert "holds the id 9999" in tercet.err
+    assert tercet(*words, "--max-tokens", 1) == 0
+
+
+@pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("frobnicate", "no command 'frobnicate'"),
@@ -106,7 +130,20 @@ def test_sampling_flags_keep_their_types():
         ("generate m hi --top-p 2", "--top-p: Expected `float` <= 1.0"),
         ("generate m hi --temperature nan", "--temperature"),
         ("generate m hi --max-tokens 1.5", "takes a whole number, not '1.5'"),
-        ("generate m hi --stop", "--stop needs a value"),
+        ("generate m hi --stop", "--stop: expected at least one"),
+        ("generate m hi there", "'there' is one word too many"),
+        ("generate m hi -x", "no flag -x"),
+        ("generate m hi --raw=false", "--raw"),
+        ("generate", "required: MODEL"),
+        ("batch m -i in", "required: -o/--output-file"),
+        ('batch m -i in -o out --structured-outputs {"type":"object"}', """Write '{"json": SCHEMA}'"""),
+        ('chat m --structured-outputs {"regex":"a","choice":["b"]}', "exactly one of"),
+        ("batch m -i in -o out --logprobs 21", "max_logprobs is 20"),
+        ("batch m -i in -o out --use-beam-search --top-p .5", "cannot honour top_p"),
+        ("batch m -i in -o out --stop x --skip-tokenizer-init", "--stop needs a tokenizer"),
+        ("generate m hi --n 3 --best-of 2", "above best_of"),
+        ("generate m hi --max-tokens 99 --max-model-len 64", "max_tokens is 99"),
+        ("bench --beams 4 --max-num-seqs 2", "max_num_seqs is 2"),
         ("generate m hi --logprobs 1", "only with --json"),
         ("generate m \udcff", "prompt is not UTF-8"),
         ("generate m", "Give a prompt"),
