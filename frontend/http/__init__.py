@@ -1,1 +1,1 @@
-"""The HTTP server. `config` and `openai` import no web framework."""
+"""The HTTP server. Its `config` imports no web framework, so that `--help` stays quick."""

@@ -1,10 +1,12 @@
 """The server's life: bind, start the engine, serve, drain."""
 
 import contextlib
+import errno
 import gc
 import os
 import resource
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -26,7 +28,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str
         raise ValueError("An API key cannot be empty.")
     if not server_config.api_key and (key := os.environ.get("TERCET_API_KEY") or os.environ.get("VLLM_API_KEY")):
         server_config = replace(server_config, api_key=[key])
-    with contextlib.suppress(KeyboardInterrupt), listen(server_config) as listener:
+    with contextlib.suppress(KeyboardInterrupt), listen(server_config) as listeners:
         if connect is None:
             engine = start_engine(engine_config)
         else:
@@ -38,21 +40,42 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str
 
             server = Server(engine, server_config)
             gc.freeze()  # or a large body would set off full collections, each through all of transformers
-            host, port = listener.getsockname()[:2]
+            host, port = listeners[0].getsockname()[:2]
             address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             say(f"Serving at http://{address}")
-            server.run([listener])
+            server.run(listeners)
 
 
-def listen(config: ServerConfig) -> socket.socket:
-    """Callers that come while the model loads wait in the backlog."""
+@contextlib.contextmanager
+def listen(config: ServerConfig) -> Iterator[list[socket.socket]]:
+    """A socket for each of the host's addresses. Callers that come while the model loads wait in the backlog."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # a stream holds a file, and a usual limit is 1,024
     wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
     with contextlib.suppress(ValueError):  # macOS has a lower limit than it says
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-    try:
-        return socket.create_server((config.host, config.port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        cause = str(error.strerror).partition(" (while")[0]
-        raise OSError(f"Cannot listen on {config.host}:{config.port}: {cause}. Set another --port or --host.") from None
+    with contextlib.ExitStack() as stack:
+        try:
+            listeners = [stack.enter_context(listener) for listener in _bind(config.host.strip("[]"), config.port)]
+        except (OSError, UnicodeError) as error:
+            cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+            raise OSError(
+                f"Cannot listen on {config.host}:{config.port}: {cause}. Set another --port or --host."
+            ) from None
+        yield listeners
+
+
+def _bind(host: str, port: int) -> Iterator[socket.socket]:
+    found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    addresses = sorted({(family, address) for family, *_, address in found})  # IPv4 first
+    bound = False
+    for place, (family, (ip, _, *scope)) in enumerate(addresses, 1):
+        both = host == "::" and socket.has_dualstack_ipv6()
+        try:
+            listener = socket.create_server((ip, port, *scope), family=family, backlog=BACKLOG, dualstack_ipv6=both)
+        except OSError as error:
+            # localhost stands for ::1 even on a machine without IPv6, so one usable address is enough.
+            if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT) and (bound or place < len(addresses)):
+                continue
+            raise
+        bound, port = True, listener.getsockname()[1]  # port 0 becomes the same free port on every address
+        yield listener

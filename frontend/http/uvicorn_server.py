@@ -7,38 +7,16 @@ import signal
 import socket
 import time
 from types import FrameType
+from typing import cast
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.app import build_app
 from tercet.frontend.http.config import BACKLOG, ServerConfig
+from tercet.frontend.http.connection import KEEP_ALIVE_SECONDS, HttpConnection
 
-MAX_HEAD_BYTES = 1 << 16
-KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 FAREWELL_SECONDS = 1.0  # for callers to read that their requests have failed
-
-
-class Protocol(HttpToolsProtocol):
-    """httptools by itself gathers a request's line and headers without limit."""
-
-    _head_bytes: int | None = 0  # None while a body is read
-
-    def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-        super().data_received(data)
-        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's line and headers have over {MAX_HEAD_BYTES:,} bytes.")
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_message_complete()
 
 
 class Server(uvicorn.Server):
@@ -51,7 +29,7 @@ class Server(uvicorn.Server):
         options = uvicorn.Config(
             build_app(engine, config),
             loop="uvloop",
-            http=Protocol,
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             backlog=BACKLOG,
@@ -71,6 +49,9 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:  # a tick is a tenth of a second
+            for connection in list(self.server_state.connections):
+                cast(HttpConnection, connection).check()
         return await super().on_tick(counter) or self._engine.error is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
