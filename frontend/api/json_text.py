@@ -1,12 +1,33 @@
 """Reading and writing JSON that comes from users."""
 
+import codecs
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
+from tercet.core.protocol.errors import InvalidRequestError
+
+Json = dict[str, Any]
+
 MAX_DEPTH = 128
+MAX_JSON_MARKS = 1 << 21  # commas and opening brackets, which bound the objects that decoding makes
+PIECE_ITEMS = 256
 UNICODE_LINE_ENDS = re.compile("\x85|\u2028|\u2029".encode())
+
+
+def decode(data: bytes, what: str = "The body") -> Any:
+    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_MARKS:
+        raise InvalidRequestError(f"{what} has over {MAX_JSON_MARKS:,} commas and brackets. Send it in parts.")
+    try:
+        if too_deep(body := msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))):
+            raise RecursionError
+        return body
+    except RecursionError:
+        raise InvalidRequestError(f"{what} nests over {MAX_DEPTH} levels.") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise InvalidRequestError(f"{what} is not JSON in UTF-8: {error}") from None
 
 
 def too_deep(value: Any) -> bool:
@@ -23,3 +44,28 @@ def one_line(value: Any) -> bytes:
     """JSON that is one line also to `str.splitlines`, which splits at characters that JSON leaves bare."""
     data = msgspec.json.encode(value)
     return data if data.isascii() else UNICODE_LINE_ENDS.sub(lambda end: b"\\u%04x" % ord(end[0].decode()), data)
+
+
+def in_pieces(value: Any) -> Iterator[bytes]:
+    """`one_line` of a large value, a little at a time, because no other thread runs during a call to the encoder."""
+    if _has_lists(value):
+        for place, (key, item) in enumerate(value.items()):
+            yield (b"," if place else b"{") + one_line(key) + b":"
+            yield from in_pieces(item)
+        yield b"}"
+    elif isinstance(value, list) and value:
+        if _has_lists(value[0]):  # such as a reply's choices, of which each may be large
+            for place, item in enumerate(value):
+                yield b"," if place else b"["
+                yield from in_pieces(item)
+        else:
+            for start in range(0, len(value), PIECE_ITEMS):
+                yield (b"," if start else b"[") + one_line(value[start : start + PIECE_ITEMS])[1:-1]
+        yield b"]"
+    else:
+        yield one_line(value)
+
+
+def _has_lists(value: Any) -> bool:
+    """Whether it is an object with a list at any depth."""
+    return isinstance(value, dict) and any(isinstance(item, list) or _has_lists(item) for item in value.values())

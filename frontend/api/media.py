@@ -1,17 +1,15 @@
 """Images that a request names by URL. Nothing is fetched or read unless the operator has allowed it."""
 
+import asyncio
 import contextlib
-import http.client
-import socket
-import threading
-import time
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.api.config import ApiConfig
-from tercet.frontend.api.openai.bodies import Json
+from tercet.frontend.api.json_text import Json
 
 FETCH_SECONDS = 10.0  # for one image, redirects included
 MAX_REDIRECTS = 3
@@ -40,10 +38,10 @@ def with_images(messages: list[Json], config: ApiConfig, max_images: int) -> lis
 
 def _load(url: str, config: ApiConfig) -> bytes:
     try:
-        data = _read_file(urlsplit(url), config) if url[0] in "fF" else _fetch(url, config)
+        data = _read_file(urlsplit(url), config) if url[0] in "fF" else asyncio.run(_fetch(url, config))
         if len(data) > config.max_body_bytes:
             raise ValueError(f"it has over {config.max_body_bytes:,} bytes.")
-    except (OSError, ValueError, RuntimeError, http.client.HTTPException) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise InvalidRequestError(f"An image URL cannot be used: {error}") from None
     return data
 
@@ -59,43 +57,41 @@ def _read_file(url: SplitResult, config: ApiConfig) -> bytes:
         return file.read(config.max_body_bytes + 1)
 
 
-def _fetch(url: str, config: ApiConfig) -> bytes:
-    deadline = time.monotonic() + FETCH_SECONDS
+async def _fetch(url: str, config: ApiConfig) -> bytes:
+    """Async because only a task can be given one deadline for everything: httpx's timeouts restart with every byte."""
+    import httpx2
+
     hosts = {host.lower() for host in config.allowed_media_domains}
-    for _ in range(MAX_REDIRECTS + 1):
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or parts.hostname not in hosts:
-            raise ValueError(f"the host {parts.hostname!r} is not in --allowed-media-domains. Send a data URL.")
-        try:
-            reply, data = _get(parts, config.max_body_bytes + 1, deadline)
-        finally:  # in place of whatever the cut connection raised or returned
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"it took over {FETCH_SECONDS:g} seconds.")
-        if reply.status == 200:
-            return data
-        if reply.status not in (301, 302, 303, 307, 308):
-            raise ValueError(f"its server answered {reply.status}.")
-        url = urljoin(url, reply.getheader("Location", ""))
+    headers = {"User-Agent": "tercet", "Accept-Encoding": "identity"}
+    try:
+        async with (
+            asyncio.timeout(FETCH_SECONDS),
+            httpx2.AsyncClient(headers=headers, timeout=None, trust_env=False) as client,
+        ):
+            request = client.build_request("GET", url)
+            for _ in range(MAX_REDIRECTS + 1):  # follow_redirects would read a redirect's body, however large
+                if hosts.isdisjoint([request.url.host, request.url.raw_host.decode()]):
+                    raise ValueError(
+                        f"the host {request.url.host!r} is not in --allowed-media-domains. Send a data URL."
+                    )
+                async with contextlib.aclosing(await client.send(request, stream=True)) as reply:
+                    if reply.status_code == 200:
+                        return await _read_up_to(reply.aiter_raw(), config.max_body_bytes)
+                    if reply.next_request is None:
+                        raise ValueError(f"its server answered {reply.status_code}.")
+                    request = reply.next_request
+    except TimeoutError:
+        raise ValueError(f"it took over {FETCH_SECONDS:g} seconds.") from None
+    except (httpx2.HTTPError, httpx2.InvalidURL, OverflowError, ExceptionGroup) as error:
+        raise ValueError(str(error) or "the connection failed.") from None
     raise ValueError(f"it redirects over {MAX_REDIRECTS} times.")
 
 
-def _get(url: SplitResult, most: int, deadline: float) -> tuple[http.client.HTTPResponse, bytes]:
-    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    connection = kind(url.hostname or "", url.port or kind.default_port, timeout=deadline - time.monotonic())
-    with contextlib.closing(connection):
-        connection.connect()
-        # A socket's own timeout starts again with every byte.
-        timer = threading.Timer(deadline - time.monotonic(), _cut, [connection.sock])
-        timer.start()
-        try:
-            target = (url.path or "/") + (f"?{url.query}" if url.query else "")
-            connection.request("GET", quote(target, safe="%/?&=:@!$'()*+,;"), headers={"User-Agent": "tercet"})
-            with connection.getresponse() as reply:
-                return reply, reply.read(most) if reply.status == 200 else b""
-        finally:
-            timer.cancel()
-
-
-def _cut(sock: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)
+async def _read_up_to(chunks: AsyncIterator[bytes], limit: int) -> bytes:
+    """Stops at the first chunk past the limit."""
+    data = bytearray()
+    async for chunk in chunks:
+        data += chunk
+        if len(data) > limit:
+            break
+    return bytes(data)

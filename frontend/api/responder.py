@@ -1,14 +1,22 @@
 """What every dialect turns a body into, and what their replies and errors have in common."""
 
+import contextlib
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
+
 from tercet.core.protocol.errors import EngineError, InvalidRequestError, QueueFullError, TercetError
+from tercet.core.protocol.params import SamplingParams, TokenParams
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import Logprob, Logprobs, RequestOutput
 
 MIN_LOGPROB = -9999.0  # JSON has no -inf
+MAX_PROMPTS = 2048
+MAX_LOGPROBS = 1 << 20  # computed for one body: each is an object in memory until the reply is sent
+MAX_REPLY_WEIGHT = 1 << 23  # the tokens and logprobs in a reply, which may give a prompt's once for each choice
 
 
 class Refusal(InvalidRequestError):
@@ -38,8 +46,43 @@ class Responder(ABC):
     """The engine's requests for one body, and how their outputs become its reply."""
 
     terminator: ClassVar[bytes] = b""  # the last bytes of a stream
-    requests: list[PreparedRequest]
-    stream: bool
+
+    def __init__(self, requests: list[PreparedRequest], stream: bool, prompt_copies: int) -> None:
+        """The requests differ only in their prompts. `prompt_copies` is how often the reply gives each prompt back."""
+        self.stream, self.prompt_copies = stream, prompt_copies
+        params = requests[0].resolved
+        self._logprobs_per_output_token = 0 if params.logprobs is None else params.logprobs + 1
+        self._logprobs_per_prompt_token = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
+        self.requests = self._within_limits(requests)
+
+    def weight(self, result: RequestOutput, with_prompt: bool) -> int:
+        """The tokens and logprobs that an output or a delta adds to the reply: a measure of the work of writing it."""
+        weight = sum([len(output.token_ids) for output in result.outputs]) * (1 + self._logprobs_per_output_token)
+        if with_prompt:
+            weight += result.num_prompt_tokens * self.prompt_copies * (1 + self._logprobs_per_prompt_token)
+        return weight
+
+    def _within_limits(self, requests: list[PreparedRequest]) -> list[PreparedRequest]:
+        """Refuse what could make too large a reply. If the caller set no `max_tokens`, it is lowered to fit."""
+        params = requests[0].resolved
+        asked = requests[0].params.max_tokens
+        least = max(params.min_tokens or 0, 1) if asked is None else asked
+        sequences = len(requests) * (params.best_of or 1)
+        prompt_tokens = sum(len(each.prompt_token_ids) + len(each.encoder_prompt_token_ids or ()) for each in requests)
+        in_prompt, in_output = self._logprobs_per_prompt_token, self._logprobs_per_output_token
+        copied_tokens = prompt_tokens * self.prompt_copies
+        for what, limit, fixed, per_step in (
+            ("logprobs", MAX_LOGPROBS, prompt_tokens * in_prompt, sequences * in_output),
+            ("tokens and logprobs", MAX_REPLY_WEIGHT, copied_tokens * (1 + in_prompt), sequences * (1 + in_output)),
+        ):
+            if (size := fixed + least * per_step) > limit:
+                raise InvalidRequestError(
+                    f"The reply could hold {size:,} {what}, and the limit is {limit:,}. "
+                    "Lower n, max_tokens or logprobs, or send the prompts in parts."
+                )
+            if per_step:
+                requests = [_capped(request, (limit - fixed) // per_step) for request in requests]
+        return requests
 
     @abstractmethod
     def response(self, outputs: Sequence[RequestOutput]) -> Any:
@@ -48,3 +91,21 @@ class Responder(ABC):
     @abstractmethod
     def events(self, place: int, delta: RequestOutput) -> Sequence[Any]:
         """The stream's next events, from a delta of the request at `place`."""
+
+
+def _capped(prepared: PreparedRequest, max_tokens: int) -> PreparedRequest:
+    if (prepared.resolved.max_tokens or 0) <= max_tokens:
+        return prepared
+    params = replace(prepared.request.params or TokenParams(), max_tokens=max_tokens)
+    request = replace(prepared.request, params=params)
+    return dataclasses.replace(prepared, request=request, resolved=replace(prepared.resolved, max_tokens=max_tokens))
+
+
+def with_default_length(
+    prepare: Callable[[SamplingParams], PreparedRequest], params: SamplingParams, default: int
+) -> PreparedRequest:
+    """Prepare with an API's own default for `max_tokens`, or with as many as the context has room for."""
+    if params.max_tokens is None:
+        with contextlib.suppress(InvalidRequestError):  # if room is not the cause, the second try raises it again
+            return prepare(replace(params, max_tokens=max(default, params.min_tokens or 0)))
+    return prepare(params)

@@ -2,10 +2,12 @@
 
 import difflib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
-from tercet.frontend.api.openai.bodies import ChatBody, ChatInput, CompletionBody, Json, read
+from tercet.frontend.api.fields import SYNONYMS, read
+from tercet.frontend.api.json_text import Json
+from tercet.frontend.api.openai.bodies import CONSTRAINT_FIELDS, ChatBody, ChatInput, CompletionBody
 from tercet.frontend.api.openai.completions import CompletionResponder, OpenAIResponder
 from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.batch.config import Format
@@ -14,17 +16,20 @@ from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.outputs import RequestOutput
 
-CHAT = "/v1/chat/completions"
 COMPLETION_FIELDS = {*CompletionBody.__struct_fields__, "image"} - {"echo", "stream_options"}
 CHAT_FIELDS = {*ChatBody.__struct_fields__, *ChatInput.__struct_fields__}
 # A row that has a field on the left has set the flag on the right.
-OTHER_NAMES = {"max_completion_tokens": "max_tokens"} | dict.fromkeys(
+OTHER_NAMES = {name: group[0] for name, group in SYNONYMS.items()} | dict.fromkeys(
+    (*CONSTRAINT_FIELDS, "grammar_string", "regex_pattern"), "structured_outputs"
+)
+# The part of that table which fingerprints follow. Stored outputs depend on it, so it never grows.
+FINGERPRINTED_NAMES = {"max_completion_tokens": "max_tokens"} | dict.fromkeys(
     ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), "structured_outputs"
 )
 
 
-def with_defaults(row: Row, defaults: Json) -> Json:
-    overridden = {OTHER_NAMES.get(name) for name in row.fields}
+def with_defaults(row: Row, defaults: Json, other_names: Mapping[str, str]) -> Json:
+    overridden = {other_names.get(name) for name in row.fields}
     return {name: value for name, value in defaults.items() if name not in overridden} | row.fields
 
 
@@ -40,10 +45,19 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool) -> OpenAIR
         _refuse_unknown(fields, CHAT_FIELDS if "messages" in fields else COMPLETION_FIELDS)
         if "messages" not in fields:
             return _plain_prompt(engine, api, fields)
-        url = CHAT
-    if url == CHAT and type(count := fields.get("logprobs")) is int:  # as the flag has it
+    elif not _is_chat(url):
+        return api.completion(fields)
+    if type(count := fields.get("logprobs")) is int:  # as the flag has it
         fields = {"top_logprobs": count} | fields | {"logprobs": True}
-    return api.prepare(url, fields)
+    return api.chat(fields)
+
+
+def _is_chat(url: str) -> bool:
+    """Only the path's end counts: Azure leaves out the /v1, or puts a deployment in its place."""
+    path = "/" + url.partition("?")[0].strip("/")
+    if not path.endswith("/completions"):
+        raise InvalidRequestError(f"The url must be /v1/completions or /v1/chat/completions, not {url[:200]!r}.")
+    return path.endswith("/chat/completions")
 
 
 def _refuse_unknown(fields: Json, known: set[str]) -> None:
@@ -64,8 +78,10 @@ def _plain_prompt(engine: Engine, api: OpenAI, fields: Json) -> OpenAIResponder:
     return CompletionResponder(engine, api.names[0], body, [request])
 
 
-def success(format: Format, row: Row, job: OpenAIResponder, outputs: Sequence[RequestOutput], model_type: str) -> Json:
-    reply = job.response(outputs)
+def success(
+    format: Format, row: Row, responder: OpenAIResponder, outputs: Sequence[RequestOutput], model_type: str
+) -> Json:
+    reply = responder.response(outputs)
     if format == "openai":
         return _envelope(row) | {
             "response": {"status_code": 200, "request_id": reply["id"], "body": reply},

@@ -215,9 +215,11 @@ def _take_id(fields: dict[str, Any], number: int) -> str:
 
 
 def _openai_fields(line: dict[str, Any]) -> dict[str, Any]:
-    if (method := line.pop("method", "POST")) != "POST":
+    if str(method := line.pop("method", "POST")).upper() != "POST":
         raise InvalidRequestError(f"Its method is {str(method)[:100]!r}, not 'POST'.")
     url, body = line.pop("url", None), line.pop("body", None)
+    if url is None and isinstance(body, dict):  # Mistral's and Together's lines leave it to the job
+        url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     if not isinstance(url, str) or not isinstance(body, dict):
         raise InvalidRequestError("An OpenAI batch line needs a url and a body, which is an object.")
     if line:

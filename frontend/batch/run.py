@@ -16,9 +16,9 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, InvalidRequestError, TercetError
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api.config import ApiConfig
-from tercet.frontend.api.openai.bodies import Json
+from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.completions import OpenAIResponder
-from tercet.frontend.api.openai.service import OpenAI
+from tercet.frontend.api.openai.service import ANY_MODEL, OpenAI
 from tercet.frontend.batch import records
 from tercet.frontend.batch.config import BatchConfig, BatchError
 from tercet.frontend.batch.fingerprint import chat_settings, differences, fingerprint, model_digest
@@ -66,7 +66,7 @@ def _refuse_to_overwrite(rows: Input, name: str) -> None:
 class OpenRow:
     row: Row
     stamp: Stamp
-    job: OpenAIResponder
+    responder: OpenAIResponder
     streams: dict[int, Stream] = field(default_factory=dict)  # those that have ended, by place
 
 
@@ -101,7 +101,7 @@ class BatchRun:
             self._add(name, row)
         if not self._stamps:
             raise BatchError(f"{rows.name} has no rows.")
-        if models and models.isdisjoint(["", *(api_config.served_model_name or [engine.model])]):
+        if models and models.isdisjoint([*ANY_MODEL, *(api_config.served_model_name or [engine.model])]):
             asked = min(models)[:200]
             raise BatchError(
                 f"The rows ask for {asked!r}. If {engine.model} is to answer, add --served-model-name {asked}"
@@ -136,7 +136,7 @@ class BatchRun:
                     for place, stream in ended:
                         item = running.pop(place)
                         item.streams[place] = stream
-                        if len(item.streams) == len(item.job.requests):
+                        if len(item.streams) == len(item.responder.requests):
                             write(item.row, item.stamp, self._record(item, engine))
         if self._pending:
             raise BatchError(f"{self._rows.name} changed while it ran. Run the same command again.")
@@ -174,7 +174,8 @@ class BatchRun:
 
     def _stamp(self, row: Row) -> Stamp:
         chat = self._chat_settings if "messages" in row.fields or row.line is None else {}
-        return Stamp(VERSION, fingerprint(chat | records.with_defaults(row, self._defaults), self._model), row.line)
+        fields = records.with_defaults(row, self._defaults, records.FINGERPRINTED_NAMES)
+        return Stamp(VERSION, fingerprint(chat | fields, self._model), row.line)
 
     def _why_refused(self, id_: str, old: Stamp) -> str:
         new = self._stamps[id_]
@@ -204,13 +205,14 @@ class BatchRun:
                     raise InvalidRequestError(row.fault)
                 assert engine is not None and api is not None
                 as_chat = row.line is None and bool(api.template) and not self._config.raw
-                job = records.prepare(engine, api, records.with_defaults(row, self._defaults), as_chat)
+                fields = records.with_defaults(row, self._defaults, records.OTHER_NAMES)
+                responder = records.prepare(engine, api, fields, as_chat)
             except InvalidRequestError as error:
                 write(row, stamp, records.failure(self._config.format, row, error))
                 continue
-            row.fields = {}  # its images are large, and no longer needed
-            item = OpenRow(row, stamp, job)
-            for request in job.requests:
+            row.fields = fields = {}  # its images are large, and no longer needed
+            item = OpenRow(row, stamp, responder)
+            for request in responder.requests:
                 running[next(places)] = item
                 yield request
 
@@ -224,4 +226,4 @@ class BatchRun:
         self._tokens += sum(output.num_generated_tokens for output in outputs)
         item.stamp.truncated = any(output.num_truncated_tokens for output in outputs)
         item.stamp.cut_off = any(each.finish_reason == "length" for output in outputs for each in output.outputs)
-        return records.success(self._config.format, item.row, item.job, outputs, engine.info.model_type)
+        return records.success(self._config.format, item.row, item.responder, outputs, engine.info.model_type)

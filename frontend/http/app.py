@@ -22,6 +22,8 @@ from starlette.types import ASGIApp
 from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.core.protocol.messages import Stats
 from tercet.frontend.api import tgi
+from tercet.frontend.api.fields import read
+from tercet.frontend.api.json_text import Json, decode
 from tercet.frontend.api.openai import bodies
 from tercet.frontend.api.openai import service as openai
 from tercet.frontend.api.openai.completions import Completion
@@ -32,6 +34,8 @@ from tercet.frontend.http.exchange import ErrorReply, Exchange, error_response, 
 from tercet.frontend.http.metrics import Metrics
 
 BODY_SECONDS = 60.0  # the longest pause in a body
+MIN_BODY_RATE = 4096  # bytes a second: a body gets `BODY_SECONDS`, and then must keep up with this
+LIGHT_THREADS, HEAVY_THREADS = 2, 4
 MAX_HELD_BODIES = 32  # in units of the largest: what is being read or waits to be prepared
 LIGHT_BODY_BYTES = 1 << 16
 PAGE_POLICY = (
@@ -47,7 +51,7 @@ class Operation:
     summary: str
     handler: Callable[[Any], Any]
     body: tuple[type, ...] = ()  # the structs whose fields a POST takes
-    reply: Any = bodies.Json
+    reply: Any = Json
     error_reply: ErrorReply = openai.error_reply
     public: bool = False  # needs no API key
 
@@ -59,7 +63,7 @@ class Api:
         self._metrics = Metrics(api.names[0])
         self._held_bytes = 0
         # Long texts and images have threads of their own, so that no short prompt waits behind them.
-        self._light, self._heavy = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
+        self._light, self._heavy = ThreadPoolExecutor(LIGHT_THREADS), ThreadPoolExecutor(HEAVY_THREADS)
 
         def generate(path: str, summary: str, stream: bool | None, reply: Any) -> Operation:
             handler = functools.partial(tgi.GenerateResponder, engine, stream=stream)
@@ -71,12 +75,26 @@ class Api:
             Operation("/v1/chat/completions", "Answer a chat", api.chat, chat, Completion),
             Operation("/v1/models", "List the model's names", self._models),
             Operation("/v1/models/{name:path}", "Describe the model", self._model),
-            Operation("/tokenize", "Turn text or a chat into ids", api.tokenize, (bodies.TokenizeBody,)),
+            Operation(
+                "/tokenize",
+                "Turn text or a chat into ids",
+                self._tokenize,
+                (bodies.TokenizeBody,),
+                Json | list[tgi.TextToken],
+            ),
             Operation("/detokenize", "Turn ids into text", api.detokenize, (bodies.DetokenizeBody,)),
             Operation("/tokenizer_info", "The special tokens and the chat template", self._tokenizer_info),
             generate("/", "TGI: generate, whole or streamed", None, list[tgi.Generated]),
             generate("/generate", "TGI: generate", False, tgi.Generated),
             generate("/generate_stream", "TGI: stream tokens", True, None),
+            Operation(
+                "/chat_tokenize",
+                "TGI: a chat's prompt and its tokens",
+                self._chat_tokenize,
+                (bodies.ChatInput,),
+                tgi.ChatTokens,
+                tgi.error_reply,
+            ),
             Operation("/info", "TGI: the model and the limits", self._info, error_reply=tgi.error_reply),
             Operation("/stats", "The last step's statistics", self._stats, reply=Stats),
             Operation("/health", "ready, recovering or dead", self._health, public=True),
@@ -94,9 +112,9 @@ class Api:
             return error_response(error, operation.error_reply)
         except ClientDisconnect:
             return Response(status_code=400)
-        if isinstance(result, Responder):
-            return Exchange(result, operation.error_reply, self._engine, self._metrics, self._heavy)
-        return result if isinstance(result, Response) else json_response(result)
+        if isinstance(reply := _encoded(result), Responder):
+            return Exchange(reply, operation.error_reply, self._engine, self._metrics, self._heavy)
+        return reply
 
     def _check_key(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
@@ -105,25 +123,43 @@ class Api:
 
     async def _post(self, operation: Operation, request: Request) -> Any:
         limit, loop = self._config.max_body_bytes, asyncio.get_running_loop()
-        declared, size, chunks = int(request.headers.get("content-length", 0)), 0, []
+        began, size, chunks = loop.time(), 0, []
+        too_large = f"The body has over {limit:,} bytes, which is --max-body-bytes."
+        if int(request.headers.get("content-length", 0)) > limit:  # before `Expect: 100-continue` is answered
+            raise Refusal(413, too_large)
         try:
             async with asyncio.timeout(BODY_SECONDS) as patience:
                 async for chunk in request.stream():
                     chunks.append(chunk)
                     size += len(chunk)
                     self._held_bytes += len(chunk)
-                    if max(size, declared) > limit:
-                        raise Refusal(413, f"The body has over {limit:,} bytes, which is --max-body-bytes.")
+                    if size > limit:
+                        raise Refusal(413, too_large)
                     if size > LIGHT_BODY_BYTES and self._held_bytes > MAX_HELD_BODIES * limit:
                         raise Refusal(429, "The server is reading too many large bodies. Try again later.")
-                    patience.reschedule(loop.time() + BODY_SECONDS)
+                    patience.reschedule(min(loop.time(), began + size / MIN_BODY_RATE) + BODY_SECONDS)
             chunks = [data := b"".join(chunks)]
             pool = self._heavy if size > LIGHT_BODY_BYTES or b'"image_url"' in data else self._light
-            return await loop.run_in_executor(pool, lambda: operation.handler(bodies.decode(data)))
+            return await loop.run_in_executor(pool, lambda: _encoded(operation.handler(decode(data))))
         except TimeoutError:
-            raise Refusal(408, f"The body stopped arriving for {BODY_SECONDS:g} seconds.") from None
+            raise Refusal(
+                408, f"The body paused for {BODY_SECONDS:g} seconds, or came at under {MIN_BODY_RATE:,} bytes a second."
+            ) from None
         finally:
             self._held_bytes -= size
+
+    def _tokenize(self, fields: Any) -> Any:
+        """vLLM and TGI both have this route, and TGI's body is the one with `inputs`."""
+        if not (isinstance(fields, dict) and fields.get("inputs") is not None):
+            return self._openai.tokenize(fields)
+        try:
+            return tgi.tokenize(self._engine, read(fields, bodies.TokenizeBody).inputs or "")
+        except TercetError as error:
+            return error_response(error, tgi.error_reply)
+
+    def _chat_tokenize(self, fields: Any) -> tgi.ChatTokens:
+        text, add_special_tokens = self._openai.chat_text(fields)
+        return {"tokenize_response": tgi.tokenize(self._engine, text, add_special_tokens), "templated_text": text}
 
     async def _models(self, _: Request) -> Any:
         return {"object": "list", "data": list(map(self._openai.model, self._openai.names))}
@@ -136,7 +172,8 @@ class Api:
 
     async def _info(self, _: Request) -> Any:
         info = self._engine.info
-        return tgi.describe(info, self._openai.names[0]) | {"chat": bool(self._openai.template), "engine": info}
+        described = tgi.describe(info, self._openai.names[0], LIGHT_THREADS + HEAVY_THREADS)
+        return described | {"chat": bool(self._openai.template), "engine": info}
 
     def _stats(self, _: Request) -> Awaitable[Stats]:
         return asyncio.wrap_future(self._engine.stats())
@@ -158,14 +195,14 @@ class Api:
         return self._document
 
     @functools.cached_property
-    def _document(self) -> bodies.Json:
+    def _document(self) -> Json:
         kinds = list({kind: None for each in self.operations for kind in (*each.body, each.reply)})
         found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
         schemas = dict(zip(kinds, found, strict=True))
-        paths: dict[str, bodies.Json] = {}
+        paths: dict[str, Json] = {}
         for each in self.operations:
             reply = {"content": {"application/json": {"schema": schemas[each.reply]}}} if each.reply else {}
-            entry: bodies.Json = {"summary": each.summary, "responses": {"200": {"description": "Success"} | reply}}
+            entry: Json = {"summary": each.summary, "responses": {"200": {"description": "Success"} | reply}}
             if each.body:
                 schema = {"allOf": [schemas[kind] for kind in each.body]}
                 entry["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
@@ -180,6 +217,10 @@ class Api:
             "paths": paths,
             "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
         }
+
+
+def _encoded(result: Any) -> Response | Responder:
+    return result if isinstance(result, Response | Responder) else json_response(result)
 
 
 def build_app(engine: Engine, config: ServerConfig) -> ASGIApp:

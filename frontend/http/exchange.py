@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from typing import Any
 
@@ -12,21 +12,24 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tercet.core.protocol.errors import TercetError
-from tercet.frontend.api.json_text import one_line
+from tercet.frontend.api.json_text import in_pieces, one_line
 from tercet.frontend.api.responder import Responder
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.http.metrics import Metrics
+from tercet.frontend.outputs import RequestOutput
 
 ErrorReply = Callable[[TercetError], tuple[int, Any]]
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+JSON_HEADERS = [(b"content-type", b"application/json")]
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
 STATUS_SECONDS = 1.0  # a stream's status waits this long for a first token, so that a refusal can still set it
-MAX_INLINE_ENTRIES = 2048  # a reply about more tokens than this is built off the event loop
+MAX_INLINE_WEIGHT = 4096  # more tokens and logprobs than this are turned into JSON off the event loop
+WRITE_BYTES = 1 << 18
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -47,6 +50,7 @@ class Exchange(Response):
         self._responder, self._error_reply = responder, error_reply
         self._engine, self._metrics, self._pool = engine, metrics, pool
         self._opened = False
+        self._turn = asyncio.Lock()  # one request at a time builds and writes its events, so they stay in order
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
@@ -64,7 +68,7 @@ class Exchange(Response):
             if (response := work.result()) is not None:
                 await response(scope, receive, send)
             else:
-                await self._write(self._responder.terminator, more=False)
+                await self._write(self._responder.terminator if self._responder.stream else b"", more=False)
         except TercetError as error:
             if self._opened:
                 await self._write(_event(self._error_reply(error)[1]) + self._responder.terminator, more=False)
@@ -75,7 +79,7 @@ class Exchange(Response):
             work.cancel()
 
     async def _run(self) -> Response | None:
-        """The whole reply, or None once it has been streamed."""
+        """The whole reply, or None once it has been written."""
         responder = self._responder
         with contextlib.ExitStack() as cleanup:
             readers = []
@@ -87,27 +91,60 @@ class Exchange(Response):
             outputs: list[Any] = await asyncio.gather(*readers)
         if responder.stream:
             return None
-        if sum(each.num_generated_tokens + len(each.prompt_logprobs or ()) for each in outputs) <= MAX_INLINE_ENTRIES:
+        if sum(responder.weight(output, with_prompt=True) for output in outputs) <= MAX_INLINE_WEIGHT:
             return json_response(responder.response(outputs))
-        return await asyncio.wrap_future(self._pool.submit(lambda: json_response(responder.response(outputs))))
+        await self._write_from_pool(_large_reply(responder, outputs))
+        return None
 
     async def _forward(self, place: int, stream: Stream) -> None:
         """While a slow caller holds up `_write`, tokens gather in the stream, and come as one larger delta."""
-        last = 0.0
+        responder, last = self._responder, 0.0
+        begun: set[int] = set()  # an output's first event may repeat the prompt
         async for delta in stream:
-            if events := self._responder.events(place, delta):
-                await self._write(b"".join(map(_event, events)))
+            before = len(begun)
+            if responder.prompt_copies:
+                begun.update(output.index for output in delta.outputs)
+            async with self._turn:
+                if responder.weight(delta, with_prompt=len(begun) > before) > MAX_INLINE_WEIGHT:
+                    await self._write_from_pool(_large_events(responder, place, delta))
+                elif events := responder.events(place, delta):
+                    await self._write(b"".join(map(_event, events)))
             now = time.monotonic()
             if last and (count := len(delta.outputs[0].token_ids) if delta.outputs else 0):
                 self._metrics.observe_gap((now - last) / count)
             last = now
 
+    async def _write_from_pool(self, pieces: Iterator[bytes]) -> None:
+        """The pieces are made on another thread, and only as fast as the caller reads them."""
+        while data := await asyncio.wrap_future(self._pool.submit(_next_write, pieces)):
+            await self._write(data)
+
     async def _write(self, data: bytes, more: bool = True) -> None:
         if not self._opened:
             self._opened = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
+            headers = STREAM_HEADERS if self._responder.stream else JSON_HEADERS
+            await self._send({"type": "http.response.start", "status": 200, "headers": list(headers)})
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
 
 
 def _event(content: Any) -> bytes:
     return b"data: %b\n\n" % one_line(content)
+
+
+def _large_reply(responder: Responder, outputs: list[RequestOutput]) -> Iterator[bytes]:
+    yield from in_pieces(responder.response(outputs))
+
+
+def _large_events(responder: Responder, place: int, delta: RequestOutput) -> Iterator[bytes]:
+    """Each event is one piece, so that an error can follow any write."""
+    for event in responder.events(place, delta):
+        yield b"".join([b"data: ", *in_pieces(event), b"\n\n"])
+
+
+def _next_write(pieces: Iterable[bytes]) -> bytes:
+    taken, size = [], 0
+    for piece in pieces:
+        taken.append(piece)
+        if (size := size + len(piece)) >= WRITE_BYTES:
+            break
+    return b"".join(taken)

@@ -1,20 +1,16 @@
-"""The bodies of OpenAI's and vLLM's requests, and how any body is read."""
+"""The bodies of OpenAI's and vLLM's requests."""
 
-import codecs
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-import msgspec
 from msgspec import Meta, Struct
 
 from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Int64
 from tercet.core.protocol.params import Natural, SamplingParams
-from tercet.frontend.api.json_text import MAX_DEPTH, too_deep
+from tercet.frontend.api.json_text import Json
+from tercet.frontend.api.replies.formats import from_format, from_schema
 
-MAX_JSON_MARKS = 1 << 21  # commas and opening brackets, which bound the objects that decoding makes
-MAX_PROMPTS = 2048
 MAX_REQUEST_SEQUENCES = 4096  # prompts times samples or beams
 MAX_SETTINGS_BYTES = 1 << 24  # prompts times the size of their settings, which each gets a copy of
 WORD_BYTES = 256  # what a setting's word that must be tokenised counts as
@@ -23,37 +19,14 @@ MAX_DETOKENIZED = 1 << 20
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
 
-B = TypeVar("B", bound=Struct)
+# The fields that stand for `structured_outputs`: OpenAI's, vLLM's older ones, llama.cpp's, SGLang's and Ollama's.
+CONSTRAINT_FIELDS = (
+    *("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("json_schema", "grammar", "regex", "ebnf", "format"),
+)
+
 G = TypeVar("G", bound="GenerationBody")
-Json = dict[str, Any]
 Label = Annotated[str, Meta(min_length=1, max_length=256)]
-
-
-def decode(data: bytes) -> Any:
-    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_MARKS:
-        raise InvalidRequestError(f"The body has over {MAX_JSON_MARKS:,} commas and brackets. Send it in parts.")
-    try:
-        if too_deep(body := msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))):
-            raise RecursionError
-        return body
-    except RecursionError:
-        raise InvalidRequestError(f"The body nests over {MAX_DEPTH} levels.") from None
-    except (msgspec.DecodeError, ValueError) as error:
-        raise InvalidRequestError(f"The body is not JSON in UTF-8: {error}") from None
-
-
-def read(body: Any, kind: type[B], path: str = "") -> B:
-    """Check a decoded body. A null is an absent field, and unknown fields are ignored."""
-    if not isinstance(body, dict):
-        raise InvalidRequestError("The body must be a JSON object.")
-    fields = {name: value for name, value in body.items() if value is not None}
-    for name, harmless in getattr(kind, "unsupported", {}).items():
-        if fields.get(name) not in (None, "", [], {}, harmless):
-            raise InvalidRequestError(f"{path}{name} is not supported. Leave it out.")
-    try:
-        return msgspec.convert(fields, kind, str_keys=True)
-    except (msgspec.ValidationError, OverflowError) as error:
-        raise InvalidRequestError(f"Bad request: {error}".replace("$.", path)) from None
 
 
 class StreamOptions(Struct):
@@ -61,31 +34,17 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class NamedSchema(Struct):
-    schema: Json
-
-
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-
 class GenerationBody(SamplingParams, kw_only=True, forbid_unknown_fields=False):
-    # Fields of OpenAI, vLLM and Aphrodite that would change the reply, and a value of each that would not.
-    unsupported: ClassVar[Mapping[str, Any]] = {
-        "modalities": ["text"],
-        "function_call": "none",
-        "store": False,
-        "skew": 0,
-        **dict.fromkeys(["suffix", "functions", "audio", "web_search_options", "prompt_embeds", "structural_tag"]),
-        **dict.fromkeys(["mm_processor_kwargs", "kv_transfer_params", "vllm_xargs", "logprob_token_ids"]),
-        **dict.fromkeys(["thinking_token_budget", "sampler_priority"]),
-    }
-
-    model: Annotated[str, doc("One of the served names, if given.")] = ""
+    model: Annotated[str, doc("One of the names that the model is served under. It may be left out.")] = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
+    do_sample: Annotated[bool, doc("If false, decoding is greedy.")] = True
+    response_format: Annotated[Json | None, doc("A constraint, in OpenAI's or TGI's form.")] = None
+    json_schema: Annotated[str | Json | None, doc("A JSON Schema that the output must match.")] = None
+    format: Annotated[str | Json | None, doc('A JSON Schema, or "json" for any object.')] = None
+    grammar: Annotated[str | Json | None, doc("A grammar in GBNF or Lark, or a constraint in TGI's form.")] = None
+    ebnf: str | None = None
+    regex: str | None = None
     guided_json: str | Json | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
@@ -93,31 +52,45 @@ class GenerationBody(SamplingParams, kw_only=True, forbid_unknown_fields=False):
     guided_whitespace_pattern: str | None = None
     return_token_ids: Annotated[bool, doc("Add the prompt's and the outputs' ids to the reply.")] = False
     return_tokens_as_token_ids: Annotated[bool, doc("Write tokens in logprobs as token_id:N.")] = False
-    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024), doc("Only equal salts share cached KV.")] = ""
-    priority: Annotated[Int64, doc("Lower runs earlier.")] = 0
-    request_id: Annotated[Label | None, doc("Goes into the reply's id.")] = None
+    cache_salt: Annotated[
+        str, Meta(min_length=1, max_length=1024), doc("Requests share cached prefixes only if their salts are equal.")
+    ] = ""
+    priority: Annotated[Int64, doc("A request with a lower number runs earlier.")] = 0
+    request_id: Annotated[Label | None, doc("Your own name for the request, which goes into the reply's id.")] = None
 
     def params(self, **changes: Any) -> SamplingParams:
         fields = {name: getattr(self, name) for name in SamplingParams.__struct_fields__}
         fields.update(changes, structured_outputs=self._constraint())
+        if not self.do_sample:
+            fields["temperature"] = 0
         return SamplingParams(**fields)
 
     def _constraint(self) -> Json | None:
         """`structured_outputs`, whichever way it was spelled."""
-        given = [(kind, value) for kind, value in (self.structured_outputs or {}).items() if value not in (None, False)]
-        for kind in ("json", "regex", "choice", "grammar", "whitespace_pattern"):
-            if (value := getattr(self, f"guided_{kind}")) is not None:
-                given.append((kind, value))
-        match self.response_format:
-            case ResponseFormat("json_object"):
-                given.append(("json_object", True))
-            case ResponseFormat("json_schema", None):
-                raise InvalidRequestError("A response_format of type json_schema needs json_schema.schema.")
-            case ResponseFormat("json_schema", NamedSchema(schema)):
-                given.append(("json", schema))
-        if len(dict(given)) < len(given):
-            raise InvalidRequestError("Give only one of response_format, structured_outputs and the guided fields.")
-        return dict(given) or None
+        own = {key: value for key, value in (self.structured_outputs or {}).items() if value not in (None, False)}
+        given = {"structured_outputs": own}
+        for name in (*CONSTRAINT_FIELDS, "guided_whitespace_pattern"):
+            if (value := getattr(self, name)) is not None:
+                given[name] = _as_constraint(name, value)
+        joined = {key: value for constraint in given.values() for key, value in constraint.items()}
+        if len(joined) < sum(map(len, given.values())):
+            raise InvalidRequestError(f"Give only one of {' and '.join(name for name in given if given[name])}.")
+        return joined or None
+
+
+def _as_constraint(name: str, value: Any) -> Json:
+    match name, value:
+        case _ if name.startswith("guided_"):
+            return {name.removeprefix("guided_"): value}
+        case _, "":
+            return {}
+        case "response_format" | "grammar", dict():
+            return from_format(value, name)
+        case "format", "json":
+            return {"json_object": True}
+        case "json_schema" | "format", _:
+            return from_schema(value, name)
+    return {"regex" if name == "regex" else "grammar": value}
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -131,11 +104,13 @@ class Function(Struct):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+    arguments: Annotated[Json | None, doc("TGI's name for parameters.")] = None
 
 
 class Tool(Struct):
     function: Function
     type: Literal["function"] = "function"
+    strict: Annotated[bool | None, doc("The same as function.strict.")] = None
 
 
 class ChatInput(Struct, kw_only=True):
@@ -147,18 +122,17 @@ class ChatInput(Struct, kw_only=True):
     chat_template: Annotated[str | None, doc("Needs --trust-request-chat-template.")] = None
     chat_template_kwargs: Json = {}
     reasoning_effort: Annotated[Label | None, doc("Passed to the chat template.")] = None
+    enable_thinking: Annotated[bool | None, doc("Passed to the chat template.")] = None
     add_generation_prompt: Annotated[bool | None, doc("On unless continue_final_message is.")] = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
 
 
 class ChatBody(GenerationBody, kw_only=True):
-    unsupported: ClassVar[Mapping[str, Any]] = {**GenerationBody.unsupported, "echo": False}
-
     max_completion_tokens: Annotated[Natural | None, doc("The newer name of max_tokens.")] = None
     logprobs: Annotated[bool, doc("Report each token's logprob.")] = False
     top_logprobs: Annotated[Natural, doc("Report this many best tokens too.")] = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Annotated[str | Json, doc("none, auto, required, one function, or allowed_tools.")] = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
@@ -166,6 +140,7 @@ class ChatBody(GenerationBody, kw_only=True):
 class TokenizeBody(Struct, kw_only=True):
     model: str = ""
     prompt: Annotated[str | None, doc("Text. Or give messages, with the options of a chat.")] = None
+    inputs: Annotated[str | None, doc("Text, in place of prompt, for a reply in TGI's form.")] = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
 

@@ -5,15 +5,23 @@ import uuid
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, ClassVar, NotRequired, TypedDict
+from dataclasses import replace
+from importlib.metadata import version
+from typing import ClassVar, NotRequired, TypedDict
 
-from tercet.frontend.api.openai.bodies import ChatBody, CompletionBody, GenerationBody, Json, StreamOptions
+from msgspec import Struct
+
+from tercet.frontend.api.json_text import Json
+from tercet.frontend.api.openai.bodies import ChatBody, CompletionBody, GenerationBody, StreamOptions
 from tercet.frontend.api.replies.parser import ReplyForm, ReplyParser
-from tercet.frontend.api.responder import Responder, best_first, floored
+from tercet.frontend.api.replies.tokens import ReplyTokens
+from tercet.frontend.api.responder import MIN_LOGPROB, Responder, best_first, floored
 from tercet.frontend.engine.detokenizer import Detokenizer
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+
+SYSTEM_FINGERPRINT = f"tercet-{version('tercet')}"
 
 
 class Usage(TypedDict):
@@ -28,18 +36,30 @@ class Completion(TypedDict):
     object: str
     created: int
     model: str
+    system_fingerprint: str
     choices: list[Json]
     usage: Usage
     prompt_token_ids: NotRequired[list[int]]
     prompt_logprobs: NotRequired[list[dict[str, Logprob] | None]]
 
 
+class ScoredToken(Struct, gc=False, omit_defaults=True):
+    """An entry in a chat's logprobs. A reply may hold millions, so they are kept from the garbage collector."""
+
+    token: str
+    logprob: float
+    bytes: tuple[int, ...]
+    top_logprobs: "list[ScoredToken] | None" = None
+
+
 class OpenAIResponder(Responder):
     terminator = b"data: [DONE]\n\n"
     names: ClassVar[tuple[str, str, str]]  # the id's prefix, and `object` in a whole reply and in a chunk
 
-    def __init__(self, engine: Engine, model: str, body: GenerationBody, requests: list[PreparedRequest]) -> None:
-        self.requests, self.stream = requests, body.stream
+    def __init__(
+        self, engine: Engine, model: str, body: GenerationBody, requests: list[PreparedRequest], prompt_copies: int
+    ) -> None:
+        super().__init__(requests, body.stream, prompt_copies)
         self._engine, self._body = engine, body
         self._options = body.stream_options or StreamOptions()
         self._head = {
@@ -47,6 +67,7 @@ class OpenAIResponder(Responder):
             "object": self.names[1 + body.stream],
             "created": int(time.time()),
             "model": model,
+            "system_fingerprint": SYSTEM_FINGERPRINT,
         }
         self._latest: dict[int, RequestOutput] = {}
         self._unfinished = len(requests)
@@ -82,14 +103,12 @@ class OpenAIResponder(Responder):
     @abstractmethod
     def _fill(self, choice: Json, result: RequestOutput, output: CompletionOutput) -> None: ...
 
-    def _about_prompt(self, result: RequestOutput, scores: list[Logprobs | None] | None) -> Json:
+    def _about_prompt(self, result: RequestOutput) -> Json:
         fields: Json = {}
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = result.encoder_prompt_token_ids or result.prompt_token_ids
         if self._body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = [
-                entries and {str(id_): _ranked(entry) for id_, entry in entries.items()} for entries in scores or ()
-            ]
+            fields["prompt_logprobs"] = [entries and _all_floored(entries) for entries in result.prompt_logprobs or ()]
         return fields
 
     def _token(self, token_id: int) -> str:
@@ -103,40 +122,48 @@ class CompletionResponder(OpenAIResponder):
     names = ("cmpl", "text_completion", "text_completion")
 
     def __init__(self, engine: Engine, model: str, body: CompletionBody, requests: list[PreparedRequest]) -> None:
-        super().__init__(engine, model, body, requests)
+        gives_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
+        super().__init__(engine, model, body, requests, body.n if gives_prompt else 0)
         self._echoes = [_prompt_text(engine, request) for request in requests] if body.echo else None
-        self._prompt_scores: dict[int, list[Logprobs | None] | None] = {}  # only a request's first delta has them
+        # By place, what a prompt's choices share: fields about it, and its echoed logprobs.
+        self._openings: dict[int, tuple[Json, Json]] = {}
         self._offsets: dict[int, Offsets | None] = {}  # by choice, once it has begun
 
     def _fill(self, choice: Json, result: RequestOutput, output: CompletionOutput) -> None:
         index, body = choice["index"], self._body
         choice["text"] = output.text
-        ids = output.token_ids
-        scores: Sequence[Logprobs | None] = output.logprobs or ()
-        starts: list[int] = []
+        echoed: Json = {}
         if index not in self._offsets:
             place = index // body.n
-            prompt_scores = self._prompt_scores.setdefault(place, result.prompt_logprobs)
-            choice |= self._about_prompt(result, prompt_scores)
             echo = self._echoes[place] if self._echoes else ""
-            choice["text"] = echo + output.text
+            if place not in self._openings:  # only a request's first delta has the prompt's logprobs
+                self._openings[place] = self._about_prompt(result), self._echoed_logprobs(result, echo)
+            about_prompt, echoed = self._openings[place]
+            choice |= about_prompt | {"text": echo + output.text}
             self._offsets[index] = None
             if output.logprobs is not None:
                 self._offsets[index] = Offsets(
                     self._engine, result.prompt_token_ids, body.skip_special_tokens, len(echo)
                 )
-                if self._echoes:
-                    ids, scores = result.prompt_token_ids + ids, [*(prompt_scores or ()), *scores]
-                    starts = Offsets(self._engine, [], False).of(result.prompt_token_ids, echo)
         if offsets := self._offsets[index]:
-            choice["logprobs"] = {
-                "tokens": list(map(self._token, ids)),
-                "token_logprobs": [
-                    floored(entries[id_]) if entries else None for id_, entries in zip(ids, scores, strict=True)
-                ],
-                "top_logprobs": [entries and self._by_text(entries) for entries in scores],
-                "text_offset": starts + offsets.of(output.token_ids),
-            }
+            columns = self._columns(output.token_ids, output.logprobs or (), offsets.of(output.token_ids))
+            choice["logprobs"] = {name: echoed[name] + columns[name] for name in echoed} or columns
+
+    def _echoed_logprobs(self, result: RequestOutput, echo: str) -> Json:
+        if self._echoes is None or self._body.logprobs is None:
+            return {}
+        ids = result.prompt_token_ids
+        return self._columns(ids, result.prompt_logprobs or (), Offsets(self._engine, [], False).of(ids, echo))
+
+    def _columns(self, ids: list[int], scores: Sequence[Logprobs | None], starts: list[int]) -> Json:
+        return {
+            "tokens": list(map(self._token, ids)),
+            "token_logprobs": [
+                floored(entries[id_]) if entries else None for id_, entries in zip(ids, scores, strict=True)
+            ],
+            "top_logprobs": [entries and self._by_text(entries) for entries in scores],
+            "text_offset": starts,
+        }
 
     def _by_text(self, entries: Logprobs) -> dict[str, float]:
         """Best first. Of tokens that are written alike, the likeliest stands."""
@@ -171,13 +198,15 @@ class ChatResponder(OpenAIResponder):
     _body: ChatBody
 
     def __init__(self, engine: Engine, model: str, body: ChatBody, request: PreparedRequest, form: ReplyForm) -> None:
-        super().__init__(engine, model, body, [request])
+        super().__init__(engine, model, body, [request], int(body.return_token_ids or body.prompt_logprobs is not None))
+        self._tokens: dict[int, ReplyTokens] = defaultdict(lambda: ReplyTokens(engine.vocabulary, request))
+        self._spellings: dict[int, tuple[str, tuple[int, ...]]] = {}  # by token id, so that entries share them
         self._plain = form == ReplyForm()
         self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(form))
         self._begun = False
 
     def response(self, outputs: Sequence[RequestOutput]) -> Json:
-        reply = super().response(outputs) | self._about_prompt(outputs[0], outputs[0].prompt_logprobs)
+        reply = super().response(outputs) | self._about_prompt(outputs[0])
         for choice in reply["choices"]:
             message = choice.pop("delta")
             for call in message.get("tool_calls", ()):
@@ -193,7 +222,7 @@ class ChatResponder(OpenAIResponder):
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         usage = {"usage": chunks[0]["usage"]} if chunks and "usage" in chunks[0] else {}
         opening = [{**self._head, "choices": [{"index": index} | role], **usage} for index in range(self._body.n)]
-        opening[0] |= self._about_prompt(delta, delta.prompt_logprobs)
+        opening[0] |= self._about_prompt(delta)
         return opening + chunks
 
     def _fill(self, choice: Json, result: RequestOutput, output: CompletionOutput) -> None:
@@ -207,19 +236,44 @@ class ChatResponder(OpenAIResponder):
             if parser.num_calls and output.finish_reason == "stop":
                 choice["finish_reason"] = "tool_calls"
         if output.logprobs is not None:
-            choice["logprobs"] = {"content": list(map(self._with_best, output.token_ids, output.logprobs))}
+            tokens = self._tokens[output.index].take(output)
+            # A caller that asks for ids pairs them with the logprobs, so it gets an entry for every token.
+            every = self._body.return_token_ids or self._body.return_tokens_as_token_ids
+            entries = [self._with_best(id_, scores, data) for id_, scores, data in tokens if data or every]
+            choice["logprobs"] = {"content": entries}
 
-    def _with_best(self, token_id: int, entries: Logprobs) -> Json:
-        def described(id_: int) -> Json:
-            logprob = floored(entries[id_])
-            return {"token": self._token(id_), "logprob": logprob, "bytes": list(self._engine.token_bytes(id_))}
+    def _with_best(self, token_id: int, scores: Logprobs, data: bytes) -> ScoredToken:
+        entry = self._scored(token_id, scores)
+        entry.top_logprobs = [self._scored(id_, scores) for id_ in best_first(scores)[: self._body.top_logprobs]]
+        if len(data) != len(entry.bytes):  # only a part of the token is in the reply
+            entry.bytes = tuple(data)
+            if data and not self._body.return_tokens_as_token_ids:
+                entry.token = data.decode(errors="replace")
+        return entry
 
-        best = best_first(entries)[: self._body.top_logprobs]
-        return described(token_id) | {"top_logprobs": list(map(described, best))}
+    def _scored(self, token_id: int, scores: Logprobs) -> ScoredToken:
+        if token_id not in self._spellings:
+            self._spellings[token_id] = self._token(token_id), tuple(self._engine.token_bytes(token_id))
+        text, data = self._spellings[token_id]
+        return ScoredToken(text, floored(scores[token_id]), data)
 
 
-def _ranked(entry: Logprob) -> dict[str, Any]:
-    return {"logprob": floored(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
+class TgiChatResponder(ChatResponder):
+    """For TGI's `text_generation` package, which needs these fields in every delta, and fails on `[DONE]`."""
+
+    terminator = b""
+
+    def events(self, place: int, delta: RequestOutput) -> list[Json]:
+        chunks = super().events(place, delta)
+        for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+            choice["delta"] = {"role": "assistant", "tool_calls": None} | choice["delta"]
+        return chunks
+
+
+def _all_floored(entries: Logprobs) -> Logprobs:
+    if all(entry.logprob >= MIN_LOGPROB for entry in entries.values()):
+        return entries
+    return {id_: replace(entry, logprob=floored(entry)) for id_, entry in entries.items()}
 
 
 def _prompt_text(engine: Engine, request: PreparedRequest) -> str:

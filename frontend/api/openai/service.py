@@ -10,18 +10,21 @@ from msgspec.structs import replace
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api.config import ApiConfig
+from tercet.frontend.api.fields import checked_messages, honoured, present, read
+from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.media import with_images
 from tercet.frontend.api.openai import bodies
-from tercet.frontend.api.openai.bodies import ChatBody, ChatInput, CompletionBody, Json, read
-from tercet.frontend.api.openai.completions import ChatResponder, CompletionResponder, OpenAIResponder
+from tercet.frontend.api.openai.bodies import ChatBody, ChatInput, CompletionBody
+from tercet.frontend.api.openai.completions import ChatResponder, CompletionResponder, TgiChatResponder
 from tercet.frontend.api.replies.parser import TAGS, THINK
-from tercet.frontend.api.replies.tools import call_form, plan_calls
-from tercet.frontend.api.responder import Refusal, status_of
+from tercet.frontend.api.replies.tools import call_form, plan_calls, read_choice
+from tercet.frontend.api.responder import MAX_PROMPTS, Refusal, status_of, with_default_length
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.chat import CALL
 from tercet.frontend.inputs.prompts import PreparedRequest
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions
+ANY_MODEL = ("", "dummy", "tgi")  # the names that Hugging Face's clients send when the user gives none
 ERROR_TYPES = {401: "authentication", 404: "not_found", 424: "generation", 429: "rate_limit", 503: "server"}
 
 
@@ -45,23 +48,15 @@ class OpenAI:
         special = () if engine.vocabulary is None else engine.vocabulary.special_ids
         self._tags_are_special = any(added.get(tag) in special for tag in (CALL, THINK))
 
-    def prepare(self, url: str, body: Any) -> OpenAIResponder:
-        match url:
-            case "/v1/completions":
-                return self.completion(body)
-            case "/v1/chat/completions":
-                return self.chat(body)
-        raise Refusal(404, f"The url must be /v1/completions or /v1/chat/completions, not {url!r}.")
-
     def completion(self, fields: Any) -> CompletionResponder:
-        body = self._checked(read(fields, CompletionBody))
+        body = self._checked(read(honoured(fields, CompletionBody), CompletionBody))
         prompts: Any = body.prompt
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
         params = body.params()
         words = len(params.bad_words or ()) + len(params.dry_sequence_breakers or ())
         size = len(msgspec.json.encode(params)) + bodies.WORD_BYTES * words
-        if len(prompts) > (most := min(bodies.MAX_PROMPTS, max(1, bodies.MAX_SETTINGS_BYTES // size))):
+        if len(prompts) > (most := min(MAX_PROMPTS, max(1, bodies.MAX_SETTINGS_BYTES // size))):
             raise InvalidRequestError(f"With these settings a request takes {most:,} prompts, not {len(prompts):,}.")
         if body.echo and body.logprobs is not None:
             if self._engine.info.encoder:
@@ -77,7 +72,8 @@ class OpenAI:
                 raise InvalidRequestError(f"Prompts times n or best_of may be at most {limit:,}. Send them in parts.")
         return CompletionResponder(self._engine, self.names[0], body, requests)
 
-    def chat(self, fields: Any) -> ChatResponder:
+    def chat(self, given: Any) -> ChatResponder:
+        fields = honoured(given, ChatBody, ChatInput)
         body, options = self._checked(read(fields, ChatBody)), read(fields, ChatInput)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.")
@@ -85,9 +81,8 @@ class OpenAI:
         if body.max_completion_tokens is not None:
             params.max_tokens = body.max_completion_tokens
         # A constraint or a forced call holds from the first token, and leaves no room for reasoning.
-        reasons = (
-            self._config.reasoning_parser and not params.structured_outputs and body.tool_choice in ("auto", "none")
-        )
+        mode, _ = read_choice(body.tool_choice)
+        reasons = self._config.reasoning_parser and not params.structured_outputs and mode in ("auto", "none")
         own = call_form(options.chat_template or self.template, self._config)
         form, params.structured_outputs = plan_calls(body, options.tools, params.structured_outputs, own, self._tags)
         if self._tags_are_special and (reasons or form.calls == "hermes"):
@@ -102,7 +97,10 @@ class OpenAI:
         )
         if reasons:
             form = replace(form, reasoning="open" if (request.prompt or "").rstrip().endswith(THINK) else "tagged")
-        return ChatResponder(self._engine, self.names[0], body, request, form)
+        # Other clients name the model "tgi" too, but only that package always sends both of these fields.
+        from_tgi_package = body.model == "tgi" and given.keys() >= {"repetition_penalty", "logit_bias"}
+        responder = TgiChatResponder if from_tgi_package else ChatResponder
+        return responder(self._engine, self.names[0], body, request, form)
 
     def tokenize(self, fields: Any) -> Json:
         body, engine = read(fields, bodies.TokenizeBody), self._engine
@@ -115,6 +113,13 @@ class OpenAI:
             ids = engine.tokenize(body.prompt, body.add_special_tokens)
         names = engine.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs and ids else None
         return {"count": len(ids), "max_model_len": engine.info.max_model_len, "tokens": ids, "token_strs": names}
+
+    def chat_text(self, fields: Any) -> tuple[str, bool]:
+        """A chat's prompt, however long, and whether the tokenizer is to add its special tokens to it."""
+        options = read(fields, ChatInput)
+        params = SamplingParams(max_tokens=1, truncate_prompt_tokens=-1)
+        request: PreparedRequest = self._through_template(self._engine.prepare_chat, options, fields, params=params)
+        return request.prompt or "", options.add_special_tokens or not (options.chat_template or self.template)
 
     def detokenize(self, fields: Any) -> Json:
         body = read(fields, bodies.DetokenizeBody)
@@ -132,7 +137,7 @@ class OpenAI:
         return card | {"root": info.model, "parent": None, "max_model_len": info.max_model_len, "permission": []}
 
     def _check_model(self, name: str) -> None:
-        if name and name not in self.names:
+        if name not in (*ANY_MODEL, *self.names):
             raise Refusal(404, f"There is no model {name[:256]!r} here. Ask for {self.names[0]!r}.")
 
     def _checked(self, body: bodies.G) -> bodies.G:
@@ -147,23 +152,20 @@ class OpenAI:
             return self._engine.prepare(prompt, params, add_special_tokens=body.add_special_tokens, **options)
 
         info = self._engine.info
-        if params.max_tokens is not None or info.encoder or info.defaults.max_tokens:
+        if info.encoder or info.defaults.max_tokens:
             return prepare(params)
-        try:
-            return prepare(replace(params, max_tokens=max(DEFAULT_MAX_TOKENS, params.min_tokens or 0)))
-        except InvalidRequestError:  # there may be room for fewer; if not, this raises the true cause
-            return prepare(params)
+        return with_default_length(prepare, params, DEFAULT_MAX_TOKENS)
 
     def _through_template(self, function: Callable[..., Any], options: ChatInput, fields: Json, **more: Any) -> Any:
         if options.chat_template is not None and not self._config.trust_request_chat_template:
             raise InvalidRequestError("A request's chat_template runs only with --trust-request-chat-template.")
-        effort = {"reasoning_effort": options.reasoning_effort} if options.reasoning_effort else {}
+        variables = present({"reasoning_effort": options.reasoning_effort, "enable_thinking": options.enable_thinking})
         return function(
-            with_images(options.messages, self._config, self._engine.info.max_images),
+            with_images(checked_messages(options.messages), self._config, self._engine.info.max_images),
             tools=fields.get("tools"),  # as they were sent, since a template writes them whole
             documents=options.documents,
             chat_template=options.chat_template or self._own_template,
-            chat_template_kwargs=effort | options.chat_template_kwargs,
+            chat_template_kwargs=variables | options.chat_template_kwargs,
             add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,
             add_special_tokens=options.add_special_tokens,

@@ -107,7 +107,7 @@ class ReplyParser:
         yield from self._skip_space()
         if self._text.startswith("{", self._at):
             yield from self._value(self._add_arguments)
-        else:
+        elif (yield from self._has(1)):  # or else the reply was cut here, and "{}" would make the call look complete
             self._add_arguments(_arguments_text((yield from self._whole_value())))
 
     def _name(self, fields: dict[str, str]) -> str | None:

@@ -46,6 +46,8 @@ CASES = [
     (HERMES, '<tool_call>{"name": "f", "arguments": {"x": "cut', "", "", [("f", '{"x": "cut')]),
     (HERMES, '<tool_call>{"name": "f", "arguments": {}}</tool_c', "", "", [("f", "{}")]),
     (HERMES, '<tool_call>{"name": "f", "arguments": {"x": 1</tool_call>', "", "", [("f", '{"x": 1')]),
+    (HERMES, '<tool_call>{"name": "f", "arguments": ', "", "", [("f", "")]),
+    (LLAMA, '[{"name":"f","arguments":', "", "", [("f", "")]),
     (HERMES, "Write <tool_call> to call.", "", "Write <tool_call> to call.", []),
     (
         ReplyForm(calls="hermes", parallel=False),

@@ -61,6 +61,15 @@ def test_openai_lines_give_openai_records(tercet, tiny_llm):
     assert (plain.choices[0].text, records["3"]["metadata"]) == (two.choices[0].text, {"page": 4})
 
 
+def test_other_providers_lines_and_names_run(tercet, tiny_llm):
+    urls = ["/chat/completions", "chat/completions/", "/openai/deployments/d/chat/completions?api-version=1", None]
+    lines = [openai_line(str(place), url, messages=CHAT, max_new_tokens=3) for place, url in enumerate(urls)]
+    write_lines("in", *lines, openai_line("text", "/completions", prompt="Once", regex="cat"))
+    assert tercet("batch", "m", *FLAT) == 0
+    texts = {name: record["text"] for name, record in read_records().items()}
+    assert texts == dict.fromkeys("0123", greedy(tiny_llm, CHAT, 3)) | {"text": "cat"}
+
+
 def test_plain_lines_take_their_defaults_from_flags(tercet, tiny_llm):
     write_lines(
         "in",
@@ -102,7 +111,7 @@ def test_each_bad_line_gets_an_error_record_and_the_rest_finish(tercet, monkeypa
         json.dumps({"url": "/v1/completions", "body": {"prompt": "a", "model": "other"}}): "no model 'other'",
         json.dumps({"url": "/v1/completions", "body": {"prompt": "a"}, "n": 2}): "'n' stands beside its body",
         json.dumps({"url": "/v1/completions", "method": "GET", "body": {}}): "not 'POST'",
-        json.dumps({"body": {"prompt": "a"}}): "needs a url",
+        json.dumps({"url": "/v1/completions"}): "needs a url and a body",
         json.dumps({"prompt": "1" * 600}): "this model takes 512",
         json.dumps({"prompt": "a", "max_token": 1}): "Did you mean 'max_tokens'?",
         json.dumps({"prompt": "a", "top_p": "high"}): "top_p",

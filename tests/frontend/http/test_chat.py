@@ -63,6 +63,10 @@ def both_ways(sdk, **request):
     return whole
 
 
+def allowing(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}
+
+
 def calls_of(choice):
     return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()]
 
@@ -92,12 +96,57 @@ def test_streams_begin_with_the_role_and_end_with_the_usage(server, sdk):
 
 
 def test_logprobs_carry_the_bytes_of_a_split_character(sdk):
-    *entries, end = both_ways(sdk, **replying("🙂"), logprobs=True, top_logprobs=3).logprobs.content
-    assert [entry.bytes for entry in entries] == [[byte] for byte in "🙂".encode()] and end.token == "</s>"
+    entries = both_ways(sdk, **replying("🙂"), logprobs=True, top_logprobs=3).logprobs.content
+    assert [entry.bytes for entry in entries] == [[byte] for byte in "🙂".encode()]
     for entry in entries:
         best = [other.logprob for other in entry.top_logprobs]
         assert len(best) == 3 and best == sorted(best, reverse=True)
         assert all(bytes(other.bytes).decode(errors="replace") == other.token for other in entry.top_logprobs)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({}, "hello 猫🙂 again"),
+        ({"stop": ["🙂"]}, "hello 猫"),
+        ({"stop": ["llo 猫", "x"]}, "he"),
+        ({"stop": "gai", "include_stop_str_in_output": True}, "hello 猫🙂 agai"),
+        ({"stop": "again!"}, "hello 猫🙂 again"),
+    ],
+)
+def test_the_bytes_of_the_logprobs_join_to_the_reply(server, fields, text):
+    body = replying("hello<s> 猫🙂 again") | {"logprobs": True} | fields
+    (choice,) = server.ok(URL, **body)["choices"]
+    entries = choice["logprobs"]["content"]
+    assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == choice["message"]["content"] == text
+    assert all(entry["bytes"] for entry in entries)
+    chunks = [event["choices"][0]["logprobs"] for event in server.events(URL, **body)[1:]]
+    assert [entry for chunk in chunks for entry in chunk["content"]] == entries
+    (choice,) = server.ok(URL, **body, return_token_ids=True)["choices"]
+    assert len(choice["logprobs"]["content"]) == len(choice["token_ids"])
+    assert [entry for entry in choice["logprobs"]["content"] if entry["bytes"]] == entries
+
+
+def test_a_forced_call_that_is_cut_has_only_what_was_generated(roomy):
+    script, seen = '[{"name":"go","arguments":{"to":2}}]', set()
+    request = replying(script) | {"tools": [SHORT], "tool_choice": "required"}
+    for length in range(1, len(script) + 1):
+        choice = roomy.chat.completions.create(model="", messages=[], max_tokens=length, extra_body=request).choices[0]
+        seen |= {call.function.arguments for call in choice.message.tool_calls or ()}
+    assert {"", '{"to":2}'} <= seen and all('{"to":2}'.startswith(arguments) for arguments in seen)
+
+
+def test_only_allowed_tools_are_called(roomy):
+    tools = [CLOCK, SHORT, WEATHER]
+    wish = replying('<tool_call>{"name": "go", "arguments": {}}</tool_call>')
+    assert calls_of(both_ways(roomy, **wish, tools=tools)) == [("go", {})]
+    for mode in ("auto", "required"):
+        request = wish | {"tool_choice": allowing(mode, CLOCK), "max_tokens": 50, "seed": 0}
+        (choice,) = roomy.chat.completions.create(model="", messages=[], tools=tools, extra_body=request).choices
+        assert {call.function.name for call in choice.message.tool_calls} == {"clock"}
+    assert (
+        both_ways(roomy, **replying("No."), tools=tools, tool_choice=allowing("auto", CLOCK)).message.content == "No."
+    )
 
 
 def test_parse_gives_a_pydantic_model(sdk):
@@ -178,8 +227,9 @@ def test_the_template_tells_how_calls_are_written(server):
     def parsed(template, **options):
         with Engine.connect(server.endpoint) as engine:
             api = OpenAI(engine, ServerConfig(chat_template=template, **options))
-            job = api.prepare(URL, replying('{"name": "clock", "parameters": {}}') | {"tools": [CLOCK]})
-            return "tool_calls" in job.response([engine.submit(job.requests[0]).result()])["choices"][0]["message"]
+            responder = api.chat(replying('{"name": "clock", "parameters": {}}') | {"tools": [CLOCK]})
+            reply = responder.response([engine.submit(responder.requests[0]).result()])
+            return "tool_calls" in reply["choices"][0]["message"]
 
     assert parsed('{# tools, "parameters" #}' + PLAIN_TEMPLATE)
     assert not parsed(CHAT_TEMPLATE) and parsed(CHAT_TEMPLATE, tool_call_parser="llama3_json")
@@ -237,7 +287,10 @@ def test_a_final_message_can_be_continued(server):
         ({"tool_choice": "required"}, "needs tools"),
         ({"tools": [CLOCK], "tool_choice": SHORT}, "not among the tools"),
         ({"tools": [CLOCK], "guided_regex": "a"}, "Only a JSON constraint"),
-        ({"response_format": {"type": "json_schema"}}, "json_schema.schema"),
+        ({"tools": [CLOCK], "tool_choice": {"type": "allowed_tools"}}, "needs a mode"),
+        ({"tools": [CLOCK], "tool_choice": allowing("auto", SHORT)}, "'go', which is not among"),
+        ({"messages": [user("Hi") | {"images": ["AAAA"]}]}, "messages[0].images is not supported"),
+        ({"echo": True}, "echo is not supported"),
         ({"functions": [{"name": "clock"}]}, "functions is not supported"),
         ({"stream_options": {"include_usage": True}}, "needs stream"),
     ],

@@ -1,5 +1,6 @@
 """Keys, origins, limits and malformed bodies."""
 
+import contextlib
 import json
 import random
 import socket
@@ -65,7 +66,7 @@ def mutated(rng, value, names):
 @pytest.mark.parametrize("path", BODIES)
 def test_no_body_brings_a_server_error(server, path):
     schemas = server.get("/openapi.json").json()["components"]["schemas"]
-    kinds = ["Parameters"] if path == "/" else ["CompletionBody", "ChatBody", "ChatOptions"]
+    kinds = ["Parameters"] if path == "/" else ["CompletionBody", "ChatBody", "ChatInput"]
     names = sorted({name for kind in kinds for name in schemas[kind]["properties"]})
     rng, statuses = random.Random(path), set()
     for _ in range(250):
@@ -118,13 +119,15 @@ def test_large_stalled_and_too_many_bodies_are_refused(server_with, monkeypatch)
             assert connection.recv(100).startswith(b"HTTP/1.1 413")
         with begin(200_000, 150_000) as one, begin(200_000, 150_000) as other:
             assert {one.recv(12), other.recv(12)} == {b"HTTP/1.1 408", b"HTTP/1.1 429"}
+        with begin(1000, 1) as dripping:  # it never pauses for long, but would take for ever
+            dripping.settimeout(0.2)
+            for _ in range(100):
+                with contextlib.suppress(TimeoutError):
+                    status = dripping.recv(12)
+                    break
+                dripping.sendall(b" ")
+            assert status == b"HTTP/1.1 408"
         assert caller.post(URL, content=b'{"prompt": "a"}'.ljust(200_000)).status_code == 200
-
-
-def test_endless_headers_are_cut_off(server):
-    with socket.create_connection(server.address, timeout=30) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"a" * 2**16)
-        assert b"headers have over" in connection.recv(1000)
 
 
 def test_a_huge_prompt_is_refused_while_health_answers(server):

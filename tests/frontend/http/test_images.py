@@ -97,6 +97,10 @@ def test_data_urls_reach_the_model_and_broken_ones_are_refused(closed):
         assert "image" in closed.refusal(URL, **asking(broken))
 
 
+def test_a_picture_in_a_tgi_prompt_is_not_read_as_text(closed):
+    assert "image in inputs" in closed.refusal("/generate", 422, inputs=f"![]({data_url(png('red'))})What?")
+
+
 def test_by_default_nothing_is_fetched_or_read(closed, host, folder):
     path = folder / "open/red one.png"
     assert "--allowed-media-domains" in closed.refusal(URL, **asking(f"{host.url}/red"))
@@ -119,6 +123,8 @@ def test_fetching_has_limits(opened, host, monkeypatch):
     assert len(host.seen) <= 5
     for path, words in {"/loop": "over 3 times", "/lost": "answered 404", "/large": "over 100,000 bytes"}.items():
         assert words in opened.refusal(URL, **asking(host.url + path))
+    for url in ("http://127.0.0.1:99999/", "http://127.0.0.1:port/", "http:", f"https{host.url[4:]}/red"):
+        assert "An image URL cannot be used" in opened.refusal(URL, **asking(url))
     monkeypatch.setattr(media, "FETCH_SECONDS", 0.3)
     assert "over 0.3 seconds" in opened.refusal(URL, **asking(f"{host.url}/drip"))
 

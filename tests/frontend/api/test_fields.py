@@ -1,0 +1,146 @@
+"""What becomes of the fields that other servers know: each is honoured, refused by name, or harmless."""
+
+import json
+import re
+
+import msgspec
+import pytest
+
+from tercet.core.protocol.errors import InvalidRequestError
+from tercet.frontend.api.config import ApiConfig
+from tercet.frontend.api.json_text import in_pieces, one_line
+from tercet.frontend.api.openai.service import OpenAI
+from tests.frontend.scripted import scripted_engine
+
+SCHEMA = {"enum": [1]}
+STRICT, LENIENT = {"json": SCHEMA}, {"json": SCHEMA, "lenient": True}
+MESSAGES = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def api():
+    return OpenAI(scripted_engine(max_model_len=200_000, max_num_seqs=128)[0], ApiConfig())
+
+
+def params_of(api, **fields):
+    """The same in a chat and in a completion."""
+    fields = {"max_tokens": 5} | fields
+    params = api.chat({"messages": MESSAGES} | fields).requests[0].params
+    assert api.completion({"prompt": "Hi"} | fields).requests[0].params == params
+    return params
+
+
+@pytest.mark.parametrize(
+    ("given", "constraint"),
+    [
+        ({"type": "text"}, None),
+        ({"type": "json_object", "value": None}, {"json_object": True}),
+        ({"type": "json_object", "value": SCHEMA}, LENIENT),
+        ({"type": "json_object", "schema": SCHEMA}, LENIENT),
+        ({"type": "json", "value": json.dumps(SCHEMA)}, LENIENT),
+        ({"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}, LENIENT),
+        ({"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA, "strict": True}}, STRICT),
+        ({"type": "json_schema", "name": "n", "schema": SCHEMA, "strict": True}, STRICT),
+        ({"type": "json_schema", "value": {"schema": SCHEMA}}, LENIENT),
+        ({"type": "json_schema", "json_schema": SCHEMA}, LENIENT),
+        ({"type": "json_schema", "json_schema": {"name": "n"}}, {"json": {}}),
+        ({"type": "json_schema"}, {"json": {}}),
+        ({"type": "regex", "value": "a"}, {"regex": "a"}),
+        ({"type": "regex", "pattern": "a"}, {"regex": "a"}),
+        ({"type": "grammar", "grammar": 'root ::= "a"'}, {"grammar": 'root ::= "a"'}),
+    ],
+)
+@pytest.mark.parametrize("field", ["response_format", "grammar"])
+def test_typed_formats(api, field, given, constraint):
+    assert params_of(api, **{field: given}).structured_outputs == constraint
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"json_schema": json.dumps(SCHEMA)}, {"structured_outputs": LENIENT}),
+        ({"format": SCHEMA}, {"structured_outputs": LENIENT}),
+        ({"format": "json"}, {"structured_outputs": {"json_object": True}}),
+        ({"guided_json": SCHEMA}, {"structured_outputs": STRICT}),
+        ({"regex_pattern": "a"}, {"structured_outputs": {"regex": "a"}}),
+        ({"ebnf": 'root ::= "a"'}, {"structured_outputs": {"grammar": 'root ::= "a"'}}),
+        ({"grammar": 'root ::= "a"'}, {"structured_outputs": {"grammar": 'root ::= "a"'}}),
+        ({"max_tokens": None, "n_predict": 7, "max_new_tokens": 7}, {"max_tokens": 7}),
+        ({"repeat_penalty": 1.2, "random_seed": 0}, {"repetition_penalty": 1.2, "seed": 0}),
+        ({"do_sample": False, "temperature": 0.7}, {"temperature": 0}),
+        ({"grammar": "", "n_predict": -1, "num_beams": 1, "n_probs": 0, "samplers": [], "add_bos_token": True}, {}),
+        (
+            {"user": "u", "metadata": {"format": "x"}, "store": False, "service_tier": "auto", "prediction": {"a": 1}},
+            {},
+        ),
+        ({"prompt_cache_key": "k", "safety_identifier": "s", "cache_prompt": True, "options": {"num_ctx": 9}}, {}),
+        ({"guided_decoding_backend": "outlines", "modalities": ["text"], "keep_alive": "5m", "novel": 1}, {}),
+    ],
+)
+def test_other_spellings_are_honoured_and_harmless_fields_ignored(api, theirs, ours):
+    assert params_of(api, **theirs) == params_of(api, **ours)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"response_format": {"type": "structural_tag"}}, "response_format.type"),
+        ({"response_format": {"type": "text", "schema": SCHEMA}}, "response_format.schema"),
+        ({"response_format": {"type": "json_object", "properties": {}}}, "response_format.properties"),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA, "value": SCHEMA}}, "response_format.value"),
+        ({"response_format": {"type": "regex"}}, "needs its text"),
+        ({"json_schema": {"schema": {}, "required": ["a"]}}, "json_schema.required"),
+        ({"json_schema": "{"}, "json_schema is not JSON"),
+        ({"format": "yaml"}, "format must be"),
+        ({"regex": "a", "guided_regex": "b"}, "only one of guided_regex and regex"),
+        ({"max_tokens": 2, "max_new_tokens": 3}, "max_new_tokens means max_tokens"),
+        ({"repeat_penalty": -1}, "Bad repeat_penalty"),
+        ({"nvext": {"guided_json": SCHEMA}}, "nvext.guided_json"),
+        ({"extra_body": {"options": {"temperature": 0}}}, "extra_body.options.temperature"),
+        ({"guided_decoding": {"json": SCHEMA}}, "guided_decoding"),
+        ({"responseFormat": {"type": "json_object"}}, "responseFormat"),
+        ({"maxTokens": 3}, "maxTokens"),
+        ({"num_beams": 4}, "num_beams"),
+        ({"add_bos_token": False}, "add_bos_token"),
+        ({"lora_path": "mine"}, "lora_path"),
+        ({"system": "Be brief."}, "system"),
+        ({"dynatemp_range": 0.5}, "dynatemp_range"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(api, fields, words):
+    for prepare, body in ((api.chat, {"messages": MESSAGES}), (api.completion, {"prompt": "Hi"})):
+        with pytest.raises(InvalidRequestError, match=re.escape(words)):
+            prepare(body | fields)
+
+
+def test_a_field_of_the_other_route_is_refused(api):
+    for name in ("tools", "top_logprobs", "messages", "chat_template"):
+        with pytest.raises(InvalidRequestError, match=f"{name} is not supported"):
+            api.completion({"prompt": "Hi", name: 2})
+
+
+def test_the_template_gets_thinking_and_no_nulls():
+    template = "{{ enable_thinking }} {{ 'tool_calls' in messages[0] }}"
+    api = OpenAI(scripted_engine()[0], ApiConfig(chat_template=template))
+    body = {"messages": [MESSAGES[0] | {"tool_calls": None}], "think": False}
+    assert api.chat(body).requests[0].prompt == "False False"
+
+
+def test_a_reply_that_could_be_too_large_is_refused_unless_its_length_was_left_open(api):
+    body = {"messages": MESSAGES, "logprobs": True, "top_logprobs": 15, "n": 2}
+    for fields in ({}, {"max_tokens": 2**15}):
+        (request,) = api.chat(body | fields).requests
+        assert request.request.params.max_tokens == request.resolved.max_tokens == 2**15
+    with pytest.raises(InvalidRequestError, match="1,048,608 logprobs, and the limit is 1,048,576"):
+        api.chat(body | {"max_tokens": 2**15 + 1})
+    echo = {"prompt": [7] * 2**16, "echo": True, "n": 128}
+    assert api.completion(echo | {"max_tokens": 0}).requests
+    with pytest.raises(InvalidRequestError, match="tokens and logprobs, and the limit is 8,388,608"):
+        api.completion(echo | {"max_tokens": 1})
+
+
+def test_json_in_pieces_is_the_same_json():
+    choice = {"text": "\u2028", "logprobs": {"ids": list(range(1000)), "top": [None, {"a": 0.5}], "none": []}}
+    for value in ({"choices": [choice, choice], "usage": {}}, [choice], [[1], [2]], {}, [], "a"):
+        assert b"".join(in_pieces(value)) == one_line(value)
+    assert max(map(len, in_pieces({"choices": [choice]}))) < len(msgspec.json.encode(choice)) / 3
