@@ -7,7 +7,7 @@ BIN = .venv/bin
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard ops/cpu/csrc/*)
+.venv/installed: pyproject.toml setup.py constraints.txt $(shell find ops/cpu/csrc -type f)
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps text-generation  # TGI's client, whose pins would downgrade huggingface_hub

@@ -1,13 +1,30 @@
 """Builds the CPU kernels. Without a C compiler the install still succeeds, and runs on the reference back end."""
 
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class BuildSideBySide(build_ext):
+    """Compiles the variants at once. setuptools runs only whole extensions in parallel."""
+
+    def build_extension(self, extension):
+        compile_files = self.compiler.compile
+
+        def compile_each(sources, **options):
+            with ThreadPoolExecutor() as threads:
+                return list(threads.map(lambda source: compile_files([source], **options)[0], sources))
+
+        self.compiler.compile = compile_each
+        super().build_extension(extension)
+
 
 kernels = Extension(
     "tercet.ops.cpu._kernels",
-    sources=sorted(glob("ops/cpu/csrc/*.c")),
-    depends=sorted(glob("ops/cpu/csrc/*.h")),
+    sources=sorted(glob("ops/cpu/csrc/**/*.c", recursive=True)),
+    depends=sorted(glob("ops/cpu/csrc/**/*.h", recursive=True)),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     # Contraction is off because a compiler that fused some copies of a sum, and not others, would change its bits.
     extra_compile_args=["-std=gnu11", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"],
@@ -16,4 +33,6 @@ kernels = Extension(
     optional=True,
 )
 
-setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(
+    ext_modules=[kernels], cmdclass={"build_ext": BuildSideBySide}, options={"bdist_wheel": {"py_limited_api": "cp311"}}
+)

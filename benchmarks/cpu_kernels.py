@@ -1,13 +1,15 @@
 """Whole forward passes of the CPU kernels, on random weights of real shapes, against this machine's limits.
 
-    python benchmarks/cpu_kernels.py [--models smollm2 t5 gpt2] [--variant avx2] [--quantization int8]
+    python -m benchmarks.cpu_kernels [--models smollm2 t5 gpt2] [--variant avx2] [--quantization int8]
+    python -m benchmarks.cpu_kernels --models large --formats q4_0 q4_k
 
 The limits are measured by two small C loops, which need `cc`. The arithmetic limit is that of fused
-multiply-adds; the zen4 kernels use the adders as well, and can pass it.
+multiply-adds; the zen4 kernels, which use the adders as well, and products of integers can pass it.
 """
 
 import argparse
 import ctypes
+import itertools
 import math
 import statistics
 import subprocess
@@ -22,6 +24,7 @@ import torch
 from tercet.ops import Layout
 from tercet.ops.cpu import CpuOps
 from tercet.ops.cpu.memory import reserve
+from tests.ops.quantized import FORMATS, random_matrix
 
 HEAD_SIZE, BLOCK_SIZE = 64, 16
 PROBES = """
@@ -70,6 +73,7 @@ SHAPES = {
     "smollm2": Shape(30, 576, 9, 3, 1536, "silu", True, 49152, torch.bfloat16),
     "t5": Shape(8, 512, 6, 6, 1024, "gelu_tanh", True, 32128, torch.float32, cross=True),
     "gpt2": Shape(12, 768, 12, 12, 3072, "gelu_tanh", False, 50257, torch.float32),
+    "large": Shape(6, 2048, 32, 32, 8192, "silu", True, 12288, torch.bfloat16),  # a quarter of SmolLM2-1.7B
 }
 DECODING = {f"decode {rows}": Step(rows, 1, 200) for rows in (1, 4, 8, 16, 32, 64)}
 PREFILL = {"prefill 256": Step(1, 256, 256), "prefill 512 of 1024": Step(1, 512, 1024)}
@@ -81,6 +85,7 @@ STEPS = {
         "encode 4 x 128": Step(4, 128, 128, encoder=True),
     },
     "gpt2": {"decode 1": Step(1, 1, 200), "decode 32": Step(32, 1, 200), "prefill 256": Step(1, 256, 256)},
+    "large": {**{f"decode {rows}": Step(rows, 1, 64) for rows in (1, 2, 4, 8, 16)}, "prefill 256": Step(1, 256, 256)},
 }
 SOURCE_LENGTH = 144
 
@@ -119,7 +124,7 @@ def limits(threads, width):
 class Model:
     """A stack of transformer layers that counts the bytes and the arithmetic that a pass needs."""
 
-    def __init__(self, ops, shape):
+    def __init__(self, ops, shape, quantized_format=None):
         self.ops, self.shape = ops, shape
         width = shape.heads * HEAD_SIZE
         sizes = {
@@ -132,6 +137,9 @@ class Model:
             sizes |= {"cross_q": (width, shape.hidden), "cross_out": (shape.hidden, width)}
         stored = {name: (torch.randn(size) / size[1] ** 0.5).to(shape.stored) for name, size in sizes.items()}
         table = torch.randn(1, shape.hidden).to(shape.stored).repeat(shape.vocab, 1)
+        if quantized_format:
+            stored = {name: random_matrix(quantized_format, *size) for name, size in sizes.items()}
+            table = random_matrix(quantized_format, *table.shape)
         start = time.perf_counter()
         self.table = ops.pack(table)
         self.layers = [
@@ -171,7 +179,7 @@ class Model:
         return self.ops.linear(x, weight, activation)
 
     def attention(self, q, cache, layout, causal):
-        keys = int(layout.kv_lengths[0]) - causal * (layout.max_query_length - 1) / 2
+        keys = layout.kv_lengths.tolist()[0] - causal * (layout.max_query_length - 1) / 2
         self.bytes += len(set(layout.block_tables.flatten().tolist())) * cache[0].nbytes
         self.flops += 4 * q.numel() * keys
         return self.ops.attention(q, cache, layout, HEAD_SIZE**-0.5, causal=causal)
@@ -194,16 +202,17 @@ class Model:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=["smollm2", "t5", "gpt2"])
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[None], help="quantised weights")
     parser.add_argument("--variant", help="zen4, avx512, avx2 or baseline; by default the best that this processor has")
     parser.add_argument("--quantization", choices=["int8"])
     options = parser.parse_args()
     ops = CpuOps(torch.device("cpu"), torch.float32, options.quantization, variant=options.variant)
     bandwidth, peak = limits(ops.threads, {"avx2": 32, "baseline": 16}.get(ops.variant, 64))
     print(f"{ops.variant}, {ops.threads} threads: memory {bandwidth:.1f} GB/s, float32 peak {peak:.0f} GFLOP/s")
-    for name in options.models:
-        model = Model(ops, SHAPES[name])
-        print(f"\n{name}, packed in {model.packing_seconds:.2f} s")
+    for name, quantized_format in itertools.product(options.models, options.formats):
+        model = Model(ops, SHAPES[name], quantized_format)
+        print(f"\n{name} in {quantized_format or 'floats'}, packed in {model.packing_seconds:.2f} s")
         print(f"{'':24}{'ms':>8}{'tokens/s':>10}{'GB/s':>8}{'GFLOP/s':>9}  of the nearer limit")
         for label, step in STEPS[name].items():
             elapsed = seconds(ops.capture(model.prepare(step)))

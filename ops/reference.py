@@ -65,6 +65,7 @@ class Ops:
         """Return a cheaper way to repeat `forward`, which only a GPU may run here.
 
         `forward` uses only these operations and views, on inputs whose contents change in place between calls.
+        Where anything else would be lost on replay, it raises `ValueError`.
         A result holds until the next call of anything captured.
         """
         return forward

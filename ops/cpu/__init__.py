@@ -12,29 +12,16 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]  # docume
 
 from tercet.ops.cpu import _kernels
 from tercet.ops.cpu.memory import Arena, Slabs, reserve
-from tercet.ops.interface import Activation, Layout, Weight
-from tercet.ops.quantization import QuantizedMatrix, quantize_int8
+from tercet.ops.cpu.recording import Recording, ViewsOnly
+from tercet.ops.cpu.weights import FLOATS, PackedWeight, Packing, for_kernel
+from tercet.ops.interface import Activation, JoinedWeight, Layout, Weight
+from tercet.ops.quantization import FACTORS, QuantizedMatrix, quantize_int8
 from tercet.ops.reference import Ops
 
 if TYPE_CHECKING:
     from tercet.ops.cpu._kernels import Call
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh", "relu")  # as in kernels.h
-
-
-class Recording:
-    """The calls of one forward pass, and the memory that they point into."""
-
-    def __init__(self, arena: Arena) -> None:
-        self.arena = arena
-        self.calls: list[Call] = []
-        self.storages: set[torch.UntypedStorage] = set()
-
-    def add(self, call: "Call", arguments: Sequence[object]) -> None:
-        self.calls.append(call)
-        storages = (argument.untyped_storage() for argument in arguments if isinstance(argument, Tensor))
-        self.storages.update(storage for storage in storages if not self.arena.holds(storage))
 
 
 class CpuOps(Ops):
@@ -80,19 +67,23 @@ class CpuOps(Ops):
         return self._recording.arena.empty(shape, dtype)
 
     def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
-        if isinstance(weight, QuantizedMatrix):
-            weight = weight.dequantize()
-        rows, columns = weight.shape
-        scales = None
-        if self.quantization:
-            whole = quantize_int8(weight).read(0, rows)
-            weight, scales = (whole.codes ^ 128).view(torch.int8)[:, :columns], whole.scales.contiguous()
-        elif self.kv_dtype != torch.float32 or weight.dtype not in FLOATS:
+        if isinstance(weight, Tensor) and self.quantization:
+            weight = quantize_int8(weight)
+        if isinstance(weight, Tensor) and (self.kv_dtype != torch.float32 or weight.dtype not in FLOATS):
             weight = weight.to(self.kv_dtype)
-        data = self._slabs.empty(_kernels.packed_shape(self.variant, rows, columns, weight.itemsize), weight.dtype)
-        self._call(_kernels.pack, data, weight, scales, gated)
+        packing, order = Packing.of(weight, gated), None
+        data = self._slabs.empty(_kernels.packed_shape(self.variant, packing), torch.uint8)
+        if isinstance(weight, Tensor):
+            self._call(_kernels.pack, data, packing, weight)
+        else:
+            order = None if weight.order is None else weight.order.to(torch.int32, copy=True)
+            for first, chunk in weight.chunks():
+                factors = {name: factor.contiguous() for name, factor in chunk.factors.items()}
+                self._call(
+                    _kernels.pack_codes, data, packing, first, chunk.codes.contiguous(), *map(factors.get, FACTORS)
+                )
         bias = None if bias is None else bias.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        return Weight(data, bias, columns, rows // 2 if gated else rows, gated)
+        return PackedWeight(data, bias, packing.inputs, packing.outputs, gated, packing, order)
 
     def allocate_kv(self, layers: int, blocks: int, heads: int, block_size: int, head_size: int) -> Tensor:
         shape = (layers, blocks, 2, heads, block_size, head_size)
@@ -109,7 +100,8 @@ class CpuOps(Ops):
         """Record the operations of `forward` without running them. A replay is one call into C."""
         self._recording = recording = Recording(Arena(self._regions))
         try:
-            result = forward()
+            with ViewsOnly():
+                result = forward()
         finally:
             self._recording = None
 
@@ -121,7 +113,7 @@ class CpuOps(Ops):
 
     def embed(self, ids: Tensor, table: Weight, scale: float = 1.0) -> Tensor:
         out = self._empty(ids.shape[0], table.in_features)
-        self._call(_kernels.embed, out, ids, table.data, table.out_features, table.gated, scale)
+        self._call(_kernels.embed, out, ids, *for_kernel(table), scale)
         return out
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -129,10 +121,26 @@ class CpuOps(Ops):
         self._call(_kernels.take, out, x, rows)
         return out
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        out = self._empty(*x.shape)
+        self._call(_kernels.combine, out, x, y, 0.0, False)
+        return out
+
+    def multiply(self, x: Tensor, y: Tensor | float) -> Tensor:
+        out = self._empty(*x.shape)
+        other, number = (y, 0.0) if isinstance(y, Tensor) else (None, y)
+        self._call(_kernels.combine, out, x, other, number, True)
+        return out
+
+    def _side_by_side(self, x: Tensor, weight: JoinedWeight, activation: Activation | None) -> Tensor:
+        out = self._empty(x.shape[0], weight.out_features)
+        for part, columns in zip(weight.parts, out.split([part.out_features for part in weight.parts], 1), strict=True):
+            self._call(_kernels.linear, columns, x, *for_kernel(part), part.bias, ACTIVATIONS.index(activation))
+        return out
+
     def _linear(self, x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
         out = self._empty(x.shape[0], weight.out_features)
-        code = ACTIVATIONS.index(activation)
-        self._call(_kernels.linear, out, x, weight.data, weight.bias, weight.in_features, weight.gated, code)
+        self._call(_kernels.linear, out, x, *for_kernel(weight), weight.bias, ACTIVATIONS.index(activation))
         return out
 
     def norm(

@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import weakref
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ class Arena:
 
     def __init__(self, regions: list[NDArray[np.uint8]]) -> None:
         self._regions = regions
-        self._loans: dict[int, tuple[int, weakref.ref[NDArray[np.uint8]]]] = {}  # address -> bytes, borrower
+        self._loans: dict[int, tuple[int, weakref.ref[NDArray[Any]]]] = {}  # address -> bytes, borrower
 
     def holds(self, storage: torch.UntypedStorage) -> bool:
         return storage.data_ptr() in self._loans
@@ -65,8 +66,8 @@ class Arena:
                 if base + start <= address < base + start + size:
                     start = address - base + length
             if start + size <= len(region):
-                piece = region[start : start + math.prod(shape) * dtype.itemsize]
+                piece = np.ndarray(shape, str(dtype).removeprefix("torch."), region, start)
                 self._loans[base + start] = size, weakref.ref(piece)
-                return torch.from_numpy(piece).view(dtype).view(shape)
+                return torch.from_numpy(piece)
         self._regions.append(reserve(max(2 * size, REGION)))
         return self.empty(shape, dtype)

@@ -4,14 +4,16 @@ import gc
 import math
 import random
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from torch.testing import assert_close
 
-from tercet.ops import Layout, Ops
+from tercet.ops import JoinedWeight, Layout, Ops
 from tercet.ops.cpu import CpuOps, _kernels
 from tercet.ops.quantization import quantize_int8
+from tests.ops.quantized import CODES, FORMATS, random_matrix
 
 CPU = torch.device("cpu")
 REFERENCE = Ops(CPU, torch.float32)
@@ -133,6 +135,109 @@ def test_a_row_of_linear_does_not_depend_on_its_batch(make_ops, stored):
     for rows in [*range(1, 20), 65, 131]:
         ops.threads = 1 + rows % 3
         assert same_bits(ops.linear(x[rows : 2 * rows], packed, "silu"), whole[rows : 2 * rows])
+
+
+def whole_steps(tokens, inputs, order):
+    """Rows that lose nothing when any 16 neighbouring columns are rounded to 8 bits."""
+    columns = torch.arange(inputs) if order is None else order[order >= 0].long()
+    places = torch.arange(inputs) if order is None else (order >= 0).nonzero().view(-1)
+    x = strided(tokens, inputs).copy_(torch.randint(-127, 128, (tokens, inputs)))
+    is_first = torch.cat([torch.tensor([True]), (places // 16).diff() > 0])
+    x[:, columns[is_first]] = 127
+    x[:, columns] *= 2.0 ** torch.randint(-8, -5, (tokens, int(places[-1]) // 32 + 1))[:, places // 32]
+    return x
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantized_linear_and_embed(ops, name, monkeypatch):
+    monkeypatch.setattr("tercet.ops.quantization.CHUNK_WEIGHTS", 1)
+    rng = random.Random(0)
+    for tokens in [*range(9), 70]:
+        inputs, outputs = rng.choice([7, 32, 256, 300, 1100]), rng.choice([1, 5, 16, 33, 100])
+        activation = rng.choice([None, "silu"])
+        gated = activation is not None and rng.random() < 0.7
+        matrix = random_matrix(name, outputs * (1 + gated), inputs, shuffled=rng.random() < 0.3)
+        bias = torch.randn(len(matrix)) if rng.random() < 0.5 else None
+        packed, exact = ops.pack(matrix, bias, gated=gated), REFERENCE.pack(matrix, bias, gated=gated)
+        x = whole_steps(tokens, inputs, matrix.order)
+        tolerance = 4e-4 if FORMATS[name][0] in ("int8", "nl4") else 2e-5  # these round x to 16 bits
+        expected = REFERENCE.linear(x, exact, activation)
+        assert_close(ops.linear(x, packed, activation), expected, atol=tolerance, rtol=tolerance)
+        if not gated:
+            ids = torch.randint(outputs, (tokens,), dtype=torch.int32)
+            assert_close(ops.embed(ids, packed, 1.5), REFERENCE.embed(ids, exact, 1.5), atol=1e-7, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_quantized_row_is_rounded_by_itself(ops, name):
+    matrix, x = random_matrix(name, 150, 1024), torch.randn(130, 1024)
+    x[0], x[1, 70], x[2, 900] = 0, math.nan, math.inf
+    packed, weights = ops.pack(matrix), matrix.dequantize()
+    whole = ops.linear(x, packed)
+    assert (whole[0] == 0).all() and not whole[1:3].isfinite().any()
+    assert (whole[3:] - x[3:] @ weights.T).norm() < 0.01 * whole[3:].norm()
+    for rows in [*range(1, 14), 60]:
+        ops.threads = 1 + rows % 3
+        assert same_bits(ops.linear(x[rows + 2 : 2 * rows + 2], packed), whole[rows + 2 : 2 * rows + 2])
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q5_0", "q6_k", "mxfp4", "iq4_nl", "gptq8"])
+def test_the_largest_codes_and_inputs_overflow_no_sum(ops, name):
+    matrix = random_matrix(name, 4, 256)
+    matrix.read(0, 4).codes.copy_(torch.tensor([0, 7, 15, CODES[FORMATS[name][0]] - 1])[:, None])
+    x = torch.ones(2, 256) * torch.tensor([[1], [-1]])
+    assert_close(ops.linear(x, ops.pack(matrix)), x @ matrix.dequantize().T)
+
+
+@pytest.mark.parametrize(
+    ("name", "bits_on_disk"),
+    {
+        "q4_0": 4.5,
+        "q4_1": 5,
+        "q4_k": 4.5,
+        "q5_k": 5.5,
+        "q6_k": 6.5625,
+        "q8_0": 8.5,
+        "mxfp4": 4.25,
+        "awq": 4.157,
+    }.items(),
+)
+def test_quantized_weights_keep_about_their_stored_bits(ops, name, bits_on_disk):
+    assert ops.pack(random_matrix(name, 64, 512)).nbytes * 8 <= 1.06 * bits_on_disk * 64 * 512
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_parts_of_different_formats_act_as_one_layer(ops, gated):
+    parts = [(random_matrix("fp8", 37, 256), torch.randn(37)), (torch.randn(37 if gated else 5, 256) / 16, None)]
+    joined = JoinedWeight.of([ops.pack(*part) for part in parts], gated=gated)
+    bias = torch.cat([parts[0][1], torch.zeros(len(parts[1][0]))])
+    exact = REFERENCE.pack(torch.cat([parts[0][0].dequantize(), parts[1][0]]), bias, gated=gated)
+    x = torch.randn(7, 256)
+    assert_close(ops.capture(lambda: ops.linear(x, joined, "silu"))(), REFERENCE.linear(x, exact, "silu"))
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [
+        lambda y: y * 2,
+        lambda y: y.mul_(2),
+        lambda y: y.T.contiguous(),
+        lambda y: torch.cat([y, y]),
+        lambda y: y[0, 0].item(),
+    ],
+)
+def test_a_capture_refuses_torchs_own_operations(ops, stray):
+    x, weight = torch.randn(8, 8), ops.pack(torch.randn(8, 8))
+    with pytest.raises(ValueError, match=r"torch's aten\..*capturable = False"):
+        ops.capture(lambda: ops.linear(stray(ops.linear(x, weight)), weight))
+    replay = ops.capture(lambda: ops.linear(ops.multiply(ops.linear(x, weight), 2.0).view(-1, 8)[1:], weight))
+    assert torch.equal(replay(), ops.linear(ops.linear(x, weight)[1:] * 2, weight))
+
+
+def test_add_and_multiply(ops):
+    x, y = strided(5, 37), strided(5, 37)
+    assert torch.equal(ops.add(x, y), x + y) and torch.equal(ops.multiply(x, y), x * y)
+    assert torch.equal(ops.multiply(x, 0.3), x * 0.3)
 
 
 @pytest.mark.parametrize("shape", [(1,), (7,), (576,), (3, 10), (2, 80)])
@@ -326,7 +431,7 @@ class Decoder:
         self.lengths.fill_(position + 1)
 
     def forward(self, rows):
-        ops, gain = self.ops, torch.ones(24)  # the recording has to keep this alive
+        ops, gain = self.ops, torch.from_numpy(np.ones(24, np.float32))  # the recording has to keep this alive
         layout = Layout(self.starts[: rows + 1], self.lengths[:rows], self.tables[:rows], 1)
         x = residual = ops.embed(self.ids[:rows], self.table)
         angles = ops.take(self.angles, self.positions[:rows])

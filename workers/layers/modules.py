@@ -63,12 +63,10 @@ class Positions:
 
     ops: Ops
     table: Tensor  # [positions, hidden]
-    ones: Tensor  # [hidden] float32
+    _unused: object = None
 
     def add_to(self, stream: Tensor, positions: Tensor) -> Tensor:
-        """In place. The only sum among the operations is the one before a norm, whose own result is dropped."""
-        self.ops.norm(self.ops.take(self.table, positions), self.ones, None, 1.0, centered=False, residual=stream)
-        return stream
+        return self.ops.add(stream, self.ops.take(self.table, positions))
 
 
 @dataclass(kw_only=True)
@@ -168,7 +166,7 @@ class Stack:
             progress.tick()
         if self.final_norm:
             return _add_and_norm(self.final_norm, stream, update)
-        return stream if update is None else stream.add_(update)  # never the end of a decoder, so never captured
+        return stream if update is None else ops.add(stream, update)
 
     def encode(self, embedded: Tensor, lengths: list[int]) -> Tensor:
         """Run packed sequences that attend within themselves, on a scratch pool that every layer reuses."""

@@ -12,15 +12,14 @@
 enum {
     MAX_HEAD_SIZE = 256,
     CHUNK = 16,  // a block's keys lie as [block_size / CHUNK, head_size, CHUNK], its values as [block_size, head_size]
-    GROUP = 64,  // inputs that share an int8 scale, as in ops/quantization.py
     STEP = 6,    // inputs in a turn of winograd.h's loop
 };
 
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT32, INT64, TYPE_COUNT } Type;
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, INT32, INT64, TYPE_COUNT } Type;
 typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, ACTIVATION_COUNT } Activation;
 
 static inline long type_size(Type type) {
-    return type == INT64 ? 8 : type == INT8 ? 1 : type == FLOAT32 || type == INT32 ? 4 : 2;
+    return type == INT64 ? 8 : type == INT8 || type == UINT8 ? 1 : type == FLOAT32 || type == INT32 ? 4 : 2;
 }
 
 static inline bool all_below(const int32_t *indices, long count, long limit) {
@@ -29,12 +28,33 @@ static inline bool all_below(const int32_t *indices, long count, long limit) {
     return true;
 }
 
+// As in ops/quantization.py, after PLAIN for a matrix of floats.
+typedef enum { PLAIN, U4, U5, U6, U8, NL4, FP4, FP8, ENCODING_COUNT } Encoding;
+typedef enum { SCALES, ZEROS, MINS, SUBSCALES, SUBMINS, FACTOR_COUNT } Factor;
+
+static inline long code_bits(Encoding encoding) {
+    return encoding == U5 ? 5 : encoding == U6 ? 6 : encoding == U8 || encoding == FP8 ? 8 : 4;
+}
+
+// How a quantised panel lies. It is a list of groups. A group holds its factors, and then the codes of its spans.
+// A span is the inputs whose products are summed before a scale is applied.
+typedef struct {
+    Encoding encoding;
+    Type scale_type;
+    int zero;
+    long groups, spans, span;  // groups in a row, spans in a group, inputs in a span
+    long at[FACTOR_COUNT];     // the bytes from a group's start to each factor; -1 if there is none
+    long codes_at, group_bytes;
+    const int32_t *order;      // the input of each column, if they are not in order
+} Format;
+
 // A packed matrix is a list of panels. A panel holds two vectors' worth of outputs for each input in turn.
 typedef struct {
     char *data;
     Type type;
     int gated;  // a panel is then one vector of gates and the vector that they multiply
     long panels, panel_bytes, inputs, outputs;
+    Format format;
 } Matrix;
 
 typedef struct {
@@ -50,10 +70,23 @@ static inline long keys_offset(const Cache *cache, long block, long head) {
 }
 
 // The arguments of each operation. Strides count elements; optional pointers are NULL when absent.
-typedef struct { Matrix matrix; const char *source; const float *scales; long row_stride, column_stride; } Pack;
+typedef struct { Matrix matrix; const char *source; long row_stride, column_stride; } Pack;
+typedef struct {
+    Matrix matrix;
+    const uint8_t *codes;
+    const char *factors[FACTOR_COUNT];
+    long first, rows, widths[FACTOR_COUNT];  // the rows that are given, and each factor's values in a row
+} PackCodes;
 typedef struct { Matrix matrix; const int32_t *ids; float *out, scale; long tokens; } Embed;
 typedef struct { const float *x; const int32_t *rows; float *out; long tokens, available, width; } Take;
-typedef struct { Matrix matrix; const float *x, *bias; float *out; long tokens, stride; int activation; } Linear;
+typedef struct { const float *x, *y; float *out, number; long tokens, width, stride, y_stride; int multiply; } Combine;
+typedef struct {
+    Matrix matrix;
+    const float *x, *bias;
+    float *out;
+    long tokens, stride, out_stride;
+    int activation;
+} Linear;
 typedef struct {
     const float *x, *weight, *bias;
     float *residual, *out, eps;
@@ -89,12 +122,18 @@ typedef struct { const float *logits; float *best; int64_t *ids; long rows, voca
 typedef const char *Kernel(const void *arguments);
 extern const char OUT_OF_MEMORY[];
 
+typedef struct { Kernel *pack, *embed, *linear; } MatrixKernels;
+extern const MatrixKernels avx512_quantized;
+
 typedef struct {
     const char *name;
     long lanes;
     bool winograd;
-    Kernel *pack, *embed, *take, *linear, *norm, *write_kv, *attention, *log_normalizer, *truncate, *draw, *top;
+    MatrixKernels floats;
+    const MatrixKernels *quantized;
+    Kernel *take, *combine, *norm, *write_kv, *attention, *log_normalizer, *truncate, *draw, *top;
 } Variant;
+extern bool processor_has_vnni, processor_has_avx_vnni;  // with AVX-512, and with AVX2
 extern const Variant zen4_variant, avx512_variant, avx2_variant, baseline_variant;
 
 // The pool serves one caller at a time, between `pool_enter` and `pool_leave`.

@@ -2,6 +2,13 @@
 // once or many times. A call does not keep its tensors alive.
 #include "tensors.h"
 
+#include "matrices.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+bool processor_has_vnni, processor_has_avx_vnni;
 const char OUT_OF_MEMORY[] = "out of memory";
 
 static const Variant *variants[4];  // those that this processor can run, best first
@@ -10,7 +17,7 @@ static int variant_count;
 typedef struct {
     Kernel *kernel;
     union {
-        Pack pack; Embed embed; Take take; Linear linear; Norm norm;
+        Pack pack; PackCodes pack_codes; Embed embed; Take take; Combine combine; Linear linear; Norm norm;
         WriteKv write_kv; Attention attention; Sample sample; Top top;
     };
 } Call;
@@ -43,21 +50,6 @@ static int to_variant(PyObject *name, void *result) {
     Shapes s = {.operation = name};                                                               \
     if (!PyArg_ParseTuple(args, "O&" format ":" name, to_variant, &variant, __VA_ARGS__)) return NULL
 
-// A packed matrix is [panels, depth, 2 * lanes]. The depth counts padding, and the floats that lie among the weights.
-static long panel_depth(const Variant *variant, long inputs, long weight_size) {
-    if (weight_size == 1) return CEIL_DIV(inputs, GROUP) * (GROUP + 4);
-    return variant->winograd ? CEIL_DIV(inputs, STEP) * STEP + 8 / weight_size : inputs;
-}
-
-static Matrix matrix(Shapes *s, const Variant *variant, PyObject *packed, long inputs, long outputs, int gated) {
-    Tensor data = tensor(s, packed, "the packed weight", ANY_WEIGHT, "pzl");
-    long panel = 2 * variant->lanes, depth = panel_depth(variant, inputs, type_size(data.type));
-    long panels = CEIL_DIV(outputs, gated ? panel / 2 : panel);
-    bool fits = s->size['p'] == panels && s->size['z'] == depth && s->size['l'] == panel;
-    require(s, fits, "the packed weight", "has the wrong shape");
-    return (Matrix){data.data, data.type, gated, panels, depth * panel * type_size(data.type), inputs, outputs};
-}
-
 static Cache cache(Shapes *s, PyObject *pool) {
     Tensor data = tensor(s, pool, "cache", ANY_FLOAT, "bwhcd");
     require(s, s->size['w'] == 2, "cache", "must hold keys and values");
@@ -73,40 +65,57 @@ static long group_size(Shapes *s) {
 }
 
 static PyObject *packed_shape(PyObject *self, PyObject *args) {
-    int rows, inputs, size;
-    PARSE("packed_shape", "iii", &rows, &inputs, &size);
-    require(&s, rows > 0 && inputs > 0 && size > 0, "weight", "is empty");
-    long panel = 2 * variant->lanes;
-    return s.failed ? NULL : Py_BuildValue("lll", CEIL_DIV(rows, panel), panel_depth(variant, inputs, size), panel);
+    PyObject *packing;
+    PARSE("packed_shape", "O!", &PyTuple_Type, &packing);
+    Matrix shape = describe_matrix(&s, variant, packing);
+    return s.failed ? NULL : Py_BuildValue("ll", shape.panels, shape.panel_bytes);
 }
 
 static PyObject *pack(PyObject *self, PyObject *args) {
-    PyObject *packed, *weight, *scales;
-    int gated;
-    PARSE("pack", "OOOp", &packed, &weight, &scales, &gated);
-    Tensor source = tensor(&s, weight, "weight", ANY_WEIGHT | ANY_STRIDES, "oi");
-    require(&s, !gated || s.size['o'] % 2 == 0, "a gated weight", "must have an even number of rows");
-    Pack op = {.source = source.data, .row_stride = source.stride, .column_stride = source.last_stride};
-    op.matrix = matrix(&s, variant, packed, s.size['i'], s.size['o'] >> gated, gated);
-    require(&s, op.matrix.type == source.type, "weight", "has the wrong dtype");
-    if (source.type == INT8) {
-        op.scales = tensor(&s, scales, "scales", F32, "og").data;
-        require(&s, s.size['g'] == CEIL_DIV(s.size['i'], GROUP), "scales", "has the wrong shape");
+    PyObject *packed, *packing, *weight;
+    PARSE("pack", "OO!O", &packed, &PyTuple_Type, &packing, &weight);
+    Tensor source = tensor(&s, weight, "weight", ANY_FLOAT | ANY_STRIDES, "oi");
+    Pack op = {matrix(&s, variant, packed, packing, Py_None), source.data, source.stride, source.last_stride};
+    bool fits = s.size['o'] == op.matrix.outputs << op.matrix.gated && s.size['i'] == op.matrix.inputs;
+    require(&s, fits, "weight", "has the wrong shape");
+    require(&s, op.matrix.format.encoding == PLAIN && op.matrix.type == source.type, "weight", "has the wrong dtype");
+    return wrap(&s, (Call){variant->floats.pack, .pack = op});
+}
+
+static PyObject *pack_codes(PyObject *self, PyObject *args) {
+    PyObject *packed, *packing, *codes, *f[FACTOR_COUNT];
+    PackCodes op;
+    PARSE("pack_codes", "OO!lOOOOOO", &packed, &PyTuple_Type, &packing, &op.first, &codes,
+          f, f + 1, f + 2, f + 3, f + 4);
+    op.matrix = matrix(&s, variant, packed, packing, Py_None);
+    const Format *format = &op.matrix.format;
+    op.codes = tensor(&s, codes, "codes", BYTES, "rc").data;
+    op.rows = s.size['r'];
+    bool inside = op.first >= 0 && op.first <= (op.matrix.outputs << op.matrix.gated) - op.rows;
+    require(&s, inside && s.size['c'] == columns_of(format), "codes", "has the wrong shape");
+    static const char *const shapes[FACTOR_COUNT] = {"rg", "rg", "rg", "rs", "rm"};
+    int rules[FACTOR_COUNT] = {1 << format->scale_type, BYTES, 1 << format->scale_type, I8, I8};
+    for (Factor i = 0; i < FACTOR_COUNT; i++) {
+        op.factors[i] = format->at[i] < 0 ? NULL : tensor(&s, f[i], "a factor", rules[i], shapes[i]).data;
+        long width = op.widths[i] = s.size[(int)shapes[i][1]];
+        bool by_span = width * 32 == s.size['c'] || width * format->span == s.size['c'];
+        bool fits = i < SUBSCALES ? width == format->groups : by_span;
+        require(&s, !op.factors[i] || fits, "a factor", "has the wrong shape");
     }
-    return wrap(&s, (Call){variant->pack, .pack = op});
+    return wrap(&s, (Call){variant->quantized->pack, .pack_codes = op});
 }
 
 static PyObject *embed(PyObject *self, PyObject *args) {
-    PyObject *out, *ids, *table;
-    int rows, gated;
+    PyObject *out, *ids, *table, *packing, *order;
     Embed op;
-    PARSE("embed", "OOOipf", &out, &ids, &table, &rows, &gated, &op.scale);
-    require(&s, !gated, "the table", "must not be gated");
+    PARSE("embed", "OOOO!Of", &out, &ids, &table, &PyTuple_Type, &packing, &order, &op.scale);
     op.ids = tensor(&s, ids, "ids", I32, "T").data;
     op.out = tensor(&s, out, "out", F32, "Ti").data;
-    op.matrix = matrix(&s, variant, table, s.size['i'], rows, false);
+    op.matrix = matrix(&s, variant, table, packing, order);
+    require(&s, !op.matrix.gated, "the table", "must not be gated");
+    require(&s, s.size['i'] == op.matrix.inputs, "out", "has the wrong shape");
     op.tokens = s.size['T'];
-    return wrap(&s, (Call){variant->embed, .embed = op});
+    return wrap(&s, (Call){kernels_for(variant, &op.matrix)->embed, .embed = op});
 }
 
 static PyObject *take(PyObject *self, PyObject *args) {
@@ -120,21 +129,33 @@ static PyObject *take(PyObject *self, PyObject *args) {
     return wrap(&s, (Call){variant->take, .take = op});
 }
 
+static PyObject *combine(PyObject *self, PyObject *args) {
+    PyObject *out, *x, *y;
+    Combine op;
+    PARSE("combine", "OOOfp", &out, &x, &y, &op.number, &op.multiply);
+    Tensor left = tensor(&s, x, "x", F32 | ROW_STRIDE, "Tw");
+    Tensor right = tensor(&s, y, "y", F32 | ROW_STRIDE | OPTIONAL, "Tw");
+    op.out = tensor(&s, out, "out", F32, "Tw").data;
+    op.x = left.data, op.stride = left.stride, op.y = right.data, op.y_stride = right.stride;
+    op.tokens = s.size['T'], op.width = s.size['w'];
+    return wrap(&s, (Call){variant->combine, .combine = op});
+}
+
 static PyObject *linear(PyObject *self, PyObject *args) {
-    PyObject *out, *x, *weight, *bias;
-    int inputs, gated;
+    PyObject *out, *x, *weight, *packing, *order, *bias;
     Linear op;
-    PARSE("linear", "OOOOipi", &out, &x, &weight, &bias, &inputs, &gated, &op.activation);
+    PARSE("linear", "OOOO!OOi", &out, &x, &weight, &PyTuple_Type, &packing, &order, &bias, &op.activation);
+    op.matrix = matrix(&s, variant, weight, packing, order);
     require(&s, op.activation >= 0 && op.activation < ACTIVATION_COUNT, "the activation", "is unknown");
-    require(&s, !gated || op.activation != IDENTITY, "a gated weight", "needs an activation");
-    Tensor input = tensor(&s, x, "x", F32 | ROW_STRIDE, "Ti");
-    require(&s, s.size['i'] == inputs, "x", "has the wrong shape");
-    op.out = tensor(&s, out, "out", F32, "To").data;
-    op.matrix = matrix(&s, variant, weight, inputs, s.size['o'], gated);
+    require(&s, !op.matrix.gated || op.activation != IDENTITY, "a gated weight", "needs an activation");
+    Tensor input = tensor(&s, x, "x", F32 | ROW_STRIDE, "Ti"), output = tensor(&s, out, "out", F32 | ROW_STRIDE, "To");
+    require(&s, s.size['i'] == op.matrix.inputs, "x", "has the wrong shape");
+    require(&s, s.size['o'] == op.matrix.outputs, "out", "has the wrong shape");
     op.bias = tensor(&s, bias, "bias", F32 | OPTIONAL, "b").data;
-    require(&s, !op.bias || s.size['b'] == s.size['o'] << gated, "bias", "has the wrong shape");
-    op.x = input.data, op.stride = input.stride, op.tokens = s.size['T'];
-    return wrap(&s, (Call){variant->linear, .linear = op});
+    require(&s, !op.bias || s.size['b'] == s.size['o'] << op.matrix.gated, "bias", "has the wrong shape");
+    op.x = input.data, op.stride = input.stride, op.out = output.data, op.out_stride = output.stride;
+    op.tokens = s.size['T'];
+    return wrap(&s, (Call){kernels_for(variant, &op.matrix)->linear, .linear = op});
 }
 
 static PyObject *norm(PyObject *self, PyObject *args) {
@@ -267,8 +288,10 @@ static PyObject *list_variants(PyObject *self, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"packed_shape", packed_shape, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
+    {"pack_codes", pack_codes, METH_VARARGS, NULL},
     {"embed", embed, METH_VARARGS, NULL},
     {"take", take, METH_VARARGS, NULL},
+    {"combine", combine, METH_VARARGS, NULL},
     {"linear", linear, METH_VARARGS, NULL},
     {"norm", norm, METH_VARARGS, NULL},
     {"write_kv", write_kv, METH_VARARGS, NULL},
@@ -289,6 +312,9 @@ PyMODINIT_FUNC PyInit__kernels(void) {
 #define HAS __builtin_cpu_supports
     bool avx2 = HAS("avx2") && HAS("fma");  // every such processor has F16C
     bool avx512 = avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+    unsigned features, unused;
+    processor_has_vnni = HAS("avx512vnni");  // Skylake has not
+    processor_has_avx_vnni = __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;
     if (avx512 && __builtin_cpu_is("amd")) variants[variant_count++] = &zen4_variant;
     if (avx512) variants[variant_count++] = &avx512_variant;
     if (avx2) variants[variant_count++] = &avx2_variant;

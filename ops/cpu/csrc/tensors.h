@@ -17,9 +17,8 @@ typedef struct {
 
 // Bits 0 to TYPE_COUNT of a rule are the types that it allows.
 enum {
-    F32 = 1 << FLOAT32, I32 = 1 << INT32, I64 = 1 << INT64,
+    F32 = 1 << FLOAT32, I8 = 1 << INT8, BYTES = 1 << UINT8, I32 = 1 << INT32, I64 = 1 << INT64,
     ANY_FLOAT = F32 | 1 << BFLOAT16 | 1 << FLOAT16,
-    ANY_WEIGHT = ANY_FLOAT | 1 << INT8,
     OPTIONAL = 1 << 8,     // may be None
     ROW_STRIDE = 1 << 9,   // the first dimension may have any stride
     ANY_STRIDES = 1 << 10,
@@ -42,7 +41,7 @@ static void require(Shapes *shapes, bool holds, const char *subject, const char 
 }
 
 static Type type_of(const DLTensor *tensor) {
-    static const uint8_t codes[TYPE_COUNT] = {[FLOAT32] = 2, [BFLOAT16] = 4, [FLOAT16] = 2};  // integers are 0
+    static const uint8_t codes[TYPE_COUNT] = {[FLOAT32] = 2, [BFLOAT16] = 4, [FLOAT16] = 2, [UINT8] = 1};  // else 0
     Type type = 0;
     while (type < TYPE_COUNT && (tensor->code != codes[type] || tensor->bits != 8 * type_size(type))) type++;
     return type;

@@ -1,4 +1,4 @@
-// Vectors of LANES floats. Only this file, panel.h and winograd.h know the instruction set.
+// Vectors of LANES floats. Only this folder, panel.h and winograd.h know the instruction set.
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -6,7 +6,6 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));  // comparisons give these: -1 where true
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
-typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
 
 INLINE Floats load(const void *from) { Floats v; memcpy(&v, from, sizeof v); return v; }
 INLINE void store(void *to, Floats v) { memcpy(to, &v, sizeof v); }
@@ -26,28 +25,17 @@ INLINE Floats widen_bfloat16(const void *from) {
     return (Floats)(__builtin_convertvector(halves, Bits) << 16);
 }
 
-// mul_add: a * b + c.  larger: b if either is NaN.  widen_int8: 2 * LANES bytes to pairs of int16.
-// dot_pairs: c + a.low * b.low + a.high * b.high, for pairs of int16; one instruction with VNNI.
+// mul_add: a * b + c.  larger: b if either is NaN.
 #if LANES == 16
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 INLINE Floats widen_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE Ints widen_int8(const void *from) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
-#define HAS_VNNI __builtin_cpu_supports("avx512vnni")  // Skylake has not
-INLINE Ints dot_pairs(Ints a, Ints b, Ints c, bool vnni) {
-    if (!vnni) return c + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
-    return c;
-}
 #elif LANES == 8
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
 INLINE Floats widen_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE Ints widen_int8(const void *from) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
-#define HAS_VNNI false
-INLINE Ints dot_pairs(Ints a, Ints b, Ints c, bool vnni) { return c + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #else
 #ifdef __aarch64__
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
@@ -60,15 +48,6 @@ INLINE Floats widen_float16(const void *from) {
     Bits high = (Bits)widen_bfloat16(from);
     Floats size = (Floats)((high & 0x7FFF0000) >> 3) * 0x1p112f;  // rebiases the exponent, of subnormals too
     return (Floats)((Bits)size | (high & 0x80000000) | ((Bits)(size >= 65536.0f) & 0x7F800000));
-}
-INLINE Ints widen_int8(const void *from) {
-    int8_t __attribute__((vector_size(8))) bytes;
-    memcpy(&bytes, from, sizeof bytes);
-    return (Ints)__builtin_convertvector(bytes, int16_t __attribute__((vector_size(16))));
-}
-#define HAS_VNNI false
-INLINE Ints dot_pairs(Ints a, Ints b, Ints c, bool vnni) {
-    return c + ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
 }
 #endif
 

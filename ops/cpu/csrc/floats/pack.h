@@ -1,4 +1,4 @@
-// Into the panels that linear.h multiplies, and back out of them for embeddings.
+// Into the panels of floats that linear.h multiplies, and back out of them for embeddings.
 
 // The row of the stored matrix that a panel's column holds, or -1 for padding.
 static long source_row(const Matrix *matrix, long panel, long column) {
@@ -9,28 +9,25 @@ static long source_row(const Matrix *matrix, long panel, long column) {
 
 // The bytes from a panel's start to a weight.
 INLINE long weight_offset(Type type, unsigned long input, unsigned long column) {
-    if (type == INT8) return input / GROUP * GROUP_BYTES + (input % GROUP / 2 * PANEL + column) * 2 + input % 2;
     return (input * PANEL + (type == BFLOAT16 ? column % LANES * 2 + column / LANES : column)) * type_size(type);
 }
 
-INLINE long scale_offset(long group, long column) { return group * GROUP_BYTES + GROUP * PANEL + column * 4; }
+enum { STRIP = 64 };  // inputs that are packed at a time, so that both sides of the transposition stay in L1
 
-// GROUP inputs at a time, so that both sides of the transposition stay in L1.
 INLINE void pack_as(const Pack *op, long panel, Type type) {
     char *to = op->matrix.data + panel * op->matrix.panel_bytes;
-    long size = type_size(type), step = op->column_stride * size, groups = CEIL_DIV(op->matrix.inputs, GROUP);
+    long size = type_size(type), step = op->column_stride * size, strips = CEIL_DIV(op->matrix.inputs, STRIP);
     memset(to, 0, op->matrix.panel_bytes);
-    for (long group = 0; group < groups; group++)
+    for (long strip = 0; strip < strips; strip++)
         for (long column = 0; column < PANEL; column++) {
-            long row = source_row(&op->matrix, panel, column), end = MIN(op->matrix.inputs, (group + 1) * GROUP);
+            long row = source_row(&op->matrix, panel, column), end = MIN(op->matrix.inputs, (strip + 1) * STRIP);
             if (row < 0) continue;
             const char *from = op->source + row * op->row_stride * size;
-            _Pragma("GCC unroll 4") for (long input = group * GROUP; input < end; input++)
+            _Pragma("GCC unroll 4") for (long input = strip * STRIP; input < end; input++)
                 memcpy(to + weight_offset(type, input, column), from + input * step, size);
-            if (type == INT8) memcpy(to + scale_offset(group, column), op->scales + row * groups + group, 4);
         }
 #if WINOGRAD
-    if (type != INT8) balance_panel(&op->matrix, to, type);
+    balance_panel(&op->matrix, to, type);
 #endif
 }
 
@@ -39,8 +36,7 @@ static void pack_panel(const void *context, long panel) {
     switch (op->matrix.type) {
     case FLOAT32: pack_as(op, panel, FLOAT32); break;
     case BFLOAT16: pack_as(op, panel, BFLOAT16); break;
-    case FLOAT16: pack_as(op, panel, FLOAT16); break;
-    default: pack_as(op, panel, INT8);
+    default: pack_as(op, panel, FLOAT16);
     }
 }
 
@@ -55,18 +51,16 @@ static void embed_token(const void *context, long token) {
     long column = op->ids[token] % PANEL, inputs = op->matrix.inputs;
     const char *panel = op->matrix.data + op->ids[token] / PANEL * op->matrix.panel_bytes;
     float unscale = 1;  // the end of a balanced panel
-    if (WINOGRAD && type != INT8) unscale = ((const float *)(panel + op->matrix.panel_bytes))[column - PANEL];
+    if (WINOGRAD) unscale = ((const float *)(panel + op->matrix.panel_bytes))[column - PANEL];
     for (long first = 0; first < inputs; first += LANES) {
         Floats row = {0};
         Halves halves = {0};
         for (long i = 0; i < MIN(LANES, inputs - first); i++) {
             const void *weight = panel + weight_offset(type, first + i, column);
             if (type == FLOAT32) row[i] = *(const float *)weight;
-            else if (type == INT8) row[i] = *(const int8_t *)weight;
             else halves[i] = *(const uint16_t *)weight;
         }
-        if (type == INT8) row *= *(const float *)(panel + scale_offset(first / GROUP, column));
-        else if (type != FLOAT32) row = widen(&halves, type);
+        if (type != FLOAT32) row = widen(&halves, type);
         store_up_to(op->out + token * inputs + first, inputs - first, row * unscale * op->scale);
     }
 }

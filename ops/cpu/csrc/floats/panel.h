@@ -1,8 +1,4 @@
-// How a packed matrix is read. A tile is a few rows of x by one panel, summed over all inputs in registers.
-enum {
-    PANEL = 2 * LANES,
-    GROUP_BYTES = PANEL * (GROUP + 4),  // of an int8 panel: [GROUP / 2, PANEL, 2] steps, then [PANEL] scales
-};
+// How a panel of floats is read. A tile is a few rows of x by one panel, summed over all inputs in registers.
 
 // The panels that a tile multiplies, `gap` bytes apart. Its sums lie as [count, rows, 2].
 typedef struct {

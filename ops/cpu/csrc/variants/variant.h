@@ -12,7 +12,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "kernels.h"
+#include "../kernels.h"
 
 #ifndef WINOGRAD
 #define WINOGRAD 0
@@ -28,24 +28,37 @@ PRAGMA(GCC target(TARGET))
 
 #include "vector.h"
 
-#include "panel.h"
-#if WINOGRAD
-#include "winograd.h"
-#else
-#include "direct.h"
-#endif
+#include "../operations/attention.h"
+#include "../operations/product.h"
+#include "../operations/rows.h"
+#include "../operations/sampling.h"
 
-#include "attention.h"
-#include "linear.h"
-#include "pack.h"
-#include "rows.h"
-#include "sampling.h"
+#include "../floats/panel.h"
+#if WINOGRAD
+#include "../floats/winograd.h"
+#else
+#include "../floats/direct.h"
+#endif
+#include "../floats/linear.h"
+#include "../floats/pack.h"
+
+#if !WINOGRAD  // that variant shares the quantised kernels of plain AVX-512
+#include "integers.h"
+
+#include "../quantized/codes.h"
+#include "../quantized/spans.h"
+
+#include "../quantized/linear.h"
+#include "../quantized/pack.h"
+
+const MatrixKernels QUANTIZED = {pack_codes, embed_quantized, linear_quantized};
+#endif
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop
 #endif
 
 const Variant VARIANT = {
-    NAME, LANES, WINOGRAD,
-    pack, embed, take, linear, norm, write_kv, attention, log_normalizer, truncate_logits, draw, top,
+    NAME, LANES, WINOGRAD, {pack, embed, linear}, &QUANTIZED,
+    take, combine, norm, write_kv, attention, log_normalizer, truncate_logits, draw, top,
 };

@@ -1,4 +1,4 @@
-// Operations that treat each token by itself: take, norm and write_kv.
+// Operations that treat each token by itself: take, combine, norm and write_kv.
 enum { TASK_FLOATS = 4096 };  // less work than this is not worth handing to another thread
 
 static const char *take(const void *arguments) {
@@ -6,6 +6,17 @@ static const char *take(const void *arguments) {
     if (!all_below(op->rows, op->tokens, op->available)) return "take: a row lies outside the tensor";
     for (long i = 0; i < op->tokens; i++)
         memcpy(op->out + i * op->width, op->x + op->rows[i] * op->width, op->width * sizeof(float));
+    return NULL;
+}
+
+static const char *combine(const void *arguments) {
+    const Combine *op = arguments;
+    for (long token = 0; token < op->tokens; token++)
+        for (long i = 0, left = op->width; left > 0; i += LANES, left -= LANES) {
+            Floats x = load_up_to(op->x + token * op->stride + i, left, 0);
+            Floats y = op->y ? load_up_to(op->y + token * op->y_stride + i, left, 0) : splat(op->number);
+            store_up_to(op->out + token * op->width + i, left, op->multiply ? x * y : x + y);
+        }
     return NULL;
 }
 

@@ -1,0 +1,62 @@
+// The size and the layout of a packed matrix, from its description in Python: a `Packing` of ops/cpu/weights.py.
+
+static Format lay_out(Shapes *s, long lanes, Format format, long group, const int present[FACTOR_COUNT]) {
+    require(s, group > 0 && group % 32 == 0 && format.groups > 0, "a group", "must be a multiple of 32 inputs");
+    require(s, present[MINS] || !present[SUBMINS], "submins", "need mins");
+    bool uniform = !present[SUBSCALES] && !present[SUBMINS];
+    format.span = format.encoding == U6 ? 16 : format.encoding == U8 && uniform && group % 64 == 0 ? 64 : 32;
+    format.spans = group / format.span;
+    long size = type_size(format.scale_type), bytes = 0;
+    long sizes[FACTOR_COUNT] = {size, 1, size, format.spans, format.spans};  // for one output
+    for (Factor f = 0; f < FACTOR_COUNT; f++) {
+        format.at[f] = present[f] ? bytes : -1;
+        bytes += present[f] ? sizes[f] * 2 * lanes : 0;
+    }
+    format.codes_at = CEIL_DIV(bytes, 4 * lanes) * 4 * lanes;  // so that no vector straddles two cache lines
+    format.group_bytes = format.codes_at + group * code_bits(format.encoding) / 8 * 2 * lanes;
+    return format;
+}
+
+// Everything but the data.
+static Matrix describe_matrix(Shapes *s, const Variant *variant, PyObject *packing) {
+    Matrix matrix = {0};
+    Format format = {0};
+    int inputs, outputs, type, encoding, groups, group, present[FACTOR_COUNT] = {true};
+    if (s->failed || !PyArg_ParseTuple(packing, "iipiiiiipppp", &inputs, &outputs, &matrix.gated, &type, &encoding,
+                                       &groups, &group, &format.zero, &present[ZEROS], &present[MINS],
+                                       &present[SUBSCALES], &present[SUBMINS])) {
+        s->failed = true;
+        return matrix;
+    }
+    require(s, inputs > 0 && outputs > 0, "weight", "is empty");
+    require(s, type >= 0 && type <= FLOAT16 && encoding >= 0 && encoding < ENCODING_COUNT, "the format", "is unknown");
+    long panel = 2 * variant->lanes;
+    matrix.type = type, matrix.inputs = inputs, matrix.outputs = outputs;
+    matrix.panels = CEIL_DIV(matrix.outputs, matrix.gated ? panel / 2 : panel);
+    if (encoding == PLAIN) {  // a balanced panel has padding, and two floats for each output
+        long depth = variant->winograd ? CEIL_DIV(matrix.inputs, STEP) * STEP + 8 / type_size(type) : inputs;
+        matrix.panel_bytes = depth * panel * type_size(type);
+        return matrix;
+    }
+    require(s, (long)groups * group >= inputs, "the groups", "must hold every input");
+    format.encoding = encoding, format.scale_type = type, format.groups = groups;
+    matrix.format = lay_out(s, variant->lanes, format, group, present);
+    matrix.panel_bytes = groups * matrix.format.group_bytes;
+    return matrix;
+}
+
+static long columns_of(const Format *format) { return format->groups * format->spans * format->span; }
+
+static Matrix matrix(Shapes *s, const Variant *variant, PyObject *packed, PyObject *packing, PyObject *order) {
+    Matrix result = describe_matrix(s, variant, packing);
+    result.data = tensor(s, packed, "the packed weight", BYTES, "pz").data;
+    bool fits = s->size['p'] == result.panels && s->size['z'] == result.panel_bytes;
+    require(s, fits, "the packed weight", "has the wrong shape");
+    result.format.order = tensor(s, order, "order", I32 | OPTIONAL, "k").data;
+    require(s, !result.format.order || s->size['k'] == columns_of(&result.format), "order", "has the wrong shape");
+    return result;
+}
+
+static const MatrixKernels *kernels_for(const Variant *variant, const Matrix *matrix) {
+    return matrix->format.encoding == PLAIN ? &variant->floats : variant->quantized;
+}

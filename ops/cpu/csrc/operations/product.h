@@ -1,0 +1,46 @@
+// What products with float and quantised matrices share. Each tile of sums ends with the bias, activation and gate.
+enum {
+    PANEL = 2 * LANES,
+    STREAMS = 3,  // few rows wait for memory, which a core reads up to half as fast again from several places at once
+    BLOCK_BYTES = 192 << 10,  // the rows of x that stay in L2 while the panels pass
+};
+
+INLINE Floats times_sigmoid(Floats x, Floats argument) {
+    Floats small = exp_negative(-magnitude(argument));
+    return x * choose(argument < 0, small, splat(1)) / (1 + small);
+}
+
+// The normal distribution's tail is that of Abramowitz and Stegun 7.1.26, within 1e-7.
+INLINE Floats gelu(Floats x) {
+    static const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    Floats t = 1 / mul_add(magnitude(x), splat(0.3275911f * 0.70710678f), splat(1)), sum = splat(1.061405429f);
+    UNROLLED for (int i = 0; i < 4; i++) sum = mul_add(sum, t, splat(terms[i]));
+    Floats tail = 0.5f * t * sum * exp_negative(-0.5f * x * x);
+    return x * choose(x < 0, tail, 1 - tail);
+}
+
+INLINE Floats activate(Floats x, Activation activation) {
+    switch (activation) {
+    case SILU: return times_sigmoid(x, x);
+    case GELU: return gelu(x);
+    case GELU_TANH: return times_sigmoid(x, x * mul_add(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
+    case RELU: return larger(splat(0), x);
+    default: return x;
+    }
+}
+
+static void finish_tile(const Linear *op, Floats sums[][2], long first, long rows, long column) {
+    long outputs = op->matrix.outputs, left = outputs - column;
+    for (long r = 0; r < rows; r++) {
+        Floats low = sums[r][0], high = sums[r][1];
+        float *out = op->out + (first + r) * op->out_stride + column;
+        if (op->bias) {
+            low += load_up_to(op->bias + column, left, 0);
+            if (op->matrix.gated) high += load_up_to(op->bias + outputs + column, left, 0);
+            else if (left > LANES) high += load_up_to(op->bias + column + LANES, left - LANES, 0);
+        }
+        low = activate(low, op->activation);
+        store_up_to(out, left, op->matrix.gated ? low * high : low);
+        if (!op->matrix.gated && left > LANES) store_up_to(out + LANES, left - LANES, activate(high, op->activation));
+    }
+}

@@ -1,0 +1,102 @@
+// How a quantised panel is read: its codes as levels, and its factors as a scale and an offset for each span.
+//
+// Levels are centred on 0, which keeps a span's sum within int16. Then weight = scale * level + offset.
+enum { VECTOR = 4 * LANES, FP8_SCALE = 256 };
+
+// Runs `call` with the constant E equal to `encoding`.
+#define ENCODING_CASE(name, call) case name: { const Encoding E = name; call; } break;
+#define WITH_ENCODING(encoding, call)                                                                 \
+    switch (encoding) {                                                                               \
+        ENCODING_CASE(U4, call) ENCODING_CASE(U5, call) ENCODING_CASE(U6, call)                       \
+        ENCODING_CASE(U8, call) ENCODING_CASE(NL4, call) ENCODING_CASE(FP4, call)                     \
+        default: ENCODING_CASE(FP8, call)                                                             \
+    }
+
+static const int8_t NL4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+static const int8_t FP4_LEVELS[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};  // plus 16
+
+// The bytes of a level as it is multiplied, and of the input that it meets: int8, int16 or float.
+INLINE long step_size(Encoding encoding) { return encoding == FP8 ? 4 : encoding == U8 || encoding == NL4 ? 2 : 1; }
+INLINE long span_inputs(const Format *format, Encoding encoding) {
+    return encoding == U8 ? format->span : encoding == U6 ? 16 : 32;
+}
+INLINE long code_bytes(const Format *format, Encoding encoding) {
+    return span_inputs(format, encoding) * code_bits(encoding) * PANEL / 8;
+}
+// What is taken from a code to centre it. The levels of nl4, fp4 and fp8 are centred already.
+INLINE int centre_of(Encoding encoding) { return encoding <= U8 ? 1 << (code_bits(encoding) - 1) : 0; }
+INLINE int unsigned_excess(Encoding encoding) { return encoding == FP4 ? 16 : centre_of(encoding); }
+
+// The codes of a span lie as vectors, those of a panel's two halves in turn.
+//   4 bits: vector j has the inputs 8j to 8j + 3 in the low halves of a lane's bytes, and the next four in the high.
+//   5 and 6 bits: the same, and then one vector of the high bits, those of the first four inputs lowest in each byte.
+//   int8: [inputs / 2, PANEL, 2], centred.    fp8: [inputs, PANEL].
+INLINE Ints load_quad(const char *codes, Encoding encoding, int quad, int half) {
+    Bits low = (Bits)load(codes + (quad / 2 * 2 + half) * VECTOR) >> quad % 2 * 4 & 0x0F0F0F0F;
+    if (encoding == NL4 || encoding == FP4) return look_up(encoding == NL4 ? NL4_LEVELS : FP4_LEVELS, (Ints)low);
+    if (encoding == U4) return (Ints)low;
+    int extra = code_bits(encoding) - 4, shift = 4 - quad * extra;
+    Bits high = (Bits)load(codes + (8 / extra + half) * VECTOR);
+    return (Ints)(low | ((shift > 0 ? high << shift : high >> -shift) & (extra == 1 ? 0x10101010 : 0x30303030)));
+}
+
+// The levels of the inputs that fill a lane: four bytes, two int16 or one float. `index` counts lanes' worth.
+INLINE void load_levels(const char *codes, Encoding encoding, long index, Ints out[2]) {
+    UNROLLED for (int half = 0; half < 2; half++)
+        if (encoding == FP8) {  // over FP8_SCALE, an E4M3's bits are those of a float16
+            UnsignedPairs halves = (UnsignedPairs)widen_int8(codes + index * PANEL) << 7 & 0xBFFF;
+            out[half] = (Ints)widen_float16((const char *)&halves + half * PANEL);
+        } else if (encoding == U8) out[half] = widen_int8(codes + (index * 2 + half) * PANEL);
+        else if (encoding == NL4) {  // its quads hold their inputs in the order 0, 2, 1, 3
+            UnsignedPairs quad = (UnsignedPairs)load_quad(codes, encoding, index / 2, half);
+            out[half] = (Ints)((Pairs)(index % 2 ? quad : quad << 8) >> 8);
+        } else out[half] = load_quad(codes, encoding, index, half);
+}
+
+// A group's factors, for each half of a panel.
+typedef struct { Floats scale[2], min[2], zero[2]; } Factors;
+
+INLINE bool has_offsets(const Format *format) {
+    return format->zero != centre_of(format->encoding) || format->at[ZEROS] >= 0 || format->at[MINS] >= 0;
+}
+
+INLINE void load_halves(const char *from, Type type, Floats out[2]) {
+    if (__builtin_expect(type == FLOAT16, 1)) out[0] = widen_float16(from), out[1] = widen_float16(from + 2 * LANES);
+    else if (type == BFLOAT16) out[0] = widen_bfloat16(from), out[1] = widen_bfloat16(from + 2 * LANES);
+    else out[0] = load(from), out[1] = load(from + VECTOR);
+}
+
+// What holds for every group that has no mins or no zeros.
+INLINE Factors common_factors(const Format *format) {
+    Floats zero = splat(format->zero - centre_of(format->encoding));
+    return (Factors){.zero = {zero, zero}};
+}
+
+INLINE void load_factors(const Format *format, bool offsets, const char *group, Factors *out) {
+    load_halves(group, format->scale_type, out->scale);
+    if (!offsets) return;
+    if (format->at[MINS] >= 0) load_halves(group + format->at[MINS], format->scale_type, out->min);
+    if (format->at[ZEROS] >= 0)
+        UNROLLED for (int half = 0; half < 2; half++)
+            out->zero[half] = widen_bytes(group + format->at[ZEROS] + half * LANES);
+}
+
+// A group's scale or min, times a span's subscale or submin.
+INLINE void refine(const Floats coarse[2], const char *group, long at, long span, Floats out[2]) {
+    out[0] = coarse[0], out[1] = coarse[1];
+    if (at < 0) return;
+    UNROLLED for (int half = 0; half < 2; half++) out[half] *= widen_bytes(group + at + span * PANEL + half * LANES);
+}
+
+typedef struct { Floats scale[2], offset[2]; } Affine;
+
+INLINE void load_affine(const Format *format, bool offsets, const Factors *factors, const char *group, long span,
+                        Affine *out) {
+    Floats scale[2], min[2];
+    refine(factors->scale, group, format->at[SUBSCALES], span, scale);
+    out->scale[0] = scale[0], out->scale[1] = scale[1];
+    if (!offsets) return;
+    refine(factors->min, group, format->at[SUBMINS], span, min);
+    UNROLLED for (int half = 0; half < 2; half++)
+        out->offset[half] = mul_add(-factors->zero[half], scale[half], -min[half]);
+}

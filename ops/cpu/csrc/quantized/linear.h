@@ -1,0 +1,169 @@
+// Products with a quantised matrix.
+//
+// Few rows wait for memory, so they unpack the codes in registers as they stream by. More rows share the unpacking: a
+// strip of a panel is unpacked into L1, and then every tile of rows passes over it.
+enum {
+    FEW_ROWS = 4,
+    FEW_ROWS_FOR_STREAMS = 2,
+    CODES_AHEAD = 1536,  // bytes that each stream fetches ahead
+    STRIP_TILE_ROWS = REGISTERS == 32 ? 8 : 5,
+    STRIP_BYTES = 12 << 10,
+    MAX_BLOCK_TILES = 32,  // their totals wait on the stack
+};
+
+typedef struct {
+    Linear op;
+    char *rounded;  // x, in `row_bytes` for each token
+    long row_bytes, tiles, blocks, streams;
+} QuantizedProduct;
+
+INLINE void fetch(const char *from, long bytes) {
+    UNROLLED for (long line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+}
+
+// All rows by `count` whole panels, which lie `gap` bytes apart. The totals lie as [count, rows, 2].
+INLINE void stream_as(const Format *given, Encoding encoding, bool vnni, const char *x, int rows, const char *weights,
+                      long gap, int count, Floats totals[restrict][2]) {
+    const Format format = *given;
+    long stride = rounded_bytes(&format, encoding), bytes = code_bytes(&format, encoding);
+    bool offsets = has_offsets(&format);
+    Factors factors[STREAMS];
+    Affine affine;
+    long ahead = CODES_AHEAD;
+    if (rows > FEW_ROWS_FOR_STREAMS) count = 1, ahead *= STREAMS;
+    for (int p = 0; p < count; p++) factors[p] = common_factors(&format);
+    for (long g = 0; g < format.groups; g++, weights += format.group_bytes)
+        for (long span = 0; span < format.spans; span++, x += rows * stride)
+            for (int p = 0; p < count; p++) {
+                const char *group = weights + p * gap, *codes = group + format.codes_at + span * bytes;
+                fetch(codes + ahead, (encoding == U8 ? 64 * PANEL : bytes) + VECTOR);  // a constant count of lines
+                if (span == 0) load_factors(&format, offsets, group, factors + p);
+                load_affine(&format, offsets, factors + p, group, span, &affine);
+                __asm__("" : : "r"(factors), "r"(&affine) : "memory");  // leaves the registers to the sums
+                Floats sums[TILE_LIMIT][2];
+                span_sums(&format, encoding, false, vnni, x, rows, codes, sums);
+                add_span(sums, &affine, offsets, x, stride, rows, totals + p * rows);
+            }
+}
+
+INLINE void unpack_strip_as(const Format *given, Encoding encoding, const char *panel, long first, long count,
+                            char *restrict strip) {
+    const Format format = *given;
+    const char *group = panel + first / format.spans * format.group_bytes;
+    bool offsets = has_offsets(&format);
+    Factors factors = common_factors(&format);
+    for (long i = 0, span = first % format.spans; i < count; i++, strip += unpacked_bytes(&format, encoding)) {
+        Unpacked *out = (Unpacked *)strip;
+        const char *codes = group + format.codes_at + span * code_bytes(&format, encoding);
+        if (i == 0 || span == 0) load_factors(&format, offsets, group, &factors);
+        load_affine(&format, offsets, &factors, group, span, &out->affine);
+        UNROLLED for (long index = 0; index < lanes_in_span(&format, encoding); index++)
+            load_levels(codes, encoding, index, out->levels[index]);
+        if (++span == format.spans) span = 0, group += format.group_bytes;
+    }
+}
+
+// A tile of rows by the `count` spans of a strip. Each span fetches the next `step` bytes from `ahead`.
+INLINE void multiply_strip_as(const Format *given, Encoding encoding, bool vnni, const char *x, int rows,
+                              const char *strip, long count, const char *ahead, long step, Floats totals[restrict][2]) {
+    if (2 * rows < STRIP_TILE_ROWS) return;  // rows are dealt evenly, so no tile is this small
+    const Format format = *given;
+    long stride = rounded_bytes(&format, encoding);
+    bool offsets = has_offsets(&format);
+    for (; count--; x += rows * stride, strip += unpacked_bytes(&format, encoding), ahead += step) {
+        const Unpacked *span = (const Unpacked *)strip;
+        for (long line = 0; line < step; line += 64) fetch(ahead + line, 1);
+        Floats sums[TILE_LIMIT][2];
+        span_sums(&format, encoding, true, vnni, x, rows, (const char *)span->levels, sums);
+        add_span(sums, &span->affine, offsets, x, stride, rows, totals);
+    }
+}
+
+// Runs `call` with the constant V equal to whether there is VNNI. Needs E.
+#define VNNI_OR_NOT(call) if (E != FP8 && HAS_VNNI) { const bool V = true; call; } else { const bool V = false; call; }
+
+// One panel or, for very few rows, one panel of each stream. The panels left over come last.
+static void stream_panels(const void *context, long task) {
+    const QuantizedProduct *product = context;
+    const Matrix *matrix = &product->op.matrix;
+    long rows = product->op.tokens, length = matrix->panels / product->streams, gap = length * matrix->panel_bytes;
+    long panel = task < length ? task : task + length * (product->streams - 1);
+    int count = task < length ? product->streams : 1;
+    const char *x = product->rounded, *weights = matrix->data + panel * matrix->panel_bytes;
+    Floats totals[STREAMS * FEW_ROWS_FOR_STREAMS][2] = {0};
+    WITH_ENCODING(matrix->format.encoding, VNNI_OR_NOT(
+        WITH_ROWS(rows, FEW_ROWS, stream_as(&matrix->format, E, V, x, R, weights, gap, count, totals))))
+    for (long p = 0; p < count; p++)
+        finish_tile(&product->op, totals + p * rows, 0, rows, (panel + p * length) * (matrix->gated ? LANES : PANEL));
+}
+
+static void multiply_strip(const Format *format, const char *x, int rows, const char *strip, long count,
+                           const char *ahead, long step, Floats totals[][2]) {
+#define TILE VNNI_OR_NOT( \
+    WITH_ROWS(rows, STRIP_TILE_ROWS, multiply_strip_as(format, E, V, x, R, strip, count, ahead, step, totals)))
+    switch (format->encoding) {  // once unpacked, several encodings are alike
+    case U5: case FP4: ENCODING_CASE(U4, TILE)
+    case NL4: ENCODING_CASE(U8, TILE)
+    ENCODING_CASE(U6, TILE)
+    default: ENCODING_CASE(FP8, TILE)
+    }
+#undef TILE
+}
+
+INLINE long tile_start(const QuantizedProduct *product, long tile) {
+    return product->op.tokens * tile / product->tiles;
+}
+
+// One block of rows by one panel. Each tile fetches its share of the next strip.
+static void multiply_strips(const void *context, long index) {
+    const QuantizedProduct *product = context;
+    const Matrix *matrix = &product->op.matrix;
+    const Format *format = &matrix->format;
+    long block = index / matrix->panels, panel = index % matrix->panels, starts[MAX_BLOCK_TILES + 1];
+    long begin = product->tiles * block / product->blocks;
+    long tiles = product->tiles * (block + 1) / product->blocks - begin;
+    for (long t = 0; t <= tiles; t++) starts[t] = tile_start(product, begin + t);
+    long spans = format->groups * format->spans, most = STRIP_BYTES / unpacked_bytes(format, format->encoding);
+    long span_bytes = CEIL_DIV(matrix->panel_bytes, spans), step = CEIL_DIV(span_bytes, tiles);
+    const char *weights = matrix->data + panel * matrix->panel_bytes;
+    _Alignas(64) char strip[STRIP_BYTES];
+    Floats totals[MAX_BLOCK_TILES * STRIP_TILE_ROWS][2];
+    memset(totals, 0, (starts[tiles] - starts[0]) * sizeof *totals);
+    for (long first = 0, count; (count = MIN(most, spans - first)) > 0; first += count) {
+        WITH_ENCODING(format->encoding, unpack_strip_as(format, E, weights, first, count, strip))
+        const char *ahead = weights + (first + most) * span_bytes;
+        for (long t = 0; t < tiles; t++, ahead += count * step) {
+            long rows = starts[t + 1] - starts[t];
+            const char *tile = product->rounded + starts[t] * product->row_bytes;
+            const char *x = tile + first * rows * rounded_bytes(format, format->encoding);
+            multiply_strip(format, x, rows, strip, count, ahead, step, totals + starts[t] - starts[0]);
+        }
+    }
+    finish_tile(&product->op, totals, starts[0], starts[tiles] - starts[0], panel * (matrix->gated ? LANES : PANEL));
+}
+
+static void round_tile(const void *context, long tile) {
+    const QuantizedProduct *product = context;
+    const Linear *op = &product->op;
+    long first = tile_start(product, tile), rows = tile_start(product, tile + 1) - first;
+    char *out = product->rounded + first * product->row_bytes;
+    for (long r = 0; r < rows; r++) round_row(&op->matrix, op->x + (first + r) * op->stride, out, r, rows);
+}
+
+static const char *linear_quantized(const void *arguments) {
+    QuantizedProduct product = {.op = *(const Linear *)arguments};
+    const Format *format = &product.op.matrix.format;
+    long tokens = product.op.tokens, panels = product.op.matrix.panels;
+    if (!tokens) return NULL;
+    product.row_bytes = format->groups * format->spans * rounded_bytes(format, format->encoding);
+    product.tiles = CEIL_DIV(tokens, STRIP_TILE_ROWS);
+    long block_rows = MAX(BLOCK_BYTES / product.row_bytes, 48);
+    product.blocks = CEIL_DIV(product.tiles, MIN(block_rows / STRIP_TILE_ROWS, MAX_BLOCK_TILES));
+    product.streams = tokens <= FEW_ROWS_FOR_STREAMS ? STREAMS : 1;
+    if (!(product.rounded = malloc(tokens * product.row_bytes))) return OUT_OF_MEMORY;
+    parallel_for(product.tiles, round_tile, &product);
+    if (tokens > FEW_ROWS) parallel_for(product.blocks * panels, multiply_strips, &product);
+    else parallel_for(panels / product.streams + panels % product.streams, stream_panels, &product);
+    free(product.rounded);
+    return NULL;
+}

@@ -1,0 +1,96 @@
+// Into the quantised panels that codes.h reads, and back out of them for embeddings.
+
+INLINE void put_span(char *to, long column, const uint8_t *codes, Encoding encoding, long count) {
+    if (encoding == FP8)
+        for (long i = 0; i < count; i++) to[i * PANEL + column] = codes[i];
+    else if (encoding == U8)
+        for (long i = 0; i < count; i++) to[(i / 2 * PANEL + column) * 2 + i % 2] = codes[i] ^ 128;
+    else {
+        uint32_t quads[8], high = 0, extra = code_bits(encoding) - 4;
+        memcpy(quads, codes, count);
+        UNROLLED for (int q = 0; q < count / 4; q++) {
+            high |= (quads[q] >> 4 & ((1 << extra) - 1) * 0x01010101) << q * extra;
+            if (encoding == NL4)
+                quads[q] = (quads[q] & 0xFF0000FF) | (quads[q] >> 8 & 0xFF00) | (quads[q] & 0xFF00) << 8;
+        }
+        uint32_t *lane = (uint32_t *)to + column;
+        UNROLLED for (int j = 0; j < count / 8; j++)
+            lane[j * PANEL] = (quads[2 * j] & 0x0F0F0F0F) | (quads[2 * j + 1] & 0x0F0F0F0F) << 4;
+        if (extra) lane[count / 8 * PANEL] = high;
+    }
+}
+
+INLINE void pack_row_as(const PackCodes *op, long row, Encoding encoding) {
+    const Matrix *matrix = &op->matrix;
+    const Format format = matrix->format;
+    long source = op->first + row, output = source % matrix->outputs, width = matrix->gated ? LANES : PANEL;
+    long column = output % width + source / matrix->outputs * LANES, count = span_inputs(&format, encoding);
+    long size = type_size(format.scale_type), spans = format.groups * format.spans;
+    char *group = matrix->data + output / width * matrix->panel_bytes;
+    const uint8_t *codes = op->codes + row * spans * count;
+    for (long g = 0, place = row * format.groups; g < format.groups; g++, place++, group += format.group_bytes) {
+        for (Factor f = SCALES; f <= MINS; f += MINS)
+            if (op->factors[f])
+                memcpy(group + format.at[f] + column * size, op->factors[f] + place * size, size == 2 ? 2 : 4);
+        if (op->factors[ZEROS]) group[format.at[ZEROS] + column] = op->factors[ZEROS][place] - centre_of(encoding);
+        for (long span = 0; span < format.spans; span++, codes += count) {
+            for (Factor f = SUBSCALES; f <= SUBMINS; f++)
+                if (op->factors[f]) {
+                    long index = (place * format.spans + span) >> (op->widths[f] < spans);  // two spans may share one
+                    group[format.at[f] + span * PANEL + column] = op->factors[f][index];
+                }
+            put_span(group + format.codes_at + span * code_bytes(&format, encoding), column, codes, encoding, count);
+        }
+    }
+}
+
+static void pack_rows(const void *context, long index) {
+    const PackCodes *op = context;
+    for (long row = index * PANEL; row < MIN(op->rows, (index + 1) * PANEL); row++)
+        WITH_ENCODING(op->matrix.format.encoding, pack_row_as(op, row, E))
+}
+
+static const char *pack_codes(const void *arguments) {
+    parallel_for(CEIL_DIV(((const PackCodes *)arguments)->rows, PANEL), pack_rows, arguments);
+    return NULL;
+}
+
+// One weight's centred level.
+static float level_at(const char *codes, Encoding encoding, long input, long column) {
+    long half = column / LANES, lane = column % LANES;
+    long size = step_size(encoding), place = (lane * 4 + input * size % 4) / size;
+    Ints levels[2];
+    load_levels(codes, encoding, input * size / 4, levels);
+    if (size == 1) return ((Bytes)levels[half])[place] - unsigned_excess(encoding);
+    return size == 2 ? ((Pairs)levels[half])[place] : ((Floats)levels[half])[place] * FP8_SCALE;
+}
+
+static void embed_quantized_token(const void *context, long token) {
+    const Embed *op = context;
+    const Format *format = &op->matrix.format;
+    long column = op->ids[token] % PANEL, half = column / LANES, lane = column % LANES, next = 0;
+    const char *group = op->matrix.data + op->ids[token] / PANEL * op->matrix.panel_bytes;
+    Factors factors = common_factors(format);
+    for (long g = 0; g < format->groups; g++, group += format->group_bytes) {
+        load_factors(format, true, group, &factors);
+        for (long span = 0; span < format->spans; span++) {
+            Floats scale[2], min[2];
+            refine(factors.scale, group, format->at[SUBSCALES], span, scale);
+            refine(factors.min, group, format->at[SUBMINS], span, min);
+            const char *codes = group + format->codes_at + span * code_bytes(format, format->encoding);
+            for (long i = 0; i < format->span; i++, next++) {
+                unsigned long input = format->order ? format->order[next] : next;
+                if (input >= (unsigned long)op->matrix.inputs) continue;
+                float level = level_at(codes, format->encoding, i, column) - factors.zero[half][lane];
+                op->out[token * op->matrix.inputs + input] = (scale[half][lane] * level - min[half][lane]) * op->scale;
+            }
+        }
+    }
+}
+
+static const char *embed_quantized(const void *arguments) {
+    const Embed *op = arguments;
+    if (!all_below(op->ids, op->tokens, op->matrix.outputs)) return "embed: an id lies outside the table";
+    parallel_for(op->tokens, embed_quantized_token, op);
+    return NULL;
+}

@@ -1,0 +1,113 @@
+// The arithmetic of one span, which both paths of linear.h share, so that a row has the same bits in either.
+//
+// Each span of a row of x is rounded to integers with a scale of its own: to 8 bits for codes of up to 6 bits, and to
+// 16 bits for int8 and nl4. The span's sum is then an exact integer. fp8 takes x as it is. A weight's offset multiplies
+// the plain sum of the span's inputs.
+
+// One span of one row of x. A tile's lie as [spans, rows].
+typedef struct {
+    float scale, sum;
+    int32_t start;  // what `dot_quads` adds to, in order to centre the levels
+    char steps[];
+} Rounded;
+
+// One span of a panel.
+typedef struct { Affine affine; Ints levels[][2]; } Unpacked;
+
+INLINE long rounded_bytes(const Format *format, Encoding encoding) {
+    return sizeof(Rounded) + span_inputs(format, encoding) * step_size(encoding);
+}
+INLINE long lanes_in_span(const Format *format, Encoding encoding) {
+    return span_inputs(format, encoding) * step_size(encoding) / 4;
+}
+INLINE long unpacked_bytes(const Format *format, Encoding encoding) {
+    return sizeof(Unpacked) + lanes_in_span(format, encoding) * 2 * VECTOR;
+}
+
+INLINE void round_span(const float *x, long count, Encoding encoding, Rounded *out) {
+    Floats top = {0}, sum = {0}, poison = {0};
+    for (long i = 0; i < count; i += LANES) {
+        top = larger(top, magnitude(load(x + i)));
+        sum += load(x + i);
+        poison += load(x + i) * 0;  // NaN and infinity must reach the result
+    }
+    out->sum = sum_of(sum), out->scale = FP8_SCALE;
+    if (encoding == FP8) return (void)memcpy(out->steps, x, count * sizeof(float));
+    out->scale = fmaxf(max_of(top) / (step_size(encoding) == 2 ? 32767 : 127), FLT_MIN) + sum_of(poison);
+    Ints total = {0};
+    for (long i = 0; i < count; i += LANES) {
+        Ints steps = (Ints)(load(x + i) * (1 / out->scale) + ROUNDER);
+        total += (Ints)((Bits)steps << 16) >> 16;
+        store_narrowed(out->steps + i * step_size(encoding), steps, step_size(encoding));
+    }
+    int32_t halves[2] = {0};  // of the first two inputs of each quad, and of the last two
+    UNROLLED for (int i = 0; i < LANES; i++) halves[i / 2 % 2] -= unsigned_excess(encoding) * total[i];
+    out->start = HAS_VNNI ? halves[0] + halves[1] : (int32_t)((uint16_t)halves[0] | (uint32_t)halves[1] << 16);
+}
+
+// Rounds one row of x into its place in a tile of `rows`.
+static void round_row(const Matrix *matrix, const float *x, char *out, long row, long rows) {
+    const Format *format = &matrix->format;
+    long count = format->span, stride = rounded_bytes(format, format->encoding);
+    out += row * stride;
+    for (long first = 0; first < format->groups * format->spans * count; first += count, out += rows * stride) {
+        float gathered[64];
+        bool plain = !format->order && first + count <= matrix->inputs;
+        for (long i = 0; i < count && !plain; i++) {
+            unsigned long input = format->order ? format->order[first + i] : first + i;
+            gathered[i] = input < (unsigned long)matrix->inputs ? x[input] : 0;
+        }
+        round_span(plain ? x + first : gathered, count, format->encoding, (Rounded *)out);
+    }
+}
+
+// The products of one span, before any scale. `from` is its codes, or its levels if they are `unpacked`.
+INLINE void span_sums(const Format *format, Encoding encoding, bool unpacked, bool vnni, const char *x, int rows,
+                      const char *from, Floats out[][2]) {
+    long turn = encoding == U6 ? 4 : 8;  // lanes' worth in a turn of the loop
+    long size = step_size(encoding), count = lanes_in_span(format, encoding), stride = rounded_bytes(format, encoding);
+    Ints sums[TILE_LIMIT][2];
+    UNROLLED for (int r = 0; r < rows; r++)
+        sums[r][0] = sums[r][1] = size == 1 ? broadcast(x + r * stride + offsetof(Rounded, start)) : (Ints){0};
+    x += offsetof(Rounded, steps);
+    for (const char *end = x + 4 * count; x < end; x += 4 * turn) {
+        UNROLLED for (int i = 0; i < turn; i++) {
+            Ints levels[2];
+            const Ints *ready = (const Ints *)from + 2 * i;
+            if (unpacked) levels[0] = ready[0], levels[1] = ready[1];
+            else load_levels(from, encoding, i, levels);
+            UNROLLED for (int r = 0; r < rows; r++) {
+                Ints inputs = broadcast(x + r * stride + 4 * i);
+                UNROLLED for (int half = 0; half < 2; half++) {
+                    Ints *sum = &sums[r][half];
+                    if (size == 1) *sum = dot_quads(levels[half], inputs, *sum, vnni);
+                    else if (size == 2) *sum = dot_pairs(levels[half], inputs, *sum, vnni);
+                    else *sum = (Ints)mul_add((Floats)levels[half], (Floats)inputs, (Floats)*sum);
+                }
+            }
+        }
+        if (size == 1) break;
+        from += unpacked ? turn * 2 * VECTOR : turn * 4 / size * code_bits(encoding) * PANEL / 8;
+    }
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int half = 0; half < 2; half++) {
+            Ints sum = size == 1 ? quad_total(sums[r][half], vnni) : sums[r][half];
+            out[r][half] = size == 4 ? (Floats)sum : to_floats(sum);
+        }
+}
+
+INLINE void add_span(Floats sums[][2], const Affine *affine, bool offsets, const char *x, long stride, int rows,
+                     Floats totals[][2]) {
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int half = 0; half < 2; half++) {
+            Floats scale = affine->scale[half] * ((const Rounded *)(x + r * stride))->scale;
+            sums[r][half] = mul_add(sums[r][half], scale, totals[r][half]);
+        }
+    if (offsets)
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int half = 0; half < 2; half++) {
+                Floats inputs = splat(((const Rounded *)(x + r * stride))->sum);
+                sums[r][half] = mul_add(affine->offset[half], inputs, sums[r][half]);
+            }
+    UNROLLED for (int r = 0; r < rows; r++) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
+}

@@ -1,0 +1,107 @@
+// Products of small integers. Each 32-bit lane belongs to one output, and holds four bytes or two int16.
+//
+// widen_int8: 2 * LANES signed bytes to int16.      widen_bytes: LANES bytes to floats.
+// look_up: each byte, below 16, to its entry in a table.
+// dot_pairs: c plus the two products of int16 in each lane.
+// dot_quads: c plus the four products of a's unsigned and b's signed bytes in each lane. Without VNNI the lane is two
+// sums of int16, each of two products, which may wrap around on the way; `quad_total` then adds the two.
+typedef int16_t Pairs __attribute__((vector_size(4 * LANES)));
+typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * LANES)));
+typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
+
+INLINE Ints broadcast(const void *from) { int32_t lane; memcpy(&lane, from, sizeof lane); return lane + (Ints){0}; }
+INLINE Ints add_pairs(Ints a, Ints b) { return (Ints)((UnsignedPairs)a + (UnsignedPairs)b); }
+
+#if LANES == 16
+#define HAS_VNNI processor_has_vnni
+INLINE Ints widen_int8(const void *from) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
+INLINE Floats widen_bytes(const void *from) { return to_floats((Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from))); }
+INLINE Ints look_up(const void *table, Ints v) {
+    return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)v);
+}
+INLINE Ints multiply_pairs(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+INLINE Ints multiply_quads(Ints a, Ints b) { return (Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+#define WITH_VNNI(instruction, a, b, c) __asm__(instruction " %2, %1, %0" : "+v"(c) : "v"(a), "v"(b))
+#elif LANES == 8
+INLINE Ints widen_int8(const void *from) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
+INLINE Floats widen_bytes(const void *from) { return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
+INLINE Ints look_up(const void *table, Ints v) {
+    return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)v);
+}
+INLINE Ints multiply_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints multiply_quads(Ints a, Ints b) { return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+#if __GNUC__ >= 12 || __clang_major__ >= 12  // older ones come with assemblers that lack AVX-VNNI
+#define HAS_VNNI processor_has_avx_vnni
+#define WITH_VNNI(instruction, a, b, c) __asm__("%{vex%} " instruction " %2, %1, %0" : "+x"(c) : "x"(a), "x"(b))
+#endif
+#else
+INLINE Ints widen_int8(const void *from) {
+    int8_t __attribute__((vector_size(2 * LANES))) bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return (Ints)__builtin_convertvector(bytes, Pairs);
+}
+INLINE Floats widen_bytes(const void *from) {
+    int8_t __attribute__((vector_size(LANES))) bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return __builtin_convertvector(bytes, Floats);
+}
+static Ints look_up(const void *table, Ints v) {
+    Bytes entries = (Bytes)v;
+    for (int i = 0; i < 4 * LANES; i++) entries[i] = ((const uint8_t *)table)[entries[i]];
+    return (Ints)entries;
+}
+INLINE Ints multiply_pairs(Ints a, Ints b) {
+#ifdef __x86_64__
+    return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+    return ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+INLINE Ints multiply_quads(Ints a, Ints b) {
+    UnsignedPairs codes = (UnsignedPairs)a;
+    return (Ints)((Pairs)(codes & 255) * ((Pairs)((UnsignedPairs)b << 8) >> 8) + (Pairs)(codes >> 8) * ((Pairs)b >> 8));
+}
+#endif
+
+// The low `size` bytes of each lane, side by side.
+INLINE void store_narrowed(void *to, Ints v, long size) {
+#if LANES == 8  // compilers do this one lane at a time
+    v &= size == 2 ? 0xFFFF : 0xFF;
+    __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+    if (size == 2) _mm_storeu_si128(to, halves);
+    else _mm_storel_epi64(to, _mm_packus_epi16(halves, halves));
+#else
+    typedef uint8_t Narrow __attribute__((vector_size(LANES)));
+    Halves halves = __builtin_convertvector(v, Halves);
+    Narrow bytes = __builtin_convertvector(v, Narrow);
+    memcpy(to, size == 2 ? (void *)&halves : (void *)&bytes, size * LANES);
+#endif
+}
+
+#ifndef HAS_VNNI
+#define HAS_VNNI false
+#define WITH_VNNI(instruction, a, b, c)
+#endif
+
+// Keeps the compiler from regrouping a chain of integer sums, which would take more registers than there are.
+#ifdef __x86_64__
+#define IN_ORDER(sum) __asm__("" : "+v"(sum))
+#else
+#define IN_ORDER(sum)
+#endif
+
+INLINE Ints dot_pairs(Ints a, Ints b, Ints c, bool vnni) {
+    if (vnni) { WITH_VNNI("vpdpwssd", a, b, c); }
+    else c += multiply_pairs(a, b);
+    IN_ORDER(c);
+    return c;
+}
+
+INLINE Ints dot_quads(Ints a, Ints b, Ints c, bool vnni) {
+    if (vnni) { WITH_VNNI("vpdpbusd", a, b, c); }
+    else c = add_pairs(c, multiply_quads(a, b));
+    IN_ORDER(c);
+    return c;
+}
+
+INLINE Ints quad_total(Ints sums, bool vnni) { return vnni ? sums : multiply_pairs(sums, 0x10001 + (Ints){0}); }

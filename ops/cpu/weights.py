@@ -1,0 +1,63 @@
+"""A matrix as the C kernels hold it."""
+
+from typing import NamedTuple, Self, get_args
+
+import torch
+from torch import Tensor
+
+from tercet.ops.interface import Weight
+from tercet.ops.quantization import Encoding, QuantizedMatrix
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # as in kernels.h
+
+
+class Packing(NamedTuple):
+    """All that decides a matrix's layout. csrc/matrices.h reads it."""
+
+    inputs: int
+    outputs: int  # half of the rows, if gated
+    gated: bool
+    float_type: int  # of the weights, or of their scales: its place in FLOATS
+    encoding: int = 0  # 0 for floats, and then those of `Encoding`
+    groups: int = 0
+    group: int = 0
+    zero: int = 0
+    has_zeros: bool = False
+    has_mins: bool = False
+    has_subscales: bool = False
+    has_submins: bool = False
+
+    @classmethod
+    def of(cls, weight: Tensor | QuantizedMatrix, gated: bool) -> Self:
+        rows, inputs = weight.shape
+        if gated and rows % 2:
+            raise ValueError("A gated weight must have an even number of rows.")
+        outputs = rows // 2 if gated else rows
+        if isinstance(weight, Tensor):
+            return cls(inputs, outputs, gated, FLOATS.index(weight.dtype))
+        sample = weight.read(0, 1)
+        return cls(
+            inputs,
+            outputs,
+            gated,
+            FLOATS.index(sample.scales.dtype),
+            encoding=1 + get_args(Encoding).index(sample.encoding),
+            groups=sample.scales.shape[1],
+            group=sample.group,
+            zero=sample.zero,
+            has_zeros=sample.zeros is not None,
+            has_mins=sample.mins is not None,
+            has_subscales=sample.subscales is not None,
+            has_submins=sample.submins is not None,
+        )
+
+
+class PackedWeight(Weight, frozen=True):
+    packing: Packing
+    order: Tensor | None  # as in `QuantizedMatrix`
+
+
+def for_kernel(weight: Weight) -> tuple[Tensor, Packing, Tensor | None]:
+    if not isinstance(weight, PackedWeight):
+        raise ValueError("The packed weight has the wrong layout: another back end packed it.")
+    return weight.data, weight.packing, weight.order

@@ -1,0 +1,51 @@
+"""Random matrices in every shape that the one quantised form takes."""
+
+import torch
+
+from tercet.ops.quantization import Quantized, QuantizedMatrix
+
+HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
+# encoding, group, the scales' type, the zero, and the factors beside the scales
+FORMATS = {
+    "q4_0": ("int4", 32, HALF, 8, ()),
+    "q4_1": ("int4", 32, HALF, 0, ("mins",)),
+    "q5_0": ("int5", 32, HALF, 16, ()),
+    "q4_k": ("int4", 256, HALF, 0, ("mins", "subscales", "submins")),
+    "q5_k": ("int5", 256, HALF, 0, ("mins", "subscales", "submins")),
+    "q6_k": ("int6", 256, HALF, 32, ("subscales",)),
+    "int6 with mins": ("int6", 64, SINGLE, 0, ("mins", "subscales", "submins")),
+    "q8_0": ("int8", 32, HALF, 128, ()),
+    "iq4_nl": ("nl4", 32, HALF, 0, ()),
+    "mxfp4": ("fp4", 32, BRAIN, 0, ()),
+    "awq": ("int4", 128, HALF, 0, ("zeros",)),
+    "gptq8": ("int8", 128, BRAIN, 0, ("zeros",)),
+    "fp8": ("fp8", 128, SINGLE, 0, ()),
+}
+CODES = {"int4": 16, "int5": 32, "int6": 64, "int8": 256, "nl4": 16, "fp4": 16, "fp8": 256}
+LARGEST_LEVELS = CODES | {"nl4": 127, "fp8": 448}
+
+
+def random_matrix(name, rows, inputs, shuffled=False):
+    """Its weights are at most about 1 / sqrt(inputs)."""
+    encoding, group, dtype, zero, extras = FORMATS[name]
+    groups = -(-inputs // group)
+    columns = groups * group
+    codes = torch.randint(CODES[encoding], (rows, columns), dtype=torch.uint8)
+    if encoding == "fp8":
+        codes[codes & 127 == 127] = 0  # NaN
+    size = inputs**-0.5 / (64 if "subscales" in extras else 1)
+    factors = {
+        "zeros": torch.randint(CODES[encoding], (rows, groups), dtype=torch.uint8),
+        "mins": (torch.rand(rows, groups) * size).to(dtype),
+        "subscales": torch.randint(-64, 64, (rows, columns // (16 if encoding == "int6" else 32)), dtype=torch.int8),
+        "submins": torch.randint(64, (rows, columns // 32), dtype=torch.int8),
+    }
+    factors = {name: factors[name] for name in extras}
+    factors["scales"] = ((torch.rand(rows, groups) * 2 - 1) * size / LARGEST_LEVELS[encoding]).to(dtype)
+
+    def read(first, end):
+        cut = {name: factor[first:end] for name, factor in factors.items()}
+        return Quantized(encoding=encoding, codes=codes[first:end], zero=zero, **cut)
+
+    order = torch.randperm(columns, dtype=torch.int32) if shuffled else None
+    return QuantizedMatrix((rows, inputs), read, None if order is None else order.where(order < inputs, -1))
