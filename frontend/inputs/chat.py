@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -13,6 +14,15 @@ from tercet.frontend.inputs.tokenizer import first_line
 
 Messages = Sequence[Mapping[str, Any]]
 IMAGE_PARTS = ("image_url", "image", "image_pil")
+# Keys that other servers act on. Here a message's would vanish in a template that does not read it.
+UNSUPPORTED_MESSAGE_KEYS = {
+    **dict.fromkeys(["images", "image", "image_url"], "Give images as image_url parts of the content."),
+    **dict.fromkeys(["audio", "videos", "attachments", "files"], "Only text and images are read."),
+    **dict.fromkeys(["prefix", "partial"], "Set continue_final_message instead."),
+    "function_call": "Give it in tool_calls.",
+    "tools": "Give tools beside the messages.",
+}
+UNSUPPORTED_IMAGE_KEYS = {"min_pixels", "max_pixels", "resized_width", "resized_height", "max_dynamic_patch"}
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 INSTRUCTIONS = (
     "You may call these functions:\n{tools}\n"
@@ -25,23 +35,33 @@ def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if images else text}
 
 
-def check_roles(messages: Messages) -> None:
+def check_messages(messages: Messages, template: str) -> None:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidRequestError("messages must be a list of at least one message.")
     for place, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InvalidRequestError(f"messages[{place}] must be an object with a role.")
+        for key in message.keys() & UNSUPPORTED_MESSAGE_KEYS:
+            if message[key] and not re.search(rf"""\.{key}\b|(\[|get\()['"]{key}['"]""", template):
+                raise InvalidRequestError(f"messages[{place}].{key} is not supported. {UNSUPPORTED_MESSAGE_KEYS[key]}")
+
+
+def with_calls_as_text(messages: Messages) -> Messages:
+    """For a chat template that does not write tool calls: the calls, written into their messages' content."""
+    return [
+        _framed(message, "", "\n".join(map(_call_text, calls)))
+        if isinstance(calls := message.get("tool_calls"), list | tuple)
+        else message
+        for message in messages
+    ]
 
 
 def with_tools_as_text(messages: Messages, tools: Sequence[Any]) -> Messages:
-    """For a chat template that knows nothing of tools: the tools, the calls and their results, written out."""
-    written = []
-    for message in messages:
-        if isinstance(calls := message.get("tool_calls"), list):
-            message = _framed(message, "", "\n".join(map(_call_text, calls)))
-        elif message["role"] == "tool":
-            message = _framed({**message, "role": "user"}, "The function returned:", "")
-        written.append(message)
+    """For a chat template that knows nothing of tools: the tools and the results of calls, written out."""
+    written = [
+        _framed({**message, "role": "user"}, "The function returned:", "") if message["role"] == "tool" else message
+        for message in messages
+    ]
     if tools:
         if written[0]["role"] not in ("system", "developer"):
             written.insert(0, {"role": "system"})
@@ -69,7 +89,9 @@ def _call_text(call: Any) -> str:
 
 
 def _parts(message: Mapping[str, Any]) -> Sequence[Any]:
-    content = "" if message.get("content") is None else message["content"]
+    content = message.get("content")
+    if content is None:
+        content = message.get("refusal") or ""
     return content if isinstance(content, list | tuple) else [content]
 
 
@@ -89,7 +111,7 @@ def read_messages(messages: Messages, image_token: str | None) -> tuple[list[dic
                 {"type": "image"} if text is None else {"type": "text", "text": text.replace(image_token, typed)}
                 for text in parts
             ]
-        if isinstance(calls := turn.get("tool_calls"), list):
+        if isinstance(calls := turn.get("tool_calls"), list | tuple):
             turn["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
         conversation.append(turn)
     return conversation, images
@@ -101,8 +123,15 @@ def _read_part(part: Any, images: list[Any], place: int) -> str | None:
         case str(text) | {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": kind} if kind in IMAGE_PARTS and (image := part.get(kind, part.get("url"))) is not None:
-            images.append(image.get("url") if isinstance(image, Mapping) else image)
+            details = image if isinstance(image, Mapping) else {"url": image}
+            if keys := UNSUPPORTED_IMAGE_KEYS & {*part, *details}:
+                raise InvalidRequestError(f"An image's {min(keys)} is not supported. Resize the image itself.")
+            images.append(details.get("url"))
             return None
+        case {"type": str(kind)} if kind not in ("text", "refusal", *IMAGE_PARTS):
+            raise InvalidRequestError(
+                f"The content of messages[{place}] has a part of type {kind[:64]!r}. Only text and image_url are read."
+            )
     raise InvalidRequestError(f"The content of messages[{place}] must be text, or a list of text and image_url parts.")
 
 
@@ -120,7 +149,40 @@ def render(tokenizer: Any, conversation: list[dict[str, Any]], variables: Mappin
         raise InvalidRequestError("Only one of continue_final_message and add_generation_prompt may be true.")
     if taken := variables.keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys():
         raise InvalidRequestError(f"chat_template_kwargs may not set {min(taken)}.")
+
+    def apply(turns: list[dict[str, Any]]) -> str:
+        return str(tokenizer.apply_chat_template(turns, tokenize=False, **options, **variables))
+
+    left_out = _left_out(conversation, apply)
+    if any(conversation[place]["role"] == "developer" for place in left_out):  # OpenAI's newer name for system
+        conversation = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in conversation]
+        left_out = _left_out(conversation, apply)
+    if left_out:
+        raise InvalidRequestError(
+            f"The chat template leaves out messages[{left_out[0]}], which has the role "
+            f"{conversation[left_out[0]]['role'][:64]!r}. Put its text in a user message."
+        )
     try:
-        return str(tokenizer.apply_chat_template(conversation, tokenize=False, **options, **variables))
+        return apply(conversation)
     except Exception as error:  # a template is a program, and may raise anything
         raise InvalidRequestError(f"The chat template refused the messages: {first_line(error)}") from None
+
+
+def _left_out(conversation: list[dict[str, Any]], apply: Callable[[list[dict[str, Any]]], str]) -> list[int]:
+    """The messages that the template skips, as many do with a role that they do not know. A trial run shows them."""
+    doubtful = [
+        place
+        for place, turn in enumerate(conversation)
+        if turn["role"] not in ("user", "assistant") and turn["content"]
+    ]
+    if not doubtful:
+        return []
+    trial = []
+    for place, turn in enumerate(conversation):
+        mark = f"message-{place}-mark"
+        trial.append(turn | {"content": mark if isinstance(turn["content"], str) else [{"type": "text", "text": mark}]})
+    try:
+        written = set(map(int, re.findall(r"message-(\d+)-mark", apply(trial), re.IGNORECASE)))
+    except Exception:  # the real run will say why, if it fails too
+        return []
+    return [place for place in doubtful if place not in written]

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from tercet.frontend.outputs import RequestOutput
 
@@ -58,11 +57,11 @@ def placement(page: Size, canvas: Size) -> tuple[Size, Size]:
     return (width, height), ((canvas[0] - width) // 2, (canvas[1] - height) // 2)
 
 
-def pixels(page: Image.Image, canvas: Size) -> NDArray[np.float32]:
-    """[3, height, width], normalised."""
-    (width, height), (left, top) = placement(page.size, canvas)
+def pixels(page: NDArray[np.uint8], canvas: Size) -> NDArray[np.float32]:
+    """From [height, width, 3] to the canvas's [3, height, width], normalised."""
+    (width, height), (left, top) = placement((page.shape[1], page.shape[0]), canvas)
     sheet = np.full((3, canvas[1], canvas[0]), 255, "<f4")
-    sheet[:, top : top + height, left : left + width] = shrink(np.asarray(page), (width, height)).transpose(2, 0, 1)
+    sheet[:, top : top + height, left : left + width] = shrink(page, (width, height)).transpose(2, 0, 1)
     sheet /= 255
     sheet -= MEAN[:, None, None]
     sheet /= DEVIATION[:, None, None]

@@ -10,7 +10,7 @@ import msgspec
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import SamplingParams, TokenParams
-from tercet.core.protocol.validation import resolve
+from tercet.core.protocol.validation import prompt_too_long, resolve
 from tercet.frontend.inputs import chat
 from tercet.frontend.inputs.chat import Messages as Messages
 from tercet.frontend.inputs.settings import to_token_params
@@ -77,7 +77,7 @@ class Preparer:
                 raise InvalidRequestError("This model has no encoder, so it takes no encoder_prompt.")
             _check_keys(prompt, {"encoder_prompt", "decoder_prompt", "cache_salt"})
             source = _read_prompt(prompt["encoder_prompt"], add_special_tokens)
-            decoder = _read_prompt(prompt.get("decoder_prompt") or "", False)
+            decoder = _read_prompt("" if prompt.get("decoder_prompt") is None else prompt["decoder_prompt"], False)
             source.images += decoder.images
             source.cache_salt = prompt.get("cache_salt") or source.cache_salt or decoder.cache_salt
             if self._info.encoder == "text":
@@ -103,7 +103,9 @@ class Preparer:
     ) -> Source:
         tokenizer = self._text.tokenizer
         template = chat_template or self.chat_template
-        chat.check_roles(messages)
+        chat.check_messages(messages, template)
+        if "tools" not in template or "tool_calls" not in template:
+            messages = chat.with_calls_as_text(messages)
         if "tools" not in template:
             messages, tools = chat.with_tools_as_text(messages, tools or ()), None
         if documents and "documents" not in template:
@@ -130,7 +132,7 @@ class Preparer:
         return Source(text, add_special_tokens, images)
 
     def tokenize(self, source: Source) -> list[int]:
-        tiles, _ = self._read_images(source.images, allow_paths=False)
+        tiles = self._read_images(source.images, allow_paths=False)
         ids = source.text
         if isinstance(ids, str):
             ids = self._text.encode(ids, source.add_special_tokens and self._info.encoder != "image")
@@ -151,7 +153,7 @@ class Preparer:
         request = Request(0, params=to_token_params(params, self._text), priority=priority)
         request.cache_salt = cache_salt or source.cache_salt
         request = _as_the_core_reads(request)
-        tiles, image_size = self._read_images(source.images, allow_paths)
+        tiles = self._read_images(source.images, allow_paths)
         request.images = [pixels for image in tiles for pixels in image.pixels]
         ids, truncated = self._fit(source, tiles, params)
         if info.encoder == "text":
@@ -161,15 +163,15 @@ class Preparer:
             request.prompt_token_ids = ids
         full, resolved = resolve(request, info)
         return PreparedRequest(
-            request,
-            params,
-            resolved,
-            source.text if isinstance(source.text, str) else None,
-            full.prompt_token_ids,
-            request.encoder_token_ids or None,
-            truncated,
-            image_size,
-            self._image_processor.size if tiles and self._image_processor else None,
+            request=request,
+            params=params,
+            resolved=resolved,
+            prompt=source.text if isinstance(source.text, str) else None,
+            prompt_token_ids=full.prompt_token_ids,
+            encoder_prompt_token_ids=request.encoder_token_ids or None,
+            num_truncated_tokens=truncated,
+            image_size=tiles[0].image_size if tiles else None,
+            model_image_size=self._image_processor.size if tiles and self._image_processor else None,
         )
 
     @property
@@ -177,22 +179,14 @@ class Preparer:
         token_id = self._info.image_token_id
         return None if token_id is None else str(self._text.tokenizer.convert_ids_to_tokens(token_id))
 
-    def _read_images(self, sources: list[Any], allow_paths: bool) -> tuple[list["Tiles"], tuple[int, int] | None]:
-        """Each image's tiles, and the first one's size."""
+    def _read_images(self, sources: list[Any], allow_paths: bool) -> list["Tiles"]:
         if not sources:
-            return [], None
+            return []
         if self._image_processor is None:
             raise InvalidRequestError("This model takes no images.")
         if len(sources) > (limit := self._info.max_images):
             raise InvalidRequestError(f"The prompt has {len(sources)} images, but limit_mm_per_prompt allows {limit}.")
-        from tercet.frontend.inputs.images import load_image
-
-        tiles, sizes = [], []
-        for source in sources:
-            image = load_image(source, self._info.max_image_pixels, allow_paths)
-            tiles.append(self._image_processor(image))
-            sizes.append(image.size)
-        return tiles, sizes[0]
+        return [self._image_processor(source, allow_paths) for source in sources]
 
     def _fit(self, source: Source, tiles: list["Tiles"], params: SamplingParams) -> tuple[list[int], int]:
         """The ids of the main text, and how many were cut from it."""
@@ -201,7 +195,8 @@ class Preparer:
         side = params.truncation_side or ("right" if info.encoder == "text" else "left")
         if length == -1:
             output = 1 if params.max_tokens is None else params.max_tokens
-            length = limit if info.encoder == "text" else max(1, limit - output - bool(info.encoder))
+            start_token = 1 if info.encoder else 0
+            length = limit if info.encoder == "text" else max(1, limit - output - start_token)
         if info.model_type == "nemotron_parse" and isinstance(text, str) and (text := text.strip()):
             text = "</s><s>" + text.removeprefix("</s>").removeprefix("<s>")
         special = source.add_special_tokens and info.encoder != "image"
@@ -218,10 +213,7 @@ class Preparer:
             return []
         ids, complete = self._text.encode_up_to(text, special, limit, side)
         if not complete and (length is None or length > limit):
-            raise InvalidRequestError(
-                f"The prompt has over {len(ids):,} tokens but this model takes {limit:,}. "
-                "Shorten it or set truncate_prompt_tokens."
-            )
+            raise prompt_too_long(len(ids), limit, counted_all=False)
         return ids
 
     def _with_image_places(self, ids: list[int], images: list["Tiles"]) -> list[int]:
@@ -236,8 +228,13 @@ class Preparer:
             raise InvalidRequestError(
                 f"The prompt has {len(images)} images and {marks} of {self._image_token}, which marks where each goes."
             )
-        places = (self._text.encode(image.placeholder((self._image_token or "") * per_tile)) for image in images)
-        return [token for id_ in ids for token in (next(places) if id_ == mark else (id_,))]
+        widened, remaining = [], iter(images)
+        for token_id in ids:
+            if token_id == mark:
+                widened += self._text.encode(next(remaining).placeholder((self._image_token or "") * per_tile))
+            else:
+                widened.append(token_id)
+        return widened
 
 
 def _read_prompt(prompt: Any, add_special_tokens: bool) -> Source:

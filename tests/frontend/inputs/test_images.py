@@ -190,7 +190,7 @@ def test_nemotron_pixels_agree_with_opencv(size):
     expected[top : top + height, left : left + width] = cv2.resize(
         page, (width, height), interpolation=cv2.INTER_LINEAR
     )
-    pixels = nemotron_parse.pixels(Image.fromarray(page), (1648, 2048)).transpose(1, 2, 0)
+    pixels = nemotron_parse.pixels(page, (1648, 2048)).transpose(1, 2, 0)
     restored = (pixels * (0.26862954, 0.26130258, 0.27577711) + (0.48145466, 0.4578275, 0.40821073)) * 255
     assert np.abs(restored - expected).max() < 1e-3
 

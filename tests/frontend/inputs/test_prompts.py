@@ -9,6 +9,7 @@ from tests.frontend.scripted import scripted_engine, tokenizer_named
 
 PLAIN = SamplingParams()
 HELLO = [{"role": "user", "content": "Hello"}]
+PICKY = "{% for m in messages if m.role in ['system', 'user', 'assistant'] %}{{ m.role }}:{{ m.content }};{% endfor %}"
 STORY = "Once upon a time there was a little house at the end of the road. "
 
 
@@ -52,7 +53,12 @@ def test_chat_options_reach_the_template(engine):
         ("Hello", {}, "at least one message"),
         ([{"content": "Hello"}], {}, "with a role"),
         ([{"role": "user", "content": 5}], {}, r"content of messages\[0\]"),
-        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, r"content of messages\[0\]"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "part of type 'input_audio'"),
+        ([HELLO[0] | {"images": ["aGk="]}], {}, r"messages\[0\].images is not supported"),
+        ([*HELLO, {"role": "assistant", "content": "A", "prefix": True}], {}, "prefix .* continue_final_message"),
+        ([*HELLO, {"role": "assistant", "function_call": {"name": "f"}}], {}, "function_call .* tool_calls"),
+        ([{"role": "user", "content": [{"type": "image", "image": "x", "max_pixels": 9}]}], {}, "max_pixels is not"),
+        ([*HELLO, {"role": "critic", "content": "No"}], {"chat_template": PICKY}, r"messages\[1\].* 'critic'"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], {}, "takes no images"),
         (HELLO, {"continue_final_message": True, "add_generation_prompt": True}, "Only one of"),
         (HELLO, {"documents": [{"text": "a"}]}, "no place for documents"),
@@ -65,6 +71,20 @@ def test_chat_options_reach_the_template(engine):
 def test_bad_chats(engine, messages, options, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         engine.prepare_chat(messages, PLAIN, **options)
+
+
+def test_what_a_template_would_skip_is_written_for_it(engine):
+    def prompt(*messages, template=PICKY):
+        return engine.prepare_chat(messages, PLAIN, chat_template=template).prompt
+
+    assert prompt({"role": "developer", "content": "Be brief"}, *HELLO) == "system:Be brief;user:Hello;"
+    assert prompt({"role": "assistant", "content": None, "refusal": "No"}) == "assistant:No;"
+    call = {"role": "assistant", "tool_calls": ({"function": {"name": "f", "arguments": "{}"}},)}
+    written = 'assistant:<tool_call>{"name": "f", "arguments": {}}</tool_call>;'
+    assert prompt(call) == prompt(call, template="{{ tools or '' }}" + PICKY) == written
+    echoed = HELLO[0] | {"audio": None, "function_call": None, "images": [], "name": "Ann"}  # as clients send them
+    assert prompt(echoed) == "user:Hello;"
+    assert prompt(HELLO[0] | {"prefix": "Hi"}, template="{{ messages[0].prefix }}") == "Hi"
 
 
 def test_a_salt_may_stand_beside_both_prompts(seq2seq):
@@ -153,7 +173,7 @@ def test_a_decoder_prompt_follows_the_start_token(seq2seq):
 def test_a_huge_text_is_not_tokenised_whole(engine):
     huge = STORY * 500_000 + "The end."
     with mock.patch.object(engine.tokenizer, "encode", wraps=engine.tokenizer.encode) as encode:
-        with pytest.raises(InvalidRequestError, match=r"has over [\d,]+ tokens but this model takes 512"):
+        with pytest.raises(InvalidRequestError, match=r"(?s)(?=.*over [\d,]+ tokens).*maximum context length is 512"):
             engine.prepare(huge, PLAIN)
         cut = engine.prepare(huge, SamplingParams(truncate_prompt_tokens=100))
     assert sum(len(call.args[0]) for call in encode.call_args_list) < len(huge) / 50
