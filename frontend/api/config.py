@@ -10,23 +10,38 @@ from tercet.core.config import Count, doc
 
 class ApiConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     served_model_name: Annotated[
-        list[str], doc("The names that requests may give as the model. Replies carry the first.")
+        list[str],
+        doc("The names that requests may give as their model, instead of the model's own. Replies use the first."),
     ] = []
 
-    chat_template: Annotated[str | None, doc("A Jinja chat template, or its file, in place of the model's.")] = None
-    trust_request_chat_template: Annotated[bool, doc("Run chat templates that callers send.")] = False
-    enable_auto_tool_choice: Annotated[bool, doc("Read the calls that a model makes by itself.")] = True
+    chat_template: Annotated[
+        str | None, doc("A Jinja template that turns messages into a prompt, or its file. It replaces the model's own.")
+    ] = None
+    trust_request_chat_template: Annotated[
+        bool,
+        doc("Let a request bring its own chat template. A template is a program, so only for callers you trust."),
+    ] = False
+    enable_auto_tool_choice: Annotated[
+        bool, doc("When tool_choice is auto, find the tool calls in a reply and return them as tool_calls.")
+    ] = True
     tool_call_parser: Annotated[
         Literal["auto", "hermes", "llama3_json"],
-        doc("How the model writes calls. hermes is Qwen's form too. auto tells from the chat template."),
+        doc("The form in which the model writes tool calls. Qwen uses hermes. auto guesses from the chat template."),
     ] = "auto"
     reasoning_parser: Annotated[
-        Literal["qwen3", "deepseek_r1"] | None, doc("Move what stands between think tags to the reply's reasoning.")
+        Literal["qwen3", "deepseek_r1"] | None,
+        doc("Return the text between <think> tags as the reply's reasoning. Both values act the same."),
     ] = None
 
-    allowed_media_domains: Annotated[list[str], doc("The hosts that image URLs may be fetched from.")] = []
-    allowed_local_media_path: Annotated[str | None, doc("A folder whose images file: URLs may name.")] = None
-    max_body_bytes: Annotated[Count, doc("The most bytes in a request's body, and in an image that it names.")] = 2**25
+    allowed_media_domains: Annotated[
+        list[str], doc("The hosts from which images may be fetched by URL. By default none are fetched.")
+    ] = []
+    allowed_local_media_path: Annotated[
+        str | None, doc("A folder whose images requests may name with file: URLs. By default no files are read.")
+    ] = None
+    max_body_bytes: Annotated[
+        Count, doc("The largest request body, and the largest image that is fetched or read for one, in bytes.")
+    ] = 2**25
 
     def read_template(self) -> str | None:
         """The text of `chat_template`."""

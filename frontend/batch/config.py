@@ -14,12 +14,22 @@ API_OPTIONS = (*CHAT_OPTIONS, "served_model_name", "trust_request_chat_template"
 
 
 class BatchConfig(Struct, frozen=True, kw_only=True):
-    input_file: Annotated[str, doc("A JSON Lines file, a folder of text files or images, or - for standard input.")]
-    output_file: Annotated[str, doc("The results. If it exists, the run resumes. - is standard output.")]
-    format: Annotated[Format, doc("OpenAI's batch output, or flat lines of id, text and counts.")] = "openai"
-    retry_errors: Annotated[bool, doc("Run every failed row again, not only those that were changed.")] = False
-    prompt: Annotated[str | None, doc("For a folder: the prompt, in which {text} stands for a file's text.")] = None
-    raw: Annotated[bool, doc("For a folder: do not put the prompt in the model's chat template.")] = False
+    input_file: Annotated[
+        str, doc("The requests: a JSON Lines file, a folder of text files or images, or - for standard input.")
+    ]
+    output_file: Annotated[
+        str, doc("The file for the results, or - for standard output. If the file exists, the run resumes.")
+    ]
+    format: Annotated[
+        Format, doc("Write OpenAI's batch records, or flat ones that hold the id, the text and the token counts.")
+    ] = "openai"
+    retry_errors: Annotated[
+        bool, doc("Run every failed row again. Without this, only those that you have changed run again.")
+    ] = False
+    prompt: Annotated[
+        str | None, doc("The prompt for each file of a folder. {text} in it stands for the file's text.")
+    ] = None
+    raw: Annotated[bool, doc("Give the model a folder's prompts as they are, without its chat template.")] = False
 
 
 class BatchError(InvalidRequestError):

@@ -64,6 +64,7 @@ class Api:
         self._held_bytes = 0
         # Long texts and images have threads of their own, so that no short prompt waits behind them.
         self._light, self._heavy = ThreadPoolExecutor(LIGHT_THREADS), ThreadPoolExecutor(HEAVY_THREADS)
+        self._replies = ThreadPoolExecutor(HEAVY_THREADS)  # for large replies, which must not wait behind a fetch
 
         def generate(path: str, summary: str, stream: bool | None, reply: Any) -> Operation:
             handler = functools.partial(tgi.GenerateResponder, engine, stream=stream)
@@ -113,7 +114,7 @@ class Api:
         except ClientDisconnect:
             return Response(status_code=400)
         if isinstance(reply := _encoded(result), Responder):
-            return Exchange(reply, operation.error_reply, self._engine, self._metrics, self._heavy)
+            return Exchange(reply, operation.error_reply, self._engine, self._metrics, self._replies)
         return reply
 
     def _check_key(self, request: Request) -> None:

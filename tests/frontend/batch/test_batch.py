@@ -15,6 +15,7 @@ from PIL import Image
 
 from tercet import SamplingParams
 from tercet.frontend.batch import rows
+from tercet.frontend.batch.fingerprint import fingerprint
 from tercet.frontend.batch.records import CHAT_FIELDS, COMPLETION_FIELDS
 from tercet.frontend.engine import window
 from tests.checkpoints import tiny_tokenizer
@@ -68,6 +69,14 @@ def test_other_providers_lines_and_names_run(tercet, tiny_llm):
     assert tercet("batch", "m", *FLAT) == 0
     texts = {name: record["text"] for name, record in read_records().items()}
     assert texts == dict.fromkeys("0123", greedy(tiny_llm, CHAT, 3)) | {"text": "cat"}
+
+
+def test_a_row_that_overrides_a_flag_by_another_name_keeps_its_stored_fingerprint(tercet):
+    write_lines("in", openai_line("a", "/v1/completions", prompt="Once", max_new_tokens=3))
+    assert tercet("batch", "m", *FLAT) == 0
+    fields = {"url": "/v1/completions", "prompt": "Once", "max_new_tokens": 3, "max_tokens": 6, "temperature": 0}
+    stored = read_records()["a"]["tercet"]["fingerprint"]
+    assert stored == fingerprint(fields, model=stored.split("-")[1])
 
 
 def test_plain_lines_take_their_defaults_from_flags(tercet, tiny_llm):
