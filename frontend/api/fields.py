@@ -78,8 +78,6 @@ NEUTRAL: dict[str, list[Any]] = {
     "reasoning_format": ["auto"],
     "verbosity": ["medium"],
 }
-# Fields of a message that chat templates do not read.
-MESSAGE_SETTINGS = _names("function_call audio images attachments files parts prefix partial")
 
 
 def read(body: Any, kind: type[B], path: str = "") -> B:
@@ -107,15 +105,6 @@ def honoured(body: Any, *kinds: type[Struct], path: str = "") -> Json:
         elif _is_setting(name) and (value or name in NEUTRAL):
             raise unsupported(path + name[:100])
     return fields
-
-
-def checked_messages(messages: list[Json]) -> list[Json]:
-    """The messages without their nulls, which a template would take for fields that are there."""
-    for place, message in enumerate(messages):
-        for name in MESSAGE_SETTINGS:
-            if message.get(name):
-                raise unsupported(f"messages[{place}].{name}")
-    return list(map(present, messages))
 
 
 def present(body: Any) -> Json:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api.config import ApiConfig
-from tercet.frontend.api.fields import checked_messages, honoured, present, read
+from tercet.frontend.api.fields import honoured, present, read
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.media import with_images
 from tercet.frontend.api.openai import bodies
@@ -160,8 +160,9 @@ class OpenAI:
         if options.chat_template is not None and not self._config.trust_request_chat_template:
             raise InvalidRequestError("A request's chat_template runs only with --trust-request-chat-template.")
         variables = present({"reasoning_effort": options.reasoning_effort, "enable_thinking": options.enable_thinking})
+        messages = list(map(present, options.messages))  # a template would take a null for a field that is there
         return function(
-            with_images(checked_messages(options.messages), self._config, self._engine.info.max_images),
+            with_images(messages, self._config, self._engine.info.max_images),
             tools=fields.get("tools"),  # as they were sent, since a template writes them whole
             documents=options.documents,
             chat_template=options.chat_template or self._own_template,

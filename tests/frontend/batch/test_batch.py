@@ -276,6 +276,12 @@ def test_images_come_from_a_folder_a_path_or_a_data_url(no_model):
     Image.new("RGB", (64, 64), "blue").save("pages/1.PNG")
     assert "its prompt changed" in no_model.refusal("batch", "m", "-i", "pages/.in", "-o", "lines")
 
+    second_page = Image.new("RGB", (64, 64), "red")
+    Image.new("RGB", (64, 64), "blue").save("pages/fax.tiff", save_all=True, append_images=[second_page])
+    assert no_model("batch", "m", "-i", "pages", "-o", "faxes") == 3
+    records = read_records("faxes")
+    assert "several pages" in records["fax.tiff"]["error"]["message"] and records["1.PNG"]["error"] is None
+
 
 @pytest.mark.parametrize(("most_bytes", "most_requests"), [(1 << 29, 64), (4000, 10)])
 def test_work_in_flight_is_bounded_and_each_result_is_on_disk_at_once(no_model, monkeypatch, most_bytes, most_requests):
