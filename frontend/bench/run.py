@@ -13,30 +13,22 @@ from msgspec.structs import asdict, replace
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
-from tercet.frontend.bench.workloads import Timing, Workload
+from tercet.frontend.bench.workloads import Requests, Timing, Workload
 from tercet.frontend.engine.handle import Engine
 
 KNOWN_SHAPES = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "t5", "mt5", "bart", "mbart"}
 
 Report = dict[str, Any]
-
-
-Send = Callable[[list[int], int], Timing]  # runs a prompt to its max_tokens
+Run = Callable[[Workload, Requests], list[Timing]]
 
 
 def bench_engine(engine: Engine, config: EngineConfig, workload: Workload) -> Report:
     info = engine.info
     workload = replace(workload, vocab_size=min(workload.vocab_size, info.image_token_id or info.vocab_size))
-
-    def send(prompt: list[int], max_tokens: int) -> Timing:
-        start = time.perf_counter()
-        stream = engine.submit(engine.prepare(prompt, workload.params(max_tokens)))
-        arrivals = [time.perf_counter() - start for _ in stream]
-        return Timing(arrivals, len(stream.result().outputs[0].token_ids), stream.num_cached_tokens)
-
-    _warm_up(send, workload)
+    run = functools.partial(_run_on_engine, engine)
+    _warm_up(run, workload)
     before = engine.stats().result()
-    report = _measure(send, workload)
+    report = _measure(run, workload)
     after = engine.stats().result()
     report = {"model": info.model, "device": info.device, "ops_backend": info.ops_backend} | report
     report["steps"] = after.iteration - before.iteration
@@ -53,42 +45,48 @@ def bench_engine(engine: Engine, config: EngineConfig, workload: Workload) -> Re
 def bench_server(url: str, model: str | None, api_key: str | None, workload: Workload) -> Report:
     from tercet.frontend.bench.remote import RemoteServer
 
-    with RemoteServer(url, api_key) as server:
-        model = model or server.first_model()
-        send = functools.partial(server.complete, model, workload.beams)
-        _warm_up(send, workload)
-        return {"model": model, "url": server.base} | _measure(send, workload)
+    server = RemoteServer(url, model, api_key)
+    _warm_up(server.run, workload)
+    return {"model": server.model, "url": server.base} | _measure(server.run, workload)
 
 
-def _warm_up(send: Send, workload: Workload) -> None:
-    for prompt, max_tokens in replace(workload, num_prompts=1, seed=-1 - workload.seed).requests():
-        send(prompt, min(max_tokens, 4))
-
-
-def _measure(send: Send, workload: Workload) -> Report:
-    requests = workload.requests()
+def _run_on_engine(engine: Engine, workload: Workload, requests: Requests) -> list[Timing]:
     unsent = iter(requests)
     results: queue.SimpleQueue[Timing | Exception] = queue.SimpleQueue()
 
     def client() -> None:
         try:
-            for request in unsent:
-                results.put(send(*request))
+            for prompt, max_tokens in unsent:
+                start = time.perf_counter()
+                stream = engine.submit(engine.prepare(prompt, workload.params(max_tokens)), wait_for_room=True)
+                arrivals = [time.perf_counter() - start for _ in stream]
+                results.put(Timing(arrivals, len(stream.result().outputs[0].token_ids), stream.num_cached_tokens))
         except Exception as error:
             results.put(error)
 
-    start = time.perf_counter()
     for _ in range(min(workload.max_concurrency, len(requests))):
-        threading.Thread(target=client, daemon=True).start()  # so that Ctrl-C need not wait for a server
+        threading.Thread(target=client, daemon=True).start()  # so that Ctrl-C need not wait for them
     timings: list[Timing] = []
     try:
         while len(timings) < len(requests):
             if isinstance(result := results.get(), Exception):
                 raise result
             timings.append(result)
-        seconds = time.perf_counter() - start
     finally:
         list(unsent)  # after a failure, no more are sent
+    return timings
+
+
+def _warm_up(run: Run, workload: Workload) -> None:
+    [(prompt, max_tokens)] = replace(workload, num_prompts=1, seed=-1 - workload.seed).requests()
+    run(workload, [(prompt, min(max_tokens, 4))])
+
+
+def _measure(run: Run, workload: Workload) -> Report:
+    requests = workload.requests()
+    start = time.perf_counter()
+    timings = run(workload, requests)
+    seconds = time.perf_counter() - start
     generated, wanted = sum(timing.tokens for timing in timings), sum(count for _, count in requests)
     if generated != wanted:
         raise EngineError(f"{generated:,} tokens came, not {wanted:,}. Does the server honour ignore_eos?")

@@ -15,6 +15,7 @@ CHAT, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 Length = Annotated[int, Meta(ge=1, le=1 << 20)]
 Lengths = Annotated[list[Length], Meta(min_length=1, max_length=2)]
+Requests = list[tuple[list[int], int]]  # prompts, each with its max_tokens
 
 
 class BenchConfig(Struct, frozen=True, kw_only=True):
@@ -48,8 +49,8 @@ class Workload(Struct, frozen=True, kw_only=True):
             max_tokens=max_tokens, temperature=0, ignore_eos=True, use_beam_search=self.beams > 1, best_of=self.beams
         )
 
-    def requests(self) -> list[tuple[list[int], int]]:
-        """Prompts, each with its max_tokens. Their lengths are the same for every seed."""
+    def requests(self) -> Requests:
+        """Their lengths are the same for every seed."""
         lengths, draws = random.Random(0), random.Random(self.seed)
         ids = range(self.vocab_size // 30 + 1, self.vocab_size)  # special tokens tend to come first
 

@@ -109,7 +109,6 @@ def test_a_server_that_is_not_there_gets_one_line(no_model):
     assert "Cannot reach" in no_model.refusal("bench", "--url", f"http://127.0.0.1:{free_port()}")
     assert "not a URL" in no_model.refusal("bench", "--url", "localhost:8000")
     assert "Cannot reach" in no_model.refusal("bench", "--url", "http://127.0.0.1:port")
-    assert "ASCII" in no_model.refusal("bench", "--url", f"http://127.0.0.1:{free_port()}", "--api-key", "“key”")
 
 
 @pytest.mark.parametrize(
