@@ -44,8 +44,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         ),
     ] = "auto"
     quantization: Annotated[
-        Literal["int8"] | None,
-        doc("Quantise the weights as they load. A checkpoint that is already quantised needs no flag."),
+        Literal["int8", "awq", "awq_marlin", "gptq", "gptq_marlin", "auto-round", "compressed-tensors", "fp8", "gguf"]
+        | None,
+        doc(
+            "int8 quantises float weights to 8 bits as they load. A checkpoint that is already quantised needs no "
+            "flag: naming its format, as vLLM allows, only checks that it has that format."
+        ),
     ] = None
     device: Annotated[
         str,
@@ -90,8 +94,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     num_kv_blocks: Annotated[
         Count | None,
         doc(
-            "The size of the KV cache, in blocks. The default fills a GPU, and takes up to half of the free memory on"
-            " a CPU."
+            "The size of the KV cache, in blocks. The default fills a GPU. On a CPU it holds about 65,536 tokens, but "
+            "takes at most half of the free memory."
         ),
     ] = None
     gpu_memory_utilization: Annotated[

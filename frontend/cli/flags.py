@@ -33,6 +33,7 @@ VLLM_FLAGS: dict[str, tuple[tuple[str | None, ...], str]] = {
 }
 KINDS = {"INT": "a whole number", "FLOAT": "a number", "JSON": "JSON", "TEXT": "text"}
 VLLM_VALUES = {("dtype", "half"): "float16", ("dtype", "float"): "float32"}
+MAX_METAVAR_LENGTH = 40  # a longer list of choices goes into the help's text, where it can wrap
 AS_VALUE = "\0"  # no real word holds it, so in front of one it keeps argparse from seeing a flag there
 
 
@@ -62,6 +63,8 @@ class Flag:
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if not self.switch:
             options = {"type": self.read, "metavar": self.metavar}
+        if len(self.metavar) > MAX_METAVAR_LENGTH:
+            options["metavar"], note = "NAME", f" One of: {self.metavar[1:-1].replace(',', ', ')}.{note}"
         if self.many:
             options |= {"action": "extend", "nargs": "+"}
         spellings = [SHORT[name], self.spelling] if name in SHORT else [self.spelling]
@@ -184,9 +187,11 @@ def parse(
 
 
 def _normalised(word: str, flags: Mapping[str, Flag]) -> list[str]:
-    """A flag with dashes for underscores and with its value apart, or a negative number marked as a value."""
+    """A flag with dashes for underscores and with its value apart. Only a letter after the dashes makes a flag."""
+    if not re.match(r"-+[a-zA-Z]", word):
+        return [AS_VALUE + word if word.startswith("-") else word]
     name, equals, value = word.partition("=")
     if not re.fullmatch(r"--[\w.-]+", name):
-        return [AS_VALUE + word if re.match(r"-\.?\d", word) else word]
+        return [word]
     flag, name = flags.get(name[2:].replace("-", "_")), name.replace("_", "-")
     return [name, AS_VALUE + value] if equals and flag and not flag.switch else [name + equals + value]

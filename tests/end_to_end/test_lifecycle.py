@@ -55,7 +55,8 @@ def test_three_engines_in_turn_give_everything_back(model):
 @pytest.mark.parametrize(
     ("changes", "options", "cause"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, {}, "quanti"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "quanti"),
+        ({}, {"quantization": "awq"}, "quantization is 'awq', but .* is not quantised"),
         ({}, {"num_kv_blocks": 10**10}, "GB free"),
     ],
 )

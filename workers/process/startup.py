@@ -28,9 +28,8 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
     parallel = Parallel.start(config, rank, device, rendezvous)
     checkpoint = open_checkpoint(config)
     dtype = _choose_dtype(config.dtype, device, checkpoint.dtype)
-    ops = load_ops(
-        config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=config.quantization
-    )
+    at_load = "int8" if config.quantization == "int8" else None  # any other value names the checkpoint's own format
+    ops = load_ops(config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=at_load)
     model = load_model(checkpoint, ops, config, parallel)
     spec, sampler = model.spec, None
     if parallel.is_last_stage and parallel.tensor_rank == 0:

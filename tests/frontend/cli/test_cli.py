@@ -105,6 +105,7 @@ def test_sampling_flags_keep_their_types():
         ("hi --model m -tp=2 -qint8", {"tensor_parallel_size": 2, "quantization": "int8"}),
         ("m hi --length-penalty -1e-3 --system=--a_b", {"length_penalty": -0.001, "system": "--a_b"}),
         ("m hi --stop=-- a -1 - --stop=b", {"stop": ["--", "a", "-1", "-", "b"]}),
+        ("m hi --stop -> --> --- --system -{a_b}=c", {"stop": ["->", "-->", "---"], "system": "-{a_b}=c"}),
         ("--enable-chunked-prefill m --stop a -- hi", {"stop": ["a"]}),
     ],
 )
