@@ -109,6 +109,8 @@ def stages():
     print(f"µs a step with {length:,} tokens of history: 1 row, {REQUESTS} rows")
     for name, settings in STAGES.items():
         params = TokenParams(**{"temperature": 1, "seed": 0, "eos_token_ids": [tokenizer.eos_token_id]} | settings)
+        if params.structured_outputs:
+            sampler.constraints.hold(0, params.structured_outputs).compiled.result()
         for seq_id, tokens in enumerate(history.tolist()):
             sampler.join(WorkerSequence(seq_id, tokens, length - len(output), params, seq_id, 0), None)
         one, many = (statistics.median(step(rows) for _ in range(4 + 64 // rows)) for rows in (1, REQUESTS))

@@ -50,7 +50,7 @@ class Core:
         self._info: EngineInfo = workers.info
         # Later workers must hold the pool that the scheduler counts on.
         self._config = msgspec.structs.replace(self._config, num_kv_blocks=self._info.num_kv_blocks)
-        self._scheduler = Scheduler(self._config, self._info)
+        self._scheduler = Scheduler(self._config, self._info, self._replica)
         self._clients = Clients(self._scheduler, self._info, self._stats, allow_pickles=workers.router.private)
 
     def run(self) -> None:
@@ -95,13 +95,14 @@ class Core:
             self._step_began = time.monotonic()
         while (step := self._scheduler.plan()) is not None:
             workers.send(step)
-        for constraint in self._scheduler.take_constraints():
-            workers.send(constraint)
+        for message in self._scheduler.take_constraints():
+            workers.send(message)
 
     def _recover(self, error: WorkerLostError) -> None:
         if isinstance(error, WorkerMissingError):
             raise EngineError(str(error))
-        self._fruitless_restarts += not self._scheduler.lose_workers()  # failing the cause is progress too
+        self._scheduler.lose_workers()
+        self._fruitless_restarts += 1  # until the new workers complete their trial step
         if self._fruitless_restarts > (limit := self._config.max_worker_restarts):
             raise EngineError(f"{error} The engine gives up, as {limit} restarts in a row completed no step.")
         log.warning("%s Restarting; requests will go on.", error)

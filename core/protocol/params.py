@@ -12,6 +12,8 @@ from tercet.core.protocol.errors import InvalidRequestError
 MAX_SEQUENCES = 128
 MAX_STOP_STRINGS = 64
 MAX_LISTED = 4096  # stop ids, banned words and sequence breakers
+MAX_BANNED_RUNS = 4 * MAX_LISTED  # with two spellings of each banned word, and the checkpoint's own bans
+MAX_RUN_LENGTH = 64  # the tokens of a banned word, or of a repeat that DRY measures
 MAX_BEAM_END_IDS = 64  # each one adds a candidate to every beam
 MAX_CONSTRAINT_BYTES = 1 << 20
 MAX_SCHEMA_DEPTH = 100
@@ -24,8 +26,16 @@ Amount = Annotated[float, Meta(ge=0, le=1e6)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TokenOrNone = Annotated[int, Meta(ge=-1)]
 Ids = Annotated[list[int], Meta(max_length=MAX_LISTED)]
+RunLength = Annotated[int, Meta(ge=1, le=MAX_RUN_LENGTH)]
+Run = Annotated[list[int], Meta(min_length=1, max_length=MAX_RUN_LENGTH)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+TopK = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
+Stop = Annotated[str, Meta(max_length=1024)]
 Phrase = Annotated[str, Meta(min_length=1, max_length=1024)]
 Phrases = Annotated[list[Phrase], Meta(max_length=MAX_LISTED)]
+
+BREAKER_IDS_HELP = doc("Token ids at which DRY stops counting a repeat.")
+BAD_IDS_HELP = doc("Runs of token ids that must not be generated, besides those that the checkpoint bans.")
 
 
 class Constraint(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -44,80 +54,128 @@ class Constraint(Struct, forbid_unknown_fields=True, omit_defaults=True):
 class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True, repr_omit_defaults=True):
     """The settings that need no tokenizer, and so travel to the core."""
 
-    max_tokens: Annotated[Natural | None, doc("The most tokens to generate. 0 only scores the prompt.")] = None
-    min_tokens: Annotated[Natural | None, doc("Nothing ends the output before this many tokens.")] = None
-    n: Annotated[Width, doc("The outputs to return.")] = 1
-    best_of: Annotated[Width | None, doc("The samples or beams to run, of which the best n are returned.")] = None
-    seed: Annotated[Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None, doc("Makes sampling repeatable.")] = None
-    logprobs: Annotated[Natural | None, doc("Report each token's logprob and rank, and this many best.")] = None
-    prompt_logprobs: Annotated[Natural | None, doc("The same for the prompt's tokens.")] = None
+    max_tokens: Annotated[
+        Natural | None, doc("The most tokens to generate. With 0, nothing is generated and the prompt is only scored.")
+    ] = None
+    min_tokens: Annotated[Natural | None, doc("The output cannot end before it has this many tokens.")] = None
+    n: Annotated[Width, doc("How many outputs to return for the prompt.")] = 1
+    best_of: Annotated[Width | None, doc("How many samples or beams to generate. The best n are returned.")] = None
+    seed: Annotated[Seed | None, doc("The same request with the same seed gives the same output.")] = None
+    logprobs: Annotated[
+        Natural | None, doc("Report each output token's log-probability and rank, with this many likeliest tokens.")
+    ] = None
+    prompt_logprobs: Annotated[Natural | None, doc("Like logprobs, for the tokens of the prompt.")] = None
 
-    eos_token_ids: Annotated[Ids | None, doc("End-of-sequence ids, in place of the model's.")] = None
-    ignore_eos: Annotated[bool, doc("Go on past end-of-sequence ids. stop_token_ids still stop.")] = False
-    stop_token_ids: Annotated[Ids | None, doc("More ids that end the output.")] = None
-    forced_bos_token_id: Annotated[TokenOrNone | None, doc("The token after a decoder's start. -1: none.")] = None
-    forced_eos_token_id: Annotated[TokenOrNone | None, doc("The token at max_tokens. -1: none.")] = None
+    eos_token_ids: Annotated[Ids | None, doc("End-of-sequence token ids to use in place of the model's.")] = None
+    ignore_eos: Annotated[bool, doc("Go on past an end-of-sequence token. stop_token_ids still apply.")] = False
+    stop_token_ids: Annotated[Ids | None, doc("Token ids that end the output, besides the end-of-sequence ids.")] = None
+    forced_bos_token_id: Annotated[
+        TokenOrNone | None, doc("Force this token right after a decoder's start token. -1 forces none.")
+    ] = None
+    forced_eos_token_id: Annotated[
+        TokenOrNone | None, doc("Force this token as the last one when max_tokens is reached. -1 forces none.")
+    ] = None
 
-    temperature: Annotated[Amount | None, doc("Divides the logits. 0 is greedy.")] = None
-    top_k: Annotated[Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None, doc("Keep the k best. 0 or -1: all.")] = None
-    top_p: Annotated[Mass | None, doc("Keep the best tokens that together hold this mass.")] = None
-    min_p: Annotated[Share | None, doc("Drop tokens less likely than this share of the best.")] = None
-    typical_p: Annotated[Mass | None, doc("Keep this mass of tokens whose surprise is nearest the entropy.")] = None
-    top_a: Annotated[Amount | None, doc("Drop tokens less likely than this times the best's square.")] = None
-    tfs: Annotated[Mass | None, doc("Tail-free sampling: cut where the sorted curve flattens.")] = None
-    eta_cutoff: Annotated[Share | None, doc("Drop tokens less likely than min(η, √η·exp(−entropy)).")] = None
-    epsilon_cutoff: Annotated[Share | None, doc("Drop tokens less likely than this.")] = None
-    nsigma: Annotated[Amount | None, doc("Drop logits this many standard deviations under the best.")] = None
-    smoothing_factor: Annotated[Amount | None, doc("The strength of quadratic sampling.")] = None
-    smoothing_curve: Annotated[Annotated[float, Meta(ge=1, le=3)], doc("Adds a cubic term to it.")] = 1.0
-    dynatemp_min: Annotated[Amount, doc("Dynamic temperature at no entropy.")] = 0.0
-    dynatemp_max: Annotated[Amount | None, doc("Dynamic temperature at full entropy. Replaces temperature.")] = None
-    dynatemp_exponent: Annotated[Amount, doc("The power of the normalised entropy.")] = 1.0
-    temperature_last: Annotated[bool, doc("Apply temperature after the filters, not before.")] = False
-    xtc_probability: Annotated[Share | None, doc("The chance that XTC drops the top choices.")] = None
-    xtc_threshold: Annotated[Share, doc("XTC drops tokens at least this likely, but for the last.")] = 0.1
-    mirostat_mode: Annotated[Literal[0, 2], doc("2 turns Mirostat 2 on, in place of the filters.")] = 0
-    mirostat_tau: Annotated[Amount, doc("Mirostat's target surprise, in bits.")] = 5.0
-    mirostat_eta: Annotated[Amount, doc("Mirostat's learning rate.")] = 0.1
+    temperature: Annotated[
+        Amount | None, doc("Higher values make the output more random. 0 always takes the likeliest token.")
+    ] = None
+    top_k: Annotated[TopK | None, doc("Sample only from this many likeliest tokens. 0 or -1 keeps all.")] = None
+    top_p: Annotated[
+        Share | None, doc("Sample only from the likeliest tokens whose probabilities add up to this. 0 is greedy.")
+    ] = None
+    min_p: Annotated[Share | None, doc("Drop tokens whose probability is under this share of the highest.")] = None
+    typical_p: Annotated[
+        Mass | None, doc("Typical sampling: keep this much probability, from the tokens of the most average surprise.")
+    ] = None
+    top_a: Annotated[Amount | None, doc("Drop tokens less likely than this times the highest, squared.")] = None
+    tfs: Annotated[
+        Mass | None, doc("Tail-free sampling: drop the tail where the sorted probabilities flatten. 1 keeps all.")
+    ] = None
+    eta_cutoff: Annotated[
+        Share | None, doc("Like epsilon_cutoff, but the threshold falls when the model is uncertain.")
+    ] = None
+    epsilon_cutoff: Annotated[Share | None, doc("Drop tokens whose probability is under this.")] = None
+    nsigma: Annotated[
+        Amount | None, doc("Drop tokens whose logit is more than this many standard deviations under the highest.")
+    ] = None
+    smoothing_factor: Annotated[
+        Amount | None, doc("Quadratic sampling: higher values favour the tokens that are close to the likeliest.")
+    ] = None
+    smoothing_curve: Annotated[
+        Annotated[float, Meta(ge=1, le=3)], doc("Above 1, quadratic sampling lowers unlikely tokens more steeply.")
+    ] = 1.0
+    dynatemp_min: Annotated[Amount, doc("Dynamic temperature: the value used when the model is certain.")] = 0.0
+    dynatemp_max: Annotated[
+        Amount | None, doc("Turns on dynamic temperature, in place of temperature: the value when it is least certain.")
+    ] = None
+    dynatemp_exponent: Annotated[Amount, doc("Above 1, dynamic temperature stays nearer to dynatemp_min.")] = 1.0
+    temperature_last: Annotated[bool, doc("Apply temperature after filters such as top_p, not before them.")] = False
+    xtc_probability: Annotated[
+        Share | None, doc("The chance, for each token, that XTC (exclude top choices) drops the likeliest ones.")
+    ] = None
+    xtc_threshold: Annotated[
+        Share, doc("XTC drops the tokens that have at least this probability, except the least likely of them.")
+    ] = 0.1
+    mirostat_mode: Annotated[
+        Literal[0, 2], doc("2 turns on Mirostat 2, which keeps the text's surprise steady. It replaces the filters.")
+    ] = 0
+    mirostat_tau: Annotated[Amount, doc("The surprise that Mirostat aims for, in bits for each token.")] = 5.0
+    mirostat_eta: Annotated[Amount, doc("How quickly Mirostat corrects towards mirostat_tau.")] = 0.1
 
-    presence_penalty: Annotated[Penalty | None, doc("Taken from each token that the output holds.")] = None
-    frequency_penalty: Annotated[Penalty | None, doc("Taken once for each time that the output holds it.")] = None
+    presence_penalty: Annotated[
+        Penalty | None, doc("Subtracted from the logit of every token that is already in the output.")
+    ] = None
+    frequency_penalty: Annotated[
+        Penalty | None, doc("Subtracted from a token's logit once for each time that it is in the output.")
+    ] = None
     repetition_penalty: Annotated[
-        Annotated[float, Meta(ge=1e-6, le=1e6)] | None, doc("Scales down tokens of the prompt and the output.")
+        Annotated[float, Meta(ge=1e-6, le=1e6)] | None,
+        doc("Above 1, tokens that are already in the prompt or the output become less likely."),
     ] = None
     no_repeat_ngram_size: Annotated[
-        Annotated[int, Meta(ge=0, le=64)] | None, doc("No n-gram of this size occurs twice.")
+        Annotated[int, Meta(ge=0, le=64)] | None, doc("Never generate a run of this many tokens that occurred before.")
     ] = None
-    dry_multiplier: Annotated[Amount | None, doc("The strength of the DRY penalty on extending a repeat.")] = None
-    dry_base: Annotated[Annotated[float, Meta(ge=1, le=1e6)], doc("Its growth with each repeated token.")] = 1.75
-    dry_allowed_length: Annotated[Annotated[int, Meta(ge=1, le=64)], doc("The shortest repeat that it counts.")] = 2
-    dry_max_ngram: Annotated[Annotated[int, Meta(ge=1, le=64)], doc("Longer repeats count as this long.")] = 12
-    dry_range: Annotated[Natural, doc("The last tokens that it searches. 0: all.")] = 0
-    dry_sequence_breaker_ids: Annotated[Ids | None, doc("Ids that end a repeat.")] = None
+    dry_multiplier: Annotated[
+        Amount | None, doc("Turns on DRY (don't repeat yourself): the penalty for continuing a repeated passage.")
+    ] = None
+    dry_base: Annotated[
+        Annotated[float, Meta(ge=1, le=1e6)], doc("The DRY penalty is multiplied by this for each further token.")
+    ] = 1.75
+    dry_allowed_length: Annotated[RunLength, doc("DRY penalises a repeat once it has this many tokens.")] = 2
+    dry_max_ngram: Annotated[RunLength, doc("The DRY penalty stops growing when a repeat has this many tokens.")] = 12
+    dry_range: Annotated[Natural, doc("How many of the latest tokens DRY searches for repeats. 0 searches all.")] = 0
+    # The frontend adds two spellings of each of `dry_sequence_breakers` here, and of `bad_words` to `bad_token_ids`.
+    dry_sequence_breaker_ids: Annotated[
+        Annotated[list[int], Meta(max_length=3 * MAX_LISTED)] | None, BREAKER_IDS_HELP
+    ] = None
 
     logit_bias: Annotated[
-        dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None, doc("Added to the logits of these ids.")
+        dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None,
+        doc("Maps token ids to a number from -100 to 100 that is added to their logits."),
     ] = None
-    allowed_token_ids: Annotated[Annotated[list[int], Meta(min_length=1)] | None, doc("No other id is generated.")] = (
-        None
-    )
-    bad_token_ids: Annotated[
-        Annotated[list[Annotated[list[int], Meta(min_length=1, max_length=64)]], Meta(max_length=MAX_LISTED)] | None,
-        doc("Runs of ids that are never completed."),
+    allowed_token_ids: Annotated[
+        Annotated[list[int], Meta(min_length=1)] | None, doc("Generate only these token ids.")
     ] = None
+    bad_token_ids: Annotated[Annotated[list[Run], Meta(max_length=MAX_BANNED_RUNS)] | None, BAD_IDS_HELP] = None
     structured_outputs: Annotated[
-        dict[str, Any] | None, doc("A constraint: one of json, json_object, regex, choice and grammar.")
+        dict[str, Any] | None,
+        doc("Make the output follow a format. Give one of the keys json, json_object, regex, choice and grammar."),
     ] = None
     logits_processors: Annotated[
         Annotated[list[Any], Meta(max_length=32)] | None,
-        doc("Names from the engine's logits_processors or, for an engine that you started, Python callables."),
+        doc("Functions that edit the logits: names from the engine's logits_processors or, in Python, callables."),
     ] = None
 
-    use_beam_search: Annotated[bool | None, doc("Search with best_of beams.")] = None
-    length_penalty: Annotated[
-        Annotated[float, Meta(ge=-10, le=10)] | None, doc("A beam's score is its logprob over length to this power.")
+    use_beam_search: Annotated[
+        bool | None, doc("Search for the likeliest output, with best_of beams, instead of sampling.")
     ] = None
-    early_stopping: Annotated[bool | Literal["never"] | None, doc("When beams stop, as in transformers.")] = None
+    length_penalty: Annotated[
+        Annotated[float, Meta(ge=-10, le=10)] | None, doc("In beam search, higher values favour longer outputs.")
+    ] = None
+    early_stopping: Annotated[
+        bool | Literal["never"] | None,
+        doc("End beam search once enough beams have ended (true), or when a better one is unlikely or impossible."),
+    ] = None
 
     @property
     def end_token_ids(self) -> list[int]:
@@ -128,26 +186,37 @@ class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_default
 class SamplingParams(TokenParams, kw_only=True):
     """A request's settings, with those that the frontend applies to text."""
 
+    dry_sequence_breaker_ids: Annotated[Ids | None, BREAKER_IDS_HELP] = None
+    bad_token_ids: Annotated[Annotated[list[Run], Meta(max_length=MAX_LISTED)] | None, BAD_IDS_HELP] = None
+
     stop: Annotated[
-        Phrase | Annotated[list[Phrase], Meta(max_length=MAX_STOP_STRINGS)] | None, doc("Strings that end the output.")
+        Stop | Annotated[list[Stop], Meta(max_length=MAX_STOP_STRINGS)] | None,
+        doc("End the output where one of these strings appears. An empty string is ignored."),
     ] = None
     include_stop_str_in_output: Annotated[bool, doc("Keep the stop string or stop token in the text.")] = False
-    bad_words: Annotated[Phrases | None, doc("Words that are never completed.")] = None
-    dry_sequence_breakers: Annotated[Phrases | None, doc("Strings that end a repeat, for DRY.")] = None
-    skip_special_tokens: Annotated[bool, doc("Leave special tokens out of the text.")] = True
+    bad_words: Annotated[Phrases | None, doc("Words or phrases that must not be generated.")] = None
+    dry_sequence_breakers: Annotated[Phrases | None, doc("Strings at which DRY stops counting a repeat.")] = None
+    skip_special_tokens: Annotated[bool, doc("Leave special tokens, such as </s>, out of the text.")] = True
     truncate_prompt_tokens: Annotated[
-        Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None, doc("Cut the prompt to this many tokens. -1: to what fits.")
+        Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None,
+        doc("Cut a longer prompt to this many tokens. -1 cuts it to what the model takes."),
     ] = None
     truncation_side: Annotated[
-        Literal["left", "right"] | None, doc("The side that is cut. The default is left, and right for an encoder.")
+        Literal["left", "right"] | None,
+        doc("Which end of the prompt is cut. The default is left, or right for a model with a text encoder."),
     ] = None
 
     def checked(self) -> "SamplingParams":
         """A copy whose types and ranges are known to be right, which the constructor does not see to."""
         try:
-            return msgspec.convert(msgspec.structs.asdict(self), SamplingParams)
+            params = msgspec.convert(msgspec.structs.asdict(self), SamplingParams)
         except msgspec.ValidationError as error:
             raise InvalidRequestError(f"Bad sampling parameter: {error}".replace("$.", "")) from None
+        if isinstance(params.stop, list):  # forms and templates send an empty string for no stop
+            params.stop = [stop for stop in params.stop if stop]
+        elif not params.stop:
+            params.stop = None
+        return params
 
     def for_core(self) -> TokenParams:
         """The token settings, with schemas as JSON text and callables pickled. The text settings are left out."""

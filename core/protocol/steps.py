@@ -6,6 +6,10 @@ can be given to another sequence in the next.
 Each generation of workers gets a new socket, so no message outlives a restart. An empty frame is only a probe.
 """
 
+from hashlib import sha256
+from typing import Any
+
+import msgspec
 from msgspec import Struct
 
 from tercet.core.config import EngineConfig
@@ -27,19 +31,25 @@ class Load(WorkerMessage):
 
 
 class CompileConstraint(WorkerMessage):
-    """Compile a request's grammar off the step loop. Answered by `ConstraintCompiled`."""
+    """Compile a constraint off the step loop, and hold it. Answered by `ConstraintCompiled`."""
 
     key: int
-    params: TokenParams
+    constraint: dict[str, Any]
+
+
+class ReleaseConstraint(WorkerMessage):
+    """No later step needs this constraint. If it is still compiling, that stops."""
+
+    key: int
 
 
 class Join(Struct, array_like=True):
-    """A sequence takes a seq_id."""
+    """A sequence takes a seq_id. Without `params`, it has the settings and the prompt of the join before it."""
 
     seq_id: int
-    token_ids: list[int]  # the prompt, and the output so far
+    token_ids: list[int]  # the prompt, unless it is repeated, and the output so far
     prompt_length: int
-    params: TokenParams | None  # with defaults and a seed filled in; None repeats those of the join before it
+    params: TokenParams | None  # with defaults and a seed filled in
     index: int  # which of its request's samples
     mirostat_mu: float | None
     score_from: int  # the first position whose logits are still needed for prompt logprobs
@@ -75,7 +85,7 @@ class Step(WorkerMessage):
     splices: list[tuple[int, int, bytes]] = []  # (row, position where the image begins, digest)
 
 
-ToWorker = Load | CompileConstraint | Step
+ToWorker = Load | CompileConstraint | ReleaseConstraint | Step
 
 
 class Register(WorkerMessage):
@@ -101,6 +111,8 @@ class Progress(WorkerMessage):
 
 
 class ConstraintCompiled(WorkerMessage):
+    """A second one, with an error, says that the constraint was lost and must be compiled anew for further jobs."""
+
     key: int
     error: str | None = None
 
@@ -127,6 +139,11 @@ class StepResult(WorkerMessage):
 
 
 FromWorker = Register | Ready | Failed | Progress | ConstraintCompiled | StepResult
+
+
+def constraint_digest(constraint: dict[str, Any]) -> bytes:
+    """Equal for equal constraints. The order of a schema's keys counts, as it is the order of the output."""
+    return sha256(msgspec.msgpack.encode(constraint)).digest()
 
 
 def beam_candidates(params: TokenParams) -> int:

@@ -11,6 +11,7 @@ from tercet.core.protocol.capacity import cross_length, most_blocks, most_output
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import (
+    MAX_BANNED_RUNS,
     MAX_BEAM_END_IDS,
     MAX_CONSTRAINT_BYTES,
     MAX_SCHEMA_DEPTH,
@@ -21,7 +22,7 @@ from tercet.core.protocol.params import (
 # Settings that shape a random draw, with the values at which they do nothing.
 FILTERS: dict[str, tuple[float, ...]] = {
     "top_k": (0, -1),
-    "top_p": (1,),
+    "top_p": (1, 0),  # 0 is greedy
     "min_p": (0,),
     "typical_p": (1,),
     "top_a": (0,),
@@ -38,7 +39,9 @@ FILTERS: dict[str, tuple[float, ...]] = {
 def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
     """Fill in the model's defaults, or raise `InvalidRequestError`. The types are already known to be right."""
     if info.encoder and request.prompt_token_ids[:1] != info.decoder_prompt[:1]:
-        start = info.decoder_prompt[: info.prompts_need_start] if request.prompt_token_ids else info.decoder_prompt
+        start = info.decoder_prompt
+        if request.prompt_token_ids:
+            start = start[:1] if info.prompts_need_start else []
         request = replace(request, prompt_token_ids=start + request.prompt_token_ids)
     _check_prompt(request, info)
     _check_images(request, info)
@@ -117,15 +120,18 @@ def _check_images(request: Request, info: EngineInfo) -> None:
 
 
 def _with_defaults(asked: TokenParams, defaults: TokenParams) -> TokenParams:
+    if asked.top_p == 0:
+        asked = replace(asked, temperature=0.0)
     filters = [name for name, off in FILTERS.items() if getattr(asked, name) not in (None, *off)]
-    shaping = filters + ["mirostat_mode"] * (asked.mirostat_mode > 0)
+    shaping = [*filters, "mirostat_mode"] if asked.mirostat_mode else [*filters]
     beams = asked.use_beam_search
     if beams is None:
         beams = bool(defaults.use_beam_search) and not shaping and not asked.temperature
 
     unused: list[str] = []  # defaults that belong to another way of choosing tokens
     if beams:
-        shaping += ["temperature"] * (asked.temperature not in (None, 0, 1))
+        if asked.temperature not in (None, 0, 1):
+            shaping.append("temperature")
         _require(not shaping, f"Beam search draws nothing at random, so it cannot honour {', '.join(shaping)}.")
         unused += [*FILTERS, "temperature"]
     else:
@@ -144,7 +150,11 @@ def _with_defaults(asked: TokenParams, defaults: TokenParams) -> TokenParams:
         if getattr(asked, name) is None and name not in unused
     }
     params = replace(asked, **filled)
-    temperature = 0.0 if beams else 1.0 if params.temperature is None else params.temperature
+    if asked.bad_token_ids and defaults.bad_token_ids:  # one more ban lifts none; only an empty list does
+        params.bad_token_ids = [*defaults.bad_token_ids, *asked.bad_token_ids]
+    temperature = 1.0 if params.temperature is None else params.temperature
+    if beams or params.top_p == 0:
+        temperature = 0.0
     best_of = asked.best_of or max(params.n, params.best_of or 1)
     return replace(params, use_beam_search=beams, temperature=temperature, best_of=best_of)
 
@@ -193,6 +203,10 @@ def _check_params(params: TokenParams, info: EngineInfo) -> None:
         _check_ids(field, getattr(params, field), info)
     for field in ("forced_bos_token_id", "forced_eos_token_id"):
         _check_ids(field, {getattr(params, field)} - {None, -1}, info)
+    _require(
+        len(params.bad_token_ids or ()) <= MAX_BANNED_RUNS,
+        f"With those that the checkpoint bans, bad_token_ids has over {MAX_BANNED_RUNS:,} runs.",
+    )
     _check_ids("bad_token_ids", (token for run in params.bad_token_ids or () for token in run), info)
     for processor in params.logits_processors or ():
         _require(
@@ -216,10 +230,9 @@ def _check_constraint(params: TokenParams) -> None:
         sum(kind is not None for kind in kinds) == 1,
         "structured_outputs takes exactly one of json, json_object, regex, choice and grammar.",
     )
-    _require(
-        kinds[:2] != [None, None] or (constraint.whitespace_pattern is None and not constraint.disable_any_whitespace),
-        "The whitespace options of structured_outputs apply only to JSON.",
-    )
+    is_json = constraint.json is not None or constraint.json_object
+    sets_whitespace = constraint.whitespace_pattern is not None or constraint.disable_any_whitespace
+    _require(is_json or not sets_whitespace, "The whitespace options of structured_outputs apply only to JSON.")
     _require(params.end_token_ids, "A constrained output needs an id to end on: unset ignore_eos.")
 
 

@@ -4,6 +4,7 @@ from tercet.core.protocol.params import TokenParams
 
 SHORTEST_MATCH = 3  # shorter ones mostly guess wrong, and a wrong guess is wasted compute
 LONGEST_MATCH = 16
+MAX_INDEXED_PROMPT = 1 << 18  # tokens, over all of a request's samples; each takes about 150 bytes
 
 
 def can_draft(params: TokenParams) -> bool:
@@ -14,9 +15,9 @@ def can_draft(params: TokenParams) -> bool:
 class Drafter:
     """An index of one sequence's n-grams that grows with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, prompt_length: int = 0, num_samples: int = 1) -> None:
         self._follower: dict[tuple[int, ...], int] = {}  # the position after an n-gram's latest occurrence
-        self._indexed = SHORTEST_MATCH
+        self._indexed = max(SHORTEST_MATCH, prompt_length - MAX_INDEXED_PROMPT // num_samples)
 
     def guess(self, tokens: list[int], limit: int) -> list[int]:
         for position in range(self._indexed, len(tokens)):

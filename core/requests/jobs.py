@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tercet.core.protocol.capacity import cross_length, most_blocks
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import TokenParams
-from tercet.core.protocol.steps import Candidate
+from tercet.core.protocol.steps import Candidate, constraint_digest
 from tercet.core.protocol.validation import image_offsets
 from tercet.core.requests.drafts import Drafter
 
@@ -53,6 +53,7 @@ class Job:
         self.key = key  # the engine's own id, in order of arrival
         self.client = client
         self.id = request.id
+        self.priority = request.priority
         self.request = request
         self.params = params
         self.size = size
@@ -60,6 +61,7 @@ class Job:
         self.max_tokens = params.max_tokens or 0
         self.width = params.best_of or 1
         self.end_ids = frozenset(params.end_token_ids)
+        self.constraint_digest = constraint_digest(params.structured_outputs) if params.structured_outputs else None
         self.cross_length = cross_length(request, info)
         self._block_size = info.block_size
 
@@ -72,10 +74,12 @@ class Job:
 
         # Beams begin as one, and fork once they differ.
         count = 1 if params.use_beam_search else self.width
-        self.sequences = [Sequence(index, list(request.prompt_token_ids)) for index in range(count)]  # the live ones
+        self.sequences = [  # the live ones
+            Sequence(index, list(request.prompt_token_ids), drafter=Drafter(self.prompt_length, count))
+            for index in range(count)
+        ]
         self.hypotheses: list[tuple[float, list[Candidate]]] = []  # ended beams and their scores, best first
         self.scored = 0 if params.prompt_logprobs is not None else self.prompt_length - 1  # prompt logprobs delivered
-        self.compiled = params.structured_outputs is None
         self.started = False
         self.running = False
         self.finished = False
@@ -89,7 +93,8 @@ class Job:
 
     @property
     def rank(self) -> tuple[int, int]:
-        return self.request.priority, self.key
+        """Lower runs earlier."""
+        return self.priority, self.key
 
     @property
     def must_run_alone(self) -> bool:

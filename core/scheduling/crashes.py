@@ -1,9 +1,15 @@
 """Finding the request that crashes the workers, so that it alone fails.
 
-A request that was part of several crashes without gaining a token becomes the suspect, and runs alone. If the workers
-crash again, it is the cause. If it gains a token, it is cleared.
+New workers first run a trial step that belongs to no request. If they cannot, the fault is theirs and no request is
+blamed. A request that was part of several crashes without gaining a token becomes the suspect, and runs alone. If the
+workers crash again, it is the cause. If it gains a token, it is cleared.
 """
 
+import math
+
+from tercet.core.protocol.messages import EngineInfo
+from tercet.core.protocol.params import TokenParams
+from tercet.core.protocol.steps import Encode, Join, Step
 from tercet.core.requests.jobs import Job
 from tercet.core.scheduling.queues import Queues
 from tercet.core.scheduling.results import fail
@@ -14,15 +20,13 @@ class CrashTracker:
         self._queues = queues
         self.suspect: Job | None = None
 
-    def record(self, involved: set[Job]) -> bool:
-        """Count a crash against the jobs that the workers had in hand. Returns whether it failed one as the cause."""
+    def record(self, involved: set[Job]) -> None:
+        """Count a crash against the jobs that the workers had in hand, and fail the suspect if it was one."""
         suspect, self.suspect = self.suspect, None
         for job in involved:
             job.num_crashes += 1
-        if suspect is None or suspect.finished or suspect not in involved:
-            return False
-        fail(self._queues, suspect, "This request crashed the worker, also when it ran alone.")
-        return True
+        if suspect is not None and not suspect.finished and suspect in involved:
+            fail(self._queues, suspect, "This request crashed the worker, also when it ran alone.")
 
     def review_suspect(self) -> None:
         """Clear the suspect if it has ended or gained a token."""
@@ -37,3 +41,28 @@ class CrashTracker:
         if self.suspect is None and job.must_run_alone:
             self.suspect = job
         return self.suspect is None or self.suspect is job
+
+
+def trial_step(info: EngineInfo) -> Step:
+    """The least step that runs the whole model and the sampler. It uses the first blocks, so all must be free."""
+    token = 1 if info.image_token_id == 0 else 0
+    cross_length = {"image": info.image_tokens, "text": 1, None: 0}[info.encoder]
+    cross_blocks = list(range(2, 2 + math.ceil(cross_length / info.block_size)))
+    join = Join(
+        seq_id=0,
+        token_ids=[token],
+        prompt_length=1,
+        params=TokenParams(max_tokens=1, temperature=0, seed=0),
+        index=0,
+        mirostat_mu=None,
+        score_from=0,
+        blocks=[1],
+        cross_blocks=cross_blocks,
+        cross_length=cross_length,
+    )
+    step = Step(joins=[join], seq_ids=[0], starts=[0], counts=[1], samples=[1])
+    if info.encoder == "text":
+        step.encodes = [Encode(b"", [token], None, cross_blocks)]
+    elif info.encoder == "image" and info.image_shape is not None:
+        step.encodes = [Encode(b"", [], bytes(4 * math.prod(info.image_shape)), cross_blocks)]
+    return step

@@ -55,11 +55,12 @@ class Plan:
         """Tell the workers what they do not know of this sequence yet."""
         tokens, step = sequence.tokens, self.step
         if sequence.sent == 0:
+            repeats = self._joined is job  # the prompt and the settings may be megabytes
             join = Join(
                 seq_id=seq_id,
-                token_ids=list(tokens),
+                token_ids=tokens[job.prompt_length if repeats else 0 :],
                 prompt_length=job.prompt_length,
-                params=None if self._joined is job else job.params,  # they may be megabytes
+                params=None if repeats else job.params,
                 index=sequence.index,
                 mirostat_mu=sequence.mirostat_mu,
                 score_from=job.scored,

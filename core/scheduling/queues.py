@@ -7,15 +7,17 @@ from collections.abc import Hashable
 from tercet.core.cache.kv import KVCache
 from tercet.core.protocol.messages import Ended, Error, Finished, Outputs, RequestId
 from tercet.core.requests.jobs import Job, Sequence
+from tercet.core.scheduling.constraints import Constraints
 from tercet.core.scheduling.waiting import WaitingQueue
 
 
 class Queues:
     def __init__(self, kv: KVCache, num_seqs: int) -> None:
         self.kv = kv
+        self._num_seqs = num_seqs
         self.jobs: dict[Hashable, dict[RequestId, Job]] = {}  # the unfinished ones, by client
         self.waiting = WaitingQueue()
-        self.compiling: dict[int, Job] = {}  # out of the queue while a worker compiles their grammar
+        self.constraints = Constraints(num_seqs)
         self.running: list[Job] = []  # by rank
         self.free_seq_ids = list(range(num_seqs - 1, -1, -1))
         self.outputs: defaultdict[Hashable, Outputs] = defaultdict(Outputs)  # by client, until they are taken
@@ -48,6 +50,17 @@ class Queues:
         self._vacate(job)
         self.enqueue(job)
 
+    def start_over(self) -> None:
+        """Put every job back in the queue, for workers that hold nothing."""
+        self.constraints = Constraints(self._num_seqs)
+        jobs = [job for jobs in self.jobs.values() for job in jobs.values()]
+        for job in jobs:
+            job.steps_in_flight = 0
+            for sequence in job.sequences:
+                sequence.pending = 0
+            self.pause(job)
+        self.kv.pool.forget()
+
     def release(self, job: Job, sequence: Sequence) -> None:
         """Take back a sequence's blocks, and leave its seq_id with the job."""
         self.kv.release(job, sequence)
@@ -67,6 +80,7 @@ class Queues:
 
     def finish(self, job: Job, error: Error | None = None) -> None:
         self._vacate(job)
+        self.constraints.release(job)
         job.finished = True
         self.outputs[job.client].finished.append(Finished(job.id, error))
         del self.jobs[job.client][job.id]
@@ -78,7 +92,6 @@ class Queues:
 
     def _vacate(self, job: Job) -> None:
         self.waiting.discard(job)
-        self.compiling.pop(job.key, None)
         if not job.running:
             return
         for sequence in job.sequences:

@@ -1,12 +1,13 @@
 """The scheduler: requests and step results in, step plans and outputs out. It has no sockets and no clock.
 
-A sequence has tokens known and tokens computed. Each step spends one budget on the difference, oldest job first, so
-prefill, decoding, cache hits and recomputation are one path.
+A sequence has tokens known and tokens computed. Each step spends one budget on the difference, most urgent and
+then oldest job first, so prefill, decoding, cache hits and recomputation are one path.
 """
 
 import itertools
 import math
 import random
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Hashable
 
@@ -17,29 +18,36 @@ from tercet.core.cache.kv import KVCache
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import QueueFullError
 from tercet.core.protocol.messages import Counts, Ended, EngineInfo, Error, Outputs, Request, RequestId, Started
-from tercet.core.protocol.steps import CompileConstraint, ConstraintCompiled, Encode, Step, StepResult
+from tercet.core.protocol.steps import (
+    CompileConstraint,
+    ConstraintCompiled,
+    Encode,
+    ReleaseConstraint,
+    Step,
+    StepResult,
+)
 from tercet.core.protocol.validation import resolve
 from tercet.core.requests.drafts import can_draft
 from tercet.core.requests.jobs import Job, Sequence
-from tercet.core.scheduling.crashes import CrashTracker
+from tercet.core.scheduling.crashes import CrashTracker, trial_step
 from tercet.core.scheduling.plan import Plan
 from tercet.core.scheduling.queues import Queues
 from tercet.core.scheduling.results import apply_result, end_without_tokens
 
 BYTES_PER_TOKEN = 40  # a Python int, and its place in a list
-MAX_COMPILING = 32
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, info: EngineInfo) -> None:
+    def __init__(self, config: EngineConfig, info: EngineInfo, replica: int = 0) -> None:
         self._config = config
         self._info = info
         self._stages = config.pipeline_parallel_size
         self._kv = KVCache(info.num_kv_blocks, info.block_size, caching=config.enable_prefix_caching)
         self._images = ImageCache(info.image_tokens, info.max_num_batched_tokens, info.max_num_seqs)
         self._keys = itertools.count()
-        self._seeds = random.Random(config.seed)
-        self._to_compile: list[CompileConstraint] = []
+        # Replicas that drew the same seeds would give the same samples.
+        self._seeds = random.Random(f"{config.seed} {replica}" if replica and config.seed is not None else config.seed)
+        self._needs_trial = False
         self.queues = Queues(self._kv, info.max_num_seqs)
         self._crashes = CrashTracker(self.queues)
         self.in_flight: deque[Plan] = deque()
@@ -80,18 +88,22 @@ class Scheduler:
         self.queues.outputs.clear()
         return outputs
 
-    def take_constraints(self) -> list[CompileConstraint]:
-        constraints, self._to_compile = self._to_compile, []
-        return constraints
+    def take_constraints(self) -> list[CompileConstraint | ReleaseConstraint]:
+        """To be sent after the steps that are planned so far."""
+        constraints = self.queues.constraints
+        messages, constraints.messages = constraints.messages, []
+        return messages
 
     def plan(self) -> Step | None:
         """The next step, if there is work and the workers have room for it."""
         if not self._has_room():
             return None
         plan = Plan(self._info.max_num_batched_tokens, self._images)
-        if self._continue_running(plan):
+        if self._needs_trial:
+            self._needs_trial, plan.step = False, trial_step(self._info)
+        elif self._continue_running(plan):
             self._admit_waiting(plan)
-        if not plan.jobs:
+        if not plan.jobs and not plan.step.seq_ids:
             return None
         for job in plan.jobs:
             job.steps_in_flight += 1
@@ -107,34 +119,25 @@ class Scheduler:
         return plan.counts
 
     def compiled(self, message: ConstraintCompiled) -> None:
-        if (job := self.queues.compiling.pop(message.key, None)) is None:
-            return
-        if message.error is None:
-            job.compiled = True
-            self.queues.enqueue(job)
-        else:
-            self.queues.finish(job, Error("invalid_request", message.error))
+        for job in self.queues.constraints.compiled(message):
+            if message.error is None:
+                self.queues.enqueue(job)
+            else:
+                self.queues.finish(job, Error("invalid_request", message.error))
 
-    def lose_workers(self) -> bool:
-        """Start over from the tokens alone. Returns whether a request was found to be the cause, and failed."""
-        queues = self.queues
-        involved = {job for plan in self.in_flight for job in plan.jobs} | set(queues.compiling.values())
-        found_cause = self._crashes.record(involved)
-        for job in involved | set(queues.running):
-            job.steps_in_flight = 0
-            for sequence in job.sequences:
-                sequence.pending = 0
-            if not job.finished:
-                queues.pause(job)
+    def lose_workers(self) -> None:
+        """Start over from the tokens alone."""
+        self._crashes.record({job for plan in self.in_flight for job in plan.jobs})
+        self.queues.start_over()
         self.in_flight.clear()
-        self._kv.pool.forget()
         self._images.digests.clear()
-        self._to_compile = []
-        return found_cause
+        self._needs_trial = True
 
     def _has_room(self) -> bool:
-        if not self.in_flight or self._crashes.suspect is not None:
-            return not self.in_flight
+        if not self.in_flight:
+            return True
+        if self._crashes.suspect is not None or not self.in_flight[0].jobs:  # a suspect or a trial runs alone
+            return False
         if self._stages > 1:
             return len(self.in_flight) < self._stages
         # Beams and drafts need the last result. Planning ahead without them would halve their rate.
@@ -143,43 +146,60 @@ class Scheduler:
         return not any(job.params.use_beam_search for job in self.in_flight[0].jobs)
 
     def _continue_running(self, plan: Plan) -> bool:
-        """Returns whether all fitted. The youngest job makes room, so the oldest always advances."""
+        """Returns whether all fitted. The last job in rank makes room, so the first always advances."""
         queues, running = self.queues, self.queues.running
         self._crashes.review_suspect()
         # Each stage of a pipeline gets its share of the sequences.
         share = math.ceil((self._info.max_num_seqs - len(queues.free_seq_ids)) / self._stages)
         index, preemptions = 0, queues.num_preemptions
+        priority = None  # of the jobs being served
         while index < len(running) and plan.budget > 0 and len(plan.rows) < share:
-            if self._schedule(running[index], plan):
+            if running[index].priority != priority:  # waiting jobs that are more urgent come first
+                priority = running[index].priority
+                self._admit_waiting(plan, more_urgent_than=priority)
+                index = bisect_left(running, priority, key=lambda job: job.priority)
+            elif self._schedule(running[index], plan):
                 index += 1
             else:
-                queues.pause(running[-1])
-                queues.num_preemptions += 1
+                self._preempt_last()
         return queues.num_preemptions == preemptions
 
-    def _admit_waiting(self, plan: Plan) -> None:
+    def _preempt_last(self) -> None:
+        self.queues.pause(self.queues.running[-1])
+        self.queues.num_preemptions += 1
+
+    def _admit_waiting(self, plan: Plan, more_urgent_than: float = math.inf) -> None:
+        """Start waiting jobs in their order. They may preempt jobs of that priority or later: `plan` has none."""
         queues = self.queues
-        while plan.budget > 0 and (job := queues.waiting.peek()) is not None:
+        while plan.budget > 0:
+            if (deferred := queues.constraints.take_deferred()) is not None:
+                queues.enqueue(deferred)
+            job = queues.waiting.peek()
+            if job is None or job.priority >= more_urgent_than:
+                return
             if not self._crashes.may_start(job) or job.steps_in_flight:
                 return
-            if not job.compiled and len(queues.compiling) < MAX_COMPILING:
+            if not queues.constraints.acquire(job):
                 queues.waiting.discard(job)
-                queues.compiling[job.key] = job
-                self._to_compile.append(CompileConstraint(job.key, job.params))
-            elif not job.compiled or not self._admit(job, plan):
+                continue
+            cross, prefix = self._kv.find(job)
+            if not plan.fits_encoder(0 if cross else job.cross_length):
                 return
+            while not self._fits(job, cross + prefix):
+                may_preempt = self._config.admission_policy != "no-evict"
+                if not (may_preempt and queues.running and queues.running[-1].priority >= more_urgent_than):
+                    return
+                self._preempt_last()
+            self._admit(job, plan, cross, prefix)
 
-    def _admit(self, job: Job, plan: Plan) -> bool:
+    def _fits(self, job: Job, cached_blocks: list[int]) -> bool:
         queues, kv = self.queues, self._kv
-        if job.num_seqs > len(queues.free_seq_ids):
-            return False
         if self._config.admission_policy == "no-evict" and queues.promised_blocks + job.worst_blocks > kv.pool.size:
             return False
-        cross, prefix = kv.find(job)
-        to_encode = 0 if cross else job.cross_length
-        if not kv.has_room(job, cross + prefix) or not plan.fits_encoder(to_encode):
-            return False
+        return job.num_seqs <= len(queues.free_seq_ids) and kv.has_room(job, cached_blocks)
 
+    def _admit(self, job: Job, plan: Plan, cross: list[int], prefix: list[int]) -> None:
+        queues, kv = self.queues, self._kv
         kv.admit(job, cross, prefix)
         first, source = job.sequences[0], job.request.encoder_token_ids
         cached = first.computed + (len(source) if cross else 0)
@@ -190,10 +210,9 @@ class Scheduler:
         queues.run(job)
         plan.jobs.add(job)
         self._schedule(job, plan)
-        if to_encode:
+        if job.cross_length and not cross:
             image = job.request.images[0] if job.request.images else None
-            plan.add_encoder(Encode(job.root, source, image, job.cross_blocks), to_encode)
-        return True
+            plan.add_encoder(Encode(job.root, source, image, job.cross_blocks), job.cross_length)
 
     def _schedule(self, job: Job, plan: Plan) -> bool:
         """Add the job's next tokens to the plan; or add nothing and return False, if blocks are short."""

@@ -83,7 +83,9 @@ class ScriptedWorker:
 
     def _update(self, step):
         for index, join in enumerate(step.joins):
-            join.params = join.params or step.joins[index - 1].params
+            if join.params is None:
+                before = step.joins[index - 1]
+                join.params, join.token_ids = before.params, before.token_ids[: join.prompt_length] + join.token_ids
             self.sequences[join.seq_id] = ScriptedSequence(join, list(join.token_ids), dict(enumerate(join.blocks)))
         for seq_id, parent in step.forks:
             original = self.sequences[parent]
@@ -191,6 +193,8 @@ class RemoteWorker:
                             reply = steps.Ready(info)
                         case steps.CompileConstraint(key):
                             reply = steps.ConstraintCompiled(key)
+                        case steps.ReleaseConstraint():
+                            continue
                         case step:
                             self.may_step.wait()
                             reply = worker.run(step)

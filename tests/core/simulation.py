@@ -7,7 +7,7 @@ import msgspec
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import Request
 from tercet.core.protocol.params import TokenParams
-from tercet.core.protocol.steps import ConstraintCompiled, Step
+from tercet.core.protocol.steps import CompileConstraint, ConstraintCompiled, Step
 from tercet.core.scheduling.scheduler import Scheduler
 from tests.core.scripted import ScriptedWorker, make_info
 
@@ -25,12 +25,13 @@ class Heard(msgspec.Struct):
 
 
 class Simulation:
-    def __init__(self, info=None, worker=None, **options):
+    def __init__(self, info=None, worker=None, replica=0, **options):
         self.info = info or make_info()
-        self.scheduler = Scheduler(EngineConfig(model="scripted", **options), self.info)
+        self.scheduler = Scheduler(EngineConfig(model="scripted", **options), self.info, replica)
         self.worker = worker or ScriptedWorker(self.info)
         self.sent = deque()
         self.steps = []
+        self.compiling, self.compiled = {}, {}  # the constraints that the worker holds, by key
         self.counts = Counter()
         self.heard = defaultdict(Heard)
         self.cached = {}
@@ -46,11 +47,19 @@ class Simulation:
             self.sent.append(msgspec.msgpack.encode(step))
             self.steps.append(step)
             assert sum(step.counts) <= self.info.max_num_batched_tokens
+            for join in step.joins:
+                assert (join.params and join.params.structured_outputs) in (None, *self.compiled.values())
+        for message in self.scheduler.take_constraints():
+            if isinstance(message, CompileConstraint):
+                self.compiling[message.key] = message.constraint
+            else:
+                assert self.compiling.pop(message.key, None) or self.compiled.pop(message.key)
         self.listen()
 
     def answer_constraints(self, error=None):
-        for constraint in self.scheduler.take_constraints():
-            self.scheduler.compiled(ConstraintCompiled(constraint.key, error))
+        for key in list(self.compiling):
+            self.compiled[key] = self.compiling.pop(key)
+            self.scheduler.compiled(ConstraintCompiled(key, error))
 
     def complete(self):
         if self.sent:
@@ -61,9 +70,9 @@ class Simulation:
     def crash(self):
         self.sent.clear()
         self.worker = ScriptedWorker(self.info)
-        convicted = self.scheduler.lose_workers()
+        self.compiling, self.compiled = {}, {}
+        self.scheduler.lose_workers()
         self.listen()
-        return convicted
 
     def advance(self, times=1):
         for _ in range(times):
@@ -75,6 +84,8 @@ class Simulation:
         self.add(*requests)
         for _ in range(5000):
             if not self.scheduler.queues.jobs and not self.sent:
+                self.plan()
+                assert not self.compiling and not self.compiled
                 return self.heard
             self.advance()
         raise AssertionError("the requests did not end")

@@ -64,9 +64,9 @@ def test_requests_end_with_the_very_tokens_that_they_would_have_had(tmp_path, fa
         assert (llm.stats().state, llm.stats().worker_restarts) == ("ready", 1)
 
 
-def test_a_request_that_crashes_workers_fails_alone_and_hopeless_restarts_end(tmp_path):
+def test_requests_that_crash_workers_fail_alone_and_hopeless_restarts_end(tmp_path):
     model = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "model")
-    llm, core = start_watched(model, max_worker_restarts=2, worker_timeout=2.0, skip_tokenizer_init=True)
+    llm, core = start_watched(model, max_worker_restarts=1, worker_timeout=2.0, skip_tokenizer_init=True)
     greedy = SamplingParams(temperature=0, max_tokens=400, ignore_eos=True)
     with llm, ThreadPoolExecutor() as pool:
         slow = SamplingParams(max_tokens=6, ignore_eos=True, logits_processors=[lambda _, x: (time.sleep(0.5), x)[1]])
@@ -81,8 +81,9 @@ def test_a_request_that_crashes_workers_fails_alone_and_hopeless_restarts_end(tm
         with pytest.raises(GenerationError, match="crashed the worker"):
             poison.result()
 
-        llm.generate([[5]], SamplingParams(max_tokens=1))
+        assert llm.stats().worker_restarts == 3  # over the limit, but each new worker could run a step
+
         (model / "config.json").unlink()
         workers(core)[0].kill()
-        with pytest.raises(EngineError, match=r"config\.json.*2 restarts in a row"):
+        with pytest.raises(EngineError, match=r"config\.json.*1 restarts in a row"):
             llm.generate([[5]], greedy)

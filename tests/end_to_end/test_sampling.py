@@ -17,7 +17,7 @@ from tercet import LLM, SamplingParams
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tests.checkpoints import EOS, UNK, VOCAB, tiny_checkpoint
 from tests.conftest import GPT2, SMOLLM
-from tests.workers.sampling.test_grammar import PERSON, SCHEMAS
+from tests.workers.sampling.test_constraint import PERSON, SCHEMAS
 from tests.workers.sampling.test_sampler import FILTERS, PENALTIES, mixture
 
 CHUNK = 32

@@ -1,19 +1,19 @@
 """A worker's life: load the model, report ready, then run steps until it is ended."""
 
 import gc
-from concurrent.futures import Future
 
 from tercet.core.protocol import steps
 from tercet.workers.process.link import Link
 from tercet.workers.process.startup import start_runner
 from tercet.workers.step.runner import PendingStep
 
+COMPILING_POLL_MS = 2
+
 
 class Worker:
     def __init__(self, link: Link, rank: int) -> None:
         self._link = link
         self._running: PendingStep | None = None  # the step that the device is working on
-        self._compiling: dict[int, Future[None]] = {}
         while not isinstance(load := link.receive(), steps.Load):
             pass
         self._runner, info = start_runner(load.config, rank, load.rendezvous)
@@ -22,26 +22,27 @@ class Worker:
         link.send(steps.Ready(info))
 
     def run(self) -> None:
+        constraints = self._runner.sampler.constraints if self._runner.sampler else None
         while True:
             if self._running is not None and self._running.fence.passed():
                 self._report_step()
-            self._report_grammars()
-            match self._link.receive(0 if self._running else 2 if self._compiling else None):
+            timeout_ms = None
+            if constraints is not None:
+                for report in constraints.take_reports():
+                    self._link.send(report)
+                timeout_ms = COMPILING_POLL_MS if constraints.is_compiling else None
+            match self._link.receive(0 if self._running else timeout_ms):
                 case steps.Step() as step:
                     # A GPU gets this step's forward pass before the host waits for the last step's tokens.
                     forward = self._runner.forward(step)
                     self._report_step()
                     self._running = self._runner.sample(forward)
-                case steps.CompileConstraint(key, params):
-                    assert self._runner.sampler is not None
-                    self._compiling[key] = self._runner.sampler.prepare(params)
+                case steps.CompileConstraint(key, constraint) if constraints is not None:
+                    constraints.hold(key, constraint)
+                case steps.ReleaseConstraint(key) if constraints is not None:
+                    constraints.release(key)
 
     def _report_step(self) -> None:
         if self._running is not None:
             self._link.send(self._running.finish())
             self._running = None
-
-    def _report_grammars(self) -> None:
-        for key in [key for key, future in self._compiling.items() if future.done()]:
-            error = self._compiling.pop(key).exception()
-            self._link.send(steps.ConstraintCompiled(key, None if error is None else str(error)))

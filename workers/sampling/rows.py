@@ -1,8 +1,6 @@
 """What a stage may know of its rows: their settings, kept on the host by seq_id, and their tokens on the device."""
 
 import hashlib
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -83,6 +81,10 @@ class SamplingRows(Struct):
         return np.asarray(self.lengths - self.tables.prompt_lengths[self.seq_ids])
 
     @property
+    def sequences(self) -> Array:
+        return np.asarray(self.tables.sequences[self.seq_ids])
+
+    @property
     def prepared(self) -> Array:
         return np.asarray(self.tables.prepared[self.seq_ids, self.stage])
 
@@ -109,22 +111,9 @@ class SamplingRows(Struct):
     def _hash(self) -> Array:
         return _mix(self.tables.streams[self.seq_ids] + self.lengths.astype(np.uint64) * 0x9E3779B97F4A7C15)
 
-    def each(self, what: str, act: Callable[[int, Any, WorkerSequence, int], None]) -> list[int]:
-        """Call `act(row, prepared, sequence, length)` for every row. Fail those where it raises, and return them."""
-        failed = []
-        sequences = self.tables.sequences[self.seq_ids]
-        for row, arguments in enumerate(zip(self.prepared, sequences, self.lengths.tolist(), strict=True)):
-            try:
-                act(row, *arguments)
-            except (Exception, SystemExit) as error:  # a user's code or grammar; it harms no other request
-                self.failures.setdefault(int(self.entries[row]), f"{what} failed: {describe(error)}")
-                failed.append(row)
-        return failed
-
-
-def describe(error: BaseException) -> str:
-    """Short, and safe to encode."""
-    return f"{type(error).__name__}: {error}"[:500].encode(errors="replace").decode()
+    def fail(self, row: int, message: str) -> None:
+        """End the row's request with this error, unless an earlier stage has."""
+        self.failures.setdefault(int(self.entries[row]), message)
 
 
 def _mix(x: Array) -> Array:

@@ -1,7 +1,5 @@
 """Runs the stages that each row uses, draws, and gathers what the core is told."""
 
-import copy
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -11,18 +9,21 @@ from torch import Tensor
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import beam_candidates
 from tercet.ops import Ops
-from tercet.workers.sampling.grammar import Compiler, Cursor
+from tercet.workers.constraints.processes import ConstraintProcesses
 from tercet.workers.sampling.logprobs import PendingDetails
 from tercet.workers.sampling.pending import PendingSamples, PendingScores, as_index
 from tercet.workers.sampling.rows import SamplingRows, Tables
+from tercet.workers.sampling.stages.constraint import Cursor
 from tercet.workers.sampling.stages.order import build_stages, is_random
-from tercet.workers.sampling.stages.processors import import_processor
+from tercet.workers.sampling.stages.processors import Chain, import_processor
 from tercet.workers.sequence import WorkerSequence
 from tercet.workers.transfer import Array
 
 # A sequence's features: a bit for each stage from the lowest up, and these.
 RANDOM, DETAILS, BEAM, MIROSTAT = (1 << bit for bit in range(59, 63))
 STAGE_BITS = RANDOM - 1
+# A stage makes several arrays as large as its input, so it gets this many values at most: logits, tokens or listed ids.
+STAGE_VALUES = 1 << 22
 
 
 class Sampler:
@@ -37,35 +38,24 @@ class Sampler:
     ) -> None:
         self._ops = ops
         self._num_tokens = vocab_size if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
-        self._compiler = Compiler(tokenizer, max(vocab_size, self._num_tokens))
+        self.constraints = ConstraintProcesses(tokenizer, max(vocab_size, self._num_tokens))
         named = {name: import_processor(name) for name in named_processors}
-        self._stages = build_stages(self._compiler, named, padded=self._num_tokens < vocab_size)
+        self._stages = build_stages(self.constraints, named, padded=self._num_tokens < vocab_size)
         self._tables = Tables(num_seqs, len(self._stages))
-
-    def prepare(self, params: TokenParams) -> Future[Any]:
-        """Compile a request's constraint in the background. The future raises ValueError for a bad one."""
-        return self._compiler.compile(params)
+        self._last_joined: tuple[TokenParams, int, list[object]] | None = None  # and what `_prepare` made of them
 
     def join(self, sequence: WorkerSequence, mirostat_mu: float | None) -> None:
-        """A sequence takes its seq_id, perhaps with output already."""
+        """A sequence takes its seq_id, perhaps with output already. `constraints` must hold its constraint."""
         tables, seq_id, params = self._tables, sequence.seq_id, sequence.params
+        if self._last_joined is None or self._last_joined[0] is not params:  # a request's samples join in a row
+            self._last_joined = params, *self._prepare(params)
+        _, tables.features[seq_id], prepared = self._last_joined
+        for number, shared in enumerate(prepared):
+            tables.prepared[seq_id, number] = shared.fork() if isinstance(shared, Cursor | Chain) else shared
         tables.assign(sequence)
         tables.set_params(seq_id, params)
         tables.beam_candidates[seq_id] = beam_candidates(params)
         tables.mirostat_mus[seq_id] = 2 * params.mirostat_tau if mirostat_mu is None else mirostat_mu
-        features = 0
-        if params.use_beam_search:
-            features |= BEAM
-        elif params.logprobs is not None:
-            features |= DETAILS
-        if is_random(params):
-            features |= RANDOM | (MIROSTAT if params.mirostat_mode else 0)
-        tables.prepared[seq_id] = None
-        for number, stage in enumerate(self._stages):
-            if stage.wanted(params):
-                features |= 1 << number
-                tables.prepared[seq_id, number] = stage.prepare and stage.prepare(params)
-        tables.features[seq_id] = features
 
     def fork(self, sequence: WorkerSequence, parent: WorkerSequence) -> None:
         """A sequence takes its seq_id as a copy of `parent`."""
@@ -74,7 +64,7 @@ class Sampler:
         if sequence.params.structured_outputs:
             prepared = self._tables.prepared[sequence.seq_id]
             for number, kept in enumerate(prepared):
-                prepared[number] = copy.copy(kept) if isinstance(kept, Cursor) else kept
+                prepared[number] = kept.fork() if isinstance(kept, Cursor) else kept
 
     def sample(self, logits: Tensor, seq_ids: Array, lengths: Array, history: Tensor) -> PendingSamples:
         """Row r of `logits` chooses the token at position `lengths[r]` of the sequence `seq_ids[r]`."""
@@ -109,13 +99,37 @@ class Sampler:
         normalizers = self._ops.log_normalizer(logits)
         return PendingScores(PendingDetails(self._ops, logits, normalizers, targets.long()[:, None], top_k))
 
+    def _prepare(self, params: TokenParams) -> tuple[int, list[object]]:
+        """A request's features, and what each stage keeps for it."""
+        features = 0
+        if params.use_beam_search:
+            features |= BEAM
+        elif params.logprobs is not None:
+            features |= DETAILS
+        if is_random(params):
+            features |= RANDOM | (MIROSTAT if params.mirostat_mode else 0)
+        prepared: list[object] = [None] * len(self._stages)
+        for number, stage in enumerate(self._stages):
+            if stage.wanted(params):
+                features |= 1 << number
+                prepared[number] = stage.prepare(params) if stage.prepare else None
+        return features, prepared
+
     def _apply(self, number: int, scores: Tensor, rows: SamplingRows, picked: Array) -> None:
         stage = self._stages[number]
         if stage.when:
             picked = picked[stage.when(rows.subset(picked))]
-        if len(picked):
-            index = as_index(picked, scores.device)
+        # A GPU has memory set aside for whole steps, so there only the lists of ids count, which the host joins.
+        width = max(scores.shape[1], int(rows.lengths.max())) if scores.device.type == "cpu" else 1
+        if stage.prepare:
+            width = max(
+                [width, *(len(ids) for ids in rows.subset(picked, number).prepared if isinstance(ids, np.ndarray))]
+            )
+        at_once = max(1, STAGE_VALUES // width)
+        for first in range(0, len(picked), at_once):
+            some = picked[first : first + at_once]
+            index = as_index(some, scores.device)
             part = scores[index]
-            stage.apply(part, rows.subset(picked, number))
+            stage.apply(part, rows.subset(some, number))
             if isinstance(index, Tensor):
                 scores.index_copy_(0, index, part)

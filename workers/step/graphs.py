@@ -18,7 +18,7 @@ class Graphs:
         self._model, self._ops, self._kv, self._table = model, ops, kv, table
         self._sizes = list(ops.graph_sizes(len(table.block_tables)))
         self._captures: dict[int, tuple[Inputs, Callable[[], Tensor]]] = {}
-        most = max(self._sizes, default=0)
+        self._most_rows = most = max(self._sizes, default=0)
 
         def zeros(*width: int) -> Tensor:
             return torch.zeros(most, *width, dtype=torch.int32, device=ops.device)
@@ -27,13 +27,13 @@ class Graphs:
         query_starts = torch.arange(most + 1, dtype=torch.int32, device=ops.device)
         tables, cross_tables = zeros(table.block_tables.shape[1]), zeros(table.cross_tables.shape[1])
         self._buffers = Inputs(zeros(), zeros(), zeros(), query_starts, zeros(), tables, zeros(), cross_tables)
-        # A GPU's capture runs the model, so it must be made while every row is padding. Others wait until needed.
-        if ops.device.type == "cuda":
-            for size in reversed(self._sizes):  # the smaller ones reuse the memory of the largest
-                self._capture(size)
+        # A GPU's capture runs the model, so all must be made while every row is padding. On a CPU they wait until
+        # needed, but for one, so that a model that cannot be captured is refused at start-up.
+        for size in reversed(self._sizes if ops.device.type == "cuda" else self._sizes[:1]):
+            self._capture(size)  # the smaller ones reuse the memory of the largest
 
     def covers(self, rows: StepRows) -> bool:
-        return rows.decoding and len(rows.seq_ids) <= max(self._sizes[-1:], default=0)
+        return rows.decoding and len(rows.seq_ids) <= self._most_rows
 
     def forward(self, rows: StepRows) -> Tensor:
         count = len(rows.seq_ids)

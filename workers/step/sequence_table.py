@@ -1,12 +1,12 @@
 """The sequences that the worker holds: their tokens on the device, and their block tables on the host."""
 
+import itertools
 import math
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 
-from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import Join, Step
 from tercet.workers.models.base import ModelSpec
 from tercet.workers.sequence import WorkerSequence
@@ -27,9 +27,8 @@ class SequenceTable:
         self.score_ends = np.zeros(count, np.int32)  # prompt logprobs are needed before this position
 
     def update(self, step: Step) -> None:
-        params = TokenParams()
-        for join in step.joins:
-            self._join(join, params := join.params or params)
+        for before, join in itertools.pairwise([None, *step.joins]):
+            self._join(join, before)
         if step.forks:
             for seq_id, parent in step.forks:
                 original = self.sequences[parent]
@@ -48,12 +47,16 @@ class SequenceTable:
         for seq_id, index, block in step.block_edits:
             self.block_tables[seq_id, index] = block
 
-    def _join(self, join: Join, params: TokenParams) -> None:
-        seq_id = join.seq_id
-        self.sequences[seq_id] = WorkerSequence(
-            seq_id, join.token_ids, join.prompt_length, params, join.index, join.score_from
-        )
-        self.history[seq_id, : len(join.token_ids)] = upload(np.array(join.token_ids, np.int32), self.device)
+    def _join(self, join: Join, before: Join | None) -> None:
+        seq_id, params, prompt = join.seq_id, join.params, []
+        if params is None:
+            assert before is not None
+            sibling = self.sequences[before.seq_id]
+            params, prompt = sibling.params, sibling.token_ids[: join.prompt_length]
+            self.history[seq_id, : len(prompt)] = self.history[sibling.seq_id, : len(prompt)]
+        tokens = prompt + join.token_ids
+        self.sequences[seq_id] = WorkerSequence(seq_id, tokens, join.prompt_length, params, join.index, join.score_from)
+        self.history[seq_id, len(prompt) : len(tokens)] = upload(np.array(join.token_ids, np.int32), self.device)
         self.block_tables[seq_id, : len(join.blocks)] = join.blocks
         self.cross_tables[seq_id, : len(join.cross_blocks)] = join.cross_blocks
         self.cross_lengths[seq_id] = join.cross_length

@@ -36,6 +36,31 @@ def test_default_lengths_give_way_to_the_request_and_the_context():
     assert resolved(make_info(), "max_tokens") == (95,)
 
 
+def test_top_p_of_zero_is_greedy():
+    assert resolved(make_info(), "temperature", top_p=0) == resolved(make_info(), "temperature", temperature=0) == (0,)
+    assert resolved(make_info(), "temperature", top_p=0, temperature=0.7, top_k=5, mirostat_mode=0) == (0,)
+    assert resolved(SUMMARISER, "use_beam_search", top_p=0, temperature=0.7) == (True,)
+
+
+@pytest.mark.parametrize(("given", "meant"), [("", None), ([""], []), (["", "a"], ["a"]), ("a", "a")])
+def test_an_empty_stop_string_is_no_stop(given, meant):
+    assert SamplingParams(stop=given).checked().stop == meant
+
+
+def test_a_requests_bans_add_to_the_checkpoints():
+    info = make_info(defaults=TokenParams(bad_token_ids=[[3]]))
+    for given, banned in [(None, [[3]]), ([[4, 5]], [[3], [4, 5]]), ([], [])]:
+        assert resolved(info, "bad_token_ids", bad_token_ids=given) == (banned,)
+    with pytest.raises(InvalidRequestError, match="bad_token_ids has over 16,384 runs"):
+        resolved(info, bad_token_ids=[[1]] * 16384)
+
+
+@pytest.mark.parametrize(("length", "max_tokens", "numbers"), [(97, 1, "97 tokens"), (90, 7, "90 tokens.*is 7")])
+def test_an_error_about_the_context_has_the_words_that_clients_look_for(length, max_tokens, numbers):
+    with pytest.raises(InvalidRequestError, match=f"{numbers}.*This model's maximum context length is 96 tokens"):
+        resolve(request(0, [1] * length, max_tokens=max_tokens), make_info())
+
+
 def test_a_decoder_prompt_gets_the_start_token_once():
     for given, expected in [([], [1]), ([5], [1, 5]), ([1, 5], [1, 5])]:
         assert resolve(request(0, given, source=[2]), SUMMARISER)[0].prompt_token_ids == expected
@@ -75,7 +100,7 @@ def test_settings_that_cannot_be_honoured_are_refused(params, cause):
 
 
 @pytest.mark.parametrize(
-    "params", [{"top_k": 0.5}, {"seed": 2**64}, {"temperature": float("nan")}, {"top_p": 0}, {"n": 0}, {"stop": ""}]
+    "params", [{"top_k": 0.5}, {"seed": 2**64}, {"temperature": float("nan")}, {"top_p": -1}, {"n": 0}, {"stop": 1}]
 )
 def test_types_and_ranges_are_checked(params):
     with pytest.raises(InvalidRequestError, match=next(iter(params))):

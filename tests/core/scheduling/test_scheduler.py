@@ -1,7 +1,10 @@
+import random
+
 import pytest
 
 from tercet.core.protocol.errors import InvalidRequestError, QueueFullError
-from tercet.core.protocol.steps import beam_candidates
+from tercet.core.protocol.steps import ConstraintCompiled, beam_candidates
+from tercet.core.scheduling.constraints import MAX_COMPILING, MAX_HELD_AHEAD
 from tests.core import scripted
 from tests.core.scripted import make_info
 from tests.core.simulation import Simulation, request
@@ -97,6 +100,20 @@ def test_lower_priority_values_run_earlier():
     assert simulation.finish_order == [2, 1, 3, 0]
 
 
+@pytest.mark.parametrize(
+    ("policy", "priority", "preemptions"),
+    [("max-utilization", -10, 1), ("max-utilization", 10, 0), ("no-evict", -10, 0)],
+)
+def test_a_more_urgent_request_takes_the_place_of_a_running_one(policy, priority, preemptions):
+    info = make_info(max_num_seqs=256, max_num_batched_tokens=256, num_kv_blocks=1000)
+    simulation = Simulation(info, admission_policy=policy)
+    simulation.add(*(request(key, [1], priority=10, max_tokens=8, **LONG) for key in range(256)))
+    simulation.advance()
+    simulation.run(request("late", [2], priority=priority, max_tokens=2, **LONG))
+    assert simulation.scheduler.queues.num_preemptions == preemptions
+    assert simulation.finish_order.index("late") == (0 if preemptions else 256)
+
+
 def test_what_cannot_fit_the_pool_is_refused_and_what_just_fits_runs():
     simulation = Simulation(make_info(num_kv_blocks=8, max_model_len=32))
     with pytest.raises(InvalidRequestError, match="33 tokens but this model takes 32"):
@@ -118,15 +135,60 @@ def test_the_queue_is_bounded_in_requests_and_bytes():
         simulation.add(request(1, [1] * 10))
 
 
-def test_a_grammar_that_is_compiling_holds_nobody_up():
+def constrained(key, regex, **params):
+    return request(
+        key, [1], structured_outputs={"regex": regex}, max_tokens=9, min_tokens=9, allowed_token_ids=[1], **params
+    )
+
+
+@pytest.mark.parametrize("distinct", [1, 100])
+def test_constraints_that_are_compiling_hold_nobody_up(distinct):
     simulation = Simulation()
-    simulation.add(request(0, [1], structured_outputs={"regex": "("}), request(1, [2], max_tokens=1))
+    simulation.add(*(constrained(key, f"({key % distinct}") for key in range(100)), request("plain", [2], max_tokens=1))
     simulation.plan()
     simulation.complete()
-    assert simulation.finish_order == [1]
-    simulation.answer_constraints("unclosed group")
-    simulation.listen()
-    assert simulation.heard[0].error.code == "invalid_request"
+    assert simulation.finish_order == ["plain"]
+    assert len(simulation.compiling) == min(distinct, MAX_COMPILING)
+    while simulation.compiling:
+        simulation.answer_constraints("unclosed group")
+        simulation.plan()
+    assert {simulation.heard[key].error.code for key in range(100)} == {"invalid_request"}
+
+
+def test_compiling_stops_when_the_last_caller_leaves():
+    simulation = Simulation()
+    simulation.add(constrained(0, "a"), constrained(1, "a"))
+    for key in range(2):
+        simulation.plan()
+        assert list(simulation.compiling.values()) == [{"regex": "a"}]
+        simulation.scheduler.abort("client", key)
+    simulation.plan()
+    assert not simulation.compiling
+
+
+def test_the_constraints_held_at_once_are_bounded():
+    simulation, most = Simulation(make_info(max_num_seqs=1)), 0
+    for key in range(60):  # each is more urgent than the last, so each is compiled before any ends
+        simulation.add(constrained(key, str(key), priority=-key))
+        simulation.plan()
+        simulation.answer_constraints()
+        simulation.complete()
+        most = max(most, len(simulation.compiled))
+    assert most == 1 + MAX_HELD_AHEAD
+    assert all(heard.finished and heard.error is None for heard in simulation.run().values())
+
+
+def test_a_lost_constraint_is_compiled_anew_for_the_next_request():
+    simulation = Simulation()
+    simulation.add(constrained(0, "a"))
+    simulation.advance()
+    simulation.plan()
+    simulation.scheduler.compiled(ConstraintCompiled(*simulation.compiled, "its process ended"))
+    simulation.complete()
+    simulation.add(constrained(1, "a"))
+    simulation.plan()
+    assert list(simulation.compiling.values()) == [{"regex": "a"}]
+    assert simulation.run()[1].error is None
 
 
 def test_drafts_save_steps_and_change_no_token():
@@ -146,10 +208,30 @@ def test_only_the_request_that_crashes_a_worker_alone_is_failed(crash_at):
         rows = simulation.scheduler.in_flight[0].rows
         if any(row.job.id == 2 and row.start + row.length == 6 + crash_at for row in rows):
             crashes += 1
-            assert simulation.crash() == (crashes == 3)
+            simulation.crash()
         simulation.complete()
+    assert crashes == 3
     assert "crashed the worker" in simulation.heard.pop(2).error.message
     assert simulation.heard == {key: heard for key, heard in Simulation().run(*requests).items() if key != 2}
+
+
+def test_each_of_several_requests_that_crash_workers_is_failed_and_a_step_completes_between_crashes():
+    innocent = request("innocent", [9], max_tokens=12, **LONG)
+    simulation, steps_since_crash = Simulation(), []
+    simulation.add(*(request(key, [key + 1], max_tokens=3, **LONG) for key in range(3)), innocent)
+    completed = 1
+    while simulation.scheduler.queues.jobs:
+        simulation.plan()
+        if any(job.id != "innocent" for job in simulation.scheduler.in_flight[0].jobs):
+            steps_since_crash.append(completed)
+            completed = 0
+            simulation.crash()
+        else:
+            completed += 1
+            simulation.complete()
+    assert len(steps_since_crash) == 5 and min(steps_since_crash) > 0  # so the engine does not give up
+    assert all("crashed the worker" in simulation.heard[key].error.message for key in range(3))
+    assert simulation.heard["innocent"] == Simulation().run(innocent)["innocent"]
 
 
 def test_a_beam_that_crashes_workers_is_failed_though_the_others_compute():
@@ -158,18 +240,44 @@ def test_a_beam_that_crashes_workers_is_failed_though_the_others_compute():
     crashes = 0
     while simulation.scheduler.queues.jobs:
         simulation.plan()
-        row = simulation.scheduler.in_flight[0].rows[-1]
-        if row.sequence is row.job.sequences[-1] and row.start + row.length == 3:
+        rows = simulation.scheduler.in_flight[0].rows
+        if any(row.sequence is row.job.sequences[-1] and row.start + row.length == 3 for row in rows[-1:]):
             crashes += 1
-            assert simulation.crash() == (crashes == 3)
+            simulation.crash()
         simulation.complete()
+    assert crashes == 3
     assert "crashed the worker" in simulation.heard[0].error.message
 
 
-def test_samples_send_their_settings_once():
+@pytest.mark.parametrize("kind", [{}, scripted.TEXT_ENCODER, scripted.IMAGE_ENCODER, scripted.IMAGE_CHAT])
+def test_new_workers_first_run_a_trial_step_for_which_no_request_is_blamed(kind):
+    inputs = {"text": {"source": [1]}, "image": {"images": [b"pict"]}, None: {}}[kind.get("encoder")]
+    innocent = request(0, [1], max_tokens=3, **inputs, **LONG)
+    simulation = Simulation(make_info(**kind))
+    simulation.add(innocent)
+    for _ in range(6):
+        simulation.crash()
+        simulation.plan()
+        assert [plan.jobs for plan in simulation.scheduler.in_flight] == [set()]
+    assert simulation.run() == Simulation(make_info(**kind)).run(innocent)
+
+
+def test_replicas_draw_different_seeds_and_each_repeats_its_own():
+    def seeds(replica):
+        simulation = Simulation(seed=0, replica=replica)
+        simulation.run(*(request(key, [1], max_tokens=1) for key in range(4)))
+        return [join.params.seed for join in simulation.steps[0].joins]
+
+    assert len({seed for replica in range(3) for seed in seeds(replica)}) == 12
+    assert seeds(1) == seeds(1)
+    assert seeds(0)[0] == random.Random(0).getrandbits(63)
+
+
+def test_samples_send_their_settings_and_prompt_once():
     simulation = Simulation()
     simulation.run(*(request(key, [1], n=3, max_tokens=1, seed=key) for key in range(2)))
     assert [join.params and join.params.seed for join in simulation.steps[0].joins] == [0, None, None, 1, None, None]
+    assert [join.token_ids for join in simulation.steps[0].joins] == [[1], [], []] * 2
 
 
 def test_a_beam_needs_only_a_width_of_candidates_beside_the_end_ids(monkeypatch):

@@ -45,13 +45,13 @@ def random_request(rng, key, kind):
             {"n": rng.randint(2, 3)},
             {"use_beam_search": True, "best_of": 3, "n": rng.randint(1, 3), "early_stopping": rng.random() < 0.5},
             {"mirostat_mode": 2, "n": rng.randint(1, 2)},
-            {"structured_outputs": {"regex": "a"}},
+            {"structured_outputs": {"regex": rng.choice("ab")}},
         ]
     )
     return request(
         key,
         prompt,
-        priority=rng.choice([0, 0, 0, -1]),
+        priority=rng.choice([0, 0, 0, -1, -2]),
         max_tokens=rng.randrange(20),
         seed=rng.randrange(20),
         prompt_logprobs=rng.choice([None, None, 0]),
@@ -95,7 +95,7 @@ def test_every_request_gets_what_it_gets_alone(kind):
                 crowd.scheduler.abort("client", victim, index)
                 disturbed.setdefault(victim, set()).update(range(3) if index is None else [index])
             if rng.random() < 0.1 and (crashes := crashes + 1) <= 2:
-                assert not crowd.crash()
+                crowd.crash()
         crowd.run()
 
         for each in requests:
@@ -130,3 +130,27 @@ def test_the_oldest_request_advances_in_every_step(seed):
         assert scheduler.in_flight[0].rows[0].job is oldest
         scheduler.apply(simulation.worker.run(step))
         simulation.listen()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_an_urgent_request_starts_in_the_next_step_and_is_never_delayed(seed):
+    rng = random.Random(seed)
+    info = make_info(
+        num_kv_blocks=rng.choice([24, 200]), max_num_batched_tokens=rng.choice([4, 32]), max_num_seqs=rng.choice([3, 8])
+    )
+    long = {"max_tokens": 30, "ignore_eos": True, "seed": 0}
+    others = [
+        request(key, rng.choices(range(1, 11), k=rng.randint(1, 30)), priority=rng.choice([0, 10]), **long)
+        for key in range(12)
+    ]
+    urgent = request("urgent", [1] * rng.randint(1, 20), priority=-10, n=rng.randint(1, 3), **long | {"max_tokens": 8})
+    crowd, alone = Simulation(info, enable_prefix_caching=False), Simulation(info, enable_prefix_caching=False)
+    crowd.add(*others)
+    crowd.advance(rng.randint(1, 20))
+    planned = len(crowd.steps)
+    crowd.add(urgent)
+    while not crowd.heard["urgent"].finished:
+        crowd.advance()
+    assert crowd.heard["urgent"] == alone.run(urgent)["urgent"]
+    assert len(crowd.steps) - planned <= len(alone.steps) + 1  # the last step in flight is the others'
+    assert crowd.run() == Simulation(info).run(urgent, *others)

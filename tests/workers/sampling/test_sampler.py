@@ -1,5 +1,6 @@
 """The sampler on scripted logits: properties of whole batches, logprobs, beams' candidates, processors and faults."""
 
+import itertools
 import math
 import random
 
@@ -38,13 +39,21 @@ class Batch:
         )
         self.history = torch.full((seq_ids, 400), 2**30, dtype=torch.int32)  # what lies past a length is never read
         self.sequences = {}
+        self.keys = itertools.count()
 
     def join(self, prompt=(1,), output=(), *, seq_id=None, index=0, mu=None, **settings):
         seq_id = len(self.sequences) if seq_id is None else seq_id
         params = TokenParams(**{"temperature": 0, "seed": 0, "max_tokens": 300} | settings)
         sequence = self.sequences[seq_id] = WorkerSequence(seq_id, [*prompt, *output], len(prompt), params, index, 0)
+        if params.structured_outputs:
+            self.compile(params.structured_outputs)
         self.sampler.join(sequence, mu)
         return sequence
+
+    def compile(self, constraint):
+        process = self.sampler.constraints.hold(next(self.keys), constraint)
+        process.compiled.result()
+        return process
 
     def fork(self, parent):
         seq_id = len(self.sequences)

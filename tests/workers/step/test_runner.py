@@ -139,6 +139,16 @@ def test_a_worker_keeps_no_more_image_embeddings_than_it_made_room_for():
     assert len(worker.runner.encoders.embeddings) == capacity
 
 
+def test_a_model_that_cannot_be_captured_is_refused_at_start(monkeypatch):
+    model_class = type(Worker("llama", num_kv_blocks=32).runner.model)
+    embed = model_class.embed
+    monkeypatch.setattr(model_class, "embed", lambda self, batch: embed(self, batch) * 2)
+    with pytest.raises(ValueError, match=r"aten\.mul.*capturable = False"):
+        Worker("llama", num_kv_blocks=32, ops_backend="cpu")
+    eager = Worker("llama", num_kv_blocks=32, ops_backend="cpu", enforce_eager=True)
+    assert len(eager.simulation().run(request(0, [7], max_tokens=3, ignore_eos=True))[0].tokens[0]) == 3
+
+
 def test_the_context_is_lowered_to_the_pool_unless_it_was_asked_for(caplog):
     assert Worker("llama", num_kv_blocks=8).info.max_model_len == 128
     assert "lowered from 512 to 128" in caplog.text

@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from tercet.core.protocol.params import TokenParams
-from tercet.workers.sampling.grammar import Compiler, Cursor, constrain
+from tercet.workers.constraints.processes import ConstraintProcesses
 from tercet.workers.sampling.rows import SamplingRows
 from tercet.workers.sampling.stages import filters, penalties
+from tercet.workers.sampling.stages.constraint import Cursor, constrain
 from tercet.workers.sampling.stages.processors import Chain, Processor, run_processors
 from tercet.workers.transfer import Array
 
@@ -21,7 +22,7 @@ Test = Callable[[TokenParams], object]
 class Stage(NamedTuple):
     apply: Apply  # changes contiguous [rows, vocab] logits in place, for the rows that use it
     wanted: Test  # whether a request uses it
-    prepare: Callable[[TokenParams], object] | None = None  # what it keeps for a sequence, in `SamplingRows.prepared`
+    prepare: Callable[[TokenParams], object] | None = None  # what it keeps for a request, in `SamplingRows.prepared`
     when: Callable[[SamplingRows], Array] | None = None  # which of those rows it acts on at this position
 
 
@@ -47,7 +48,7 @@ def ban_padding(logits: Tensor, rows: SamplingRows) -> None:
     logits[:, rows.num_tokens :] = -math.inf
 
 
-def build_stages(compiler: Compiler, named: dict[str, Processor], *, padded: bool) -> list[Stage]:
+def build_stages(constraints: ConstraintProcesses, named: dict[str, Processor], *, padded: bool) -> list[Stage]:
     """Up to the processors the order is transformers'; the filters' order is Aphrodite's."""
     return [
         Stage(penalties.bias, lambda p: p.logit_bias, penalties.bias_items),
@@ -57,7 +58,7 @@ def build_stages(compiler: Compiler, named: dict[str, Processor], *, padded: boo
             lambda p: p.presence_penalty or p.frequency_penalty or p.repetition_penalty not in (None, 1),
         ),
         Stage(penalties.no_repeat_ngram, lambda p: p.no_repeat_ngram_size),
-        Stage(penalties.bad_words, lambda p: p.bad_token_ids, penalties.bad_word_items),
+        Stage(penalties.bad_words, lambda p: p.bad_token_ids, penalties.BannedRuns),
         Stage(penalties.allow_listed, lambda p: p.allowed_token_ids, lambda p: np.array(p.allowed_token_ids)),
         Stage(
             penalties.ban_listed,
@@ -75,7 +76,7 @@ def build_stages(compiler: Compiler, named: dict[str, Processor], *, padded: boo
         Stage(
             constrain,
             lambda p: p.structured_outputs,
-            lambda p: Cursor(compiler, p),
+            lambda p: Cursor(constraints, p),
             when=lambda rows: (rows.lengths > 1) | (rows["forced_bos_token_id"] < 0),
         ),
         Stage(ban_padding, lambda p: padded),

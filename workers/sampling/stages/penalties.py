@@ -1,6 +1,7 @@
 """Stages that change a few logits, chosen by a request's lists or by its tokens so far."""
 
 import math
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -82,21 +83,31 @@ def dry(logits: Tensor, rows: SamplingRows) -> None:
     logits.scatter_reduce_(1, tokens, logits.gather(1, tokens) - losses.gather(1, lengths.long()), "amin")
 
 
-def bad_word_items(params: TokenParams) -> Array:
-    """Each token of each run, with how far it lies before the run's last one."""
-    return np.array([(token, back) for run in params.bad_token_ids or () for back, token in enumerate(reversed(run))])
+class BannedRuns:
+    """A request's `bad_token_ids`, indexed so that a step's work does not grow with their number."""
+
+    def __init__(self, params: TokenParams) -> None:
+        last_ids = defaultdict(set)
+        for *beginning, last in params.bad_token_ids or ():
+            last_ids[tuple(beginning)].add(last)
+        self._last_ids = {beginning: np.array(list(ids)) for beginning, ids in last_ids.items()}
+        self._sizes = sorted({len(beginning) for beginning in last_ids})
+
+    def after(self, tokens: list[int], length: int) -> list[Array]:
+        """The ids that would complete a run after the first `length` of `tokens`."""
+        endings = (tuple(tokens[length - size : length]) for size in self._sizes if size <= length)
+        return [self._last_ids[ending] for ending in endings if ending in self._last_ids]
 
 
 def bad_words(logits: Tensor, rows: SamplingRows) -> None:
-    row, items = rows.items()
-    tokens, back = items.T
-    last = back == 0
-    positions = rows.lengths[row] - back
-    seen = rows.history[rows.upload(rows.seq_ids[row]), rows.upload(positions.clip(0, rows.lengths[row] - 1))]
-    differs = (seen != rows.upload(np.where(positions < 0, -1, tokens))) & rows.upload(~last, np.bool_)
-    misses = logits.new_zeros(int(last.sum())).index_add_(0, rows.upload(last.cumsum() - 1), differs.float())
-    places = rows.upload(row[last] * logits.shape[1] + tokens[last])
-    logits.view(-1).index_add_(0, places, torch.where(misses == 0, -math.inf, 0.0))
+    each_row = zip(rows.prepared, rows.sequences, rows.lengths.tolist(), strict=True)
+    places = [
+        row * logits.shape[1] + ids
+        for row, (runs, sequence, length) in enumerate(each_row)
+        for ids in runs.after(sequence.token_ids, length)
+    ]
+    if places:
+        logits.view(-1).index_fill_(0, rows.upload(np.concatenate(places)), -math.inf)
 
 
 def _listed(logits: Tensor, rows: SamplingRows) -> Tensor:

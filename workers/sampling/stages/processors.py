@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tercet.workers.sampling.rows import SamplingRows, describe
+from tercet.workers.sampling.rows import SamplingRows
 from tercet.workers.sequence import WorkerSequence
 
 CERTAIN = 1e30  # a logit from here up counts as +inf, so no later stage overflows
@@ -47,7 +47,7 @@ def import_processor(name: str) -> Processor:
     try:
         return Processor(pkgutil.resolve_name(name))
     except Exception as error:  # importing runs the module's own code
-        raise ValueError(f"The logits processor {name!r} cannot be loaded as module:name. {describe(error)}") from None
+        raise ValueError(f"The logits processor {name!r} cannot be loaded as module:name. {_describe(error)}") from None
 
 
 class Chain:
@@ -56,6 +56,10 @@ class Chain:
     def __init__(self, given: list[str | bytes], named: dict[str, Processor]) -> None:
         self._given, self._named = given, named
         self._loaded: list[Processor] = []
+
+    def fork(self) -> "Chain":
+        """The same processors for another sequence, which gets copies of its own."""
+        return Chain(self._given, self._named)
 
     def __call__(self, sequence: WorkerSequence, length: int, logits: Tensor) -> None:
         # The core lets pickles through only from the process that started it.
@@ -72,5 +76,16 @@ class Chain:
 
 
 def run_processors(logits: Tensor, rows: SamplingRows) -> None:
-    failed = rows.each("A logits processor", lambda row, chain, sequence, length: chain(sequence, length, logits[row]))
-    logits.index_fill_(0, torch.tensor(failed, dtype=torch.int64, device=logits.device), -math.inf)
+    for row, (chain, sequence, length) in enumerate(
+        zip(rows.prepared, rows.sequences, rows.lengths.tolist(), strict=True)
+    ):
+        try:
+            chain(sequence, length, logits[row])
+        except (Exception, SystemExit) as error:  # a user's code; it harms no other request
+            rows.fail(row, f"A logits processor failed: {_describe(error)}")
+            logits[row] = -math.inf
+
+
+def _describe(error: BaseException) -> str:
+    """Short, and safe to encode."""
+    return f"{type(error).__name__}: {error}"[:500].encode(errors="replace").decode()

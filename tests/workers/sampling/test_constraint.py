@@ -1,18 +1,19 @@
 """Constraints on scripted logits."""
 
+import datetime
 import json
 import re
-import threading
+from pathlib import Path
+from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tercet.core.protocol.params import TokenParams
 from tercet.ops import load_ops
-from tercet.workers.sampling import grammar
 from tests.checkpoints import BOS, EOS, UNK, VOCAB, tiny_tokenizer
 from tests.workers.sampling.test_sampler import INF, Batch, pickled, random_logits
 
@@ -49,9 +50,17 @@ def ids(text):
     return TOKENIZER.encode(text, add_special_tokens=False)
 
 
+@pytest.fixture(scope="module")
+def shared_batch():
+    batch = Batch(load_ops("cpu", torch.device("cpu"), torch.float32), WIDTH, TOKENIZER)
+    yield batch
+    batch.sampler.constraints.close()
+
+
 @pytest.fixture
-def batch():
-    return Batch(load_ops("cpu", torch.device("cpu"), torch.float32), WIDTH, TOKENIZER)
+def batch(shared_batch):
+    shared_batch.sequences.clear()
+    return shared_batch
 
 
 def join(batch, constraint, *tokens, **settings):
@@ -101,6 +110,49 @@ def test_each_kind_of_constraint(batch, constraint, pattern):
     texts = finish(batch)
     assert len(set(texts)) > 1
     assert [text for text in texts if not re.fullmatch(pattern, text)] == []
+
+
+class Upload(pydantic.BaseModel):
+    path: Path
+    id: pydantic.UUID4
+    content: bytes
+    encoded: pydantic.Base64Str
+    settings: pydantic.Json[list[int]]
+    format: Literal["path"]
+    day: datetime.date
+
+
+ZOD_RECORD = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "integer"}}
+UPLOAD = {"path": "/a", "id": "b", "content": "c", "encoded": "d", "settings": "e", "format": "path"}
+UNIQUE = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+
+
+def accepts(batch, constraint, value):
+    sequence = join(batch, constraint, [1], ids(json.dumps(value)))
+    return EOS in allowed(batch, sequence)
+
+
+@pytest.mark.parametrize("in_lark", [False, True])
+@pytest.mark.parametrize(
+    ("schema", "lenient", "good", "bad"),
+    [
+        (Upload.model_json_schema(), False, UPLOAD | {"day": "2020-01-31"}, UPLOAD | {"day": "2020-13-01"}),
+        (ZOD_RECORD, False, {"a": 1}, {"a": "b"}),
+        (UNIQUE | {"uniqueItems": False}, False, [1, 1], ["a"]),
+        ({"const": {"format": "path"}}, False, {"format": "path"}, {}),
+        (UNIQUE, True, [1, 2], ["a"]),
+        ({"type": "string", "pattern": "^(?!a)", "maxLength": 2}, True, "bc", "bcd"),
+        ({"type": "string", "pattern": "^b+$"}, True, "bb", "bc"),
+    ],
+)
+def test_keywords_that_are_passed_over_leave_the_rest_enforced(batch, in_lark, schema, lenient, good, bad):
+    constraint = {"json": schema, "lenient": lenient}
+    if in_lark:
+        block = json.dumps(schema | {"x-guidance": {"lenient": lenient}})
+        constraint = {"grammar": f'start: value | "%json {{" | /%json {{2}}/ // %json {{\nvalue: %json {block}'}
+    assert batch.compile(constraint).error is None
+    assert accepts(batch, constraint, good)
+    assert not accepts(batch, constraint, bad)
 
 
 def test_json_object_takes_any_object_and_nothing_else(batch):
@@ -179,6 +231,7 @@ def test_a_tokenizer_that_opens_a_text_with_a_space():
     unspellable = join(batch, {"regex": "no!"})
     failures = [batch.step(torch.zeros(WIDTH)).failures for _ in range(4)]
     assert "cannot write" in next(filter(None, failures))[unspellable.seq_id]
+    batch.sampler.constraints.close()
 
 
 @pytest.mark.parametrize(
@@ -189,6 +242,9 @@ def test_a_tokenizer_that_opens_a_text_with_a_space():
         ({"json": '{"type": "string", "pattern": "("}'}, "unclosed group"),
         ({"json": '{"type": "array", "uniqueItems": true}'}, "uniqueItems"),
         ({"json": '{"type": "integer", "minimum": 5, "maximum": 2}'}, "Unsatisfiable"),
+        ({"json": {"type": "string", "pattern": "^(?!a)"}}, "look-around"),
+        ({"json": {"type": "object", "propertyNames": {"maxLength": 2}}}, "propertyNames"),
+        ({"grammar": 'start: %json {"type": "array", "uniqueItems": true}'}, "uniqueItems"),
         ({"regex": "[a"}, "unclosed character class"),
         ({"regex": "a" * 5000 + "("}, "unclosed group"),
         ({"grammar": "root ::= missing"}, "missing"),
@@ -196,9 +252,8 @@ def test_a_tokenizer_that_opens_a_text_with_a_space():
     ],
 )
 def test_a_bad_constraint_is_refused_alone_with_its_cause(batch, constraint, cause):
-    with pytest.raises(ValueError, match=cause) as refusal:
-        batch.sampler.prepare(TokenParams(structured_outputs=constraint)).result()
-    assert len(str(refusal.value)) < 400
+    error = batch.compile(constraint).error
+    assert cause in error and len(error) < 400
     join(batch, constraint)
     join(batch, {"regex": "a"})
     result = batch.sample(torch.zeros(WIDTH))
@@ -212,31 +267,3 @@ def test_a_matcher_that_fails_midway_fails_its_row_only(batch):
     for _ in range(2):
         assert list(batch.step(torch.zeros(WIDTH)).failures) == [0]
     assert batch.sequences[1].token_ids[2:] == [*ids("b"), EOS]
-
-
-def test_a_slow_grammar_holds_up_nothing_and_is_compiled_once(batch, monkeypatch):
-    release, compiled, translate = threading.Event(), [], grammar._grammar_text
-
-    def slowly(constraint):
-        compiled.append(constraint.regex)
-        assert constraint.regex != "slow" or release.wait(30)
-        return translate(constraint)
-
-    monkeypatch.setattr(grammar, "_grammar_text", slowly)
-    slow = [batch.sampler.prepare(TokenParams(structured_outputs={"regex": "slow"})) for _ in range(20)]
-    batch.sampler.prepare(TokenParams(structured_outputs={"regex": "quick"})).result()
-    join(batch, {"regex": "quick"})
-    assert finish(batch) == ["quick"]
-    assert not any(future.done() for future in slow)
-    release.set()
-    assert all(future.exception() is None for future in slow)
-    assert sorted(compiled) == ["quick", "slow"]
-
-
-def test_the_cache_is_bounded_and_a_miss_compiles_again(batch, monkeypatch):
-    monkeypatch.setattr(grammar, "CACHED_GRAMMARS", 2)
-    for letter in "abcd":
-        batch.sampler.prepare(TokenParams(structured_outputs={"regex": letter})).result()
-        join(batch, {"regex": letter})
-    assert finish(batch) == list("abcd")
-    assert len(batch.sampler._compiler._cache) == 2

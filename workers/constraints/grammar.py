@@ -1,0 +1,71 @@
+"""A constraint as llguidance's matcher."""
+
+import json
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, regex_to_lark
+
+from tercet.core.protocol.params import Constraint
+from tercet.workers.constraints.schema import simplify_lark_schemas, simplify_schema
+
+WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"  # between JSON tokens: room to indent, but not to run on for ever
+
+
+class GrammarTokenizer:
+    """llguidance's tables for a tokenizer. They take a fraction of a second to build, and serve every constraint."""
+
+    def __init__(self, tokenizer_json: bytes, vocab_size: int, eos_id: int | None, unknown_id: int | None) -> None:
+        spec = json.loads(tokenizer_json) | {"padding": None, "truncation": None}
+        # T5 and mBART begin a text with a space, which decoding drops. llguidance knows their marks in Llama's form.
+        self.opens_with_space = (spec["decoder"] or {}).get("type") == "Metaspace"
+        if self.opens_with_space:
+            unmark = {"type": "Replace", "pattern": {"String": spec["decoder"]["replacement"]}, "content": " "}
+            spec["normalizer"], spec["pre_tokenizer"] = None, spec["decoder"] | {"prepend_scheme": "never"}
+            spec["decoder"] = {"type": "Sequence", "decoders": [unmark, {"type": "ByteFallback"}]}
+        self.tables = LLTokenizer(json.dumps(spec), vocab_size, eos_id)
+        self.unknown_id = unknown_id
+
+
+def compile_constraint(constraint: Constraint, tokenizer: GrammarTokenizer) -> LLMatcher:
+    """A matcher at the start of the text. Raises `ValueError` for a bad constraint."""
+    text = _grammar_text(constraint)
+    if tokenizer.opens_with_space:
+        text = _after_a_space(text)
+    matcher = LLMatcher(tokenizer.tables, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # some faults show only now
+    if matcher.is_error():
+        raise ValueError(matcher_error(matcher))
+    return matcher
+
+
+def matcher_error(matcher: LLMatcher) -> str:
+    lines = (line.strip()[:120] for line in matcher.get_error().splitlines())  # some quote the whole grammar
+    return " ".join(lines)[:350]
+
+
+def _grammar_text(constraint: Constraint) -> str:
+    if constraint.regex is not None:  # \d is 0 to 9, not the digits of every script
+        return grammar_from("lark", f"start: /{regex_to_lark(constraint.regex, 'd')}/")
+    if constraint.grammar is not None:
+        lark = grammar_from("grammar", constraint.grammar.removeprefix("\ufeff"))  # converts GBNF
+        return simplify_lark_schemas(lark, lenient=constraint.lenient)
+    if constraint.choice is not None:  # as one terminal, since a rule takes only so many alternatives
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in constraint.choice)
+        choices = choices.replace("\x7f", r"\u007f")  # the one character that JSON leaves bare and Lark does not
+        return grammar_from("lark", f"start: CHOICE\nCHOICE: {choices}")
+
+    schema = {"type": "object"} if constraint.json is None else constraint.json
+    schema = json.loads(schema) if isinstance(schema, str) else schema
+    text = json.dumps(simplify_schema(schema, lenient=constraint.lenient))
+    if constraint.disable_any_whitespace:
+        return LLMatcher.grammar_from_json_schema(
+            text, defaults={"lenient": constraint.lenient}, overrides={"whitespace_flexible": False}
+        )
+    pattern = WHITESPACE if constraint.whitespace_pattern is None else constraint.whitespace_pattern
+    return LLMatcher.grammar_from_json_schema(
+        text, defaults={"lenient": constraint.lenient, "whitespace_pattern": pattern}
+    )
+
+
+def _after_a_space(text: str) -> str:
+    first, *others = json.loads(text)["grammars"] if text.lstrip().startswith("{") else [{"lark_grammar": text}]
+    return json.dumps({"grammars": [{"lark_grammar": 'start: " " @body'}, first | {"name": "body"}, *others]})
