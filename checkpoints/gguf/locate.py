@@ -4,40 +4,25 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from tercet.checkpoints.hub import cached_names, hub_file, hub_names
+from tercet.checkpoints.files import WEIGHT_FILES, cached_names, file_names, hub_file, hub_names
 
-# A checkpoint that has one of these is in transformers' format, whatever lies beside them.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 DEFAULT_TAG = "Q4_K_M"  # as in llama.cpp
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
 def find_gguf(model: str, revision: str | None) -> list[Path]:
     """The shards in order, downloaded if need be. Empty if `model` is not in GGUF."""
-    if is_local(model):
+    if Path(model).expanduser().exists():
         if revision:
             kind = "folder" if Path(model).expanduser().is_dir() else "file"
             raise ValueError(f"revision applies to a model on the hub, but {model} is a {kind}.")
         return local_gguf(model)
     repository, _, tag = model.partition(":")
-    if is_gguf_name(repository) and not (repository.count("/") == 1 and repository[0].isalnum() and tag):
+    if _is_gguf(repository) and not tag:
         raise OSError(f"{model} does not exist. For a file on the hub, write owner/repo:FILE or owner/repo:Q4_K_M.")
     if (name := _name_on_hub(repository, tag, revision)) is None:
         return []
     return _complete({shard: hub_file(repository, shard, revision) for shard in _shards(name)}, repository)
-
-
-def is_local(model: str) -> bool:
-    return Path(model).expanduser().exists()
-
-
-def is_gguf_name(name: str) -> bool:
-    return name.lower().endswith(".gguf")
 
 
 def local_gguf(model: str) -> list[Path]:
@@ -56,19 +41,13 @@ def local_gguf(model: str) -> list[Path]:
 
 
 def _name_on_hub(repository: str, tag: str, revision: str | None) -> str | None:
-    names = cached_names(repository, revision)
-    if not tag and _has_other_weights(names):
-        return None
-    if tag and (name := _tagged(_models(names), tag)):
-        return name
-    try:
-        names = hub_names(repository, revision)
-    except OSError:  # without a tag the cache must do, and whoever asks for config.json next learns the cause
-        if tag:
-            raise
-    models = _models(names)
     if not tag:
-        return None if not models or _has_other_weights(names) else _tagged(models, DEFAULT_TAG) or models[0]
+        names = file_names(repository, revision, enough=WEIGHT_FILES)
+        models = [] if _has_other_weights(names) else _models(names)
+        return _tagged(models, DEFAULT_TAG) or next(iter(models), None)
+    if name := _tagged(_models(cached_names(repository, revision)), tag):
+        return name
+    models = _models(hub_names(repository, revision))
     if name := _tagged(models, tag):
         return name
     raise ValueError(f"{repository} has no GGUF file for {tag!r}. It has: {', '.join(models) or 'none'}.")
@@ -78,9 +57,13 @@ def _has_other_weights(names: Collection[str]) -> bool:
     return any(name in names for name in WEIGHT_FILES)
 
 
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
 def _models(names: Collection[str]) -> list[str]:
     """The first shard of each model, without the image projectors and importance matrices that come with some."""
-    files = (name for name in names if is_gguf_name(name))
+    files = (name for name in names if _is_gguf(name))
     return sorted({_shards(name)[0] for name in files if not re.search(r"mmproj|(^|[/._-])imatrix[^/-]*$", name)})
 
 

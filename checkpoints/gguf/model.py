@@ -38,6 +38,10 @@ SAMPLING = {
 # A file has room for one id of each kind, so llama.cpp also knows the tokens that end a turn by their text.
 END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|EOT|>"}
 DTYPES = {GGMLQuantizationType.F32: "float32", GGMLQuantizationType.F16: "float16"}
+FLOAT_TYPES = {"F32", "F16", "BF16"}
+# The engine holds the weights of these types exactly. Those of any other are rounded to float16.
+EXACT_TYPES = FLOAT_TYPES | {"Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q3_K", "Q4_K", "Q5_K", "Q6_K"}
+EXACT_TYPES |= {"IQ4_NL", "IQ4_XS", "MXFP4"}
 
 
 class GGUFModel:
@@ -50,6 +54,10 @@ class GGUFModel:
         self.tensors = self._name_tensors()  # by transformers' names
         if (divisors := file.tensors.get("rope_freqs.weight")) is not None:  # how Llama 3's scaling is stored
             self.config["rope_frequency_divisors"] = divisors.floats().tolist()
+
+    @property
+    def types(self) -> set[str]:
+        return {tensor.type.name for tensor in self.tensors.values()}
 
     @property
     def generation_config(self) -> dict[str, Any]:

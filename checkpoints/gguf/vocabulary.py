@@ -50,13 +50,22 @@ PRE_TOKENIZERS = {
 }
 
 
+def check_vocabulary(file: GGUFFile) -> None:
+    kind, name = (file.get(f"tokenizer.ggml.{key}", str, None) for key in ("model", "pre"))
+    if kind not in ("gpt2", "llama"):  # byte-level BPE, and SentencePiece
+        problem = "no vocabulary" if kind in (None, "none", "no_vocab") else f"the unknown kind of vocabulary {kind!r}"
+        raise ValueError(f"{file.path} has {problem}. {ADVICE}")
+    if kind == "gpt2" and name not in PRE_TOKENIZERS:
+        problem = "names no pre-tokenizer" if name is None else f"has the unknown pre-tokenizer {name!r}"
+        raise ValueError(f"{file.path} {problem}, so text would be split wrongly. {ADVICE}")
+
+
 def gguf_tokenizer(file: GGUFFile) -> Any:
     """transformers' kind, with the file's special tokens and chat templates."""
     from transformers import PreTrainedTokenizerFast
 
-    kind = file.get("tokenizer.ggml.model", str, None)
-    if kind not in ("gpt2", "llama"):
-        raise ValueError(f"{file.path} has a vocabulary of the kind {kind!r}, which is not supported. {ADVICE}")
+    check_vocabulary(file)
+    kind = file.get("tokenizer.ggml.model", str)
     tokens = file.get("tokenizer.ggml.tokens", list[str])
     types = _for_each_token(file, "token_type", int, TokenType.NORMAL)
     while types and types[-1] == TokenType.UNUSED:  # these only pad the vocabulary to the output layer's size
@@ -98,10 +107,7 @@ def _ids(tokens: list[str]) -> dict[str, int]:
 
 def _byte_level(file: GGUFFile, tokens: list[str]) -> tuple[Tokenizer, bool]:
     """The tokenizer, and whether its kind begins a text with BOS."""
-    name = file.get("tokenizer.ggml.pre", str, None)
-    if (pre := PRE_TOKENIZERS.get(name)) is None:
-        problem = "names no pre-tokenizer" if name is None else f"has the unknown pre-tokenizer {name!r}"
-        raise ValueError(f"{file.path} {problem}, so text would be split wrongly. {ADVICE}")
+    pre = PRE_TOKENIZERS[file.get("tokenizer.ggml.pre", str)]
     merges = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", list[str])]
     tokenizer = Tokenizer(models.BPE(_ids(tokens), merges, ignore_merges=pre.whole_words))
     if pre.composes:

@@ -3,6 +3,7 @@
 Outputs on users' disks hold these digests. Whatever changes one for the same inputs needs a new record version.
 """
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tercet.checkpoints.gguf.locate import local_gguf
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.batch.config import CHAT_OPTIONS
@@ -29,7 +31,14 @@ MODEL_OPTIONS = (
     "quantization",
     "mm_processor_kwargs",
 )
-CHECKPOINT_FILES = ("config.json", "generation_config.json", "*.safetensors", "pytorch_model*.bin")
+CHECKPOINT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "quantize_config.json",  # this and the next say how older GPTQ and AWQ weights are read
+    "quant_config.json",
+    "*.safetensors",
+    "pytorch_model*.bin",
+)
 SAMPLES, SAMPLE_BYTES = 64, 4096
 
 
@@ -58,8 +67,11 @@ def _were_set(names: tuple[str, ...], config: object, defaults: object) -> dict[
     return {name: value for name in names if (value := getattr(config, name)) != getattr(defaults, name)}
 
 
-def _checkpoint(model: str) -> str | dict[str, str]:
-    """A hub's name. A folder counts by its contents, since it may be moved, or overwritten by more training."""
+def _checkpoint(model: str) -> str | list[str] | dict[str, str]:
+    """A hub's name. A file or a folder counts by its contents, since it may be moved, or overwritten."""
+    with contextlib.suppress(OSError, ValueError):  # the engine says what is wrong, once it starts
+        if shards := local_gguf(model):
+            return [_sampled(shard) for shard in shards]
     files = [file for pattern in CHECKPOINT_FILES for file in Path(model).glob(pattern)]
     return {file.name: _sampled(file) for file in files} or model
 

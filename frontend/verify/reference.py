@@ -1,8 +1,12 @@
-"""The same requests through transformers alone. It shares only its types with the engine that it is to check."""
+"""The same requests through transformers. With the engine it shares only its types and `tercet.checkpoints`."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from tercet.checkpoints.config import transformers_config
+from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 
@@ -38,10 +42,8 @@ class Reference:
         import transformers as hf
 
         hub = {"revision": revision, "trust_remote_code": trust_remote_code}
-        config = hf.AutoConfig.from_pretrained(model, **hub, **hf_overrides or {})
-        self.tokenizer = hf.AutoTokenizer.from_pretrained(
-            tokenizer or model, revision=None if tokenizer else revision, trust_remote_code=trust_remote_code
-        )
+        config = transformers_config(model, revision, hf_overrides or {}, trust_remote_code)
+        self.tokenizer = open_tokenizer(tokenizer or model, None if tokenizer else revision, trust_remote_code)
         self._image_options = dict(mm_processor_kwargs or {})
         self._processor = None
         self._is_nemotron = config.model_type == "nemotron_parse"
@@ -57,9 +59,41 @@ class Reference:
             self._processor = hf.AutoProcessor.from_pretrained(model, backend="pil", **hub)
         else:
             auto = hf.AutoModelForCausalLM
-        self.model = auto.from_pretrained(model, config=config, dtype=dtype, **hub).to(device).eval()
+        self.is_quantized = False
+        self.engine_rounds_weights = False  # whatever its back end
+        if shards := find_gguf(model, revision):
+            self.model = self._load_gguf(shards, config, dtype)
+        else:
+            self.model = auto.from_pretrained(model, config=config, dtype=dtype, **hub)
+        self.model.to(device).eval()
         rows = config.get_text_config(decoder=True).vocab_size
         self._padding = range(max(self.tokenizer.get_vocab().values()) + 1, rows)
+        # Like the engine, stop at every end-of-sequence id that either config or the tokenizer has.
+        given = [getattr(part, "eos_token_id", None) for part in (self.model.generation_config, config, self.tokenizer)]
+        ends = [id_ for ids in given for id_ in (ids if isinstance(ids, list) else [ids]) if id_ in range(rows)]
+        self.model.generation_config.eos_token_id = list(dict.fromkeys(ends)) or None
+
+    def _load_gguf(self, shards: list[Path], config: Any, dtype: str) -> Any:
+        """On the weights that the `gguf` package dequantises."""
+        import torch
+        import transformers as hf
+
+        from tercet.checkpoints.gguf.file import GGUFFile
+        from tercet.checkpoints.gguf.model import EXACT_TYPES, FLOAT_TYPES, GGUFModel
+
+        stored = GGUFModel(GGUFFile(shards))
+        self.is_quantized = bool(stored.types - FLOAT_TYPES)
+        self.engine_rounds_weights = bool(stored.types - EXACT_TYPES)
+        weights = {name: torch.from_numpy(tensor.floats()) for name, tensor in stored.tensors.items()}
+        for name in weights:
+            if head_size := stored.interleaved_head_size(name):
+                weights[name] = weights[name].unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+        family = hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        model = family.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+        model.generation_config.update(do_sample=True, **stored.generation_config)
+        if divisors := getattr(config, "rope_frequency_divisors", None):
+            model.model.rotary_emb.inv_freq /= torch.tensor(divisors)
+        return model
 
     def generate(self, prompts: Any, sampling_params: SamplingParams) -> list[RequestOutput]:
         many = [prompts] if isinstance(prompts, str | Mapping) else prompts

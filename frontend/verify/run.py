@@ -51,18 +51,24 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
     picture = None if image is None else load_image(image, config.max_image_pixels, allow_paths=True)
     with start_engine(config) as engine:  # closed before transformers loads, so that both need not fit at once
         info = engine.info
-        exact = info.dtype == "float32" and config.quantization is None
-        cases = _cases(info, bool(engine.chat_template), prompts, picture, beams=exact)
+        cases = _cases(info, bool(engine.chat_template), prompts, picture)
         streams = []
         for case in cases:
             prepare: Any = engine.prepare_chat if isinstance(case.prompt, list) else engine.prepare
             streams.append(engine.submit(prepare(case.prompt, case.params)))
         ours = [stream.result() for stream in streams]
-    theirs = _run_reference(config, info, cases)
+    reference = _load_reference(config, info)
+    rounded = _what_is_rounded(config, info, reference)
+    exact = not rounded
 
     table = Table("Case", "Prompt", "Output", "Tokens", "Logprob error", "Result")
     notes, failures = [], 0
-    for case, expected, actual in zip(cases, theirs, ours, strict=True):
+    if not exact:  # rounding may rank beams otherwise
+        cases = [case for case in cases if case.name != "beams"]
+    for case, actual in zip(cases, ours, strict=False):
+        with warnings.catch_warnings(action="ignore"):
+            run = reference.chat if isinstance(case.prompt, list) else reference.generate
+            (expected,) = run(case.prompt, case.params)
         verdict, said = _compare(expected, actual, exact)
         failures += verdict == "DIFFERENT"
         notes += [f"{case.name}, {_short(case.text)!r}: {note}" for note in said]
@@ -72,6 +78,8 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
 
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(table, *notes, sep="\n")
+    if reference.is_quantized:
+        console.print("transformers ran on the same weights, dequantised.", rounded, soft_wrap=True)
     rule = (
         f"the same tokens and text, logprobs within {TOLERANCE:g}" if exact else f"each within the other's top {TOP_K}"
     )
@@ -81,7 +89,7 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
 
 
 def _cases(
-    info: EngineInfo, has_template: bool, prompts: Sequence[str] | None, picture: Image.Image | None, beams: bool
+    info: EngineInfo, has_template: bool, prompts: Sequence[str] | None, picture: Image.Image | None
 ) -> list[Case]:
     if picture is not None and info.image_shape is None:
         raise InvalidRequestError("This model takes no images.")
@@ -104,19 +112,30 @@ def _cases(
     if has_template and info.encoder is None:
         text = (prompts or PROMPTS)[0]
         cases.append(Case("chat", text, [{"role": "user", "content": text}], greedy))
-    if beams and info.defaults.use_beam_search:  # the checkpoint's own settings, to its own length
+    if info.defaults.use_beam_search:  # the checkpoint's own settings, to its own length
         search = replace(greedy, use_beam_search=None, max_tokens=None if info.defaults.max_tokens else MAX_TOKENS)
         cases.append(Case("beams", cases[-1].text, cases[-1].prompt, search))
     return cases
 
 
-def _run_reference(config: EngineConfig, info: EngineInfo, cases: list[Case]) -> list[RequestOutput]:
+def _what_is_rounded(config: EngineConfig, info: EngineInfo, reference: Reference) -> str:
+    """Why the engine cannot equal transformers. Empty if it must."""
+    if info.dtype != "float32":
+        return f"The engine computes in {info.dtype}."
+    if config.quantization or reference.engine_rounds_weights:
+        return "The engine rounds some of the weights as it loads them."
+    if reference.is_quantized and info.ops_backend != "reference":
+        return "The engine's kernels round activations. For a strict comparison, add --ops-backend reference."
+    return ""
+
+
+def _load_reference(config: EngineConfig, info: EngineInfo) -> Reference:
     from transformers import logging
 
     logging.set_verbosity_error()  # its remarks on the checkpoint's settings would bury the table
     logging.disable_progress_bar()
     try:
-        reference = Reference(
+        return Reference(
             config.model,
             dtype="float32" if info.device == "cpu" else info.dtype,
             device=info.device,
@@ -128,11 +147,6 @@ def _run_reference(config: EngineConfig, info: EngineInfo, cases: list[Case]) ->
         )
     except (OSError, ValueError, ImportError) as error:
         raise EngineError(f"transformers cannot load {config.model}: {first_line(error)}") from None
-    with warnings.catch_warnings(action="ignore"):
-        return [
-            (reference.chat if isinstance(case.prompt, list) else reference.generate)(case.prompt, case.params)[0]
-            for case in cases
-        ]
 
 
 def _compare(expected: RequestOutput, actual: RequestOutput, exact: bool) -> tuple[str, list[str]]:

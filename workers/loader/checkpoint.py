@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from tercet.checkpoints.gguf.locate import WEIGHT_FILES, find_gguf
-from tercet.checkpoints.hub import HubUnreachableError, hub_file
+from tercet.checkpoints.config import merged
+from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, file_names, find_file, hub_file
+from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.core.config import EngineConfig
 from tercet.workers.loader.tensors import StoredTensors, Tensors
 
@@ -20,7 +21,7 @@ class Checkpoint:
         self.options = options
         self.folder = folder
         self.commit = commit  # on the hub, so that all files are of one revision
-        self.config = _merged(config, options.hf_overrides)
+        self.config = merged(config, options.hf_overrides)
 
     @property
     def model_type(self) -> str:
@@ -88,8 +89,11 @@ class GGUFCheckpoint(Checkpoint):
     def __init__(self, options: EngineConfig, shards: list[Path]) -> None:
         from tercet.checkpoints.gguf.file import GGUFFile
         from tercet.checkpoints.gguf.model import GGUFModel
+        from tercet.checkpoints.gguf.vocabulary import check_vocabulary
 
         self._model = GGUFModel(GGUFFile(shards))
+        if not (options.tokenizer or options.skip_tokenizer_init):
+            check_vocabulary(self._model.file)
         super().__init__(options, shards[0].parent, None, self._model.config)
         self.generation_config = self._model.generation_config
 
@@ -106,11 +110,15 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     """Read the config. Of a model on the hub nothing else is downloaded yet, unless it is all one GGUF file."""
     if shards := find_gguf(config.model, config.revision):
         return GGUFCheckpoint(config, shards)
-    folder = Path(config.model).expanduser()
-    path = folder / "config.json" if folder.is_dir() else hub_file(config.model, "config.json", config.revision)
-    if path is None or not path.is_file():
+    if "adapter_config.json" in file_names(config.model, config.revision, enough=WEIGHT_FILES):
+        raise ValueError(
+            f"{config.model} holds an adapter (adapter_config.json), and adapters are not supported. "
+            "Merge it into its base model with PEFT's merge_and_unload(), and save that in a folder of its own."
+        )
+    if (path := find_file(config.model, "config.json", config.revision)) is None:
         raise OSError(f"{config.model} has no config.json and no GGUF file, so it is not a checkpoint.")
-    checkpoint = Checkpoint(config, path.parent, None if folder.is_dir() else path.parent.name, _read_json(path))
+    commit = None if Path(config.model).expanduser().is_dir() else path.parent.name
+    checkpoint = Checkpoint(config, path.parent, commit, _read_json(path))
     if "model_type" not in checkpoint.config:
         raise ValueError(f"The config.json of {config.model} names no model_type.")
     return checkpoint
@@ -127,11 +135,3 @@ def _read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is not a JSON object: {error}") from None
-
-
-def _merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Objects are merged, so that one value of a nested config can be replaced."""
-    return config | {
-        key: _merged(config[key], value) if isinstance(value, dict) and isinstance(config.get(key), dict) else value
-        for key, value in overrides.items()
-    }

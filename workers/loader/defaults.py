@@ -45,10 +45,11 @@ UNSUPPORTED: dict[str, Any] = {
 }
 
 
-def generation_defaults(checkpoint: Checkpoint) -> TokenParams:
+def generation_defaults(checkpoint: Checkpoint, tokenizer_eos: int | None = None) -> TokenParams:
+    """A model that was tuned for chat often keeps its base model's configs, and only its tokenizer has the new EOS."""
     given = {key: value for key, value in checkpoint.generation_config.items() if value is not None}
     listed = [*_ids(given.get("eos_token_id")), *_ids(checkpoint.config.get("eos_token_id"))]
-    listed = listed or _ids(checkpoint.text_config.get("eos_token_id"))
+    listed = (listed or _ids(checkpoint.text_config.get("eos_token_id"))) + _ids(tokenizer_eos)
     vocabulary = range(checkpoint.text_config.get("vocab_size") or 2**31)
     eos = [token for token in dict.fromkeys(listed) if token in vocabulary]
 

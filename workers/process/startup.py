@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tercet.checkpoints.tokenizer import open_tokenizer
+from tercet.checkpoints.tokenizer import check_tokenizer_fits, open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo
 from tercet.ops import load_ops
@@ -31,13 +31,14 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
     at_load = "int8" if config.quantization == "int8" else None  # any other value names the checkpoint's own format
     ops = load_ops(config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=at_load)
     model = load_model(checkpoint, ops, config, parallel)
-    spec, sampler = model.spec, None
+    spec, sampler, tokenizer = model.spec, None, None
     if parallel.is_last_stage and parallel.tensor_rank == 0:
+        tokenizer = _load_tokenizer(config, spec.vocab_size)
         sampler = Sampler(
             ops,
             num_seqs=config.max_num_seqs,
             vocab_size=spec.vocab_size,
-            tokenizer=_load_tokenizer(config),
+            tokenizer=tokenizer,
             named_processors=config.logits_processors,
         )
     runner = Runner(config, model, ops, parallel, sampler)
@@ -67,7 +68,7 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
         mm_processor_kwargs=config.mm_processor_kwargs,
         max_images=config.limit_mm_per_prompt.get("image", 4) if spec.image_shape else 0,
         max_image_pixels=config.max_image_pixels,
-        defaults=generation_defaults(checkpoint),
+        defaults=generation_defaults(checkpoint, None if tokenizer is None else tokenizer.eos_token_id),
         logits_processors=config.logits_processors,
         max_logprobs=min(config.max_logprobs, spec.vocab_size),
         max_num_seqs=config.max_num_seqs,
@@ -102,8 +103,11 @@ def _choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch
     return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
 
 
-def _load_tokenizer(config: EngineConfig) -> Any:
+def _load_tokenizer(config: EngineConfig, vocab_size: int) -> Any:
     if config.skip_tokenizer_init:
         return None
     name, revision = (config.tokenizer, None) if config.tokenizer else (config.model, config.revision)
-    return open_tokenizer(name, revision, config.trust_remote_code)
+    tokenizer = open_tokenizer(name, revision, config.trust_remote_code)
+    if config.load_format != "dummy":  # random weights fit any tokenizer
+        check_tokenizer_fits(tokenizer, name, vocab_size)
+    return tokenizer

@@ -1,9 +1,16 @@
-"""Files on the Hugging Face hub. What its cache holds is used as it is, without asking for anything newer."""
+"""A model's files, in a folder or on the hub. What the hub's cache holds is used as it is, however old."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+# A checkpoint that has one of these is in transformers' format, whatever lies beside them.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 LISTING_SECONDS = 10
 
 
@@ -11,8 +18,25 @@ class HubUnreachableError(OSError):
     pass
 
 
-def hub_file(model: str, name: str, revision: str | None) -> Path | None:
+def find_file(model: str, name: str, revision: str | None) -> Path | None:
     """None if the model has no such file."""
+    if not (folder := Path(model).expanduser()).is_dir():
+        return hub_file(model, name, revision)
+    return folder / name if (folder / name).is_file() else None
+
+
+def file_names(model: str, revision: str | None, enough: Collection[str] = ()) -> list[str]:
+    """The names of the model's files. The cache answers for the hub if it holds one of `enough`, or if it must."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return [file.name for file in folder.iterdir()]
+    cached = cached_names(model, revision)
+    try:
+        return cached if set(cached) & set(enough) else hub_names(model, revision)
+    except OSError:  # whoever needs a file that is not cached will learn the cause
+        return cached
+
+
+def hub_file(model: str, name: str, revision: str | None) -> Path | None:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     with _explained(model, revision, name):
@@ -23,7 +47,6 @@ def hub_file(model: str, name: str, revision: str | None) -> Path | None:
 
 
 def hub_names(model: str, revision: str | None) -> list[str]:
-    """The names of all the model's files."""
     from huggingface_hub import model_info
 
     with _explained(model, revision, "list of files"):

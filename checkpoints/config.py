@@ -1,0 +1,27 @@
+"""A checkpoint's config, with the values that `hf_overrides` replaces."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tercet.checkpoints.gguf.locate import find_gguf
+
+
+def transformers_config(
+    model: str, revision: str | None, overrides: Mapping[str, Any], trust_remote_code: bool = False
+) -> Any:
+    from transformers import AutoConfig
+
+    if not (shards := find_gguf(model, revision)):
+        return AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code, **overrides)
+    from tercet.checkpoints.gguf.file import GGUFFile
+    from tercet.checkpoints.gguf.model import GGUFModel
+
+    return AutoConfig.for_model(**merged(GGUFModel(GGUFFile(shards)).config, overrides))
+
+
+def merged(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects are merged, so that one value of a nested config can be replaced."""
+    return dict(config) | {
+        key: merged(config[key], value) if isinstance(value, dict) and isinstance(config.get(key), dict) else value
+        for key, value in overrides.items()
+    }
