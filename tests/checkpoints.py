@@ -1,6 +1,7 @@
 """Tiny random checkpoints that transformers builds and saves, each with a real byte-level tokenizer."""
 
 import atexit
+import io
 import shutil
 import tempfile
 from functools import cache, partial
@@ -130,6 +131,27 @@ def tiny_tokenizer(template="<s> $A", **options):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, model_max_length=CONTEXT, **names, **options
     )
+
+
+def tiny_sentencepiece(model_type="bpe", vocab_size=VOCAB, **options):
+    """The bytes of a SentencePiece model. By default it is of Llama's kind."""
+    import sentencepiece
+
+    options = {
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+    } | options
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS.split(". ")),
+        model_writer=model,
+        model_type=model_type,
+        vocab_size=vocab_size,
+        minloglevel=2,
+        **options,
+    )
+    return model.getvalue()
 
 
 @torch.no_grad()

@@ -27,6 +27,8 @@ ROPE_SCALING = {
     "yarn_truncate": ("truncate", bool),
 }
 OTHER_ROPE_KEYS = ("dimension_count", "freq_base", "scale_linear", "scaling.finetuned")
+# Keys that would change the result and that nothing here applies, with the values at which they do nothing.
+UNSUPPORTED = {"attention.scale": 0, "attention.causal": True, "rope.scaling.attn_factor": 1}
 # Keys under `general.sampling`, as a generation config names them.
 SAMPLING = {
     "temp": "temperature",
@@ -50,6 +52,7 @@ class GGUFModel:
     def __init__(self, file: GGUFFile) -> None:
         self.file = file
         self.architecture = _architecture(file)
+        self._check_keys()
         self.config = self._read_config()
         self.tensors = self._name_tensors()  # by transformers' names
         if (divisors := file.tensors.get("rope_freqs.weight")) is not None:  # how Llama 3's scaling is stored
@@ -77,6 +80,14 @@ class GGUFModel:
 
     def _get(self, key: str, kind: Any, default: Any = ...) -> Any:
         return self.file.get(f"{self.architecture}.{key}", kind, default)
+
+    def _check_keys(self) -> None:
+        rope_keys = {f"rope.{key}" for key in (*OTHER_ROPE_KEYS, *(f"scaling.{key}" for key in ROPE_SCALING))}
+        for whole, value in self.file.metadata.items():
+            owner, _, key = whole.partition(".")
+            is_unknown = key in UNSUPPORTED or (key.startswith("rope.") and key not in rope_keys)
+            if owner == self.architecture and is_unknown and value != UNSUPPORTED.get(key):
+                raise ValueError(f"{self.file.path} sets {whole}, which is not supported.")
 
     def _read_config(self) -> dict[str, Any]:
         file, tensors = self.file, self.file.tensors
@@ -106,12 +117,6 @@ class GGUFModel:
         return config
 
     def _read_rope(self) -> dict[str, Any]:
-        known = {*OTHER_ROPE_KEYS, *(f"scaling.{key}" for key in ROPE_SCALING)}
-        prefix = f"{self.architecture}.rope."
-        for key, value in self.file.metadata.items():
-            is_neutral = key == f"{prefix}scaling.attn_factor" and value == 1
-            if key.startswith(prefix) and key.removeprefix(prefix) not in known and not is_neutral:
-                raise ValueError(f"{self.file.path} sets {key}, which is not supported.")
         given = {name: self._get(f"rope.scaling.{key}", kind, None) for key, (name, kind) in ROPE_SCALING.items()}
         scaling = {name: _as_written(value) for name, value in given.items() if value is not None}
         scaling["factor"] = scaling.get("factor") or self._get("rope.scale_linear", float, 0.0) or 1.0

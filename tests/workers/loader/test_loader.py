@@ -3,11 +3,8 @@
 import json
 import logging
 import shutil
-import socket
 from pathlib import Path
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -210,42 +207,23 @@ def test_faulty_files_are_named(copy):
     refused("has no config.json")
 
 
+@pytest.mark.parametrize("alone", [False, True])
+def test_an_adapter_is_refused_in_a_folder_and_on_the_hub(copy, hub, alone):
+    hub.files = folder = copy(weights=not alone)
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    if alone:
+        (folder / "config.json").unlink()
+    for model in (folder, "some/model"):
+        with pytest.raises(ValueError, match=r"holds an adapter \(adapter_config.json\)"):
+            load(model)
+
+
 def test_weights_are_counted_as_the_back_end_packs_them(monkeypatch):
     size = load(tiny_checkpoint("mistral"))[0].weight_bytes
     monkeypatch.setattr("tercet.workers.models.load.free_memory", lambda device: size - 1)
     with pytest.raises(ValueError, match="The weights need"):
         load(tiny_checkpoint("mistral"))
     assert load(tiny_checkpoint("mistral"), dtype=torch.bfloat16)[0].weight_bytes < size
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A hub whose `files` are copied into an empty cache on request. Nothing else may use the network."""
-
-    class Hub:
-        def __init__(self):
-            self.files, self.asked, self.error = Path(tiny_checkpoint("llama")), [], None
-
-        def download(self, model, name, revision):
-            self.asked.append(name)
-            if self.error or not (self.files / name).exists():
-                error = self.error or errors.EntryNotFoundError
-                raise error.__new__(error, "no route")  # some constructors want an HTTP response
-            repository = tmp_path / "cache" / "models--some--model"
-            for part in ("refs", f"snapshots/{'a' * 40}"):
-                (repository / part).mkdir(parents=True, exist_ok=True)
-            (repository / "refs" / "main").write_text("a" * 40)
-            return shutil.copy(self.files / name, repository / "snapshots" / ("a" * 40))
-
-        def info(self, model, revision, timeout):
-            return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file.name) for file in self.files.iterdir()])
-
-    hub = Hub()
-    monkeypatch.setattr(huggingface_hub, "model_info", hub.info)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.download)
-    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("The network was used."))
-    return hub
 
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):

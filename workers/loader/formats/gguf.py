@@ -1,7 +1,6 @@
 """The tensors of a GGUF file, under transformers' names and in its order of rows."""
 
 import logging
-import math
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tercet.checkpoints.gguf.file import GGUFTensor
-from tercet.checkpoints.gguf.model import GGUFModel
+from tercet.checkpoints.gguf.model import EXACT_TYPES, GGUFModel
 from tercet.ops.quantization import CHUNK_WEIGHTS, Quantized, QuantizedMatrix
 from tercet.workers import progress
 from tercet.workers.loader.formats.gguf_blocks import READERS
@@ -71,10 +70,7 @@ class GGUFTensors(Tensors):
 
 def _report_widening(model: GGUFModel) -> None:
     """Says which types take more memory than they do on disk, and refuses those that nothing can read."""
-    for kind in sorted({tensor.type for tensor in model.tensors.values()} - FLOATS.keys()):
-        tensors = [tensor for tensor in model.tensors.values() if tensor.type == kind]
-        if kind in READERS and kind != Type.Q3_K:
-            continue
+    for kind in sorted(Type[name] for name in model.types - (EXACT_TYPES - {"Q3_K"})):
         try:
             dequantize(np.zeros((1, GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
         except NotImplementedError:
@@ -82,13 +78,15 @@ def _report_widening(model: GGUFModel) -> None:
                 f"{model.file.path} has tensors of the type {kind.name}, which is not supported."
             ) from None
         wider = Type.Q6_K if kind == Type.Q3_K else Type.F16
-        weights, size = GGML_QUANT_SIZES[wider]
+        growth = _bytes_per_weight(wider) / _bytes_per_weight(kind)
+        stored = sum(tensor.nbytes for tensor in model.tensors.values() if tensor.type == kind)
         log.warning(
-            "%s has no kernel of its own, so its %d tensors are held as %s. They take %s MB instead of %s MB, "
-            "and decoding is slower in proportion. A Q4_K_M or Q4_0 file runs at its size on disk.",
-            kind.name,
-            len(tensors),
-            wider.name,
-            f"{sum(math.prod(tensor.shape) for tensor in tensors) // weights * size / 1e6:,.1f}",
-            f"{sum(tensor.nbytes for tensor in tensors) / 1e6:,.1f}",
+            f"{kind.name} has no kernel of its own, so it is held as {wider.name}. Those weights take {growth:.1f} times "
+            f"their size on disk ({stored * growth / 1e9:.2f} GB), and decoding them is that much slower. "
+            "A Q4_K_M or Q4_0 file runs as it is."
         )
+
+
+def _bytes_per_weight(kind: Type) -> float:
+    weights, size = GGML_QUANT_SIZES[kind]
+    return size / weights

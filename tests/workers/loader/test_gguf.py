@@ -1,0 +1,293 @@
+"""GGUF files: their blocks, their metadata, their faults, and where they are found."""
+
+import logging
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import errors
+
+from tercet.checkpoints.gguf.file import GGUFFile
+from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.checkpoints.gguf.model import EXACT_TYPES, FLOAT_TYPES
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.params import TokenParams
+from tercet.frontend.batch.fingerprint import model_digest
+from tercet.testing import Reference
+from tercet.workers.layers.rope import Rope
+from tercet.workers.loader.checkpoint import open_checkpoint
+from tercet.workers.loader.defaults import generation_defaults
+from tercet.workers.loader.formats.gguf_blocks import READERS
+from tests.checkpoints import CONTEXT, EOS, tiny_checkpoint
+from tests.gguf_files import LLAMA, LLAMA3_ROPE, QWEN2, QWEN3, convert
+from tests.workers.model_driver import CPU, PROMPTS, assert_close, causal_logits, load, run
+
+Type = gguf.GGMLQuantizationType
+QWEN2_SECOND = QWEN2.with_name(QWEN2.name.replace("00001", "00002"))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tiny.gguf"
+
+
+def opened(model, **options):
+    return open_checkpoint(EngineConfig(model=str(model), **options))
+
+
+@torch.no_grad()
+def reference_logits(model):
+    reference = Reference(str(model)).model
+    return [reference(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # random scales overflow
+@pytest.mark.parametrize("kind", READERS, ids=lambda kind: kind.name)
+def test_random_blocks_have_the_bits_that_the_gguf_package_gives_them(kind):
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (70, 768 // weights, size), np.uint8)
+    read = READERS[kind](blocks)
+    np.testing.assert_array_equal(read.dequantize().numpy(), gguf.dequantize(blocks.reshape(70, -1), kind))
+    assert read.scales.itemsize == 2 and read.group == weights
+
+
+def test_the_types_that_are_called_exact_are_those_with_a_reader():
+    assert {kind.name for kind in READERS} == EXACT_TYPES - FLOAT_TYPES
+
+
+@pytest.mark.parametrize("file", [LLAMA, QWEN3], ids=lambda file: file.name)
+def test_the_header_is_read_as_the_gguf_package_reads_it(file):
+    ours, theirs = GGUFFile([file]), gguf.GGUFReader(file)
+    assert ours.metadata == {key: field.contents() for key, field in theirs.fields.items() if key[:5] != "GGUF."}
+    places = {name: (tensor.offset, tensor.nbytes, tensor.type) for name, tensor in ours.tensors.items()}
+    assert places == {
+        tensor.name: (tensor.data_offset, tensor.n_bytes, tensor.tensor_type) for tensor in theirs.tensors
+    }
+
+
+@pytest.mark.parametrize(
+    ("file", "tolerance"), [(LLAMA, 1e-4), (QWEN2, 1e-4), (QWEN3, 1e-2)], ids=["K", "shards", "Q2"]
+)
+def test_files_from_llama_quantize_give_the_logits_of_transformers(file, tolerance):
+    """The last has a Q2_K tensor, which is rounded to float16."""
+    expected = reference_logits(file)
+    assert_close(run(*load(file)), expected, tolerance)
+    for got, logits in zip(run(*load(file, "cpu")), expected, strict=True):  # these kernels round activations
+        assert (got - logits).norm() < 0.05 * logits.norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "keys"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}, {}),
+        ("mistral", {}, {}),
+        ("qwen2", {}, {}),
+        ("qwen3", {}, {}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}, {"llama.rope.scale_linear": 4.0}),
+        ("llama", {}, {"llama.rope.scaling.type": "none", "llama.rope.scaling.factor": 4.0}),
+        (
+            "qwen2",
+            {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
+            {"qwen2.rope.scaling.type": "yarn", "qwen2.rope.scaling.factor": 4.0}
+            | {"qwen2.rope.scaling.original_context_length": 128},
+        ),
+    ],
+)
+def test_a_float_file_is_the_model_that_it_was_made_from(path, family, settings, keys):
+    expected = causal_logits(convert(path, family, keys, **settings))
+    assert_close(run(*load(path, "cpu")), expected)
+    assert_close(reference_logits(path), expected)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(Type.F16, torch.float16), (Type.BF16, torch.bfloat16)])
+def test_16_bit_tensors_keep_their_type(path, kind, dtype):
+    values = np.random.default_rng(0).normal(size=(160, 64)).astype(np.float32)
+    convert(path, tensors={"blk.0.ffn_up.weight": (gguf.quantize(values, kind), kind)})
+    read = opened(path).open_tensors().matrix("model.layers.0.mlp.up_proj", 160, 64)
+    torch.testing.assert_close(read, torch.from_numpy(values).to(dtype), atol=0, rtol=0)
+
+
+def test_rope_freqs_holds_the_scaling_of_llama_3():
+    stored, original = opened(LLAMA).config, {"rope_parameters": LLAMA3_ROPE}
+    assert_close(*([Rope.of(config, CONTEXT).table(CONTEXT, 64, CPU)] for config in (stored, original)))
+
+
+def test_start_up_says_what_a_type_without_a_kernel_costs(caplog):
+    with caplog.at_level(logging.WARNING):
+        opened(LLAMA).open_tensors()
+        assert not caplog.records
+        opened(QWEN3).open_tensors()
+    assert "Q2_K has no kernel of its own, so it is held as F16. Those weights take 6.1 times" in caplog.messages[0]
+    assert "Q3_K has no kernel of its own, so it is held as Q6_K. Those weights take 1.9 times" in caplog.messages[1]
+
+
+def test_end_tokens_and_sampling_defaults_come_from_the_file(path):
+    keys = {"tokenizer.ggml.eot_token_id": 9, "tokenizer.ggml.eom_token_id": 8}
+    convert(path, keys=keys | {"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
+    (path.parent / "generation_config.json").write_text('{"top_p": 0.5}')  # another model's
+    im_end = 5
+    assert generation_defaults(opened(path)) == TokenParams(
+        eos_token_ids=[EOS, 9, 8, im_end], temperature=0.6, top_k=20
+    )
+
+
+def test_overrides_and_dummy_weights_apply():
+    assert load(LLAMA, hf_overrides={"num_hidden_layers": 1}, load_format="dummy")[0].spec.kv_layers == 1
+    with pytest.raises(ValueError, match=r"no tensor model\.layers\.2"):
+        load(LLAMA, hf_overrides={"num_hidden_layers": 3})
+    with pytest.raises(ValueError, match="model_type 'olmo2'"):
+        load(LLAMA, hf_overrides={"model_type": "olmo2"})
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "message"),
+    [
+        ({"general.architecture": "gemma3"}, {}, "architecture 'gemma3'"),
+        ({"general.architecture": "clip", "general.type": "mmproj"}, {}, "image projector"),
+        ({"general.type": "adapter"}, {}, "is an adapter"),
+        ({"llama.expert_count": 8}, {}, "mixture of 8 experts"),
+        ({"llama.block_count": None}, {}, r"lacks the key llama\.block_count"),
+        ({"llama.attention.head_count": 0}, {}, r"key llama\.attention\.head_count .* is wrong"),
+        ({"llama.attention.head_count_kv": [2, 1]}, {}, "head_count_kv .* is wrong"),
+        ({"llama.block_count": 1}, {}, r"tensor blk\.1\.attn_k\.weight, which a llama model would not use"),
+        ({"llama.block_count": 2**31 - 1}, {}, r"lacks the tensor blk\.2\."),
+        ({"llama.feed_forward_length": 96}, {}, r"ffn_gate\.weight .* \[160, 64\], but its keys imply \[96, 64\]"),
+        ({"llama.rope.dimension_count": 8}, {}, "only a part of each head"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "rope type 'longrope'"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, {}, r"sets llama\.rope\.scaling\.attn_factor"),
+        ({"llama.attention.scale": 0.5}, {}, r"sets llama\.attention\.scale"),
+        ({"tokenizer.ggml.pre": "novel"}, {}, "unknown pre-tokenizer 'novel'.*--tokenizer"),
+        ({"tokenizer.ggml.pre": None}, {}, "names no pre-tokenizer.*--tokenizer"),
+        ({"tokenizer.ggml.model": "rwkv"}, {}, "vocabulary 'rwkv'.*--tokenizer"),
+        ({"split.count": 2, "split.no": 0}, {}, "written as shard 1 of 2"),
+        ({}, {"output_norm.weight": None}, r"lacks the tensor output_norm\.weight"),
+        ({}, {"blk.0.attn_q_norm.weight": np.ones(16, np.float32)}, "attn_q_norm.*would not use"),
+        ({}, {"rope_freqs.weight": np.ones(3, np.float32)}, "rope_freqs"),
+        ({}, {"blk.0.ffn_up.weight": np.ones((160, 64), np.int8)}, "type I8"),
+    ],
+)
+def test_faulty_metadata_is_named(path, keys, tensors, message):
+    convert(path, keys=keys, tensors=tensors)
+    with pytest.raises(ValueError, match=message):
+        load(path)
+
+
+def test_another_tokenizer_makes_up_for_an_unknown_pre_tokenizer(path):
+    folder = convert(path, keys={"tokenizer.ggml.pre": "novel"})
+    assert (
+        opened(path, tokenizer=str(folder)).model_type == opened(path, skip_tokenizer_init=True).model_type == "llama"
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-100], "is incomplete: it has 564,476 bytes"),
+        (lambda data: data[:3000], "header cannot be read"),
+        (lambda data: data[:6], "header cannot be read"),
+        (lambda data: b"", "not a GGUF file"),
+        (lambda data: b"<!DOCTYPE html>", "not a GGUF file: it begins with b'<!DO'"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: b"GGUF\1" + data[5:], "GGUF version 1"),
+        (lambda data: b"GGUF\0\0\0\3" + data[8:], "big-endian"),
+        (lambda data: data[:8] + b"\xff" * 16 + data[24:], "header cannot be read"),
+    ],
+)
+def test_damaged_files_are_named(path, damage, message):
+    path.write_bytes(damage(LLAMA.read_bytes()))
+    with pytest.raises((OSError, ValueError), match=f"tiny.gguf .*{message}"):
+        opened(path)
+
+
+def test_no_damage_to_a_header_escapes_as_another_error(path):
+    whole, rng = QWEN3.read_bytes(), np.random.default_rng(0)
+    end, refused = min(tensor.offset for tensor in GGUFFile([QWEN3]).tensors.values()), 0
+    for place in [*rng.integers(0, 1000, 150), *rng.integers(end - 1200, end, 150)]:
+        path.write_bytes(whole[:place] + bytes([rng.choice([0, 1, 127, 255])]) + whole[place + 1 :])
+        try:
+            opened(path).open_tensors()
+        except (OSError, ValueError) as error:
+            assert "tiny.gguf" in str(error)
+            refused += 1
+    assert refused > 100
+
+
+def test_a_model_is_found_by_its_folder_by_any_shard_and_under_any_name(tmp_path):
+    first, second = (tmp_path / shard.name for shard in (QWEN2, QWEN2_SECOND))
+    shutil.copy(QWEN2, first)
+    with pytest.raises(OSError, match=f"lacks {second.name}"):
+        opened(first)
+    shutil.copy(QWEN2_SECOND, second)
+    (tmp_path / "mmproj-f16.gguf").touch()
+    (tmp_path / "config.json").write_text("{}")
+    for name in (tmp_path, first, second):
+        assert find_gguf(str(name), None) == [first, second]
+    assert opened(shutil.copy(LLAMA, tmp_path / "sha256-0123")).model_type == "llama"
+
+    shutil.copy(LLAMA, tmp_path)
+    with pytest.raises(ValueError, match=f"several GGUF models.*{LLAMA.name}, {first.name}"):
+        opened(tmp_path)
+    with pytest.raises(OSError, match=r"gone\.gguf does not exist"):
+        opened(tmp_path / "gone.gguf")
+    (tmp_path / "model.safetensors").touch()
+    assert find_gguf(str(tmp_path), None) == []
+
+
+ON_HUB = [
+    "mmproj-F16",
+    "m-BF16",
+    "m-F16",
+    "m.q4_k_m",
+    "m-Q4_K_S",
+    "Q8_0/m-Q8_0-00001-of-00002",
+    "Q8_0/m-Q8_0-00002-of-00002",
+]
+
+
+@pytest.mark.parametrize(
+    ("stored", "tag", "expected"),
+    [
+        (ON_HUB, "", ["m.q4_k_m"]),
+        (ON_HUB[:3], "", ["m-BF16"]),
+        (ON_HUB, ":f16", ["m-F16"]),
+        (ON_HUB, ":m-Q4_K_S.gguf", ["m-Q4_K_S"]),
+        (ON_HUB, ":Q8_0", ON_HUB[-2:]),
+    ],
+)
+def test_only_the_chosen_files_are_downloaded_and_then_work_offline(hub, tmp_path, stored, tag, expected):
+    hub.files = tmp_path / "hub"
+    (hub.files / "Q8_0").mkdir(parents=True)
+    for name in ["config.json", *(f"{stem}.gguf" for stem in stored)]:
+        (hub.files / name).touch()
+    found = find_gguf(f"some/model{tag}", None)
+    hub.error = errors.OfflineModeIsEnabled
+    assert find_gguf(f"some/model{tag}", None) == found
+    assert hub.asked == [f"{stem}.gguf" for stem in expected]
+    assert [path.name for path in found] == [name.rpartition("/")[2] for name in hub.asked]
+
+
+def test_a_repository_with_both_formats_gives_gguf_only_for_a_tag(hub, tmp_path):
+    hub.files = shutil.copytree(tiny_checkpoint("qwen3"), tmp_path / "hub")
+    shutil.copy(LLAMA, hub.files)
+    assert [opened(name).model_type for name in ("some/model:Q4_K_M", "some/model")] == ["llama", "qwen3"]
+    with pytest.raises(ValueError, match=f"no GGUF file for 'Q4_K'. It has: {LLAMA.name}"):
+        opened("some/model:Q4_K")
+    hub.error = errors.GatedRepoError
+    with pytest.raises(OSError, match="some/model is gated"):
+        opened("some/model:Q8_0")
+
+
+def test_a_batch_knows_a_file_by_its_contents(tmp_path):
+    def digest(model):
+        return model_digest(EngineConfig(model=str(model)))
+
+    assert digest(shutil.copy(LLAMA, tmp_path / "moved.gguf")) == digest(tmp_path) == digest(LLAMA)
+    assert digest(shutil.copy(QWEN3, tmp_path / "moved.gguf")) != digest(LLAMA)
+    first, second = (shutil.copy(shard, tmp_path) for shard in (QWEN2, QWEN2_SECOND))
+    assert digest(first) == digest(QWEN2)
+    with open(second, "r+b") as shard:
+        shard.seek(10_000)
+        shard.write(b"retrained")
+    assert digest(first) != digest(QWEN2)
