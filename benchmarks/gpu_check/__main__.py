@@ -18,7 +18,7 @@ from benchmarks.gpu_check import checks, rates, speed
 from benchmarks.gpu_check.bench import Bench
 
 # A fault in a kernel spoils its process's CUDA context, so the part that runs kernels in this one comes last.
-USUAL = [checks.kernels, checks.engine, checks.graphs, checks.recovery]
+USUAL = [checks.kernels, checks.quantized, checks.engine, checks.graphs, checks.recovery]
 USUAL += [speed.speed, speed.deterministic, speed.idle, speed.baseline, rates.card]
 PARTS = {part.__name__: part for part in [*USUAL, rates.tune]}
 RUN_SECONDS, PART_SECONDS = 460, 180

@@ -21,10 +21,13 @@ def kernels(bench):
         ["tests/ops/test_triton.py", "tests/ops/test_triton_engine.py"],
         ["tests/ops/test_triton.py::test_a_capture_follows_its_inputs"],
     )
-    if find_spec("xdist") and not bench.small:  # most of the time goes to compiling
-        tests += ["-n", str(min(8, os.cpu_count()))]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    _pytest(bench, tests)
+
+
+def quantized(bench):
+    """Every encoding of quantised weights, torch's int4 and FP8 products, and the makers' sample checkpoints."""
+    tests = "tests/ops/test_triton_quantized.py"
+    _pytest(bench, [bench.size(tests, f"{tests}::test_every_fp8_code")])
 
 
 def engine(bench):
@@ -66,6 +69,13 @@ def recovery(bench):
         assert len(despite_the_kill) == params.max_tokens and llm.stats().worker_restarts == 1
     assert in_a_crowd == alone, "a crowd changed the result"
     assert despite_the_kill == alone, "the restart changed the result"
+
+
+def _pytest(bench, tests):
+    if find_spec("xdist") and not bench.small:  # most of the time goes to compiling
+        tests = [*tests, "-n", str(min(8, os.cpu_count()))]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
 
 
 def _generate(bench, name, dtype, eager=False):

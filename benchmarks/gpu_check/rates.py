@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from tercet.ops import Layout, load_ops
+from tests.ops.quantized import random_matrix
 
 BLOCK_SIZE = 16
 
 
 def card(bench):
-    """What the card can do, and the attention kernel beside it."""
+    """What the card can do, and the attention kernel and quantised products beside it."""
     ops = _ops(bench)
     source = _randn(ops, bench.size(1 << 29, 1 << 10))
     target, square = torch.empty_like(source), _randn(ops, *[bench.size(8192, 32)] * 2)
@@ -23,6 +24,14 @@ def card(bench):
     for name, shape in {"decode": (256, 1, 1024), "long decode": (1, 1, 32768)}.items():
         attend, _, cache = _attention(bench, ops, *bench.size(shape, (1, 1, 32)))
         bench.record(f"{name} % of copy", 100 * cache.nbytes / _seconds(bench, ops, attend) / copy_rate)
+
+    config = bench.config("llama")
+    rows, inputs = 2 * config.intermediate_size, config.hidden_size
+    x, floats = _randn(ops, 1, inputs), ops.pack(_randn(ops, rows, inputs))
+    cublas = _seconds(bench, ops, lambda: ops.linear(x, floats))
+    for name in ("awq", "q6_k"):  # the first goes to torch's product where that works, the second never
+        weight = ops.pack(random_matrix(name, rows, inputs))
+        bench.record(f"{name} against cuBLAS", cublas / _seconds(bench, ops, lambda w=weight: ops.linear(x, w)))
 
     sequences, length = bench.size((2, 4096), (1, 32))
     attend, q, cache = _attention(bench, ops, sequences, length, length)

@@ -15,16 +15,10 @@ from tercet.ops.reference import Ops
 from tercet.ops.triton import rowwise, sampling
 from tercet.ops.triton.attention import attention
 from tercet.ops.triton.capture import Replay
-from tercet.ops.triton.matmul import matmul
+from tercet.ops.triton.linear.matmul import matmul
+from tercet.ops.triton.linear.products import FP8Weight, Int4Weight, for_torch, product_works
+from tercet.ops.triton.linear.weights import QuantizedWeight, pack_quantized
 from tercet.ops.triton.tiles import GRAPH_SIZES, Card
-
-
-class Int8Weight(Weight, frozen=True):
-    scales: Tensor  # [rows, groups] float32
-
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + self.scales.nbytes
 
 
 class TritonOps(Ops):
@@ -49,17 +43,16 @@ class TritonOps(Ops):
         torch.backends.cudnn.allow_tf32 = False  # the default would round a vision model's float32 convolutions
 
     def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
-        if isinstance(weight, QuantizedMatrix):
-            weight = weight.dequantize()
-        if self.quantization is None:
-            return super().pack(weight, bias, gated=gated)
-        whole = quantize_int8(weight.to(self.device)).read(0, len(weight))
-        steps, scales = (
-            (whole.codes ^ 128).view(torch.int8)[:, : weight.shape[1]].contiguous(),
-            whole.scales.contiguous(),
-        )
+        if isinstance(weight, Tensor):
+            if self.quantization is None:
+                return super().pack(weight, bias, gated=gated)
+            weight = quantize_int8(weight.to(self.device))
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return Int8Weight(steps, bias, weight.shape[1], len(weight) // 2 if gated else len(weight), gated, scales)
+        packed = pack_quantized(weight, bias, gated, self.device)
+        if self.device.type != "cuda" or self.dtype != torch.bfloat16 or self.deterministic:
+            return packed
+        theirs = for_torch(packed)
+        return theirs if theirs and product_works(packed.encoding, self.device) else packed
 
     def graph_sizes(self, max_rows: int) -> Sequence[int]:
         return sorted({min(size, max_rows) for size in GRAPH_SIZES})
@@ -68,16 +61,19 @@ class TritonOps(Ops):
         return Replay(forward) if self.device.type == "cuda" else forward
 
     def embed(self, ids: Tensor, table: Weight, scale: float = 1.0) -> Tensor:
-        return rowwise.embed(ids, table.data, _scales(table), scale, self.dtype)
+        return rowwise.embed(ids, table, scale, self.dtype)
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
     def _linear(self, x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
-        if self.deterministic or self.quantization:
-            y = matmul(x, weight.data, _scales(weight), weight.bias, self.card)
+        if isinstance(weight, QuantizedWeight):
+            x = weight.in_column_order(x)
+            y = weight.product(x) if isinstance(weight, Int4Weight | FP8Weight) else None
         else:
-            y = F.linear(x, weight.data, weight.bias)
+            y = None if self.deterministic else F.linear(x, weight.data, weight.bias)
+        if y is None:
+            y = matmul(x, weight, self.card)
         return y if activation is None else rowwise.activate(y, activation, weight.gated)
 
     def norm(
@@ -118,7 +114,3 @@ class TritonOps(Ops):
 
     def draw(self, logits: Tensor, keys: Tensor) -> Tensor:
         return sampling.draw(logits, keys.contiguous())
-
-
-def _scales(weight: Weight) -> Tensor | None:
-    return weight.scales if isinstance(weight, Int8Weight) else None

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tercet.ops.interface import Activation
-from tercet.ops.quantization import INT8_GROUP
+from tercet.ops.interface import Activation, Weight
+from tercet.ops.triton.linear.weights import STEP, QuantizedWeight, kernel_arguments, load_tile
 from tercet.ops.triton.tiles import ELEMENTS, cdiv, next_power_of_2
 
 
@@ -20,30 +20,33 @@ def _tile(width: int) -> tuple[int, int]:
     return max(1, ELEMENTS // columns), columns
 
 
-def embed(ids: Tensor, table: Tensor, scales: Tensor | None, scale: float, dtype: torch.dtype) -> Tensor:
-    tokens, width = ids.shape[0], table.shape[1]
-    out = table.new_empty((tokens, width), dtype=dtype)
-    rows, columns = _tile(min(width, ELEMENTS))
-    _embed[cdiv(tokens, rows), cdiv(width, columns)](
-        ids, table, scales, out, tokens, float(scale),
-        WIDTH=width, GROUP=INT8_GROUP, ROWS=rows, COLUMNS=columns, enable_fp_fusion=False,
-    )  # fmt: skip
+def embed(ids: Tensor, table: Weight, scale: float, dtype: torch.dtype) -> Tensor:
+    tokens, inputs, arguments = ids.shape[0], table.in_features, kernel_arguments(table)
+    out = table.data.new_empty((tokens, inputs), dtype=dtype)
+    order = table.order if isinstance(table, QuantizedWeight) else None
+    rows = ELEMENTS // STEP
+    _embed[cdiv(tokens, rows), cdiv(arguments["width"], STEP)](
+        ids, order, out, tokens, float(scale), inputs, **arguments, ROWS=rows, enable_fp_fusion=False
+    )
     return out
 
 
 @triton.jit(do_not_specialize=["ids", "count"])
 def _embed(
-    ids, table, scales, out, count, scale,
-    WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ids, order, out, count, scale, inputs, data, high, scales, zeros, offsets, subscales, submins, height, width,
+    ENCODING: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr, SUBGROUP: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (rows < count) & (columns < WIDTH)
-    chosen = tl.load(ids + rows, rows < count, 0).to(tl.int64)
-    x = tl.load(table + chosen * WIDTH + columns, inside).to(tl.float32)
-    if scales is not None:
-        x *= tl.load(scales + chosen * ((WIDTH + GROUP - 1) // GROUP) + columns // GROUP, inside)
-    tl.store(out + rows * WIDTH + columns, x * scale, inside)
+    tokens, start = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * 64
+    chosen = tl.load(ids + tokens, tokens < count, 0).to(tl.int64)
+    x = load_tile(
+        data, high, scales, zeros, offsets, subscales, submins, chosen, tokens < count, start, height, width,
+        ENCODING, ZERO, STRIDE, GROUP, SUBGROUP,
+    )  # fmt: skip
+    features = start + tl.arange(0, 64)[None, :]
+    if order is not None:
+        features = tl.load(order + features, features < width, inputs)
+    tl.store(out + tokens * inputs + features, x.to(tl.float32) * scale, (tokens < count) & (features < inputs))
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool, residual: Tensor | None) -> Tensor:

@@ -60,6 +60,7 @@ MATMUL: dict[float, tuple[Tile, Tile]] = {
 }
 MATMUL_FLOAT32 = Tile(64, 32, 8, 2)
 MATMUL_NEIGHBOURS = 8  # token tiles that run side by side, and so find their weights in the L2 cache
+TORCH_INT4_TOKENS = 64  # the most that go to torch's int4 product, which is made for decoding
 
 ELEMENTS = 1024  # that a program of a row-wise kernel handles, at least
 VOCAB_BLOCK = 4096

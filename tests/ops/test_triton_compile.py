@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import torch
 
 from tercet.ops import Layout, load_ops
+from tests.ops.quantized import FORMATS, random_matrix
 
 # The most shared memory a thread block can have, from the CUDA programming guide's table of compute capabilities.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -32,7 +33,7 @@ def test_every_kernel_compiles_for_ampere_and_hopper():
     run = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     compiled = set(re.findall(r"^ok +sm_(\d+) (\w+)", run.stdout, re.MULTILINE))
-    assert compiled == set(itertools.product(["80", "90"], KERNELS))
+    assert compiled == {*itertools.product(["80", "90"], KERNELS), ("90", "_split_into_fp8")}
 
 
 def empty(*shape, dtype=torch.int32):
@@ -64,6 +65,25 @@ def multiply(ops, outputs=1024, inputs=512, biased=False, gated=False, activatio
         ops.linear(ops.embed(empty(tokens), weight), weight, activation)
 
 
+def multiply_quantized(ops, name, shuffled=False, as_for_torch=False, sizes=(1, 3, 16, 17, 256, 4099)):
+    from tercet.ops.triton.linear.products import for_torch
+
+    weight = ops.pack(random_matrix(name, 128, 512, shuffled))
+    weight = for_torch(weight) if as_for_torch else weight
+    for tokens in sizes:
+        ops.linear(ops.embed(empty(tokens), weight), weight)
+
+
+def split_for_fp8(ops, width):
+    import triton
+
+    from tercet.ops.triton.linear.products import split_into_fp8
+
+    if triton.runtime.driver.active.get_current_target().arch >= 89:  # older cards have no FP8 type
+        for tokens in (1, 16, 37):
+            split_into_fp8(empty(tokens, width, dtype=ops.dtype))
+
+
 def normalize(ops, shape, centered=False, residual_dtype=None):
     gain = empty(shape[-1], dtype=torch.float32)
     for tokens in (1, 16, 37):
@@ -89,6 +109,8 @@ def quick_cases():
     yield half, {"deterministic": True}, attend, {"head_size": 64, "biased": True}, 2
     yield half, {}, store, {"head_size": 128, "rotated": 128}, 1
     yield half, {"quantization": "int8"}, multiply, {"gated": True, "activation": "silu"}, 5
+    yield half, {}, multiply_quantized, {"name": "q5_k", "shuffled": True, "sizes": (1, 3)}, 2
+    yield half, {}, split_for_fp8, {"width": 4096}, 1
     yield half, {}, normalize, {"shape": (4096,), "residual_dtype": half}, 1
     yield half, {}, sample, {"vocab": 128256}, 3
 
@@ -96,7 +118,11 @@ def quick_cases():
 def all_cases():
     yield from quick_cases()
     yield torch.float32, {}, sample, {"vocab": 50257}, 3
+    yield torch.bfloat16, {}, split_for_fp8, {"width": 28672}, 1
+    yield torch.bfloat16, {}, multiply_quantized, {"name": "awq", "as_for_torch": True, "sizes": (65, 4099)}, 3
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        for name in FORMATS:
+            yield dtype, {}, multiply_quantized, {"name": name}, 4
         for head_size, deterministic, biased in itertools.product((8, 32, 64, 80, 128, 256), *[(False, True)] * 2):
             yield dtype, {"deterministic": deterministic}, attend, {"head_size": head_size, "biased": biased}, 3
         for group, block_size in [(1, 128), (7, 48)]:

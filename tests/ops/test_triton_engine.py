@@ -39,11 +39,12 @@ class Worker:
     """On a GPU, a step that waits for the device before its results are fetched is an error."""
 
     def __init__(self, model, **options):
-        self.runner, self.info = start_runner(EngineConfig(model=model, **OPTIONS, **options))
+        self.runner, self.info = start_runner(EngineConfig(model=model, **OPTIONS | options))
+        self.must_not_wait = ON_GPU and self.info.ops_backend == "triton"
 
     def run(self, step):
         with contextlib.ExitStack() as stack:
-            if ON_GPU:
+            if self.must_not_wait:
                 torch.cuda.set_sync_debug_mode("error")
                 stack.callback(torch.cuda.set_sync_debug_mode, "default")
             running = self.runner.sample(self.runner.forward(step))

@@ -136,7 +136,7 @@ class Builder:
         return Norm(self.ops, self.keep(self.tensors.read(f"{name}.weight", width)) * scale, None, eps)
 
     def positions(self, table: Tensor) -> Positions:
-        return Positions(self.ops, self.keep(table, self.ops.dtype), self.keep(torch.ones(table.shape[1])))
+        return Positions(self.ops, self.keep(table, self.ops.dtype))
 
     def table(
         self, name: str, rows: int, width: int, tied: Sequence[str] = (), bias: Tensor | None = None

@@ -63,7 +63,6 @@ class Positions:
 
     ops: Ops
     table: Tensor  # [positions, hidden]
-    _unused: object = None
 
     def add_to(self, stream: Tensor, positions: Tensor) -> Tensor:
         return self.ops.add(stream, self.ops.take(self.table, positions))

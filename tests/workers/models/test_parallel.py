@@ -8,15 +8,17 @@ from concurrent.futures import ProcessPoolExecutor
 import psutil
 import pytest
 import torch
+from numpy.linalg import norm
 
 from tercet.core.config import EngineConfig
 from tercet.workers.parallel import Parallel
 from tests.checkpoints import DECODER_ONLY, TEXT_TO_TEXT, VOCAB, tiny_checkpoint
+from tests.workers.loader.formats.make_samples import SAMPLES
 from tests.workers.model_driver import CPU, PROMPTS, SOURCES, assert_close, load, run
 
 
-def logits_and_bytes(folder, parallel=None):
-    model, ops = load(folder, "cpu", parallel=parallel)
+def logits_and_bytes(folder, parallel=None, backend="cpu"):
+    model, ops = load(folder, backend, parallel=parallel)
     spec, prompts, images = model.spec, PROMPTS, None
     if spec.image_shape:
         images = torch.rand(3, *spec.image_shape, generator=torch.Generator().manual_seed(0))
@@ -24,10 +26,10 @@ def logits_and_bytes(folder, parallel=None):
     return [logits.numpy() for logits in run(model, ops, prompts, SOURCES, images)], model.weight_bytes
 
 
-def work(config, rank, address, folders):
+def work(config, rank, address, folders, backend="cpu"):
     torch.set_num_threads(1)
     parallel = Parallel.start(config, rank, CPU, address)
-    results = [logits_and_bytes(folder, parallel) for folder in folders]
+    results = [logits_and_bytes(folder, parallel, backend) for folder in folders]
     listening = [link.laddr.ip for link in psutil.Process().net_connections() if link.status == "LISTEN"]
     told = parallel.broadcast(torch.tensor([rank])).item()
     torch.distributed.barrier()
@@ -73,3 +75,21 @@ def test_shares_give_the_logits_of_one_worker(workers, tmp_path, tensor, stages,
             is_last = rank // tensor == stages - 1
             assert_close(logits, expected if is_last else [], 1e-4 if tensor > 1 else 0)
             assert size < whole * (1 / config.num_workers + 0.25)  # positions and tied tables are in several places
+
+
+@pytest.mark.parametrize(("tensor", "stages", "backend"), [(2, 2, "reference"), (2, 1, "cpu"), (1, 2, "cpu")])
+def test_shares_of_quantised_checkpoints_give_the_logits_of_one_worker(workers, tmp_path, tensor, stages, backend):
+    """The shares cut groups in two, and act-order scatters each group over both."""
+    config = EngineConfig(model="", tensor_parallel_size=tensor, pipeline_parallel_size=stages)
+    folders = [SAMPLES / name for name in ("gptq-act-order", "gptq-v2", "awq", "ct-int", "ct-w8a8", "ct-fp8")]
+    address = f"file://{tmp_path}/group"
+    jobs = [workers.submit(work, config, rank, address, folders, backend) for rank in range(config.num_workers)]
+    alone = [logits_and_bytes(folder, backend=backend) for folder in folders]
+
+    for (logits, size), (expected, whole) in zip(jobs[-1].result(timeout=120)[0], alone, strict=True):
+        assert size < 0.8 * whole
+        if backend == "cpu" and tensor > 1:  # each worker rounds its own share of the activations
+            assert all(norm(ours - one) < 0.04 * norm(one) for ours, one in zip(logits, expected, strict=True))
+        else:
+            assert_close(logits, expected, 1e-4 if tensor > 1 else 0)
+    assert all(job.result(timeout=120) for job in jobs)

@@ -1,0 +1,185 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+"""A quantised matrix on the device, and the code with which kernels dequantise a tile of it as they read."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tercet.ops.interface import Weight
+from tercet.ops.quantization import LEVELS, Encoding, QuantizedMatrix
+from tercet.ops.triton.tiles import cdiv
+
+STEP = 64  # the columns of a tile, which the kernels spell as a number
+HIGH_BITS = {"int5": 1, "int6": 2}  # of each code, above its nibble
+FLOAT_ARGUMENTS: dict[str, Any] = dict.fromkeys(["high", "scales", "zeros", "offsets", "subscales", "submins"])
+FLOAT_ARGUMENTS |= {"ENCODING": "float", "ZERO": 0, "STRIDE": 0, "GROUP": 0, "SUBGROUP": 0}
+
+
+class QuantizedWeight(Weight, frozen=True, kw_only=True):
+    """`data` is [rows, padded columns] uint8 for codes of 8 bits, and `pack_nibbles` of any others."""
+
+    encoding: Encoding
+    rows: int
+    columns: int
+    zero: int
+    high: Tensor | None  # [rows, words] int32: the codes' high bits in order, from the lowest bit
+    # Those of `Quantized`, with "offsets" for minus the mins. Each is [groups, rows], so a tile's lie together.
+    factors: dict[str, Tensor]
+    order: Tensor | None  # as in `QuantizedMatrix`, but padding is `in_features`
+
+    @property
+    def nbytes(self) -> int:
+        extras = [self.high, self.order, *self.factors.values()]
+        return super().nbytes + sum(tensor.nbytes for tensor in extras if tensor is not None)
+
+    def in_column_order(self, x: Tensor) -> Tensor:
+        if self.order is None:
+            return x
+        return (F.pad(x, (0, 1)) if self.columns > self.in_features else x).index_select(1, self.order)
+
+
+def pack_quantized(matrix: QuantizedMatrix, bias: Tensor | None, gated: bool, device: torch.device) -> QuantizedWeight:
+    (rows, inputs), sample = matrix.shape, matrix.read(0, 1)
+    encoding, columns = sample.encoding, sample.codes.shape[1]
+    steps, high_bits = cdiv(columns, STEP), HIGH_BITS.get(encoding, 0)
+    if encoding in ("int8", "fp8"):
+        data = torch.empty(rows, steps * STEP, dtype=torch.uint8, device=device)
+    else:
+        data = torch.empty(cdiv(rows, 8), steps, 32, 2, dtype=torch.int32, device=device)
+    high = torch.empty(rows, steps * 2 * high_bits, dtype=torch.int32, device=device) if high_bits else None
+    factors = {name: f.new_empty((f.shape[1], rows), device=device) for name, f in sample.factors.items()}
+    for first, chunk in matrix.chunks():
+        end, codes = first + len(chunk.codes), F.pad(chunk.codes.to(device), (0, -columns % STEP))
+        if data.dtype == torch.uint8:
+            data[first:end] = codes
+        else:
+            data[first // 8 : cdiv(end, 8)] = pack_nibbles(codes & 15)
+        if high is not None:
+            high[first:end] = _words(codes >> 4, high_bits)
+        for name, factor in chunk.factors.items():
+            factors[name][:, first:end] = factor.to(device).T
+    if "mins" in factors:
+        factors["offsets"] = factors.pop("mins").neg_()
+    order = None if matrix.order is None else matrix.order.where(matrix.order >= 0, inputs).to(device, torch.int32)
+    return QuantizedWeight(
+        data, bias, inputs, rows // 2 if gated else rows, gated,
+        encoding=encoding, rows=rows, columns=columns, zero=sample.zero, high=high, factors=factors, order=order,
+    )  # fmt: skip
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """[rows, columns] -> [rows / 8, columns / 64, 32, 2] int32, as torch's int4 product reads with 4 inner tiles.
+
+    Each of a tile's 8 rows has 4 lanes, and each lane a word for either half of the 64 columns. Nibble 4 * odd + pair
+    of that word is the half's column 8 * pair + 2 * lane + odd.
+    """
+    tiles = F.pad(codes, (0, 0, 0, -len(codes) % 8)).view(-1, 8, codes.shape[1] // STEP, 2, 4, 4, 2)
+    return _words(tiles.permute(0, 2, 1, 5, 3, 6, 4).flatten(1), 4).view(len(tiles), -1, 32, 2)
+
+
+def _words(values: Tensor, bits: int) -> Tensor:
+    """[rows, values] uint8 -> [rows, words] int32, filled from the lowest bit."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=values.device)
+    return (values.unflatten(1, (-1, len(shifts))) << shifts).sum(2, dtype=torch.uint8).view(torch.int32)
+
+
+def kernel_arguments(weight: Weight) -> dict[str, Any]:
+    """What `load_tile` takes of a weight, quantised or not."""
+    if not isinstance(weight, QuantizedWeight):
+        rows, columns = weight.data.shape
+        return FLOAT_ARGUMENTS | {"data": weight.data, "height": rows, "width": columns}
+    scales, subscales = weight.factors["scales"], weight.factors.get("subscales")
+    subgroup = 0 if subscales is None else weight.columns // len(subscales)
+    return FLOAT_ARGUMENTS | weight.factors | {
+        "data": weight.data, "high": weight.high, "height": weight.rows, "width": weight.columns,
+        "ENCODING": weight.encoding, "ZERO": weight.zero, "STRIDE": scales.stride(0) // weight.rows,
+        "GROUP": weight.columns // len(scales), "SUBGROUP": subgroup,
+    }  # fmt: skip
+
+
+def _as_integer(levels: tuple[int, ...]) -> Any:
+    """Eight levels in the bytes of one constant, so that looking one up is a shift and not a load."""
+    return tl.constexpr(int.from_bytes(bytes(level & 255 for level in levels), "little", signed=True))
+
+
+NL4_LOW, NL4_HIGH = _as_integer(LEVELS["nl4"][:8]), _as_integer(LEVELS["nl4"][8:])
+FP4_LOW, FP4_HIGH = _as_integer(LEVELS["fp4"][:8]), _as_integer(LEVELS["fp4"][8:])
+
+
+@triton.jit
+def load_tile(
+    data, high, scales, zeros, offsets, subscales, submins, rows, real, start, height, width,
+    ENCODING: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr, SUBGROUP: tl.constexpr,
+):  # fmt: skip
+    """The 64 columns from `start` of `rows`, [count, 1] int64: float32 if they are quantised.
+
+    What is not `real`, or lies past the `width`, is 0.
+    """
+    if ENCODING == "float":
+        columns = start + tl.arange(0, 64)[None, :]
+        tile = tl.load(data + rows * width + columns, real & (columns < width), 0.0)
+    else:
+        tile = _levels(_codes(data, high, rows, real, start // 64, (width + 63) // 64, ENCODING), ENCODING)
+        if zeros is not None:
+            tile -= _factor(zeros, rows, real, start, height, width, GROUP, 1)
+        elif ZERO != 0:
+            tile -= ZERO
+        scale = _factor(scales, rows, real, start, height, width, GROUP, STRIDE)
+        if subscales is not None:
+            scale = scale * _factor(subscales, rows, real, start, height, width, SUBGROUP, 1)
+        tile *= scale
+        if offsets is not None:
+            offset = _factor(offsets, rows, real, start, height, width, GROUP, STRIDE)
+            if submins is not None:
+                offset = offset * _factor(submins, rows, real, start, height, width, 32, 1)
+            tile += offset
+    return tile
+
+
+@triton.jit
+def _codes(data, high, rows, real, step, steps, ENCODING: tl.constexpr):
+    """[count, 64] int32."""
+    COUNT: tl.constexpr = rows.shape[0]
+    if ENCODING == "int8" or ENCODING == "fp8":
+        codes = tl.load(data + (rows * steps + step) * 64 + tl.arange(0, 64)[None, :], real, 0).to(tl.int32)
+    else:
+        words = tl.load(data + ((rows // 8 * steps + step) * 8 + rows % 8) * 8 + tl.arange(0, 8)[None, :], real, 0)
+        words = tl.permute(tl.reshape(words, [COUNT, 4, 2]), [0, 2, 1])[:, :, None, :, None]
+        shifts = (4 * tl.arange(0, 4)[:, None, None] + 16 * tl.arange(0, 2)[None, None, :])[None, None, :, :, :]
+        codes = tl.reshape((words >> shifts) & 15, [COUNT, 64])  # from [count, half, pair, lane, odd]
+        if high is not None:
+            BITS: tl.constexpr = 1 if ENCODING == "int5" else 2
+            tops = tl.load(high + (rows * steps + step) * (2 * BITS) + tl.arange(0, 2 * BITS)[None, :], real, 0)
+            tops = (tops[:, :, None] >> (BITS * tl.arange(0, 32 // BITS))[None, None, :]) & (2 * BITS - 1)
+            codes |= tl.reshape(tops, [COUNT, 64]) << 4
+    return codes
+
+
+@triton.jit
+def _levels(codes, ENCODING: tl.constexpr):
+    if ENCODING == "fp8":  # as the top of a float16, whose exponent's bias is 8 more: sm_80 has no FP8 type
+        halves = ((codes & 127) << 7 | (codes & 128) << 8).to(tl.uint16)
+        levels = halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
+    elif ENCODING == "nl4" or ENCODING == "fp4":
+        low = tl.full([1, 1], NL4_LOW if ENCODING == "nl4" else FP4_LOW, tl.int64)
+        top = tl.full([1, 1], NL4_HIGH if ENCODING == "nl4" else FP4_HIGH, tl.int64)
+        levels = (tl.where(codes < 8, low, top) >> (codes & 7) * 8).to(tl.int8).to(tl.float32)
+    else:
+        levels = codes.to(tl.float32)
+    return levels
+
+
+@triton.jit
+def _factor(factor, rows, real, start, height, width, SHARED: tl.constexpr, STRIDE: tl.constexpr):
+    """A value that `SHARED` columns have in common, as float32: [count, 1] if that is all of a tile's."""
+    RUN: tl.constexpr = 64 if SHARED % 64 == 0 else 32 if SHARED % 32 == 0 else 16
+    columns = start + RUN * tl.arange(0, 64 // RUN)[None, :]
+    places = ((columns // SHARED).to(tl.int64) * height + rows) * STRIDE
+    values = tl.load(factor + places, real & (columns < width), 0).to(tl.float32)
+    if RUN < 64:
+        values = tl.reshape(tl.broadcast_to(values[:, :, None], [rows.shape[0], 64 // RUN, RUN]), [rows.shape[0], 64])
+    return values
