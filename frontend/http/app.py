@@ -15,7 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
@@ -38,9 +38,16 @@ MIN_BODY_RATE = 4096  # bytes a second: a body gets `BODY_SECONDS`, and then mus
 LIGHT_THREADS, HEAVY_THREADS = 2, 4
 MAX_HELD_BODIES = 32  # in units of the largest: what is being read or waits to be prepared
 LIGHT_BODY_BYTES = 1 << 16
-PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
-)
+PAGE = files("tercet.frontend.http") / "page"
+PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+PAGE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
+        "base-uri 'none'; form-action 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # so that the files of two releases are never mixed
+}
 
 
 @dataclass
@@ -102,6 +109,7 @@ class Api:
             Operation("/metrics", "Prometheus metrics", self._prometheus, reply=None, public=True),
             Operation("/openapi.json", "This document", self._openapi, public=True),
             Operation("/", "A page to try the model on", self._page, reply=None, public=True),
+            Operation("/page/{name}", "The page's styles and scripts", self._page, reply=None, public=True),
         ]
 
     async def handle(self, operation: Operation, request: Request) -> Response:
@@ -174,7 +182,8 @@ class Api:
     async def _info(self, _: Request) -> Any:
         info = self._engine.info
         described = tgi.describe(info, self._openai.names[0], LIGHT_THREADS + HEAVY_THREADS)
-        return described | {"chat": bool(self._openai.template), "engine": info}
+        for_page = {"chat": bool(self._openai.template), "max_body_bytes": self._config.max_body_bytes, "engine": info}
+        return described | for_page
 
     def _stats(self, _: Request) -> Awaitable[Stats]:
         return asyncio.wrap_future(self._engine.stats())
@@ -188,9 +197,11 @@ class Api:
     async def _prometheus(self, request: Request) -> Any:
         return Response(self._metrics.render(await self._stats(request)), media_type=CONTENT_TYPE_LATEST)
 
-    async def _page(self, _: Request) -> Any:
-        page = files("tercet.frontend.http").joinpath("page.html").read_bytes()
-        return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
+    async def _page(self, request: Request) -> Any:
+        name = request.path_params.get("name", "index.html")
+        if name not in (file.name for file in PAGE.iterdir()):
+            raise Refusal(404, "The page has no such file.")
+        return Response((PAGE / name).read_bytes(), headers=PAGE_HEADERS, media_type=PAGE_TYPES[name.split(".")[-1]])
 
     async def _openapi(self, _: Request) -> Any:
         return self._document

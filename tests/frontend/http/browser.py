@@ -12,7 +12,8 @@ from tests.helpers import wait_until
 
 FLAGS = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run"]
 FLAGS += ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
-FLAGS += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--window-size=1200,820"]
+FLAGS += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "End": 35, "Home": 36, "ArrowLeft": 37, "ArrowRight": 39}
 
 
 class Tab:
@@ -23,6 +24,7 @@ class Tab:
         self._session = self.call("Target.attachToTarget", flatten=True, **target)
         for domain in ("Runtime", "Log", "Network"):
             self.call(f"{domain}.enable")
+        self.call("Emulation.setFocusEmulationEnabled", enabled=True)
 
     def call(self, method, **params):
         request = {"id": next(self._ids), "method": method, "params": params} | self._session
@@ -37,22 +39,79 @@ class Tab:
         assert "exceptionDetails" not in reply, reply
         return reply["result"].get("value")
 
-    def text(self, id_):
-        return self.run(f"document.getElementById('{id_}')?.textContent")
+    def texts(self, selector):
+        """The text of each matching element that is not hidden."""
+        return self.run(f"[...{_all(selector)}].filter(e => e.checkVisibility()).map(e => e.textContent)")
 
-    def visit(self, url, state="ready"):
+    def text(self, selector):
+        return (self.texts(selector) or [""])[-1]
+
+    def until(self, selector, words):
+        wait_until(lambda: words in self.text(selector))
+
+    def box(self, selector):
+        return self.run(f"{_last(selector)}.getBoundingClientRect().toJSON()")
+
+    def in_view(self, selector):
+        box, (width, height) = self.box(selector), self.run("[innerWidth, innerHeight]")
+        inside = 0 <= box["left"] < box["right"] <= width and 0 <= box["top"] < box["bottom"] <= height
+        return inside and (selector == "#alternatives" or self._middle(selector) is not None)
+
+    def visit(self, url, state="ready", phone=False):
+        width, height = (360, 640) if phone else (1200, 760)
+        self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=phone)
+        self.call("Emulation.setTouchEmulationEnabled", enabled=phone)
+        self._phone = phone
         self.call("Page.navigate", url=url)
-        wait_until(lambda: self.run("location.origin") == url and state in (self.text("state") or ""))
+        wait_until(lambda: self.run("location.href").startswith(url) and self.text("#state") == state)
+
+    def click(self, selector):
+        """With a finger on a phone, and otherwise with the mouse."""
+        x, y = wait_until(lambda: self._middle(selector))
+        if self._phone:
+            self.call("Input.synthesizeTapGesture", x=x, y=y, duration=1, gestureSourceType="touch")
+        else:
+            for kind in ("mousePressed", "mouseReleased"):
+                self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)
+
+    def press(self, key, shift=False):
+        fields = {"key": key, "windowsVirtualKeyCode": KEY_CODES[key], "modifiers": 8 * shift}
+        self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **fields)
+        self.call("Input.dispatchKeyEvent", type="keyUp", **fields)
 
     def fill(self, **values):
         for id_, value in values.items():
-            self.run(f"document.getElementById('{id_}').value = {json.dumps(value)}")
+            self.run(f"{_last('#' + id_)}.focus(); document.execCommand('selectAll'); document.execCommand('delete')")
+            self.call("Input.insertText", text=str(value))
 
-    def generate(self, **values):
-        self.fill(**values)
-        self.run("document.getElementById('send').click()")
-        wait_until(lambda: self.text("send") == "Generate")
-        return self.text("output")
+    def choose_mode(self, mode):
+        self.run(f"{_last('#mode')}.value = '{mode}'; {_last('#mode')}.dispatchEvent(new Event('change'))")
+
+    def attach(self, *paths):
+        field = self.call("Runtime.evaluate", expression=_last("#image"))["result"]["objectId"]
+        self.call("DOM.setFileInputFiles", objectId=field, files=list(map(str, paths)))
+
+    def send(self, prompt, **settings):
+        self.fill(**settings, prompt=prompt)
+        self.click("#send")
+
+    def ask(self, prompt, **settings):
+        before = len(self.texts(".turn"))
+        self.send(prompt, **settings)
+        wait_until(lambda: len(self.texts(".turn")) > before)
+        return self.answer()
+
+    def answer(self):
+        self.until("#send", "Send")
+        return self.run(f"{_last('.answer')}.textContent")
+
+    def _middle(self, selector):
+        """Where the element's middle is, unless something covers it or it is out of the window."""
+        return self.run(f"""{{
+            const found = {_last(selector)}, box = found?.getClientRects()[0];
+            const point = box && [box.x + box.width / 2, box.y + box.height / 2];
+            box && found.contains(document.elementFromPoint(...point)) ? point : null
+        }}""")
 
     def _read(self):
         while b"\0" not in self._unread:
@@ -61,6 +120,14 @@ class Tab:
             self._unread += data
         message, _, self._unread = self._unread.partition(b"\0")
         return json.loads(message)
+
+
+def _all(selector):
+    return f"document.querySelectorAll({json.dumps(selector)})"
+
+
+def _last(selector):
+    return f"[...{_all(selector)}].at(-1)"
 
 
 @contextlib.contextmanager

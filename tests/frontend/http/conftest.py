@@ -43,5 +43,7 @@ def browser(tmp_path_factory):
 def tab(browser):
     browser.events.clear()
     yield browser
+    thrown = [event for event in browser.events if event["method"] == "Runtime.exceptionThrown"]
     browser.call("Page.navigate", url="about:blank")  # or the page would go on polling
     wait_until(lambda: browser.run("location.href") == "about:blank")
+    assert not thrown

@@ -112,7 +112,7 @@ def server_process(log, *arguments):
 @contextlib.contextmanager
 def server_thread(engine, **options):
     """Serves an engine, and closes it at the end."""
-    config = ServerConfig(port=0, **options)
+    config = ServerConfig(**{"port": 0} | options)
     with engine, listen(config) as listeners, Caller(f"http://127.0.0.1:{listeners[0].getsockname()[1]}") as caller:
         caller.server = server = Server(engine, config)
         thread = threading.Thread(target=server.run, args=[listeners])

@@ -149,6 +149,32 @@ def test_only_allowed_tools_are_called(roomy):
     )
 
 
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_under_strict(roomy):
+    items = {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1, "uniqueItems": True}
+    schema = {"type": "object", "properties": {"a": items}, "required": ["a"], "additionalProperties": False}
+
+    def answer(strict):
+        wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema, "strict": strict}}
+        return json.loads(both_ways(roomy, messages=[user("Hi")], response_format=wanted, seed=0).message.content)
+
+    def arguments(strict):
+        tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}
+        return calls_of(both_ways(roomy, messages=[user("Hi")], tools=[tool], tool_choice=tool, seed=0))[0][1]
+
+    for ask in (answer, arguments):
+        assert ask(strict=False) == {"a": [1]}
+        with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+            ask(strict=True)
+
+
+def test_a_format_without_a_schema_allows_any_json_and_nothing_else(server):
+    def reply(wish):
+        body = replying(wish) | {"response_format": {"type": "json_schema"}, "max_tokens": 12, "seed": 0}
+        return server.ok(URL, **body)["choices"][0]["message"]["content"]
+
+    assert reply("[1,true]") == "[1,true]" and not reply("Hello").startswith("H")
+
+
 def test_parse_gives_a_pydantic_model(sdk):
     reply = sdk.chat.completions.parse(model="tiny", messages=[user("Weather?")], response_format=Weather, seed=0)
     assert isinstance(reply.choices[0].message.parsed, Weather)

@@ -112,6 +112,9 @@ def test_streamed_logprobs_join_to_the_whole(server):
         ({"stop": "ell"}, "h", "ell"),
         ({"stop": ["gain", "ell"], "include_stop_str_in_output": True}, "hell", "ell"),
         ({"stop": "again!"}, "hello again", None),
+        ({"stop": ""}, "hello again", None),
+        ({"stop": ["", "ell"]}, "h", "ell"),
+        ({"stop_sequences": ["ell"]}, "h", "ell"),
     ],
 )
 def test_stops(server, fields, text, stop_reason):
@@ -126,8 +129,9 @@ def test_the_fields_of_vllm_and_the_samplers_take_effect(server):
         return server.ok(URL, **{"prompt": "Hi", "return_token_ids": True, "seed": 0} | fields)["choices"][0]
 
     greedy = choice(temperature=0)["token_ids"]
-    for sharp in ({"top_a": 1e6}, {"min_p": 1}, {"epsilon_cutoff": 1}, {"temperature": 1e-40}):
+    for sharp in ({"top_a": 1e6}, {"min_p": 1}, {"epsilon_cutoff": 1}, {"temperature": 1e-40}, {"top_p": 0}):
         assert choice(**sharp)["token_ids"] == greedy != choice()["token_ids"]
+    assert choice(do_sample=False)["token_ids"] == greedy
     assert choice(top_k=2**31)["token_ids"] == choice()["token_ids"]
     assert choice(logit_bias={"70": 100}, max_tokens=2)["token_ids"] == [70, 70]
     assert len(choice(logit_bias={str(EOS): 100}, min_tokens=20)["token_ids"]) == 20
@@ -161,6 +165,7 @@ def test_the_default_length_yields_to_the_context(server):
         ({"prompt": [1, "a"]}, "list of token ids"),
         ({"prompt": [-1]}, "id -1"),
         ({"prompt": [70] * (CONTEXT + 1)}, "513 tokens but this model takes 512"),
+        ({"prompt": [70] * (CONTEXT + 1)}, "maximum context length is 512"),
         ({"prompt": [70] * 500, "max_tokens": 13}, "500 tokens and max_tokens is 13"),
         ({"prompt": ["a"] * 2049}, "2,048"),
         ({"prompt": ["a"] * 16, "bad_words": ["a"] * 4096}, "takes 15 prompts"),
@@ -173,7 +178,7 @@ def test_the_default_length_yields_to_the_context(server):
         ({"logprobs": 21}, "max_logprobs"),
         ({"suffix": "end"}, "suffix is not supported"),
         ({"structured_outputs": {"structural_tag": "x"}}, "structural_tag"),
-        ({"guided_json": {}, "structured_outputs": {"json": {}}}, "only one"),
+        ({"guided_json": {}, "structured_outputs": {"json": {}}}, "only one of structured_outputs and guided_json"),
         ({"guided_json": {"type": "nothing"}}, "nothing"),
         ({"guided_json": {"$ref": "#/lost"}}, "lost"),
         ({"guided_regex": "("}, "regex"),

@@ -14,7 +14,6 @@ from tercet.frontend.api import media
 from tercet.frontend.engine.handle import Engine
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.http.servers import server_thread, user
-from tests.helpers import wait_until
 
 URL = "/v1/chat/completions"
 LIMIT = 100_000
@@ -135,12 +134,26 @@ def test_no_file_outside_the_folder_is_read(opened, folder, name):
 
 
 @pytest.mark.browser
-def test_the_page_sends_an_image(closed, tab, folder):
-    tab.visit(closed.url)
-    field = tab.call("Runtime.evaluate", expression="document.getElementById('image')")["result"]["objectId"]
-    tab.call("DOM.setFileInputFiles", objectId=field, files=[str(folder / "open-not.png")])
-    wait_until(lambda: tab.run("document.getElementById('preview').getBoundingClientRect().width") == 40)
-    tab.generate(prompt="What?", temperature=0, length=4)
-    chances = tab.run("[...document.querySelectorAll('#output span')].map(s => +s.style.getPropertyValue('--hue'))")
-    expected = [150 * math.exp(entry["logprob"]) for entry in scores(closed, data_url(png("red")))["content"]]
-    assert chances == pytest.approx(expected)
+def test_the_page_keeps_pictures_in_the_conversation(closed, opened, tab, folder):
+    red, text, large = folder / "open-not.png", folder / "text.png", folder / "large.png"
+    text.write_text("no picture")
+    large.write_bytes(png("red").ljust(LIMIT))
+    tab.visit(opened.url)
+    tab.attach(large, text)
+    tab.until("#draft-error", "large.png was not added: the server takes files of up to 73 KiB.")
+    tab.ask("What?", temperature=0, length=4)
+    assert "image is damaged" in tab.text(".note")
+    tab.attach(red)
+    tab.ask("What?")
+    assert tab.run("[...document.querySelectorAll('.question img')].at(-1).naturalWidth") == 40
+    chances = tab.run("[...document.querySelectorAll('.token')].map(s => +s.style.getPropertyValue('--chance'))")
+    shown = [entry["logprob"] for entry in scores(closed, data_url(png("red")))["content"]]
+    assert math.log(chances[0]) in [pytest.approx(sum(shown[:count])) for count in range(1, 5)]  # one character's
+    tab.attach(*[red] * 4)
+    tab.send("And these?")
+    tab.until("#draft-error", "takes 4 pictures in a conversation")
+    for left in (3, 2, 1, 0):
+        tab.click("#pictures button")
+        assert len(tab.texts("#pictures button")) == left
+    tab.ask("And now?")
+    assert tab.text(".note").startswith("Cut off after 4 tokens")

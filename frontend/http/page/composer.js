@@ -1,0 +1,66 @@
+// The draft: the text and pictures that have not been sent yet.
+
+import {$, element, number, show} from "./dom.js";
+
+let pictures = [];  // `{name, url}`
+let reading = Promise.resolve();  // until the files chosen so far are among them
+
+export async function readDraft() {
+  await reading;
+  return {text: $("prompt").value, pictures};
+}
+
+export function setDraft(draft) {
+  $("prompt").value = draft.text;
+  showPictures(draft.pictures);
+  onTyping();
+}
+
+/** Adds files to the draft. If the model reads just one picture, a new one replaces the old. */
+export function attach(files, most, maxBytes) {
+  reading = reading.then(async () => {
+    show("draft-error", "");
+    for (const file of files) {
+      try {
+        if (!most) throw new Error("only text can be sent here");
+        if (file.size * 4 / 3 > maxBytes) throw new Error(`the server takes files of up to ${number(maxBytes * 3 / 4 / 1024)} KiB`);
+        const picture = {name: file.name, url: await dataUrl(file)};
+        showPictures(most === 1 ? [picture] : [...pictures, picture]);
+      } catch (error) {
+        show("draft-error", `${file.name} was not added: ${error.message}.`);
+      }
+    }
+  });
+}
+
+function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Error("it cannot be read"));
+    reader.readAsDataURL(file);
+  });
+}
+
+function showPictures(chosen) {
+  pictures = chosen;
+  $("pictures").replaceChildren(...chosen.map(picture => {
+    const onclick = () => {
+      showPictures(pictures.filter(other => other !== picture));
+      show("draft-error", "");
+      $("attach").focus();
+    };
+    const image = element("img", {src: picture.url, alt: picture.name});
+    return element("button", {type: "button", ariaLabel: `Remove ${picture.name}`, onclick}, image, "✕");
+  }));
+}
+
+function onTyping() {
+  const field = $("prompt");
+  field.style.height = "auto";
+  field.style.height = `${field.scrollHeight + field.offsetHeight - field.clientHeight}px`;
+  show("draft-error", "");
+}
+
+$("prompt").oninput = onTyping;
+$("attach").onclick = () => $("image").click();
