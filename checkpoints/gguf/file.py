@@ -130,7 +130,7 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, GGUFT
     for _ in range(key_count):
         key = cursor.string()
         metadata[key] = cursor.value(*cursor.numbers("I"))
-    entries = []
+    entries: list[tuple[Any, ...]] = []
     for _ in range(tensor_count):
         name = cursor.string()
         shape = cursor.numbers("Q", *cursor.numbers("I"))[::-1]

@@ -131,7 +131,7 @@ def _sentencepiece(file: GGUFFile, tokens: list[str], types: list[int]) -> Token
     ]
     unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
     tokenizer = Tokenizer(models.BPE(_ids(tokens), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    marking = [normalizers.Replace(" ", SPACE)]
+    marking: list[Any] = [normalizers.Replace(" ", SPACE)]
     unmarking = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if file.get("tokenizer.ggml.add_space_prefix", bool, True):
         marking.insert(0, normalizers.Prepend(SPACE))

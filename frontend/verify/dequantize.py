@@ -48,7 +48,7 @@ def dequantized_weights(model: str, revision: str | None, config: Any) -> dict[s
         for name, tensor in load_file(file).items():
             layer, dot, part = WRAPPERS.sub("", name).rpartition(".")
             layers[layer + dot][part] = tensor.float() if "scale" in part else tensor
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for layer, parts in layers.items():
         if (weight := _dequantize(layer.rstrip("."), parts, settings)) is not None:
             is_conv1d = config.model_type == "gpt2" and layer != "lm_head."
@@ -93,7 +93,7 @@ def _gptq_or_awq(parts: dict[str, Tensor], settings: dict[str, Any]) -> Tensor:
     if size < 0 or -(-len(codes) // size) != len(scales):  # this layer has a size of its own
         size = len(codes) // len(scales)
     groups = parts.get("g_idx", torch.arange(len(codes)) // size).long()
-    return (codes - fields(zero_words)[groups]) * scales[groups]
+    return torch.sub(codes, fields(zero_words)[groups]) * scales[groups]
 
 
 def _compressed_tensors(layer: str, parts: dict[str, Tensor], settings: dict[str, Any]) -> Tensor:

@@ -100,7 +100,7 @@ class CpuOps(Ops):
         """Record the operations of `forward` without running them. A replay is one call into C."""
         self._recording = recording = Recording(Arena(self._regions))
         try:
-            with ViewsOnly():
+            with ViewsOnly():  # type: ignore[no-untyped-call]
                 result = forward()
         finally:
             self._recording = None

@@ -1,6 +1,5 @@
 """The sequences that the worker holds: their tokens on the device, and their block tables on the host."""
 
-import itertools
 import math
 
 import numpy as np
@@ -27,8 +26,8 @@ class SequenceTable:
         self.score_ends = np.zeros(count, np.int32)  # prompt logprobs are needed before this position
 
     def update(self, step: Step) -> None:
-        for before, join in itertools.pairwise([None, *step.joins]):
-            self._join(join, before)
+        for index, join in enumerate(step.joins):
+            self._join(join, step.joins[index - 1] if index else None)
         if step.forks:
             for seq_id, parent in step.forks:
                 original = self.sequences[parent]

@@ -49,7 +49,8 @@ def for_torch(weight: QuantizedWeight) -> Int4Weight | FP8Weight | None:
         return None
     fields, scales = asdict(weight), weight.factors["scales"]
     if weight.encoding == "fp8" and len(scales) == 1:
-        return FP8Weight(**fields | {"factors": {"scales": scales.float()}})
+        fields["factors"] = {"scales": scales.float()}
+        return FP8Weight(**fields)
     if weight.encoding != "int4":
         return None
     shared = weight.columns // max(map(len, weight.factors.values()))
@@ -59,8 +60,8 @@ def for_torch(weight: QuantizedWeight) -> Int4Weight | FP8Weight | None:
     # torch computes (code - 8) * scale + offset.
     offsets = scales * (8 - each.get("zeros", weight.zero)) + each.get("offsets", 0.0) * each.get("submins", 1.0)
     both = torch.stack([scales, offsets], 2).bfloat16()
-    factors = {"scales": both[..., 0], "offsets": both[..., 1]}
-    return Int4Weight(**fields | {"zero": 8, "factors": factors}, scales_and_offsets=both)
+    fields.update(zero=8, factors={"scales": both[..., 0], "offsets": both[..., 1]})
+    return Int4Weight(**fields, scales_and_offsets=both)
 
 
 @cache

@@ -84,7 +84,7 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 def _words(values: Tensor, bits: int) -> Tensor:
     """[rows, values] uint8 -> [rows, words] int32, filled from the lowest bit."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=values.device)
-    return (values.unflatten(1, (-1, len(shifts))) << shifts).sum(2, dtype=torch.uint8).view(torch.int32)
+    return torch.sum(values.unflatten(1, (-1, len(shifts))) << shifts, 2, dtype=torch.uint8).view(torch.int32)
 
 
 def kernel_arguments(weight: Weight) -> dict[str, Any]:

@@ -232,7 +232,7 @@ def test_a_server_that_hangs_or_recovers_is_not_shown_as_ready(proxy, tab):
     tab.until("#trouble", "restarting a worker")
     proxy.awake.clear()
     tab.until("#state", "not answering")
-    assert tab.in_view("#trouble") and tab.texts("#monitor b") == ["–"] * 4 and not tab.text("#model")  # noqa: RUF001
+    assert tab.in_view("#trouble") and tab.texts("#monitor b") == ["–"] * 4 and not tab.text("#model")
     proxy.replies["/info"] = BAD_GATEWAY
     proxy.awake.set()
     tab.until("#trouble", "status 502")

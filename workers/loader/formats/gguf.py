@@ -81,9 +81,9 @@ def _report_widening(model: GGUFModel) -> None:
         growth = _bytes_per_weight(wider) / _bytes_per_weight(kind)
         stored = sum(tensor.nbytes for tensor in model.tensors.values() if tensor.type == kind)
         log.warning(
-            f"{kind.name} has no kernel of its own, so it is held as {wider.name}. Those weights take {growth:.1f} times "
-            f"their size on disk ({stored * growth / 1e9:.2f} GB), and decoding them is that much slower. "
-            "A Q4_K_M or Q4_0 file runs as it is."
+            f"{kind.name} has no kernel of its own, so it is held as {wider.name}. Those weights take "
+            f"{growth:.1f} times their size on disk ({stored * growth / 1e9:.2f} GB), and decoding them is that much "
+            "slower. A Q4_K_M or Q4_0 file runs as it is."
         )
 
 

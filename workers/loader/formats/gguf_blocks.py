@@ -37,7 +37,7 @@ def _rows(values: NDArray[Any]) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(values).reshape(len(values), -1))
 
 
-def _form(encoding: Encoding, codes: Bytes, scales: Tensor, **more: Any) -> Quantized:
+def _form(encoding: Encoding, codes: NDArray[Any], scales: Tensor, **more: Any) -> Quantized:
     return Quantized(encoding=encoding, codes=_rows(codes), scales=scales, **more)
 
 

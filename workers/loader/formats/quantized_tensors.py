@@ -235,7 +235,7 @@ def _awq_rows(words: Tensor, first: int, end: int) -> Tensor:
     """[inputs, outputs / 8] int32 -> the [end - first, inputs] codes of those outputs."""
     packed = _unpack(words[:, first // 8 : _ceil(end, 8)].T, 8).unflatten(1, (-1, 4)).transpose(1, 2).contiguous()
     shifts = torch.tensor(AWQ_SHIFTS, dtype=torch.uint8)[:, None]
-    rows = packed.index_select(1, torch.tensor(AWQ_BYTES)).bitwise_right_shift_(shifts).bitwise_and_(15)
+    rows: Tensor = packed.index_select(1, torch.tensor(AWQ_BYTES)).bitwise_right_shift_(shifts).bitwise_and_(15)
     return rows.flatten(0, 1)[first % 8 :][: end - first]
 
 
