@@ -93,7 +93,8 @@ def _gptq_or_awq(parts: dict[str, Tensor], settings: dict[str, Any]) -> Tensor:
     if size < 0 or -(-len(codes) // size) != len(scales):  # this layer has a size of its own
         size = len(codes) // len(scales)
     groups = parts.get("g_idx", torch.arange(len(codes)) // size).long()
-    return torch.sub(codes, fields(zero_words)[groups]) * scales[groups]
+    weight: Tensor = (codes - fields(zero_words)[groups]) * scales[groups]
+    return weight
 
 
 def _compressed_tensors(layer: str, parts: dict[str, Tensor], settings: dict[str, Any]) -> Tensor:

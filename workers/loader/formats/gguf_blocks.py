@@ -25,7 +25,8 @@ def _fields(packed: Bytes, bits: int, run: int) -> Bytes:
     # As one item, a run is copied in one move.
     whole_run = np.dtype((np.void, run))
     fields = [((runs.view(word) >> shift) & mask).view(whole_run) for shift in range(0, 8, bits)]
-    return np.concatenate(fields, axis=1).view(np.uint8).reshape(*packed.shape[:-1], -1)
+    joined: Bytes = np.concatenate(fields, axis=1).view(np.uint8)
+    return joined.reshape(*packed.shape[:-1], -1)
 
 
 def _halves(blocks: Bytes, offset: int) -> Tensor:
