@@ -1,5 +1,7 @@
 """The same requests through transformers. With the engine it shares only its types and `tercet.checkpoints`."""
 
+import itertools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 
+BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 # A field of SamplingParams, and its name in `generate`.
 PASSED_ON = {
     "max_tokens": "max_new_tokens",
@@ -192,7 +195,20 @@ class Reference:
 
     def _decode(self, ids: list[int], params: SamplingParams) -> str:
         skip = params.skip_special_tokens
+        ids = self._with_valid_bytes([id_ for id_ in ids if not (skip and id_ in self.tokenizer.all_special_ids)])
         return str(self.tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
+
+    def _with_valid_bytes(self, ids: list[int]) -> list[int]:
+        """tokenizers gives up a whole run of byte tokens if one is invalid, which no stream could do. So mend it."""
+        mended: list[int] = []
+        pairs = zip(ids, self.tokenizer.convert_ids_to_tokens(ids), strict=True)
+        for are_bytes, run in itertools.groupby(pairs, lambda pair: bool(BYTE_TOKEN.fullmatch(pair[1] or ""))):
+            if are_bytes:
+                data = bytes(int(name[3:5], 16) for _, name in run).decode(errors="replace").encode()
+                mended += self.tokenizer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in data])
+            else:
+                mended += [id_ for id_, _ in run]
+        return mended
 
     def _log_softmax(self, inputs: dict[str, Any], ids: list[int]) -> Any:
         """[len(ids) - 1, vocabulary]: the raw distribution of each token but the first."""
