@@ -78,7 +78,8 @@ def _gptq_or_awq(parts: dict[str, Tensor], settings: dict[str, Any]) -> Tensor:
     shifts = torch.arange(0, 32, bits, dtype=torch.int32)
 
     def fields(words: Tensor) -> Tensor:
-        return ((words[..., None] >> shifts) & (2**bits - 1)).flatten(1)
+        unpacked: Tensor = (words[..., None] >> shifts) & (2**bits - 1)
+        return unpacked.flatten(1)
 
     keys = ("packing_format", "checkpoint_format", "format") if "awq" not in settings["quant_method"] else ()
     layout = next(filter(None, map(settings.get, keys)), settings["quant_method"])

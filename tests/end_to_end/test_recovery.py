@@ -19,8 +19,9 @@ STYLES = [
     {"temperature": 1, "seed": 1, "n": 2, "repetition_penalty": 1.3},
     {"temperature": 1, "seed": 2, "mirostat_mode": 2, "mirostat_tau": 3},
     {"use_beam_search": True, "best_of": 3},
-    {"temperature": 1, "seed": 3, "structured_outputs": {"regex": "([a-m][n-z][0-9]){40}"}},
+    {"temperature": 1, "seed": 3},
 ]
+CONSTRAINT = {"regex": "([a-m][n-z][0-9]){40}"}
 
 
 def once_at(position, marker, action):
@@ -33,6 +34,11 @@ def once_at(position, marker, action):
         return logits
 
     return processor
+
+
+def slow_until(marker):
+    """A processor that changes no logit, and draws out every step until `marker` exists."""
+    return lambda _, logits: (marker.exists() or time.sleep(1), logits)[1]
 
 
 def outcome(results):
@@ -54,7 +60,11 @@ def test_requests_end_with_the_very_tokens_that_they_would_have_had(tmp_path, fa
         image = {"image": Image.new("RGB", (40, 30), "red")}
         prompts = [{"prompt": f"<image>{text}", "multi_modal_data": image} for text in prompts]
     params = [SamplingParams(**LENGTH, **style) for style in STYLES]
-    trigger = SamplingParams(**LENGTH, temperature=0, logits_processors=[once_at(12, tmp_path / "done", action)])
+    # The others do not wait for a constraint to compile, so they are slowed down until it has.
+    notice = once_at(0, tmp_path / "compiled", lambda: None)
+    params[-1] = SamplingParams(**LENGTH, **STYLES[-1], structured_outputs=CONSTRAINT, logits_processors=[notice])
+    processors = [slow_until(tmp_path / "compiled"), once_at(12, tmp_path / "done", action)]
+    trigger = SamplingParams(**LENGTH, temperature=0, logits_processors=processors)
     llm, _ = start_watched(tiny_checkpoint(family), worker_timeout=2.0)
     with llm, ThreadPoolExecutor() as pool:
         disturbed = pool.submit(llm.generate, prompts, [*params, trigger])

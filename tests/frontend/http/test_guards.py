@@ -143,6 +143,9 @@ def test_a_full_queue_is_a_429_that_leaves_nothing_behind(server):
         server.idle()
 
 
+PUBLIC_PATHS = ("/", "/page/{name}", "/health", "/metrics", "/openapi.json")
+
+
 def test_api_keys(server_with):
     with server_with(api_key=["one", "two"]) as caller:
         assert caller.sdk("two").chat.completions.create(model="", messages=[user("Hi")], max_tokens=1).choices
@@ -151,7 +154,7 @@ def test_api_keys(server_with):
         assert caller.get("/stats", headers={"Authorization": "Bearer é".encode()}).status_code == 401
         paths = caller.get("/openapi.json").json()["paths"]
         public = {(m, path) for path in paths for m in paths[path] if caller.request(m, path).status_code != 401}
-        assert public == {("get", path) for path in ("/", "/health", "/metrics", "/openapi.json")}
+        assert public == {("get", path) for path in PUBLIC_PATHS}
 
 
 def test_other_origins_only_when_allowed(server, server_with):

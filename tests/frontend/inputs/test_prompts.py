@@ -125,7 +125,7 @@ def test_bad_prompts(engine, prompt, options, cause):
 
 @pytest.mark.parametrize(
     "params",
-    [{"top_k": 0.5}, {"seed": 2**64}, {"stop": ""}, {"stop_token_ids": [10**6]}, {"max_tokens": 512}],
+    [{"top_k": 0.5}, {"seed": 2**64}, {"stop": [5]}, {"stop_token_ids": [10**6]}, {"max_tokens": 512}],
 )
 def test_bad_params_are_named(engine, params):
     with pytest.raises(InvalidRequestError, match=next(iter(params))):
