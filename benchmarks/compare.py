@@ -3,7 +3,8 @@
     python benchmarks/compare.py mixed tercet=http://127.0.0.1:8000 llama.cpp=http://127.0.0.1:8081 openvino=FOLDER
 
 An engine is NAME=URL for an OpenAI-compatible server, or one of the libraries, which run in this process:
-openvino=FOLDER, ctranslate2=FOLDER, transformers=MODEL. The engines take turns, each round on new prompts.
+openvino=FOLDER, openvino-int4=FOLDER, ctranslate2=FOLDER, transformers=MODEL. The engines take turns, each round on
+new prompts.
 """
 
 import argparse
@@ -47,6 +48,9 @@ class Library:
 
 
 class OpenVino(Library):
+    # Left alone, it would quantise the cache and the activations.
+    PROPERTIES = (("KV_CACHE_PRECISION", "f16"), ("DYNAMIC_QUANTIZATION_GROUP_SIZE", 0))
+
     def __init__(self, folder, model):
         import openvino_genai
 
@@ -54,9 +58,7 @@ class OpenVino(Library):
         scheduler.enable_prefix_caching = True
         scheduler.cache_size = 2  # GB
         scheduler.max_num_batched_tokens = 512
-        # Left alone, it would quantise the cache and the activations.
-        properties = {"KV_CACHE_PRECISION": "f16", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-        self.pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
+        self.pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", dict(self.PROPERTIES))
 
     def batches(self, requests, workload):
         size = workload.max_concurrency
@@ -73,6 +75,10 @@ class OpenVino(Library):
             [GenerationConfig(ignore_eos=True, max_new_tokens=count) for count in counts],
         )
         return [len(result.m_generation_ids[0]) for result in results]
+
+
+class OpenVinoInt4(OpenVino):
+    PROPERTIES = ()  # beside 4-bit weights, it may round whatever it likes
 
 
 class CTranslate2(Library):
@@ -108,7 +114,12 @@ class Transformers(Library):
         return [len(row) - (1 if self.encodes else padded.input_ids.shape[1]) for row in rows]
 
 
-LIBRARIES = {"openvino": OpenVino, "ctranslate2": CTranslate2, "transformers": Transformers}
+LIBRARIES = {
+    "openvino": OpenVino,
+    "openvino-int4": OpenVinoInt4,
+    "ctranslate2": CTranslate2,
+    "transformers": Transformers,
+}
 
 
 def main():
@@ -136,7 +147,7 @@ def main():
         speed = statistics.median(speeds[index] for speeds in rounds)
         ratios = sorted(speeds[0] / speeds[index] for speeds in rounds)
         spread = f"{statistics.median(ratios):.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"{options.workload:9}{name:14}{speed:7.1f} tokens/s", f"  the first is {spread}" * bool(index))
+        print(f"{options.workload:14}{name:14}{speed:7.1f} tokens/s", f"  the first is {spread}" * bool(index))
 
 
 if __name__ == "__main__":
