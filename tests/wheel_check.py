@@ -23,10 +23,9 @@ with tempfile.TemporaryDirectory() as name:
     def run(*command):
         return subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True, text=True).stdout
 
-    page = run(
-        python, "-c", "from importlib.resources import files; print(files('tercet.frontend.http') / 'page.html')"
-    )
-    assert Path(page.strip()).is_relative_to(folder) and Path(page.strip()).is_file(), page
+    locate = "from importlib.resources import files; print(files('tercet.frontend.http') / 'page')"
+    page = Path(run(python, "-c", locate).strip())
+    assert page.is_relative_to(folder) and sorted(os.listdir(page)) == sorted(os.listdir("frontend/http/page")), page
     question = "What is the capital of France?"
     options = ["--temperature", "0", "--max-tokens", "12", "--device", "cpu", "--ops-backend", "cpu"]
     answer = run(folder / "env/bin/tercet", "generate", SMOLLM, question, *options)

@@ -87,7 +87,7 @@ def test_deterministic_results_ignore_the_batch(even_dot):
 @torch.no_grad()
 def test_a_checkpoint_generates_as_on_the_reference_back_end(sample):
     def generate(backend):
-        worker = Worker(str(SAMPLES / sample), ops_backend=backend)
+        worker = Worker(str(SAMPLES / sample), ops_backend=backend, skip_tokenizer_init=True)
         simulation = Simulation(worker.info, worker)
         simulation.add(request(0, *prompts(9), temperature=0, max_tokens=2, logprobs=0))
         return zip(*simulation.run()[0].tokens[0], strict=True)

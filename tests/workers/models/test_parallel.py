@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from numpy.linalg import norm
+from safetensors.torch import load_file
 
 from tercet.core.config import EngineConfig
 from tercet.workers.parallel import Parallel
@@ -86,8 +87,11 @@ def test_shares_of_quantised_checkpoints_give_the_logits_of_one_worker(workers, 
     jobs = [workers.submit(work, config, rank, address, folders, backend) for rank in range(config.num_workers)]
     alone = [logits_and_bytes(folder, backend=backend) for folder in folders]
 
-    for (logits, size), (expected, whole) in zip(jobs[-1].result(timeout=120)[0], alone, strict=True):
-        assert size < 0.8 * whole
+    shares = jobs[-1].result(timeout=120)[0]
+    for folder, (logits, size), (expected, whole) in zip(folders, shares, alone, strict=True):
+        stored = load_file(folder / "model.safetensors")
+        layers = sum(part.nbytes for name, part in stored.items() if ".layers." in name)
+        assert whole - size > 0.4 * layers  # about half of them; a last stage still holds a tied embedding
         if backend == "cpu" and tensor > 1:  # each worker rounds its own share of the activations
             assert all(norm(ours - one) < 0.04 * norm(one) for ours, one in zip(logits, expected, strict=True))
         else:

@@ -4,7 +4,7 @@
 
 It needs an environment of its own, with gptqmodel 7.7, auto-round 0.16 and llmcompressor 0.15. The sample
 "ct-actorder" needs compressed-tensors 0.13 in place of those, because later releases dropped its layout.
-TORCHDYNAMO_DISABLE=1 saves auto-round minutes of compiling.
+TORCHDYNAMO_DISABLE=1 saves auto-round minutes of compiling. On two cores, gptqmodel needs GPTQMODEL_CPU_WORKERS=2.
 Beside each model, digests.json has a hash of every quantised layer as the tool's own code dequantises it.
 """
 
@@ -56,7 +56,8 @@ def with_gptqmodel(out, family, settings, **options):
     from gptqmodel import GPTQModel, QuantizeConfig
     from gptqmodel.utils.model_dequant import convert_gptq_file
 
-    model = GPTQModel.load(original(family, **settings), QuantizeConfig(offload_to_disk=False, **options))
+    options = QuantizeConfig(offload_to_disk=False, act_group_aware=False, **options)
+    model = GPTQModel.load(original(family, **settings), options)
     model.quantize([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in calibration()])
     model.save(out)
     config = json.loads(Path(out, "config.json").read_text())["quantization_config"]
@@ -159,7 +160,6 @@ RECIPES = {
         group_size=32,
         sym=False,
         desc_act=True,
-        act_group_aware=False,
         dynamic={r"-:.*\.0\.self_attn\.k_proj": {}, r"+:.*\.1\.mlp\.up_proj": {"bits": 8, "group_size": 64}},
     ),
     "gptq-v2": partial(
