@@ -69,7 +69,8 @@ class Tab:
         """With a finger on a phone, and otherwise with the mouse."""
         x, y = wait_until(lambda: self._middle(selector))
         if self._phone:
-            self.call("Input.synthesizeTapGesture", x=x, y=y, duration=1, gestureSourceType="touch")
+            self.call("Input.dispatchTouchEvent", type="touchStart", touchPoints=[{"x": x, "y": y}])
+            self.call("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
         else:
             for kind in ("mousePressed", "mouseReleased"):
                 self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)

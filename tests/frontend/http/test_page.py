@@ -18,7 +18,7 @@ pytestmark = pytest.mark.browser
 
 CHAT = "/v1/chat/completions"
 MARKUP = '<img src=x onerror="document.title=1"><b>猫</b>'
-SLOWLY = {"logits_processors": [SLOW], "ignore_eos": True, "guided_regex": "[a-z]{400}"}
+SLOWLY = {"logits_processors": [SLOW], "guided_regex": "[a-z]{400}"}
 BAD_GATEWAY = 502, "text/html", b"<html><h1>Bad Gateway</h1></html>"
 
 
@@ -201,7 +201,7 @@ def test_every_way_that_an_answer_ends_is_put_in_words(proxy, tab):
     assert "context of 512 tokens. Shorten the text, lower Max tokens, or start a new" in note(length=9999)
     assert "context of 512 tokens is full" in note("a" * 470, length="")
     assert "context of 512 tokens. Shorten the text or start a new conversation." in note("a" * 600)
-    proxy.extra_fields = {"logits_processors": [FAIL]}
+    proxy.extra_fields = {"logits_processors": [FAIL], "ignore_eos": True}
     assert "no fourth token" in note()
     says(proxy, "Half")
     proxy.edits[CHAT] = lambda events: events[: events.rindex(b"data: {") + 20]
