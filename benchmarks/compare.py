@@ -143,11 +143,13 @@ def main():
     rounds = []
     for seed in itertools.islice(seeds, options.rounds):
         rounds.append([engine.speed(replace(workload, seed=seed)) for engine in engines.values()])
+    # Where a request has one token of output, all the work is in its prompt.
+    unit, tokens = ("prompt", statistics.fmean(workload.input_len)) if workload.output_len == [1] else ("output", 1)
     for index, name in enumerate(engines):
-        speed = statistics.median(speeds[index] for speeds in rounds)
+        speed = tokens * statistics.median(speeds[index] for speeds in rounds)
         ratios = sorted(speeds[0] / speeds[index] for speeds in rounds)
         spread = f"{statistics.median(ratios):.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"{options.workload:14}{name:14}{speed:7.1f} tokens/s", f"  the first is {spread}" * bool(index))
+        print(f"{options.workload:14}{name:14}{speed:7.1f} {unit} tokens/s", f"  the first is {spread}" * bool(index))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import queue
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from tercet.checkpoints.config import transformers_config
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
 from tercet.frontend.bench.workloads import Requests, Timing, Workload
@@ -78,7 +80,8 @@ def _run_on_engine(engine: Engine, workload: Workload, requests: Requests) -> li
 
 
 def _warm_up(run: Run, workload: Workload) -> None:
-    [(prompt, max_tokens)] = replace(workload, num_prompts=1, seed=-1 - workload.seed).requests()
+    """With a prompt of no run's seed, so that it leaves nothing in a cache for this run or a later one."""
+    [(prompt, max_tokens)] = replace(workload, num_prompts=1, seed=random.getrandbits(128)).requests()
     run(workload, [(prompt, min(max_tokens, 4))])
 
 
@@ -122,9 +125,7 @@ class Shape(NamedTuple):
 
 def shape_of(engine: EngineConfig) -> Shape:
     """Of a model whose type is among `KNOWN_SHAPES`."""
-    from transformers import AutoConfig
-
-    config = AutoConfig.from_pretrained(engine.model, revision=engine.revision, **engine.hf_overrides)
+    config = transformers_config(engine.model, engine.revision, engine.hf_overrides, engine.trust_remote_code)
 
     def first(*names: str, default: int = 0) -> int:
         return int(next((value for name in names if (value := getattr(config, name, None))), default))

@@ -11,6 +11,7 @@ from tercet.core.config import EngineConfig
 from tercet.frontend.bench import run as bench
 from tercet.frontend.bench.workloads import COMMON, PRESETS, Workload
 from tests.checkpoints import DECODER_ONLY, TEXT_TO_TEXT, tiny_checkpoint
+from tests.gguf_files import convert
 from tests.helpers import free_port
 
 SMALL = "--num-prompts", 4, "--input-len", 8, "--output-len", 3
@@ -64,6 +65,13 @@ def test_the_shape_counts_the_weights_of_every_linear_layer(family):
     assert shape.output == model.get_input_embeddings().weight.numel()
 
 
+def test_a_gguf_file_has_the_shape_of_its_checkpoint(tmp_path):
+    folder = convert(tmp_path / "model.gguf")
+    assert bench.shape_of(EngineConfig(model=str(tmp_path / "model.gguf"))) == bench.shape_of(
+        EngineConfig(model=str(folder))
+    )
+
+
 def test_a_model_is_measured_with_its_work(tercet):
     assert tercet("bench", tercet.model, *SMALL, "--prefix-len", 32, "--max-concurrency", 1, "--json") == 0
     report = json.loads(tercet.out)
@@ -88,7 +96,13 @@ def test_any_server_is_measured(no_model):
     assert (report["model"], report["output_tokens"], "gb_per_second" in report) == ("theirs", 12, False)
     assert report["time_to_first_token_ms"]["p50"] >= 20 and report["request_latency_ms"]["p50"] >= 60
     assert server.most_open == 2
-    assert len({tuple(body["prompt"]) for body in server.bodies}) == 5  # the warm-up fills no cache for the rest
+
+
+def test_no_warm_up_fills_the_cache_for_its_own_run_or_for_a_later_seed(no_model):
+    with other_server(lambda body: [{"choices": [{}], "usage": {"completion_tokens": 3}}]) as server:
+        for seed in range(3):
+            assert no_model("bench", "--url", server.url, *SMALL, "--seed", seed) == 0
+    assert len({tuple(body["prompt"]) for body in server.bodies}) == len(server.bodies) == 3 * (1 + 4)
 
 
 @pytest.mark.parametrize(
