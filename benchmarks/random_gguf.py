@@ -2,7 +2,7 @@
 
     python -m benchmarks.random_gguf 8b.gguf
 
-It takes 4.9 GB. Its tokenizer is SmolLM2's, filled up with unused tokens. llama.cpp can run it too.
+It takes 4.9 GB. Its tokenizer is SmolLM2's, filled up with tokens that no text makes. llama.cpp can run it too.
 """
 
 import sys
@@ -55,9 +55,9 @@ def main(path):
     writer.add_head_count_kv(KV_HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
     keys = vocabulary_keys(AutoTokenizer.from_pretrained(CHAT), "smollm")
-    unused = range(len(keys["tokenizer.ggml.tokens"]), VOCAB)
-    keys["tokenizer.ggml.tokens"] += [f"[PAD{number}]" for number in unused]
-    keys["tokenizer.ggml.token_type"] += [int(gguf.TokenType.UNUSED)] * len(unused)
+    filler = range(len(keys["tokenizer.ggml.tokens"]), VOCAB)
+    keys["tokenizer.ggml.tokens"] += [f"filler{number}" for number in filler]
+    keys["tokenizer.ggml.token_type"] += [int(gguf.TokenType.NORMAL)] * len(filler)
     for key, value in keys.items():
         is_id = key.endswith("_id")
         writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_id else gguf.GGUFValueType.get_type(value))

@@ -131,7 +131,7 @@ class Engine:
         return self._preparer.prepare(source, params, priority, cache_salt, allow_paths)
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A text's ids, however many."""
+        """A text's ids, even if the model's context cannot hold them."""
         return self._preparer.tokenize(self._preparer.from_prompt(text, add_special_tokens))
 
     def tokenize_chat(self, messages: Messages, **template_options: Any) -> list[int]:

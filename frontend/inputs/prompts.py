@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Prompt = str | list[int] | Mapping[str, Any]
 Text = str | list[int]
 PROMPT_KEYS = {"prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"}
+MAX_TOKENIZED = 1_500_000  # tokens, which a tokenizer makes within 1 GB
 
 
 @dataclass(slots=True)
@@ -135,7 +136,10 @@ class Preparer:
         tiles = self._read_images(source.images, allow_paths=False)
         ids = source.text
         if isinstance(ids, str):
-            ids = self._text.encode(ids, source.add_special_tokens and self._info.encoder != "image")
+            special = source.add_special_tokens and self._info.encoder != "image"
+            ids, _ = self._text.encode_up_to(ids, special, MAX_TOKENIZED, "right")
+            if len(ids) > MAX_TOKENIZED:
+                raise InvalidRequestError(f"The text has over {MAX_TOKENIZED:,} tokens. Send it in parts.")
         return self._with_image_places(ids, tiles) if tiles else ids
 
     def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:

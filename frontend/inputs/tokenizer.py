@@ -6,7 +6,8 @@ from tercet.checkpoints.tokenizer import first_line as first_line
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 
-FIRST_WINDOW = 1 << 18  # characters; a longer text is tokenised only as far as it takes to know that it is too long
+PIECE = 1 << 16  # characters; a longer text is tokenised only as far as it takes to know that it is too long
+TORN_TOKENS = 1024  # so many that a word torn at an edge cannot matter
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
@@ -34,21 +35,21 @@ class TextEncoder:
         return self._tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"The text has half of a surrogate pair at character {error.start}.") from None
+        _refuse_surrogates(text)
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return ids
 
     def encode_up_to(self, text: str, add_special_tokens: bool, limit: int, side: str) -> tuple[list[int], bool]:
         """The ids, and whether they are all. If not, `side` is missing and they are well over `limit`."""
-        window = FIRST_WINDOW
-        while window < len(text):
-            ids = self.encode(text[-window:] if side == "left" else text[:window], add_special_tokens)
-            if len(ids) > limit + 1024:  # so many that the torn word at the edge cannot matter
-                return ids, False
-            window *= 4
+        _refuse_surrogates(text)
+        estimate = 0  # counted in pieces, because a tokenizer takes some 500 bytes for each token that it holds
+        for size in range(PIECE, len(text), PIECE):
+            start = len(text) - size if side == "left" else size - PIECE
+            estimate += len(self.encode(text[start : start + PIECE]))
+            if estimate > limit + TORN_TOKENS:
+                ids = self.encode(text[-size:] if side == "left" else text[:size], add_special_tokens)
+                if (estimate := len(ids)) > limit + TORN_TOKENS:
+                    return ids, False
         return self.encode(text, add_special_tokens), True
 
     def truncate(self, ids: list[int], length: int, side: str) -> list[int]:
@@ -61,3 +62,10 @@ class TextEncoder:
             head = tail = []
         body, room = ids[len(head) : len(ids) - len(tail)], length - len(head) - len(tail)
         return head + (body[len(body) - room :] if side == "left" else body[:room]) + tail
+
+
+def _refuse_surrogates(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"The text has half of a surrogate pair at character {error.start}.") from None

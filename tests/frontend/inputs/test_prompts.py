@@ -180,6 +180,19 @@ def test_a_huge_text_is_not_tokenised_whole(engine):
     assert cut.prompt_token_ids[1:] == engine.tokenize(huge[-2000:])[-99:]
 
 
+def test_a_text_that_turns_dense_is_tokenised_little_past_the_limit(engine):
+    sparse = "<|im_start|>" * 100_000
+    with mock.patch.object(engine.tokenizer, "encode", wraps=engine.tokenizer.encode) as encode:
+        with mock.patch("tercet.frontend.inputs.prompts.MAX_TOKENIZED", 150_000):
+            assert len(engine.tokenize(sparse + "~" * 50_000, False)) == 150_000
+            for dense in (50_001, 3_000_000):
+                with pytest.raises(InvalidRequestError, match="over 150,000 tokens"):
+                    engine.tokenize(sparse + "~" * dense, False)
+        with pytest.raises(InvalidRequestError, match="surrogate pair at character 1200000"):
+            engine.tokenize(sparse + "\ud800" + sparse)
+    assert max(len(call.args[0]) for call in encode.call_args_list) < len(sparse) + 150_000
+
+
 def test_without_a_tokenizer_only_ids_are_taken():
     engine, core = scripted_engine(None)
     for prompt, params in [("Hello", PLAIN), ([5], SamplingParams(stop="x")), ([5], SamplingParams(bad_words=["x"]))]:
