@@ -15,7 +15,7 @@ def read_table():
 
 
 def draw(speeds):
-    parts = ['<text x="16" y="26" font-weight="bold">Output tokens a second on two CPU cores, unquantised</text>']
+    parts = ['<text x="16" y="26" font-weight="bold">Tokens a second on two CPU cores, SmolLM2-1.7B in 4 bits</text>']
     y = 44
     for workload, engines in speeds.items():
         parts.append(f'<text x="16" y="{y + 13}" font-weight="bold">{workload}</text>')
@@ -25,7 +25,7 @@ def draw(speeds):
             parts += [
                 f'<text x="{BARS_LEFT - 8}" y="{y + 13}" text-anchor="end">{engine}</text>',
                 f'<rect x="{BARS_LEFT}" y="{y + 1}" width="{length}" height="{LINE - 4}" fill="{colour}"/>',
-                f'<text x="{BARS_LEFT + length + 6}" y="{y + 13}">{speed:.0f}</text>',
+                f'<text x="{BARS_LEFT + length + 6}" y="{y + 13}">{speed:.1f}</text>',
             ]
             y += LINE
         y += GAP
