@@ -1,12 +1,30 @@
 """What the runner asks of a model."""
 
 from abc import ABC, abstractmethod
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from torch import Tensor
 
 from tercet.ops import Layout
+
+
+class KVSpec(Struct, frozen=True):
+    """What one attention layer keeps of each token. A layer that reads another's KV declares none."""
+
+    heads: int
+    head_size: int
+    window: int | None = None  # as in `Ops.attention`; the blocks behind it are freed
+    parts: int = 2  # keys and values, or 1 for a latent that stands for both
+
+
+class LayerKV(NamedTuple):
+    """One `KVSpec`'s part of the pool, and where a step's tokens lie in it."""
+
+    cache: Tensor  # [blocks, parts, heads, block_size, head_size], contiguous
+    slots: Tensor  # [tokens] int32
+    layout: Layout  # behind a window, its tables point at block 0, whose values are finite
 
 
 class Batch(Struct, kw_only=True):
@@ -20,14 +38,29 @@ class Batch(Struct, kw_only=True):
     output_rows: Tensor | None = None  # [outputs] int32, the tokens whose states are wanted; None for all
     images: tuple[Tensor, Tensor] | None = None  # [n] int64 tokens, and [n, hidden] embeddings that replace theirs
 
+    layer_kv: Sequence[LayerKV] = ()  # one for each of the spec's `layer_kv`
+    # One [rows, *shape] float32 for each of the spec's `states`. A sequence's row holds its state before the batch's
+    # tokens, which is zeros at its start, and is updated in place. Padding has a `kv_length` of 0, and row 0.
+    states: Sequence[Tensor] = ()
+    state_rows: Tensor | None = None  # [sequences] int32
+
+    rotary_positions: Tensor | None = None  # [tokens] int32, where they are not `positions`
+    # These are for the n tokens of `images`.
+    image_positions: Tensor | None = None  # [n, 3] int64 rotary positions: time, height, width
+    image_angles: Tensor | None = None  # [n, rotated] float32, which replace those of their rotary positions
+    deepstack: Sequence[Tensor] = ()  # each [n, hidden], added to their stream after layer 0, 1 and so on
+
 
 class ModelSpec(Struct, kw_only=True):
     vocab_size: int  # the width of the logits
     max_model_len: int
-    # The KV that this worker holds, which under parallelism is its share.
-    kv_layers: int
-    kv_heads: int
-    head_size: int
+    # The caches that this worker holds, which under parallelism are its share.
+    layer_kv: list[KVSpec] = []
+    states: list[tuple[int, ...]] = []  # the shapes of what recurrent layers keep for each sequence
+    # In place of `layer_kv`: so many layers of one shape, which keep every token.
+    kv_layers: int = 0
+    kv_heads: int = 0
+    head_size: int = 0
     # As in `EngineInfo`.
     encoder: Literal["text", "image"] | None = None
     max_encoder_len: int = 0
@@ -47,6 +80,7 @@ class Model(ABC):
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:
         """Write the batch's keys and values to the pool `kv`, and return [outputs, hidden] final states.
 
+        Where all layers have one `KVSpec`, layer i may use `kv[i]` with the batch's own `slots` and `layout`.
         Without `images`, this uses only `ops` and views, so that it can be captured.
         """
 
