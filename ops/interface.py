@@ -7,7 +7,10 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# clamped_swiglu is gpt-oss's, and only for a gated weight. With g = min(gate, SWIGLU_LIMIT) and u = up clamped to
+# ±SWIGLU_LIMIT, it gives g * sigmoid(SWIGLU_ALPHA * g) * (u + 1).
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu"]
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
 
 class Weight(Struct, frozen=True):
@@ -39,6 +42,53 @@ class JoinedWeight(Weight, frozen=True):
         return sum(part.nbytes for part in self.parts)
 
 
+class GroupedWeight(Weight, frozen=True):
+    """Matrices of one shape and format, as `Ops.pack_groups` laid them out: a layer's experts, or one for each head.
+
+    The sizes are those of one matrix, and `bias` is [groups, rows].
+    """
+
+    groups: int
+
+
+class Router(Struct, frozen=True, kw_only=True):
+    """How `Ops.route` chooses among experts."""
+
+    count: int  # experts for each token
+    sigmoid: bool = False  # a score is the sigmoid of a logit, and not the softmax over all of them
+    normalize: bool = True  # the chosen scores are divided by their sum
+    scales: Tensor | None = None  # [experts] float32, multiplies a chosen expert's weight at the end
+    bias: Tensor | None = None  # [experts] float32, added to the scores for the choice alone
+    groups: int = 1  # equal runs of neighbouring experts, each rated by the sum of its best two biased scores
+    kept_groups: int = 1  # only the experts of so many of the best groups can be chosen
+
+
+class Routes(Struct, frozen=True):
+    """What `Ops.route` chose. A back end may return a subclass that also holds the tokens sorted by expert."""
+
+    experts: Tensor  # [tokens, count] int32, best first
+    weights: Tensor  # [tokens, count] float32
+
+
+class Recurrence(Struct, frozen=True):
+    """The parameters of `Ops.scan`, each [heads] float32."""
+
+    rates: Tensor  # of decay, positive: exp(A_log)
+    step_bias: Tensor
+    skip: Tensor | None = None  # Mamba's D
+
+
+class StateLayout(Struct, frozen=True):
+    """Where each sequence's tokens lie in a batch, and which row of a recurrent layer's state is its own.
+
+    The row holds the state before those tokens, and is updated in place. Sequences have distinct rows, but for those
+    with row 0. They are padding: their tokens give zeros, and row 0 is neither read nor written.
+    """
+
+    query_starts: Tensor  # [sequences + 1] int32, offsets into tokens, from 0 to all of them
+    rows: Tensor  # [sequences] int32
+
+
 class Layout(Struct, frozen=True):
     """Where the queries of each sequence lie in a batch, and where its keys lie in the pool.
 
@@ -50,3 +100,6 @@ class Layout(Struct, frozen=True):
     kv_lengths: Tensor  # [sequences] int32
     block_tables: Tensor  # [sequences, blocks] int32; entries past a sequence's length are never followed
     max_query_length: int
+    # [tokens] int32, for an image whose tokens see one another: a causal query sees the keys before this position,
+    # which is above its own and at most its `kv_length`. Its window still begins where it would have.
+    key_ends: Tensor | None = None

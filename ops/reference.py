@@ -1,14 +1,27 @@
 """Every operation in plain torch. This is the specification that the fast back ends are tested against."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tercet.ops.interface import Activation, JoinedWeight, Layout, Weight
+from tercet.ops.interface import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    Activation,
+    GroupedWeight,
+    JoinedWeight,
+    Layout,
+    Recurrence,
+    Router,
+    Routes,
+    StateLayout,
+    Weight,
+)
 from tercet.ops.quantization import QuantizedMatrix
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -16,6 +29,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 QUERY_SLICE = 256  # bounds the scores held at once, so that memory is linear in the length
 
@@ -46,10 +61,23 @@ class Ops:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Weight(data, bias, columns, rows // 2 if gated else rows, gated)
 
+    def pack_groups(
+        self, count: int, group: Callable[[int], tuple[Tensor | QuantizedMatrix, Tensor | None]], *, gated: bool = False
+    ) -> GroupedWeight:
+        """As `pack`, for `count` matrices of one shape, format and order of columns.
+
+        `group` gives one matrix and its bias at a time, so that they are never all held twice.
+        """
+        parts = [Ops.pack(self, *group(index), gated=gated) for index in range(count)]
+        biases = [part.bias for part in parts if part.bias is not None]
+        data, bias = torch.stack([part.data for part in parts]), torch.stack(biases) if biases else None
+        return GroupedWeight(data, bias, parts[0].in_features, parts[0].out_features, gated, count)
+
     def allocate_kv(self, layers: int, blocks: int, heads: int, block_size: int, head_size: int) -> Tensor:
         """[layers, blocks, 2, heads, block_size, head_size], uninitialised.
 
-        The order of elements within the last two dimensions is the back end's own.
+        The order of elements within the last two dimensions is the back end's own. A latent cache, which holds
+        keys alone, is a view of this memory with 1 in place of the 2.
         """
         return torch.empty(layers, blocks, 2, heads, block_size, head_size, dtype=self.kv_dtype, device=self.device)
 
@@ -86,6 +114,14 @@ class Ops:
         """As `add`, for the product of each pair of elements. `y` may be one number."""
         return x * y
 
+    def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
+        """As `add`, for activation(x), or for activation(x) * times."""
+        return _activated(x, activation, times)
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        """Several [tokens, heads, any], with any strides between tokens and heads -> contiguous, side by side."""
+        return torch.cat(list(parts), dim=-1)
+
     def linear(self, x: Tensor, weight: Weight, activation: Activation | None = None) -> Tensor:
         """[tokens, in_features] -> [tokens, out_features]. A gated weight gives activation(gate) * up."""
         if not isinstance(weight, JoinedWeight):
@@ -99,13 +135,104 @@ class Ops:
 
     def _linear(self, x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
         """For a weight that `pack` made. This is what a back end overrides."""
-        y = F.linear(x, weight.data, weight.bias)
-        if activation is None:
-            return y
-        if weight.gated:
-            gate, up = y.chunk(2, dim=-1)
-            return ACTIVATIONS[activation](gate) * up
-        return ACTIVATIONS[activation](y)
+        return _finished(F.linear(x, weight.data, weight.bias), activation, weight.gated)
+
+    def route(self, logits: Tensor, router: Router) -> Routes:
+        """Choose experts by contiguous [tokens, experts] logits, in float32. The lowest index wins a tie.
+
+        A token's experts are distinct and in range even if its logits hold NaN.
+        """
+        scores = logits.float().sigmoid() if router.sigmoid else logits.float().softmax(-1)
+        ratings = scores if router.bias is None else scores + router.bias
+        if router.kept_groups < router.groups:
+            grouped = ratings.unflatten(1, (router.groups, -1))
+            ranking = grouped.topk(2).values.sum(-1).argsort(dim=-1, descending=True, stable=True)
+            dropped = ranking.argsort(-1) >= router.kept_groups
+            ratings = grouped.masked_fill(dropped[..., None], -math.inf).flatten(1)
+        experts = ratings.argsort(dim=-1, descending=True, stable=True)[:, : router.count]
+        weights = scores.gather(1, experts)
+        if router.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return Routes(experts.int(), weights if router.scales is None else weights * router.scales[experts])
+
+    def grouped_linear(
+        self, x: Tensor, weight: GroupedWeight, routes: Routes | None, activation: Activation | None = None
+    ) -> Tensor:
+        """As `linear`, to contiguous [tokens, count, out_features]: [t, j] uses the matrix `routes.experts[t, j]`.
+
+        Without `routes` it uses matrix j. `x` is [tokens, count, in_features] with any strides between tokens and
+        between a token's rows, or [tokens, in_features] if all of a token's experts take the same row.
+        """
+        chosen = torch.arange(weight.groups, device=x.device).expand(len(x), -1) if routes is None else routes.experts
+        rows = x if x.ndim == 3 else x[:, None].expand(-1, chosen.shape[1], -1)
+        out = x.new_empty(*chosen.shape, weight.out_features)
+        for group in chosen.unique().tolist():
+            y = F.linear(rows[chosen == group], weight.data[group], None if weight.bias is None else weight.bias[group])
+            out[chosen == group] = _finished(y, activation, weight.gated)
+        return out
+
+    def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Contiguous [tokens, count, width], and [tokens, count] of float32 or `dtype` -> [tokens, width]."""
+        return (x.float() * weights[..., None]).sum(1).to(x.dtype)
+
+    def convolve(
+        self,
+        x: Tensor,
+        kernel: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        layout: StateLayout,
+        activation: Activation | None = None,
+    ) -> Tensor:
+        """A causal convolution of each channel: [tokens, channels], with any stride between tokens -> the same.
+
+        `kernel` is [taps, channels] float32, and its last tap multiplies the token's own input. `bias` is float32.
+        `state` is [rows, taps - 1, channels] float32, with any stride between rows: the latest inputs, oldest first.
+        """
+        out = x.new_zeros(x.shape)
+        for first, end, row in _sequences(layout):
+            inputs = torch.cat([state[row], x[first:end].float()])
+            sums = (inputs.unfold(0, len(kernel), 1) * kernel.T).sum(-1)
+            out[first:end] = _finished(sums if bias is None else sums + bias, activation, False)
+            state[row] = inputs[end - first :]
+        return out
+
+    def scan(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        steps: Tensor,
+        betas: Tensor | None,
+        recurrence: Recurrence,
+        state: Tensor,
+        layout: StateLayout,
+    ) -> Tensor:
+        """The gated delta rule or, without `betas`, Mamba 2, one token at a time -> [tokens, heads, value_size].
+
+        `q` and `k` are [tokens, key_heads, key_size], `v` is [tokens, heads, value_size], and `steps` and `betas` are
+        [tokens, heads], all with any stride between tokens. Neighbouring heads share a key head. `state` is
+        [rows, heads, key_size, value_size] float32, with any stride between rows. Arithmetic is in float32.
+        """
+        q, k = (x.float().repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+        if betas is not None:
+            q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+            q = q * q.shape[2] ** -0.5
+        steps = F.softplus(steps.float() + recurrence.step_bias)
+        decays = torch.exp(-recurrence.rates * steps)
+        out = v.new_zeros(v.shape)
+        for first, end, row in _sequences(layout):
+            memory = state[row]
+            for t in range(first, end):
+                memory *= decays[t, :, None, None]
+                if betas is None:
+                    update = v[t] * steps[t, :, None]
+                else:
+                    update = (v[t] - (memory * k[t, :, :, None]).sum(1)) * betas[t, :, None].float().sigmoid()
+                memory += k[t, :, :, None] * update[:, None]
+                recalled = (memory * q[t, :, :, None]).sum(1)
+                out[t] = recalled if recurrence.skip is None else recalled + recurrence.skip[:, None] * v[t]
+        return out
 
     def norm(
         self,
@@ -128,6 +255,10 @@ class Ops:
         y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps) * weight
         return (y if bias is None else y + bias).to(x.dtype).contiguous()
 
+    def rotate(self, q: Tensor, angles: Tensor) -> None:
+        """What `write_kv` does to `q`, for a layer that reads another's keys."""
+        q.copy_(_rotate(q, angles))
+
     def write_kv(
         self, cache: Tensor, slots: Tensor, k: Tensor, v: Tensor, rope: tuple[Tensor, Tensor] | None = None
     ) -> None:
@@ -136,6 +267,7 @@ class Ops:
         A slot is block * block_size + offset. Several padding tokens may write to one slot of block 0.
         `rope` is (q, angles): `q` is then rotated in place and `k` is stored rotated. `angles` is
         [tokens, rotated] float32, cosines then sines; element i < rotated / 2 pairs with i + rotated / 2.
+        A latent cache takes no values, and `v` is then not read.
         """
         if rope is not None:
             q, angles = rope
@@ -143,7 +275,8 @@ class Ops:
             k = _rotate(k, angles)
         blocks, offsets = slots // cache.shape[3], slots % cache.shape[3]
         cache[blocks, 0, :, offsets] = k.to(cache.dtype)
-        cache[blocks, 1, :, offsets] = v.to(cache.dtype)
+        if cache.shape[1] == 2:
+            cache[blocks, 1, :, offsets] = v.to(cache.dtype)
 
     def attention(
         self,
@@ -155,32 +288,46 @@ class Ops:
         causal: bool,
         window: int | None = None,
         bias: Tensor | None = None,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
+        value_size: int | None = None,
     ) -> Tensor:
-        """[tokens, heads, head_size], with any stride between tokens -> [tokens, heads * head_size].
+        """[tokens, heads, head_size], with any stride between tokens -> [tokens, heads * value_size].
 
         Neighbouring query heads share a KV head. A causal `window` keeps the last `window` keys, the query's own
         included. `bias` is [heads, 2 * reach + 1] float32, added to the scaled scores at
         clamp(key position - query position, -reach, reach) + reach. Slots past a length may hold NaN.
+
+        With a `cap`, a scaled score s first becomes cap * tanh(s / cap). `sinks` is [heads] float32: for each head,
+        one more score in the softmax, whose value is zero. `value_size` is given just for a latent cache, whose
+        values are the last so many elements of its keys. Heads have up to 512 elements, and latent ones up to 576.
         """
         _, _, kv_heads, block_size, head_size = cache.shape
-        out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
+        value_size = value_size or head_size
+        out = q.new_zeros(*q.shape[:2], value_size)
         starts = layout.query_starts.tolist()
         for row, length in enumerate(layout.kv_lengths.tolist()):
             blocks = cache[layout.block_tables[row, : math.ceil(length / block_size)]]
-            k, v = blocks.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].float()  # [kv_heads, length, head_size]
             end = starts[row + 1]
+            stored = blocks.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].float()
+            k, v = stored[0], stored[-1, ..., -value_size:]  # [kv_heads, keys, size]
             for first in range(starts[row], end if length else 0, QUERY_SLICE):
                 last = min(first + QUERY_SLICE, end)
                 grouped = q[first:last].float().view(last - first, kv_heads, -1, head_size)
                 scores = torch.einsum("qhgd,hkd->hgqk", grouped, k).flatten(0, 1) * scale
                 positions = torch.arange(first, last, device=q.device) + length - end
                 distance = torch.arange(length, device=q.device) - positions[:, None]  # [queries, keys]
+                if cap:
+                    scores = torch.tanh(scores / cap) * cap
                 if bias is not None:
                     reach = bias.shape[1] // 2
                     scores += bias[:, distance.clamp(-reach, reach) + reach]
                 if causal:
-                    scores.masked_fill_((distance > 0) | (distance <= -(window or length)), -math.inf)
-                shares = scores.softmax(-1).unflatten(0, (kv_heads, -1))
+                    ahead = 1 if layout.key_ends is None else (layout.key_ends[first:last] - positions)[:, None]
+                    scores.masked_fill_((distance >= ahead) | (distance <= -(window or length)), -math.inf)
+                if sinks is not None:
+                    scores = torch.cat([scores, sinks[:, None, None].expand(-1, last - first, 1)], dim=2)
+                shares = scores.softmax(-1)[..., :length].unflatten(0, (kv_heads, -1))
                 out[first:last] = torch.einsum("hgqk,hkd->qhgd", shares, v).flatten(1, 2)
         return out.flatten(1)
 
@@ -232,6 +379,28 @@ def _mix(x: Tensor) -> Tensor:
     x = ((x ^ (x >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
     x = ((x ^ (x >> 13)) * 0xC2B2AE35) & 0xFFFFFFFF
     return x ^ (x >> 16)
+
+
+def _activated(x: Tensor, activation: Activation, times: Tensor | None) -> Tensor:
+    if times is None:
+        return ACTIVATIONS[activation](x)
+    if activation == "clamped_swiglu":
+        gate = x.clamp(max=SWIGLU_LIMIT)
+        return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (times.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+    return ACTIVATIONS[activation](x) * times
+
+
+def _finished(y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
+    if activation is None:
+        return y
+    gate, up = y.chunk(2, dim=-1) if gated else (y, None)
+    return _activated(gate, activation, up)
+
+
+def _sequences(layout: StateLayout) -> Iterator[tuple[int, int, int]]:
+    """The first token, the end and the row of each sequence that has tokens and is no padding."""
+    spans = zip(pairwise(layout.query_starts.tolist()), layout.rows.tolist(), strict=True)
+    return ((first, end, row) for (first, end), row in spans if row and first < end)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

@@ -172,7 +172,12 @@ class CpuOps(Ops):
         causal: bool,
         window: int | None = None,
         bias: Tensor | None = None,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
+        value_size: int | None = None,
     ) -> Tensor:
+        if cap or sinks is not None or value_size or layout.key_ends is not None:
+            raise ValueError("The C kernels have no caps, sinks, latent caches or key_ends.")
         out = self._empty(q.shape[0], math.prod(q.shape[1:]))
         where = layout.query_starts, layout.kv_lengths, layout.block_tables
         self._call(_kernels.attention, out, q, cache, *where, bias, scale, causal, window or 0)
