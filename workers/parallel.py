@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Self
 from urllib.parse import SplitResult, urlsplit
 
@@ -14,6 +15,9 @@ from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from tercet.core.config import EngineConfig
+
+LOOPBACK_HOSTS = (None, "localhost", "127.0.0.1", "::1")
+PATIENCE = timedelta(days=1)  # for another worker, which may still be loading; it is the core that notices a lost one
 
 
 @dataclass(frozen=True)
@@ -32,21 +36,17 @@ class Parallel:
         if config.num_workers == 1:
             return cls()
         url = urlsplit(init_method)
-        if url.hostname in (
-            None,
-            "localhost",
-            "127.0.0.1",
-            "::1",
-        ):  # else both listen at the address of the host's name
+        if url.hostname in LOOPBACK_HOSTS:  # else both listen at the address of the host's name
             loopback = "lo" if sys.platform == "linux" else "lo0"
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        # Given the card, NCCL connects now, and not after loads that may take each worker a different time.
+        backend, card = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         store = _store(url, rank, config.num_workers)
-        dist.init_process_group(backend, store=store, world_size=config.num_workers, rank=rank)
+        dist.init_process_group(
+            backend, store=store, world_size=config.num_workers, rank=rank, timeout=PATIENCE, device_id=card
+        )
         size = config.tensor_parallel_size
-        group, _ = dist.new_subgroups(size)
+        group, _ = dist.new_subgroups(size, timeout=PATIENCE)
         return cls(rank % size, size, rank // size, config.pipeline_parallel_size, group)
 
     @property

@@ -57,7 +57,12 @@ class Worker:
 )
 def test_padded_steps_in_fixed_buffers_equal_eager_ones(family, settings, monkeypatch):
     model, replayed, forward = tiny_checkpoint(family, **settings), [], Graphs.forward
-    monkeypatch.setattr(Graphs, "forward", lambda self, rows: replayed.append(len(rows.seq_ids)) or forward(self, rows))
+
+    def count_rows(graphs, rows, shape):
+        replayed.append(len(rows.seq_ids))
+        return forward(graphs, rows, shape)
+
+    monkeypatch.setattr(Graphs, "forward", count_rows)
     styles = [
         {"temperature": 0, "max_tokens": 2},
         {"temperature": 0.8, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.2, "max_tokens": 3},

@@ -58,7 +58,8 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
     except torch.OutOfMemoryError:
         raise ValueError(f"{ops.device} ran out of memory while the weights loaded.") from None
     model.weight_bytes = build.bytes
-    model.capturable &= parallel.is_alone  # what passes between workers is no operation of `ops`
+    # A CUDA graph holds NCCL's sums. A CPU's recording holds only the operations of `ops`.
+    model.capturable &= parallel.is_alone or (parallel.stages == 1 and ops.device.type != "cpu")
     return model
 
 

@@ -72,9 +72,11 @@ class TransformersModel(Model):
 
     def _run(self, batch: Batch, attention: "_Attention") -> Tensor:
         ids, positions = batch.token_ids[None].long(), batch.positions[None].long()
+        # Without a mask, transformers would look for packed sequences in the positions, and wait for a GPU to do so.
+        mask = torch.ones_like(ids, dtype=torch.bool)
         _Attention.current = attention
         with torch_threads(self.ops, self._has_experts):  # their matrices are the only ones that torch multiplies
-            output = self._body(input_ids=ids, position_ids=positions, attention_mask=None, use_cache=False)
+            output = self._body(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False)
         _Attention.current = None
         self._output_type = type(output)
         states: Tensor = output.last_hidden_state[0]

@@ -10,6 +10,7 @@ from tercet.core.protocol.capacity import image_cache_capacity
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import NULL_BLOCK, Encode, Join, Step
 from tercet.workers.device import free_memory
+from tercet.workers.step.graphs import graph_shapes
 from tercet.workers.step.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 CPU_POOL_SHARE = 0.5
 CPU_POOL_TOKENS = 65_536
 CPU_POOL_BYTES = 768 << 20
-GPU_HEADROOM_BYTES = 256 << 20  # for fragmentation, and kernels that load later
+GPU_HEADROOM_BYTES = 512 << 20  # for fragmentation, the smaller graphs, and kernels that load later
 
 
 def block_bytes(runner: Runner) -> int:
@@ -39,7 +40,7 @@ def pool_blocks(runner: Runner, budget: int, free_at_start: int | None) -> int:
                 f"{runner.ops.device} has {free / 1e9:,.1f} GB free. Lower num_kv_blocks."
             )
         return config.num_kv_blocks
-    if runner.ops.device.type == "cuda":
+    if runner.ops.device.type != "cpu":
         assert free_at_start is not None
         return _gpu_pool_bytes(runner, budget, free_at_start) // each - 1
     cross = spec.image_tokens if spec.encoder == "image" else spec.max_encoder_len
@@ -74,9 +75,11 @@ def usable_length(runner: Runner, num_blocks: int) -> int:
 
 
 def _gpu_pool_bytes(runner: Runner, budget: int, free_at_start: int) -> int:
-    """What is left once the graphs exist and the heaviest step has run."""
+    """What is left once the largest graph exists and the heaviest step has run."""
     device, config = runner.ops.device, runner.config
-    runner.allocate(0)
+    could_hold = torch.cuda.mem_get_info(device)[0] // block_bytes(runner) * config.block_size
+    length = min(runner.model.spec.max_model_len, max(could_hold, budget + 1))
+    runner.allocate(0, length, sorted(graph_shapes(runner.ops, config.max_num_seqs, budget))[-1:])
     torch.cuda.reset_peak_memory_stats(device)
     kept = profile_run(runner, budget)
     free, total = torch.cuda.mem_get_info(device)

@@ -16,6 +16,7 @@ from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 from tercet.workers.process import memory
 from tercet.workers.sampling import Sampler
+from tercet.workers.step.graphs import graph_shapes
 from tercet.workers.step.runner import Runner
 
 STEP_TOKENS = {"cpu": 256, "cuda": 8192}
@@ -23,7 +24,7 @@ STEP_TOKENS = {"cpu": 256, "cuda": 8192}
 
 def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> tuple[Runner, EngineInfo]:
     torch.set_grad_enabled(False)
-    device = _choose_device(config.device)
+    device = choose_device(config.device)
     free_at_start = free_memory(device)
     parallel = Parallel.start(config, rank, device, rendezvous)
     checkpoint = open_checkpoint(config)
@@ -46,7 +47,7 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
     try:
         num_blocks = memory.pool_blocks(runner, budget, free_at_start)
         max_model_len = memory.usable_length(runner, num_blocks)
-        runner.allocate(num_blocks)
+        runner.allocate(num_blocks, max_model_len, graph_shapes(ops, config.max_num_seqs, budget))
     except torch.OutOfMemoryError:
         advice = "Lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs."
         raise ValueError(f"{device} has too little memory for this model's steps. {advice}") from None
@@ -84,7 +85,7 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
     )
 
 
-def _choose_device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0) + int(os.environ.get("LOCAL_RANK", 0))

@@ -1,1 +1,1 @@
-"""PendingStep one step: from the core's message to tensors, and through the model."""
+"""Running one step: from the core's message to tensors, and through the model."""

@@ -38,6 +38,19 @@ class Inputs(NamedTuple):
         )
 
 
+class Shape(NamedTuple):
+    """The size of a step's inputs."""
+
+    tokens: int
+    rows: int
+    decoding: bool  # each row has one token
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of each of the `Inputs`."""
+        return [self.tokens] * 3 + [self.rows + 1] + [self.rows] * 4
+
+
 class StepRows:
     """A step's columns, and where each row's tokens lie in the batch."""
 
@@ -53,28 +66,32 @@ class StepRows:
         self.sampled = np.flatnonzero(self.positions >= (self.ends - self.samples)[self.owners])  # places in the batch
         self.decoding = len(self.sampled) == len(self.owners) == len(step.seq_ids)
 
-    def inputs(self, table: SequenceTable, padding: int = 0) -> Inputs:
-        """Each row of padding has one token, no keys to attend to, and writes to the null block."""
+    def inputs(self, table: SequenceTable, shape: Shape | None = None) -> Inputs:
+        """Padded to `shape`. Rows of padding have no keys to attend to, and their tokens write to the null block."""
+        shape = shape or Shape(len(self.owners), len(self.seq_ids), self.decoding)
+        if shape.decoding:
+            query_starts = np.arange(shape.rows + 1)
+        else:  # the first row of padding takes all the tokens that are left
+            query_starts = np.append(self.query_starts, np.full(shape.rows - len(self.seq_ids), shape.tokens))
         size, owners = table.block_size, self.seq_ids[self.owners]
         cross_lengths = table.cross_lengths[self.seq_ids]
         arrays = [
             owners * table.history.shape[1] + self.positions,  # where the token lies in the history
             self.positions,
             table.block_tables[owners, self.positions // size] * size + self.positions % size,
-            np.arange(len(owners) + padding + 1) if padding else self.query_starts,
+            query_starts,
             self.ends,
             table.block_tables[self.seq_ids, : math.ceil(self.ends.max() / size)],
             cross_lengths,
             table.cross_tables[self.seq_ids, : math.ceil(cross_lengths.max() / size)],
         ]
-        extra_rows = [0 if name == "query_starts" else padding for name in Inputs._fields]
-        places, *rest = _upload_together(arrays, extra_rows, table.device)
+        places, *rest = _upload_together(arrays, shape.lengths, table.device)
         return Inputs(table.history.view(-1).index_select(0, places), *rest)
 
 
-def _upload_together(arrays: list[Array], extra_rows: list[int], device: torch.device) -> list[Tensor]:
-    """One copy for all, each with so many rows of zeros after it."""
-    shapes = [(len(array) + extra, *array.shape[1:]) for array, extra in zip(arrays, extra_rows, strict=True)]
+def _upload_together(arrays: list[Array], lengths: list[int], device: torch.device) -> list[Tensor]:
+    """One copy for all, each filled up with zeros to its length."""
+    shapes = [(length, *array.shape[1:]) for array, length in zip(arrays, lengths, strict=True)]
     sizes = [math.prod(shape) for shape in shapes]
     # Triton compiles a kernel again for each new alignment of its pointers, so all start at a multiple of 16 bytes.
     starts = [0, *itertools.accumulate(size + -size % 4 for size in sizes)]

@@ -1,6 +1,5 @@
-"""Decoding steps replayed from captures, which read their inputs from fixed buffers."""
+"""Small steps replayed from captures, which read their inputs from fixed buffers."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
@@ -9,16 +8,27 @@ from torch import Tensor
 
 from tercet.ops import Ops
 from tercet.workers.models.base import Model
-from tercet.workers.step.batch import Inputs, StepRows
+from tercet.workers.step.batch import Inputs, Shape, StepRows
 from tercet.workers.step.sequence_table import SequenceTable
+
+# The token counts of captures for steps with prompts or drafts. A larger step keeps a GPU busy while the host launches.
+MIXED_SIZES = (8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512)
+
+
+def graph_shapes(ops: Ops, max_rows: int, max_tokens: int) -> list[Shape]:
+    """Those for decoding and then the mixed ones, each from the smallest up. A CPU gains nothing from mixed ones."""
+    shapes = [Shape(size, size, decoding=True) for size in ops.graph_sizes(max_rows)]
+    if shapes and ops.device.type != "cpu":
+        sizes = sorted({min(size, max_tokens) for size in MIXED_SIZES})
+        shapes += [Shape(size, min(size, max_rows + 1), decoding=False) for size in sizes]  # a row is for the padding
+    return shapes
 
 
 class Graphs:
-    def __init__(self, model: Model, ops: Ops, kv: Tensor, table: SequenceTable) -> None:
-        self._model, self._ops, self._kv, self._table = model, ops, kv, table
-        self._sizes = list(ops.graph_sizes(len(table.block_tables)))
-        self._captures: dict[int, tuple[Inputs, Callable[[], Tensor]]] = {}
-        self._most_rows = most = max(self._sizes, default=0)
+    def __init__(self, model: Model, ops: Ops, kv: Tensor, table: SequenceTable, shapes: list[Shape]) -> None:
+        self._model, self._ops, self._kv, self._table, self._shapes = model, ops, kv, table, shapes
+        self._captures: dict[Shape, tuple[Inputs, Callable[[], Tensor]]] = {}
+        most = max(shape.tokens for shape in shapes)
 
         def zeros(*width: int) -> Tensor:
             return torch.zeros(most, *width, dtype=torch.int32, device=ops.device)
@@ -29,22 +39,24 @@ class Graphs:
         self._buffers = Inputs(zeros(), zeros(), zeros(), query_starts, zeros(), tables, zeros(), cross_tables)
         # A GPU's capture runs the model, so all must be made while every row is padding. On a CPU they wait until
         # needed, but for one, so that a model that cannot be captured is refused at start-up.
-        for size in reversed(self._sizes if ops.device.type == "cuda" else self._sizes[:1]):
-            self._capture(size)  # the smaller ones reuse the memory of the largest
+        for shape in shapes[:1] if ops.device.type == "cpu" else sorted(shapes, reverse=True):
+            self._capture(shape)  # the smaller ones reuse the memory of the largest
 
-    def covers(self, rows: StepRows) -> bool:
-        return rows.decoding and len(rows.seq_ids) <= self._most_rows
+    def shape_for(self, rows: StepRows) -> Shape | None:
+        """The smallest capture that holds the step."""
+        tokens = len(rows.owners)
+        return next((s for s in self._shapes if s.tokens >= tokens and (rows.decoding or not s.decoding)), None)
 
-    def forward(self, rows: StepRows) -> Tensor:
-        count = len(rows.seq_ids)
-        size = self._sizes[bisect_left(self._sizes, count)]
-        buffers, replay = self._captures.get(size) or self._capture(size)
-        for buffer, new in zip(buffers, rows.inputs(self._table, size - count), strict=True):
-            (buffer if new.ndim == 1 else buffer[:, : new.shape[1]]).copy_(new)
-        return replay()[:count]
+    def forward(self, rows: StepRows, shape: Shape) -> Tensor:
+        """The states of all the step's tokens."""
+        buffers, replay = self._captures.get(shape) or self._capture(shape)
+        for buffer, new in zip(buffers, rows.inputs(self._table, shape), strict=True):
+            if new.numel():
+                (buffer if new.ndim == 1 else buffer[:, : new.shape[1]]).copy_(new)
+        return replay()[: len(rows.owners)]
 
-    def _capture(self, size: int) -> tuple[Inputs, Callable[[], Tensor]]:
-        buffers = Inputs(*(buffer[:size] for buffer in self._buffers))
-        buffers = buffers._replace(query_starts=self._buffers.query_starts[: size + 1])
-        self._captures[size] = buffers, self._ops.capture(partial(self._model.forward, buffers.batch(1), self._kv))
-        return self._captures[size]
+    def _capture(self, shape: Shape) -> tuple[Inputs, Callable[[], Tensor]]:
+        buffers = Inputs(*(buffer[:size] for buffer, size in zip(self._buffers, shape.lengths, strict=True)))
+        batch = buffers.batch(1 if shape.decoding else shape.tokens)
+        self._captures[shape] = buffers, self._ops.capture(partial(self._model.forward, batch, self._kv))
+        return self._captures[shape]

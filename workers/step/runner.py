@@ -14,7 +14,7 @@ from tercet.workers.models.base import Model
 from tercet.workers.parallel import Parallel
 from tercet.workers.sampling import PendingSamples, PendingScores, Sampler
 from tercet.workers.sequence import WorkerSequence
-from tercet.workers.step.batch import StepRows
+from tercet.workers.step.batch import Shape, StepRows
 from tercet.workers.step.encoders import Encoders
 from tercet.workers.step.graphs import Graphs
 from tercet.workers.step.sequence_table import SequenceTable
@@ -51,16 +51,17 @@ class Runner:
         """Of several workers, only one has a `sampler`."""
         self.config, self.model, self.ops, self.sampler = config, model, ops, sampler
         self._parallel = parallel
-        self._table = SequenceTable(config.max_num_seqs, model.spec, config.block_size, ops.device)
         self._graphs: Graphs | None = None
         self.encoders = Encoders(model, config.block_size, ops.device)
 
-    def allocate(self, num_blocks: int) -> None:
-        """Make the KV pool, with the null block before its first, and the graphs that are bound to it."""
+    def allocate(self, num_blocks: int, max_model_len: int, shapes: list[Shape]) -> None:
+        """Make the KV pool, with the null block before its first, the table of sequences, and graphs bound to both."""
         spec, size = self.model.spec, self.config.block_size
+        self._graphs = None
+        self._table = SequenceTable(self.config.max_num_seqs, max_model_len, spec, size, self.ops.device)
         self.kv = self.ops.allocate_kv(spec.kv_layers, num_blocks + 1, spec.kv_heads, size, spec.head_size)
-        if self.model.capturable and not self.config.enforce_eager:
-            self._graphs = Graphs(self.model, self.ops, self.kv, self._table)
+        if shapes and self.model.capturable and not self.config.enforce_eager:
+            self._graphs = Graphs(self.model, self.ops, self.kv, self._table, shapes)
 
     def forward(self, step: Step) -> Forward:
         progress.tick()
@@ -73,16 +74,16 @@ class Runner:
             return Forward(step, rows, None, [])
 
         spans = self._prompt_logprob_spans(rows)
-        if self._graphs is not None and self._graphs.covers(rows) and not step.splices:
-            states = self._graphs.forward(rows)
+        output_rows = None
+        if not rows.decoding:
+            wanted = np.concatenate([rows.sampled, *(rows.offsets[row] + np.array(span) for row, span in spans)])
+            output_rows = upload(wanted.astype(np.int32) if len(wanted) else np.zeros(1, np.int32), self.ops.device)
+        if self._graphs is not None and not step.splices and (shape := self._graphs.shape_for(rows)):
+            states = self._graphs.forward(rows, shape)
+            states = states if output_rows is None else self.ops.take(states, output_rows)
         else:
             batch = rows.inputs(self._table).batch(max(step.counts))
-            batch.images = self.encoders.splice(step, rows)
-            if not rows.decoding:
-                wanted = np.concatenate([rows.sampled, *(rows.offsets[row] + np.array(span) for row, span in spans)])
-                batch.output_rows = upload(
-                    wanted.astype(np.int32) if len(wanted) else np.zeros(1, np.int32), self.ops.device
-                )
+            batch.images, batch.output_rows = self.encoders.splice(step, rows), output_rows
             states = self.model.forward(batch, self.kv)
         if not self._parallel.is_last_stage:
             return Forward(step, rows, None, [])

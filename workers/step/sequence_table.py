@@ -13,13 +13,14 @@ from tercet.workers.transfer import upload
 
 
 class SequenceTable:
-    def __init__(self, count: int, spec: ModelSpec, block_size: int, device: torch.device) -> None:
+    def __init__(self, count: int, length: int, spec: ModelSpec, block_size: int, device: torch.device) -> None:
+        """For `count` sequences of up to `length` tokens."""
         self.block_size = block_size
         self.device = device
         self.sequences: dict[int, WorkerSequence] = {}
         # Sampled tokens go straight here, so that the next step need not wait for the host to learn them.
-        self.history = upload(np.zeros((count, spec.max_model_len), np.int32), device)
-        self.block_tables = np.zeros((count, math.ceil(spec.max_model_len / block_size)), np.int32)
+        self.history = upload(np.zeros((count, length), np.int32), device)
+        self.block_tables = np.zeros((count, math.ceil(length / block_size)), np.int32)
         cross = spec.image_tokens if spec.encoder == "image" else spec.max_encoder_len
         self.cross_tables = np.zeros((count, math.ceil(cross / block_size)), np.int32)
         self.cross_lengths = np.zeros(count, np.int32)

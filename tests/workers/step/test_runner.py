@@ -13,6 +13,7 @@ from tercet.core.protocol.steps import StepResult
 from tercet.testing import Reference
 from tercet.workers.process import memory
 from tercet.workers.process.startup import start_runner
+from tercet.workers.step.batch import Shape
 from tests.checkpoints import tiny_checkpoint
 from tests.core.simulation import Simulation, request
 
@@ -117,15 +118,33 @@ def test_padded_rows_in_fixed_buffers_change_no_token(monkeypatch):
     monkeypatch.setattr("tercet.ops.Ops.graph_sizes", lambda self, most: [2, 8])
     worker = Worker("t5", ops_backend="reference")
     padded = worker.simulation().run(*requests)
-    assert sorted(worker.runner._graphs._captures) == [2, 8]
+    assert sorted(shape.tokens for shape in worker.runner._graphs._captures) == [2, 8]
     for key, heard in plain.items():
         assert [token for token, _ in padded[key].tokens[0]] == [token for token, _ in heard.tokens[0]]
+
+
+@pytest.mark.parametrize("family", ["mistral", "bart"])
+def test_padded_steps_with_prompts_and_drafts_equal_eager_ones(family):
+    styles = [{"prompt_logprobs": 1}, {"allowed_token_ids": [7, 8]}, {"n": 2, "temperature": 1, "seed": 1}]
+    requests = [
+        asked(family, key, ids, **{"temperature": 0, "max_tokens": 9, "logprobs": 0} | styles[key % 3])
+        for key, ids in enumerate(prompts([70, 3, 21, 9, 40, 1]))
+    ]
+    worker = Worker(family, ops_backend="cpu", max_num_seqs=4, max_num_batched_tokens=24, enforce_eager=True)
+    eager = worker.simulation(num_speculative_tokens=3).run(*requests)
+    runner, shapes = worker.runner, [Shape(2, 2, True), Shape(4, 4, False), Shape(24, 5, False)]
+    runner.config = msgspec.structs.replace(runner.config, enforce_eager=False)
+    runner.ops.capture = lambda forward: forward  # as on a GPU, every step then reads the fixed buffers
+    runner.allocate(worker.info.num_kv_blocks, worker.info.max_model_len, shapes)
+    padded = worker.simulation(num_speculative_tokens=3)
+    assert padded.run(*requests) == eager and padded.counts["accepted_draft_tokens"]
+    assert runner._graphs._captures.keys() == set(shapes)
 
 
 @pytest.mark.parametrize("family", ["llama", "t5", "idefics3"])
 def test_the_rehearsal_of_the_heaviest_step_needs_only_the_null_block(family):
     runner = Worker(family, max_num_seqs=8, num_speculative_tokens=2).runner
-    runner.allocate(0)
+    runner.allocate(0, runner.model.spec.max_model_len, [])
     assert (memory.profile_run(runner, 600) > 0) == (family == "idefics3")
 
 
@@ -150,7 +169,8 @@ def test_a_model_that_cannot_be_captured_is_refused_at_start(monkeypatch):
 
 
 def test_the_context_is_lowered_to_the_pool_unless_it_was_asked_for(caplog):
-    assert Worker("llama", num_kv_blocks=8).info.max_model_len == 128
+    worker = Worker("llama", num_kv_blocks=8)
+    assert worker.info.max_model_len == worker.runner._table.history.shape[1] == 128
     assert "lowered from 512 to 128" in caplog.text
     with pytest.raises(ValueError, match="max_model_len is 200 but the KV pool holds 128"):
         Worker("llama", num_kv_blocks=8, max_model_len=200)
