@@ -103,7 +103,12 @@ class TritonOps(Ops):
         causal: bool,
         window: int | None = None,
         bias: Tensor | None = None,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
+        value_size: int | None = None,
     ) -> Tensor:
+        if cap or sinks is not None or value_size or layout.key_ends is not None:
+            raise ValueError("The Triton kernels have no caps, sinks, latent caches or key_ends.")
         return attention(q, cache, layout, scale, causal, window, bias, self.card, self.deterministic)
 
     def log_normalizer(self, logits: Tensor) -> Tensor:
