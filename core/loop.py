@@ -127,7 +127,7 @@ class Core:
 
     def _stats(self, reply: bool) -> Stats:
         queues = self._scheduler.queues
-        pool = queues.kv.pool
+        free_blocks = queues.kv.pool.num_free // len(self._info.windows)
         return Stats(
             reply=reply,
             state="ready" if self._workers is not None and self._workers.info is not None else "recovering",
@@ -138,8 +138,8 @@ class Core:
             waiting=queues.num_jobs - queues.num_started,
             paused=queues.num_started - len(queues.running),
             running_sequences=self._info.max_num_seqs - len(queues.free_seq_ids),
-            used_blocks=pool.size - pool.num_free,
-            free_blocks=pool.num_free,
+            used_blocks=self._info.num_kv_blocks - free_blocks,
+            free_blocks=free_blocks,
             weight_bytes=self._info.weight_bytes,
             kv_bytes=self._info.kv_bytes,
             worker_restarts=self._restarts,

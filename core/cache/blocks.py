@@ -1,13 +1,15 @@
-"""The pool of KV blocks: reference counts, and a cache of finished blocks by hash."""
+"""A pool of KV blocks, or of recurrent states: reference counts, and a cache of finished ones by hash."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Reversible
+
+from tercet.core.protocol.steps import NULL_BLOCK
 
 
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self.references = [0] * (size + 1)  # block 0 is the null block, and is never handed out
+        self.references = [0] * (size + 1)  # the null block is never handed out, and never counted
         self._empty = list(range(size, 0, -1))  # a stack, so that memory already touched is used again first
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unreferenced, least recently used first
         self._by_hash: dict[bytes, int] = {}
@@ -25,18 +27,25 @@ class BlockPool:
         return block
 
     def retain(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
+        for block in filter(None, blocks):
             self.references[block] += 1
             self._idle.pop(block, None)
 
     def release(self, blocks: Reversible[int]) -> None:
-        for block in reversed(blocks):  # a prefix outlives its continuations in the cache
+        for block in filter(None, reversed(blocks)):  # a prefix outlives its continuations in the cache
             self.references[block] -= 1
             if self.references[block] == 0:
                 if block in self._hash_of:
                     self._idle[block] = None
                 else:
                     self._empty.append(block)
+
+    def get(self, digest: bytes) -> int:
+        """The cached block, or the null block. Nothing is retained."""
+        return self._by_hash.get(digest, NULL_BLOCK)
+
+    def is_cached(self, block: int) -> bool:
+        return block in self._hash_of
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached blocks up to the first miss. Nothing is retained."""

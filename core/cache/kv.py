@@ -1,76 +1,129 @@
-"""Which blocks each sequence holds: prefix hits, growth, forks and copy-on-write."""
+"""Which blocks each sequence holds: prefix hits, growth, windows, forks and copy-on-write.
+
+A model's layers form groups, each with one window or none. A block holds one group's KV, so a sequence's table has
+an entry for each group at each index: `blocks[index * groups + group]`. Entries that it does not hold are null.
+"""
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tercet.core.cache.blocks import BlockPool
-from tercet.core.protocol.steps import Step
+from tercet.core.cache.states import StateCache
+from tercet.core.protocol.capacity import pool_size
+from tercet.core.protocol.messages import EngineInfo
+from tercet.core.protocol.steps import NULL_BLOCK, Step
 from tercet.core.requests.jobs import Job, Sequence, digest, packed
 
 
-class KVCache:
-    def __init__(self, num_blocks: int, block_size: int, *, caching: bool) -> None:
-        self.pool = BlockPool(num_blocks)
-        self._block_size = block_size
-        self._caching = caching
+class Hit(NamedTuple):
+    """What the cache holds of a job."""
 
-    def find(self, job: Job) -> tuple[list[int], list[int]]:
-        """The cached blocks of the job's encoder input (all or none), and of its first sequence's prefix."""
+    cross: list[int]  # the blocks of its encoder input, all or none
+    prefix: list[int]  # the start of its first sequence's table
+    state: int = NULL_BLOCK  # the recurrent state after that prefix
+    branch: int = 0  # the tokens whose KV is cached, with or without a state
+
+
+class KVCache:
+    def __init__(self, info: EngineInfo, *, caching: bool) -> None:
+        self.pool = BlockPool(pool_size(info))
+        self.states = StateCache(info.num_states, info.block_size, caching=caching) if info.num_states else None
+        self._block_size = info.block_size
+        self._caching = caching
+        self._groups = len(info.windows)
+        self._windows = {group: window for group, window in enumerate(info.windows) if window}
+        self._full_groups = [group for group in range(self._groups) if group not in self._windows]
+
+    def find(self, job: Job) -> Hit:
         if not self._caching:
-            return [], []
+            return Hit([], [])
         cross = self.pool.lookup(self._cross_hashes(job))
+        cross = cross if len(cross) == self._blocks_for(job.cross_length) else []
         first = job.sequences[0]
         # Reuse stops before the first position that still needs logits, and before the point where sequences fork.
         limit = job.scored if job.needs_prompt_logprobs or len(job.sequences) > 1 else len(first.tokens) - 1
-        prefix = self.pool.lookup(self._hash(job, first, index) for index in range(limit // self._block_size))
-        return cross if len(cross) == self._blocks_for(job.cross_length) else [], prefix
+        count, columns = limit // self._block_size, {}
+        for group in self._full_groups:
+            columns[group] = self.pool.lookup(_name(self._hash(job, first, index), group) for index in range(count))
+            count = len(columns[group])
+        count = branch = self._with_whole_windows(job, count)
+        state = NULL_BLOCK
+        while self.states and count and not (state := self.states.pool.get(first.hashes[count - 1])):
+            count = self._with_whole_windows(job, count - 1)
 
-    def has_room(self, job: Job, found: list[int]) -> bool:
-        shared = sum(self.pool.references[block] > 0 for block in found)
+        prefix = [NULL_BLOCK] * (count * self._groups)
+        for group, blocks in columns.items():
+            prefix[group :: self._groups] = blocks[:count]
+        for group, window in self._windows.items():
+            for index in range(self._first_visible(count * self._block_size, window), count):
+                prefix[index * self._groups + group] = self.pool.get(_name(first.hashes[index], group))
+        return Hit(cross, prefix, state, branch * self._block_size)
+
+    def has_room(self, job: Job, hit: Hit) -> bool:
+        shared = sum(self.pool.references[block] > 0 for block in hit.cross + hit.prefix)
         return job.next_blocks - shared <= self.pool.num_free
 
-    def admit(self, job: Job, cross: list[int], prefix: list[int]) -> None:
-        """Take what `find` found, and new blocks for the rest of the encoder input and of the first sequence.
+    def admit(self, job: Job, hit: Hit) -> None:
+        """Take the hit, and new blocks for the rest of the encoder input and of the first sequence.
 
         New encoder blocks count as cached at once: the caller puts the encoder in the step that it is planning.
+        Groups with a window get their blocks only as they come to them.
         """
-        self.pool.retain(cross + prefix)
-        job.cross_blocks = cross or [self.pool.allocate() for _ in range(self._blocks_for(job.cross_length))]
-        if self._caching and not cross:
+        self.pool.retain(hit.cross + hit.prefix)
+        job.cross_blocks = hit.cross or [self.pool.allocate() for _ in range(self._blocks_for(job.cross_length))]
+        if self._caching and not hit.cross:
             for block, name in zip(job.cross_blocks, self._cross_hashes(job), strict=True):
                 self.pool.publish(block, name)
-        first = job.sequences[0]
-        missing = self._blocks_for(min(len(first.tokens), job.max_positions)) - len(prefix)
-        first.blocks = prefix + [self.pool.allocate() for _ in range(missing)]
-        first.computed, first.published = len(prefix) * self._block_size, len(prefix)
+        first, cached = job.sequences[0], len(hit.prefix) // self._groups
+        first.blocks = hit.prefix + [
+            NULL_BLOCK if group in self._windows else self.pool.allocate()
+            for _ in range(cached, self._blocks_for(min(len(first.tokens), job.max_positions)))
+            for group in range(self._groups)
+        ]
+        first.computed, first.published, job.branch = cached * self._block_size, cached, hit.branch
+        if self.states:
+            self.states.share(first, hit.state)
 
     def fork(self, child: Sequence, parent: Sequence) -> None:
-        child.blocks = parent.blocks[: self._blocks_for(parent.computed)]
+        child.blocks = parent.blocks[: self._blocks_for(parent.computed) * self._groups]
         child.computed, child.published = parent.computed, parent.published
         child.hashes = parent.hashes[: parent.published]
         self.pool.retain(child.blocks)
+        if self.states:
+            self.states.share(child, parent.state)
+
+    def trim(self, sequence: Sequence) -> None:
+        """Give up the blocks that are behind a window. The workers need no word of it, as they know the windows."""
+        for group, window in self._windows.items():
+            entry = (self._first_visible(sequence.computed, window) - 1) * self._groups + group
+            while entry >= 0 and sequence.blocks[entry]:
+                self.pool.release([sequence.blocks[entry]])
+                sequence.blocks[entry] = NULL_BLOCK
+                entry -= self._groups
 
     def cost(self, work: list[tuple[Sequence, int]]) -> int:
         """The free blocks that `grow` takes, for sequences that each compute so many more tokens."""
         blocks, holders = 0, dict[int, int]()
         for sequence, count in work:
-            blocks += max(0, self._blocks_for(sequence.computed + count) - len(sequence.blocks))
-            if (shared := self._shared_tail(sequence)) is not None:
+            for _, shared in self._unowned(sequence, count):
                 holders[shared] = holders.get(shared, self.pool.references[shared]) - 1
-                blocks += holders[shared] > 0  # the last holder writes in place
+                blocks += not shared or holders[shared] > 0  # the last holder writes in place
         return blocks
 
-    def grow(self, sequence: Sequence, seq_id: int, count: int, step: Step) -> None:
-        """Give the sequence blocks of its own for `count` more tokens, and note the changes in `step`."""
-        if (shared := self._shared_tail(sequence)) is not None:
-            index = sequence.computed // self._block_size
-            sequence.blocks[index] = copy = self.pool.allocate()
-            self.pool.release([shared])
-            step.block_copies.append((copy, shared))
-            step.block_edits.append((seq_id, index, copy))
-        for index in range(len(sequence.blocks), self._blocks_for(sequence.computed + count)):
-            sequence.blocks.append(self.pool.allocate())
-            step.block_edits.append((seq_id, index, sequence.blocks[index]))
+    def grow(self, job: Job, sequence: Sequence, seq_id: int, count: int, step: Step) -> None:
+        """Give the sequence blocks and a state of its own for `count` more tokens, and note the changes in `step`."""
+        for entry, shared in self._unowned(sequence, count):
+            block = self.pool.allocate()
+            sequence.blocks[entry : entry + 1] = [block]
+            step.block_edits.append((seq_id, entry, block))
+            if shared:
+                self.pool.release([shared])
+                step.block_copies.append((block, shared))
+        if self.states:
+            if self.states.is_worth_saving(job, sequence.computed):
+                self._save_state(self.states, job, sequence)
+            self.states.own(sequence, step)
 
     def publish(self, job: Job, sequence: Sequence) -> None:
         """Cache the full blocks of known tokens that a plan has computed.
@@ -78,19 +131,56 @@ class KVCache:
         They may be read in that same step, since each layer writes KV before it attends.
         """
         full = min(sequence.computed, len(sequence.tokens)) // self._block_size if self._caching else 0
-        while sequence.published < full:
-            self.pool.publish(sequence.blocks[sequence.published], self._hash(job, sequence, sequence.published))
-            sequence.published += 1
+        for index in range(sequence.published, full):
+            for group in range(self._groups):
+                if block := sequence.blocks[index * self._groups + group]:
+                    self.pool.publish(block, _name(self._hash(job, sequence, index), group))
+            sequence.published = index + 1
 
     def release(self, job: Job, sequence: Sequence) -> None:
         self.publish(job, sequence)
         self.pool.release(sequence.blocks)
+        if self.states:
+            self._save_state(self.states, job, sequence)
+            self.states.share(sequence, NULL_BLOCK)
         sequence.blocks, sequence.computed, sequence.published = [], 0, 0
 
-    def _shared_tail(self, sequence: Sequence) -> int | None:
-        """The partly filled block that the sequence writes to next, if others hold it too."""
-        index, filled = divmod(sequence.computed, self._block_size)
-        return sequence.blocks[index] if filled and self.pool.references[sequence.blocks[index]] > 1 else None
+    def forget(self) -> None:
+        self.pool.forget()
+        if self.states:
+            self.states.pool.forget()
+
+    def _save_state(self, states: StateCache, job: Job, sequence: Sequence) -> None:
+        """Cache the state that earlier steps left, if it stands at the end of a block of known tokens."""
+        count, rest = divmod(sequence.computed, self._block_size)
+        if self._caching and count and not rest and sequence.computed <= len(sequence.tokens):
+            states.pool.publish(sequence.state, self._hash(job, sequence, count - 1))
+
+    def _with_whole_windows(self, job: Job, count: int) -> int:
+        """The most of the first `count` blocks such that all that the next token sees through a window is cached."""
+        if not self._windows:
+            return count
+        index, size, widest = count - 1, self._block_size, max(self._windows.values())
+        while index >= self._first_visible(count * size, widest):
+            name = self._hash(job, job.sequences[0], index)
+            for group, window in self._windows.items():
+                if index >= self._first_visible(count * size, window) and not self.pool.get(_name(name, group)):
+                    count = index
+                    break
+            index -= 1
+        return count
+
+    def _unowned(self, sequence: Sequence, count: int) -> Iterator[tuple[int, int]]:
+        """The entries that `count` more tokens write to and that are null or held by others too, with their blocks."""
+        first, blocks = sequence.computed // self._block_size, sequence.blocks
+        for entry in range(first * self._groups, self._blocks_for(sequence.computed + count) * self._groups):
+            block = blocks[entry] if entry < len(blocks) else NULL_BLOCK
+            if self.pool.references[block] != 1:
+                yield entry, block
+
+    def _first_visible(self, position: int, window: int) -> int:
+        """The index of the first block that the token at `position` attends to."""
+        return max(0, position + 1 - window) // self._block_size
 
     def _blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self._block_size)
@@ -106,5 +196,9 @@ class KVCache:
         return hashes[index]
 
     def _cross_hashes(self, job: Job) -> Iterator[bytes]:
-        # Longer than any digest, so never equal to a decoder block's hash.
+        # Longer than any other name, so never equal to a decoder block's.
         return (job.root + packed([index]) for index in range(self._blocks_for(job.cross_length)))
+
+
+def _name(prefix_hash: bytes, group: int) -> bytes:
+    return prefix_hash + group.to_bytes(2) if group else prefix_hash

@@ -1,6 +1,7 @@
 """How much of the caches a request takes. The frontend, the core and the workers must all count alike."""
 
 import math
+from bisect import bisect_right
 
 from tercet.core.protocol.messages import EngineInfo, Request
 
@@ -9,19 +10,30 @@ def cross_length(request: Request, info: EngineInfo) -> int:
     return info.image_tokens if info.encoder == "image" else len(request.encoder_token_ids)
 
 
-def most_blocks(prompt: int, max_tokens: int, width: int, cross: int, block_size: int) -> int:
-    """The most blocks that a request can hold at once. Its last token is never computed."""
-    shared = (prompt - 1) // block_size
-    own = math.ceil((prompt + max_tokens - 1) / block_size) - shared
-    return math.ceil(cross / block_size) + shared + width * own
+def pool_size(info: EngineInfo) -> int:
+    """`num_kv_blocks` counts blocks of all layers. The pool hands them out by groups of layers."""
+    return info.num_kv_blocks * len(info.windows)
+
+
+def most_blocks(prompt: int, max_tokens: int, width: int, cross: int, info: EngineInfo) -> int:
+    """The most of the pool's blocks that a request can hold at once. Its last token is never computed."""
+    size = info.block_size
+    shared = (prompt - 1) // size
+    own = width * (math.ceil((prompt + max_tokens - 1) / size) - shared)
+    blocks = math.ceil(cross / size)
+    for window in info.windows:
+        if window:  # a sequence holds its window and its last chunk, which may begin anywhere in a block
+            span = math.ceil((window - 1 + info.max_num_batched_tokens) / size) + 1
+            blocks += min(min(shared, span) + own, width * span)
+        else:
+            blocks += shared + own
+    return blocks
 
 
 def most_output_tokens(prompt: int, width: int, cross: int, info: EngineInfo) -> int:
-    """The largest `max_tokens` whose `most_blocks` fit the pool."""
-    size = info.block_size
-    spare_blocks = info.num_kv_blocks - most_blocks(prompt, 1, width, cross, size)
-    room_in_last_block = -prompt % size
-    return 1 + room_in_last_block + spare_blocks // width * size
+    """The largest `max_tokens` that fits the model's context and the pool, or 0."""
+    lengths = range(1, info.max_model_len - prompt + 1)
+    return bisect_right(lengths, pool_size(info), key=lambda length: most_blocks(prompt, length, width, cross, info))
 
 
 def image_cache_capacity(image_tokens: int, budget: int, max_rows: int) -> int:

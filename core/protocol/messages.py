@@ -7,7 +7,7 @@ out. A client ignores types and fields that it does not know; the core refuses t
 import operator
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import astuple
 
 from tercet.core.protocol.errors import ErrorCode
@@ -100,6 +100,14 @@ class EngineInfo(Struct, kw_only=True):
     ops_backend: str
     weight_bytes: int
     kv_bytes: int
+
+    # These are left out for models that have no use for them.
+    kv_windows: list[int] | UnsetType = UNSET  # of each group of layers, or 0 where it keeps every token
+    num_states: int | UnsetType = UNSET  # the rows of the pool of recurrent states
+
+    @property
+    def windows(self) -> list[int]:
+        return self.kv_windows or [0]
 
 
 class Welcome(ToClient):

@@ -16,7 +16,7 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo, TokenLogprobs
 from tercet.core.protocol.params import MAX_BEAM_END_IDS, TokenParams
 
-NULL_BLOCK = 0  # takes the writes of padding; the pool's blocks are 1 to num_kv_blocks
+NULL_BLOCK = 0  # takes the writes of padding; the pool's blocks, and its rows of recurrent state, count from 1
 
 
 class WorkerMessage(Struct, tag=True, omit_defaults=True):
@@ -53,7 +53,7 @@ class Join(Struct, array_like=True):
     index: int  # which of its request's samples
     mirostat_mu: float | None
     score_from: int  # the first position whose logits are still needed for prompt logprobs
-    blocks: list[int]
+    blocks: list[int]  # its table: for each block of tokens, an entry for each group of layers
     cross_blocks: list[int]
     cross_length: int
 
@@ -73,8 +73,9 @@ class Step(WorkerMessage):
     joins: list[Join] = []
     forks: list[tuple[int, int]] = []  # (seq_id, the seq_id that it becomes a copy of)
     token_edits: list[tuple[int, int, int]] = []  # (seq_id, position, token): what the core chose, beams and drafts
-    block_edits: list[tuple[int, int, int]] = []  # (seq_id, index in its table, block)
+    block_edits: list[tuple[int, int, int]] = []  # (seq_id, entry of its table, block)
     block_copies: list[tuple[int, int]] = []  # (to, from); none is read after it is written
+    state_copies: list[tuple[int, int]] = []  # (to, from), one after another; the null row gives zeros
     dropped_images: list[bytes] = []  # embeddings that the cache gives up
     encodes: list[Encode] = []
     # Columns with a row for each sequence that computes.
@@ -82,6 +83,7 @@ class Step(WorkerMessage):
     starts: list[int] = []  # the first position
     counts: list[int] = []
     samples: list[int] = []  # how many of its last positions are sampled: 0, 1, or more to check drafts
+    state_rows: list[int] = []  # the recurrent state that it updates, if the model has any
     splices: list[tuple[int, int, bytes]] = []  # (row, position where the image begins, digest)
 
 

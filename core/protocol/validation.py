@@ -164,16 +164,15 @@ def _with_lengths(params: TokenParams, asked: TokenParams, request: Request, inf
     room = info.max_model_len - prompt
     max_tokens = asked.max_tokens
     if max_tokens is None:  # as far as the model's default, the context and the pool allow
-        in_pool = most_output_tokens(prompt, width, cross, info)
         default = max(params.max_tokens or room, asked.min_tokens or 0)
-        max_tokens = max(1, min(default, room, in_pool))
+        max_tokens = max(1, min(default, most_output_tokens(prompt, width, cross, info)))
     if max_tokens > room:
         raise _over_context(
             f"The prompt has {prompt:,} tokens and max_tokens is {max_tokens:,}, but this model takes "
             f"{info.max_model_len:,} in all. Shorten the prompt, lower max_tokens or set truncate_prompt_tokens.",
             info.max_model_len,
         )
-    blocks = most_blocks(prompt, max_tokens, width, cross, info.block_size)
+    blocks = math.ceil(most_blocks(prompt, max_tokens, width, cross, info) / len(info.windows))
     _require(
         blocks <= info.num_kv_blocks,
         f"The request may need {blocks:,} KV blocks but the pool has {info.num_kv_blocks:,}. "

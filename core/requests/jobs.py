@@ -39,6 +39,7 @@ class Sequence:
     computed: int = 0  # the tokens whose KV is in `blocks`
     blocks: list[int] = field(default_factory=list)
     published: int = 0  # the blocks that the cache knows
+    state: int = 0  # the row of its recurrent state after `computed` tokens
 
     # A beam's.
     score: float = 0.0
@@ -63,7 +64,7 @@ class Job:
         self.end_ids = frozenset(params.end_token_ids)
         self.constraint_digest = constraint_digest(params.structured_outputs) if params.structured_outputs else None
         self.cross_length = cross_length(request, info)
-        self._block_size = info.block_size
+        self._info = info
 
         salt = sha256(request.cache_salt.encode()).digest()
         offsets = [0] if info.encoder == "image" else image_offsets(request.prompt_token_ids, info)
@@ -90,6 +91,7 @@ class Job:
         self.forked = False  # until then its first sequence computes the prompt for all
         self.spare_seq_ids: list[int] = []
         self.cross_blocks: list[int] = []
+        self.branch = 0  # where its tokens left those that were cached
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -115,14 +117,14 @@ class Job:
 
     @property
     def worst_blocks(self) -> int:
-        return most_blocks(self.prompt_length, self.max_tokens, self.width, self.cross_length, self._block_size)
+        return most_blocks(self.prompt_length, self.max_tokens, self.width, self.cross_length, self._info)
 
     @property
     def next_blocks(self) -> int:
         """The most blocks that it takes to give each sequence one more token."""
         output = max(len(sequence.tokens) for sequence in self.sequences) - self.prompt_length
         output = min(output + 1, self.max_tokens)
-        return most_blocks(self.prompt_length, output, self.num_seqs, self.cross_length, self._block_size)
+        return most_blocks(self.prompt_length, output, self.num_seqs, self.cross_length, self._info)
 
 
 def digest(*parts: bytes) -> bytes:

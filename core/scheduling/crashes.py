@@ -9,7 +9,7 @@ import math
 
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import TokenParams
-from tercet.core.protocol.steps import Encode, Join, Step
+from tercet.core.protocol.steps import NULL_BLOCK, Encode, Join, Step
 from tercet.core.requests.jobs import Job
 from tercet.core.scheduling.queues import Queues
 from tercet.core.scheduling.results import fail
@@ -46,8 +46,9 @@ class CrashTracker:
 def trial_step(info: EngineInfo) -> Step:
     """The least step that runs the whole model and the sampler. It uses the first blocks, so all must be free."""
     token = 1 if info.image_token_id == 0 else 0
+    groups = len(info.windows)
     cross_length = {"image": info.image_tokens, "text": 1, None: 0}[info.encoder]
-    cross_blocks = list(range(2, 2 + math.ceil(cross_length / info.block_size)))
+    cross_blocks = list(range(groups + 1, groups + 1 + math.ceil(cross_length / info.block_size)))
     join = Join(
         seq_id=0,
         token_ids=[token],
@@ -56,11 +57,13 @@ def trial_step(info: EngineInfo) -> Step:
         index=0,
         mirostat_mu=None,
         score_from=0,
-        blocks=[1],
+        blocks=list(range(1, groups + 1)),
         cross_blocks=cross_blocks,
         cross_length=cross_length,
     )
     step = Step(joins=[join], seq_ids=[0], starts=[0], counts=[1], samples=[1])
+    if info.num_states:
+        step.state_copies, step.state_rows = [(1, NULL_BLOCK)], [1]
     if info.encoder == "text":
         step.encodes = [Encode(b"", [token], None, cross_blocks)]
     elif info.encoder == "image" and info.image_shape is not None:

@@ -90,6 +90,8 @@ class Plan:
         step.starts.append(start)
         step.counts.append(count)
         step.samples.append(samples)
+        if sequence.state:
+            step.state_rows.append(sequence.state)
         self.rows.append(PlannedRow(job, sequence, start, count, samples, drafts))
         self.budget -= count
         sequence.computed += count

@@ -59,7 +59,7 @@ class Queues:
             for sequence in job.sequences:
                 sequence.pending = 0
             self.pause(job)
-        self.kv.pool.forget()
+        self.kv.forget()
 
     def release(self, job: Job, sequence: Sequence) -> None:
         """Take back a sequence's blocks, and leave its seq_id with the job."""

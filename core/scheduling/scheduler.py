@@ -14,7 +14,7 @@ from collections.abc import Hashable
 import msgspec
 
 from tercet.core.cache.images import ImageCache
-from tercet.core.cache.kv import KVCache
+from tercet.core.cache.kv import Hit, KVCache
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import QueueFullError
 from tercet.core.protocol.messages import Counts, Ended, EngineInfo, Error, Outputs, Request, RequestId, Started
@@ -42,7 +42,7 @@ class Scheduler:
         self._config = config
         self._info = info
         self._stages = config.pipeline_parallel_size
-        self._kv = KVCache(info.num_kv_blocks, info.block_size, caching=config.enable_prefix_caching)
+        self._kv = KVCache(info, caching=config.enable_prefix_caching)
         self._images = ImageCache(info.image_tokens, info.max_num_batched_tokens, info.max_num_seqs)
         self._keys = itertools.count()
         # Replicas that drew the same seeds would give the same samples.
@@ -182,27 +182,27 @@ class Scheduler:
             if not queues.constraints.acquire(job):
                 queues.waiting.discard(job)
                 continue
-            cross, prefix = self._kv.find(job)
-            if not plan.fits_encoder(0 if cross else job.cross_length):
+            hit = self._kv.find(job)
+            if not plan.fits_encoder(0 if hit.cross else job.cross_length):
                 return
-            while not self._fits(job, cross + prefix):
+            while not self._fits(job, hit):
                 may_preempt = self._config.admission_policy != "no-evict"
                 if not (may_preempt and queues.running and queues.running[-1].priority >= more_urgent_than):
                     return
                 self._preempt_last()
-            self._admit(job, plan, cross, prefix)
+            self._admit(job, plan, hit)
 
-    def _fits(self, job: Job, cached_blocks: list[int]) -> bool:
+    def _fits(self, job: Job, hit: Hit) -> bool:
         queues, kv = self.queues, self._kv
         if self._config.admission_policy == "no-evict" and queues.promised_blocks + job.worst_blocks > kv.pool.size:
             return False
-        return job.num_seqs <= len(queues.free_seq_ids) and kv.has_room(job, cached_blocks)
+        return job.num_seqs <= len(queues.free_seq_ids) and kv.has_room(job, hit)
 
-    def _admit(self, job: Job, plan: Plan, cross: list[int], prefix: list[int]) -> None:
+    def _admit(self, job: Job, plan: Plan, hit: Hit) -> None:
         queues, kv = self.queues, self._kv
-        kv.admit(job, cross, prefix)
+        kv.admit(job, hit)
         first, source = job.sequences[0], job.request.encoder_token_ids
-        cached = first.computed + (len(source) if cross else 0)
+        cached = first.computed + (len(source) if hit.cross else 0)
         plan.counts.cache_queries += len(first.tokens) + len(source)
         plan.counts.cache_hits += cached
         if not job.started:
@@ -210,7 +210,7 @@ class Scheduler:
         queues.run(job)
         plan.jobs.add(job)
         self._schedule(job, plan)
-        if job.cross_length and not cross:
+        if job.cross_length and not hit.cross:
             image = job.request.images[0] if job.request.images else None
             plan.add_encoder(Encode(job.root, source, image, job.cross_blocks), job.cross_length)
 
@@ -229,10 +229,12 @@ class Scheduler:
 
         work, budget = [], plan.budget
         for sequence in sequences:
-            count = min(self._uncomputed(job, sequence), budget)
+            count = self._next_chunk(job, sequence, budget)
+            if count:
+                kv.trim(sequence)
             drafts = self._drafts(job, sequence, budget - 1) if count == 1 else []
-            work.append((sequence, max(count, 0), drafts))
-            budget -= max(count, 0) + len(drafts)
+            work.append((sequence, count, drafts))
+            budget -= count + len(drafts)
         if budget == plan.budget:
             return True
         if kv.cost([(sequence, count + len(drafts)) for sequence, count, drafts in work if count]) > kv.pool.num_free:
@@ -245,7 +247,7 @@ class Scheduler:
             if count and job.images:
                 count = plan.add_images(job, sequence.computed, count)
             if count:
-                kv.grow(sequence, sequence.seq_id, count + len(drafts), plan.step)
+                kv.grow(job, sequence, sequence.seq_id, count + len(drafts), plan.step)
                 plan.add_row(job, sequence, sequence.seq_id, count, drafts)
                 kv.publish(job, sequence)
         return True
@@ -260,12 +262,17 @@ class Scheduler:
         block_has_room = position % self._info.block_size > 0
         return at_last_token and generating and block_has_room and sequence.sent == known
 
-    def _uncomputed(self, job: Job, sequence: Sequence) -> int:
+    def _next_chunk(self, job: Job, sequence: Sequence, budget: int) -> int:
+        """How many of its own tokens the sequence computes in this step."""
         if sequence.pending and self._stages > 1:  # the first stage learns the token only from the core
             return 0
         # The last token of the prompt is left for each fork, which needs its own logits there.
         limit = job.max_positions if job.forked else job.prompt_length - 1
-        return min(len(sequence.tokens) + sequence.pending, limit) - sequence.computed
+        start = sequence.computed
+        end = min(len(sequence.tokens) + sequence.pending, limit, start + budget)
+        if self._kv.states:
+            end = self._kv.states.chunk_end(job, start, end)
+        return max(0, end - start)
 
     def _drafts(self, job: Job, sequence: Sequence, budget: int) -> list[int]:
         limit = min(self._config.num_speculative_tokens, budget, job.max_positions - len(sequence.tokens))

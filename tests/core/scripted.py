@@ -46,6 +46,9 @@ def make_info(**changes):
 TEXT_ENCODER = {"encoder": "text", "max_encoder_len": 60, "decoder_prompt": [1]}
 IMAGE_CHAT = {"image_shape": (1, 1, 1), "image_tokens": IMAGE_TOKENS, "image_token_id": IMAGE_TOKEN}
 IMAGE_ENCODER = {"encoder": "image", "image_shape": (1, 1, 1), "image_tokens": 10, "decoder_prompt": [1]}
+WINDOWS = {"kv_windows": [6, 0, 6, 13]}
+ONLY_WINDOWS = {"kv_windows": [8]}
+HYBRID = {"num_states": 12}
 
 
 class ScriptedSequence(msgspec.Struct):
@@ -57,7 +60,8 @@ class ScriptedSequence(msgspec.Struct):
 class ScriptedWorker:
     def __init__(self, info):
         self.info = info
-        self.kv = {}  # (block, offset) -> (state, what stood before it, its token)
+        self.kv = {}  # (block, offset) -> (group, (state, what stood before it, its token, its position))
+        self.states = {}  # row -> (state, the tokens that it sums up)
         self.sequences = {}
         self.images = {}
         self.encoder_runs = 0
@@ -71,11 +75,16 @@ class ScriptedWorker:
         assert len(set(step.seq_ids)) == len(rows)
         for row, (seq_id, start, count, _) in enumerate(rows):
             splices = [(offset, self.images[digest]) for at, offset, digest in step.splices if at == row]
-            self._write(seq_id, start, count, splices)
+            for group in range(len(self.info.windows)):
+                self._write(seq_id, group, start, count, splices)
+        assert len(set(step.state_rows)) == (len(rows) if self.info.num_states else 0)
         result = steps.StepResult()
         for row, (seq_id, start, count, samples) in enumerate(rows):
             sequence = self.sequences[seq_id]
-            states = self._read(sequence, start + count)
+            states, *others = (self._read(sequence, g, start, start + count) for g in range(len(self.info.windows)))
+            assert all(other[start:] == states[start:] for other in others)
+            if self.info.num_states:
+                self._recur(step.state_rows[row], start, states)
             self._score(result, row, sequence.join, states, start)
             for length in range(start + count - samples + 1, start + count + 1):
                 self._sample(result, sequence, states[length - 1], length)
@@ -99,17 +108,27 @@ class ScriptedWorker:
         for index, (to, source) in enumerate(step.block_copies):
             assert source not in dict(step.block_copies[:index])
             self.kv |= {(to, at): self.kv.get((source, at)) for at in offsets}
+        for to, source in step.state_copies:
+            assert 1 <= to <= self.info.num_states
+            self.states[to] = self.states[source] if source else (0, 0)
         for digest in step.dropped_images:
             del self.images[digest]
 
-    def _store(self, writer, blocks, position, value):
-        block, offset = blocks[position // self.info.block_size], position % self.info.block_size
-        assert 1 <= block <= self.info.num_kv_blocks
-        assert self.written.setdefault(block, writer) == writer, "two writers"
-        self.kv[block, offset] = value
+    def _slot(self, blocks, position, group):
+        index, offset = divmod(position, self.info.block_size)
+        block = blocks[index * len(self.info.windows) + group]
+        assert 1 <= block <= self.info.num_kv_blocks * len(self.info.windows)
+        return block, offset
 
-    def _load(self, blocks, position):
-        return self.kv[blocks[position // self.info.block_size], position % self.info.block_size]
+    def _store(self, writer, blocks, position, value, group=0):
+        block, offset = self._slot(blocks, position, group)
+        assert self.written.setdefault(block, (writer, group)) == (writer, group), "two writers"
+        self.kv[block, offset] = group, value
+
+    def _load(self, blocks, position, group=0):
+        stored_group, value = self.kv[self._slot(blocks, position, group)]
+        assert stored_group == group
+        return value
 
     def _encode(self, encode):
         self.encoder_runs += 1
@@ -125,23 +144,31 @@ class ScriptedWorker:
         assert cross == [(cross[0][0], position) for position in range(join.cross_length)]
         return cross[0][0] if cross else 0
 
-    def _write(self, seq_id, start, count, splices):
+    def _write(self, seq_id, group, start, count, splices):
         sequence = self.sequences[seq_id]
-        state = self._load(sequence.blocks, start - 1)[0] if start else self._root(sequence.join)
+        state = self._load(sequence.blocks, start - 1, group)[0] if start else self._root(sequence.join)
         for position in range(start, start + count):
             token = sequence.tokens[position]
             pixels = [(image, position - at) for at, image in splices if at <= position < at + self.info.image_tokens]
             assert len(pixels) == (token == self.info.image_token_id)
             before, state = state, hash((state, token, *pixels))
-            self._store(seq_id, sequence.blocks, position, (state, before, token))
+            self._store(seq_id, sequence.blocks, position, (state, before, token, position), group)
 
-    def _read(self, sequence, length):
-        states = [self._root(sequence.join)]
-        for position in range(length):
-            state, before, token = self._load(sequence.blocks, position)
-            assert (before, token) == (states[-1], sequence.tokens[position]), "a slot holds another prefix"
-            states.append(state)
-        return states[1:]
+    def _read(self, sequence, group, start, length):
+        """The state at each position, or None where that is behind the window."""
+        window = self.info.windows[group]
+        first = max(0, start + 1 - window) if window else 0
+        last = self._load(sequence.blocks, first, group)[1] if first else self._root(sequence.join)
+        states = [None] * first
+        for position in range(first, length):
+            state, *origin = self._load(sequence.blocks, position, group)
+            assert origin == [last, sequence.tokens[position], position], "a slot holds another prefix"
+            states.append(last := state)
+        return states
+
+    def _recur(self, row, start, states):
+        assert self.states[row] == (states[start - 1] if start else 0, start), "a state sums up another prefix"
+        self.states[row] = states[-1], len(states)
 
     def _score(self, result, row, join, states, start):
         needed = states[max(start, join.score_from) : join.prompt_length - 1]

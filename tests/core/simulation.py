@@ -36,6 +36,7 @@ class Simulation:
         self.heard = defaultdict(Heard)
         self.cached = {}
         self.finish_order = []
+        self.most_blocks = 0
 
     def add(self, *requests):
         for each in requests:
@@ -119,10 +120,18 @@ class Simulation:
         queues = self.scheduler.queues
         pool, jobs = queues.kv.pool, [job for jobs in queues.jobs.values() for job in jobs.values()]
         sequences = [sequence for job in jobs for sequence in job.sequences]
-        held = Counter(block for owner in sequences for block in owner.blocks)
+        held = Counter(block for owner in sequences for block in owner.blocks if block)
         held.update(block for job in jobs for block in job.cross_blocks)
         assert held == {block: count for block, count in enumerate(pool.references) if count}
         assert pool.num_free == pool.size - len(held)
+        if states := queues.kv.states:
+            rows = Counter(sequence.state for sequence in sequences if sequence.state)
+            assert rows == {row: count for row, count in enumerate(states.pool.references) if count}
+            assert states.pool.num_free == states.pool.size - len(rows)
+        for job in queues.running:
+            blocks = {*job.cross_blocks, *(block for owner in job.sequences for block in owner.blocks if block)}
+            assert len(blocks) <= job.worst_blocks
+        self.most_blocks = max(self.most_blocks, len(held))
         seq_ids = [sequence.seq_id for sequence in sequences if sequence.seq_id is not None]
         seq_ids += [seq_id for job in jobs for seq_id in job.spare_seq_ids]
         assert sorted(seq_ids + queues.free_seq_ids) == list(range(self.info.max_num_seqs))

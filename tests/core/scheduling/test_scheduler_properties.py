@@ -18,6 +18,10 @@ KINDS = {
     "text-encoder": scripted.TEXT_ENCODER,
     "image-encoder": scripted.IMAGE_ENCODER,
     "image-chat": scripted.IMAGE_CHAT,
+    "windows": scripted.WINDOWS,
+    "only-windows": scripted.ONLY_WINDOWS,
+    "hybrid": scripted.HYBRID,
+    "hybrid-with-windows-and-images": scripted.WINDOWS | scripted.IMAGE_CHAT | {"num_states": 9},
 }
 
 
@@ -34,7 +38,7 @@ def random_request(rng, key, kind):
         )
     elif kind == "image-encoder":
         extra = {"images": [bytes([rng.randrange(3)] * 4)]}
-    elif kind == "image-chat":
+    elif "image_token_id" in KINDS[kind]:
         extra = {"images": [bytes([rng.randrange(9)] * 4) for _ in range(rng.randrange(4))]}
         for _ in extra["images"]:
             prompt = rng.choice([[], [1, 2]]) + [scripted.IMAGE_TOKEN] * scripted.IMAGE_TOKENS + prompt
@@ -62,7 +66,7 @@ def random_request(rng, key, kind):
 
 def random_simulation(rng, kind):
     info = make_info(
-        num_kv_blocks=rng.choice([16, 24, 200]),
+        num_kv_blocks=rng.choice([10, 16, 200] if "kv_windows" in KINDS[kind] else [16, 24, 200]),
         max_num_batched_tokens=rng.choice([1, 3, 8, 64]),
         max_num_seqs=rng.choice([3, 8]),
         **KINDS[kind],
@@ -71,7 +75,7 @@ def random_simulation(rng, kind):
         info,
         enable_prefix_caching=rng.random() < 0.8,
         admission_policy=rng.choice(["max-utilization", "max-utilization", "no-evict"]),
-        num_speculative_tokens=rng.choice([0, 0, 4]),
+        num_speculative_tokens=0 if info.num_states else rng.choice([0, 0, 4]),
         pipeline_parallel_size=rng.choice([1, 1, 1, 3]),
     )
 
@@ -113,13 +117,16 @@ def test_every_request_gets_what_it_gets_alone(kind):
                 assert mine == (tokens[: len(mine)] if index in disturbed[each.id] else tokens), seed
         crowd.counts["preemptions"] = crowd.scheduler.queues.num_preemptions
         seen = {name: count + crowd.counts[name] for name, count in seen.items()}
+    if "num_states" in KINDS[kind]:
+        del seen["accepted_draft_tokens"]
     assert all(seen.values()), seen
 
 
+@pytest.mark.parametrize("kind", ["decoder", "windows", "hybrid"])
 @pytest.mark.parametrize("seed", range(20))
-def test_the_oldest_request_advances_in_every_step(seed):
+def test_the_oldest_request_advances_in_every_step(seed, kind):
     rng = random.Random(seed)
-    simulation = Simulation(make_info(num_kv_blocks=14, max_num_batched_tokens=rng.choice([2, 16])))
+    simulation = Simulation(make_info(num_kv_blocks=14, max_num_batched_tokens=rng.choice([2, 16]), **KINDS[kind]))
     for key in range(8):
         prompt = rng.choices(range(1, 11), k=rng.randint(1, 20))
         simulation.add(request(key, prompt, max_tokens=rng.randint(10, 30), ignore_eos=True, seed=0))
