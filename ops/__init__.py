@@ -7,10 +7,32 @@ from pathlib import Path
 
 import torch
 
-from tercet.ops.interface import Activation, JoinedWeight, Layout, Weight
+from tercet.ops.interface import (
+    Activation,
+    GroupedWeight,
+    JoinedWeight,
+    Layout,
+    Recurrence,
+    Router,
+    Routes,
+    StateLayout,
+    Weight,
+)
 from tercet.ops.reference import Ops
 
-__all__ = ["Activation", "JoinedWeight", "Layout", "Ops", "Weight", "load_ops"]
+__all__ = [
+    "Activation",
+    "GroupedWeight",
+    "JoinedWeight",
+    "Layout",
+    "Ops",
+    "Recurrence",
+    "Router",
+    "Routes",
+    "StateLayout",
+    "Weight",
+    "load_ops",
+]
 
 log = logging.getLogger(__name__)
 

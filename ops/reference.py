@@ -212,7 +212,8 @@ class Ops:
 
         `q` and `k` are [tokens, key_heads, key_size], `v` is [tokens, heads, value_size], and `steps` and `betas` are
         [tokens, heads], all with any stride between tokens. Neighbouring heads share a key head. `state` is
-        [rows, heads, key_size, value_size] float32, with any stride between rows. Arithmetic is in float32.
+        [rows, heads, key_size, value_size] float32, with any stride between rows. The order of elements within its
+        last two dimensions is the back end's own. Arithmetic is in float32.
         """
         q, k = (x.float().repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
         if betas is not None:

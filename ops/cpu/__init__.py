@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from itertools import accumulate
+from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 import torch
@@ -13,15 +14,25 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]  # docume
 from tercet.ops.cpu import _kernels
 from tercet.ops.cpu.memory import Arena, Slabs, reserve
 from tercet.ops.cpu.recording import Recording, ViewsOnly
-from tercet.ops.cpu.weights import FLOATS, PackedWeight, Packing, for_kernel
-from tercet.ops.interface import Activation, JoinedWeight, Layout, Weight
+from tercet.ops.cpu.weights import FLOATS, PackedGroups, PackedWeight, Packing, for_kernel
+from tercet.ops.interface import (
+    Activation,
+    GroupedWeight,
+    JoinedWeight,
+    Layout,
+    Recurrence,
+    Router,
+    Routes,
+    StateLayout,
+    Weight,
+)
 from tercet.ops.quantization import FACTORS, QuantizedMatrix, quantize_int8
 from tercet.ops.reference import Ops
 
 if TYPE_CHECKING:
     from tercet.ops.cpu._kernels import Call
 
-ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh", "relu")  # as in kernels.h
+ACTIVATIONS: tuple[Activation | None, ...] = (None, *get_args(Activation))  # as in kernels.h
 
 
 class CpuOps(Ops):
@@ -67,23 +78,41 @@ class CpuOps(Ops):
         return self._recording.arena.empty(shape, dtype)
 
     def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+        one = self.pack_groups(1, lambda _: (weight, bias), gated=gated)
+        bias = None if one.bias is None else one.bias[0]
+        return PackedWeight(one.data, bias, one.in_features, one.out_features, gated, one.packing, one.order)
+
+    def pack_groups(
+        self, count: int, group: Callable[[int], tuple[Tensor | QuantizedMatrix, Tensor | None]], *, gated: bool = False
+    ) -> PackedGroups:
+        biases = []
+        for index in range(count):
+            weight, bias = group(index)
+            weight = self._as_held(weight)
+            if index == 0:
+                packing, order = Packing.of(weight, gated), None if isinstance(weight, Tensor) else weight.order
+                panels, panel_bytes = _kernels.packed_shape(self.variant, packing)
+                data = self._slabs.empty((count * panels, panel_bytes), torch.uint8)
+            self._pack_into(data[index * panels : (index + 1) * panels], packing, weight)
+            biases += [] if bias is None else [bias.float()]
+        order = None if order is None else order.to(torch.int32, copy=True)
+        bias = torch.stack(biases) if biases else None
+        return PackedGroups(data, bias, packing.inputs, packing.outputs, gated, count, packing, order)
+
+    def _as_held(self, weight: Tensor | QuantizedMatrix) -> Tensor | QuantizedMatrix:
         if isinstance(weight, Tensor) and self.quantization:
-            weight = quantize_int8(weight)
+            return quantize_int8(weight)
         if isinstance(weight, Tensor) and (self.kv_dtype != torch.float32 or weight.dtype not in FLOATS):
-            weight = weight.to(self.kv_dtype)
-        packing, order = Packing.of(weight, gated), None
-        data = self._slabs.empty(_kernels.packed_shape(self.variant, packing), torch.uint8)
+            return weight.to(self.kv_dtype)
+        return weight
+
+    def _pack_into(self, data: Tensor, packing: Packing, weight: Tensor | QuantizedMatrix) -> None:
         if isinstance(weight, Tensor):
             self._call(_kernels.pack, data, packing, weight)
-        else:
-            order = None if weight.order is None else weight.order.to(torch.int32, copy=True)
-            for first, chunk in weight.chunks():
-                factors = {name: factor.contiguous() for name, factor in chunk.factors.items()}
-                self._call(
-                    _kernels.pack_codes, data, packing, first, chunk.codes.contiguous(), *map(factors.get, FACTORS)
-                )
-        bias = None if bias is None else bias.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        return PackedWeight(data, bias, packing.inputs, packing.outputs, gated, packing, order)
+            return
+        for first, chunk in weight.chunks():
+            factors = {name: factor.contiguous() for name, factor in chunk.factors.items()}
+            self._call(_kernels.pack_codes, data, packing, first, chunk.codes.contiguous(), *map(factors.get, FACTORS))
 
     def allocate_kv(self, layers: int, blocks: int, heads: int, block_size: int, head_size: int) -> Tensor:
         shape = (layers, blocks, 2, heads, block_size, head_size)
@@ -123,13 +152,25 @@ class CpuOps(Ops):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         out = self._empty(*x.shape)
-        self._call(_kernels.combine, out, x, y, 0.0, False)
+        self._call(_kernels.combine, out, x, y, 0.0, False, 0)
         return out
 
     def multiply(self, x: Tensor, y: Tensor | float) -> Tensor:
         out = self._empty(*x.shape)
         other, number = (y, 0.0) if isinstance(y, Tensor) else (None, y)
-        self._call(_kernels.combine, out, x, other, number, True)
+        self._call(_kernels.combine, out, x, other, number, True, 0)
+        return out
+
+    def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
+        out = self._empty(*x.shape)
+        self._call(_kernels.combine, out, x, times, 1.0, True, ACTIVATIONS.index(activation))
+        return out
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        *columns, width = accumulate((part.shape[-1] for part in parts), initial=0)
+        out = self._empty(*parts[0].shape[:-1], width)
+        for column, part in zip(columns, parts, strict=True):
+            self._call(_kernels.place, out, column, part)
         return out
 
     def _side_by_side(self, x: Tensor, weight: JoinedWeight, activation: Activation | None) -> Tensor:
@@ -142,6 +183,57 @@ class CpuOps(Ops):
         out = self._empty(x.shape[0], weight.out_features)
         self._call(_kernels.linear, out, x, *for_kernel(weight), weight.bias, ACTIVATIONS.index(activation))
         return out
+
+    def route(self, logits: Tensor, router: Router) -> Routes:
+        experts, weights = (self._empty(len(logits), router.count, dtype=kind) for kind in (torch.int32, torch.float32))
+        rule = router.bias, router.scales, router.sigmoid, router.normalize, router.groups, router.kept_groups
+        self._call(_kernels.route, experts, weights, logits, *rule)
+        return Routes(experts, weights)
+
+    def grouped_linear(
+        self, x: Tensor, weight: GroupedWeight, routes: Routes | None, activation: Activation | None = None
+    ) -> Tensor:
+        experts, count = (None, weight.groups) if routes is None else (routes.experts, routes.experts.shape[1])
+        rows = x if x.ndim == 3 else x[:, None].expand(-1, count, -1)
+        out, kind = self._empty(len(x), count, weight.out_features), ACTIVATIONS.index(activation)
+        self._call(_kernels.grouped_linear, out, rows, *for_kernel(weight), weight.bias, kind, weight.groups, experts)
+        return out
+
+    def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
+        out = self._empty(x.shape[0], x.shape[-1])
+        self._call(_kernels.weighted_sum, out, x, weights)
+        return out
+
+    def convolve(
+        self,
+        x: Tensor,
+        kernel: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        layout: StateLayout,
+        activation: Activation | None = None,
+    ) -> Tensor:
+        out, kind = self._empty(*x.shape), ACTIVATIONS.index(activation)
+        self._call(_kernels.convolve, out, x, kernel, bias, state, layout.query_starts, layout.rows, kind)
+        return out
+
+    def scan(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        steps: Tensor,
+        betas: Tensor | None,
+        recurrence: Recurrence,
+        state: Tensor,
+        layout: StateLayout,
+    ) -> Tensor:
+        out, rule = self._empty(*v.shape), (recurrence.rates, recurrence.step_bias, recurrence.skip)
+        self._call(_kernels.scan, out, q, k, v, steps, betas, *rule, state, layout.query_starts, layout.rows)
+        return out
+
+    def rotate(self, q: Tensor, angles: Tensor) -> None:
+        self._call(_kernels.rotate, q, angles)
 
     def norm(
         self,
@@ -176,11 +268,12 @@ class CpuOps(Ops):
         sinks: Tensor | None = None,
         value_size: int | None = None,
     ) -> Tensor:
-        if cap or sinks is not None or value_size or layout.key_ends is not None:
-            raise ValueError("The C kernels have no caps, sinks, latent caches or key_ends.")
-        out = self._empty(q.shape[0], math.prod(q.shape[1:]))
-        where = layout.query_starts, layout.kv_lengths, layout.block_tables
-        self._call(_kernels.attention, out, q, cache, *where, bias, scale, causal, window or 0)
+        value_size = value_size or q.shape[-1]
+        out = self._empty(q.shape[0], q.shape[1] * value_size)
+        where = layout.query_starts, layout.kv_lengths, layout.block_tables, layout.key_ends
+        self._call(
+            _kernels.attention, out, q, cache, *where, bias, sinks, scale, causal, window or 0, cap or 0.0, value_size
+        )
         return out
 
     def log_normalizer(self, logits: Tensor) -> Tensor:

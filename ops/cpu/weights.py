@@ -5,7 +5,7 @@ from typing import NamedTuple, Self, get_args
 import torch
 from torch import Tensor
 
-from tercet.ops.interface import Weight
+from tercet.ops.interface import GroupedWeight, Weight
 from tercet.ops.quantization import Encoding, QuantizedMatrix
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # as in kernels.h
@@ -57,7 +57,14 @@ class PackedWeight(Weight, frozen=True):
     order: Tensor | None  # as in `QuantizedMatrix`
 
 
+class PackedGroups(GroupedWeight, frozen=True):
+    """The matrices' panels lie end to end."""
+
+    packing: Packing
+    order: Tensor | None
+
+
 def for_kernel(weight: Weight) -> tuple[Tensor, Packing, Tensor | None]:
-    if not isinstance(weight, PackedWeight):
+    if not isinstance(weight, PackedWeight | PackedGroups):
         raise ValueError("The packed weight has the wrong layout: another back end packed it.")
     return weight.data, weight.packing, weight.order

@@ -488,7 +488,7 @@ def test_arguments_are_checked(ops):
         ("k has the wrong shape", lambda: ops.write_kv(cache, three[:2], heads, heads)),
         ("angles must be pairs", lambda: ops.write_kv(cache, three, heads, heads, (heads, x))),
         ("multiple of 16", lambda: ops.write_kv(torch.zeros(2, 2, 2, 8, 4), three, heads, heads)),
-        ("at most 256", lambda: ops.attention(heads, torch.zeros(1, 2, 1, 16, 258), layout, 1, causal=True)),
+        ("at most 576", lambda: ops.attention(heads, torch.zeros(1, 2, 1, 16, 578), layout, 1, causal=True)),
         ("multiple of the cache's", lambda: ops.attention(torch.randn(3, 3, 4), cache, layout, 1, causal=True)),
         ("odd width", lambda: ops.attention(heads, cache, layout, 1, causal=True, bias=x[:2])),
         ("top_p has the wrong shape", lambda: ops.truncate(x, three, torch.ones(2))),

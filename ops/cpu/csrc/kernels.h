@@ -10,13 +10,15 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 enum {
-    MAX_HEAD_SIZE = 256,
+    MAX_HEAD_SIZE = 576,
+    MAX_EXPERTS = 4096,
+    MAX_TAPS = 16,
     CHUNK = 16,  // a block's keys lie as [block_size / CHUNK, head_size, CHUNK], its values as [block_size, head_size]
     STEP = 6,    // inputs in a turn of winograd.h's loop
 };
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, INT32, INT64, TYPE_COUNT } Type;
-typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, ACTIVATION_COUNT } Activation;
+typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU, ACTIVATION_COUNT } Activation;
 
 static inline long type_size(Type type) {
     return type == INT64 ? 8 : type == INT8 || type == UINT8 ? 1 : type == FLOAT32 || type == INT32 ? 4 : 2;
@@ -58,15 +60,18 @@ typedef struct {
 } Matrix;
 
 typedef struct {
-    char *data;  // [blocks, 2, heads, block_size, head_size]
+    char *data;  // [blocks, parts, heads, block_size, head_size]: keys and values, or the keys of a latent cache
     Type type;
-    long blocks, heads, block_size, head_size;
+    long blocks, parts, heads, block_size, head_size;
 } Cache;
+
+// A recurrent layer's state, and a `StateLayout` of ops/interface.py.
+typedef struct { float *data; const int32_t *starts, *rows; long sequences, available, stride; } States;
 
 // Where a head's keys begin in a block, in elements. Its values lie `values_offset` further on.
 static inline long values_offset(const Cache *cache) { return cache->heads * cache->block_size * cache->head_size; }
 static inline long keys_offset(const Cache *cache, long block, long head) {
-    return (block * 2 * cache->heads + head) * cache->block_size * cache->head_size;
+    return (block * cache->parts * cache->heads + head) * cache->block_size * cache->head_size;
 }
 
 // The arguments of each operation. Strides count elements; optional pointers are NULL when absent.
@@ -79,14 +84,46 @@ typedef struct {
 } PackCodes;
 typedef struct { Matrix matrix; const int32_t *ids; float *out, scale; long tokens; } Embed;
 typedef struct { const float *x; const int32_t *rows; float *out; long tokens, available, width; } Take;
-typedef struct { const float *x, *y; float *out, number; long tokens, width, stride, y_stride; int multiply; } Combine;
+typedef struct {
+    const float *x, *y;
+    float *out, number;
+    long tokens, width, stride, y_stride;
+    int multiply, activation;
+} Combine;
+typedef struct { const float *x; float *out; long tokens, heads, width, stride, head_stride, out_width; } Place;
 typedef struct {
     Matrix matrix;
+    const struct MatrixKernels *kernels;
     const float *x, *bias;
     float *out;
     long tokens, stride, out_stride;
     int activation;
+    const int32_t *picks;  // for one group of a grouped product, its rows among [tokens, picks_per_token]
+    long picks_per_token, pick_stride;
 } Linear;
+typedef struct { Linear linear; const int32_t *chosen; long groups; } GroupedLinear;
+typedef struct {
+    const float *logits, *bias, *scales;
+    int32_t *chosen;
+    float *weights;
+    long tokens, experts, count, groups, kept_groups;
+    int sigmoid, normalize;
+} Route;
+typedef struct { const float *x, *weights; float *out; long tokens, count, width; } WeightedSum;
+typedef struct {
+    States states;
+    const float *x, *kernel, *bias;
+    float *out;
+    long tokens, stride, channels, taps;
+    int activation;
+} Convolve;
+typedef struct {
+    States states;
+    const float *q, *k, *v, *steps, *betas, *rates, *step_bias, *skip;
+    float *out;
+    long tokens, heads, key_heads, key_size, value_size, q_stride, k_stride, v_stride, step_stride, beta_stride;
+} Scan;
+typedef struct { float *q; const float *angles; long tokens, heads, size, rotated, stride, angle_stride; } Rotate;
 typedef struct {
     const float *x, *weight, *bias;
     float *residual, *out, eps;
@@ -102,11 +139,11 @@ typedef struct {
 } WriteKv;
 typedef struct {
     Cache cache;
-    const int32_t *starts, *lengths, *tables;
-    const float *q, *bias;
-    float *out, scale;
+    const int32_t *starts, *lengths, *tables, *key_ends;
+    const float *q, *bias, *sinks;
+    float *out, scale, cap;
     int causal;
-    long tokens, sequences, group, q_stride, table_width, table_stride, window, reach;
+    long tokens, sequences, group, q_stride, table_width, table_stride, window, reach, value_size;
 } Attention;
 typedef struct {
     float *logits, *normalizers;
@@ -122,8 +159,26 @@ typedef struct { const float *logits; float *best; int64_t *ids; long rows, voca
 typedef const char *Kernel(const void *arguments);
 extern const char OUT_OF_MEMORY[];
 
-typedef struct { Kernel *pack, *embed, *linear; } MatrixKernels;
+// A product has two phases: `prepare` copies each tile of rows into the form that the tasks of `multiply` read.
+typedef struct {
+    Linear op;
+    char *prepared;  // `row_bytes` for each token
+    long row_bytes, tiles, blocks, streams, tasks;  // the last for each block
+} Product;
+
+static inline const float *input_row(const Linear *op, long row) {
+    if (!op->picks) return op->x + row * op->stride;
+    uint32_t pick = op->picks[row], each = op->picks_per_token;
+    return op->x + pick / each * op->stride + pick % each * op->pick_stride;
+}
+static inline float *output_row(const Linear *op, long row) {
+    return op->out + (op->picks ? op->picks[row] : row) * op->out_stride;
+}
+
+typedef void Task(const void *context, long index);
+typedef struct MatrixKernels { Kernel *pack, *embed; void (*plan)(Product *); Task *prepare, *multiply; } MatrixKernels;
 extern const MatrixKernels avx512_quantized;
+Kernel linear, grouped_linear;
 
 typedef struct {
     const char *name;
@@ -131,13 +186,13 @@ typedef struct {
     bool winograd;
     MatrixKernels floats;
     const MatrixKernels *quantized;
-    Kernel *take, *combine, *norm, *write_kv, *attention, *log_normalizer, *truncate, *draw, *top;
+    Kernel *take, *combine, *place, *norm, *rotate, *write_kv, *attention, *route, *weighted_sum, *convolve, *scan;
+    Kernel *log_normalizer, *truncate, *draw, *top;
 } Variant;
 extern bool processor_has_vnni, processor_has_avx_vnni;  // with AVX-512, and with AVX2
 extern const Variant zen4_variant, avx512_variant, avx2_variant, baseline_variant;
 
 // The pool serves one caller at a time, between `pool_enter` and `pool_leave`.
-typedef void Task(const void *context, long index);
 void pool_enter(int threads);
 void pool_leave(void);
 void parallel_for(long count, Task *task, const void *context);

@@ -47,14 +47,20 @@ static Matrix describe_matrix(Shapes *s, const Variant *variant, PyObject *packi
 
 static long columns_of(const Format *format) { return format->groups * format->spans * format->span; }
 
-static Matrix matrix(Shapes *s, const Variant *variant, PyObject *packed, PyObject *packing, PyObject *order) {
+// The first of `count` matrices that lie end to end.
+static Matrix matrices(Shapes *s, const Variant *variant, PyObject *packed, PyObject *packing, PyObject *order,
+                       long count) {
     Matrix result = describe_matrix(s, variant, packing);
     result.data = tensor(s, packed, "the packed weight", BYTES, "pz").data;
-    bool fits = s->size['p'] == result.panels && s->size['z'] == result.panel_bytes;
+    bool fits = s->size['p'] == count * result.panels && s->size['z'] == result.panel_bytes;
     require(s, fits, "the packed weight", "has the wrong shape");
     result.format.order = tensor(s, order, "order", I32 | OPTIONAL, "k").data;
     require(s, !result.format.order || s->size['k'] == columns_of(&result.format), "order", "has the wrong shape");
     return result;
+}
+
+static Matrix matrix(Shapes *s, const Variant *variant, PyObject *packed, PyObject *packing, PyObject *order) {
+    return matrices(s, variant, packed, packing, order, 1);
 }
 
 static const MatrixKernels *kernels_for(const Variant *variant, const Matrix *matrix) {

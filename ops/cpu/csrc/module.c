@@ -18,7 +18,8 @@ typedef struct {
     Kernel *kernel;
     union {
         Pack pack; PackCodes pack_codes; Embed embed; Take take; Combine combine; Linear linear; Norm norm;
-        WriteKv write_kv; Attention attention; Sample sample; Top top;
+        WriteKv write_kv; Attention attention; Sample sample; Top top; Place place; Rotate rotate;
+        GroupedLinear grouped; Route route; WeightedSum weighted_sum; Convolve convolve; Scan scan;
     };
 } Call;
 
@@ -52,16 +53,21 @@ static int to_variant(PyObject *name, void *result) {
 
 static Cache cache(Shapes *s, PyObject *pool) {
     Tensor data = tensor(s, pool, "cache", ANY_FLOAT, "bwhcd");
-    require(s, s->size['w'] == 2, "cache", "must hold keys and values");
+    require(s, s->size['w'] <= 2, "cache", "must hold keys and values, or keys alone");
     require(s, s->size['c'] % CHUNK == 0, "block_size", "must be a multiple of 16");
-    require(s, s->size['d'] <= MAX_HEAD_SIZE, "head_size", "must be at most 256");
-    return (Cache){data.data, data.type, s->size['b'], s->size['h'], s->size['c'], s->size['d']};
+    require(s, s->size['d'] <= MAX_HEAD_SIZE, "head_size", "must be at most 576");
+    return (Cache){data.data, data.type, s->size['b'], s->size['w'], s->size['h'], s->size['c'], s->size['d']};
 }
 
 // The query heads ('q') for each KV head ('h').
 static long group_size(Shapes *s) {
     require(s, s->failed || s->size['q'] % s->size['h'] == 0, "q's heads", "must be a multiple of the cache's");
     return s->failed ? 0 : s->size['q'] / s->size['h'];
+}
+
+static void check_activation(Shapes *s, int activation, bool gated) {
+    require(s, activation >= 0 && activation < ACTIVATION_COUNT, "the activation", "is unknown");
+    require(s, gated || activation != CLAMPED_SWIGLU, "clamped_swiglu", "needs a gate");
 }
 
 static PyObject *packed_shape(PyObject *self, PyObject *args) {
@@ -132,7 +138,8 @@ static PyObject *take(PyObject *self, PyObject *args) {
 static PyObject *combine(PyObject *self, PyObject *args) {
     PyObject *out, *x, *y;
     Combine op;
-    PARSE("combine", "OOOfp", &out, &x, &y, &op.number, &op.multiply);
+    PARSE("combine", "OOOfpi", &out, &x, &y, &op.number, &op.multiply, &op.activation);
+    check_activation(&s, op.activation, y != Py_None);
     Tensor left = tensor(&s, x, "x", F32 | ROW_STRIDE, "Tw");
     Tensor right = tensor(&s, y, "y", F32 | ROW_STRIDE | OPTIONAL, "Tw");
     op.out = tensor(&s, out, "out", F32, "Tw").data;
@@ -141,21 +148,71 @@ static PyObject *combine(PyObject *self, PyObject *args) {
     return wrap(&s, (Call){variant->combine, .combine = op});
 }
 
-static PyObject *linear(PyObject *self, PyObject *args) {
+static PyObject *place(PyObject *self, PyObject *args) {
+    PyObject *out, *x;
+    long column;
+    PARSE("concatenate", "OlO", &out, &column, &x);
+    Tensor part = tensor(&s, x, "a part", F32 | ROW_STRIDE | HEAD_STRIDE, "Thw");
+    float *whole = tensor(&s, out, "out", F32, "Tho").data;
+    require(&s, column >= 0 && column <= s.size['o'] - s.size['w'], "a part", "lies outside the result");
+    Place op = {part.data, whole + column, s.size['T'], s.size['h'], s.size['w'], part.stride, part.head_stride,
+                s.size['o']};
+    return wrap(&s, (Call){variant->place, .place = op});
+}
+
+// What both products do once their tensors are read: x's last dimension is 'i', out's is 'o' and the bias's is 'b'.
+static void finish_linear(Shapes *s, const Variant *variant, Linear *op) {
+    check_activation(s, op->activation, op->matrix.gated);
+    require(s, !op->matrix.gated || op->activation != IDENTITY, "a gated weight", "needs an activation");
+    require(s, s->size['i'] == op->matrix.inputs, "x", "has the wrong shape");
+    require(s, s->size['o'] == op->matrix.outputs, "out", "has the wrong shape");
+    require(s, !op->bias || s->size['b'] == s->size['o'] << op->matrix.gated, "bias", "has the wrong shape");
+    op->kernels = kernels_for(variant, &op->matrix), op->tokens = s->size['T'];
+}
+
+static PyObject *linear_call(PyObject *self, PyObject *args) {
     PyObject *out, *x, *weight, *packing, *order, *bias;
-    Linear op;
+    Linear op = {0};
     PARSE("linear", "OOOO!OOi", &out, &x, &weight, &PyTuple_Type, &packing, &order, &bias, &op.activation);
     op.matrix = matrix(&s, variant, weight, packing, order);
-    require(&s, op.activation >= 0 && op.activation < ACTIVATION_COUNT, "the activation", "is unknown");
-    require(&s, !op.matrix.gated || op.activation != IDENTITY, "a gated weight", "needs an activation");
     Tensor input = tensor(&s, x, "x", F32 | ROW_STRIDE, "Ti"), output = tensor(&s, out, "out", F32 | ROW_STRIDE, "To");
-    require(&s, s.size['i'] == op.matrix.inputs, "x", "has the wrong shape");
-    require(&s, s.size['o'] == op.matrix.outputs, "out", "has the wrong shape");
     op.bias = tensor(&s, bias, "bias", F32 | OPTIONAL, "b").data;
-    require(&s, !op.bias || s.size['b'] == s.size['o'] << op.matrix.gated, "bias", "has the wrong shape");
     op.x = input.data, op.stride = input.stride, op.out = output.data, op.out_stride = output.stride;
-    op.tokens = s.size['T'];
-    return wrap(&s, (Call){kernels_for(variant, &op.matrix)->linear, .linear = op});
+    finish_linear(&s, variant, &op);
+    return wrap(&s, (Call){linear, .linear = op});
+}
+
+static PyObject *grouped_linear_call(PyObject *self, PyObject *args) {
+    PyObject *out, *x, *weight, *packing, *order, *bias, *chosen;
+    Linear op = {0};
+    int groups;
+    PARSE("grouped_linear", "OOOO!OOiiO", &out, &x, &weight, &PyTuple_Type, &packing, &order, &bias, &op.activation,
+          &groups, &chosen);
+    op.matrix = matrices(&s, variant, weight, packing, order, groups);
+    Tensor input = tensor(&s, x, "x", F32 | ROW_STRIDE | HEAD_STRIDE, "Tci");
+    op.out = tensor(&s, out, "out", F32, "Tco").data;
+    op.bias = tensor(&s, bias, "bias", F32 | OPTIONAL, "gb").data;
+    require(&s, !op.bias || s.size['g'] == groups, "bias", "has the wrong shape");
+    const int32_t *experts = tensor(&s, chosen, "experts", I32 | OPTIONAL, "Tc").data;
+    require(&s, chosen != Py_None || s.size['c'] == groups, "x", "must have a row for each group");
+    require(&s, s.size['T'] * s.size['c'] < INT32_MAX, "x", "is too large");
+    op.x = input.data, op.stride = input.stride, op.pick_stride = input.head_stride;
+    op.picks_per_token = s.size['c'], op.out_stride = s.size['o'];
+    finish_linear(&s, variant, &op);
+    return wrap(&s, (Call){grouped_linear, .grouped = {op, experts, groups}});
+}
+
+#include "mixers.h"
+
+static PyObject *rotate(PyObject *self, PyObject *args) {
+    PyObject *q, *angles;
+    PARSE("rotate", "OO", &q, &angles);
+    Tensor queries = tensor(&s, q, "q", F32 | ROW_STRIDE, "Tqd");
+    Tensor rope = tensor(&s, angles, "angles", F32 | ROW_STRIDE, "Tr");
+    Rotate op = {queries.data, rope.data, s.size['T'], s.size['q'], s.size['d'], s.size['r'],
+                 queries.stride, rope.stride};
+    require(&s, op.rotated % 2 == 0 && op.rotated <= op.size, "angles", "must be pairs that fit a head");
+    return wrap(&s, (Call){variant->rotate, .rotate = op});
 }
 
 static PyObject *norm(PyObject *self, PyObject *args) {
@@ -193,15 +250,19 @@ static PyObject *write_kv(PyObject *self, PyObject *args) {
 }
 
 static PyObject *attention(PyObject *self, PyObject *args) {
-    PyObject *out, *q, *pool, *starts, *lengths, *tables, *bias;
+    PyObject *out, *q, *pool, *starts, *lengths, *tables, *key_ends, *bias, *sinks;
     Attention op;
-    PARSE("attention", "OOOOOOOfpl", &out, &q, &pool, &starts, &lengths, &tables, &bias, &op.scale, &op.causal,
-          &op.window);
+    PARSE("attention", "OOOOOOOOOfplfl", &out, &q, &pool, &starts, &lengths, &tables, &key_ends, &bias, &sinks,
+          &op.scale, &op.causal, &op.window, &op.cap, &op.value_size);
     require(&s, op.window >= 0, "window", "must not be negative");
     op.cache = cache(&s, pool);
     Tensor queries = tensor(&s, q, "q", F32 | ROW_STRIDE, "Tqd");
     op.out = tensor(&s, out, "out", F32, "To").data;
-    require(&s, s.size['o'] == s.size['q'] * s.size['d'], "out", "has the wrong shape");
+    bool fits = s.size['w'] == 1 ? op.value_size > 0 && op.value_size <= s.size['d'] : op.value_size == s.size['d'];
+    require(&s, fits, "value_size", "does not fit the cache");
+    require(&s, s.size['o'] == s.size['q'] * op.value_size, "out", "has the wrong shape");
+    op.key_ends = tensor(&s, key_ends, "key_ends", I32 | OPTIONAL, "T").data;
+    op.sinks = tensor(&s, sinks, "sinks", F32 | OPTIONAL, "q").data;
     op.lengths = tensor(&s, lengths, "kv_lengths", I32, "S").data;
     op.starts = tensor(&s, starts, "query_starts", I32, "s").data;
     require(&s, s.size['s'] == s.size['S'] + 1, "query_starts", "has the wrong shape");
@@ -292,7 +353,14 @@ static PyMethodDef methods[] = {
     {"embed", embed, METH_VARARGS, NULL},
     {"take", take, METH_VARARGS, NULL},
     {"combine", combine, METH_VARARGS, NULL},
-    {"linear", linear, METH_VARARGS, NULL},
+    {"place", place, METH_VARARGS, NULL},
+    {"linear", linear_call, METH_VARARGS, NULL},
+    {"grouped_linear", grouped_linear_call, METH_VARARGS, NULL},
+    {"route", route, METH_VARARGS, NULL},
+    {"weighted_sum", weighted_sum, METH_VARARGS, NULL},
+    {"convolve", convolve, METH_VARARGS, NULL},
+    {"scan", scan, METH_VARARGS, NULL},
+    {"rotate", rotate, METH_VARARGS, NULL},
     {"norm", norm, METH_VARARGS, NULL},
     {"write_kv", write_kv, METH_VARARGS, NULL},
     {"attention", attention, METH_VARARGS, NULL},

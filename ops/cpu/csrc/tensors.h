@@ -22,9 +22,10 @@ enum {
     OPTIONAL = 1 << 8,     // may be None
     ROW_STRIDE = 1 << 9,   // the first dimension may have any stride
     ANY_STRIDES = 1 << 10,
+    HEAD_STRIDE = 1 << 11,  // and so may the second
 };
 
-typedef struct { void *data; Type type; long stride, last_stride; } Tensor;
+typedef struct { void *data; Type type; long stride, head_stride, last_stride; } Tensor;
 
 // The tensors of one call. A letter names a dimension, which must have one size wherever it appears.
 // Only dimensions with a capital letter may be empty.
@@ -69,7 +70,8 @@ static Tensor tensor(Shapes *shapes, PyObject *capsule, const char *name, int ru
         shapes->size[letter] = size;
         result.stride = given->strides && size > 1 ? given->strides[i] : dense;
         if (i == given->ndim - 1) result.last_stride = result.stride;
-        contiguous &= result.stride == dense || rule & ANY_STRIDES || (i == 0 && rule & ROW_STRIDE);
+        if (i == 1) result.head_stride = result.stride;
+        contiguous &= result.stride == dense || rule & (ANY_STRIDES | (i == 0) * ROW_STRIDE | (i == 1) * HEAD_STRIDE);
         dense *= size;
     }
     require(shapes, contiguous || !dense, name, "must be contiguous");

@@ -1,21 +1,12 @@
 // Products with a matrix of floats.
 enum { STREAM_AHEAD = 8192 };  // bytes; covers the latency of memory that is under load
 
-typedef struct {
-    Linear op;
-    float *arranged;  // `arranged_width` floats a token
-    long tiles, blocks, streams, tasks;  // the last for each block
-} Product;
-
-// Rows are dealt evenly into tiles, and tiles into blocks.
-INLINE long first_row(const Product *product, long tile) { return product->op.tokens * tile / product->tiles; }
-
 static void arrange_tile(const void *context, long tile) {
     const Product *product = context;
     const Linear *op = &product->op;
     long first = first_row(product, tile), rows = first_row(product, tile + 1) - first, inputs = op->matrix.inputs;
-    float *out = product->arranged + first * arranged_width(inputs);
-    for (long r = 0; r < rows; r++) arrange_row(op->x + (first + r) * op->stride, inputs, out, r, rows);
+    float *out = (float *)(product->prepared + first * product->row_bytes);
+    for (long r = 0; r < rows; r++) arrange_row(input_row(op, first + r), inputs, out, r, rows);
 }
 
 // Runs `call` with R rows, and with a count of panels that the compiler knows.
@@ -26,7 +17,7 @@ static void arrange_tile(const void *context, long tile) {
 static void multiply_tile(const Product *product, long first, long rows, Panels panels, Floats out[][2]) {
     Type type = product->op.matrix.type;
     long inputs = product->op.matrix.inputs;
-    const float *x = product->arranged + first * arranged_width(inputs);
+    const float *x = (const float *)(product->prepared + first * product->row_bytes);
     if (type == FLOAT32) { WITH_TILE(TILE_ROWS, float_tile(x, R, inputs, panels, FLOAT32, out)) }
     else if (type == BFLOAT16) { WITH_TILE(TILE_ROWS, float_tile(x, R, inputs, panels, BFLOAT16, out)) }
     else { WITH_TILE(TILE_ROWS, float_tile(x, R, inputs, panels, FLOAT16, out)) }
@@ -46,9 +37,8 @@ static void multiply_panels(const void *context, long index) {
                      weights + (tiles == 1 ? STREAM_AHEAD : bytes), CEIL_DIV(bytes / op->matrix.inputs, tiles)};
     for (long t = begin, first = first_row(product, t); t < end; t++, panels.ahead += bytes / tiles) {
         long rows = first_row(product, t + 1) - first;
-        const float *out = op->out + first * op->out_stride + panel * width;
-        for (long r = 0; r < rows; r++, out += op->out_stride)
-            for (long i = 0; i < width; i += 16) __builtin_prefetch(out + i, 1);
+        for (long r = 0; r < rows; r++)
+            for (long i = 0; i < width; i += 16) __builtin_prefetch(output_row(op, first + r) + panel * width + i, 1);
         Floats sums[TILE_LIMIT][2];
         multiply_tile(product, first, rows, panels, sums);
         for (long p = 0; p < panels.count; p++)
@@ -57,18 +47,12 @@ static void multiply_panels(const void *context, long index) {
     }
 }
 
-static const char *linear(const void *arguments) {
-    Product product = {.op = *(const Linear *)arguments};
-    const Matrix *matrix = &product.op.matrix;
-    long tokens = product.op.tokens;
-    if (!tokens) return NULL;
-    product.tiles = CEIL_DIV(tokens, TILE_ROWS);
-    product.streams = tokens * STREAMS <= TILE_ROWS ? STREAMS : 1;
-    product.tasks = matrix->panels / product.streams + matrix->panels % product.streams;
-    product.blocks = CEIL_DIV(tokens, MAX(BLOCK_BYTES / (4 * matrix->inputs), 48));
-    if (!(product.arranged = malloc(tokens * arranged_width(matrix->inputs) * 4))) return OUT_OF_MEMORY;
-    parallel_for(product.tiles, arrange_tile, &product);
-    parallel_for(product.blocks * product.tasks, multiply_panels, &product);
-    free(product.arranged);
-    return NULL;
+static void plan_floats(Product *product) {
+    const Matrix *matrix = &product->op.matrix;
+    long tokens = product->op.tokens;
+    product->row_bytes = arranged_width(matrix->inputs) * sizeof(float);
+    product->tiles = CEIL_DIV(tokens, TILE_ROWS);
+    product->streams = tokens * STREAMS <= TILE_ROWS ? STREAMS : 1;
+    product->tasks = matrix->panels / product->streams + matrix->panels % product->streams;
+    product->blocks = CEIL_DIV(tokens, MAX(BLOCK_BYTES / (4 * matrix->inputs), 48));
 }

@@ -8,7 +8,7 @@ enum {
     TILE_VECTORS = REGISTERS == 32 ? 4 : 2,
 };
 
-typedef struct { int32_t first_block, sequence, index; } Token;
+typedef struct { int32_t first_block, sequence, index; } Token;  // the first block that its sequence's queries see
 
 typedef struct {
     Attention op;
@@ -76,6 +76,7 @@ static void weigh(const Attention *op, Query *query, int start) {
     bool whole = query->begin <= start && start + SPAN <= query->end;
     UNROLLED for (int v = 0; v < SPAN / LANES; v++) {
         scores[v] = load(query->shares + v * LANES) * op->scale;
+        if (op->cap) scores[v] = hyperbolic_tangent(scores[v] * (1 / op->cap)) * op->cap;
         if (query->bias) scores[v] += bias_from(query->bias, op->reach, start + v * LANES - query->position);
         Ints keys = lane_numbers() + (start + v * LANES);
         if (!whole) scores[v] = choose((keys >= query->begin) & (keys < query->end), scores[v], splat(-INFINITY));
@@ -138,11 +139,21 @@ static const char *chunk_keys(const Cache *cache, const int32_t *table, long hea
     return cache->data + at * type_size(cache->type);
 }
 
-// Copies a chunk that cannot be read where it lies: it has 16-bit floats, or its values do not fill whole vectors.
-static void stage_chunk(const Cache *cache, const char *keys, const char *values, float *to, long value_stride) {
+// [size, CHUNK], as keys lie -> [CHUNK, stride], as values do.
+static void transpose_latent(const float *from, float *to, long size, long stride) {
+    for (long key = 0; key < CHUNK; key++) store(to + (key + 1) * stride - LANES, splat(0));
+    for (long i = 0; i < size; i++)
+        UNROLLED for (long key = 0; key < CHUNK; key++) to[key * stride + i] = from[i * CHUNK + key];
+}
+
+// Copies a chunk that cannot be read where it lies: it has 16-bit floats, or its values are a part of its keys or do
+// not fill whole vectors.
+static void stage_chunk(const Cache *cache, const char *keys, const char *values, float *to, long value_size,
+                        long value_stride) {
     long size = type_size(cache->type), head_size = cache->head_size;
     for (long i = 0; i < CHUNK * head_size; i += LANES) store(to + i, widen(keys + i * size, cache->type));
     to += CHUNK * head_size;
+    if (cache->parts == 1) return transpose_latent(to - CHUNK * value_size, to, value_size, value_stride);
     for (long key = 0; key < CHUNK; key++)
         for (long i = 0; i < head_size; i += LANES) {
             const void *from = values + (key * head_size + i) * size;
@@ -162,21 +173,22 @@ static void attend_span(const Attention *op, Query *queries, long count, long he
         begin = MIN(begin, queries[i].begin);
     }
     Span span = {.begin = MAX(begin - start, 0), .end = MIN(longest->end - start, SPAN), .head_size = cache->head_size,
-                 .value_stride = CEIL_DIV(cache->head_size, LANES) * LANES};
+                 .value_stride = CEIL_DIV(op->value_size, LANES) * LANES};
     if (span.begin >= span.end) return;
-    Floats staged[SPAN_CHUNKS][2 * CHUNK * MAX_HEAD_SIZE / LANES];
+    bool in_place = cache->type == FLOAT32 && cache->parts == 2 && span.value_stride == span.head_size;
+    Floats staged[SPAN_CHUNKS][in_place ? 1 : CHUNK * (span.head_size + span.value_stride) / LANES];
     for (long c = 0; c < SPAN_CHUNKS; c++) {
         // A chunk past the end repeats the last one, and its scores are masked.
         long last = (longest->end - 1) / CHUNK * CHUNK, position = MIN(start + c * CHUNK, last);
         const char *keys = chunk_keys(cache, longest->table, head, position);
-        const char *values = keys + values_offset(cache) * type_size(cache->type);
+        const char *values = keys + (cache->parts - 1) * values_offset(cache) * type_size(cache->type);
         span.keys[c] = (const float *)keys;
         span.values[c] = (const float *)values;
         span.after_keys[c] = values;
         span.after_values[c] = upcoming[c];
         if (position + SPAN <= last) span.after_values[c] = chunk_keys(cache, longest->table, head, position + SPAN);
-        if (cache->type == FLOAT32 && span.value_stride == span.head_size) continue;
-        stage_chunk(cache, keys, values, (float *)staged[c], span.value_stride);
+        if (in_place) continue;
+        stage_chunk(cache, keys, values, (float *)staged[c], op->value_size, span.value_stride);
         span.keys[c] = (const float *)staged[c];
         span.values[c] = span.keys[c] + CHUNK * span.head_size;
     }
@@ -195,19 +207,28 @@ static bool share_span(const Query *a, const Query *b, int start, int block_size
     return true;
 }
 
+static long window_start(const Attention *op, long position) {
+    return op->causal && op->window ? MAX(position + 1 - op->window, 0) : 0;
+}
+
+// The first key that any query of a sequence sees.
+static long oldest_key(const Attention *op, long sequence) {
+    return window_start(op, op->lengths[sequence] - op->starts[sequence + 1] + op->starts[sequence]);
+}
+
 static void begin_query(const Attention *op, Query *query, Token token, long head) {
     long size = op->cache.head_size, length = op->lengths[token.sequence];
     long position = length - op->starts[token.sequence + 1] + token.index;
     memcpy(query->q, op->q + token.index * op->q_stride + head * size, size * sizeof(float));
-    for (long i = 0; i < size; i += LANES) store(query->out + i, splat(0));
-    query->total = splat(0);
-    query->top = -FLT_MAX;
+    for (long i = 0; i < op->value_size; i += LANES) store(query->out + i, splat(0));
+    query->total = (Floats){op->sinks ? 1 : 0};
+    query->top = op->sinks ? op->sinks[head] : -FLT_MAX;
     query->position = position;
-    query->begin = op->causal && op->window ? MAX(position + 1 - op->window, 0) : 0;
-    query->end = op->causal ? position + 1 : length;
+    query->begin = window_start(op, position);
+    query->end = !op->causal ? length : op->key_ends ? op->key_ends[token.index] : position + 1;
     query->table = op->tables + token.sequence * op->table_stride;
     query->bias = op->bias ? op->bias + head * (2 * op->reach + 1) : NULL;
-    query->result = op->out + (token.index * op->cache.heads * op->group + head) * size;
+    query->result = op->out + (token.index * op->cache.heads * op->group + head) * op->value_size;
 }
 
 // The first keys of a task's first sequence.
@@ -215,14 +236,14 @@ static void find_first_keys(const Plan *plan, long index, const char **keys) {
     const Attention *op = &plan->op;
     long sequence = plan->tokens[plan->cuts[index % plan->batches] / op->group].sequence;
     long head = index / plan->batches % op->cache.heads, last = (op->lengths[sequence] - 1) / CHUNK;
-    for (long c = 0; c < SPAN_CHUNKS; c++)
-        keys[c] = chunk_keys(&op->cache, op->tables + sequence * op->table_stride, head, MIN(c, last) * CHUNK);
+    for (long c = 0, first = oldest_key(op, sequence) / SPAN * SPAN_CHUNKS; c < SPAN_CHUNKS; c++)
+        keys[c] = chunk_keys(&op->cache, op->tables + sequence * op->table_stride, head, MIN(first + c, last) * CHUNK);
 }
 
 static void attend(const void *context, long index) {
     const Plan *plan = context;
     const Attention *op = &plan->op;
-    long head = index / plan->batches, batch = index % plan->batches, size = op->cache.head_size;
+    long head = index / plan->batches, batch = index % plan->batches, size = op->value_size;
     long first = plan->cuts[batch], count = plan->cuts[batch + 1] - first, begin = INT32_MAX, end = 0;
     const char *upcoming[SPAN_CHUNKS];
     find_first_keys(plan, index + 1, upcoming);
@@ -254,6 +275,9 @@ static const char *check_layout(const Attention *op) {
         if (op->causal && length && length < queries) return "attention: a causal sequence has more queries than keys";
         if (!all_below(op->tables + s * op->table_stride, CEIL_DIV(length, op->cache.block_size), op->cache.blocks))
             return "attention: a block id lies outside the cache";
+        for (long t = op->starts[s]; op->key_ends && length && t < op->starts[s + 1]; t++)
+            if (op->key_ends[t] > length || op->key_ends[t] <= length - op->starts[s + 1] + t)
+                return "attention: a key_end lies outside its sequence, or before its query";
     }
     return NULL;
 }
@@ -271,11 +295,11 @@ static const char *attention(const void *arguments) {
     if (!(plan.cuts = malloc((op->tokens * op->group + 1) * sizeof(long) + op->tokens * sizeof(Token))))
         return OUT_OF_MEMORY;
     plan.tokens = (Token *)(plan.cuts + op->tokens * op->group + 1);
-    long count = 0;
+    long count = 0, block_size = op->cache.block_size;
     for (int32_t s = 0; s < op->sequences; s++)
         for (int32_t index = op->starts[s]; op->lengths[s] && index < op->starts[s + 1]; index++)
-            plan.tokens[count++] = (Token){op->tables[s * op->table_stride], s, index};
-    if (count < op->tokens) memset(op->out, 0, op->tokens * op->cache.heads * op->group * op->cache.head_size * 4);
+            plan.tokens[count++] = (Token){op->tables[s * op->table_stride + oldest_key(op, s) / block_size], s, index};
+    if (count < op->tokens) memset(op->out, 0, op->tokens * op->cache.heads * op->group * op->value_size * 4);
     qsort(plan.tokens, count, sizeof(Token), by_first_block);
     long queries = count * op->group;
     for (long i = 0; i < queries; i++)

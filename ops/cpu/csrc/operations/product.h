@@ -19,28 +19,47 @@ INLINE Floats gelu(Floats x) {
     return x * choose(x < 0, tail, 1 - tail);
 }
 
+INLINE Floats hyperbolic_tangent(Floats x) {
+    Floats small = exp_negative(-2 * magnitude(x)), square = x * x;
+    Floats near_zero = mul_add(mul_add(square, splat(-17.f / 315), splat(2.f / 15)), square, splat(-1.f / 3));
+    Floats far = (Floats)((Bits)((1 - small) / (1 + small)) | ((Bits)x & 0x80000000));  // cancels near 0
+    return choose(square < 0.02f, mul_add(near_zero * square, x, x), far);
+}
+
+INLINE Floats at_most(Floats x, float limit) { return -larger(splat(-limit), -x); }  // NaN stays NaN
+
 INLINE Floats activate(Floats x, Activation activation) {
     switch (activation) {
     case SILU: return times_sigmoid(x, x);
     case GELU: return gelu(x);
     case GELU_TANH: return times_sigmoid(x, x * mul_add(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
     case RELU: return larger(splat(0), x);
+    case SIGMOID: return times_sigmoid(splat(1), x);
+    case TANH: return hyperbolic_tangent(x);
+    case CLAMPED_SWIGLU: return times_sigmoid(at_most(x, 7), 1.702f * at_most(x, 7));
     default: return x;
     }
 }
+
+INLINE Floats gate(Floats activated, Floats up, Activation activation) {
+    return activated * (activation == CLAMPED_SWIGLU ? larger(splat(-7), at_most(up, 7)) + 1 : up);
+}
+
+// Rows are dealt evenly into tiles, and tiles into blocks.
+INLINE long first_row(const Product *product, long tile) { return product->op.tokens * tile / product->tiles; }
 
 static void finish_tile(const Linear *op, Floats sums[][2], long first, long rows, long column) {
     long outputs = op->matrix.outputs, left = outputs - column;
     for (long r = 0; r < rows; r++) {
         Floats low = sums[r][0], high = sums[r][1];
-        float *out = op->out + (first + r) * op->out_stride + column;
+        float *out = output_row(op, first + r) + column;
         if (op->bias) {
             low += load_up_to(op->bias + column, left, 0);
             if (op->matrix.gated) high += load_up_to(op->bias + outputs + column, left, 0);
             else if (left > LANES) high += load_up_to(op->bias + column + LANES, left - LANES, 0);
         }
         low = activate(low, op->activation);
-        store_up_to(out, left, op->matrix.gated ? low * high : low);
+        store_up_to(out, left, op->matrix.gated ? gate(low, high, op->activation) : low);
         if (!op->matrix.gated && left > LANES) store_up_to(out + LANES, left - LANES, activate(high, op->activation));
     }
 }

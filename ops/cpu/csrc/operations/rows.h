@@ -1,4 +1,4 @@
-// Operations that treat each token by itself: take, combine, norm and write_kv.
+// Operations that treat each token by itself: take, combine, place, norm, rotate and write_kv.
 enum { TASK_FLOATS = 4096 };  // less work than this is not worth handing to another thread
 
 static const char *take(const void *arguments) {
@@ -9,14 +9,33 @@ static const char *take(const void *arguments) {
     return NULL;
 }
 
+static void combine_tokens(const void *context, long index) {
+    const Combine *op = context;
+    long count = CEIL_DIV(TASK_FLOATS, op->width);
+    for (long token = index * count; token < MIN(op->tokens, (index + 1) * count); token++)
+        for (long i = 0, left = op->width; left > 0; i += LANES, left -= LANES) {
+            Floats x = activate(load_up_to(op->x + token * op->stride + i, left, 0), op->activation);
+            Floats y = op->y ? load_up_to(op->y + token * op->y_stride + i, left, 0) : splat(op->number);
+            store_up_to(op->out + token * op->width + i, left, op->multiply ? gate(x, y, op->activation) : x + y);
+        }
+}
+
 static const char *combine(const void *arguments) {
     const Combine *op = arguments;
-    for (long token = 0; token < op->tokens; token++)
-        for (long i = 0, left = op->width; left > 0; i += LANES, left -= LANES) {
-            Floats x = load_up_to(op->x + token * op->stride + i, left, 0);
-            Floats y = op->y ? load_up_to(op->y + token * op->y_stride + i, left, 0) : splat(op->number);
-            store_up_to(op->out + token * op->width + i, left, op->multiply ? x * y : x + y);
-        }
+    parallel_for(CEIL_DIV(op->tokens, CEIL_DIV(TASK_FLOATS, op->width)), combine_tokens, op);
+    return NULL;
+}
+
+// Copies one part of a concatenation into its columns.
+static void place_token(const void *context, long token) {
+    const Place *op = context;
+    for (long head = 0; head < op->heads; head++)
+        memcpy(op->out + (token * op->heads + head) * op->out_width,
+               op->x + token * op->stride + head * op->head_stride, op->width * sizeof(float));
+}
+
+static const char *place(const void *arguments) {
+    parallel_for(((const Place *)arguments)->tokens, place_token, arguments);
     return NULL;
 }
 
@@ -69,6 +88,17 @@ static void rotate(float *x, const float *angles, long half) {
     }
 }
 
+static void rotate_token(const void *context, long token) {
+    const Rotate *op = context;
+    for (long head = 0; head < op->heads; head++)
+        rotate(op->q + token * op->stride + head * op->size, op->angles + token * op->angle_stride, op->rotated / 2);
+}
+
+static const char *rotate_queries(const void *arguments) {
+    parallel_for(((const Rotate *)arguments)->tokens, rotate_token, arguments);
+    return NULL;
+}
+
 INLINE void write_head(const Cache *cache, long at, long step, const float *x) {
     long size = cache->head_size;
     if (cache->type != FLOAT32)
@@ -94,6 +124,7 @@ static void write_tokens(const void *context, long index) {
         long offset = op->slots[token] % cache->block_size;
         long keys = keys_offset(cache, op->slots[token] / cache->block_size, head);
         write_head(cache, keys + offset / CHUNK * CHUNK * size + offset % CHUNK, CHUNK, key);
+        if (cache->parts == 1) continue;
         write_head(cache, keys + values_offset(cache) + offset * size, 1, op->v + token * op->v_stride + head * size);
     }
 }

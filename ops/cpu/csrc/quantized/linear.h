@@ -11,12 +11,6 @@ enum {
     MAX_BLOCK_TILES = 32,  // their totals wait on the stack
 };
 
-typedef struct {
-    Linear op;
-    char *rounded;  // x, in `row_bytes` for each token
-    long row_bytes, tiles, blocks, streams;
-} QuantizedProduct;
-
 INLINE void fetch(const char *from, long bytes) {
     UNROLLED for (long line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
 }
@@ -84,12 +78,12 @@ INLINE void multiply_strip_as(const Format *given, Encoding encoding, bool vnni,
 
 // One panel or, for very few rows, one panel of each stream. The panels left over come last.
 static void stream_panels(const void *context, long task) {
-    const QuantizedProduct *product = context;
+    const Product *product = context;
     const Matrix *matrix = &product->op.matrix;
     long rows = product->op.tokens, length = matrix->panels / product->streams, gap = length * matrix->panel_bytes;
     long panel = task < length ? task : task + length * (product->streams - 1);
     int count = task < length ? product->streams : 1;
-    const char *x = product->rounded, *weights = matrix->data + panel * matrix->panel_bytes;
+    const char *x = product->prepared, *weights = matrix->data + panel * matrix->panel_bytes;
     Floats totals[STREAMS * FEW_ROWS_FOR_STREAMS][2] = {0};
     WITH_ENCODING(matrix->format.encoding, VNNI_OR_NOT(
         WITH_ROWS(rows, FEW_ROWS, stream_as(&matrix->format, E, V, x, R, weights, gap, count, totals))))
@@ -110,19 +104,15 @@ static void multiply_strip(const Format *format, const char *x, int rows, const 
 #undef TILE
 }
 
-INLINE long tile_start(const QuantizedProduct *product, long tile) {
-    return product->op.tokens * tile / product->tiles;
-}
-
 // One block of rows by one panel. Each tile fetches its share of the next strip.
 static void multiply_strips(const void *context, long index) {
-    const QuantizedProduct *product = context;
+    const Product *product = context;
     const Matrix *matrix = &product->op.matrix;
     const Format *format = &matrix->format;
     long block = index / matrix->panels, panel = index % matrix->panels, starts[MAX_BLOCK_TILES + 1];
     long begin = product->tiles * block / product->blocks;
     long tiles = product->tiles * (block + 1) / product->blocks - begin;
-    for (long t = 0; t <= tiles; t++) starts[t] = tile_start(product, begin + t);
+    for (long t = 0; t <= tiles; t++) starts[t] = first_row(product, begin + t);
     long spans = format->groups * format->spans, most = STRIP_BYTES / unpacked_bytes(format, format->encoding);
     long span_bytes = CEIL_DIV(matrix->panel_bytes, spans), step = CEIL_DIV(span_bytes, tiles);
     const char *weights = matrix->data + panel * matrix->panel_bytes;
@@ -134,7 +124,7 @@ static void multiply_strips(const void *context, long index) {
         const char *ahead = weights + (first + most) * span_bytes;
         for (long t = 0; t < tiles; t++, ahead += count * step) {
             long rows = starts[t + 1] - starts[t];
-            const char *tile = product->rounded + starts[t] * product->row_bytes;
+            const char *tile = product->prepared + starts[t] * product->row_bytes;
             const char *x = tile + first * rows * rounded_bytes(format, format->encoding);
             multiply_strip(format, x, rows, strip, count, ahead, step, totals + starts[t] - starts[0]);
         }
@@ -143,27 +133,24 @@ static void multiply_strips(const void *context, long index) {
 }
 
 static void round_tile(const void *context, long tile) {
-    const QuantizedProduct *product = context;
+    const Product *product = context;
     const Linear *op = &product->op;
-    long first = tile_start(product, tile), rows = tile_start(product, tile + 1) - first;
-    char *out = product->rounded + first * product->row_bytes;
-    for (long r = 0; r < rows; r++) round_row(&op->matrix, op->x + (first + r) * op->stride, out, r, rows);
+    long first = first_row(product, tile), rows = first_row(product, tile + 1) - first;
+    char *out = product->prepared + first * product->row_bytes;
+    for (long r = 0; r < rows; r++) round_row(&op->matrix, input_row(op, first + r), out, r, rows);
 }
 
-static const char *linear_quantized(const void *arguments) {
-    QuantizedProduct product = {.op = *(const Linear *)arguments};
-    const Format *format = &product.op.matrix.format;
-    long tokens = product.op.tokens, panels = product.op.matrix.panels;
-    if (!tokens) return NULL;
-    product.row_bytes = format->groups * format->spans * rounded_bytes(format, format->encoding);
-    product.tiles = CEIL_DIV(tokens, STRIP_TILE_ROWS);
-    long block_rows = MAX(BLOCK_BYTES / product.row_bytes, 48);
-    product.blocks = CEIL_DIV(product.tiles, MIN(block_rows / STRIP_TILE_ROWS, MAX_BLOCK_TILES));
-    product.streams = tokens <= FEW_ROWS_FOR_STREAMS ? STREAMS : 1;
-    if (!(product.rounded = malloc(tokens * product.row_bytes))) return OUT_OF_MEMORY;
-    parallel_for(product.tiles, round_tile, &product);
-    if (tokens > FEW_ROWS) parallel_for(product.blocks * panels, multiply_strips, &product);
-    else parallel_for(panels / product.streams + panels % product.streams, stream_panels, &product);
-    free(product.rounded);
-    return NULL;
+static void multiply_quantized(const void *context, long task) {
+    (((const Product *)context)->op.tokens > FEW_ROWS ? multiply_strips : stream_panels)(context, task);
+}
+
+static void plan_quantized(Product *product) {
+    const Format *format = &product->op.matrix.format;
+    long tokens = product->op.tokens, panels = product->op.matrix.panels;
+    product->row_bytes = format->groups * format->spans * rounded_bytes(format, format->encoding);
+    product->tiles = CEIL_DIV(tokens, STRIP_TILE_ROWS);
+    long block_rows = MAX(BLOCK_BYTES / product->row_bytes, 48);
+    product->blocks = CEIL_DIV(product->tiles, MIN(block_rows / STRIP_TILE_ROWS, MAX_BLOCK_TILES));
+    product->streams = tokens <= FEW_ROWS_FOR_STREAMS ? STREAMS : 1;
+    product->tasks = panels / product->streams + panels % product->streams;
 }

@@ -28,8 +28,11 @@ PRAGMA(GCC target(TARGET))
 
 #include "vector.h"
 
-#include "../operations/attention.h"
 #include "../operations/product.h"
+
+#include "../operations/attention.h"
+#include "../operations/experts.h"
+#include "../operations/recurrent.h"
 #include "../operations/rows.h"
 #include "../operations/sampling.h"
 
@@ -51,7 +54,7 @@ PRAGMA(GCC target(TARGET))
 #include "../quantized/linear.h"
 #include "../quantized/pack.h"
 
-const MatrixKernels QUANTIZED = {pack_codes, embed_quantized, linear_quantized};
+const MatrixKernels QUANTIZED = {pack_codes, embed_quantized, plan_quantized, round_tile, multiply_quantized};
 #endif
 
 #if defined(TARGET) && defined(__clang__)
@@ -59,6 +62,7 @@ const MatrixKernels QUANTIZED = {pack_codes, embed_quantized, linear_quantized};
 #endif
 
 const Variant VARIANT = {
-    NAME, LANES, WINOGRAD, {pack, embed, linear}, &QUANTIZED,
-    take, combine, norm, write_kv, attention, log_normalizer, truncate_logits, draw, top,
+    NAME, LANES, WINOGRAD, {pack, embed, plan_floats, arrange_tile, multiply_panels}, &QUANTIZED,
+    take, combine, place, norm, rotate_queries, write_kv, attention, route, weighted_sum, convolve, scan,
+    log_normalizer, truncate_logits, draw, top,
 };

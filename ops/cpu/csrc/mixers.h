@@ -1,0 +1,75 @@
+// The functions of module.c for experts and recurrent layers.
+
+static PyObject *route(PyObject *self, PyObject *args) {
+    PyObject *chosen, *weights, *logits, *bias, *scales;
+    Route op;
+    PARSE("route", "OOOOOppll", &chosen, &weights, &logits, &bias, &scales, &op.sigmoid, &op.normalize, &op.groups,
+          &op.kept_groups);
+    op.logits = tensor(&s, logits, "logits", F32, "Te").data;
+    op.chosen = tensor(&s, chosen, "experts", I32, "Tc").data;
+    op.weights = tensor(&s, weights, "weights", F32, "Tc").data;
+    op.bias = tensor(&s, bias, "bias", F32 | OPTIONAL, "e").data;
+    op.scales = tensor(&s, scales, "scales", F32 | OPTIONAL, "e").data;
+    op.tokens = s.size['T'], op.experts = s.size['e'], op.count = s.size['c'];
+    require(&s, op.count <= op.experts && op.experts <= MAX_EXPERTS, "the experts", "must number from count to 4096");
+    require(&s, op.groups > 0 && op.kept_groups > 0 && op.experts % op.groups == 0, "groups", "must be equal");
+    return wrap(&s, (Call){variant->route, .route = op});
+}
+
+static PyObject *weighted_sum(PyObject *self, PyObject *args) {
+    PyObject *out, *x, *weights;
+    PARSE("weighted_sum", "OOO", &out, &x, &weights);
+    WeightedSum op;
+    op.x = tensor(&s, x, "x", F32, "Tcw").data;
+    op.weights = tensor(&s, weights, "weights", F32, "Tc").data;
+    op.out = tensor(&s, out, "out", F32, "Tw").data;
+    op.tokens = s.size['T'], op.count = s.size['c'], op.width = s.size['w'];
+    return wrap(&s, (Call){variant->weighted_sum, .weighted_sum = op});
+}
+
+// The state's first dimension must be 'r'.
+static States states(Shapes *s, PyObject *state, const char *dimensions, PyObject *starts, PyObject *rows) {
+    Tensor data = tensor(s, state, "state", F32 | ROW_STRIDE, dimensions);
+    States result = {data.data, .available = s->size['r'], .stride = data.stride};
+    result.rows = tensor(s, rows, "rows", I32, "S").data;
+    result.starts = tensor(s, starts, "query_starts", I32, "s").data;
+    require(s, s->size['s'] == s->size['S'] + 1, "query_starts", "has the wrong shape");
+    result.sequences = s->size['S'];
+    return result;
+}
+
+static PyObject *convolve(PyObject *self, PyObject *args) {
+    PyObject *out, *x, *kernel, *bias, *state, *starts, *rows;
+    Convolve op;
+    PARSE("convolve", "OOOOOOOi", &out, &x, &kernel, &bias, &state, &starts, &rows, &op.activation);
+    check_activation(&s, op.activation, false);
+    op.states = states(&s, state, "rkc", starts, rows);
+    Tensor input = tensor(&s, x, "x", F32 | ROW_STRIDE, "Tc");
+    op.kernel = tensor(&s, kernel, "kernel", F32, "tc").data;
+    op.bias = tensor(&s, bias, "bias", F32 | OPTIONAL, "c").data;
+    op.out = tensor(&s, out, "out", F32, "Tc").data;
+    op.x = input.data, op.stride = input.stride, op.tokens = s.size['T'], op.channels = s.size['c'];
+    op.taps = s.size['t'];
+    require(&s, op.taps == s.size['k'] + 1 && op.taps <= MAX_TAPS, "kernel", "must fit the state and 16 taps");
+    return wrap(&s, (Call){variant->convolve, .convolve = op});
+}
+
+static PyObject *scan(PyObject *self, PyObject *args) {
+    PyObject *out, *q, *k, *v, *steps, *betas, *rates, *step_bias, *skip, *state, *starts, *rows;
+    PARSE("scan", "OOOOOOOOOOOO", &out, &q, &k, &v, &steps, &betas, &rates, &step_bias, &skip, &state, &starts, &rows);
+    Scan op = {.states = states(&s, state, "rqkv", starts, rows)};
+    Tensor queries = tensor(&s, q, "q", F32 | ROW_STRIDE, "Thk"), keys = tensor(&s, k, "k", F32 | ROW_STRIDE, "Thk");
+    Tensor values = tensor(&s, v, "v", F32 | ROW_STRIDE, "Tqv");
+    Tensor raw_steps = tensor(&s, steps, "steps", F32 | ROW_STRIDE, "Tq");
+    Tensor raw_betas = tensor(&s, betas, "betas", F32 | ROW_STRIDE | OPTIONAL, "Tq");
+    op.rates = tensor(&s, rates, "rates", F32, "q").data;
+    op.step_bias = tensor(&s, step_bias, "step_bias", F32, "q").data;
+    op.skip = tensor(&s, skip, "skip", F32 | OPTIONAL, "q").data;
+    op.out = tensor(&s, out, "out", F32, "Tqv").data;
+    op.q = queries.data, op.q_stride = queries.stride, op.k = keys.data, op.k_stride = keys.stride;
+    op.v = values.data, op.v_stride = values.stride, op.steps = raw_steps.data, op.step_stride = raw_steps.stride;
+    op.betas = raw_betas.data, op.beta_stride = raw_betas.stride, op.tokens = s.size['T'];
+    op.heads = s.size['q'], op.key_heads = s.size['h'], op.key_size = s.size['k'], op.value_size = s.size['v'];
+    require(&s, s.failed || op.heads % op.key_heads == 0, "v's heads", "must be a multiple of k's");
+    return wrap(&s, (Call){variant->scan, .scan = op});
+}
