@@ -142,6 +142,8 @@ class Workers:
         if len(infos) == self._config.num_workers:
             self.info = msgspec.structs.replace(
                 min(infos, key=lambda each: each.num_kv_blocks),
+                num_states=min(each.num_states or 0 for each in infos) or msgspec.UNSET,
+                max_num_seqs=min(each.max_num_seqs for each in infos),
                 weight_bytes=sum(each.weight_bytes for each in infos),
                 kv_bytes=sum(each.kv_bytes for each in infos),
             )

@@ -70,6 +70,10 @@ class ModelSpec(Struct, kw_only=True):
     image_tokens: int = 0
     image_token_id: int | None = None
 
+    @property
+    def kv_specs(self) -> list[KVSpec]:
+        return self.layer_kv or [KVSpec(self.kv_heads, self.head_size)] * self.kv_layers
+
 
 class Model(ABC):
     spec: ModelSpec

@@ -1,12 +1,14 @@
-"""How large the KV pool is, and so how long a sequence can be."""
+"""How large the pools are, and so how long a sequence can be and how many can run."""
 
 import logging
 import math
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
-from tercet.core.protocol.capacity import image_cache_capacity
+from tercet.core.protocol.capacity import image_cache_capacity, most_blocks, most_output_tokens
+from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import NULL_BLOCK, Encode, Join, Step
 from tercet.workers.device import free_memory
@@ -20,64 +22,102 @@ log = logging.getLogger(__name__)
 CPU_POOL_SHARE = 0.5
 CPU_POOL_TOKENS = 65_536
 CPU_POOL_BYTES = 768 << 20
+CPU_STATE_BYTES = 2 << 30  # the same for recurrent states, unless that is fewer than `AMPLE_STATES`
+AMPLE_STATES = 64
+STATE_SHARE = 0.5  # the most of the caches' memory that recurrent states take
 GPU_HEADROOM_BYTES = 512 << 20  # for fragmentation, the smaller graphs, and kernels that load later
 
 
 def block_bytes(runner: Runner) -> int:
-    spec = runner.model.spec
-    values = spec.kv_layers * 2 * spec.kv_heads * runner.config.block_size * spec.head_size
-    return values * runner.ops.kv_dtype.itemsize
+    """Of a block of all layers. A stage without attention counts one byte."""
+    return max(1, runner.plan.token_values * runner.config.block_size * runner.ops.kv_dtype.itemsize)
 
 
-def pool_blocks(runner: Runner, budget: int, free_at_start: int | None) -> int:
-    """`budget` is the tokens of a step, and `free_at_start` the device's free bytes before the model loaded."""
-    config, spec, each = runner.config, runner.model.spec, block_bytes(runner)
-    free = free_memory(runner.ops.device)
+def with_pool_sizes(runner: Runner, info: EngineInfo, free_at_start: int | None) -> EngineInfo:
+    """`info` with the sizes of the pools, and the limits that follow. `free_at_start` is from before the weights."""
+    config, each, free = runner.config, block_bytes(runner), free_memory(runner.ops.device)
     if config.num_kv_blocks is not None:
-        if free is not None and config.num_kv_blocks * each > free:
-            raise ValueError(
-                f"{config.num_kv_blocks:,} KV blocks need {config.num_kv_blocks * each / 1e9:,.1f} GB, but "
-                f"{runner.ops.device} has {free / 1e9:,.1f} GB free. Lower num_kv_blocks."
-            )
-        return config.num_kv_blocks
-    if runner.ops.device.type != "cpu":
+        _check_fits(runner, config.num_kv_blocks, each, free, "KV blocks", "num_kv_blocks")
+        room = None if free is None else free - config.num_kv_blocks * each
+    elif runner.ops.device.type != "cpu":
         assert free_at_start is not None
-        return _gpu_pool_bytes(runner, budget, free_at_start) // each - 1
-    cross = spec.image_tokens if spec.encoder == "image" else spec.max_encoder_len
-    context = math.ceil(spec.max_model_len / config.block_size) + math.ceil(cross / config.block_size)
+        room = _gpu_pool_bytes(runner, info, free_at_start)
+    else:
+        sharing = config.num_workers * config.data_parallel_size  # they all see the same free memory
+        room = None if free is None else int(free * CPU_POOL_SHARE) // sharing
+    if runner.plan.is_recurrent:
+        states = _num_states(runner, room)
+        seqs = min(config.max_num_seqs, states - max(1, states // 4))  # the rest are for the prefix cache
+        if seqs < config.max_num_seqs:
+            log.info("max_num_seqs is lowered to %d, as there is room for %d recurrent states.", seqs, states)
+        info = replace(info, num_states=states, max_num_seqs=seqs)
+        room = None if room is None else room - (states + 1) * runner.plan.state_bytes
+    info = replace(info, num_kv_blocks=config.num_kv_blocks or _num_blocks(runner, info, room))
+    return replace(info, max_model_len=_usable_length(runner, info))
+
+
+def _check_fits(runner: Runner, count: int, each: int, free: int | None, things: str, option: str) -> None:
+    if free is not None and count * each > free:
+        raise ValueError(
+            f"{count:,} {things} need {count * each / 1e9:,.1f} GB, but {runner.ops.device} has {free / 1e9:,.1f} GB "
+            f"free. Lower {option}."
+        )
+
+
+def _num_states(runner: Runner, room: int | None) -> int:
+    config, each = runner.config, max(1, runner.plan.state_bytes)
+    wanted = 2 * config.max_num_seqs
+    if runner.ops.device.type == "cpu":
+        wanted = min(wanted, CPU_STATE_BYTES // each)
+    wanted = max(wanted, AMPLE_STATES)
+    return wanted if room is None else max(2, min(wanted, int(room * STATE_SHARE) // each))
+
+
+def _num_blocks(runner: Runner, info: EngineInfo, room: int | None) -> int:
+    each = block_bytes(runner)
+    cross = info.image_tokens if info.encoder == "image" else info.max_encoder_len
+    context = math.ceil(most_blocks(1, info.max_model_len, 1, cross, info) / len(info.windows))
+    busy = 4 * info.max_num_seqs * context
+    if not runner.plan.depth:
+        return busy
+    if runner.ops.device.type != "cpu":
+        assert room is not None
+        return room // each - 1
     ample = CPU_POOL_BYTES // each
-    if free is not None:
-        ample = max(ample, CPU_POOL_TOKENS // config.block_size)
-    wanted = max(context, min(ample, 4 * config.max_num_seqs * context))
-    if free is None:
-        return wanted
-    sharing = config.num_workers * config.data_parallel_size  # they all see the same free memory
-    return min(wanted, int(free * CPU_POOL_SHARE) // sharing // each)
+    if room is not None:
+        ample = max(ample, CPU_POOL_TOKENS // info.block_size)
+    wanted = max(context, min(ample, busy))
+    return wanted if room is None else min(wanted, room // each)
 
 
-def usable_length(runner: Runner, num_blocks: int) -> int:
+def _longest_sequence(info: EngineInfo) -> int:
+    cross = info.image_tokens if info.encoder == "image" else 1 if info.encoder else 0
+    return most_output_tokens(1, 1, cross, replace(info, max_model_len=info.max_model_len + 1))
+
+
+def _usable_length(runner: Runner, info: EngineInfo) -> int:
     """The model's context, lowered if the pool cannot hold it and the user did not insist."""
-    spec, size = runner.model.spec, runner.config.block_size
-    reserved = math.ceil(spec.image_tokens / size) if spec.encoder == "image" else 1 if spec.encoder else 0
-    fits = (num_blocks - reserved) * size
+    fits = _longest_sequence(info)
     advice = "Raise num_kv_blocks or gpu_memory_utilization, or free some memory"
-    if fits <= 0:
+    if not fits:
         raise ValueError(f"The KV pool has no room for even one request. {advice}.")
-    if fits < spec.max_model_len:
+    if fits < info.max_model_len:
         if runner.config.max_model_len is not None:
             raise ValueError(
-                f"max_model_len is {spec.max_model_len:,} but the KV pool holds {fits:,} tokens. {advice}."
+                f"max_model_len is {info.max_model_len:,} but the KV pool holds {fits:,} tokens. {advice}."
             )
         log.warning(
-            "max_model_len is lowered from %d to %d tokens, all that the KV pool holds.", spec.max_model_len, fits
+            "max_model_len is lowered from %d to %d tokens, all that the KV pool holds.", info.max_model_len, fits
         )
-    return min(fits, spec.max_model_len)
+    return fits
 
 
-def _gpu_pool_bytes(runner: Runner, budget: int, free_at_start: int) -> int:
+def _gpu_pool_bytes(runner: Runner, info: EngineInfo, free_at_start: int) -> int:
     """What is left once the largest graph exists and the heaviest step has run."""
-    device, config = runner.ops.device, runner.config
-    could_hold = torch.cuda.mem_get_info(device)[0] // block_bytes(runner) * config.block_size
+    device, config, budget = runner.ops.device, runner.config, info.max_num_batched_tokens
+    could_hold = _longest_sequence(
+        replace(info, num_kv_blocks=torch.cuda.mem_get_info(device)[0] // block_bytes(runner))
+    )
     length = min(runner.model.spec.max_model_len, max(could_hold, budget + 1))
     runner.allocate(0, length, sorted(graph_shapes(runner.ops, config.max_num_seqs, budget))[-1:])
     torch.cuda.reset_peak_memory_stats(device)
@@ -94,7 +134,7 @@ def profile_run(runner: Runner, budget: int) -> int:
     config, spec = runner.config, runner.model.spec
 
     def blocks(tokens: int) -> list[int]:
-        return [NULL_BLOCK] * math.ceil(tokens / config.block_size)
+        return [NULL_BLOCK] * math.ceil(tokens / config.block_size) * len(runner.plan.groups)
 
     encodes, cross = [], spec.max_encoder_len
     if spec.image_shape is not None:
@@ -126,6 +166,7 @@ def profile_run(runner: Runner, budget: int) -> int:
             starts=[0] * rows,
             counts=[length] * rows,
             samples=[min(length, 1 + config.num_speculative_tokens)] * rows,
+            state_rows=[NULL_BLOCK] * rows * runner.plan.is_recurrent,
         )
         runner.sample(runner.forward(step)).finish()
     image = runner.encoders.embeddings.pop(b"", None)

@@ -4,19 +4,26 @@ import os
 from typing import Any
 
 import torch
+from msgspec import UNSET
+from msgspec.structs import replace
 
 from tercet.checkpoints.tokenizer import check_tokenizer_fits, open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo
-from tercet.ops import load_ops
+from tercet.ops import Ops, load_ops
 from tercet.workers.device import free_memory
-from tercet.workers.loader.checkpoint import open_checkpoint
+from tercet.workers.layers import Builder
+from tercet.workers.loader.checkpoint import Checkpoint, open_checkpoint
 from tercet.workers.loader.defaults import generation_defaults
+from tercet.workers.loader.tensors import BlankTensors
+from tercet.workers.models import find_family
+from tercet.workers.models.base import ModelSpec
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 from tercet.workers.process import memory
 from tercet.workers.sampling import Sampler
 from tercet.workers.step.graphs import graph_shapes
+from tercet.workers.step.pools import PoolPlan
 from tercet.workers.step.runner import Runner
 
 STEP_TOKENS = {"cpu": 256, "cuda": 8192}
@@ -33,6 +40,12 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
     ops = load_ops(config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=at_load)
     model = load_model(checkpoint, ops, config, parallel)
     spec, sampler, tokenizer = model.spec, None, None
+    plan = PoolPlan(spec, spec if parallel.stages == 1 else _whole_spec(checkpoint, ops, config, parallel))
+    if plan.is_recurrent and config.num_speculative_tokens:
+        raise ValueError(
+            f"{checkpoint.model_type!r} has recurrent layers, whose state cannot be taken back after a wrong draft. "
+            "Unset num_speculative_tokens."
+        )
     if parallel.is_last_stage and parallel.tensor_rank == 0:
         tokenizer = _load_tokenizer(config, spec.vocab_size)
         sampler = Sampler(
@@ -42,23 +55,35 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
             tokenizer=tokenizer,
             named_processors=config.logits_processors,
         )
-    runner = Runner(config, model, ops, parallel, sampler)
-    budget = config.max_num_batched_tokens or STEP_TOKENS[device.type]
+    runner = Runner(config, model, ops, parallel, sampler, plan)
     try:
-        num_blocks = memory.pool_blocks(runner, budget, free_at_start)
-        max_model_len = memory.usable_length(runner, num_blocks)
-        runner.allocate(num_blocks, max_model_len, graph_shapes(ops, config.max_num_seqs, budget))
+        info = memory.with_pool_sizes(runner, _describe(runner, checkpoint, tokenizer), free_at_start)
+        shapes = graph_shapes(ops, info.max_num_seqs, info.max_num_batched_tokens)
+        runner.allocate(info.num_kv_blocks, info.max_model_len, shapes, info.num_states or 0)
     except torch.OutOfMemoryError:
         advice = "Lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs."
         raise ValueError(f"{device} has too little memory for this model's steps. {advice}") from None
+    return runner, replace(info, kv_bytes=runner.pools.nbytes)
 
-    return runner, EngineInfo(
+
+def _whole_spec(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel: Parallel) -> ModelSpec:
+    """What this worker would hold if the pipeline had one stage."""
+    family, _ = find_family(checkpoint.model_type)
+    unstaged = Parallel(parallel.tensor_rank, parallel.tensor_size)
+    return family(Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, unstaged)).spec
+
+
+def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineInfo:
+    """With the model's own limits, and pools of no size."""
+    config, model, ops, spec = runner.config, runner.model, runner.ops, runner.model.spec
+    windows = [group.window for group in runner.plan.groups]
+    return EngineInfo(
         model=config.model,
         model_type=checkpoint.model_type,
         tokenizer=None if config.skip_tokenizer_init else config.tokenizer or config.model,
         revision=config.revision,
         vocab_size=spec.vocab_size,
-        max_model_len=max_model_len,
+        max_model_len=spec.max_model_len,
         encoder=spec.encoder,
         max_encoder_len=spec.max_encoder_len,
         decoder_prompt=spec.decoder_prompt,
@@ -73,15 +98,16 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
         logits_processors=config.logits_processors,
         max_logprobs=min(config.max_logprobs, spec.vocab_size),
         max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=budget,
+        max_num_batched_tokens=config.max_num_batched_tokens or STEP_TOKENS[ops.device.type],
         max_queued_requests=config.max_queued_requests,
         block_size=config.block_size,
-        num_kv_blocks=num_blocks,
-        device=str(device),
-        dtype=str(dtype).removeprefix("torch."),
+        num_kv_blocks=0,
+        device=str(ops.device),
+        dtype=str(ops.dtype).removeprefix("torch."),
         ops_backend=ops.name,
         weight_bytes=model.weight_bytes,
-        kv_bytes=runner.kv.nbytes,
+        kv_bytes=0,
+        kv_windows=UNSET if windows == [0] else windows,
     )
 
 

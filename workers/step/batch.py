@@ -10,31 +10,38 @@ from torch import Tensor
 
 from tercet.core.protocol.steps import Step
 from tercet.ops import Layout
-from tercet.workers.models.base import Batch
+from tercet.workers.models.base import Batch, LayerKV
+from tercet.workers.step.pools import Pools
 from tercet.workers.step.sequence_table import SequenceTable
 from tercet.workers.transfer import Array, upload
 
 
 class Inputs(NamedTuple):
-    """The tensors behind a `Batch`, all int32."""
+    """The tensors behind a `Batch`, all int32. Those that a model has no use for are empty."""
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    kv_slots: Tensor  # [tokens]
     query_starts: Tensor  # [rows + 1]
     kv_lengths: Tensor  # [rows]
-    tables: Tensor  # [rows, blocks]
+    tables: Tensor  # [rows, groups, blocks]
     cross_lengths: Tensor  # [rows]
-    cross_tables: Tensor  # [rows, blocks]; no blocks without an encoder
+    cross_tables: Tensor  # [rows, blocks]
+    state_rows: Tensor  # [rows]
+    kv_slots: Tensor  # [groups, tokens or a few more]
 
-    def batch(self, max_query_length: int) -> Batch:
+    def batch(self, max_query_length: int, pools: Pools) -> Batch:
+        slots = self.kv_slots[:, : len(self.token_ids)].unbind()
+        layouts = [Layout(self.query_starts, self.kv_lengths, t, max_query_length) for t in self.tables.unbind(1)]
         cross = Layout(self.query_starts, self.cross_lengths, self.cross_tables, max_query_length)
         return Batch(
             token_ids=self.token_ids,
             positions=self.positions,
-            slots=self.kv_slots,
-            layout=Layout(self.query_starts, self.kv_lengths, self.tables, max_query_length),
-            cross=cross if self.cross_tables.shape[1] else None,
+            slots=slots[0],
+            layout=layouts[0],
+            cross=cross if self.cross_tables.numel() else None,
+            layer_kv=[LayerKV(cache, slots[group], layouts[group]) for cache, group in pools.layers],
+            states=pools.states,
+            state_rows=self.state_rows if self.state_rows.numel() else None,
         )
 
 
@@ -47,8 +54,8 @@ class Shape(NamedTuple):
 
     @property
     def lengths(self) -> list[int]:
-        """Of each of the `Inputs`."""
-        return [self.tokens] * 3 + [self.rows + 1] + [self.rows] * 4
+        """Of each of the `Inputs` but the last."""
+        return [self.tokens] * 2 + [self.rows + 1] + [self.rows] * 5
 
 
 class StepRows:
@@ -58,6 +65,7 @@ class StepRows:
         self.seq_ids, self.starts, self.counts, self.samples = np.array(
             [step.seq_ids, step.starts, step.counts, step.samples], np.int32
         )
+        self.state_rows = np.array(step.state_rows, np.int32)
         self.ends = self.starts + self.counts
         self.query_starts = np.cumsum([0, *step.counts], dtype=np.int32)
         self.offsets = self.query_starts[:-1] - self.starts  # from a position to its place in the batch
@@ -75,26 +83,34 @@ class StepRows:
             query_starts = np.append(self.query_starts, np.full(shape.rows - len(self.seq_ids), shape.tokens))
         size, owners = table.block_size, self.seq_ids[self.owners]
         cross_lengths = table.cross_lengths[self.seq_ids]
+        tables = table.visible_blocks(self.seq_ids, self.starts, self.ends)
+        slots = np.zeros((tables.shape[1], aligned(shape.tokens)), np.int32)
+        slots[:, : len(owners)] = tables[self.owners, :, self.positions // size].T * size + self.positions % size
         arrays = [
             owners * table.history.shape[1] + self.positions,  # where the token lies in the history
             self.positions,
-            table.block_tables[owners, self.positions // size] * size + self.positions % size,
             query_starts,
             self.ends,
-            table.block_tables[self.seq_ids, : math.ceil(self.ends.max() / size)],
+            tables,
             cross_lengths,
             table.cross_tables[self.seq_ids, : math.ceil(cross_lengths.max() / size)],
+            self.state_rows,
+            slots,
         ]
-        places, *rest = _upload_together(arrays, shape.lengths, table.device)
+        places, *rest = _upload_together(arrays, [*shape.lengths, len(slots)], table.device)
         return Inputs(table.history.view(-1).index_select(0, places), *rest)
 
 
+def aligned(count: int) -> int:
+    """Triton compiles a kernel again for each new alignment of its pointers, so all start at a multiple of 16 bytes."""
+    return count + -count % 4
+
+
 def _upload_together(arrays: list[Array], lengths: list[int], device: torch.device) -> list[Tensor]:
-    """One copy for all, each filled up with zeros to its length."""
-    shapes = [(length, *array.shape[1:]) for array, length in zip(arrays, lengths, strict=True)]
+    """One copy for all, each that is not empty filled up with zeros to its length."""
+    shapes = [(length if len(array) else 0, *array.shape[1:]) for array, length in zip(arrays, lengths, strict=True)]
     sizes = [math.prod(shape) for shape in shapes]
-    # Triton compiles a kernel again for each new alignment of its pointers, so all start at a multiple of 16 bytes.
-    starts = [0, *itertools.accumulate(size + -size % 4 for size in sizes)]
+    starts = [0, *itertools.accumulate(map(aligned, sizes))]
     packed = np.zeros(starts.pop(), np.int32)
     for array, start in zip(arrays, starts, strict=True):
         packed[start : start + array.size] = array.ravel()

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tercet.ops import Ops
 from tercet.workers.models.base import Model
-from tercet.workers.step.batch import Inputs, Shape, StepRows
+from tercet.workers.step.batch import Inputs, Shape, StepRows, aligned
+from tercet.workers.step.pools import Pools
 from tercet.workers.step.sequence_table import SequenceTable
 
 # The token counts of captures for steps with prompts or drafts. A larger step keeps a GPU busy while the host launches.
@@ -25,18 +26,25 @@ def graph_shapes(ops: Ops, max_rows: int, max_tokens: int) -> list[Shape]:
 
 
 class Graphs:
-    def __init__(self, model: Model, ops: Ops, kv: Tensor, table: SequenceTable, shapes: list[Shape]) -> None:
-        self._model, self._ops, self._kv, self._table, self._shapes = model, ops, kv, table, shapes
+    def __init__(self, model: Model, ops: Ops, pools: Pools, table: SequenceTable, shapes: list[Shape]) -> None:
+        self._model, self._ops, self._pools, self._table, self._shapes = model, ops, pools, table, shapes
         self._captures: dict[Shape, tuple[Inputs, Callable[[], Tensor]]] = {}
-        most = max(shape.tokens for shape in shapes)
+        most, (_, blocks, groups) = max(shape.tokens for shape in shapes), table.block_tables.shape
 
-        def zeros(*width: int) -> Tensor:
-            return torch.zeros(most, *width, dtype=torch.int32, device=ops.device)
+        def zeros(*size: int) -> Tensor:
+            return torch.zeros(size, dtype=torch.int32, device=ops.device)
 
-        # As they stand, every row is padding.
-        query_starts = torch.arange(most + 1, dtype=torch.int32, device=ops.device)
-        tables, cross_tables = zeros(table.block_tables.shape[1]), zeros(table.cross_tables.shape[1])
-        self._buffers = Inputs(zeros(), zeros(), zeros(), query_starts, zeros(), tables, zeros(), cross_tables)
+        self._buffers = Inputs(  # as they stand, every row is padding
+            token_ids=zeros(most),
+            positions=zeros(most),
+            query_starts=torch.arange(most + 1, dtype=torch.int32, device=ops.device),
+            kv_lengths=zeros(most),
+            tables=zeros(most, groups, blocks),
+            cross_lengths=zeros(most),
+            cross_tables=zeros(most, table.cross_tables.shape[1]),
+            state_rows=zeros(most if pools.plan.is_recurrent else 0),
+            kv_slots=zeros(groups, aligned(most)),
+        )
         # A GPU's capture runs the model, so all must be made while every row is padding. On a CPU they wait until
         # needed, but for one, so that a model that cannot be captured is refused at start-up.
         for shape in shapes[:1] if ops.device.type == "cpu" else sorted(shapes, reverse=True):
@@ -52,11 +60,12 @@ class Graphs:
         buffers, replay = self._captures.get(shape) or self._capture(shape)
         for buffer, new in zip(buffers, rows.inputs(self._table, shape), strict=True):
             if new.numel():
-                (buffer if new.ndim == 1 else buffer[:, : new.shape[1]]).copy_(new)
+                (buffer if new.ndim == 1 else buffer[..., : new.shape[-1]]).copy_(new)
         return replay()[: len(rows.owners)]
 
     def _capture(self, shape: Shape) -> tuple[Inputs, Callable[[], Tensor]]:
-        buffers = Inputs(*(buffer[:size] for buffer, size in zip(self._buffers, shape.lengths, strict=True)))
-        batch = buffers.batch(1 if shape.decoding else shape.tokens)
-        self._captures[shape] = buffers, self._ops.capture(partial(self._model.forward, batch, self._kv))
+        lengths = [*shape.lengths, None]
+        buffers = Inputs(*(buffer[:length] for buffer, length in zip(self._buffers, lengths, strict=True)))
+        batch = buffers.batch(1 if shape.decoding else shape.tokens, self._pools)
+        self._captures[shape] = buffers, self._ops.capture(partial(self._model.forward, batch, self._pools.kv))
         return self._captures[shape]

@@ -17,6 +17,7 @@ from tercet.workers.sequence import WorkerSequence
 from tercet.workers.step.batch import Shape, StepRows
 from tercet.workers.step.encoders import Encoders
 from tercet.workers.step.graphs import Graphs
+from tercet.workers.step.pools import PoolPlan, Pools
 from tercet.workers.step.sequence_table import SequenceTable
 from tercet.workers.transfer import Fence, upload
 
@@ -47,28 +48,29 @@ class PendingStep(NamedTuple):
 
 
 class Runner:
-    def __init__(self, config: EngineConfig, model: Model, ops: Ops, parallel: Parallel, sampler: Sampler | None):
+    def __init__(
+        self, config: EngineConfig, model: Model, ops: Ops, parallel: Parallel, sampler: Sampler | None, plan: PoolPlan
+    ) -> None:
         """Of several workers, only one has a `sampler`."""
-        self.config, self.model, self.ops, self.sampler = config, model, ops, sampler
+        self.config, self.model, self.ops, self.sampler, self.plan = config, model, ops, sampler, plan
         self._parallel = parallel
         self._graphs: Graphs | None = None
         self.encoders = Encoders(model, config.block_size, ops.device)
 
-    def allocate(self, num_blocks: int, max_model_len: int, shapes: list[Shape]) -> None:
-        """Make the KV pool, with the null block before its first, the table of sequences, and graphs bound to both."""
+    def allocate(self, num_blocks: int, max_model_len: int, shapes: list[Shape], num_states: int = 0) -> None:
+        """Make the pools, the table of sequences, and graphs bound to both."""
         spec, size = self.model.spec, self.config.block_size
         self._graphs = None
-        self._table = SequenceTable(self.config.max_num_seqs, max_model_len, spec, size, self.ops.device)
-        self.kv = self.ops.allocate_kv(spec.kv_layers, num_blocks + 1, spec.kv_heads, size, spec.head_size)
+        self._table = SequenceTable(self.config.max_num_seqs, max_model_len, spec, self.plan, size, self.ops.device)
+        self.pools = Pools(self.plan, self.ops, num_blocks, size, num_states)
         if shapes and self.model.capturable and not self.config.enforce_eager:
-            self._graphs = Graphs(self.model, self.ops, self.kv, self._table, shapes)
+            self._graphs = Graphs(self.model, self.ops, self.pools, self._table, shapes)
 
     def forward(self, step: Step) -> Forward:
         progress.tick()
         self._table.update(step)
-        if step.block_copies:
-            self.ops.copy_blocks(self.kv, *upload(np.array(step.block_copies).T, self.ops.device))
-        self.encoders.run(step, self.kv)
+        self.pools.copy(step)
+        self.encoders.run(step, self.pools.kv)
         rows = StepRows(step)
         if not step.seq_ids:
             return Forward(step, rows, None, [])
@@ -82,9 +84,9 @@ class Runner:
             states = self._graphs.forward(rows, shape)
             states = states if output_rows is None else self.ops.take(states, output_rows)
         else:
-            batch = rows.inputs(self._table).batch(max(step.counts))
+            batch = rows.inputs(self._table).batch(max(step.counts), self.pools)
             batch.images, batch.output_rows = self.encoders.splice(step, rows), output_rows
-            states = self.model.forward(batch, self.kv)
+            states = self.model.forward(batch, self.pools.kv)
         if not self._parallel.is_last_stage:
             return Forward(step, rows, None, [])
         sampled = len(rows.sampled)

@@ -6,21 +6,26 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from tercet.core.protocol.steps import Join, Step
+from tercet.core.protocol.steps import NULL_BLOCK, Join, Step
 from tercet.workers.models.base import ModelSpec
 from tercet.workers.sequence import WorkerSequence
-from tercet.workers.transfer import upload
+from tercet.workers.step.pools import PoolPlan
+from tercet.workers.transfer import Array, upload
 
 
 class SequenceTable:
-    def __init__(self, count: int, length: int, spec: ModelSpec, block_size: int, device: torch.device) -> None:
+    def __init__(
+        self, count: int, length: int, spec: ModelSpec, plan: PoolPlan, block_size: int, device: torch.device
+    ) -> None:
         """For `count` sequences of up to `length` tokens."""
         self.block_size = block_size
         self.device = device
+        self._plan = plan
         self.sequences: dict[int, WorkerSequence] = {}
         # Sampled tokens go straight here, so that the next step need not wait for the host to learn them.
         self.history = upload(np.zeros((count, length), np.int32), device)
-        self.block_tables = np.zeros((count, math.ceil(length / block_size)), np.int32)
+        self.block_tables = np.zeros((count, math.ceil(length / block_size), len(plan.groups)), np.int32)
+        self._entries = self.block_tables.reshape(count, -1)  # as the core counts them
         cross = spec.image_tokens if spec.encoder == "image" else spec.max_encoder_len
         self.cross_tables = np.zeros((count, math.ceil(cross / block_size)), np.int32)
         self.cross_lengths = np.zeros(count, np.int32)
@@ -44,8 +49,18 @@ class SequenceTable:
                 self.sequences[seq_id].token_ids[position:] = [token]
             seq_ids, positions, tokens = upload(np.array(step.token_edits, np.int32).T, self.device)
             self.history[seq_ids, positions] = tokens
-        for seq_id, index, block in step.block_edits:
-            self.block_tables[seq_id, index] = block
+        for seq_id, entry, block in step.block_edits:
+            self._entries[seq_id, entry] = block
+
+    def visible_blocks(self, seq_ids: Array, starts: Array, ends: Array) -> Array:
+        """[rows, groups, blocks]: the tables as layers follow them, for rows that compute these positions."""
+        size, windows = self.block_size, self._plan.windows
+        tables = self.block_tables[seq_ids, : math.ceil(ends.max() / size)].transpose(0, 2, 1)
+        if len(windows) > 1 or windows[0]:
+            tables = tables * self._plan.id_scales[:, None]
+            firsts = np.where(windows, (starts[:, None] + 1 - windows) // size, 0)
+            tables[np.arange(tables.shape[2]) < firsts[..., None]] = NULL_BLOCK  # these may be another's by now
+        return tables
 
     def _join(self, join: Join, before: Join | None) -> None:
         seq_id, params, prompt = join.seq_id, join.params, []
@@ -57,7 +72,7 @@ class SequenceTable:
         tokens = prompt + join.token_ids
         self.sequences[seq_id] = WorkerSequence(seq_id, tokens, join.prompt_length, params, join.index, join.score_from)
         self.history[seq_id, len(prompt) : len(tokens)] = upload(np.array(join.token_ids, np.int32), self.device)
-        self.block_tables[seq_id, : len(join.blocks)] = join.blocks
+        self._entries[seq_id, : len(join.blocks)] = join.blocks
         self.cross_tables[seq_id, : len(join.cross_blocks)] = join.cross_blocks
         self.cross_lengths[seq_id] = join.cross_length
         self.score_ends[seq_id] = 0 if params.prompt_logprobs is None else join.prompt_length - 1

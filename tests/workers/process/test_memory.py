@@ -4,9 +4,22 @@ import pytest
 import torch
 
 from tercet.core.config import EngineConfig
+from tercet.workers.models.base import KVSpec, ModelSpec
 from tercet.workers.process import memory
+from tercet.workers.step.pools import PoolPlan
+from tests.core.scripted import make_info
 
 LARGE, SMALL = {"kv_layers": 24, "kv_heads": 32}, {"kv_layers": 30, "kv_heads": 3}  # SmolLM2's 1.7B and 135M
+HYBRID = {"layer_kv": [KVSpec(2, 256)] * 6, "states": [(16, 128, 128)] * 18}
+
+
+def sized(monkeypatch, free, caches, **options):
+    spec, config = ModelSpec(vocab_size=1, max_model_len=8192, **caches), EngineConfig(model="m", **options)
+    ops, plan = SimpleNamespace(device=torch.device("cpu"), kv_dtype=torch.float32), PoolPlan(spec, spec)
+    limits = {"max_model_len": 8192, "max_num_seqs": config.max_num_seqs, "max_num_batched_tokens": 256}
+    info = make_info(block_size=16, kv_windows=plan.windows.tolist(), **limits)
+    monkeypatch.setattr(memory, "free_memory", lambda _: free)
+    return memory.with_pool_sizes(SimpleNamespace(config=config, ops=ops, plan=plan), info, None)
 
 
 @pytest.mark.parametrize(
@@ -21,8 +34,26 @@ LARGE, SMALL = {"kv_layers": 24, "kv_heads": 32}, {"kv_layers": 30, "kv_heads": 
     ],
 )
 def test_the_cpu_pool_follows_the_free_memory(monkeypatch, shape, free, options, tokens):
-    spec = SimpleNamespace(**shape, head_size=64, max_model_len=8192, encoder=None, max_encoder_len=0)
-    ops = SimpleNamespace(device=torch.device("cpu"), kv_dtype=torch.float32)
-    runner = SimpleNamespace(config=EngineConfig(model="m", **options), model=SimpleNamespace(spec=spec), ops=ops)
-    monkeypatch.setattr(memory, "free_memory", lambda _: free)
-    assert 16 * memory.pool_blocks(runner, 256, None) == tokens
+    assert 16 * sized(monkeypatch, free, shape | {"head_size": 64}, **options).num_kv_blocks == tokens
+
+
+def test_windows_let_a_pool_hold_a_longer_sequence(monkeypatch):
+    def longest(window):
+        layers = [KVSpec(32, 64, window)] * 20 + [KVSpec(32, 64)] * 4
+        return sized(monkeypatch, 1 << 30, {"layer_kv": layers}).max_model_len
+
+    assert (longest(None), longest(512)) == (1360, 4240)
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "states", "seqs"),
+    [
+        (17 * 10**9, {}, 113, 85),
+        (17 * 10**9, {"max_num_seqs": 8}, 64, 8),
+        (1 << 30, {}, 14, 11),
+    ],
+)
+def test_recurrent_states_share_the_memory_and_bound_the_sequences(monkeypatch, free, options, states, seqs):
+    info = sized(monkeypatch, free, HYBRID, **options)
+    assert (info.num_states, info.max_num_seqs) == (states, seqs)
+    assert (states + 1) * (18 << 20) + info.num_kv_blocks * 16 * 6 * 4096 <= free // 2

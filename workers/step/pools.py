@@ -1,0 +1,112 @@
+"""The memory behind the core's blocks and rows of recurrent state, and each layer's view of it.
+
+Layers with the same window and the same bytes for a token form groups, and a block holds one group's KV. So that any
+free block can go to any group, the pool is `depth` planes, each [blocks, block_size * width], which all groups
+share. A layer lies in one plane. Where its KV is narrower than a plane, several layers lie side by side in each block:
+each then sees the plane as so many times more blocks, from its own offset on, and the block ids are multiplied.
+"""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tercet.core.protocol.steps import NULL_BLOCK, Step
+from tercet.ops import Ops
+from tercet.workers.models.base import KVSpec, ModelSpec
+from tercet.workers.transfer import upload
+
+MAX_GROUPS = 12  # each is a block table that the core and the workers keep up
+
+
+class Group(NamedTuple):
+    window: int  # or 0
+    width: int  # the values that one of its layers keeps of a token
+
+    @classmethod
+    def of(cls, layer: KVSpec) -> "Group":
+        return cls(layer.window or 0, layer.parts * layer.heads * layer.head_size)
+
+
+class PoolPlan:
+    """Where each layer's cache lies. It depends on no size of the pool."""
+
+    def __init__(self, spec: ModelSpec, whole: ModelSpec) -> None:
+        """`whole` has the layers of all stages of a pipeline, which must agree on the groups."""
+        self.layers, self.state_shapes, self.is_recurrent = spec.kv_specs, spec.states, bool(whole.states)
+        kinds = Counter(map(Group.of, whole.kv_specs)) or Counter([Group(0, 2)])  # tokens still have their slots
+        self.width = math.lcm(*(kind.width for kind in kinds))
+        self.groups = _groups({kind: math.ceil(count * kind.width / self.width) for kind, count in kinds.items()})
+        self.places: list[tuple[int, int, int]] = []  # of each layer: its group, its plane, and its offset in a block
+        placed = Counter[Group]()
+        for kind in map(Group.of, self.layers):
+            place, turn = divmod(placed[kind], self.groups.count(kind))
+            self.places.append((self.groups.index(kind) + turn, *divmod(place, self.width // kind.width)))
+            placed[kind] += 1
+        self.depth = max((plane + 1 for _, plane, _ in self.places), default=0)
+        self.windows = np.array([group.window for group in self.groups], np.int32)
+        self.id_scales = np.array([self.width // group.width for group in self.groups], np.int32)
+
+    @property
+    def token_values(self) -> int:
+        """What a token takes while all groups hold it."""
+        return len(self.groups) * self.depth * self.width
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * sum(map(math.prod, self.state_shapes))
+
+
+class Pools:
+    def __init__(self, plan: PoolPlan, ops: Ops, num_blocks: int, block_size: int, num_states: int) -> None:
+        """`num_blocks` are blocks of all layers. Each pool has its null block or row before its first."""
+        self.plan, self._ops = plan, ops
+        blocks = 1 + num_blocks * len(plan.groups)
+        self.kv = ops.allocate_kv(plan.depth, blocks, 1, block_size, plan.width // 2)
+        self.kv[:, NULL_BLOCK].zero_()  # kernels may multiply what stands behind a window by 0
+        self.layers: list[tuple[Tensor, int]] = []  # each layer's cache, and its group
+        for layer, (group, plane, offset) in zip(plan.layers, plan.places, strict=True):
+            cache = self.kv[plane].view(-1, layer.parts, layer.heads, block_size, layer.head_size)
+            self.layers.append((cache[offset:], group))
+        if len(set(plan.layers)) == 1:
+            self.kv = self.kv.view(plan.depth, *self.layers[0][0].shape)
+
+        # States of one shape are one tensor, [layers, rows, *shape], so that a row is copied in few calls.
+        self._stacks = {
+            shape: torch.empty(count, 1 + num_states, *shape, dtype=torch.float32, device=ops.device)
+            for shape, count in Counter(plan.state_shapes).items()
+        }
+        unused = {shape: iter(stack.unbind()) for shape, stack in self._stacks.items()}
+        self.states = [next(unused[shape]) for shape in plan.state_shapes]
+
+    @property
+    def nbytes(self) -> int:
+        return self.kv.nbytes + sum(stack.nbytes for stack in self._stacks.values())
+
+    def copy(self, step: Step) -> None:
+        if step.block_copies:
+            self._ops.copy_blocks(self.kv, *upload(np.array(step.block_copies).T, self._ops.device))
+        for stack in self._stacks.values():
+            for to, source in step.state_copies:
+                if source == NULL_BLOCK:
+                    stack[:, to].zero_()
+                else:
+                    stack[:, to].copy_(stack[:, source])
+
+
+def _groups(planes: dict[Group, int]) -> list[Group]:
+    """Cut each kind's planes into groups of one depth. What is left of a kind's last group is wasted."""
+
+    def cut(depth: int) -> list[Group]:
+        return [kind for kind in sorted(planes) for _ in range(math.ceil(planes[kind] / depth))]
+
+    def size(depth: int) -> tuple[int, int, int]:
+        """Waste counts most where there is no window, as it grows with a sequence."""
+        groups = cut(depth)
+        return depth * sum(not group.window for group in groups), depth * len(groups), len(groups)
+
+    depths = range(1, max(planes.values()) + 1)
+    return cut(min((depth for depth in depths if len(cut(depth)) <= max(MAX_GROUPS, len(planes))), key=size))
