@@ -5,6 +5,8 @@ from bisect import bisect_right
 
 from tercet.core.protocol.messages import EngineInfo, Request
 
+IMAGE_CACHE_TOKENS = 16_384  # at least
+
 
 def cross_length(request: Request, info: EngineInfo) -> int:
     return info.image_tokens if info.encoder == "image" else len(request.encoder_token_ids)
@@ -21,9 +23,10 @@ def most_blocks(prompt: int, max_tokens: int, width: int, cross: int, info: Engi
     shared = (prompt - 1) // size
     own = width * (math.ceil((prompt + max_tokens - 1) / size) - shared)
     blocks = math.ceil(cross / size)
+    chunk = max(info.max_num_batched_tokens, info.image_tokens if info.bidirectional_images else 0)
     for window in info.windows:
         if window:  # a sequence holds its window and its last chunk, which may begin anywhere in a block
-            span = math.ceil((window - 1 + info.max_num_batched_tokens) / size) + 1
+            span = math.ceil((window - 1 + chunk) / size) + 1
             blocks += min(min(shared, span) + own, width * span)
         else:
             blocks += shared + own
@@ -36,6 +39,15 @@ def most_output_tokens(prompt: int, width: int, cross: int, info: EngineInfo) ->
     return bisect_right(lengths, pool_size(info), key=lambda length: most_blocks(prompt, length, width, cross, info))
 
 
-def image_cache_capacity(image_tokens: int, budget: int, max_rows: int) -> int:
-    """The images whose embeddings workers keep: as many as one step can touch, so it never drops one that it uses."""
-    return min(budget, budget // image_tokens + 2 * max_rows) if image_tokens else 0
+def image_grids(request: Request, info: EngineInfo) -> list[tuple[int, int]]:
+    """The rows and columns of cells in each image. An image of a fixed size is one cell."""
+    if not request.image_sizes or info.image_shape is None:
+        return [(1, 1)] * len(request.images)
+    _, cell_height, cell_width = info.image_shape
+    return [(height // cell_height, width // cell_width) for height, width in request.image_sizes]
+
+
+def image_cache_capacity(info: EngineInfo) -> int:
+    """The tokens of image embeddings that workers keep. A step that would use more is cut short."""
+    largest = info.max_image_tokens or info.image_tokens
+    return max(IMAGE_CACHE_TOKENS, largest + info.max_num_batched_tokens) if info.image_token_id is not None else 0

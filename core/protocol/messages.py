@@ -21,6 +21,7 @@ HEARTBEAT_TIMEOUT_MS = 3000
 
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 RequestId = Int64 | Annotated[str, Meta(max_length=256)]
+Side = Annotated[int, Meta(ge=1, le=1 << 24)]
 FinishReason = Literal["stop", "length", "abort"]
 
 
@@ -41,10 +42,12 @@ class Request(ToCore):
     prompt_token_ids: list[int] = []  # the decoder's; with an encoder, empty means the model's standard start
     params: TokenParams | None = None
     encoder_token_ids: list[int] = []
-    # Each is `image_shape` in float32, little-endian, as the image processor gives it.
+    # Each is [channels, height, width] in float32, little-endian, as the image processor gives it.
     images: Annotated[list[bytes], Meta(max_length=MAX_IMAGES)] = []
     priority: Int64 = 0  # lower runs earlier
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""  # only requests with the same salt share KV
+    # The height and width of each image, in multiples of those of `image_shape`. Without them, each has that shape.
+    image_sizes: Annotated[list[tuple[Side, Side]], Meta(max_length=MAX_IMAGES)] = []
 
 
 class Abort(ToCore):
@@ -104,6 +107,9 @@ class EngineInfo(Struct, kw_only=True):
     # These are left out for models that have no use for them.
     kv_windows: list[int] | UnsetType = UNSET  # of each group of layers, or 0 where it keeps every token
     num_states: int | UnsetType = UNSET  # the rows of the pool of recurrent states
+    # Where images may be of any size, `image_shape` and `image_tokens` are those of one cell of an image's grid.
+    max_image_tokens: int | UnsetType = UNSET
+    bidirectional_images: bool | UnsetType = UNSET  # an image's tokens all see each other, so one step computes them
 
     @property
     def windows(self) -> list[int]:

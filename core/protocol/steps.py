@@ -7,7 +7,7 @@ Each generation of workers gets a new socket, so no message outlives a restart. 
 """
 
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -56,6 +56,7 @@ class Join(Struct, array_like=True):
     blocks: list[int]  # its table: for each block of tokens, an entry for each group of layers
     cross_blocks: list[int]
     cross_length: int
+    images: list[tuple[int, int, int]] = []  # (the position after it, rows, columns), for rotary positions
 
 
 class Encode(Struct, array_like=True):
@@ -65,6 +66,17 @@ class Encode(Struct, array_like=True):
     token_ids: list[int]
     image: bytes | None
     blocks: list[int]
+    grid: tuple[int, int] = (1, 1)  # the image's rows and columns of cells
+
+
+class Splice(NamedTuple):
+    """Consecutive tokens of a row that stand for consecutive tokens of an image."""
+
+    row: int
+    position: int
+    digest: bytes
+    first: int  # among the image's tokens
+    length: int
 
 
 class Step(WorkerMessage):
@@ -84,7 +96,7 @@ class Step(WorkerMessage):
     counts: list[int] = []
     samples: list[int] = []  # how many of its last positions are sampled: 0, 1, or more to check drafts
     state_rows: list[int] = []  # the recurrent state that it updates, if the model has any
-    splices: list[tuple[int, int, bytes]] = []  # (row, position where the image begins, digest)
+    splices: list[Splice] = []
 
 
 ToWorker = Load | CompileConstraint | ReleaseConstraint | Step

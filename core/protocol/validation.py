@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tercet.core.protocol.capacity import cross_length, most_blocks, most_output_tokens
+from tercet.core.protocol.capacity import cross_length, image_grids, most_blocks, most_output_tokens
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import (
@@ -53,15 +53,27 @@ def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
     return replace(request, params=params), params
 
 
-def image_offsets(prompt: list[int], info: EngineInfo) -> list[int]:
-    """Where each image begins in the prompt of a model without an encoder."""
+def image_runs(request: Request, info: EngineInfo) -> list[list[int]]:
+    """Where each row of each image's grid begins in the prompt of a model without an encoder."""
     if info.image_token_id is None:
         return []
-    marks = [position for position, token in enumerate(prompt) if token == info.image_token_id]
-    firsts, lasts = marks[:: info.image_tokens], marks[info.image_tokens - 1 :: info.image_tokens]
-    if [first + info.image_tokens - 1 for first in firsts] != lasts:
-        raise InvalidRequestError(f"The image token may stand in a prompt only in runs of {info.image_tokens}.")
-    return firsts
+    marks = [position for position, token in enumerate(request.prompt_token_ids) if token == info.image_token_id]
+    grids = image_grids(request, info)
+    needed = info.image_tokens * sum(rows * columns for rows, columns in grids)
+    _require(
+        len(marks) == needed,
+        f"The image token stands {len(marks):,} times in the prompt, but its {len(grids)} images take {needed:,}.",
+    )
+    runs, taken = [], 0
+    for rows, columns in grids:
+        length = columns * info.image_tokens
+        own = marks[taken : (taken := taken + rows * length)]
+        runs.append(own[::length])
+        _require(
+            [first + length - 1 for first in runs[-1]] == own[length - 1 :: length],
+            f"The image token may stand in a prompt only in runs of {length}.",
+        )
+    return runs
 
 
 def prompt_too_long(tokens: int, limit: int, *, counted_all: bool = True) -> InvalidRequestError:
@@ -105,18 +117,40 @@ def _check_prompt(request: Request, info: EngineInfo) -> None:
 
 
 def _check_images(request: Request, info: EngineInfo) -> None:
+    given, sizes = len(request.images), request.image_sizes
+    _require(len(sizes) in (0, given), f"The request has {given} images and {len(sizes)} image_sizes.")
     if info.image_shape is None:
-        _require(not request.images, "This model takes no images.")
+        _require(not given, "This model takes no images.")
         return
-    given = len(request.images)
+    channels, *cell = info.image_shape
+    for image, size in zip(request.images, sizes or [(cell[0], cell[1])] * given, strict=True):
+        _check_image_size(size, cell, info)
+        shape = (channels, *size)
+        _require(len(image) == 4 * math.prod(shape), f"An image has {len(image):,} bytes, not {shape} float32 values.")
     if info.encoder == "image":
         _require(given == 1, f"This model reads exactly one image, but the request has {given}.")
-    else:
-        places = len(image_offsets(request.prompt_token_ids, info))
-        _require(given == places, f"The prompt has places for {places} image tiles, but the request has {given}.")
-    size = 4 * math.prod(info.image_shape)
-    for image in request.images:
-        _require(len(image) == size, f"An image has {len(image):,} bytes, not {info.image_shape} float32 values.")
+    image_runs(request, info)
+    _require(
+        not info.bidirectional_images or request.prompt_token_ids[-1] != info.image_token_id,
+        "This model's prompt cannot end with the image token. Close the image, as its processor does.",
+    )
+
+
+def _check_image_size(size: tuple[int, int], cell: list[int], info: EngineInfo) -> None:
+    described = f"An image is {size[0]:,} pixels high and {size[1]:,} wide"
+    if not info.max_image_tokens:
+        _require(list(size) == cell, f"{described}, but this model takes {cell[0]:,} by {cell[1]:,}.")
+        return
+    _require(
+        size[0] % cell[0] == size[1] % cell[1] == 0,
+        f"{described}, but this model takes multiples of {cell[0]} and {cell[1]}.",
+    )
+    tokens = math.prod(size) // math.prod(cell) * info.image_tokens
+    _require(
+        tokens <= info.max_image_tokens,
+        f"{described}, which makes {tokens:,} tokens, and the limit is {info.max_image_tokens:,}. "
+        "Shrink it, or have mm_processor_kwargs do so.",
+    )
 
 
 def _with_defaults(asked: TokenParams, defaults: TokenParams) -> TokenParams:

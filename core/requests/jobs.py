@@ -6,20 +6,34 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple
 
-from tercet.core.protocol.capacity import cross_length, most_blocks
+from tercet.core.protocol.capacity import cross_length, image_grids, most_blocks
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import Candidate, constraint_digest
-from tercet.core.protocol.validation import image_offsets
+from tercet.core.protocol.validation import image_runs
 from tercet.core.requests.drafts import Drafter
 
 CRASHES_BEFORE_ISOLATION = 2
 
 
 class Image(NamedTuple):
-    offset: int  # where it begins in the prompt
     digest: bytes
     pixels: bytes
+    grid: tuple[int, int]  # rows and columns
+    runs: list[int]  # where each row begins in the prompt
+    run_length: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.runs) * self.run_length
+
+    @property
+    def offset(self) -> int:
+        return self.runs[0]
+
+    @property
+    def end(self) -> int:
+        return self.runs[-1] + self.run_length
 
 
 @dataclass(slots=True, eq=False)
@@ -67,8 +81,11 @@ class Job:
         self._info = info
 
         salt = sha256(request.cache_salt.encode()).digest()
-        offsets = [0] if info.encoder == "image" else image_offsets(request.prompt_token_ids, info)
-        images = [Image(at, digest(salt, pixels), pixels) for at, pixels in zip(offsets, request.images, strict=True)]
+        runs = [[0]] if info.encoder == "image" else image_runs(request, info)
+        images = [
+            Image(digest(salt, packed(list(grid)), pixels), pixels, grid, starts, grid[1] * info.image_tokens)
+            for pixels, grid, starts in zip(request.images, image_grids(request, info), runs, strict=True)
+        ]
         self.images = [] if info.encoder else images  # those that stand in the prompt
         # Names the encoder's input, and starts the chain of the decoder's block hashes.
         self.root = images[0].digest if info.encoder == "image" else digest(salt, packed(request.encoder_token_ids))

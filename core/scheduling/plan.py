@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from tercet.core.cache.images import ImageCache
 from tercet.core.protocol.messages import Counts
-from tercet.core.protocol.steps import Encode, Join, Step
-from tercet.core.requests.jobs import Job, Sequence
+from tercet.core.protocol.steps import Encode, Join, Splice, Step
+from tercet.core.requests.jobs import Image, Job, Sequence
 
 
 class PlannedRow(NamedTuple):
@@ -37,19 +37,34 @@ class Plan:
         self.counts.prompt_tokens += tokens
         self.counts.encoder_runs += 1
 
+    def whole_images_end(self, job: Job, start: int, end: int) -> int:
+        """Where to end a chunk that could go on to `end`, if no image may be split. Like encoders, they run whole."""
+        for image in job.images:
+            if image.offset < end < image.end and start < end:
+                return image.end if start >= image.offset and not self.counts.prompt_tokens else image.offset
+        return end
+
     def add_images(self, job: Job, start: int, count: int) -> int:
         """Provide the images for the next row's positions. Returns how many of those positions can be computed."""
-        size = self._images.image_tokens
+        end = start + count
         for image in job.images:
-            if start - size < image.offset < start + count:
-                if image.digest not in self._images.digests:
-                    if not self.fits_encoder(size):
+            if image.offset < end and start < image.end and (splices := self._splices(image, start, end)):
+                if image not in self._images:
+                    if not (self.fits_encoder(image.tokens) and self._images.has_room(image, self.step)):
                         self.budget = 0  # nobody starts behind it, to compute the same prefix again
-                        return max(0, image.offset - start)
-                    self.add_encoder(Encode(image.digest, [], image.pixels, []), size)
+                        return splices[0].position - start
+                    self.add_encoder(Encode(image.digest, [], image.pixels, [], image.grid), image.tokens)
                 self._images.use(image, self.step)
-                self.step.splices.append((len(self.rows), image.offset, image.digest))
+                self.step.splices += splices
         return count
+
+    def _splices(self, image: Image, start: int, end: int) -> list[Splice]:
+        splices = []
+        for index, run in enumerate(image.runs):
+            if part := range(max(start, run), min(end, run + image.run_length)):
+                first = index * image.run_length + part.start - run
+                splices.append(Splice(len(self.rows), part.start, image.digest, first, len(part)))
+        return splices
 
     def add_sequence(self, job: Job, sequence: Sequence, seq_id: int) -> None:
         """Tell the workers what they do not know of this sequence yet."""
@@ -67,6 +82,7 @@ class Plan:
                 blocks=list(sequence.blocks),
                 cross_blocks=job.cross_blocks,
                 cross_length=job.cross_length,
+                images=[(image.end, *image.grid) for image in job.images],
             )
             step.joins.append(join)
             self._joined = job

@@ -16,6 +16,7 @@ import msgspec
 from tercet.core.cache.images import ImageCache
 from tercet.core.cache.kv import Hit, KVCache
 from tercet.core.config import EngineConfig
+from tercet.core.protocol.capacity import image_cache_capacity
 from tercet.core.protocol.errors import QueueFullError
 from tercet.core.protocol.messages import Counts, Ended, EngineInfo, Error, Outputs, Request, RequestId, Started
 from tercet.core.protocol.steps import (
@@ -43,7 +44,7 @@ class Scheduler:
         self._info = info
         self._stages = config.pipeline_parallel_size
         self._kv = KVCache(info, caching=config.enable_prefix_caching)
-        self._images = ImageCache(info.image_tokens, info.max_num_batched_tokens, info.max_num_seqs)
+        self._images = ImageCache(image_cache_capacity(info))
         self._keys = itertools.count()
         # Replicas that drew the same seeds would give the same samples.
         self._seeds = random.Random(f"{config.seed} {replica}" if replica and config.seed is not None else config.seed)
@@ -130,7 +131,7 @@ class Scheduler:
         self._crashes.record({job for plan in self.in_flight for job in plan.jobs})
         self.queues.start_over()
         self.in_flight.clear()
-        self._images.digests.clear()
+        self._images.forget()
         self._needs_trial = True
 
     def _has_room(self) -> bool:
@@ -229,7 +230,7 @@ class Scheduler:
 
         work, budget = [], plan.budget
         for sequence in sequences:
-            count = self._next_chunk(job, sequence, budget)
+            count = self._next_chunk(job, sequence, plan, budget)
             if count:
                 kv.trim(sequence)
             drafts = self._drafts(job, sequence, budget - 1) if count == 1 else []
@@ -262,7 +263,7 @@ class Scheduler:
         block_has_room = position % self._info.block_size > 0
         return at_last_token and generating and block_has_room and sequence.sent == known
 
-    def _next_chunk(self, job: Job, sequence: Sequence, budget: int) -> int:
+    def _next_chunk(self, job: Job, sequence: Sequence, plan: Plan, budget: int) -> int:
         """How many of its own tokens the sequence computes in this step."""
         if sequence.pending and self._stages > 1:  # the first stage learns the token only from the core
             return 0
@@ -272,6 +273,8 @@ class Scheduler:
         end = min(len(sequence.tokens) + sequence.pending, limit, start + budget)
         if self._kv.states:
             end = self._kv.states.chunk_end(job, start, end)
+        if self._info.bidirectional_images:
+            end = plan.whole_images_end(job, start, end)
         return max(0, end - start)
 
     def _drafts(self, job: Job, sequence: Sequence, budget: int) -> list[int]:

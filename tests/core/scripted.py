@@ -8,6 +8,7 @@ import msgspec
 import zmq
 
 from tercet.core.protocol import steps
+from tercet.core.protocol.capacity import image_cache_capacity
 from tercet.core.protocol.messages import EngineInfo, TokenLogprobs
 from tercet.core.protocol.params import TokenParams
 from tercet.core.transport.sockets import open_dealer
@@ -46,6 +47,8 @@ def make_info(**changes):
 TEXT_ENCODER = {"encoder": "text", "max_encoder_len": 60, "decoder_prompt": [1]}
 IMAGE_CHAT = {"image_shape": (1, 1, 1), "image_tokens": IMAGE_TOKENS, "image_token_id": IMAGE_TOKEN}
 IMAGE_ENCODER = {"encoder": "image", "image_shape": (1, 1, 1), "image_tokens": 10, "decoder_prompt": [1]}
+ANY_SIZE = IMAGE_CHAT | {"image_tokens": 1, "max_image_tokens": 9}
+WHOLE_IMAGES = IMAGE_CHAT | {"bidirectional_images": True}
 WINDOWS = {"kv_windows": [6, 0, 6, 13]}
 ONLY_WINDOWS = {"kv_windows": [8]}
 HYBRID = {"num_states": 12}
@@ -74,7 +77,7 @@ class ScriptedWorker:
         rows = list(zip(step.seq_ids, step.starts, step.counts, step.samples, strict=True))
         assert len(set(step.seq_ids)) == len(rows)
         for row, (seq_id, start, count, _) in enumerate(rows):
-            splices = [(offset, self.images[digest]) for at, offset, digest in step.splices if at == row]
+            splices = [splice for splice in step.splices if splice.row == row]
             for group in range(len(self.info.windows)):
                 self._write(seq_id, group, start, count, splices)
         assert len(set(step.state_rows)) == (len(rows) if self.info.num_states else 0)
@@ -134,7 +137,8 @@ class ScriptedWorker:
         self.encoder_runs += 1
         contents = hash((*encode.token_ids, *(encode.image or b"")))
         if not encode.blocks:
-            self.images[encode.digest] = contents
+            self.images[encode.digest] = hash((contents, encode.grid)), math.prod(encode.grid) * self.info.image_tokens
+            assert sum(tokens for _, tokens in self.images.values()) <= image_cache_capacity(self.info)
             return
         for position in range(len(encode.token_ids) or self.info.image_tokens):
             self._store(id(encode), encode.blocks, position, (contents, position))
@@ -147,9 +151,15 @@ class ScriptedWorker:
     def _write(self, seq_id, group, start, count, splices):
         sequence = self.sequences[seq_id]
         state = self._load(sequence.blocks, start - 1, group)[0] if start else self._root(sequence.join)
+        if self.info.bidirectional_images:
+            assert all(splice.first + splice.length == self.info.image_tokens for splice in splices), "a split image"
         for position in range(start, start + count):
             token = sequence.tokens[position]
-            pixels = [(image, position - at) for at, image in splices if at <= position < at + self.info.image_tokens]
+            pixels = [
+                (self.images[splice.digest], splice.first + position - splice.position)
+                for splice in splices
+                if splice.position <= position < splice.position + splice.length
+            ]
             assert len(pixels) == (token == self.info.image_token_id)
             before, state = state, hash((state, token, *pixels))
             self._store(seq_id, sequence.blocks, position, (state, before, token, position), group)

@@ -12,8 +12,9 @@ from tercet.core.scheduling.scheduler import Scheduler
 from tests.core.scripted import ScriptedWorker, make_info
 
 
-def request(request_id, prompt, priority=0, cache_salt="", source=(), images=(), **params):
-    return Request(request_id, list(prompt), TokenParams(**params), list(source), list(images), priority, cache_salt)
+def request(request_id, prompt, priority=0, cache_salt="", source=(), images=(), sizes=(), **params):
+    params = TokenParams(**params)
+    return Request(request_id, list(prompt), params, list(source), list(images), priority, cache_salt, list(sizes))
 
 
 class Heard(msgspec.Struct):
@@ -47,7 +48,8 @@ class Simulation:
         while (step := self.scheduler.plan()) is not None:
             self.sent.append(msgspec.msgpack.encode(step))
             self.steps.append(step)
-            assert sum(step.counts) <= self.info.max_num_batched_tokens
+            whole_image = self.info.image_tokens - 1 if self.info.bidirectional_images and step.splices else 0
+            assert sum(step.counts) <= self.info.max_num_batched_tokens + whole_image
             for join in step.joins:
                 assert (join.params and join.params.structured_outputs) in (None, *self.compiled.values())
         for message in self.scheduler.take_constraints():

@@ -69,6 +69,9 @@ class ModelSpec(Struct, kw_only=True):
     image_shape: tuple[int, int, int] | None = None
     image_tokens: int = 0
     image_token_id: int | None = None
+    max_image_tokens: int = 0
+    bidirectional_images: bool = False
+    has_mrope: bool = False  # an image takes only as many rotary positions as its longer side has tokens
 
     @property
     def kv_specs(self) -> list[KVSpec]:
@@ -97,7 +100,7 @@ class Model(ABC):
         raise NotImplementedError
 
     def encode_image(self, pixels: Tensor) -> Tensor:
-        """`image_shape` float32 -> [image_tokens, hidden]."""
+        """`image_shape` float32 -> [image_tokens, hidden]; with `max_image_tokens`, a grid of those, row by row."""
         raise NotImplementedError
 
     def write_cross(self, states: Tensor, slots: Tensor, kv: Tensor) -> None:

@@ -3,7 +3,6 @@
 import logging
 import math
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -121,7 +120,7 @@ def _gpu_pool_bytes(runner: Runner, info: EngineInfo, free_at_start: int) -> int
     length = min(runner.model.spec.max_model_len, max(could_hold, budget + 1))
     runner.allocate(0, length, sorted(graph_shapes(runner.ops, config.max_num_seqs, budget))[-1:])
     torch.cuda.reset_peak_memory_stats(device)
-    kept = profile_run(runner, budget)
+    kept = profile_run(runner, budget) * image_cache_capacity(info)
     free, total = torch.cuda.mem_get_info(device)
     free -= torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device) + kept
     allowed = int(total * config.gpu_memory_utilization) - (free_at_start - free)
@@ -130,7 +129,7 @@ def _gpu_pool_bytes(runner: Runner, info: EngineInfo, free_at_start: int) -> int
 
 
 def profile_run(runner: Runner, budget: int) -> int:
-    """Run the steps that take the most memory, all in the null block. Returns the bytes of a full image cache."""
+    """Run the steps that take the most memory, all in the null block. Returns the bytes of a token of an image."""
     config, spec = runner.config, runner.model.spec
 
     def blocks(tokens: int) -> list[int]:
@@ -139,7 +138,9 @@ def profile_run(runner: Runner, budget: int) -> int:
     encodes, cross = [], spec.max_encoder_len
     if spec.image_shape is not None:
         cross = spec.image_tokens if spec.encoder else 0
-        encodes = [Encode(b"", [], np.zeros(spec.image_shape, "<f4").tobytes(), blocks(cross))]
+        side = math.isqrt(spec.max_image_tokens) or 1
+        pixels = bytes(4 * side * side * math.prod(spec.image_shape))
+        encodes = [Encode(b"", [], pixels, blocks(cross), (side, side))]
     elif spec.encoder:
         encodes = [Encode(b"", [0] * cross, None, blocks(cross))] * math.ceil(budget / cross)
     params = TokenParams(
@@ -170,4 +171,4 @@ def profile_run(runner: Runner, budget: int) -> int:
         )
         runner.sample(runner.forward(step)).finish()
     image = runner.encoders.embeddings.pop(b"", None)
-    return 0 if image is None else image.nbytes * image_cache_capacity(spec.image_tokens, budget, config.max_num_seqs)
+    return 0 if image is None else image.states[0].nbytes

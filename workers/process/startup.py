@@ -108,6 +108,8 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         weight_bytes=model.weight_bytes,
         kv_bytes=0,
         kv_windows=UNSET if windows == [0] else windows,
+        max_image_tokens=spec.max_image_tokens or UNSET,
+        bidirectional_images=spec.bidirectional_images or UNSET,
     )
 
 

@@ -21,6 +21,7 @@ class Inputs(NamedTuple):
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
+    rotary_positions: Tensor  # [tokens]
     query_starts: Tensor  # [rows + 1]
     kv_lengths: Tensor  # [rows]
     tables: Tensor  # [rows, groups, blocks]
@@ -42,6 +43,7 @@ class Inputs(NamedTuple):
             layer_kv=[LayerKV(cache, slots[group], layouts[group]) for cache, group in pools.layers],
             states=pools.states,
             state_rows=self.state_rows if self.state_rows.numel() else None,
+            rotary_positions=self.rotary_positions if self.rotary_positions.numel() else None,
         )
 
 
@@ -55,7 +57,7 @@ class Shape(NamedTuple):
     @property
     def lengths(self) -> list[int]:
         """Of each of the `Inputs` but the last."""
-        return [self.tokens] * 2 + [self.rows + 1] + [self.rows] * 5
+        return [self.tokens] * 3 + [self.rows + 1] + [self.rows] * 5
 
 
 class StepRows:
@@ -74,6 +76,9 @@ class StepRows:
         self.sampled = np.flatnonzero(self.positions >= (self.ends - self.samples)[self.owners])  # places in the batch
         self.decoding = len(self.sampled) == len(self.owners) == len(step.seq_ids)
 
+    def rotary_positions(self, table: SequenceTable) -> Array:
+        return table.rotary_positions(self.seq_ids, self.query_starts, self.positions)
+
     def inputs(self, table: SequenceTable, shape: Shape | None = None) -> Inputs:
         """Padded to `shape`. Rows of padding have no keys to attend to, and their tokens write to the null block."""
         shape = shape or Shape(len(self.owners), len(self.seq_ids), self.decoding)
@@ -89,6 +94,7 @@ class StepRows:
         arrays = [
             owners * table.history.shape[1] + self.positions,  # where the token lies in the history
             self.positions,
+            self.rotary_positions(table) if table.has_mrope else self.positions[:0],
             query_starts,
             self.ends,
             tables,

@@ -37,6 +37,7 @@ class Graphs:
         self._buffers = Inputs(  # as they stand, every row is padding
             token_ids=zeros(most),
             positions=zeros(most),
+            rotary_positions=zeros(most if table.has_mrope else 0),
             query_starts=torch.arange(most + 1, dtype=torch.int32, device=ops.device),
             kv_lengths=zeros(most),
             tables=zeros(most, groups, blocks),

@@ -85,7 +85,9 @@ class Runner:
             states = states if output_rows is None else self.ops.take(states, output_rows)
         else:
             batch = rows.inputs(self._table).batch(max(step.counts), self.pools)
-            batch.images, batch.output_rows = self.encoders.splice(step, rows), output_rows
+            batch.output_rows = output_rows
+            if step.splices:
+                self.encoders.splice(step, rows, rows.rotary_positions(self._table), batch)
             states = self.model.forward(batch, self.pools.kv)
         if not self._parallel.is_last_stage:
             return Forward(step, rows, None, [])

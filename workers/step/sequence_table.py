@@ -30,6 +30,9 @@ class SequenceTable:
         self.cross_tables = np.zeros((count, math.ceil(cross / block_size)), np.int32)
         self.cross_lengths = np.zeros(count, np.int32)
         self.score_ends = np.zeros(count, np.int32)  # prompt logprobs are needed before this position
+        # For M-RoPE: where each of a sequence's images ends, and how far it sets the later rotary positions back.
+        self.has_mrope = spec.has_mrope
+        self._rotary_shifts: dict[int, list[tuple[int, int]]] = {}
 
     def update(self, step: Step) -> None:
         for index, join in enumerate(step.joins):
@@ -38,6 +41,7 @@ class SequenceTable:
             for seq_id, parent in step.forks:
                 original = self.sequences[parent]
                 self.sequences[seq_id] = replace(original, seq_id=seq_id, token_ids=list(original.token_ids))
+                self._rotary_shifts[seq_id] = self._rotary_shifts[parent]
             pairs = np.array(step.forks).T
             for table in (self.block_tables, self.cross_tables, self.cross_lengths, self.score_ends):
                 table[pairs[0]] = table[pairs[1]]
@@ -62,6 +66,15 @@ class SequenceTable:
             tables[np.arange(tables.shape[2]) < firsts[..., None]] = NULL_BLOCK  # these may be another's by now
         return tables
 
+    def rotary_positions(self, seq_ids: Array, query_starts: Array, positions: Array) -> Array:
+        """[tokens]. Within an image they go on as in text, and the image's own are worked out from them."""
+        rotary = positions.copy()
+        for row, seq_id in enumerate(seq_ids.tolist() if self.has_mrope else ()):
+            for end, shift in self._rotary_shifts[seq_id]:
+                first = query_starts[row]
+                rotary[first + max(0, end - positions[first]) : query_starts[row + 1]] -= shift
+        return rotary
+
     def _join(self, join: Join, before: Join | None) -> None:
         seq_id, params, prompt = join.seq_id, join.params, []
         if params is None:
@@ -75,4 +88,5 @@ class SequenceTable:
         self._entries[seq_id, : len(join.blocks)] = join.blocks
         self.cross_tables[seq_id, : len(join.cross_blocks)] = join.cross_blocks
         self.cross_lengths[seq_id] = join.cross_length
+        self._rotary_shifts[seq_id] = [(end, rows * columns - max(rows, columns)) for end, rows, columns in join.images]
         self.score_ends[seq_id] = 0 if params.prompt_logprobs is None else join.prompt_length - 1

@@ -18,10 +18,10 @@ KINDS = {
     "text-encoder": scripted.TEXT_ENCODER,
     "image-encoder": scripted.IMAGE_ENCODER,
     "image-chat": scripted.IMAGE_CHAT,
-    "windows": scripted.WINDOWS,
+    "windows-and-whole-images": scripted.WINDOWS | scripted.WHOLE_IMAGES,
     "only-windows": scripted.ONLY_WINDOWS,
     "hybrid": scripted.HYBRID,
-    "hybrid-with-windows-and-images": scripted.WINDOWS | scripted.IMAGE_CHAT | {"num_states": 9},
+    "hybrid-with-windows-and-images": scripted.WINDOWS | scripted.ANY_SIZE | {"num_states": 9},
 }
 
 
@@ -38,6 +38,11 @@ def random_request(rng, key, kind):
         )
     elif kind == "image-encoder":
         extra = {"images": [bytes([rng.randrange(3)] * 4)]}
+    elif "max_image_tokens" in KINDS[kind]:
+        sizes = [(rng.randint(1, 3), rng.randint(1, 3)) for _ in range(rng.randrange(4))]
+        extra = {"images": [bytes([rng.randrange(2)] * 4 * rows * columns) for rows, columns in sizes], "sizes": sizes}
+        for rows, columns in reversed(sizes):
+            prompt = ([scripted.IMAGE_TOKEN] * columns + rng.choice([[], [1]])) * rows + prompt
     elif "image_token_id" in KINDS[kind]:
         extra = {"images": [bytes([rng.randrange(9)] * 4) for _ in range(rng.randrange(4))]}
         for _ in extra["images"]:
@@ -81,7 +86,8 @@ def random_simulation(rng, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_request_gets_what_it_gets_alone(kind):
+def test_every_request_gets_what_it_gets_alone(kind, monkeypatch):
+    monkeypatch.setattr("tercet.core.protocol.capacity.IMAGE_CACHE_TOKENS", 0)
     seen = {"preemptions": 0, "cache_hits": 0, "accepted_draft_tokens": 0}
     for seed in range(60):
         rng = random.Random(seed)
@@ -122,7 +128,7 @@ def test_every_request_gets_what_it_gets_alone(kind):
     assert all(seen.values()), seen
 
 
-@pytest.mark.parametrize("kind", ["decoder", "windows", "hybrid"])
+@pytest.mark.parametrize("kind", ["decoder", "windows-and-whole-images", "hybrid"])
 @pytest.mark.parametrize("seed", range(20))
 def test_the_oldest_request_advances_in_every_step(seed, kind):
     rng = random.Random(seed)

@@ -8,7 +8,6 @@ import torch
 
 from tercet import SamplingParams
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.capacity import image_cache_capacity
 from tercet.core.protocol.steps import StepResult
 from tercet.testing import Reference
 from tercet.workers.process import memory
@@ -148,14 +147,14 @@ def test_the_rehearsal_of_the_heaviest_step_needs_only_the_null_block(family):
     assert (memory.profile_run(runner, 600) > 0) == (family == "idefics3")
 
 
-def test_a_worker_keeps_no_more_image_embeddings_than_it_made_room_for():
+def test_a_worker_keeps_no_more_image_embeddings_than_it_made_room_for(monkeypatch):
+    monkeypatch.setattr("tercet.core.protocol.capacity.IMAGE_CACHE_TOKENS", 30)
     worker = Worker("idefics3", max_num_seqs=1, max_num_batched_tokens=8)
     info, simulation = worker.info, worker.simulation()
-    capacity = image_cache_capacity(info.image_tokens, 8, 1)
-    for key in range(capacity + 3):
+    for key in range(6):
         pixels = torch.full(info.image_shape, key / 100).numpy().tobytes()
         simulation.run(request(key, [info.image_token_id] * info.image_tokens + [7], images=[pixels], max_tokens=1))
-    assert len(worker.runner.encoders.embeddings) == capacity
+    assert [len(image.states) for image in worker.runner.encoders.embeddings.values()] == [9, 9, 9]
 
 
 def test_a_model_that_cannot_be_captured_is_refused_at_start(monkeypatch):
