@@ -94,6 +94,16 @@ class QuantizedMatrix(Struct, frozen=True):
         start, stop, _ = part.indices(len(self))
         return QuantizedMatrix((stop - start, self.shape[1]), lambda a, b: self.read(start + a, start + b), self.order)
 
+    def take(self, index: Tensor) -> "QuantizedMatrix":
+        """The rows at `index`. Reading is cheap while neighbours in it lie near each other."""
+
+        def read(first: int, end: int) -> Quantized:
+            low = int(index[first:end].min())
+            rows, wanted = self.read(low, int(index[first:end].max()) + 1), index[first:end] - low
+            return replace(rows, **{name: getattr(rows, name)[wanted] for name in ("codes", *rows.factors)})
+
+        return QuantizedMatrix((len(index), self.shape[1]), read, self.order)
+
     def columns(self, part: slice) -> "QuantizedMatrix":
         """A range of the inputs. Groups that it cuts are kept whole, with padding in place of the rest."""
         start, stop, _ = part.indices(self.shape[1])

@@ -1,6 +1,7 @@
 """Tiny random checkpoints that transformers builds and saves, each with a real byte-level tokenizer."""
 
 import atexit
+import copy
 import io
 import shutil
 import tempfile
@@ -81,22 +82,65 @@ TEXT_TO_TEXT = {
     "bart": ("bart", BART),
     "mbart": ("mbart", BART | {"scale_embedding": True}),
 }
-# These have no native file, and run on transformers' code.
-ON_TRANSFORMERS = {
-    "gemma3": (
-        "gemma3_text",
-        DECODER
-        | {"head_dim": 32, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
-        | {"query_pre_attn_scalar": 64, "final_logit_softcapping": 8.0},
-    ),
+WINDOWS = {"head_dim": 32, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 40}
+GROUPED = EXPERTS | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24}
+DELTA_NET = DECODER | {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+SHARED_EXPERT = EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 48}
+GEMMA4 = DECODER | WINDOWS | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 8.0}
+GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.7, "logits_scaling": 1.5}
+GRANITE |= {"mamba_n_heads": 8, "mamba_d_state": 16, "shared_intermediate_size": 48, "intermediate_size": 40}
+# The native families with experts, recurrent state, or attention that is not Llama's.
+BEYOND_LLAMA = {
     "phi3": ("phi3", DECODER | {"sliding_window": 24, "partial_rotary_factor": 0.5}),
     "mixtral": ("mixtral", DECODER | {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", DECODER | EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "head_dim": 32}),
+    "glm4_moe": ("glm4_moe", DECODER | GROUPED | {"attention_bias": True, "use_qk_norm": True, "head_dim": 32}),
+    "deepseek_v3": ("deepseek_v3", DECODER | GROUPED | LATENT | {"num_key_value_heads": 4}),
+    "gpt_oss": ("gpt_oss", DECODER | WINDOWS | {"num_local_experts": 8, "intermediate_size": 64}),
+    "gemma2": ("gemma2", DECODER | WINDOWS | {"query_pre_attn_scalar": 24, "attn_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", DECODER | WINDOWS | {"query_pre_attn_scalar": 64, "final_logit_softcapping": 8.0}),
+    "gemma4": (  # as the small sizes are
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2, "num_kv_shared_layers": 2}
+        | {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8, "use_double_wide_mlp": True},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 40},
+    ),
+    "qwen3_5": ("qwen3_5_text", DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_NET | SHARED_EXPERT),
+    "qwen3_next": ("qwen3_next", DELTA_NET | SHARED_EXPERT),
+    "granite": ("granitemoehybrid", DECODER | GRANITE | {"layer_types": ["linear_attention", "full_attention"]}),
+    "lfm2": ("lfm2", DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32}),
+}
+TRANSLATORS = {
+    "marian": ("marian", BART | {"scale_embedding": True, "activation_function": "swish"}),
+    "m2m_100": ("m2m_100", BART),
+    "pegasus": ("pegasus", BART | {"scale_embedding": True, "activation_function": "relu"}),
+}
+# These have no native file, and run on transformers' code.
+ON_TRANSFORMERS = {
     "gpt_neox": ("gpt_neox", {name: value for name, value in DECODER.items() if name != "num_key_value_heads"}),
     "olmo2": ("olmo2", DECODER),
 }
+TEXT_MODELS = DECODER_ONLY | BEYOND_LLAMA | TEXT_TO_TEXT | TRANSLATORS | ON_TRANSFORMERS
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 IMAGE_TO_TEXT = ["trocr", "donut", "nemotron_parse"]
-FAMILIES = [*DECODER_ONLY, *TEXT_TO_TEXT, *ON_TRANSFORMERS, *IMAGE_TO_TEXT, "idefics3"]
+FAMILIES = [*TEXT_MODELS, *IMAGE_TO_TEXT, "idefics3"]
 
 
 def tiny_checkpoint(family, **settings):
@@ -158,13 +202,23 @@ def tiny_sentencepiece(model_type="bpe", vocab_size=VOCAB, **options):
 def randomize(model):
     """Weights large enough that the output depends on the context, with no norm at 1 and no bias at 0."""
     for name, parameter in model.named_parameters():
-        if parameter.ndim > 1:
+        if name.endswith("positions.weight") and not parameter.requires_grad:  # sinusoids, which may not be saved
+            continue
+        if name.endswith(("A_log", "dt_bias")):  # some heads forget within a token, and some hardly at all
+            parameter.uniform_(-3, 1)
+        elif parameter.ndim > 1:
             inputs = parameter.shape[-1] if parameter.ndim == 3 and "conv" not in name else parameter[0].numel()
-            is_table = any(word in name for word in ("embed_tokens", "shared", "wte", "wpe", "embed_in", "positions"))
+            is_table = any(word in name for word in ("embed_tokens", "shared.", "wte", "wpe", "embed_in", "positions"))
             deviation = 0.25 if is_table else 1.0 if "relative" in name else 1.3 * inputs**-0.5
             parameter.normal_(0, deviation / 3 if name.endswith(".q.weight") else deviation)  # T5 has no score scale
         else:
             parameter.normal_(0 if "bias" in name else 1, 0.1)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer.normal_(0 if "bias" in name else 1, 0.2)
+    for name, parameter in model.named_parameters():
+        if name.endswith("gate_up_proj_bias"):  # so that gpt-oss's clamps matter
+            parameter[:, :16] *= 60
     if (
         isinstance(model, transformers.GPT2LMHeadModel)
         or hasattr(model, "decoder")
@@ -196,8 +250,8 @@ def _root():
 
 
 def _save_text_model(family, folder, settings):
-    model_type, defaults = (DECODER_ONLY | TEXT_TO_TEXT | ON_TRANSFORMERS).get(family, (family, DECODER))
-    config = transformers.AutoConfig.for_model(model_type, **defaults | settings)
+    model_type, defaults = TEXT_MODELS.get(family, (family, DECODER))
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(defaults | settings))
     if config.is_encoder_decoder:
         model = transformers.AutoModelForSeq2SeqLM.from_config(config)
         tokenizer = tiny_tokenizer("$A </s>" if "t5" in family else "<s> $A </s>")

@@ -9,7 +9,7 @@ import transformers
 from tercet.core.config import EngineConfig
 from tercet.ops import Layout, load_ops
 from tercet.workers.loader.checkpoint import open_checkpoint
-from tercet.workers.models.base import Batch
+from tercet.workers.models.base import Batch, LayerKV
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 
@@ -55,8 +55,14 @@ class Pool:
     def __init__(self, spec, ops, sequences, length):
         width = -(-length // BLOCK)
         self.own, self.cross = ints(range(2 * sequences * width, 0, -1)).view(2, sequences, width)
-        self.kv = ops.allocate_kv(spec.kv_layers, 1 + 2 * sequences * width, spec.kv_heads, BLOCK, spec.head_size)
-        self.kv.fill_(torch.nan)
+        blocks, layers = 1 + 2 * sequences * width, spec.kv_specs
+        shapes = [(blocks, layer.parts, layer.heads, BLOCK, layer.head_size) for layer in layers]
+        self.caches = [torch.full(shape, torch.nan, dtype=ops.kv_dtype) for shape in shapes]
+        self.kv = torch.empty(0)
+        if len(set(shapes)) == 1:
+            self.kv = torch.stack(self.caches)
+            self.caches = self.kv.unbind()
+        self.states = [torch.zeros(1 + sequences, *shape) for shape in spec.states]
         self.source_lengths = None
 
     def write_cross(self, model, states, lengths):
@@ -68,11 +74,18 @@ class Pool:
 
     def batch(self, prompts, spans):
         starts, longest = ints(accumulate(map(len, spans), initial=0)), max(map(len, spans))
+        slots, layout = (
+            self.slots(self.own, spans),
+            Layout(starts, ints(span.stop for span in spans), self.own, longest),
+        )
         return Batch(
             token_ids=ints(prompt[at] for prompt, span in zip(prompts, spans, strict=True) for at in span),
             positions=ints(at for span in spans for at in span),
-            slots=self.slots(self.own, spans),
-            layout=Layout(starts, ints(span.stop for span in spans), self.own, longest),
+            slots=slots,
+            layout=layout,
+            layer_kv=[LayerKV(cache, slots, layout) for cache in self.caches],
+            states=self.states,
+            state_rows=ints(range(len(spans), 0, -1)),
             cross=None if self.source_lengths is None else Layout(starts, self.source_lengths, self.cross, longest),
         )
 

@@ -1,13 +1,14 @@
 """Makes modules out of a checkpoint's tensors: checks their shapes, cuts this worker's share, and packs it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tercet.core.config import EngineConfig
-from tercet.ops import Activation, JoinedWeight, Ops, Weight
+from tercet.ops import Activation, GroupedWeight, JoinedWeight, Ops, Weight
 from tercet.ops.quantization import QuantizedMatrix, join_rows
 from tercet.workers import progress
 from tercet.workers.layers.modules import (
@@ -47,6 +48,15 @@ class Matrix(NamedTuple):
         weight = self.weight[part] if isinstance(self.weight, Tensor) else self.weight.rows(part)
         return Matrix(weight, None if self.bias is None else self.bias[part], self.scale)
 
+    def take(self, index: Tensor) -> "Matrix":
+        """The rows at `index`, in its order."""
+        weight = self.weight
+        if isinstance(weight, QuantizedMatrix):
+            weight = weight.take(index)
+        else:  # a blank matrix stays one that takes no memory
+            weight = weight[index] if any(weight.stride()) else weight[:1].expand(len(index), -1)
+        return Matrix(weight, None if self.bias is None else self.bias[index], self.scale)
+
     def columns(self, part: slice) -> "Matrix":
         return self._replace(
             weight=self.weight[:, part] if isinstance(self.weight, Tensor) else self.weight.columns(part)
@@ -61,9 +71,11 @@ class Matrix(NamedTuple):
             return self.weight
         return self.weight * self.scale if isinstance(self.weight, Tensor) else self.weight.scaled(self.scale)
 
+    def split(self, *sizes: int) -> list["Matrix"]:
+        return [self.rows(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+
     def chunks(self, count: int) -> list["Matrix"]:
-        size = len(self.weight) // count
-        return [self.rows(slice(index * size, (index + 1) * size)) for index in range(count)]
+        return self.split(*[len(self.weight) // count] * count)
 
 
 class Builder:
@@ -122,18 +134,54 @@ class Builder:
             return Weight(torch.empty(0), None, 0, 0, gated)
         if (merged := _joined(parts)) is None:
             return JoinedWeight.of([self.pack(part) for part in parts], gated=gated)
-        biases = [part.bias for part in parts if part.bias is not None]
-        packed = self.ops.pack(merged, torch.cat(biases) if biases else None, gated=gated)
+        packed = self.ops.pack(merged, _joined_bias(parts), gated=gated)
         self.bytes += packed.nbytes
         progress.tick()
         return packed
+
+    def pack_groups(self, count: int, parts: Callable[[int], Sequence[Matrix]]) -> GroupedWeight:
+        """`count` linear layers of one shape. Each has one part, or a gate and what it multiplies."""
+        first = parts(0)
+        if self.dry_run:
+            for part in first:
+                self._measure(part.weight, count)
+            return GroupedWeight(torch.empty(0), None, 0, 0, False, count)
+
+        def group(index: int) -> tuple[Tensor | QuantizedMatrix, Tensor | None]:
+            own = parts(index) if index else first
+            merged = _joined(own)
+            if merged is None or not _same_format(merged, first[0].weight):
+                raise ValueError(
+                    "The experts of one layer differ in their format or their order of inputs, which is not "
+                    "supported. Load another quantisation of the model."
+                )
+            progress.tick()
+            return merged, _joined_bias(own)
+
+        packed = self.ops.pack_groups(count, group, gated=len(first) == 2)
+        self.bytes += packed.nbytes
+        return packed
+
+    def pack_columns(self, matrix: Matrix, share: slice) -> Weight:
+        return self.pack(self.columns(matrix, share))
+
+    def columns(self, matrix: Matrix, share: slice) -> Matrix:
+        """This worker's part of a layer whose partial sums are added up. They must hold the bias once."""
+        return matrix.columns(share)._replace(bias=matrix.bias if self.parallel.tensor_rank == 0 else None)
+
+    def share_heads(self, heads: int, key_heads: int) -> None:
+        """Declare heads that tensor parallelism divides, of which neighbours have their keys in common."""
+        if heads % key_heads:
+            raise ValueError(f"The config's {heads} attention heads cannot share {key_heads} heads of keys evenly.")
+        self.head_counts.add((heads, key_heads))
 
     def layer_norm(self, name: str, width: int, eps: float = 1e-5) -> Norm:
         weight, bias = (self.keep(self.tensors.read(f"{name}.{part}", width)) for part in ("weight", "bias"))
         return Norm(self.ops, weight, bias, eps)
 
-    def rms_norm(self, name: str, width: int, eps: float, scale: float = 1.0) -> Norm:
-        return Norm(self.ops, self.keep(self.tensors.read(f"{name}.weight", width)) * scale, None, eps)
+    def rms_norm(self, name: str, width: int, eps: float, scale: float = 1.0, *, offset: float = 0.0) -> Norm:
+        """Its weights are (the stored ones + `offset`) * `scale`."""
+        return Norm(self.ops, (self.keep(self.tensors.read(f"{name}.weight", width)) + offset) * scale, None, eps)
 
     def positions(self, table: Tensor) -> Positions:
         return Positions(self.ops, self.keep(table, self.ops.dtype))
@@ -152,46 +200,35 @@ class Builder:
         self._tables[name] = Embedding(self.ops, self.parallel, self.pack(matrix), rows)
         return self._tables[name]
 
-    def feed_forward(self, norm: Norm, into: Sequence[Matrix], out: Matrix, activation: str) -> Branch:
+    def feed_forward(self, norm: Norm | None, into: Sequence[Matrix], out: Matrix, activation: str) -> FeedForward:
         """`into` is one matrix, or a gate and what it multiplies."""
-        if activation not in ACTIVATIONS:
-            raise ValueError(f"The activation {activation!r} is not supported. These are: {', '.join(ACTIVATIONS)}.")
         share = self.parallel.share(out.weight.shape[1])
         return FeedForward(
             ops=self.ops,
+            parallel=self.parallel,
             norm=norm,
+            activation=activation_named(activation),
             into=self.pack(*(matrix.rows(share) for matrix in into), gated=len(into) == 2),
-            out=self._pack_columns(out, share),
-            activation=ACTIVATIONS[activation],
+            out=self.pack_columns(out, share),
         )
 
     def self_attention(
-        self,
-        norm: Norm,
-        qkv: Sequence[Matrix],
-        out: Matrix,
-        head_size: int,
-        *,
-        scale: float | None = None,
-        causal: bool = True,
-        window: int | None = None,
-        bias: Tensor | None = None,
-        qk_norms: tuple[Norm, Norm] | None = None,
-    ) -> Branch:
-        """`bias` is the table that `Ops.attention` takes, for this worker's heads."""
-        (q, k, v), packed_out = self._share_heads(qkv, out, head_size)
+        self, norm: Norm, qkv: Sequence[Matrix], out: Matrix, head_size: int, *, scale: float | None = None, **more: Any
+    ) -> SelfAttention:
+        """`qkv` may end with a fourth matrix, the gate of the result. `more` are fields of `SelfAttention`, of which
+        `bias` and `sinks` are for this worker's heads."""
+        parts, packed_out = self._share_heads(qkv, out, head_size)
         return SelfAttention(
             ops=self.ops,
+            parallel=self.parallel,
             norm=norm,
-            into=self.pack(q, k, v),
+            into=self.pack(*parts),
             out=packed_out,
-            kv_heads=len(k.weight) // head_size,
+            kv_heads=len(parts[1].weight) // head_size,
             head_size=head_size,
             scale=scale or head_size**-0.5,
-            causal=causal,
-            window=window,
-            bias=bias,
-            qk_norms=qk_norms,
+            gated=len(parts) == 4,
+            **more,
         )
 
     def cross_attention(
@@ -200,6 +237,7 @@ class Builder:
         (q, k, v), packed_out = self._share_heads(qkv, out, head_size)
         return CrossAttention(
             ops=self.ops,
+            parallel=self.parallel,
             norm=norm,
             into=self.pack(q),
             keys_and_values=self.pack(k, v),
@@ -210,14 +248,9 @@ class Builder:
         )
 
     def stack(self, layers: list[list[Branch]], final_norm: Norm | None, *, post_norm: bool = False) -> Stack:
-        """Gives each causal layer its own layer of the pool. An encoder's layers all use the first of theirs."""
-        for index, layer in enumerate(layers):
-            for branch in layer:
-                if isinstance(branch, CrossAttention) or (isinstance(branch, SelfAttention) and branch.causal):
-                    branch.layer = index
-        return Stack(self.ops, self.parallel, layers, final_norm, post_norm)
+        return Stack(self.ops, layers, final_norm, post_norm)
 
-    def _measure(self, weight: Tensor | QuantizedMatrix) -> None:
+    def _measure(self, weight: Tensor | QuantizedMatrix, count: int = 1) -> None:
         """Only the back end knows how wide it packs, so it is given a sample of each format."""
         rows, columns = weight.shape
         if isinstance(weight, Tensor):
@@ -228,20 +261,20 @@ class Builder:
             kind = sample.shape, row.codes.shape, row.format
         if kind not in self._element_bytes:
             self._element_bytes[kind] = self.ops.pack(sample).nbytes / (len(sample) * sample.shape[1])
-        self.elements += rows * columns
-        self.bytes += round(rows * columns * self._element_bytes[kind])
+        self.elements += count * rows * columns
+        self.bytes += round(count * rows * columns * self._element_bytes[kind])
 
     def _share_heads(self, qkv: Sequence[Matrix], out: Matrix, head_size: int) -> tuple[list[Matrix], Weight]:
         heads = [len(matrix.weight) // head_size for matrix in qkv]
-        if heads[0] % heads[1]:
-            raise ValueError(f"The config's {heads[0]} attention heads cannot share {heads[1]} heads of keys evenly.")
-        self.head_counts.add((heads[0], heads[1]))
+        self.share_heads(heads[0], heads[1])
         shares = [self.parallel.share(count, head_size) for count in heads]
-        return list(map(Matrix.rows, qkv, shares)), self._pack_columns(out, shares[0])
+        return list(map(Matrix.rows, qkv, shares)), self.pack_columns(out, shares[0])
 
-    def _pack_columns(self, matrix: Matrix, share: slice) -> Weight:
-        bias = matrix.bias if self.parallel.tensor_rank == 0 else None  # the partial sums must hold it once
-        return self.pack(matrix.columns(share)._replace(bias=bias))
+
+def activation_named(name: str) -> Activation:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"The activation {name!r} is not supported. These are: {', '.join(ACTIVATIONS)}.")
+    return ACTIVATIONS[name]
 
 
 def _joined(parts: Sequence[Matrix]) -> Tensor | QuantizedMatrix | None:
@@ -254,6 +287,17 @@ def _joined(parts: Sequence[Matrix]) -> Tensor | QuantizedMatrix | None:
     if not quantized:
         return torch.cat(floats)
     return join_rows(quantized) if not floats and all(map(quantized[0].can_join, quantized[1:])) else None
+
+
+def _joined_bias(parts: Sequence[Matrix]) -> Tensor | None:
+    biases = [part.bias for part in parts if part.bias is not None]
+    return torch.cat(biases) if biases else None
+
+
+def _same_format(one: Tensor | QuantizedMatrix, other: Tensor | QuantizedMatrix) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.dtype == other.dtype
+    return isinstance(one, QuantizedMatrix) and isinstance(other, QuantizedMatrix) and one.can_join(other)
 
 
 def _equal(one: Matrix, other: Matrix) -> bool:

@@ -1,13 +1,14 @@
 """The parts of a transformer, over `ops`. Each holds this worker's share of its weights."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from tercet.ops import Activation, Layout, Ops, Weight
+from tercet.ops import Activation, Layout, Ops, StateLayout, Weight
 from tercet.workers import progress
 from tercet.workers.parallel import Parallel
 from tercet.workers.transfer import upload
@@ -16,13 +17,16 @@ SCRATCH_BLOCK_SIZE = 64  # of the pool that holds one encoder layer's keys and v
 
 
 class Context(NamedTuple):
-    """What attention needs besides the states. The fields are those of `Batch`."""
+    """What branches need besides the stream. `Decoder.forward` fills it from a `Batch`."""
 
-    kv: Tensor
-    slots: Tensor
-    layout: Layout
+    kv: Tensor  # the whole pool, for cross-attention
+    layer_kv: Sequence[tuple[Tensor, Tensor, Layout]]  # each attention layer's cache, slots and layout
     cross: Layout | None = None
-    angles: Tensor | None = None  # [tokens, rotated], for rotary positions
+    by_position: Sequence[Tensor] = ()  # [tokens, any] rows of the model's tables: first the angles, if it has any
+    states: Sequence[Tensor] = ()
+    state_layout: StateLayout | None = None
+    layer_inputs: Tensor | None = None  # [tokens, layers * width], embeddings for each layer's own use
+    additions: Sequence[tuple[Tensor, Tensor]] = ()  # tokens, and what is added to their stream after layer 0, 1...
 
 
 @dataclass
@@ -70,19 +74,29 @@ class Positions:
 
 @dataclass(kw_only=True)
 class Branch(ABC):
-    """Something whose result is added to the residual stream. `Stack` applies its norm and its `out` layer."""
+    """Something whose result is added to the residual stream. `Stack` applies its norm, calls it, and finishes it."""
 
     ops: Ops
-    norm: Norm
-    into: Weight  # its rows are shared out
-    out: Weight  # its columns are, so each worker gets a partial sum
+    parallel: Parallel
+    norm: Norm | None
+    out: Weight | None  # its columns are shared out, so each worker gets a partial sum
+    out_norm: Norm | None = None
+    out_scale: float = 1.0
+    stream_scale: float = 1.0  # multiplies the stream once the result is added
+    mixes_tokens: ClassVar[bool] = False
 
     @abstractmethod
     def __call__(self, x: Tensor, context: Context) -> Tensor: ...
 
+    def finish(self, inner: Tensor) -> Tensor:
+        y = inner if self.out is None else self.parallel.sum(self.ops.linear(inner, self.out))
+        y = self.out_norm(y) if self.out_norm else y
+        return y if self.out_scale == 1 else self.ops.multiply(y, self.out_scale)
+
 
 @dataclass(kw_only=True)
 class FeedForward(Branch):
+    into: Weight  # its rows are shared out
     activation: Activation
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
@@ -90,35 +104,70 @@ class FeedForward(Branch):
 
 
 @dataclass(kw_only=True)
+class Recurrent(Branch):
+    """A branch that keeps states of a fixed size for each sequence."""
+
+    into: Weight
+    state_shapes: list[tuple[int, ...]]
+    first_state: int = 0  # among the context's
+    mixes_tokens = True
+
+
+@dataclass(kw_only=True)
 class Attention(Branch):
+    into: Weight
     kv_heads: int
     head_size: int
     scale: float
-    layer: int = 0  # in the pool
+    window: int | None = None
+    layer: int = 0  # among the caches
+    mixes_tokens = True
+    kv_parts: ClassVar[int] = 2  # what it caches of its own tokens: keys and values, a latent, or nothing
 
 
 @dataclass(kw_only=True)
 class SelfAttention(Attention):
-    causal: bool
-    window: int | None
-    bias: Tensor | None  # by relative position
-    qk_norms: tuple[Norm, Norm] | None
+    causal: bool = True
+    bias: Tensor | None = None  # by relative position
+    qk_norms: tuple[Norm, Norm] | None = None
+    v_norm: Norm | None = None
+    cap: float | None = None
+    sinks: Tensor | None = None
+    gated: bool = False  # `into` ends with as many rows as the queries have, whose sigmoid multiplies the result
+    angles: int = 0  # this and the next are places in the context's `by_position`
+    query_scales: int | None = None
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
-        qkv = self.ops.linear(x, self.into).unflatten(1, (-1, self.head_size))
-        q, k, v = qkv.split_with_sizes([qkv.shape[1] - 2 * self.kv_heads, self.kv_heads, self.kv_heads], dim=1)
+        ops, projected = self.ops, self.ops.linear(x, self.into).unflatten(1, (-1, self.head_size))
+        heads = (projected.shape[1] - 2 * self.kv_heads) // (1 + self.gated)
+        q, k, v, gate = projected.split_with_sizes([heads, self.kv_heads, self.kv_heads, heads * self.gated], dim=1)
         if self.qk_norms:
             q, k = self.qk_norms[0](q), self.qk_norms[1](k)
-        cache = context.kv[self.layer]
-        self.ops.write_kv(cache, context.slots, k, v, None if context.angles is None else (q, context.angles))
-        return self.ops.attention(
-            q, cache, context.layout, self.scale, causal=self.causal, window=self.window, bias=self.bias
+        if self.v_norm:
+            v = self.v_norm(v)
+        if self.query_scales is not None:
+            rows = ops.concatenate([q]).flatten(1)[:, None]
+            q = ops.weighted_sum(rows, context.by_position[self.query_scales]).view(q.shape)
+        cache, slots, layout = context.layer_kv[self.layer]
+        ops.write_kv(cache, slots, k, v, (q, context.by_position[self.angles]) if context.by_position else None)
+        y = ops.attention(
+            q,
+            cache,
+            layout,
+            self.scale,
+            causal=self.causal,
+            window=self.window,
+            bias=self.bias,
+            cap=self.cap,
+            sinks=self.sinks,
         )
+        return ops.activate(gate.flatten(1), "sigmoid", y) if self.gated else y
 
 
 @dataclass(kw_only=True)
 class CrossAttention(Attention):
     keys_and_values: Weight
+    kv_parts = 0
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         assert context.cross is not None
@@ -132,40 +181,58 @@ class CrossAttention(Attention):
 
 @dataclass
 class Stack:
-    """Layers of residual branches. A layer begins with self-attention and ends with a feed-forward branch."""
+    """Layers of residual branches. A layer begins with a branch that mixes tokens, such as attention."""
 
     ops: Ops
-    parallel: Parallel
     layers: list[list[Branch]]
     final_norm: Norm | None
     post_norm: bool  # a branch's norm follows its sum, and does not precede it
     _scratch: Tensor | None = None  # an encoder's pool, kept because fresh pages must be zeroed
 
-    @property
-    def attention(self) -> Attention:
-        """The first layer's, whose shape all share."""
-        first = self.layers[0][0]
-        assert isinstance(first, Attention)
-        return first
+    def __post_init__(self) -> None:
+        """Gives each branch its cache or its states. An encoder's layers all use the first cache."""
+        self.caching: list[Attention] = []
+        self.state_shapes: list[tuple[int, ...]] = []
+        for index, layer in enumerate(self.layers):
+            for branch in layer:
+                if isinstance(branch, CrossAttention):
+                    branch.layer = index
+                elif isinstance(branch, Attention) and branch.kv_parts and getattr(branch, "causal", True):
+                    branch.layer = len(self.caching)
+                    self.caching.append(branch)
+                elif isinstance(branch, Recurrent):
+                    branch.first_state = len(self.state_shapes)
+                    self.state_shapes += branch.state_shapes
+        self._last_mixer = [branch for branch in self.layers[-1] if branch.mixes_tokens][-1]
 
     def __call__(self, stream: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
         """[tokens, hidden], which is overwritten -> the final states of `rows`, or of all tokens."""
-        ops, last_attention = self.ops, self.layers[-1][-2]
+        ops = self.ops
         update = None  # the last branch's result, which the next norm adds to the stream
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             for branch in layer:
-                inner = branch(stream if self.post_norm else _add_and_norm(branch.norm, stream, update), context)
-                if branch is last_attention and rows is not None:  # from here on no token depends on another
+                if branch.norm and not self.post_norm:
+                    inner = branch(_add_and_norm(branch.norm, stream, update), context)
+                else:
+                    inner = branch(stream := self._add(stream, update), context)
+                if branch is self._last_mixer and rows is not None:  # from here on no token depends on another
                     if not len(rows):
                         return stream[:0]
                     inner, stream = ops.take(inner, rows), ops.take(stream, rows)
-                update = self.parallel.sum(ops.linear(inner, branch.out))
-                if self.post_norm:
+                    if context.layer_inputs is not None:
+                        context = context._replace(layer_inputs=ops.take(context.layer_inputs, rows))
+                update = branch.finish(inner)
+                if branch.norm and self.post_norm:
                     stream, update = branch.norm(update, stream), None
+                if branch.stream_scale != 1:
+                    stream, update = ops.multiply(self._add(stream, update), branch.stream_scale), None
+            if index < len(context.additions):
+                stream, update = self._add(stream, update).index_add_(0, *context.additions[index]), None
             progress.tick()
-        if self.final_norm:
-            return _add_and_norm(self.final_norm, stream, update)
-        return stream if update is None else ops.add(stream, update)
+        return _add_and_norm(self.final_norm, stream, update) if self.final_norm else self._add(stream, update)
+
+    def _add(self, stream: Tensor, update: Tensor | None) -> Tensor:
+        return stream if update is None else self.ops.add(stream, update)
 
     def encode(self, embedded: Tensor, lengths: list[int]) -> Tensor:
         """Run packed sequences that attend within themselves, on a scratch pool that every layer reuses."""
@@ -174,13 +241,14 @@ class Stack:
         tables = np.minimum(blocks[:-1, None] + np.arange(np.diff(blocks).max()), blocks[-1] - 1)
         slots = np.arange(starts[-1]) + np.repeat(blocks[:-1] * SCRATCH_BLOCK_SIZE - starts[:-1], lengths)
         arrays = [upload(np.asarray(a, np.int32), self.ops.device) for a in (slots, starts, lengths, tables)]
-        shape = self.attention
+        shape = self.layers[0][0]
+        assert isinstance(shape, Attention)
         if self._scratch is None or self._scratch.shape[1] < blocks[-1]:
             self._scratch = self.ops.allocate_kv(
                 1, int(blocks[-1]), shape.kv_heads, SCRATCH_BLOCK_SIZE, shape.head_size
             )
         layout = Layout(arrays[1], arrays[2], arrays[3], max(lengths))
-        return self(embedded, Context(self._scratch, arrays[0], layout))
+        return self(embedded, Context(self._scratch, [(self._scratch[0], arrays[0], layout)]))
 
     def write_cross(self, states: Tensor, slots: Tensor, kv: Tensor) -> None:
         for layer in self.layers:

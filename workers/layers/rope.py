@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 class Rope(Struct, kw_only=True):
@@ -27,6 +27,10 @@ class Rope(Struct, kw_only=True):
     beta_slow: float = 1.0
     truncate: bool = True
     frequency_divisors: list[float] | None = None  # one for each pair, as a GGUF file stores Llama 3's scaling
+    partial_rotary_factor: float = 1.0  # of a head; the families that rotate whole heads ignore it
+    short_factor: list[float] = []  # longrope's divisors, within the original context and beyond it
+    long_factor: list[float] = []
+    llama_4_scaling_beta: float = 0.0
 
     @classmethod
     def of(cls, config: dict[str, Any], context: int) -> "Rope":
@@ -39,8 +43,11 @@ class Rope(Struct, kw_only=True):
             "rope_theta": newer.get("rope_theta") or config.get("rope_theta") or 10_000.0,
             "factor": context / (original or context),
             "frequency_divisors": config.get("rope_frequency_divisors"),
+            "partial_rotary_factor": newer.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1.0,
         }
         rope = msgspec.convert(implied | given | {"original_max_position_embeddings": original or context}, cls)
+        if rope.rope_type == "mrope":  # which only gives an image's tokens other positions
+            rope.rope_type = "default"
         check_rope_type(rope.rope_type)
         return rope
 
@@ -53,18 +60,33 @@ class Rope(Struct, kw_only=True):
     def table(self, positions: int, head_size: int, device: torch.device) -> Tensor:
         """[positions, head_size] float32: cosines, then sines."""
         frequencies = 1.0 / self.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
-        if self.frequency_divisors:
-            frequencies /= torch.tensor(self.frequency_divisors)
-        if self.rope_type != "default":
+        if divisors := self._divisors(positions, len(frequencies)):
+            frequencies /= torch.tensor(divisors)
+        if self.rope_type == "proportional":  # the slowest pairs stand still
+            frequencies[int(self.partial_rotary_factor * head_size // 2) :] = 0
+        if self.rope_type not in ("default", "longrope"):
             slowed = self._slowed(frequencies)
             frequencies = frequencies / self.factor * slowed + frequencies * (1 - slowed)
         angles = torch.arange(positions, device=device).float()[:, None] * frequencies.to(device)
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self._magnitude())
 
+    def query_scales(self, positions: int, device: torch.device) -> Tensor:
+        """[positions, 1] float32: how Ministral 3 sharpens attention beyond the original context."""
+        laps = torch.arange(positions, device=device) // self.original_max_position_embeddings
+        return 1 + self.llama_4_scaling_beta * laps[:, None].float().log1p()
+
+    def _divisors(self, positions: int, pairs: int) -> list[float] | None:
+        """Cached keys cannot change as a sequence grows, so longrope's choice goes by the longest that it may be."""
+        if self.rope_type != "longrope":
+            return self.frequency_divisors
+        if not len(self.short_factor) == len(self.long_factor) == pairs:
+            raise ValueError(f"The rope type 'longrope' needs a short_factor and a long_factor of {pairs} numbers.")
+        return self.long_factor if positions > self.original_max_position_embeddings else self.short_factor
+
     def _slowed(self, frequencies: Tensor) -> Tensor:
         """How far each frequency goes towards being divided by `factor`, from 0 to 1."""
         pairs, context = len(frequencies), self.original_max_position_embeddings
-        if self.rope_type == "linear":
+        if self.rope_type in ("linear", "proportional"):
             return torch.ones(pairs)
         if self.rope_type == "llama3":
             turns = context * frequencies / (2 * math.pi)
@@ -80,6 +102,9 @@ class Rope(Struct, kw_only=True):
         return ((torch.arange(pairs) - low) / (high - low or 0.001)).clamp(0, 1)
 
     def _magnitude(self) -> float:
+        if self.rope_type == "longrope":
+            growth = math.log(max(self.factor, 1), self.original_max_position_embeddings)
+            return self.attention_factor or math.sqrt(1 + growth)
         if self.rope_type != "yarn":
             return 1.0
         growth = 0.1 * math.log(max(self.factor, 1))
@@ -90,5 +115,5 @@ class Rope(Struct, kw_only=True):
 
 def check_rope_type(name: str) -> None:
     if name not in ROPE_TYPES:
-        reason = ", since it changes cached keys as a sequence grows" if name in ("dynamic", "longrope") else ""
+        reason = ", since it changes cached keys as a sequence grows" if name == "dynamic" else ""
         raise ValueError(f"The rope type {name!r} is not supported{reason}. These are: {', '.join(ROPE_TYPES)}.")

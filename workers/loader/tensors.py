@@ -4,7 +4,7 @@ import pickle
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import cast
 
@@ -33,6 +33,16 @@ class Tensors(ABC):
     def transposed_matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
         """The same, for a layer that stores its weight as [columns, rows]."""
         return self.read(f"{name}.weight", columns, rows).T
+
+    def stacked(self, name: str, count: int, rows: int, columns: int) -> Tensor:
+        """[count, rows, columns]: float matrices in one tensor, which may hold each of them transposed."""
+        return self.read(name, count, rows, columns)
+
+    def transposed_stack(
+        self, name: str, count: int, rows: int, columns: int
+    ) -> Callable[[int], Tensor | QuantizedMatrix]:
+        """Each [rows, columns] matrix of a stack that holds them transposed, unless it is quantised."""
+        return self.read(name, count, columns, rows).mT.__getitem__
 
     def under(self, prefix: str) -> dict[str, Tensor | QuantizedMatrix]:
         """Every tensor whose name begins with `prefix`, by the rest of its name, for transformers' code to load."""
@@ -72,6 +82,10 @@ class StoredTensors(Tensors):
             raise ValueError(f"The tensor {name} has the shape {[*tensor.shape]}, but the config implies {[*shape]}.")
         return _unquantized(name, tensor)
 
+    def stacked(self, name: str, count: int, rows: int, columns: int) -> Tensor:
+        is_transposed = rows != columns and self.raw(name).shape == (count, columns, rows)
+        return self.read(name, count, columns, rows).mT if is_transposed else self.read(name, count, rows, columns)
+
     def under(self, prefix: str, names: Collection[str] | None = None) -> dict[str, Tensor | QuantizedMatrix]:
         """Only among `names`, if they are given."""
         paths = {place for place in self._places.values() if isinstance(place, Path)}
@@ -94,7 +108,7 @@ class RandomTensors(Tensors):
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
         if len(shape) == 1:
-            return tensor.fill_(name.endswith("weight"))
+            return tensor.fill_(name.endswith(("weight", "scale", "scalar")))
         self._generator.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
         return tensor.uniform_(-0.03, 0.03, generator=self._generator)
 
@@ -114,7 +128,7 @@ def unwrapped(name: str) -> str:
 
 
 def _unquantized(name: str, tensor: Tensor) -> Tensor:
-    if name.endswith("weight") and (not tensor.is_floating_point() or tensor.itemsize < 2):
+    if name.endswith(("weight", "_proj")) and (not tensor.is_floating_point() or tensor.itemsize < 2):
         raise ValueError(f"The tensor {name} is {tensor.dtype}, but it has no scales that the config accounts for.")
     return tensor
 

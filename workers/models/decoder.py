@@ -1,14 +1,16 @@
 """What the native families share: embed the tokens, run a stack of layers, apply the output layer."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tercet.ops import StateLayout
 from tercet.workers.layers import Builder, Embedding, Stack
-from tercet.workers.layers.modules import Context
-from tercet.workers.models.base import Batch, Model, ModelSpec
+from tercet.workers.layers.modules import Attention, Context
+from tercet.workers.models.base import Batch, KVSpec, Model, ModelSpec
 
 
 class Decoder(Model):
@@ -17,6 +19,8 @@ class Decoder(Model):
     stack: Stack
     head: Embedding
     angles: Tensor | None = None  # [positions, rotated], for rotary positions
+    more_tables: Sequence[Tensor] = ()  # others of that kind, which some layers read
+    first_layer = 0  # this stage's, in the whole model
 
     def __init__(self, build: Builder, hidden_size: int) -> None:
         self.ops = build.ops
@@ -28,15 +32,12 @@ class Decoder(Model):
         """[tokens, hidden], the first layer's input."""
 
     def describe(self, vocab_size: int, max_model_len: int, **more: Any) -> ModelSpec:
-        attention = self.stack.attention
-        return ModelSpec(
-            vocab_size=vocab_size,
-            max_model_len=max_model_len,
-            kv_layers=len(self.stack.layers),
-            kv_heads=attention.kv_heads,
-            head_size=attention.head_size,
-            **more,
-        )
+        def kv_spec(layer: Attention) -> KVSpec:
+            window = layer.window if layer.window and layer.window < max_model_len else None
+            return KVSpec(layer.kv_heads, layer.head_size, window, layer.kv_parts)
+
+        layer_kv, states = list(map(kv_spec, self.stack.caching)), self.stack.state_shapes
+        return ModelSpec(vocab_size=vocab_size, max_model_len=max_model_len, layer_kv=layer_kv, states=states, **more)
 
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:
         if self.parallel.is_first_stage:
@@ -46,12 +47,29 @@ class Decoder(Model):
         else:
             shape = (len(batch.token_ids), self.hidden_size)
             stream = self.parallel.receive(torch.empty(shape, dtype=self.ops.dtype, device=self.ops.device))
-        angles = None if self.angles is None else self.ops.take(self.angles, batch.positions)
-        context = Context(kv, batch.slots, batch.layout, batch.cross, angles)
-        if self.parallel.is_last_stage:
-            return self.stack(stream, context, batch.output_rows)
-        self.parallel.send(self.stack(stream, context))
-        return stream[:0]
+        context = self.context(batch, kv, stream)
+        if not self.parallel.is_last_stage:
+            self.parallel.send(self.stack(stream, context))
+            return stream[:0]
+        if len(context.additions) >= len(self.stack.layers) and batch.output_rows is not None:
+            return self.ops.take(self.stack(stream, context), batch.output_rows)  # the last addition needs all rows
+        return self.stack(stream, context, batch.output_rows)
+
+    def context(self, batch: Batch, kv: Tensor, stream: Tensor) -> Context:
+        positions = batch.positions if batch.rotary_positions is None else batch.rotary_positions
+        tables = () if self.angles is None else (self.angles, *self.more_tables)
+        by_position = [self.ops.take(table, positions) for table in tables]
+        if batch.images is not None and batch.image_angles is not None:
+            by_position[0].index_copy_(0, batch.images[0], batch.image_angles)
+        return Context(
+            kv,
+            batch.layer_kv or [(cache, batch.slots, batch.layout) for cache in kv],
+            batch.cross,
+            by_position,
+            batch.states,
+            None if batch.state_rows is None else StateLayout(batch.layout.query_starts, batch.state_rows),
+            additions=[(batch.images[0], rows) for rows in batch.deepstack[self.first_layer :]] if batch.images else (),
+        )
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head.logits(states)

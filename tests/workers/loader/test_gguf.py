@@ -134,7 +134,7 @@ def test_end_tokens_and_sampling_defaults_come_from_the_file(path):
 
 
 def test_overrides_and_dummy_weights_apply():
-    assert load(LLAMA, hf_overrides={"num_hidden_layers": 1}, load_format="dummy")[0].spec.kv_layers == 1
+    assert len(load(LLAMA, hf_overrides={"num_hidden_layers": 1}, load_format="dummy")[0].spec.layer_kv) == 1
     with pytest.raises(ValueError, match=r"no tensor model\.layers\.2"):
         load(LLAMA, hf_overrides={"num_hidden_layers": 3})
     with pytest.raises(ValueError, match="model_type 'olmo2'"):

@@ -125,7 +125,7 @@ def test_overrides_replace_nested_values():
         expected = causal_logits(tiny_checkpoint(family, **overrides))
         assert_close(run(*load(tiny_checkpoint(family), hf_overrides=overrides)), expected)
     spec = load(tiny_checkpoint("idefics3"), hf_overrides={"text_config": {"num_hidden_layers": 1}})[0].spec
-    assert (spec.kv_layers, spec.kv_heads) == (1, 2)
+    assert [layer.heads for layer in spec.layer_kv] == [2]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_lengths(family, options, lengths):
     [
         ("llama", {"model_type": "nonesuch"}, {}, "has the architecture 'nonesuch'"),
         ("llama", {"model_type": "own", "auto_map": {"AutoModelForCausalLM": "a.B"}}, {}, "trust_remote_code"),
-        ("llama", {"model_type": "pegasus"}, {}, "'pegasus' is not supported.*not a decoder-only"),
+        ("llama", {"model_type": "blenderbot"}, {}, "'blenderbot' is not supported.*not a decoder-only"),
         ("llama", {"hidden_act": "mish"}, {}, "activation 'mish'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "rope type 'dynamic'"),
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, {}, "rope type 'longrope'"),

@@ -17,7 +17,15 @@ from tercet.workers.loader.tensors import BlankTensors
 from tercet.workers.models.vision.nemotron_parse import NemotronParse
 from tercet.workers.parallel import Parallel
 from tests import nemotron_parse
-from tests.checkpoints import DECODER_ONLY, ON_TRANSFORMERS, TEXT_TO_TEXT, VOCAB, tiny_checkpoint
+from tests.checkpoints import (
+    BEYOND_LLAMA,
+    DECODER_ONLY,
+    ON_TRANSFORMERS,
+    TEXT_TO_TEXT,
+    TRANSLATORS,
+    VOCAB,
+    tiny_checkpoint,
+)
 from tests.workers.model_driver import (
     CPU,
     PROMPTS,
@@ -41,7 +49,7 @@ def pictures(model, count=3):
 
 
 @back_ends
-@pytest.mark.parametrize("family", [*DECODER_ONLY, *ON_TRANSFORMERS])
+@pytest.mark.parametrize("family", [*DECODER_ONLY, *BEYOND_LLAMA, *ON_TRANSFORMERS])
 def test_decoder_only(family, backend):
     folder = tiny_checkpoint(family)
     assert_close(run(*load(folder, backend)), causal_logits(folder))
@@ -79,7 +87,7 @@ def test_a_config_of_transformers_4_means_the_same(tmp_path):
 
 
 @back_ends
-@pytest.mark.parametrize("family", TEXT_TO_TEXT)
+@pytest.mark.parametrize("family", [*TEXT_TO_TEXT, *TRANSLATORS])
 def test_text_to_text(family, backend):
     folder = tiny_checkpoint(family)
     assert_close(run(*load(folder, backend), sources=SOURCES), seq2seq_logits(folder))
@@ -182,7 +190,7 @@ def test_images_in_a_prompt(model_type, backend, tmp_path):
     assert_close(run(model, ops, prompts, images=tiles), expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "bart", "mbart", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "bart", "mbart", "olmo2", "gemma4"])
 @pytest.mark.parametrize("rows", [[70, 3, 79], []])
 def test_only_the_wanted_rows_come_out(family, rows):
     model, ops = load(tiny_checkpoint(family), "cpu")

@@ -29,8 +29,7 @@ def test_the_log_says_whose_code_runs(caplog, family, origin):
     [
         ("mamba", "state-space"),
         ("falcon_h1", "state-space"),
-        ("gemma2", "soft-capped attention"),
-        ("gpt_oss", "attention sinks"),
+        ("vaultgemma", "soft-capped attention"),
         ("llama4_text", "chunked"),
         ("bloom", "attention interface"),
     ],
@@ -43,7 +42,10 @@ def test_what_paged_attention_lacks_is_refused_from_the_config(tmp_path, model_t
 
 @pytest.mark.parametrize(
     ("model_type", "settings", "feature"),
-    [("bert", {}, "not causal"), ("deepseek_v3", LATENT | {"num_key_value_heads": 4}, "different sizes")],
+    [
+        ("bert", {}, "not causal"),
+        ("deepseek_v2", LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 2}, "different sizes"),
+    ],
 )
 def test_what_only_a_run_shows_is_refused_too(model_type, settings, feature):
     with pytest.raises(ValueError, match=feature):

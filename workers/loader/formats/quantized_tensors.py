@@ -1,7 +1,8 @@
-"""The layers of GPTQ, AWQ, compressed-tensors and FP8 checkpoints, read into the one quantised form."""
+"""The layers of GPTQ, AWQ, compressed-tensors, FP8 and MXFP4 checkpoints, read into the one quantised form."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ ROW_PARTS = {"weight", "weight_packed", "weight_shape", "weight_scale", "weight_
 ROW_PARTS |= {"weight_zero_point", "weight_g_idx"}
 # These say how to round activations or keys and values, which are kept more exact than that.
 UNUSED_PARTS = {"input_scale", "input_zero_point", "output_scale", "output_zero_point", "activation_scale"}
+BIASES = {"bias", "e_score_correction_bias"}  # these stand beside a quantised weight as they are
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 AWQ_BYTES = (0, 2, 0, 2, 1, 3, 1, 3)  # where each of a word's eight outputs lies
@@ -35,7 +37,7 @@ class QuantizedTensors(Tensors):
         for name in stored.names:
             layer, _, part = name.rpartition(".")
             parts[layer].add(part)
-        self._layers = {layer: found - {"bias"} for layer, found in parts.items() if found & MARKS}
+        self._layers = {layer: found - BIASES for layer, found in parts.items() if found & MARKS}
         known = UNUSED_PARTS | (ROW_PARTS if scheme.packing == "rows" else GPTQ_PARTS)
         for layer, found in self._layers.items():
             if unknown := found - known or (found if found == {"scales"} else None):  # AWQ may scale an activation
@@ -61,6 +63,26 @@ class QuantizedTensors(Tensors):
     def transposed_matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
         """The tools turn such a layer into an ordinary one when they quantise it."""
         return (self.matrix if name in self._layers else super().transposed_matrix)(name, rows, columns)
+
+    def stacked(self, name: str, count: int, rows: int, columns: int) -> Tensor:
+        return self._stored.stacked(name, count, rows, columns)
+
+    def transposed_stack(
+        self, name: str, count: int, rows: int, columns: int
+    ) -> Callable[[int], Tensor | QuantizedMatrix]:
+        """MXFP4 has two codes in a byte, the first in its low half, and an exponent for each run."""
+        if f"{name}_blocks" not in self.names:
+            return super().transposed_stack(name, count, rows, columns)
+        blocks = self.read(f"{name}_blocks", count, rows, columns // RUN, RUN // 2)
+        exponents = self.read(f"{name}_scales", count, rows, columns // RUN)
+        if columns % RUN or not blocks.dtype == exponents.dtype == torch.uint8:
+            raise ValueError(f"The tensors {name}_blocks and {name}_scales are not MXFP4.")
+
+        def read(index: int, first: int, end: int) -> Quantized:
+            pairs, scales = blocks[index, first:end], (exponents[index, first:end].float() - 128).exp2().bfloat16()
+            return Quantized(encoding="fp4", codes=torch.stack([pairs & 15, pairs >> 4], -1).flatten(1), scales=scales)
+
+        return lambda index: QuantizedMatrix((rows, columns), partial(read, index))
 
     def under(self, prefix: str) -> dict[str, Tensor | QuantizedMatrix]:
         layers = {f"{name}.weight": self._layer(name) for name in self._layers if name.startswith(prefix)}

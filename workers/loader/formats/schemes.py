@@ -185,4 +185,5 @@ READERS: dict[str, Callable[[str, dict[str, Any]], Scheme]] = {
     "auto-round": _grouped,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "mxfp4": lambda method, _: Scheme(method, "rows", {4}, {(1, RUN)}),  # of gpt-oss's experts
 }

@@ -1,4 +1,4 @@
-"""BART and mBART. Their decoder is also that of TrOCR, Donut and Nemotron Parse."""
+"""BART, mBART, Marian, M2M100 (NLLB) and Pegasus. Their decoder is also that of TrOCR, Donut and Nemotron Parse."""
 
 import math
 from collections.abc import Sequence
@@ -17,10 +17,13 @@ from tercet.workers.models.decoder import Decoder
 from tercet.workers.transfer import upload
 
 POSITION_OFFSET = 2  # rows of the position table that no position uses
+PRE_NORM = ("mbart", "m2m_100", "pegasus")  # these normalise before each branch, and the others after it
+SINUSOIDAL = ("marian", "m2m_100", "pegasus")  # nor do these normalise their embeddings
+DEFAULTS = {"m2m_100": {"activation_function": "relu", "scale_embedding": True}}
 
 
 class BartConfig(Struct):
-    model_type: str  # mbart normalises before each branch, and bart and trocr after it
+    model_type: str
     vocab_size: Count = 50265
     d_model: Count = 1024
     max_position_embeddings: Count = 1024
@@ -33,6 +36,8 @@ class BartConfig(Struct):
     activation_function: str = "gelu"
     scale_embedding: bool = False
     tie_word_embeddings: bool = True
+    pad_token_id: int | None = 1  # M2M100's positions begin after it
+    share_encoder_decoder_embeddings: bool = True  # Marian's
     # Only TrOCR has these.
     cross_attention_hidden_size: Count | None = None
     use_learned_position_embeddings: bool = True
@@ -56,11 +61,11 @@ class BartStack:
         self.scale = math.sqrt(config.d_model) if config.scale_embedding else 1.0
         self.positions = build.positions(_position_table(build, config, name)) if has_positions else None
         self.norm = None
-        if config.layernorm_embedding:
+        if config.layernorm_embedding and config.model_type not in SINUSOIDAL:
             self.norm = build.layer_norm(f"{name}.layernorm_embedding", config.d_model)
         count = getattr(config, f"{role}_layers")
         layers = [_layer(build, config, f"{name}.layers.{index}", role) for index in range(count)]
-        final_norm = build.layer_norm(f"{name}.layer_norm", config.d_model) if config.model_type == "mbart" else None
+        final_norm = build.layer_norm(f"{name}.layer_norm", config.d_model) if config.model_type in PRE_NORM else None
         self.stack = build.stack(layers, final_norm, post_norm=final_norm is None)
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
@@ -97,7 +102,9 @@ class BartDecoder(Decoder):
 
 class Bart(BartDecoder):
     def __init__(self, build: Builder) -> None:
-        config = msgspec.convert(build.checkpoint.config, BartConfig)
+        config = msgspec.convert(DEFAULTS.get(build.checkpoint.model_type, {}) | build.checkpoint.config, BartConfig)
+        if not config.share_encoder_decoder_embeddings:
+            raise ValueError("A Marian model with separate vocabularies for its source and target is not supported.")
         prefix, bias = build.prefix("model."), None
         if "final_logits_bias" in build.tensors.names:
             bias = build.tensors.read("final_logits_bias", 1, config.vocab_size)[0]
@@ -123,10 +130,17 @@ class Bart(BartDecoder):
 
 
 def _position_table(build: Builder, config: BartConfig, name: str) -> Tensor:
-    rows, half = POSITION_OFFSET + config.max_position_embeddings, config.d_model // 2
-    if config.use_learned_position_embeddings:
-        return build.matrix(f"{name}.embed_positions", rows, config.d_model).floats()[POSITION_OFFSET:]
-    angles = torch.arange(POSITION_OFFSET, rows)[:, None] * (torch.arange(half) * (math.log(1e4) / (1 - half))).exp()
+    count, half, kind = config.max_position_embeddings, config.d_model // 2, config.model_type
+    if config.use_learned_position_embeddings and kind not in SINUSOIDAL:
+        table = build.matrix(f"{name}.embed_positions", POSITION_OFFSET + count, config.d_model)
+        return table.floats()[POSITION_OFFSET:]
+    if kind in ("marian", "pegasus"):
+        if f"{name}.embed_positions.weight" in build.tensors.names:
+            return build.matrix(f"{name}.embed_positions", count, config.d_model).floats()
+        angles = torch.arange(count)[:, None] / 1e4 ** (torch.arange(half, dtype=torch.float64) / half)
+    else:
+        first = (config.pad_token_id or 0) + 1 if kind == "m2m_100" else POSITION_OFFSET
+        angles = torch.arange(first, first + count)[:, None] * (torch.arange(half) * (math.log(1e4) / (1 - half))).exp()
     return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
@@ -139,7 +153,7 @@ def _layer(build: Builder, config: BartConfig, name: str, role: str) -> list[Bra
         *qkv, out = (build.matrix(f"{name}.{kind}.{part}_proj", hidden, widths[part], bias=True) for part in widths)
         return build.layer_norm(f"{name}.{kind}_layer_norm", hidden), qkv, out
 
-    branches = [build.self_attention(*attention("self_attn", hidden), size, causal=role == "decoder")]
+    branches: list[Branch] = [build.self_attention(*attention("self_attn", hidden), size, causal=role == "decoder")]
     if role == "decoder":
         width = config.cross_attention_hidden_size or hidden
         branches.append(build.cross_attention(*attention("encoder_attn", width), size))

@@ -87,7 +87,7 @@ class T5StackBuilder(Struct):
     def _layer(self, name: str, bias: Tensor) -> list[Branch]:
         build, config, causal = self.build, self.config, self.name == "decoder"
         parts = self._attention(f"{name}.0", "SelfAttention")
-        branches = [build.self_attention(*parts, config.d_kv, scale=1.0, causal=causal, bias=bias)]
+        branches: list[Branch] = [build.self_attention(*parts, config.d_kv, scale=1.0, causal=causal, bias=bias)]
         if causal:
             parts = self._attention(f"{name}.1", "EncDecAttention")
             branches.append(build.cross_attention(*parts, config.d_kv, scale=1.0))

@@ -1,32 +1,33 @@
-"""Llama, and the families that differ from it in a detail: Mistral, Qwen2 and Qwen3."""
+"""Llama, and the families that differ from it in a detail: Mistral, Ministral 3, Qwen2 and Qwen3.
 
-from typing import Any
+The other text families derive from it, and override the methods that build what they do differently.
+"""
+
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Struct
 from torch import Tensor
 
 from tercet.core.config import Count
-from tercet.workers.layers import Branch, Builder
+from tercet.workers.layers import Branch, Builder, Matrix, Norm
+from tercet.workers.layers.modules import FeedForward, SelfAttention
 from tercet.workers.layers.rope import Rope
 from tercet.workers.models.base import Batch
 from tercet.workers.models.decoder import Decoder
 
 QWEN = {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768, "sliding_window": 4096}
+MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 # Where a family's defaults in transformers are not Llama's.
-DEFAULTS: dict[str, dict[str, int]] = {
-    "mistral": {
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-    },
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": MISTRAL | {"sliding_window": 4096},
+    "ministral3": MISTRAL | {"head_dim": 128, "rms_norm_eps": 1e-5},
     "qwen2": QWEN,
     "qwen3": QWEN | {"head_dim": 128},
 }
 
 
-class LlamaConfig(Struct):
+class LlamaConfig(Struct, kw_only=True):
     model_type: str = "llama"
     vocab_size: Count = 32000
     hidden_size: Count = 4096
@@ -50,69 +51,124 @@ class LlamaConfig(Struct):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
     def window(self, layer: int) -> int | None:
-        qwen = self.model_type in ("qwen2", "qwen3")
+        qwen = self.model_type.startswith("qwen")
         if self.model_type == "llama" or (qwen and not self.use_sliding_window):
             return None
         if self.layer_types and layer < len(self.layer_types):
             return self.sliding_window if self.layer_types[layer] == "sliding_attention" else None
         return None if qwen and layer < self.max_window_layers else self.sliding_window
 
+    def is_full(self, layer: int, other: str, period: int) -> bool:
+        """Whether a layer has full attention, and not the `other` kind. Without `layer_types`, one in `period` has."""
+        if self.layer_types is None:
+            return (layer + 1) % period == 0
+        kind = self.layer_types[layer] if layer < len(self.layer_types) else None
+        kind = {"attention": "full_attention", "mamba": "linear_attention"}.get(str(kind), kind)  # older names
+        if kind not in ("full_attention", other):
+            raise ValueError(f"The config's layer_types must give layer {layer} 'full_attention' or {other!r}.")
+        return kind != other
+
 
 class Llama(Decoder):
+    config: LlamaConfig
+    config_class: ClassVar[type[LlamaConfig]] = LlamaConfig
+    defaults: ClassVar[dict[str, Any]] = {}  # for settings that `Rope` reads
+    rotates_whole_heads = True  # whatever partial_rotary_factor says
+    final_norm_name = "norm"
+    norm_offset = 0.0  # what a norm's stored weights lack
+    embedding_scale = 1.0
+
     def __init__(self, build: Builder, settings: dict[str, Any] | None = None, prefix: str = "model.") -> None:
-        """`settings` and `prefix` are for a Llama that is part of a larger checkpoint."""
+        """`settings` and `prefix` are for a model that is part of a larger checkpoint."""
         settings = settings or build.checkpoint.config
-        config = msgspec.convert(DEFAULTS.get(settings.get("model_type", ""), {}) | settings, LlamaConfig)
+        settings = self.defaults | DEFAULTS.get(settings.get("model_type", ""), {}) | settings
+        self.config = config = msgspec.convert(settings, self.config_class)
         super().__init__(build, config.hidden_size)
-        prefix, parallel = build.prefix(prefix), build.parallel
+        head = "language_model.lm_head" if prefix.startswith("language_model.") else "lm_head"
+        self.prefix, parallel = build.prefix(prefix), build.parallel
+        max_model_len = self.set_positions(build, settings)
 
-        rope = Rope.of(settings, config.max_position_embeddings)
-        max_model_len = build.max_model_len(rope.stretched(config.max_position_embeddings))
-        self.angles = rope.table(max_model_len, config.head_size, build.ops.device)
-
-        tied = (f"{prefix}embed_tokens", "lm_head") if config.tie_word_embeddings else ()
+        tied = (f"{self.prefix}embed_tokens", head) if config.tie_word_embeddings else ()
         final_norm = None
         if parallel.is_first_stage:
-            self.tokens = build.table(f"{prefix}embed_tokens", config.vocab_size, config.hidden_size, tied)
+            self.tokens = build.table(f"{self.prefix}embed_tokens", config.vocab_size, config.hidden_size, tied)
         if parallel.is_last_stage:
-            self.head = build.table("lm_head", config.vocab_size, config.hidden_size, tied)
-            final_norm = build.rms_norm(f"{prefix}norm", config.hidden_size, config.rms_norm_eps)
-        layers = [
-            [
-                _attention(build, config, f"{prefix}layers.{index}", config.window(index)),
-                _feed_forward(build, config, f"{prefix}layers.{index}"),
-            ]
-            for index in parallel.layers(config.num_hidden_layers)
-        ]
-        self.stack = build.stack(layers, final_norm)
+            self.head = build.table(head, config.vocab_size, config.hidden_size, tied)
+            final_norm = self.norm(build, f"{self.prefix}{self.final_norm_name}")
+        indices = parallel.layers(config.num_hidden_layers)
+        self.first_layer = indices.start
+        self.stack = build.stack([self.layer(build, f"{self.prefix}layers.{i}", i) for i in indices], final_norm)
         self.spec = self.describe(config.vocab_size, max_model_len)
 
     def embed(self, batch: Batch) -> Tensor:
-        return self.tokens.embed(batch.token_ids)
+        return self.tokens.embed(batch.token_ids, self.embedding_scale)
 
+    def set_positions(self, build: Builder, settings: dict[str, Any]) -> int:
+        """Make the tables of rotary positions, and return the longest sequence."""
+        self.rope = rope = Rope.of(settings, self.config.max_position_embeddings)
+        length = build.max_model_len(rope.stretched(self.config.max_position_embeddings))
+        if rope.rope_type == "longrope" and not build.config.max_model_len:  # its short factors are the better ones
+            length = min(length, rope.original_max_position_embeddings)
+        rotated = int(self.config.head_size * (1 if self.rotates_whole_heads else rope.partial_rotary_factor))
+        self.angles = rope.table(1 if build.dry_run else length, rotated, build.ops.device)
+        if self.config.model_type == "ministral3":
+            self.more_tables = [rope.query_scales(length, build.ops.device)]
+        return length
 
-def _attention(build: Builder, config: LlamaConfig, layer: str, window: int | None) -> Branch:
-    hidden, size, eps, name = config.hidden_size, config.head_size, config.rms_norm_eps, f"{layer}.self_attn"
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads or config.num_attention_heads
-    bias = config.attention_bias and config.model_type not in ("mistral", "qwen2")
-    qkv = [
-        build.matrix(f"{name}.{part}_proj", count * size, hidden, bias=bias or config.model_type == "qwen2")
-        for part, count in (("q", heads), ("k", kv_heads), ("v", kv_heads))
-    ]
-    qk_norms = None
-    if config.model_type == "qwen3":
-        qk_norms = build.rms_norm(f"{name}.q_norm", size, eps), build.rms_norm(f"{name}.k_norm", size, eps)
-    norm = build.rms_norm(f"{layer}.input_layernorm", hidden, eps)
-    out = build.matrix(f"{name}.o_proj", hidden, heads * size, bias=bias)
-    return build.self_attention(norm, qkv, out, size, window=window, qk_norms=qk_norms)
+    def layer(self, build: Builder, name: str, index: int) -> list[Branch]:
+        return [
+            self.attention(build, self.norm(build, f"{name}.input_layernorm"), name, index),
+            self.feed_forward(build, self.norm(build, f"{name}.post_attention_layernorm"), name, index),
+        ]
 
+    def attention(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
+        kind, name = self.config.model_type, f"{layer}.self_attn"
+        bias = self.config.attention_bias and kind.startswith(("llama", "qwen3"))
+        branch = self.self_attention(
+            build, norm, name, bias=bias or kind == "qwen2", out_bias=bias, window=self.config.window(index)
+        )
+        branch.qk_norms = self.qk_norms(build, name) if kind.startswith("qwen3") else None
+        branch.query_scales = 1 if kind == "ministral3" else None
+        return branch
 
-def _feed_forward(build: Builder, config: LlamaConfig, layer: str) -> Branch:
-    hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-    return build.feed_forward(
-        build.rms_norm(f"{layer}.post_attention_layernorm", hidden, config.rms_norm_eps),
-        [build.matrix(f"{layer}.mlp.{part}_proj", inner, hidden, bias=bias) for part in ("gate", "up")],
-        build.matrix(f"{layer}.mlp.down_proj", hidden, inner, bias=bias),
-        config.hidden_act,
-    )
+    def feed_forward(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
+        return self.mlp(build, norm, f"{layer}.mlp", self.config.intermediate_size)
+
+    # The parts that those are made of.
+
+    def norm(self, build: Builder, name: str, width: int | None = None) -> Norm:
+        return build.rms_norm(name, width or self.hidden_size, self.config.rms_norm_eps, offset=self.norm_offset)
+
+    def qk_norms(self, build: Builder, name: str, size: int | None = None) -> tuple[Norm, Norm]:
+        q, k = (self.norm(build, f"{name}.{part}_norm", size or self.config.head_size) for part in "qk")
+        return q, k
+
+    def projection(self, build: Builder, name: str, heads: int, *, bias: bool = False) -> Matrix:
+        return build.matrix(name, heads * self.config.head_size, self.hidden_size, bias=bias)
+
+    def self_attention(
+        self, build: Builder, norm: Norm, name: str, *, bias: bool, out_bias: bool, out: str = "o_proj", **more: Any
+    ) -> SelfAttention:
+        config = self.config
+        heads = {"q": config.num_attention_heads, "k": config.kv_heads, "v": config.kv_heads}
+        qkv = [self.projection(build, f"{name}.{part}_proj", count, bias=bias) for part, count in heads.items()]
+        output = build.matrix(f"{name}.{out}", self.hidden_size, len(qkv[0].weight), bias=out_bias)
+        return build.self_attention(norm, qkv, output, config.head_size, **more)
+
+    def mlp(
+        self,
+        build: Builder,
+        norm: Norm | None,
+        name: str,
+        inner: int,
+        parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> FeedForward:
+        hidden, bias = self.hidden_size, self.config.mlp_bias
+        into = [build.matrix(f"{name}.{part}", inner, hidden, bias=bias) for part in parts[:2]]
+        down = build.matrix(f"{name}.{parts[2]}", hidden, inner, bias=bias)
+        return build.feed_forward(norm, into, down, self.config.hidden_act)

@@ -17,7 +17,7 @@ from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.loader.formats.detect import find_scheme, open_weights
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
-from tests.checkpoints import FAMILIES, VOCAB, tiny_checkpoint
+from tests.checkpoints import FAMILIES, ON_TRANSFORMERS, VOCAB, tiny_checkpoint
 from tests.workers.loader.formats.make_samples import RECIPES, SAMPLES, digest
 from tests.workers.loader.formats.writer import write_quantized
 from tests.workers.model_driver import CPU, PROMPTS, SOURCES, assert_close, load, run
@@ -73,8 +73,6 @@ def test_models_equal_transformers(sample):
     for ours, exact in zip(run(model, ops), expected, strict=True):  # activations may be rounded to 8 bits
         assert (ours - exact).norm() < 0.04 * exact.norm()
     on_disk = (folder / "model.safetensors").stat().st_size
-    if config.model_type == "phi3":  # transformers' code keeps a float32 embedding beside the packed output layer
-        on_disk += theirs.get_input_embeddings().weight.nbytes
     assert model.weight_bytes < 1.15 * on_disk
 
 
@@ -100,9 +98,9 @@ def test_a_gptq_zero_of_0_borrows_from_its_neighbour(tmp_path):
     assert torch.equal(matrix.dequantize(), load_file(twin / "model.safetensors")[f"{DOWN}.weight"])
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("gpt2", "mixtral")])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt2"])
 def test_every_family_gives_the_logits_of_its_dequantised_twin(family, tmp_path):
-    tables = ("embed_tokens", "embed_in") if family in ("gemma3", "phi3", "gpt_neox", "olmo2") else ()
+    tables = ("embed_tokens", "embed_in") if family in ON_TRANSFORMERS else ()
     folders = write_quantized(tiny_checkpoint(family), tmp_path, wanted=lambda name: not any(t in name for t in tables))
     assert len(matrices(folders[0])) >= 8
     results = []
@@ -116,7 +114,7 @@ def test_every_family_gives_the_logits_of_its_dequantised_twin(family, tmp_path)
 
 @pytest.mark.parametrize(
     ("family", "message"),
-    [("mixtral", "both experts and quantised weights"), ("olmo2", r"model\.embed_tokens\.weight is quantised")],
+    [("olmoe", "both experts and quantised weights"), ("olmo2", r"model\.embed_tokens\.weight is quantised")],
 )
 def test_transformers_code_takes_only_quantised_linear_layers(family, message, tmp_path):
     with pytest.raises(ValueError, match=message):

@@ -1,0 +1,159 @@
+"""Branches that remember a sequence in a state of fixed size: a short convolution, a gated delta net, and Mamba 2."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tercet.ops import Activation, Recurrence
+from tercet.workers.layers.builder import Builder, Matrix
+from tercet.workers.layers.modules import Context, Norm, Recurrent
+
+MAX_TAPS = 16
+
+
+@dataclass(kw_only=True)
+class Convolving(Recurrent):
+    """Its first state is the convolution's latest inputs."""
+
+    kernel: Tensor  # [taps, channels]
+    kernel_bias: Tensor | None
+
+    def convolve(self, x: Tensor, context: Context, activation: Activation | None = None) -> Tensor:
+        assert context.state_layout is not None
+        state = context.states[self.first_state]
+        return self.ops.convolve(x, self.kernel, self.kernel_bias, state, context.state_layout, activation)
+
+
+@dataclass(kw_only=True)
+class ShortConvolution(Convolving):
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        gate_in, gate_out, x = self.ops.linear(x, self.into).chunk(3, dim=1)
+        return self.ops.multiply(gate_out, self.convolve(self.ops.multiply(gate_in, x), context))
+
+
+@dataclass(kw_only=True)
+class Scanning(Convolving):
+    """`into` gives queries, keys and values, which are convolved, then the result's gate, the steps and any betas."""
+
+    activation: Activation
+    recurrence: Recurrence
+
+    def scan(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """[tokens, heads, value_size], and its gate."""
+        assert context.state_layout is not None
+        (_, channels), (heads, key_size, value_size) = self.state_shapes
+        values, projected = heads * value_size, self.ops.linear(x, self.into)
+        mixed, gate, steps, betas = projected.tensor_split([channels, channels + values, channels + values + heads], 1)
+        keys = (channels - values) // 2
+        q, k, v = self.convolve(mixed, context, self.activation).split_with_sizes([keys, keys, values], dim=1)
+        q, k, v = q.unflatten(1, (-1, key_size)), k.unflatten(1, (-1, key_size)), v.unflatten(1, (-1, value_size))
+        state, layout = context.states[self.first_state + 1], context.state_layout
+        return self.ops.scan(q, k, v, steps, betas if betas.shape[1] else None, self.recurrence, state, layout), gate
+
+
+@dataclass(kw_only=True)
+class DeltaNet(Scanning):
+    head_norm: Norm
+
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        y, gate = self.scan(x, context)
+        return self.ops.activate(gate, "silu", self.head_norm(y).flatten(1))
+
+
+@dataclass(kw_only=True)
+class Mamba2(Scanning):
+    group_norms: list[Norm]  # a group's heads may lie on several workers, so each normalises all
+    inner_size: int
+
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        y, gate = self.scan(x, context)
+        y = self.parallel.gather(self.ops.activate(gate, "silu", y.flatten(1)), self.inner_size)
+        groups = zip(self.group_norms, y.chunk(len(self.group_norms), dim=1), strict=True)
+        y = self.ops.concatenate([norm(group)[:, None] for norm, group in groups])[:, 0]
+        if self.parallel.tensor_size == 1:
+            return y
+        return y[:, self.parallel.share(self.inner_size)].contiguous()
+
+
+class ScanShape(NamedTuple):
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def values(self) -> int:
+        return self.heads * self.value_size
+
+
+def stored_kernel(build: Builder, name: str, channels: int, taps: int, *, bias: bool = False) -> Matrix:
+    """A depthwise convolution, with a row for each channel."""
+    if not 2 <= taps <= MAX_TAPS:
+        raise ValueError(f"The config has a convolution over {taps} tokens. From 2 to {MAX_TAPS} are supported.")
+    weight = build.tensors.read(f"{name}.weight", channels, 1, taps)[:, 0]
+    return Matrix(weight, build.tensors.read(f"{name}.bias", channels) if bias else None)
+
+
+def short_convolution(
+    build: Builder, norm: Norm, into: Sequence[Matrix], kernel: Matrix, out: Matrix
+) -> ShortConvolution:
+    """`into` is the gate of the convolution's input, the gate of its output, and the input."""
+    share = build.parallel.share(len(kernel.weight))
+    weight, bias = _keep_kernel(build, [kernel.rows(share)])
+    return ShortConvolution(
+        ops=build.ops,
+        parallel=build.parallel,
+        norm=norm,
+        into=build.pack(*(part.rows(share) for part in into)),
+        out=build.pack_columns(out, share),
+        kernel=weight,
+        kernel_bias=bias,
+        state_shapes=[(len(weight) - 1, weight.shape[1])],
+    )
+
+
+def scanning_fields(
+    build: Builder,
+    name: str,
+    shape: ScanShape,
+    into: Sequence[Matrix],
+    kernels: Sequence[Matrix],
+    out: Matrix,
+    *,
+    skips: bool = False,
+) -> dict[str, Any]:
+    """The fields of a `Scanning` but for its norms and activation. `into` and `kernels` are in that class's order."""
+    build.share_heads(shape.heads, shape.key_heads)
+    share = build.parallel.share
+    keys, values = share(shape.key_heads, shape.key_size), share(shape.heads, shape.value_size)
+    heads = share(shape.heads)
+    shares = [keys, keys, values, values, heads, heads]
+
+    def by_head(part: str) -> Tensor:
+        return build.keep(build.tensors.read(f"{name}.{part}", shape.heads)[heads])
+
+    weight, bias = _keep_kernel(build, list(map(Matrix.rows, kernels, shares)))
+    memory = (heads.stop - heads.start, shape.key_size, shape.value_size)
+    return {
+        "ops": build.ops,
+        "parallel": build.parallel,
+        "into": build.pack(*map(Matrix.rows, into, shares)),
+        "out": build.pack_columns(out, values),
+        "kernel": weight,
+        "kernel_bias": bias,
+        "recurrence": Recurrence(by_head("A_log").exp(), by_head("dt_bias"), by_head("D") if skips else None),
+        "state_shapes": [(shape.taps - 1, weight.shape[1]), memory],
+    }
+
+
+def _keep_kernel(build: Builder, parts: Sequence[Matrix]) -> tuple[Tensor, Tensor | None]:
+    biases = [part.bias for part in parts if part.bias is not None]
+    return build.keep(torch.cat([part.floats() for part in parts]).T), build.keep(torch.cat(biases)) if biases else None
