@@ -121,6 +121,7 @@ def _check_images(request: Request, info: EngineInfo) -> None:
     _require(len(sizes) in (0, given), f"The request has {given} images and {len(sizes)} image_sizes.")
     if info.image_shape is None:
         _require(not given, "This model takes no images.")
+        image_runs(request, info)  # it may have been loaded without its vision tower
         return
     channels, *cell = info.image_shape
     for image, size in zip(request.images, sizes or [(cell[0], cell[1])] * given, strict=True):

@@ -66,11 +66,14 @@ class Preparer:
         self._text = TextEncoder(tokenizer)
         # An image encoder-decoder's text is only its decoder's prompt, whatever template came with it.
         self.chat_template = "" if info.encoder == "image" else str(getattr(tokenizer, "chat_template", None) or "")
-        self._image_processor = None
-        if info.image_shape is not None:
-            from tercet.frontend.inputs.images import ImageProcessor
+        self._image_processor, self._placeholders = None, None
+        if info.image_shape is not None or info.image_token_id is not None:
+            from tercet.frontend.inputs.images import ImageProcessor, Placeholders
 
-            self._image_processor = ImageProcessor(info, processor_name, trust_remote_code)
+            self._image_processor = (
+                ImageProcessor(info, processor_name, trust_remote_code) if info.image_shape else None
+            )
+            self._placeholders = None if info.image_token_id is None else Placeholders(info, self._text)
 
     def from_prompt(self, prompt: Prompt, add_special_tokens: bool) -> Source:
         if isinstance(prompt, Mapping) and "encoder_prompt" in prompt:
@@ -134,13 +137,13 @@ class Preparer:
 
     def tokenize(self, source: Source) -> list[int]:
         tiles = self._read_images(source.images, allow_paths=False)
-        ids = source.text
+        ids = self._placeholders.widen(source.text, tiles) if self._placeholders and tiles else source.text
         if isinstance(ids, str):
             special = source.add_special_tokens and self._info.encoder != "image"
             ids, _ = self._text.encode_up_to(ids, special, MAX_TOKENIZED, "right")
             if len(ids) > MAX_TOKENIZED:
                 raise InvalidRequestError(f"The text has over {MAX_TOKENIZED:,} tokens. Send it in parts.")
-        return self._with_image_places(ids, tiles) if tiles else ids
+        return ids
 
     def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         if not all(0 <= token < self._info.vocab_size for token in token_ids):
@@ -159,6 +162,8 @@ class Preparer:
         request = _as_the_core_reads(request)
         tiles = self._read_images(source.images, allow_paths)
         request.images = [pixels for image in tiles for pixels in image.pixels]
+        if info.max_image_tokens:
+            request.image_sizes = [image.size for image in tiles for _ in image.pixels]
         ids, truncated = self._fit(source, tiles, params)
         if info.encoder == "text":
             request.encoder_token_ids = ids
@@ -175,13 +180,12 @@ class Preparer:
             encoder_prompt_token_ids=request.encoder_token_ids or None,
             num_truncated_tokens=truncated,
             image_size=tiles[0].image_size if tiles else None,
-            model_image_size=self._image_processor.size if tiles and self._image_processor else None,
+            model_image_size=tiles[0].size[::-1] if tiles else None,
         )
 
     @property
     def _image_token(self) -> str | None:
-        token_id = self._info.image_token_id
-        return None if token_id is None else str(self._text.tokenizer.convert_ids_to_tokens(token_id))
+        return self._placeholders.marker if self._placeholders else None
 
     def _read_images(self, sources: list[Any], allow_paths: bool) -> list["Tiles"]:
         if not sources:
@@ -204,9 +208,10 @@ class Preparer:
         if info.model_type == "nemotron_parse" and isinstance(text, str) and (text := text.strip()):
             text = "</s><s>" + text.removeprefix("</s>").removeprefix("<s>")
         special = source.add_special_tokens and info.encoder != "image"
-        whole = self._with_image_places(self._ids(text, special, limit, length, side), tiles)
+        places = self._placeholders
+        whole = self._ids(places.widen(text, tiles) if places else text, special, limit, length, side)
         ids = whole if length is None else self._text.truncate(whole, length, side)
-        if (mark := info.image_token_id) is not None and ids.count(mark) != whole.count(mark):
+        if places and length is not None and ids.count(places.token_id) != places.count(tiles):
             raise InvalidRequestError("truncate_prompt_tokens would cut an image. Shorten the prompt's text.")
         return ids, len(whole) - len(ids)
 
@@ -219,26 +224,6 @@ class Preparer:
         if not complete and (length is None or length > limit):
             raise prompt_too_long(len(ids), limit, counted_all=False)
         return ids
-
-    def _with_image_places(self, ids: list[int], images: list["Tiles"]) -> list[int]:
-        """Widen each image token to the tokens of its picture's tiles, unless the ids have that already."""
-        mark, per_tile = self._info.image_token_id, self._info.image_tokens
-        if mark is None:
-            return ids
-        marks, num_tiles = ids.count(mark), sum(len(image.pixels) for image in images)
-        if marks != len(images):
-            if marks == per_tile * num_tiles:
-                return ids
-            raise InvalidRequestError(
-                f"The prompt has {len(images)} images and {marks} of {self._image_token}, which marks where each goes."
-            )
-        widened, remaining = [], iter(images)
-        for token_id in ids:
-            if token_id == mark:
-                widened += self._text.encode(next(remaining).placeholder((self._image_token or "") * per_tile))
-            else:
-                widened.append(token_id)
-        return widened
 
 
 def _read_prompt(prompt: Any, add_special_tokens: bool) -> Source:

@@ -41,6 +41,7 @@ class Reference:
         trust_remote_code: bool = False,
         hf_overrides: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        with_images: bool = True,  # the processors of Qwen's and Mistral's image models need torchvision
     ) -> None:
         import transformers as hf
 
@@ -59,7 +60,8 @@ class Reference:
             auto = hf.AutoModelForSeq2SeqLM
         elif hasattr(config, "vision_config"):
             auto = hf.AutoModelForImageTextToText
-            self._processor = hf.AutoProcessor.from_pretrained(model, backend="pil", **hub)
+            if with_images:
+                self._processor = hf.AutoProcessor.from_pretrained(model, backend="pil", **hub)
         else:
             auto = hf.AutoModelForCausalLM
         self.is_quantized = False
@@ -219,6 +221,8 @@ class Reference:
             inputs = inputs | {"decoder_input_ids": forced}
         else:
             inputs = inputs | {"input_ids": forced, "attention_mask": torch.ones_like(forced)}
+            for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:  # they mark the tokens of images
+                inputs[name] = torch.nn.functional.pad(inputs[name], (0, forced.shape[1] - inputs[name].shape[1]))
         with torch.no_grad():
             return self.model(**inputs, use_cache=False).logits[0].float().log_softmax(-1)
 

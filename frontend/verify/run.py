@@ -144,6 +144,7 @@ def _load_reference(config: EngineConfig, info: EngineInfo) -> Reference:
             trust_remote_code=config.trust_remote_code,
             hf_overrides=config.hf_overrides,
             mm_processor_kwargs=config.mm_processor_kwargs,
+            with_images=info.image_shape is not None,
         )
     except (OSError, ValueError, ImportError) as error:
         raise EngineError(f"transformers cannot load {config.model}: {first_line(error)}") from None

@@ -69,6 +69,12 @@ class ScriptedWorker:
         self.images = {}
         self.encoder_runs = 0
 
+    def restarted(self):
+        return ScriptedWorker(self.info)
+
+    def hold(self, key, constraint):
+        """Its tokens follow no constraint."""
+
     def run(self, step):
         self._update(step)
         self.written = {}

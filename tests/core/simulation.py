@@ -62,6 +62,7 @@ class Simulation:
     def answer_constraints(self, error=None):
         for key in list(self.compiling):
             self.compiled[key] = self.compiling.pop(key)
+            self.worker.hold(key, self.compiled[key])
             self.scheduler.compiled(ConstraintCompiled(key, error))
 
     def complete(self):
@@ -72,7 +73,7 @@ class Simulation:
 
     def crash(self):
         self.sent.clear()
-        self.worker = ScriptedWorker(self.info)
+        self.worker = self.worker.restarted()
         self.compiling, self.compiled = {}, {}
         self.scheduler.lose_workers()
         self.listen()

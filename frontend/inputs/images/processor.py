@@ -1,9 +1,11 @@
 """An image to the tiles that a model reads, by the checkpoint's own image processor."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
@@ -12,6 +14,7 @@ from tercet.frontend.inputs.images.decoding import BYTES_PER_PIXEL, DECODING_MEM
 from tercet.frontend.inputs.tokenizer import first_line
 
 SOURCE_BYTES_PER_PIXEL = 7  # an array and a Pillow image, which stay while a resized copy is made
+RESIZED_BYTES_PER_PIXEL = 84  # the copies in floats that a processor makes of an image that keeps its size
 
 
 class _OwnedArray(np.ndarray[Any, Any]):
@@ -24,20 +27,12 @@ class _OwnedArray(np.ndarray[Any, Any]):
 
 @dataclass(slots=True)
 class Tiles:
-    pixels: list[bytes]  # each `image_shape` in float32
-    image_size: tuple[int, int]  # the upright picture's width and height
-    rows: int = 0  # of a picture that was cut up; then its last tile is the whole of it, shrunk
-    columns: int = 0
+    """What a model reads of one picture: the whole of it, resized, and for some models parts of it too."""
 
-    def placeholder(self, tile: str) -> str:
-        """What stands for the picture in an Idefics3 prompt, given what stands for one tile."""
-        edge = "<fake_token_around_image>"
-        lines = [
-            "".join(f"{edge}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(self.columns)) + "\n"
-            for row in range(self.rows)
-        ]
-        grid = "".join(lines) + "\n" if lines else ""
-        return f"{grid}{edge}<global-img>{tile}{edge}"
+    pixels: list[bytes]  # each [channels, height, width] in float32
+    size: tuple[int, int]  # that height and width
+    image_size: tuple[int, int]  # the upright picture's width and height
+    cuts: tuple[int, int] | None = None  # the rows and columns of Idefics3's parts, which come before the whole
 
 
 class ImageProcessor:
@@ -60,6 +55,11 @@ class ImageProcessor:
             known = self._processor.valid_kwargs.__annotations__
         if unknown := [key for key in info.mm_processor_kwargs if key not in known]:
             raise EngineError(f"This model's image processor has no argument {unknown[0]!r} (mm_processor_kwargs).")
+        self._options = info.mm_processor_kwargs | {"input_data_format": "channels_last", "do_convert_rgb": False}
+        if "return_row_col_info" in known:
+            self._options["return_row_col_info"] = True
+        if info.model_type == "mistral3":  # its sides are rounded to whole tokens
+            self._options["patch_size"] = self.size[0]
 
     def __call__(self, source: Any, allow_paths: bool) -> Tiles:
         with (
@@ -69,6 +69,9 @@ class ImageProcessor:
             return self._tiles(picture.decode())
 
     def _peak_bytes(self, picture: Picture) -> int:
+        if most_cells := self._info.max_image_tokens:
+            resized = min(math.prod(picture.size), most_cells * math.prod(self.size))
+            return picture.num_bytes + RESIZED_BYTES_PER_PIXEL * resized
         if not getattr(self._processor, "do_thumbnail", False):
             return picture.num_bytes
         # Donut scales the short side to its page before it shrinks the long one.
@@ -82,17 +85,23 @@ class ImageProcessor:
     def _tiles(self, image: Pixels) -> Tiles:
         height, width, _ = image.shape
         if self._processor is None:
-            return Tiles([nemotron_parse.pixels(image, self.size).tobytes()], (width, height))
-        options = self._info.mm_processor_kwargs | {"input_data_format": "channels_last", "do_convert_rgb": False}
-        if not self._info.encoder:
-            options["return_row_col_info"] = True
+            return Tiles([nemotron_parse.pixels(image, self.size).tobytes()], self.size[::-1], (width, height))
         try:
-            result = self._processor([image.view(_OwnedArray)], **options)
+            result = self._processor([image.view(_OwnedArray)], **self._options)
         except (ValueError, TypeError, ArithmeticError) as error:
             raise InvalidRequestError(
                 f"The image, {width:,} by {height:,}, cannot be resized: {first_line(error)}"
             ) from None
         tiles = np.asarray(result["pixel_values"], "<f4")
+        if "image_grid_thw" in result:
+            tiles = self._from_patches(tiles, *result["image_grid_thw"][0][1:])
         pixels = [tile.tobytes() for tile in tiles.reshape(-1, *tiles.shape[-3:])]
-        grid = () if self._info.encoder else (result["rows"][0][0], result["cols"][0][0])
-        return Tiles(pixels, (width, height), *grid)
+        cuts = (result["rows"][0][0], result["cols"][0][0]) if "rows" in result else None
+        return Tiles(pixels, (tiles.shape[-2], tiles.shape[-1]), (width, height), cuts)
+
+    def _from_patches(self, patches: NDArray[np.float32], rows: int, columns: int) -> NDArray[np.float32]:
+        """Qwen's processors list the patches cell by cell, and repeat each as the frames of a video."""
+        assert self._processor is not None
+        size, merged = self._processor.patch_size, self._processor.merge_size
+        frames = patches.reshape(rows // merged, columns // merged, merged, merged, 3, -1, size, size)
+        return frames[..., 0, :, :].transpose(4, 0, 2, 5, 1, 3, 6).reshape(3, rows * size, columns * size)

@@ -28,13 +28,24 @@ def restore_torch():
 
 
 class Worker:
-    def __init__(self, family, **options):
-        config = EngineConfig(model=tiny_checkpoint(family), device="cpu", **options)
+    def __init__(self, family=None, folder=None, **options):
+        config = EngineConfig(model=folder or tiny_checkpoint(family), device="cpu", **options)
         self.runner, self.info = start_runner(config)
 
     def run(self, step):
         result = self.runner.sample(self.runner.forward(step)).finish()
         return msgspec.msgpack.decode(msgspec.msgpack.encode(result), type=StepResult)
+
+    def hold(self, key, constraint):
+        self.runner.sampler.constraints.hold(key, constraint).compiled.result()
+
+    def restarted(self):
+        """As after a crash, nothing that earlier steps left is of any use."""
+        pools = self.runner.pools
+        for tensor in (pools.kv[:, 1:], *pools.states):
+            tensor.fill_(7)
+        self.runner.encoders.embeddings.clear()
+        return self
 
     def simulation(self, info=None, **options):
         return Simulation(msgspec.structs.replace(self.info, **info or {}), self, **options)

@@ -1,0 +1,150 @@
+"""Tiny random checkpoints of the families whose prompts hold images, each with its processor, saved by transformers."""
+
+import atexit
+import shutil
+import tempfile
+from functools import cache
+
+import numpy as np
+import torch
+import transformers as hf
+from PIL import Image
+
+from tests.checkpoints import CHAT_TEMPLATE, DECODER, TOWER, VOCAB, randomize, tiny_tokenizer
+
+TEXT = DECODER | {"vocab_size": VOCAB + 8}
+QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
+QWEN_IDS = dict(zip(["image", "vision_start", "vision_end", "video"], range(VOCAB, VOCAB + 4), strict=True))
+QWEN_TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4}
+QWEN3_TOWER = QWEN_TOWER | {"out_hidden_size": 64, "num_position_embeddings": 25}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+
+
+def picture(width, height):
+    return Image.fromarray(np.random.default_rng(width).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def _tokenizer(tokens, marker, **names):
+    tokenizer = tiny_tokenizer(extra_special_tokens=names)
+    assert not names or tokenizer.convert_tokens_to_ids(tokens[0]) == VOCAB
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("<image>", marker)
+    return tokenizer
+
+
+def _qwen(model_type, text, sections, vision):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
+    ids = {f"{name}_token_id": token for name, token in QWEN_IDS.items()}
+    text = TEXT | text | {"rope_parameters": rope}
+    config = hf.AutoConfig.for_model(model_type, text_config=text, vision_config=vision, **ids)
+    images = hf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 64 * 60})
+    return config, images, _tokenizer(QWEN_TOKENS, "<|vision_start|><|image_pad|><|vision_end|>")
+
+
+def _llava():
+    vision = TOWER | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8, "num_hidden_layers": 3}
+    config = hf.LlavaConfig(text_config=TEXT | {"model_type": "llama"}, vision_config=vision, image_token_index=VOCAB)
+    images = hf.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    tokenizer = _tokenizer(["<image>"], "<image>")
+    return config, hf.LlavaProcessor(images, tokenizer, 8, "default", num_additional_image_tokens=1), tokenizer
+
+
+def _mistral3():
+    config = hf.Mistral3Config(
+        text_config=TEXT | {"model_type": "mistral", "sliding_window": None},
+        vision_config=TOWER | {"model_type": "pixtral", "image_size": 64, "patch_size": 4, "head_dim": 16},
+        image_token_index=VOCAB,
+        tie_word_embeddings=False,
+    )
+    images = hf.PixtralImageProcessorPil(size={"longest_edge": 64}, patch_size=4)
+    tokenizer = _tokenizer(["[IMG]", "[IMG_BREAK]", "[IMG_END]"], "[IMG]")
+    return config, images, tokenizer
+
+
+def _gemma3():
+    layers = ["sliding_attention", "full_attention", "sliding_attention"]
+    text = {"head_dim": 32, "sliding_window": 24, "num_hidden_layers": 3, "layer_types": layers}
+    config = hf.Gemma3Config(
+        text_config=TEXT | text | {"query_pre_attn_scalar": 64},
+        vision_config=TOWER | {"image_size": 48, "patch_size": 6, "vision_use_head": False},
+        mm_tokens_per_image=16,
+        image_token_index=VOCAB,
+        boi_token_index=VOCAB + 1,
+        eoi_token_index=VOCAB + 2,
+    )
+    names = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+    tokenizer = _tokenizer([*names.values()], "<start_of_image>", **names)
+    images = hf.Gemma3ImageProcessorPil(size={"height": 48, "width": 48})
+    return config, hf.Gemma3Processor(images, tokenizer, image_seq_length=16), tokenizer
+
+
+DEEPSTACK = QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
+FAMILIES = {
+    "llava": _llava,
+    "mistral3": _mistral3,
+    "gemma3": _gemma3,
+    "qwen2_5_vl": lambda: _qwen(
+        "qwen2_5_vl",
+        {},
+        [2, 3, 3],
+        QWEN_TOWER | {"out_hidden_size": 64, "window_size": 16, "fullatt_block_indexes": [1]},
+    ),
+    "qwen3_vl": lambda: _qwen("qwen3_vl", {"head_dim": 32, "num_hidden_layers": 4}, [8, 4, 4], DEEPSTACK),
+    "qwen3_vl_moe": lambda: _qwen(
+        "qwen3_vl_moe", EXPERTS | {"head_dim": 32, "num_hidden_layers": 3}, [8, 4, 4], DEEPSTACK
+    ),
+    "qwen3_5": lambda: _qwen("qwen3_5", QWEN3_5, [3, 3, 2], QWEN3_TOWER),
+    "qwen3_5_moe": lambda: _qwen(
+        "qwen3_5_moe", QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 32}, [3, 3, 2], QWEN3_TOWER
+    ),
+}
+
+
+@cache
+def vision_checkpoint(family):
+    folder = tempfile.mkdtemp(prefix=f"tercet-{family}-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    hf.logging.disable_progress_bar()
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        config, processor, tokenizer = FAMILIES[family]()
+        model = randomize(hf.AutoModelForImageTextToText.from_config(config))
+    for part in (model, processor, tokenizer):
+        part.save_pretrained(folder)
+    return folder
+
+
+def transformers_inputs(folder, text, images, **options):
+    """What the checkpoint's own processor makes of a prompt.
+
+    Those of Qwen and Mistral cannot be made without torchvision, so here their image processors are used alone.
+    """
+    model_type = hf.AutoConfig.from_pretrained(folder).model_type
+    if model_type in ("llava", "gemma3"):
+        processor = hf.AutoProcessor.from_pretrained(folder, backend="pil")
+        return dict(processor(text=text, images=images, add_special_tokens=False, return_tensors="pt", **options))
+    processor = hf.AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    token = tokenizer.convert_ids_to_tokens(VOCAB)
+    if model_type == "mistral3":
+        inputs = dict(processor(images, patch_size=8, return_tensors="pt"))
+        rows = [[token * (width // 8)] * (height // 8) for height, width in inputs["image_sizes"].tolist()]
+        runs = ["[IMG_BREAK]".join(each) + "[IMG_END]" for each in rows]
+    else:
+        inputs = dict(processor(images, return_tensors="pt"))
+        runs = [token * int(grid.prod() // 4) for grid in inputs["image_grid_thw"]]
+    first, *rest = text.split(token)
+    text = first + "".join(run + part for run, part in zip(runs, rest, strict=True))
+    inputs["input_ids"] = torch.tensor([tokenizer.encode(text, add_special_tokens=False)])
+    if model_type != "mistral3":
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == VOCAB).int()
+    return inputs
