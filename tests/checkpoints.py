@@ -3,6 +3,7 @@
 import atexit
 import copy
 import io
+import json
 import shutil
 import tempfile
 from functools import cache, partial
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 CONTEXT = 512
@@ -156,7 +158,7 @@ def tiny_checkpoint(family, **settings):
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             savers = {"trocr": _save_trocr, "donut": _save_donut, "idefics3": _save_idefics3}
-            savers["nemotron_parse"] = _save_nemotron_parse
+            savers |= {"nemotron_parse": _save_nemotron_parse, "gpt_oss_mxfp4": _save_gpt_oss_mxfp4}
             savers.get(family, partial(_save_text_model, family))(folder, settings)
     return str(folder)
 
@@ -260,6 +262,19 @@ def _save_text_model(family, folder, settings):
         tokenizer = tiny_tokenizer(chat_template=CHAT_TEMPLATE)
     randomize(model).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def _save_gpt_oss_mxfp4(folder, settings):
+    """As OpenAI publishes it. The experts are random codes, under random exponents."""
+    _save_text_model("gpt_oss", folder, settings)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        count, columns, rows = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (count, rows, columns // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(121, 124, (count, rows, columns // 32), dtype=torch.uint8)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
 
 
 def _save_vision_encoder_decoder(folder, encoder, decoder, processor):

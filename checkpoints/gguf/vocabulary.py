@@ -25,6 +25,15 @@ TEKKEN = (
     rf"{_BEFORE_WORD}{_UPPER}*{_LOWER}+|{_BEFORE_WORD}{_UPPER}+{_LOWER}*"
     rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 )
+QWEN35 = rf"{_SUFFIX}|{_BEFORE_WORD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+O200K = (
+    rf"{_BEFORE_WORD}{_UPPER}*{_LOWER}+{_SUFFIX}?|{_BEFORE_WORD}{_UPPER}+{_LOWER}*{_SUFFIX}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+KIMI = r"\p{Han}+|" + O200K.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace("/]", "]")
+DEEPSEEK3 = (
+    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+)
 
 
 class PreTokenizer(Struct, frozen=True):
@@ -39,9 +48,14 @@ PRE_TOKENIZERS = {
     for names, pre_tokenizer in {
         "gpt-2 phi-2 mpt olmo trillion": PreTokenizer((GPT2,)),
         "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((r"\p{N}", GPT2)),
-        "llama3 llama-v3 llama-bpe falcon3 midm-2.0": PreTokenizer((LLAMA3,), whole_words=True, adds_bos=True),
+        "llama3 llama-v3 llama-bpe falcon3 midm-2.0 lfm2": PreTokenizer((LLAMA3,), whole_words=True, adds_bos=True),
         "dbrx smaug-bpe": PreTokenizer((LLAMA3,)),
         "qwen2 deepseek-r1-qwen": PreTokenizer((QWEN2,), composes=True),
+        "qwen35": PreTokenizer((QWEN35,), composes=True),
+        "glm4": PreTokenizer((LLAMA3,), whole_words=True),
+        "gpt-4o": PreTokenizer((O200K,)),
+        "kimi-k2": PreTokenizer((KIMI,), whole_words=True),
+        "deepseek-v3": PreTokenizer((r"\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+", DEEPSEEK3)),
         "stablelm2 megrez": PreTokenizer((QWEN2,)),
         "tekken pixtral": PreTokenizer((TEKKEN,), whole_words=True, adds_bos=True),
         "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+", r"\p{N}")),
@@ -52,7 +66,7 @@ PRE_TOKENIZERS = {
 
 def check_vocabulary(file: GGUFFile) -> None:
     kind, name = (file.get(f"tokenizer.ggml.{key}", str, None) for key in ("model", "pre"))
-    if kind not in ("gpt2", "llama"):  # byte-level BPE, and SentencePiece
+    if kind not in ("gpt2", "llama", "gemma4"):  # byte-level BPE, SentencePiece, and that with its merges listed
         problem = "no vocabulary" if kind in (None, "none", "no_vocab") else f"the unknown kind of vocabulary {kind!r}"
         raise ValueError(f"{file.path} has {problem}. {ADVICE}")
     if kind == "gpt2" and name not in PRE_TOKENIZERS:
@@ -71,9 +85,16 @@ def gguf_tokenizer(file: GGUFFile) -> Any:
     while types and types[-1] == TokenType.UNUSED:  # these only pad the vocabulary to the output layer's size
         del tokens[-1], types[-1]
     tokenizer, adds_bos = _byte_level(file, tokens) if kind == "gpt2" else (_sentencepiece(file, tokens, types), True)
+    # Phi-3's markers take the white space that follows them.
+    strips = kind == "llama" and file.get("general.architecture", str, None) == "phi3"
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=type_ != TokenType.USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=type_ != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
             for token, type_ in zip(tokens, types, strict=True)
             if type_ in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
@@ -105,11 +126,14 @@ def _ids(tokens: list[str]) -> dict[str, int]:
     return {token: id_ for id_, token in enumerate(tokens)}
 
 
+def _listed_merges(file: GGUFFile) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", list[str])]
+
+
 def _byte_level(file: GGUFFile, tokens: list[str]) -> tuple[Tokenizer, bool]:
     """The tokenizer, and whether its kind begins a text with BOS."""
     pre = PRE_TOKENIZERS[file.get("tokenizer.ggml.pre", str)]
-    merges = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", list[str])]
-    tokenizer = Tokenizer(models.BPE(_ids(tokens), merges, ignore_merges=pre.whole_words))
+    tokenizer = Tokenizer(models.BPE(_ids(tokens), _listed_merges(file), ignore_merges=pre.whole_words))
     if pre.composes:
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.splits]
@@ -119,16 +143,21 @@ def _byte_level(file: GGUFFile, tokens: list[str]) -> tuple[Tokenizer, bool]:
     return tokenizer, pre.adds_bos
 
 
-def _sentencepiece(file: GGUFFile, tokens: list[str], types: list[int]) -> Tokenizer:
+def _merges_by_score(file: GGUFFile, tokens: list[str], types: list[int]) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the piece of the highest score, which is BPE in that order."""
     scores = _for_each_token(file, "scores", float, 0.0)
     pieces = {token: scores[id_] for id_, token in enumerate(tokens) if types[id_] == TokenType.NORMAL}
-    merges = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(pieces, key=lambda piece: -pieces[piece])
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in pieces and piece[cut:] in pieces
     ]
+
+
+def _sentencepiece(file: GGUFFile, tokens: list[str], types: list[int]) -> Tokenizer:
+    is_listed = file.get("tokenizer.ggml.model", str) == "gemma4"
+    merges = _listed_merges(file) if is_listed else _merges_by_score(file, tokens, types)
     unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
     tokenizer = Tokenizer(models.BPE(_ids(tokens), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     marking: list[Any] = [normalizers.Replace(" ", SPACE)]

@@ -1,7 +1,8 @@
 """Float weights for transformers, from a checkpoint that it cannot load by itself. No code is shared with the engine.
 
-compressed-tensors' own library dequantises its formats. The libraries of GPTQ and AWQ pin other versions of torch,
-so those formats and FP8 are written out here in the plainest way. No activation is rounded.
+compressed-tensors' own library dequantises its formats, and transformers MXFP4. The libraries of GPTQ and AWQ pin other
+versions of torch, so those formats and FP8 are written out here in the plainest way.
+No activation is rounded.
 """
 
 import json
@@ -14,6 +15,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.utils import cached_file
 
 WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -52,7 +54,10 @@ def dequantized_weights(model: str, revision: str | None, config: Any) -> dict[s
     for layer, parts in layers.items():
         if (weight := _dequantize(layer.rstrip("."), parts, settings)) is not None:
             is_conv1d = config.model_type == "gpt2" and layer != "lm_head."
-            parts = {"weight": weight.T if is_conv1d else weight} | {k: v for k, v in parts.items() if k == "bias"}
+            parts = {"weight": weight.T if is_conv1d else weight} | {k: v for k, v in parts.items() if "bias" in k}
+        for stack in [part.removesuffix("_blocks") for part in parts if part.endswith("_blocks")]:  # MXFP4
+            blocks, scales = parts.pop(f"{stack}_blocks"), parts.pop(f"{stack}_scales")
+            parts[stack] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
         weights |= {layer + part: tensor.contiguous() for part, tensor in parts.items()}
     return weights
 

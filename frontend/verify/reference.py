@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,8 @@ class Reference:
     ) -> None:
         import transformers as hf
 
+        from tercet.frontend.verify.dequantize import dequantized_weights
+
         hub = {"revision": revision, "trust_remote_code": trust_remote_code}
         config = transformers_config(model, revision, hf_overrides or {}, trust_remote_code)
         self.tokenizer = open_tokenizer(tokenizer or model, None if tokenizer else revision, trust_remote_code)
@@ -68,6 +71,12 @@ class Reference:
         self.engine_rounds_weights = False  # whatever its back end
         if shards := find_gguf(model, revision):
             self.model = self._load_gguf(shards, config, dtype)
+        elif (weights := dequantized_weights(model, revision, config)) is not None:
+            self.is_quantized = True
+            family = getattr(auto, "_model_mapping", {}).get(type(config), auto)
+            self.model = family.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+            with suppress(OSError):  # it may have no such file
+                self.model.generation_config = hf.GenerationConfig.from_pretrained(model, revision=revision)
         else:
             self.model = auto.from_pretrained(model, config=config, dtype=dtype, **hub)
         self.model.to(device).eval()
@@ -89,10 +98,7 @@ class Reference:
         stored = GGUFModel(GGUFFile(shards))
         self.is_quantized = bool(stored.types - FLOAT_TYPES)
         self.engine_rounds_weights = bool(stored.types - EXACT_TYPES)
-        weights = {name: torch.from_numpy(tensor.floats()) for name, tensor in stored.tensors.items()}
-        for name in weights:
-            if head_size := stored.interleaved_head_size(name):
-                weights[name] = weights[name].unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+        weights = {name: torch.from_numpy(view.floats(stored.file.tensors)) for name, view in stored.views.items()}
         family = hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         model = family.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
         model.generation_config.update(do_sample=True, **stored.generation_config)

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 from tests.checkpoints import tiny_checkpoint
 
 HERE = Path(__file__).parent
+FAMILIES = HERE / "families"
 LLAMA = HERE / "llama-Q4_K_M.gguf"
 QWEN2 = HERE / "qwen2-Q4_0-00001-of-00002.gguf"
 QWEN3 = HERE / "qwen3-mixed.gguf"

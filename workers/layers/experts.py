@@ -61,7 +61,7 @@ def stored_experts(
         )
     into = build.tensors.stacked(f"{name}.{stacks[0]}", count, 2 * inner, hidden)
     down = build.tensors.stacked(f"{name}.{stacks[1]}", count, hidden, inner)
-    return StoredExperts(lambda index: Matrix(into[index]).chunks(2), lambda index: Matrix(down[index]))
+    return StoredExperts(lambda index: Matrix(into(index)).chunks(2), lambda index: Matrix(down(index)))
 
 
 def routed_experts(

@@ -88,14 +88,14 @@ class GGUFCheckpoint(Checkpoint):
 
     def __init__(self, options: EngineConfig, shards: list[Path]) -> None:
         from tercet.checkpoints.gguf.file import GGUFFile
-        from tercet.checkpoints.gguf.model import ARCHITECTURES, GGUFModel
+        from tercet.checkpoints.gguf.model import GGUFModel
         from tercet.checkpoints.gguf.vocabulary import check_vocabulary
 
         self._model = GGUFModel(GGUFFile(shards))
         if not (options.tokenizer or options.skip_tokenizer_init):
             check_vocabulary(self._model.file)
         super().__init__(options, shards[0].parent, None, self._model.config)
-        if self.model_type not in (*ARCHITECTURES, "mistral"):
+        if self.model_type not in (self._model.config["model_type"], "mistral"):
             raise ValueError(f"hf_overrides cannot give a GGUF file the model_type {self.model_type!r}.")
         self.generation_config = self._model.generation_config
 

@@ -18,6 +18,8 @@ from tercet.ops.quantization import QuantizedMatrix
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to the names of tensors.
 WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
+Matrices = Callable[[int], Tensor | QuantizedMatrix]  # each of a stack, by its index
+
 
 class Tensors(ABC):
     names: Collection[str] = ()  # those that are stored
@@ -34,14 +36,12 @@ class Tensors(ABC):
         """The same, for a layer that stores its weight as [columns, rows]."""
         return self.read(f"{name}.weight", columns, rows).T
 
-    def stacked(self, name: str, count: int, rows: int, columns: int) -> Tensor:
-        """[count, rows, columns]: float matrices in one tensor, which may hold each of them transposed."""
-        return self.read(name, count, rows, columns)
+    def stacked(self, name: str, count: int, rows: int, columns: int) -> Matrices:
+        """So many [rows, columns] matrices in one tensor."""
+        return self.read(name, count, rows, columns).__getitem__
 
-    def transposed_stack(
-        self, name: str, count: int, rows: int, columns: int
-    ) -> Callable[[int], Tensor | QuantizedMatrix]:
-        """Each [rows, columns] matrix of a stack that holds them transposed, unless it is quantised."""
+    def transposed_stack(self, name: str, count: int, rows: int, columns: int) -> Matrices:
+        """The same, for a stack that holds each matrix transposed unless it is quantised."""
         return self.read(name, count, columns, rows).mT.__getitem__
 
     def under(self, prefix: str) -> dict[str, Tensor | QuantizedMatrix]:
@@ -82,9 +82,10 @@ class StoredTensors(Tensors):
             raise ValueError(f"The tensor {name} has the shape {[*tensor.shape]}, but the config implies {[*shape]}.")
         return _unquantized(name, tensor)
 
-    def stacked(self, name: str, count: int, rows: int, columns: int) -> Tensor:
+    def stacked(self, name: str, count: int, rows: int, columns: int) -> Matrices:
+        """Qwen3-VL's checkpoints hold the experts transposed, and transformers too goes by the shape."""
         is_transposed = rows != columns and self.raw(name).shape == (count, columns, rows)
-        return self.read(name, count, columns, rows).mT if is_transposed else self.read(name, count, rows, columns)
+        return (self.transposed_stack if is_transposed else super().stacked)(name, count, rows, columns)
 
     def under(self, prefix: str, names: Collection[str] | None = None) -> dict[str, Tensor | QuantizedMatrix]:
         """Only among `names`, if they are given."""

@@ -21,7 +21,8 @@ from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.loader.defaults import generation_defaults
 from tercet.workers.loader.formats.gguf_blocks import READERS
 from tests.checkpoints import CONTEXT, EOS, tiny_checkpoint
-from tests.gguf_files import LLAMA, LLAMA3_ROPE, QWEN2, QWEN3, convert
+from tests.gguf_files import FAMILIES, LLAMA, LLAMA3_ROPE, QWEN2, QWEN3, convert, write
+from tests.gguf_files.make_families import PROMPT, SETTINGS
 from tests.workers.model_driver import CPU, PROMPTS, assert_close, causal_logits, load, run
 
 Type = gguf.GGMLQuantizationType
@@ -101,6 +102,37 @@ def test_a_float_file_is_the_model_that_it_was_made_from(path, family, settings,
     assert_close(reference_logits(path), expected)
 
 
+@pytest.mark.parametrize("family", SETTINGS)
+@torch.no_grad()
+def test_what_llama_cpps_converter_wrote_is_the_model_that_it_was_made_from(family, path):
+    """Then the same file in Q8_0, whose rows and columns must be moved without being dequantised."""
+    file, expected = FAMILIES / f"{family}.gguf", torch.from_numpy(np.load(FAMILIES / "logits.npz")[family])
+    assert_close(run(*load(file, skip_tokenizer_init=True), [PROMPT])[0][-1:], [expected])
+
+    stored, tensors = GGUFFile([file]), {}
+    for name, tensor in stored.tensors.items():
+        is_quantized = tensor.type == Type.BF16 and tensor.shape[-1] % 32 == 0
+        tensors[name] = (gguf.quantize(tensor.floats(), Type.Q8_0), Type.Q8_0) if is_quantized else tensor.floats()
+    write(path, stored.metadata, tensors)
+    theirs = Reference(str(path), tokenizer=tiny_checkpoint("llama")).model(torch.tensor([PROMPT])).logits
+    assert_close(run(*load(path, skip_tokenizer_init=True), [PROMPT]), theirs)
+    (ours,) = run(*load(path, "cpu", skip_tokenizer_init=True), [PROMPT])
+    assert ((ours - theirs[0]).norm(dim=1) / ours.norm(dim=1)).median() < 1e-3  # activations keep 16 bits
+
+
+def test_layers_that_predict_further_tokens_are_passed_over(path):
+    stored = GGUFFile([FAMILIES / "glm4_moe.gguf"])
+    tensors = {name: tensor.floats() for name, tensor in stored.tensors.items()}
+    keys = stored.metadata | {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}
+    write(path, keys, tensors | {"blk.2.nextn.enorm.weight": np.ones(32, np.float32)})
+    assert_close(*(run(*load(file, skip_tokenizer_init=True)) for file in (path, stored.path)), 0)
+
+
+def test_gpt_oss_goes_on_after_the_end_of_a_message(path):
+    convert(path, keys={"tokenizer.ggml.tokens": ["a", "b", "</s>", "<|end|>", "<|return|>", "<|call|>"]})
+    assert opened(path).generation_config["eos_token_id"] == [EOS, 4, 5]
+
+
 @pytest.mark.parametrize(("kind", "dtype"), [(Type.F16, torch.float16), (Type.BF16, torch.bfloat16)])
 def test_16_bit_tensors_keep_their_type(path, kind, dtype):
     values = np.random.default_rng(0).normal(size=(160, 64)).astype(np.float32)
@@ -135,7 +167,7 @@ def test_end_tokens_and_sampling_defaults_come_from_the_file(path):
 
 def test_overrides_and_dummy_weights_apply():
     assert len(load(LLAMA, hf_overrides={"num_hidden_layers": 1}, load_format="dummy")[0].spec.layer_kv) == 1
-    with pytest.raises(ValueError, match=r"no tensor model\.layers\.2"):
+    with pytest.raises(ValueError, match=r"lacks the tensor model\.layers\.2"):
         load(LLAMA, hf_overrides={"num_hidden_layers": 3})
     with pytest.raises(ValueError, match="model_type 'olmo2'"):
         load(LLAMA, hf_overrides={"model_type": "olmo2"})
@@ -144,15 +176,15 @@ def test_overrides_and_dummy_weights_apply():
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [
-        ({"general.architecture": "gemma3"}, {}, "architecture 'gemma3'"),
+        ({"general.architecture": "bloom"}, {}, "architecture 'bloom'"),
         ({"general.architecture": "clip", "general.type": "mmproj"}, {}, "image projector"),
         ({"general.type": "adapter"}, {}, "is an adapter"),
-        ({"llama.expert_count": 8}, {}, "mixture of 8 experts"),
+        ({"llama.expert_count": 8}, {}, r"lacks the key llama\.expert_used_count"),
         ({"llama.block_count": None}, {}, r"lacks the key llama\.block_count"),
         ({"llama.attention.head_count": 0}, {}, r"key llama\.attention\.head_count .* is wrong"),
         ({"llama.attention.head_count_kv": [2, 1]}, {}, "head_count_kv .* is wrong"),
         ({"llama.block_count": 1}, {}, r"tensor blk\.1\.attn_k\.weight, which a llama model would not use"),
-        ({"llama.block_count": 2**31 - 1}, {}, r"lacks the tensor blk\.2\."),
+        ({"llama.block_count": 2**31 - 1}, {}, r"lacks the tensor blk\.2147483646\."),
         ({"llama.feed_forward_length": 96}, {}, r"ffn_gate\.weight .* \[160, 64\], but its keys imply \[96, 64\]"),
         ({"llama.rope.dimension_count": 8}, {}, "only a part of each head"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "rope type 'longrope'"),

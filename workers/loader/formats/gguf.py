@@ -1,20 +1,24 @@
 """The tensors of a GGUF file, under transformers' names and in its order of rows."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
+from msgspec.structs import replace
 from torch import Tensor
 
 from tercet.checkpoints.gguf.file import GGUFTensor
 from tercet.checkpoints.gguf.model import EXACT_TYPES, GGUFModel
+from tercet.checkpoints.gguf.views import Indices, View
 from tercet.ops.quantization import CHUNK_WEIGHTS, Quantized, QuantizedMatrix
 from tercet.workers import progress
-from tercet.workers.loader.formats.gguf_blocks import READERS
-from tercet.workers.loader.tensors import Tensors
+from tercet.workers.loader.formats.gguf_blocks import READERS, Bytes
+from tercet.workers.loader.tensors import Matrices, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -24,48 +28,102 @@ FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfl
 class GGUFTensors(Tensors):
     def __init__(self, model: GGUFModel) -> None:
         self._model = model
-        self.names = model.tensors.keys()
+        self.names = model.views.keys()
         _report_widening(model)
 
     def read(self, name: str, *shape: int) -> Tensor:
-        tensor = self._find(name, shape)
-        stored = tensor.map()
-        if tensor.type in FLOATS:
-            values = torch.from_numpy(stored).view(FLOATS[tensor.type])
-        else:
-            values = torch.empty(shape, dtype=torch.float16)
-            rows, step = values.view(-1, shape[-1]), max(CHUNK_WEIGHTS // shape[-1], 1)
-            for first in range(0, len(rows), step):
-                chunk = stored.reshape(len(rows), -1)[first : first + step]
-                rows[first : first + step] = torch.from_numpy(dequantize(chunk, tensor.type))
-                progress.tick()
-        order = self._row_order(name, shape[0])
-        return values if order is None else values[order]
+        view = self._view(name)
+        with self._checked(view, shape):
+            values = view.floats(self._model.file.tensors)
+            _require(values.shape == shape)
+        return torch.from_numpy(values)
 
     def matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
-        tensor = self._find(f"{name}.weight", (rows, columns))
-        if tensor.type not in READERS:
-            return super().matrix(name, rows, columns)
-        order = self._row_order(f"{name}.weight", rows)
+        return self._matrices(f"{name}.weight", (rows, columns))(0)
 
-        def read(first: int, end: int) -> Quantized:
-            blocks = tensor.map().reshape(rows, -1, GGML_QUANT_SIZES[tensor.type][1])
-            return READERS[tensor.type](blocks[first:end] if order is None else blocks[order[first:end]])
+    def stacked(self, name: str, count: int, rows: int, columns: int) -> Matrices:
+        return self._matrices(name, (count, rows, columns))
 
-        return QuantizedMatrix((rows, columns), read)
+    def transposed_stack(self, name: str, count: int, rows: int, columns: int) -> Matrices:
+        return self.stacked(name, count, rows, columns)
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> GGUFTensor:
-        """The file agrees with its own metadata, so only hf_overrides can ask for what it does not have."""
-        tensor = self._model.tensors.get(name)
-        if tensor is None or tensor.shape != shape:
-            raise ValueError(f"{self._model.file.path} has no tensor {name} of the shape {[*shape]}.")
-        return tensor
+    def _matrices(self, name: str, shape: tuple[int, ...]) -> Matrices:
+        view, (*count, rows, columns) = self._view(name), shape
+        parts = [self._model.file.tensors[source] for source in view.sources]
+        parts = [replace(part, shape=(1, *part.shape)) if len(part.shape) == 1 else part for part in parts]
+        if len({part.type for part in parts}) > 1:
+            raise ValueError(
+                f"The tensors {' and '.join(view.sources)} of {self._model.file.path} differ in type, which is not "
+                "supported. Load another quantisation of the model."
+            )
+        with self._checked(view, shape):
+            _require(all([*part.shape[:-2], part.shape[-1]] == [*count, columns] for part in parts))
+            row_order = np.arange(sum(part.shape[-2] for part in parts))
+            row_order = view.rows(row_order) if view.rows else row_order
+            _require(len(row_order) == rows)
+            inputs = torch.from_numpy(view.columns(np.arange(columns)).argsort()).int() if view.columns else None
+        if inputs is not None and torch.equal(inputs, torch.arange(columns).int()):
+            inputs = None
+        return partial(_matrix, parts, row_order, inputs)
 
-    def _row_order(self, name: str, rows: int) -> NDArray[np.intp] | None:
-        """Where each of transformers' rows is in the file, if not in the same place."""
-        if (head_size := self._model.interleaved_head_size(name)) is None:
-            return None
-        return np.arange(rows).reshape(-1, head_size // 2, 2).swapaxes(1, 2).reshape(-1)
+    def _view(self, name: str) -> View:
+        if name not in self.names:
+            raise ValueError(f"{self._model.file.path} lacks the tensor {self._model.absent.get(name, name)}.")
+        return self._model.views[name]
+
+    @contextmanager
+    def _checked(self, view: View, shape: tuple[int, ...]) -> Iterator[None]:
+        """numpy raises these when a tensor has not the sides that its view rearranges."""
+        try:
+            yield
+        except (ValueError, IndexError):
+            file, source = self._model.file, view.sources[0]
+            found = list(file.tensors[source].shape)
+            message = f"The tensor {source} of {file.path} has the shape {found}, but its keys imply {[*shape]}."
+            raise ValueError(message) from None
+
+
+def _require(has_shape: bool) -> None:
+    if not has_shape:
+        raise ValueError
+
+
+def _matrix(parts: list[GGUFTensor], rows: Indices, inputs: Tensor | None, index: int) -> Tensor | QuantizedMatrix:
+    """The `rows` of each part's matrix `index`, one part below another. `inputs` is as `QuantizedMatrix.order`."""
+    kind, shape = parts[0].type, (len(rows), parts[0].shape[-1])
+    stored = partial(_stored_rows, parts, index)
+
+    def read(first: int, end: int) -> Quantized:
+        return READERS[kind](stored(rows[first:end]).reshape(end - first, -1, GGML_QUANT_SIZES[kind][1]))
+
+    if kind in READERS:
+        return QuantizedMatrix(shape, read, inputs)
+    if kind in FLOATS:
+        values = torch.from_numpy(stored(rows)).view(FLOATS[kind])
+    else:
+        values = _widened(stored, rows, kind, shape[1])
+    return values if inputs is None else values[:, inputs.argsort()]
+
+
+def _stored_rows(parts: list[GGUFTensor], index: int, rows: Indices) -> Bytes:
+    """[rows, bytes in a row]. Rows that lie together in the file are not copied."""
+    matrices = [part.map()[index] if len(part.shape) == 3 else part.map() for part in parts]
+    if len(parts) == 1 and (np.diff(rows) == 1).all():
+        return matrices[0][rows[0] : rows[-1] + 1]
+    found = np.empty((len(rows), matrices[0].shape[1]), np.uint8)
+    for matrix in matrices:
+        own = (rows >= 0) & (rows < len(matrix))
+        found[own] = matrix[rows[own]]
+        rows = rows - len(matrix)
+    return found
+
+
+def _widened(stored: Callable[[Indices], Bytes], rows: Indices, kind: Type, columns: int) -> Tensor:
+    values, step = torch.empty(len(rows), columns, dtype=torch.float16), max(CHUNK_WEIGHTS // columns, 1)
+    for first in range(0, len(rows), step):
+        values[first : first + step] = torch.from_numpy(dequantize(stored(rows[first : first + step]), kind))
+        progress.tick()
+    return values
 
 
 def _report_widening(model: GGUFModel) -> None:
@@ -79,7 +137,7 @@ def _report_widening(model: GGUFModel) -> None:
             ) from None
         wider = Type.Q6_K if kind == Type.Q3_K else Type.F16
         growth = _bytes_per_weight(wider) / _bytes_per_weight(kind)
-        stored = sum(tensor.nbytes for tensor in model.tensors.values() if tensor.type == kind)
+        stored = sum(tensor.nbytes for tensor in model.file.tensors.values() if tensor.type == kind)
         log.warning(
             f"{kind.name} has no kernel of its own, so it is held as {wider.name}. Those weights take "
             f"{growth:.1f} times their size on disk ({stored * growth / 1e9:.2f} GB), and decoding them is that much "

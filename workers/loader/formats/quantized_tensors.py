@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tercet.ops.quantization import RUN, Encoding, Quantized, QuantizedMatrix
 from tercet.workers.loader.formats.schemes import Scheme
-from tercet.workers.loader.tensors import StoredTensors, Tensors
+from tercet.workers.loader.tensors import Matrices, StoredTensors, Tensors
 
 # A layer that has one of these tensors is quantised.
 MARKS = {"qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
@@ -64,12 +64,10 @@ class QuantizedTensors(Tensors):
         """The tools turn such a layer into an ordinary one when they quantise it."""
         return (self.matrix if name in self._layers else super().transposed_matrix)(name, rows, columns)
 
-    def stacked(self, name: str, count: int, rows: int, columns: int) -> Tensor:
+    def stacked(self, name: str, count: int, rows: int, columns: int) -> Matrices:
         return self._stored.stacked(name, count, rows, columns)
 
-    def transposed_stack(
-        self, name: str, count: int, rows: int, columns: int
-    ) -> Callable[[int], Tensor | QuantizedMatrix]:
+    def transposed_stack(self, name: str, count: int, rows: int, columns: int) -> Matrices:
         """MXFP4 has two codes in a byte, the first in its low half, and an exponent for each run."""
         if f"{name}_blocks" not in self.names:
             return super().transposed_stack(name, count, rows, columns)

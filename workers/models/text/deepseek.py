@@ -13,6 +13,7 @@ from tercet.workers.layers import Branch, Builder, Matrix, Norm
 from tercet.workers.layers.builder import activation_named
 from tercet.workers.layers.experts import routed_experts, stored_experts
 from tercet.workers.layers.modules import Attention, Context
+from tercet.workers.loader.tensors import Matrices
 from tercet.workers.models.text.llama import Llama, LlamaConfig
 
 LATENT_EPS = 1e-6  # of the two inner norms, whatever the config says
@@ -132,7 +133,7 @@ class Deepseek(Glm4Moe):
         q = q.take(rows.flatten())
         first = build.matrix(f"{name}.q_a_proj", low_rank, hidden, bias=bias) if low_rank else q
         latent, key = build.matrix(f"{name}.kv_a_proj_with_mqa", rank + rotary, hidden, bias=bias).split(rank, rotary)
-        expansions = build.matrix(f"{name}.kv_b_proj", heads * (plain + values), rank).split(*[plain, values] * heads)
+        into_latent, out_of_latent = self._expansions(build, name)
         out = build.matrix(f"{name}.o_proj", hidden, heads * values, bias=bias)
         return LatentAttention(
             ops=build.ops,
@@ -142,13 +143,23 @@ class Deepseek(Glm4Moe):
             query_norm=build.rms_norm(f"{name}.q_a_layernorm", low_rank, LATENT_EPS) if low_rank else None,
             query_up=build.pack(q) if low_rank else None,
             latent_norm=build.rms_norm(f"{name}.kv_a_layernorm", rank, LATENT_EPS),
-            into_latent=build.pack_groups(len(own), lambda head: [Matrix(expansions[2 * own[head]].floats().T)]),
-            out_of_latent=build.pack_groups(len(own), lambda head: [expansions[2 * own[head] + 1]]),
+            into_latent=build.pack_groups(len(own), lambda head: [Matrix(into_latent(own[head]))]),
+            out_of_latent=build.pack_groups(len(own), lambda head: [Matrix(out_of_latent(own[head]))]),
             out=build.pack_columns(out, build.parallel.share(heads, values)),
             kv_heads=1,
             head_size=rotary + rank,
             scale=(plain + rotary) ** -0.5 * self._sharpening() ** 2,
         )
+
+    def _expansions(self, build: Builder, name: str) -> tuple[Matrices, Matrices]:
+        """Each head's map from a query to the latent's space, and from there to a value."""
+        config, heads, rank = self.config, self.config.num_attention_heads, self.config.kv_lora_rank
+        plain, values = config.qk_nope_head_dim, config.v_head_dim
+        if f"{name}.k_b_proj.weight" in build.tensors.names:  # as GGUF stores them
+            into = build.tensors.stacked(f"{name}.k_b_proj.weight", heads, rank, plain)
+            return into, build.tensors.stacked(f"{name}.v_b_proj.weight", heads, values, rank)
+        parts = build.matrix(f"{name}.kv_b_proj", heads * (plain + values), rank).split(*[plain, values] * heads)
+        return lambda head: parts[2 * head].floats().T, lambda head: parts[2 * head + 1].weight
 
     def _sharpening(self) -> float:
         """YaRN's, which here applies to the whole of a score."""

@@ -13,6 +13,7 @@ from tercet.frontend.batch.fingerprint import model_digest
 from tercet.frontend.verify.dequantize import dequantized_weights
 from tercet.ops import load_ops
 from tercet.ops.quantization import QuantizedMatrix
+from tercet.testing import Reference
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.loader.formats.detect import find_scheme, open_weights
 from tercet.workers.models.load import load_model
@@ -112,6 +113,25 @@ def test_every_family_gives_the_logits_of_its_dequantised_twin(family, tmp_path)
     assert_close(*results, 1e-5)
 
 
+@pytest.mark.parametrize("family", ["gpt_oss_mxfp4", "deepseek_v3", "qwen3_moe"])
+@torch.no_grad()
+def test_quantised_experts_stay_small_and_equal_what_verify_runs(family, tmp_path):
+    folder = tiny_checkpoint(family)
+    if family != "gpt_oss_mxfp4":
+        folder, _ = write_quantized(folder, tmp_path, "fp8", lambda name: "_proj" in name)
+    reference = Reference(str(folder))
+    expected = [reference.model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]
+    assert reference.is_quantized
+    assert_close(run(*load(folder)), expected)
+
+    model, ops = load(folder, "cpu")
+    errors = [
+        (ours - exact).norm(dim=1) / exact.norm(dim=1) for ours, exact in zip(run(model, ops), expected, strict=True)
+    ]
+    assert torch.cat(errors).median() < 0.02  # rounded activations may pick other experts for a few tokens
+    assert model.weight_bytes < 0.6 * load(tiny_checkpoint(family.removesuffix("_mxfp4")), "cpu")[0].weight_bytes
+
+
 @pytest.mark.parametrize(
     ("family", "message"),
     [("olmoe", "both experts and quantised weights"), ("olmo2", r"model\.embed_tokens\.weight is quantised")],
@@ -147,7 +167,7 @@ def test_int8_applies_to_the_layers_that_are_still_float():
     model = load_model(open_checkpoint(config), ops, config, Parallel())
     table = load_file(SAMPLES / "awq" / "model.safetensors")["model.embed_tokens.weight"]
     saved = load(SAMPLES / "awq", "cpu")[0].weight_bytes - model.weight_bytes
-    assert saved == pytest.approx(table.nbytes - table.numel() * 68 / 64, rel=0.1)
+    assert saved == load_ops("cpu", CPU, torch.float32).pack(table).nbytes - ops.pack(table).nbytes > 0.7 * table.nbytes
 
 
 def group(**weights):

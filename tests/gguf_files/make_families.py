@@ -1,0 +1,75 @@
+"""Makes the files in families/ from tiny random models with llama.cpp's converter, and records transformers' logits.
+
+python -m tests.gguf_files.make_families PATH/TO/llama.cpp
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints import tiny_checkpoint
+from tests.gguf_files import FAMILIES
+
+PROMPT = [*range(10, 370, 9)]  # longer than the windows
+SMALL = {"hidden_size": 32, "intermediate_size": 32, "tie_word_embeddings": True}
+EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+HEADS = {"head_dim": 16}
+GROUPED = EXPERTS | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.5}
+DELTA_NET = HEADS | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+SHARED_EXPERT = DELTA_NET | EXPERTS | {"num_experts": 3, "shared_expert_intermediate_size": 32}
+GEMMA = HEADS | {"query_pre_attn_scalar": 16}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.1, 1.5], "long_factor": [2.0, 9.0]}
+LINEAR = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0}}
+SETTINGS = {
+    "deepseek_v3": GROUPED | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "gemma2": GEMMA,
+    "gemma3": GEMMA | {"num_hidden_layers": 6, "layer_types": None, "rope_parameters": LINEAR},
+    "gemma4": {},
+    "gemma4_moe": {"moe_intermediate_size": 32, "num_experts": 4},
+    "glm4_moe": GROUPED | HEADS,
+    "gpt_oss_mxfp4": HEADS | {"num_local_experts": 6},
+    "granite": {"mamba_n_heads": 2, "num_local_experts": 3, "shared_intermediate_size": 32},
+    "lfm2": {"block_ff_dim": 48},
+    "mixtral": {"tie_word_embeddings": False},
+    "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64},
+    "qwen3_5": DELTA_NET,
+    "qwen3_5_moe": SHARED_EXPERT,
+    "qwen3_moe": EXPERTS | HEADS | {"num_experts": 3},
+    "qwen3_next": SHARED_EXPERT,
+}
+
+
+@torch.no_grad()
+def make(family, folder):
+    """The weights are first rounded to bfloat16, so that the file holds them exactly. It has no vocabulary."""
+    import gguf
+    from conversion import get_model_class
+
+    from tercet.testing import Reference
+
+    shutil.copytree(tiny_checkpoint(family, **SMALL | SETTINGS[family]), folder)
+    tensors = load_file(folder / "model.safetensors")
+    rounded = {name: t.bfloat16().float() if t.is_floating_point() else t.clone() for name, t in tensors.items()}
+    save_file(rounded, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    if family == "granite":  # the converter knows only the names that IBM's own configs use
+        config["layer_types"] = ["mamba", "attention"]
+    converter = get_model_class(config["architectures"][0])
+    converter.set_vocab, converter.no_mtp = lambda self: self.gguf_writer.add_tokenizer_model("none"), True
+    converter(folder, gguf.LlamaFileType.MOSTLY_BF16, FAMILIES / f"{family}.gguf", hparams=config).write()
+    return Reference(str(folder)).model(torch.tensor([PROMPT])).logits[0, -1].numpy()
+
+
+if __name__ == "__main__":
+    for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
+        del sys.modules[name]  # the converter needs its own
+    sys.path[:0] = [f"{sys.argv[1]}/gguf-py", sys.argv[1]]
+    with tempfile.TemporaryDirectory() as scratch:
+        np.savez(FAMILIES / "logits.npz", **{family: make(family, Path(scratch, family)) for family in SETTINGS})
