@@ -9,14 +9,23 @@ Phase = Literal["decode", "prefill", "deterministic"]
 
 class Card(NamedTuple):
     processors: int
-    hopper: bool  # 227 KB of shared memory a program; any other card is taken to have 99 KB
+    capability: int  # 90 for 9.0
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
-            return cls(processors=4, hopper=False)  # the interpreter
+            return cls(processors=4, capability=80)  # the interpreter
         properties = torch.cuda.get_device_properties(device)
-        return cls(properties.multi_processor_count, properties.major == 9)
+        return cls(properties.multi_processor_count, 10 * properties.major + properties.minor)
+
+    @property
+    def hopper(self) -> bool:
+        """It has 227 KB of shared memory a program. Any other card is taken to have 99 KB, and a T4 has 64 KB."""
+        return self.capability == 90
+
+    def uses_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """Triton has no code for a T4's, and they would round float32."""
+        return self.capability >= 80 and dtype != torch.float32
 
 
 class Tile(NamedTuple):
@@ -24,32 +33,36 @@ class Tile(NamedTuple):
     columns: int
     warps: int
     stages: int
+    depth: int = 64  # of a matmul with float weights: the inputs that it takes at a time
 
 
 # Rows are pairs of a query and a head, columns are keys. By the largest head size served: (other cards, Hopper).
 ATTENTION: dict[Phase, dict[int, tuple[Tile, Tile]]] = {
     "decode": {
-        128: (Tile(16, 64, 4, 3), Tile(16, 64, 4, 5)),
-        256: (Tile(16, 32, 4, 3), Tile(16, 32, 4, 5)),
+        128: (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3)),
+        256: (Tile(16, 32, 4, 3), Tile(16, 32, 4, 3)),
+        576: (Tile(16, 16, 4, 3), Tile(16, 32, 4, 3)),
     },
     "prefill": {
         64: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 5)),
         128: (Tile(128, 32, 8, 3), Tile(128, 64, 8, 5)),
         256: (Tile(64, 32, 8, 3), Tile(64, 32, 8, 3)),
+        576: (Tile(32, 16, 8, 3), Tile(64, 32, 8, 3)),
     },
     "deterministic": {
         128: (Tile(64, 32, 4, 3), Tile(64, 64, 4, 3)),
         256: (Tile(32, 32, 8, 3), Tile(32, 32, 8, 3)),
+        576: (Tile(16, 16, 8, 3), Tile(16, 32, 8, 3)),
     },
 }
-ATTENTION_FLOAT32 = Tile(16, 32, 8, 1)  # IEEE products use no tensor cores, so a larger tile gains nothing
-MAX_HEAD_SIZE = 256
-MAX_DECODE_QUERIES = 8  # a step with no more queries a sequence is a decoding step: drafts count
-PROGRAMS_PER_PROCESSOR = 2  # a decoding step with fewer splits each sequence's keys
-MAX_SPLITS = 32
+ATTENTION_WITHOUT_TENSOR_CORES = {128: Tile(16, 32, 8, 1), 576: Tile(16, 16, 8, 1)}
+MAX_HEAD_SIZE = 576
+MAX_DECODE_QUERIES = 8  # a sequence with no more queries is decoding: drafts count
+PROGRAMS_PER_PROCESSOR = 4  # that share a step's keys; a sequence with more than one share is split
+MAX_SHARES = 64
 MIN_SPAN = 128  # keys; both spans are multiples of every tile's columns
 DETERMINISTIC_SPAN = 512
-MAX_PARTS_BYTES = 64 << 20
+DETERMINISTIC_PARTS = 320  # the spans of a step that can be computed apart
 
 # Rows are output features, columns are tokens. By the most tokens served: (other cards, Hopper).
 # With 64 rows or more, all of a card's tiles use one tensor-core instruction, so the choice changes no bit.
@@ -58,13 +71,20 @@ MATMUL: dict[float, tuple[Tile, Tile]] = {
     256: (Tile(64, 64, 4, 4), Tile(64, 64, 4, 6)),
     torch.inf: (Tile(128, 128, 8, 3), Tile(128, 256, 8, 3)),
 }
-MATMUL_FLOAT32 = Tile(64, 32, 8, 2)
+MATMUL_WITHOUT_TENSOR_CORES = Tile(64, 32, 8, 2)
 MATMUL_NEIGHBOURS = 8  # token tiles that run side by side, and so find their weights in the L2 cache
+MATMUL_PROGRAMS_PER_PROCESSOR = 4  # a product with fewer is split along its inputs
+MIN_SPLIT_INPUTS = 512
 TORCH_INT4_TOKENS = 64  # the most that go to torch's int4 product, which is made for decoding
+DEQUANTIZE_TOKENS = 256
+
+SCAN = Tile(rows=0, columns=16, warps=1, stages=1)  # columns are a head's values; a program holds all its keys
 
 ELEMENTS = 1024  # that a program of a row-wise kernel handles, at least
 VOCAB_BLOCK = 4096
 SEARCH_BLOCK = 1024
+CANDIDATE_RUN = 32  # top-k and top-p first search only the runs of so many tokens that hold the best logits
+CANDIDATE_RUNS = 256
 
 GRAPH_SIZES = (1, 2, 4, 8, *range(16, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 
@@ -75,15 +95,20 @@ def attention_tile(card: Card, dtype: torch.dtype, phase: Phase, head_size: int)
             f"The Triton kernels take attention heads of up to {MAX_HEAD_SIZE} elements, and this model's have "
             f"{head_size}. Use ops_backend='reference'."
         )
-    if dtype == torch.float32:
-        return ATTENTION_FLOAT32
+    if not card.uses_tensor_cores(dtype):
+        return next(tile for limit, tile in ATTENTION_WITHOUT_TENSOR_CORES.items() if head_size <= limit)
     return next(tiles for limit, tiles in ATTENTION[phase].items() if head_size <= limit)[card.hopper]
 
 
-def matmul_tile(card: Card, dtype: torch.dtype, tokens: int) -> Tile:
-    if dtype == torch.float32:
-        return MATMUL_FLOAT32
+def matmul_tile(card: Card, dtype: torch.dtype, tokens: int, outputs: int, quantized: bool) -> Tile:
+    if not card.uses_tensor_cores(dtype):
+        return MATMUL_WITHOUT_TENSOR_CORES
     return next(tiles for limit, tiles in MATMUL.items() if tokens <= limit)[card.hopper]
+
+
+def dequantize_tokens(card: Card, dtype: torch.dtype) -> int:
+    """With more tokens, it pays to write out a quantised matrix for cuBLAS."""
+    return DEQUANTIZE_TOKENS if card.uses_tensor_cores(dtype) else MATMUL_WITHOUT_TENSOR_CORES.columns
 
 
 # Triton's own helpers of these names cost microseconds a call, which every launch would pay.

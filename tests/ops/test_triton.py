@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tercet.ops import Layout, Ops, load_ops
 from tercet.ops.quantization import quantize_int8
@@ -71,10 +72,17 @@ def paged(sequences, dtype, heads=4, kv_heads=2, head_size=16, block_size=16):
     return strided(sum(counts), heads, head_size, dtype=dtype), cache.to(DEVICE), layout
 
 
-def check_attention(sequences, dtype, deterministic=False, causal=True, window=None, reach=None, **shape):
+def check_attention(
+    sequences, dtype, deterministic=False, causal=True, window=None, reach=None, cap=None, sinks=False, ahead=0, **shape
+):
+    """With `ahead`, the tokens of each run of so many positions see one another."""
     q, cache, layout = paged(sequences, dtype, **shape)
-    bias = None if reach is None else randn(q.shape[1], 2 * reach + 1)
-    arguments, options = (q, cache, layout, q.shape[2] ** -0.5), {"causal": causal, "window": window, "bias": bias}
+    options = {"causal": causal, "window": window, "cap": cap, "sinks": randn(q.shape[1]) * 3 if sinks else None}
+    options["bias"] = None if reach is None else randn(q.shape[1], 2 * reach + 1)
+    if ahead:
+        ends = [min(at - at % ahead + ahead, keys) for count, keys in sequences for at in range(keys - count, keys)]
+        layout = replace(layout, key_ends=ints(ends))
+    arguments = q, cache, layout, q.shape[2] ** -0.5
     actual = kernels(dtype, deterministic=deterministic).attention(*arguments, **options)
     assert actual.isfinite().all()
     assert_close(actual, REFERENCE.attention(*arguments, **options), dtype)
@@ -110,15 +118,45 @@ def test_attention_shapes(sequences, heads, kv_heads, head_size, block_size):
         ([(70, 70), (5, 5)], {"reach": 20, "causal": False}),
         ([(30, 7), (1, 140), (2, 0)], {"causal": False}),
         ([(1, 700)], {"causal": False}),
+        ([(20, 90), (1, 600), (1, 0)], {"cap": 1.5, "sinks": True}),
+        ([(70, 100), (3, 9)], {"ahead": 48, "window": 30}),
     ],
-    ids=["window", "split-window", "window-of-one", "bias", "encoder", "cross", "split-cross"],
+    ids=["window", "split-window", "window-of-one", "bias", "encoder", "cross", "split-cross", "cap-sinks", "image"],
 )
 def test_attention_options(sequences, options, deterministic):
     check_attention(sequences, HALF, deterministic, heads=2, kv_heads=1, **options)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_attention_splits_only_the_long_sequences_of_a_crowd(deterministic):
+    lengths = [20, 32768 if ON_GPU else 2100, 0, 129, 1100, *range(1, 3000 if ON_GPU else 100, 31)]
+    check_attention([(1, length) for length in lengths], HALF, deterministic, heads=2, kv_heads=1)
+
+
+def test_deterministic_attention_when_there_are_too_few_slots_for_parts(monkeypatch, even_dot):
+    ops, inputs = kernels(HALF, deterministic=True), paged([(1, 1100), (1, 1100)], HALF, heads=1, kv_heads=1)
+    with_slots = ops.attention(*inputs, 0.25, causal=True)
+    monkeypatch.setattr("tercet.ops.triton.tiles.DETERMINISTIC_PARTS", 4)
+    assert torch.equal(ops.attention(*inputs, 0.25, causal=True), with_slots)
+
+
+@pytest.mark.parametrize("parts, size, value_size, heads", [(1, 576, 512, 40), (1, 40, 24, 3), (2, 512, None, 2)])
+def test_latent_and_wide_heads(parts, size, value_size, heads):
+    ops, tables = kernels(HALF), ints([[*range(9, -1, -1)]])
+    k, v, q = (strided(*shape, size, dtype=HALF) for shape in [(150, 1), (150, 1), (9, heads)])
+    slots = tables[0].repeat_interleave(16)[:150] * 16 + ints(range(150)) % 16
+    cache, expected = torch.zeros(2, 10, parts, 1, 16, size, dtype=HALF, device=DEVICE)
+    ops.write_kv(cache, slots, k, v)
+    REFERENCE.write_kv(expected, slots, k, v)
+    assert torch.equal(cache, expected)
+    for count in (9, 1):
+        arguments = q[-count:], cache, Layout(ints([0, count]), ints([150]), tables, count), 0.05
+        actual, expected = (o.attention(*arguments, causal=True, value_size=value_size) for o in (ops, REFERENCE))
+        assert_close(actual, expected, HALF)
+
+
 def test_attention_finds_its_sequence_among_hundreds():
-    check_attention([(0, 0)] * 256 + [(9, 20), (1, 3)], HALF, heads=1, kv_heads=1)
+    check_attention([(0, 0)] * 512 + [(9, 20), (1, 300)], HALF, heads=1, kv_heads=1)
 
 
 def test_attention_passes_a_nan_on_to_its_own_sequence_only():
@@ -188,7 +226,7 @@ def test_activation(activation, gated, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("quantization", [None, "int8"])
-@pytest.mark.parametrize("tokens, inputs, outputs", [(1, 128, 64), (19, 200, 70), (2100, 24, 6)])
+@pytest.mark.parametrize("tokens, inputs, outputs", [(1, 128, 64), (19, 200, 70), (3, 1100, 70), (2100, 24, 6)])
 def test_matmul(tokens, inputs, outputs, quantization, dtype):
     ops = kernels(dtype, deterministic=not quantization, quantization=quantization)
     x, bias = strided(tokens, inputs, dtype=dtype), randn(outputs, dtype=dtype) if tokens > 1 else None
@@ -245,6 +283,16 @@ def check_truncate(logits, limits):
 def test_truncate(vocab):
     limits = [(0, 1), (1, 1), (40, 1), (vocab + 5, 1), (0, 0.9), (0, 1e-9), (0, 0), (20, 0.7), (vocab - 1, 1)]
     check_truncate(randn(len(limits), vocab) * 4, limits)
+
+
+@pytest.mark.parametrize("spread", [8, 0.1], ids=["within-the-candidates", "beyond-them"])
+def test_truncate_narrows_to_candidates(spread, monkeypatch):
+    kernels()
+    if not ON_GPU:
+        monkeypatch.setattr("tercet.ops.triton.tiles.CANDIDATE_RUNS", 8)
+    logits = randn(4, 128256 if ON_GPU else 900) * spread
+    logits[3] = logits[3].round()
+    check_truncate(logits, [(0, 0.25), (5, 0.9), (500, 1), (7, 1)])
 
 
 def test_truncate_with_ties_zeros_and_masked_tokens():
@@ -335,8 +383,8 @@ def test_a_capture_follows_its_inputs():
 def test_what_the_kernels_cannot_do_is_refused():
     with pytest.raises(ValueError, match="quantization 'int4'"):
         kernels(quantization="int4")
-    with pytest.raises(ValueError, match="up to 256"):
-        kernels().attention(*paged([(1, 1)], torch.float32, head_size=264), 1.0, causal=True)
+    with pytest.raises(ValueError, match="up to 576"):
+        kernels().attention(*paged([(1, 1)], torch.float32, head_size=584), 1.0, causal=True)
     if not ON_GPU:
         with pytest.raises(ValueError, match="bfloat16"):
             kernels(torch.bfloat16)

@@ -12,44 +12,53 @@ import re
 import subprocess
 import sys
 import tempfile
+import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
-from tercet.ops import Layout, load_ops
+from tercet.ops import Layout, Recurrence, Router, StateLayout, load_ops
 from tests.ops.quantized import FORMATS, random_matrix
 
 # The most shared memory a thread block can have, from the CUDA programming guide's table of compute capabilities.
-SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
-KERNELS = {"_attention", "_join", "_matmul", "_embed", "_norm", "_write_kv", "_activate"}
-KERNELS |= {"_log_normalizer", "_truncate", "_draw"}
+SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+PRODUCTS = ("_attention", "_matmul", "_grouped_matmul")
 META = torch.device("meta")
 
 
-def test_every_kernel_compiles_for_ampere_and_hopper():
+def test_every_kernel_compiles_for_hopper_and_attention_fits_a_t4():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", __name__, "--quick", "--cards", "80", "90"]
+    command = [sys.executable, "-m", __name__, "--quick", "--cards", "75", "90", "--jobs", "1"]
     run = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     compiled = set(re.findall(r"^ok +sm_(\d+) (\w+)", run.stdout, re.MULTILINE))
-    assert compiled == {*itertools.product(["80", "90"], KERNELS), ("90", "_split_into_fp8")}
+    source = "".join(path.read_text() for path in (Path(__file__).parents[2] / "ops/triton").rglob("*.py"))
+    launched = set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
+    assert compiled == {*itertools.product(["90"], launched), ("75", "_attention"), ("75", "_join")}
 
 
 def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def attend(ops, head_size, group=4, block_size=16, biased=False):
+def floats(*shape):
+    return empty(*shape, dtype=torch.float32)
+
+
+def attend(ops, head_size, group=4, block_size=16, extras=False, value_size=None):
     """Steps of many sizes, with index tensors at every alignment."""
-    cache = ops.allocate_kv(1, 9, 2, block_size, head_size)[0]
-    bias = empty(2 * group, 257, dtype=torch.float32) if biased else None
+    cache = empty(9, 1 if value_size else 2, 2, block_size, head_size, dtype=ops.dtype)
+    options = {"value_size": value_size}
+    if extras:
+        options |= {"bias": floats(2 * group, 257), "sinks": floats(2 * group), "cap": 50.0}
     for sequences, queries, blocks in [(1, 1, 1), (1, 1, 2048), (3, 5, 70), (256, 1, 16), (1, 16, 1), (17, 1001, 65)]:
         indices = empty(1 << 16)[sequences:]
         layout = Layout(indices[: sequences + 1], indices[:sequences], empty(sequences, blocks), queries)
         q = empty(sequences * queries, 2 * group + 4, head_size, dtype=ops.dtype)[:, : 2 * group]
         for causal, window in [(True, None), (True, 4096), (False, None)]:
-            ops.attention(q, cache, layout, 0.1, causal=causal, window=window, bias=bias)
+            ops.attention(q, cache, layout, 0.1, causal=causal, window=window, **options)
 
 
 def store(ops, head_size, rotated):
@@ -57,6 +66,8 @@ def store(ops, head_size, rotated):
         q, k, v = empty(tokens, 12, head_size, dtype=ops.dtype).split([8, 2, 2], 1)
         rope = (q, empty(tokens, rotated, dtype=torch.float32)) if rotated else None
         ops.write_kv(ops.allocate_kv(1, 9, 2, 16, head_size)[0], empty(99)[tokens : 2 * tokens], k, v, rope)
+        if rope:
+            ops.rotate(*rope)
 
 
 def multiply(ops, outputs=1024, inputs=512, biased=False, gated=False, activation=None):
@@ -74,12 +85,28 @@ def multiply_quantized(ops, name, shuffled=False, as_for_torch=False, sizes=(1, 
         ops.linear(ops.embed(empty(tokens), weight), weight)
 
 
-def split_for_fp8(ops, width):
-    import triton
+def mix_experts(ops, name=None, sizes=(1, 3, 16, 17, 256, 4099), **rule):
+    matrix = random_matrix(name, 128, 512) if name else empty(128, 512, dtype=ops.dtype)
+    weight = ops.pack_groups(32, lambda _: (matrix, None))
+    for tokens in sizes:
+        routes = ops.route(empty(tokens, 32, dtype=ops.dtype), Router(count=4, **rule))
+        ops.weighted_sum(ops.grouped_linear(empty(tokens, 512, dtype=ops.dtype), weight, routes), routes.weights)
 
+
+def recur(ops, delta, key_size=128, value_size=128):
+    for sequences, queries in [(1, 1), (16, 1), (3, 37)]:
+        indices, tokens = empty(99)[sequences:], sequences * queries
+        layout = StateLayout(indices[: sequences + 1], indices[:sequences])
+        ops.convolve(empty(tokens, 6144, dtype=ops.dtype), floats(4, 6144), None, floats(9, 3, 6144), layout, "silu")
+        k, v, steps = (empty(tokens, *shape, dtype=ops.dtype) for shape in [(8, key_size), (16, value_size), (16,)])
+        recurrence = Recurrence(floats(16), floats(16), None if delta else floats(16))
+        ops.scan(k, k, v, steps, steps if delta else None, recurrence, floats(9, 16, key_size, value_size), layout)
+
+
+def split_for_fp8(ops, width):
     from tercet.ops.triton.linear.products import split_into_fp8
 
-    if triton.runtime.driver.active.get_current_target().arch >= 89:  # older cards have no FP8 type
+    if ops.card.capability >= 89:  # older cards have no FP8 type
         for tokens in (1, 16, 37):
             split_into_fp8(empty(tokens, width, dtype=ops.dtype))
 
@@ -102,38 +129,49 @@ def sample(ops, vocab):
         ops.draw(logits, empty(99, dtype=torch.int64)[rows : 2 * rows])
 
 
-def quick_cases():
+def quick_cases(capability):
     """(dtype, options of the back end, what to launch, its arguments, the most variants that it may compile)."""
-    half = torch.bfloat16
+    half = torch.bfloat16 if capability >= 80 else torch.float16
     yield half, {}, attend, {"head_size": 128}, 3
-    yield half, {"deterministic": True}, attend, {"head_size": 64, "biased": True}, 2
-    yield half, {}, store, {"head_size": 128, "rotated": 128}, 1
-    yield half, {"quantization": "int8"}, multiply, {"gated": True, "activation": "silu"}, 5
+    if capability < 80:
+        return
+    yield half, {"deterministic": True}, attend, {"head_size": 64, "extras": True}, 2
+    yield half, {}, store, {"head_size": 128, "rotated": 128}, 2
+    yield half, {"quantization": "int8"}, multiply, {"gated": True, "activation": "silu"}, 6
     yield half, {}, multiply_quantized, {"name": "q5_k", "shuffled": True, "sizes": (1, 3)}, 2
+    yield half, {}, mix_experts, {"sizes": (1, 3, 16), "sigmoid": True, "groups": 4, "kept_groups": 2}, 4
+    yield half, {}, recur, {"delta": True}, 3
     yield half, {}, split_for_fp8, {"width": 4096}, 1
     yield half, {}, normalize, {"shape": (4096,), "residual_dtype": half}, 1
-    yield half, {}, sample, {"vocab": 128256}, 3
+    yield half, {}, sample, {"vocab": 128256}, 7
 
 
-def all_cases():
-    yield from quick_cases()
-    yield torch.float32, {}, sample, {"vocab": 50257}, 3
-    yield torch.bfloat16, {}, split_for_fp8, {"width": 28672}, 1
-    yield torch.bfloat16, {}, multiply_quantized, {"name": "awq", "as_for_torch": True, "sizes": (65, 4099)}, 3
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+def all_cases(capability):
+    yield from quick_cases(capability)
+    yield torch.float32, {}, sample, {"vocab": 50257}, 7
+    if capability >= 80:
+        yield torch.bfloat16, {}, split_for_fp8, {"width": 28672}, 1
+        yield torch.bfloat16, {}, multiply_quantized, {"name": "awq", "as_for_torch": True, "sizes": (65, 4099)}, 3
+    for dtype in (torch.float32, torch.float16, *[torch.bfloat16] * (capability >= 80)):
         for name in FORMATS:
             yield dtype, {}, multiply_quantized, {"name": name}, 4
-        for head_size, deterministic, biased in itertools.product((8, 32, 64, 80, 128, 256), *[(False, True)] * 2):
-            yield dtype, {"deterministic": deterministic}, attend, {"head_size": head_size, "biased": biased}, 3
-        for group, block_size in [(1, 128), (7, 48)]:
+        for name in (None, "q4_k", "mxfp4", "fp8"):
+            yield dtype, {}, mix_experts, {"name": name}, 6
+        yield dtype, {}, recur, {"delta": False, "value_size": 64}, 3
+        for options in ({}, {"deterministic": True}):
+            for head_size, extras in itertools.product((8, 64, 80, 128, 256, 512), (False, True)):
+                yield dtype, options, attend, {"head_size": head_size, "extras": extras}, 3
+            for group in (16, 128):
+                yield dtype, options, attend, {"head_size": 576, "value_size": 512, "group": group}, 3
+        for group, block_size in [(1, 128), (7, 48), (48, 16)]:
             yield dtype, {}, attend, {"head_size": 128, "group": group, "block_size": block_size}, 3
         for head_size, rotated in [(8, 8), (64, 0), (80, 20), (128, 128), (256, 256)]:
-            yield dtype, {}, store, {"head_size": head_size, "rotated": rotated}, 1
+            yield dtype, {}, store, {"head_size": head_size, "rotated": rotated}, 2
         for options in ({"deterministic": True}, {"quantization": "int8"}):
-            yield dtype, options, multiply, {}, 4
-            yield dtype, options, multiply, {"outputs": 50257, "inputs": 200, "biased": True}, 4
+            yield dtype, options, multiply, {}, 5
+            yield dtype, options, multiply, {"outputs": 50257, "inputs": 200, "biased": True}, 5
         for activation, gated in itertools.product(("silu", "gelu", "gelu_tanh", "relu"), (False, True)):
-            yield dtype, {}, multiply, {"activation": activation, "gated": gated}, 2
+            yield dtype, {}, multiply, {"activation": activation, "gated": gated}, 3
         for shape, centered, added in itertools.product([(576,), (16384,), (8, 128)], (False, True), (None, dtype)):
             yield dtype, {}, normalize, {"shape": shape, "centered": centered, "residual_dtype": added}, 1
         yield dtype, {}, normalize, {"shape": (512,), "residual_dtype": torch.float32}, 1
@@ -144,6 +182,7 @@ def compile_for(capability, dtype, options, launch, arguments):
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from tercet.ops.triton.launch import options as launch_options
     from tercet.ops.triton.tiles import Card
 
     triton.runtime.driver.set_active(
@@ -154,7 +193,8 @@ def compile_for(capability, dtype, options, launch, arguments):
         )
     )
     ops = load_ops("triton", META, dtype, **options)
-    ops.card = Card(processors=132, hopper=capability == 90)
+    ops.card = Card(processors=132, capability=capability)
+    launch_options.cache_clear()
     compiled, run = {}, triton.JITFunction.run
 
     def record(function, *args, warmup, **kwargs):
@@ -171,12 +211,12 @@ def compile_for(capability, dtype, options, launch, arguments):
 
 def faults(kernel, capability, dtype):
     ptx = kernel.asm["ptx"]
-    if kernel.metadata.shared > SHARED_BYTES[capability]:
+    if kernel.metadata.shared > SHARED_KB[capability] << 10:
         yield "too much shared memory"
-    tensor_cores = re.search(r"\b(mma\.sync|wgmma\.mma_async)", ptx) is not None
+    tensor_cores = re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx) is not None
     if dtype == torch.float32 and tensor_cores:
         yield "float32 is rounded to TF32"
-    if dtype != torch.float32 and kernel.name in ("_attention", "_matmul") and not tensor_cores:
+    if dtype != torch.float32 and capability >= 80 and kernel.name in PRODUCTS and not tensor_cores:
         yield "no tensor-core instruction"
     if dtype != torch.float32 and kernel.name == "_matmul" and capability == 90 and "mma.sync" in ptx:
         yield "its bits could differ from those of the tiles that use wgmma"
@@ -192,19 +232,31 @@ def usage(kernel):
     return f"{kernel.metadata.shared >> 10} KB shared, {registers} registers, {spilled} bytes spilled"
 
 
+def check(capability, case):
+    """A line for each kernel."""
+    dtype, options, launch, arguments, most = case
+    try:
+        kernels, lines = compile_for(capability, dtype, options, launch, arguments), []
+    except Exception:
+        return [f"FAILED sm_{capability} {launch.__name__} {dtype} {options | arguments}\n{traceback.format_exc(-1)}"]
+    for kernel in kernels:
+        found = [*faults(kernel, capability, dtype), *["compiled again for a new size"] * (len(kernels) > most)]
+        verdict = f"FAILED ({'; '.join(found)})" if found else "ok"
+        lines.append(f"{verdict} sm_{capability} {kernel.name} {dtype} {options | arguments}: {usage(kernel)}")
+    return lines
+
+
 def main():
     parser = argparse.ArgumentParser(description="Compile the Triton kernels ahead of time, and check the results.")
-    parser.add_argument("--cards", type=int, nargs="+", choices=list(SHARED_BYTES), default=list(SHARED_BYTES))
+    parser.add_argument("--cards", type=int, nargs="+", choices=list(SHARED_KB), default=list(SHARED_KB))
     parser.add_argument("--quick", action="store_true", help="each kernel in its commonest forms only")
+    parser.add_argument("--jobs", type=int, help="processes; by default one for each CPU")
     given, failures = parser.parse_args(), 0
-    for capability, case in itertools.product(given.cards, quick_cases() if given.quick else all_cases()):
-        dtype, options, launch, arguments, most = case
-        kernels = compile_for(capability, dtype, options, launch, arguments)
-        for kernel in kernels:
-            found = [*faults(kernel, capability, dtype), *["compiled again for a new size"] * (len(kernels) > most)]
-            failures += bool(found)
-            verdict = f"FAILED ({'; '.join(found)})" if found else "ok"
-            print(f"{verdict} sm_{capability} {kernel.name} {dtype} {options | arguments}: {usage(kernel)}", flush=True)
+    cases = [(card, case) for card in given.cards for case in (quick_cases if given.quick else all_cases)(card)]
+    with ProcessPoolExecutor(given.jobs) as pool:
+        for line in itertools.chain.from_iterable(pool.map(check, *zip(*cases, strict=True))):
+            failures += line.startswith("FAILED")
+            print(line, flush=True)
     sys.exit(f"{failures} variants failed." if failures else 0)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tercet.ops.quantization import Encoding, Quantized, QuantizedMatrix
 from tercet.ops.triton import tiles
+from tercet.ops.triton.launch import options, wait_for_inputs
 from tercet.ops.triton.linear.weights import STEP, QuantizedWeight, pack_quantized
 
 log = logging.getLogger(__name__)
@@ -24,17 +25,21 @@ TRIAL_TOLERANCE = 0.02  # a few roundings of bfloat16
 class Int4Weight(QuantizedWeight, frozen=True, kw_only=True):
     scales_and_offsets: Tensor  # [groups, rows, 2] bfloat16, of which `factors` are views
 
-    def product(self, x: Tensor) -> Tensor | None:
-        """None where our matmul is the better: this one reads the weights again for every 16 tokens."""
-        if len(x) > tiles.TORCH_INT4_TOKENS:
-            return None
+    def suits(self, tokens: int) -> bool:
+        """This product reads the weights again for every 16 tokens."""
+        return tokens <= tiles.TORCH_INT4_TOKENS
+
+    def product(self, x: Tensor) -> Tensor:
         group = self.columns // len(self.scales_and_offsets)
         y = torch._weight_int4pack_mm(x.contiguous(), self.data, group, self.scales_and_offsets)
         return y if self.bias is None else y.add_(self.bias)
 
 
 class FP8Weight(QuantizedWeight, frozen=True, kw_only=True):
-    def product(self, x: Tensor) -> Tensor | None:
+    def suits(self, tokens: int) -> bool:
+        return True
+
+    def product(self, x: Tensor) -> Tensor:
         """FP8 alone would keep 4 bits of an activation, so each is the sum of two FP8 terms, in rows of their own."""
         terms, term_scales = split_into_fp8(x)
         weight, by_row = self.data.view(torch.float8_e4m3fn).T, F.ScalingType.RowWise
@@ -93,13 +98,15 @@ def split_into_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     scales = x.new_empty((2 * tokens, 1), dtype=torch.float32)
     columns = tiles.next_power_of_2(width)
     _split_into_fp8[(tokens,)](
-        x, terms, scales, tokens, x.stride(0), WIDTH=width, COLUMNS=columns, num_warps=min(16, max(4, columns // 512))
-    )
+        x, terms, scales, tokens, x.stride(0), WIDTH=width, COLUMNS=columns,
+        num_warps=min(16, max(4, columns // 512)), **options(),
+    )  # fmt: skip
     return terms, scales
 
 
 @triton.jit(do_not_specialize=["count"])
 def _split_into_fp8(x, terms, scales, count, x_stride, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    wait_for_inputs()
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     rest = tl.load(x + token * x_stride + columns, columns < WIDTH, 0.0).to(tl.float32)
     for term in tl.static_range(2):

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tercet.ops.interface import Weight
+from tercet.ops.interface import GroupedWeight, Weight
 from tercet.ops.quantization import LEVELS, Encoding, QuantizedMatrix
 from tercet.ops.triton.tiles import cdiv
 
@@ -39,7 +39,15 @@ class QuantizedWeight(Weight, frozen=True, kw_only=True):
     def in_column_order(self, x: Tensor) -> Tensor:
         if self.order is None:
             return x
-        return (F.pad(x, (0, 1)) if self.columns > self.in_features else x).index_select(1, self.order)
+        return (F.pad(x, (0, 1)) if self.columns > self.in_features else x).index_select(-1, self.order)
+
+
+class StackedWeight(GroupedWeight, frozen=True, kw_only=True):
+    stacked: Weight  # the groups' matrices, one below another, whose `data` and `bias` these are
+
+    @property
+    def nbytes(self) -> int:
+        return self.stacked.nbytes
 
 
 def pack_quantized(matrix: QuantizedMatrix, bias: Tensor | None, gated: bool, device: torch.device) -> QuantizedWeight:
@@ -114,13 +122,14 @@ FP4_LOW, FP4_HIGH = _as_integer(LEVELS["fp4"][:8]), _as_integer(LEVELS["fp4"][8:
 def load_tile(
     data, high, scales, zeros, offsets, subscales, submins, rows, real, start, height, width,
     ENCODING: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr, SUBGROUP: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The 64 columns from `start` of `rows`, [count, 1] int64: float32 if they are quantised.
+    """The COLUMNS from `start` of `rows`, [count, 1] int64. Quantised ones are 64, and come as float32.
 
     What is not `real`, or lies past the `width`, is 0.
     """
     if ENCODING == "float":
-        columns = start + tl.arange(0, 64)[None, :]
+        columns = start + tl.arange(0, COLUMNS)[None, :]
         tile = tl.load(data + rows * width + columns, real & (columns < width), 0.0)
     else:
         tile = _levels(_codes(data, high, rows, real, start // 64, (width + 63) // 64, ENCODING), ENCODING)
@@ -169,7 +178,7 @@ def _levels(codes, ENCODING: tl.constexpr):
         top = tl.full([1, 1], NL4_HIGH if ENCODING == "nl4" else FP4_HIGH, tl.int64)
         levels = (tl.where(codes < 8, low, top) >> (codes & 7) * 8).to(tl.int8).to(tl.float32)
     else:
-        levels = codes.to(tl.float32)
+        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23  # faster than a conversion
     return levels
 
 
