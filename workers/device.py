@@ -9,7 +9,7 @@ from tercet.core.transport.machine import available_memory, usable_cpus
 
 def free_memory(device: torch.device) -> int | None:
     """In bytes, or None on a system that does not say."""
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+    return available_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
 def share_cpus() -> None:

@@ -14,14 +14,15 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.gpu_check import checks, rates, speed
+from benchmarks.gpu_check import checks, profiling, rates, speed, tuning
 from benchmarks.gpu_check.bench import Bench
 
 # A fault in a kernel spoils its process's CUDA context, so the part that runs kernels in this one comes last.
-USUAL = [checks.kernels, checks.quantized, checks.engine, checks.graphs, checks.recovery]
-USUAL += [speed.speed, speed.deterministic, speed.idle, speed.baseline, rates.card]
-PARTS = {part.__name__: part for part in [*USUAL, rates.tune]}
-RUN_SECONDS, PART_SECONDS = 460, 180
+USUAL = [checks.answers, speed.speed, speed.deterministic, speed.idle, speed.baseline, rates.card]
+OTHERS = [checks.kernels, checks.models, checks.engine, checks.graphs, checks.recovery]
+OTHERS += [speed.families, profiling.profile, tuning.tune]
+PARTS = {part.__name__: part for part in [*USUAL, *OTHERS]}
+PART_SECONDS = 480
 
 # What is measured, its figure, the target on an H100 in bfloat16, and transformers' figure.
 ROWS = [
@@ -29,8 +30,11 @@ ROWS = [
     ("matmul rate, TFLOP/s", "matmul TFLOP/s", "", None),
     ("Llama-3.1-8B shape, one request, ms a token", "tercet ms a token", "<= 6.2", "transformers ms a token"),
     ("same shape, 128 in and 128 out, output tokens/s", "tercet tokens/s", ">= 16000", "transformers tokens/s"),
+    ("the same with top-p 0.9, ms a token", "sampled ms a token", "", None),
+    ("the same with top-p 0.9, output tokens/s", "sampled tokens/s", "", None),
     ("decode attention, 256 x 1,024 keys, % of copy rate", "decode % of copy", ">= 80", None),
     ("decode attention, 1 x 32,768 keys, % of copy rate", "long decode % of copy", ">= 80", None),
+    ("decode attention, 1 x 32,768 and 255 x 256, % of copy", "uneven decode % of copy", "", None),
     ("prefill attention against torch's fused attention", "prefill against torch", ">= 0.8", None),
     ("Qwen3-0.6B shape, 256 sequences, % of time idle", "idle %", "<= 3", None),
     ("cost of deterministic, one request, %", "single cost", "<= 15", None),
@@ -40,7 +44,7 @@ ROWS = [
 
 def run_part(part, bench, seconds):
     def expire(*_):
-        raise TimeoutError(f"{part.__name__} took over {seconds} s. Run it singly to give it longer.")
+        raise TimeoutError(f"{part.__name__} took over {seconds} s.")
 
     print(f"{part.__name__}: {part.__doc__}", flush=True)
     start, verdict = time.monotonic(), "passed"
@@ -78,6 +82,7 @@ def main():
     parser = argparse.ArgumentParser(epilog=f"parts:\n{listing}", formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--small", action="store_true", help="tiny sizes, on the CPU")
+    parser.add_argument("--output", type=Path, help="a file that gets each figure as it is measured")
     given = parser.parse_args()
     if unknown := set(given.parts) - PARTS.keys():
         parser.error(f"There is no part {min(unknown)!r}. These are: {', '.join(PARTS)}.")
@@ -86,18 +91,17 @@ def main():
     transformers.logging.disable_progress_bar()
 
     parts, verdicts = [PARTS[name] for name in given.parts] or USUAL, {}
-    deadline = time.monotonic() + RUN_SECONDS
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(given.small, Path(folder))
+        bench = Bench(given.small, Path(folder), given.output)
         for part in parts:
-            left = max(1, int(deadline - time.monotonic()))
-            verdicts[part.__name__] = run_part(part, bench, left if len(parts) == 1 else min(left, PART_SECONDS))
+            verdicts[part.__name__] = run_part(part, bench, PART_SECONDS)
+            print(f"{part.__name__}: {verdicts[part.__name__]}", flush=True)
     title = (
         "Tiny sizes under the interpreter: no figure means anything" if given.small else torch.cuda.get_device_name()
     )
     Console(width=120).print(table(bench.figures, title))
-    print(*(f"{name}: {verdict}" for name, verdict in verdicts.items()), sep="\n")
-    sys.exit(any(verdict.startswith("FAILED") for verdict in verdicts.values()))
+    failed = [name for name, verdict in verdicts.items() if verdict.startswith("FAILED")]
+    sys.exit(f"These parts failed: {', '.join(failed)}." if failed else 0)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What the parts share: the sizes, the models, and the figures measured so far."""
 
+import json
 import random
 import time
 from dataclasses import dataclass, field
@@ -43,14 +44,42 @@ FLAN_T5_BASE = {
     "feed_forward_proj": "gated-gelu",
     "decoder_start_token_id": 0,
 }
-SHAPES = {"llama": LLAMA_8B, "qwen3": QWEN3_06B, "t5": FLAN_T5_BASE}
+QWEN3_30B_A3B = QWEN3_06B | {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "tie_word_embeddings": False,
+}
+QWEN3_5_9B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 32768,
+}
+SHAPES = {"llama": LLAMA_8B, "qwen3": QWEN3_06B, "t5": FLAN_T5_BASE, "experts": QWEN3_30B_A3B, "hybrid": QWEN3_5_9B}
 SHRUNK = {
     "vocab_size": 300,
     "max_position_embeddings": 256,
     "head_dim": 16,
     **dict.fromkeys(["hidden_size", "intermediate_size", "d_model", "d_ff"], 32),
     **dict.fromkeys(["num_hidden_layers", "num_layers", "num_key_value_heads", "num_heads"], 1),
-    "num_attention_heads": 2,
+    **dict.fromkeys(["moe_intermediate_size", "linear_key_head_dim", "linear_value_head_dim"], 16),
+    **dict.fromkeys(["num_attention_heads", "num_experts", "num_experts_per_tok"], 2),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 1),
 }
 
 
@@ -58,6 +87,7 @@ SHRUNK = {
 class Bench:
     small: bool  # everything is tiny, and runs on the CPU under Triton's interpreter
     folder: Path
+    output: Path | None = None  # gets a line of JSON for each figure, as it comes
     figures: dict[str, float] = field(default_factory=dict)
     outputs: dict[tuple, list] = field(default_factory=dict)  # that more than one part needs
     rng: random.Random = field(default_factory=lambda: random.Random(0))
@@ -76,6 +106,9 @@ class Bench:
     def record(self, name, value):
         self.figures[name] = value
         print(f"  {name}: {value:,.3f}", flush=True)
+        if self.output:
+            with self.output.open("a") as file:
+                print(json.dumps({name: value}), file=file)
 
     def config(self, name):
         shape = {key: self.size(value, SHRUNK.get(key, value)) for key, value in SHAPES[name].items()}

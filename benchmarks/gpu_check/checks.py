@@ -15,26 +15,27 @@ TOLERANCE, TIE = 1e-3, 1e-4  # in float32: on a logprob, and between candidates 
 HALF_TOLERANCE = 3  # in 16 bits: times the error that transformers makes in the same type
 
 
+def answers(bench):
+    """The three processes against transformers, on the Qwen3-0.6B shape in 16 bits."""
+    _check_against_transformers(bench, "qwen3", bench.half)
+
+
 def kernels(bench):
-    """Every kernel against the reference, and steps that never wait for the device."""
-    tests = bench.size(
-        ["tests/ops/test_triton.py", "tests/ops/test_triton_engine.py"],
-        ["tests/ops/test_triton.py::test_a_capture_follows_its_inputs"],
-    )
-    _pytest(bench, tests)
+    """Every kernel against the reference, with every encoding of quantised weights."""
+    tests = [f"tests/ops/test_triton{name}.py" for name in ("", "_mixers", "_quantized")]
+    _pytest(bench, bench.size(tests, [f"{tests[0]}::test_a_capture_follows_its_inputs"]))
 
 
-def quantized(bench):
-    """Every encoding of quantised weights, torch's int4 and FP8 products, and the makers' sample checkpoints."""
-    tests = "tests/ops/test_triton_quantized.py"
-    _pytest(bench, [bench.size(tests, f"{tests}::test_every_fp8_code")])
+def models(bench):
+    """Every family and sampler stage on tiny checkpoints, in steps that never wait for the device."""
+    _pytest(bench, ["tests/ops/test_triton_engine.py"])
 
 
 def engine(bench):
-    """The three processes against transformers."""
-    cases = [("t5", "float32"), ("qwen3", "float32"), ("qwen3", "bfloat16"), ("t5", "float16")]
+    """As `answers`, in float32 and for an encoder-decoder."""
+    cases = [("t5", "float32"), ("qwen3", "float32"), ("t5", "float16")]
     for name, dtype in bench.size(cases, cases[:1]):
-        _check_against_transformers(bench, name, dtype, _generate(bench, name, dtype))
+        _check_against_transformers(bench, name, dtype)
 
 
 def graphs(bench):
@@ -73,9 +74,9 @@ def recovery(bench):
 
 def _pytest(bench, tests):
     if find_spec("xdist") and not bench.small:  # most of the time goes to compiling
-        tests = [*tests, "-n", str(min(8, os.cpu_count()))]
+        tests = [*tests, "-n", str(min(14, os.cpu_count()))]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
 
 
 def _generate(bench, name, dtype, eager=False):
@@ -92,9 +93,9 @@ def _generate(bench, name, dtype, eager=False):
     return bench.outputs[name, dtype, eager]
 
 
-def _check_against_transformers(bench, name, dtype, results):
+def _check_against_transformers(bench, name, dtype):
     """transformers scores the engine's own tokens, so every position counts, even after a tie."""
-    model = bench.saved_model(name, "float32")
+    results, model = _generate(bench, name, dtype), bench.saved_model(name, "float32")
     exact = torch.cat([_logprobs(model, result) for result in results])
     entries = [entry for result in results for entry in result.outputs[0].logprobs]
     ids = torch.tensor([list(entry)[:5] for entry in entries])

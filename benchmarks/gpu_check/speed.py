@@ -4,20 +4,31 @@ import statistics
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
 from tercet import SamplingParams
 
+GREEDY = {"temperature": 0}
+SAMPLED = {"temperature": 0.6, "top_p": 0.9}  # Llama 3.1's own defaults. Random weights give top-p its hardest case.
+
 
 def speed(bench):
-    """The Llama-3.1-8B shape: one request, and saturated."""
-    _time_engine(bench, "tercet")
+    """The Llama-3.1-8B shape: one request and saturated, greedy and with top-p."""
+    _time_engine(bench, "llama", {"tercet": GREEDY, "sampled": SAMPLED})
+
+
+def families(bench):
+    """The same work on int8 weights, and on the shapes of Qwen3-30B-A3B (experts) and Qwen3.5-9B (recurrent layers)."""
+    _time_engine(bench, "llama", {"int8": GREEDY}, requests=1024, quantization="int8")
+    for shape in ("experts", "hybrid"):
+        _time_engine(bench, shape, {shape: GREEDY}, requests=512, max_model_len=bench.size(4096, 64))
 
 
 def deterministic(bench):
     """The same work with `deterministic`."""
-    _time_engine(bench, "deterministic", deterministic=True)
+    _time_engine(bench, "llama", {"deterministic": GREEDY}, deterministic=True)
 
 
 def baseline(bench):
@@ -56,14 +67,17 @@ def _utilization():
     return float(subprocess.check_output(query))
 
 
-def _generate(llm, prompts, count):
-    results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=count, ignore_eos=True))
+def _generate(llm, prompts, count, style=GREEDY):
+    results = llm.generate(prompts, SamplingParams(**style, max_tokens=count, ignore_eos=True))
     assert all(len(result.outputs[0].token_ids) == count for result in results)
 
 
-def _time_engine(bench, name, **options):
-    with bench.engine("llama", bench.half, dummy=True, max_num_seqs=512, **options) as llm:
-        _time(bench, name, lambda prompts, count: _generate(llm, prompts, count), requests=bench.size(2048, 2))
+def _time_engine(bench, shape, styles, requests=2048, **options):
+    start = time.perf_counter()
+    with bench.engine(shape, bench.half, dummy=True, max_num_seqs=512, **options) as llm:
+        bench.record(f"{next(iter(styles))} seconds to start", time.perf_counter() - start)
+        for name, style in styles.items():
+            _time(bench, name, partial(_generate, llm, style=style), bench.size(requests, 2))
 
 
 def _time(bench, name, generate, requests):
@@ -74,5 +88,6 @@ def _time(bench, name, generate, requests):
 
     seconds(min(requests, 512), 2)  # compiles what is left to compile
     seconds(1, 1), seconds(1, bench.size(length, 2))
-    bench.record(f"{name} ms a token", 1e3 * (seconds(1, length) - seconds(1, 1)) / (length - 1))
+    decoding = statistics.median(seconds(1, length) - seconds(1, 1) for _ in range(bench.size(3, 1)))
+    bench.record(f"{name} ms a token", 1e3 * decoding / (length - 1))
     bench.record(f"{name} tokens/s", requests * length / seconds(requests, length))

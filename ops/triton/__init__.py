@@ -52,7 +52,7 @@ class TritonOps(Ops):
             weight = quantize_int8(weight.to(self.device))
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         packed = pack_quantized(weight, bias, gated, self.device)
-        if self.device.type != "cuda" or self.dtype != torch.bfloat16 or self.deterministic:
+        if self.device.type == "cpu" or self.dtype != torch.bfloat16 or self.deterministic:
             return packed
         theirs = for_torch(packed)
         return theirs if theirs and product_works(packed.encoding, self.device) else packed

@@ -1,18 +1,18 @@
 """The engine on the Triton kernels: on a GPU if there is one, else under Triton's interpreter."""
 
 import contextlib
+import itertools
 import random
 
 import pytest
 import torch
 
 from tercet import LLM, SamplingParams
-from tercet.core.config import EngineConfig
 from tercet.testing import Reference, check_outputs_equal
-from tercet.workers.process.startup import start_runner
 from tercet.workers.step.graphs import Graphs
-from tests.checkpoints import CORPUS, tiny_checkpoint
+from tests.checkpoints import CORPUS, FAMILIES, tiny_checkpoint
 from tests.core.simulation import Simulation, request
+from tests.gpu.scenarios import SAMPLERS, Worker, requests_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is numpy, which remarks on each inf
 
@@ -35,20 +35,39 @@ def test_three_processes_equal_transformers(family, settings, monkeypatch):
     check_outputs_equal(Reference(model).generate(inputs, params), actual, tolerance=1e-3, tie=1e-4)
 
 
-class Worker:
+@contextlib.contextmanager
+def without_waiting(step):
     """On a GPU, a step that waits for the device before its results are fetched is an error."""
+    with contextlib.ExitStack() as stack:
+        if ON_GPU:
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield
 
-    def __init__(self, model, **options):
-        self.runner, self.info = start_runner(EngineConfig(model=model, **OPTIONS | options))
-        self.must_not_wait = ON_GPU and self.info.ops_backend == "triton"
 
-    def run(self, step):
-        with contextlib.ExitStack() as stack:
-            if self.must_not_wait:
-                torch.cuda.set_sync_debug_mode("error")
-                stack.callback(torch.cuda.set_sync_debug_mode, "default")
-            running = self.runner.sample(self.runner.forward(step))
-        return running.finish()
+def check_against_the_reference_back_end(model, styles=({}, {}, {}), **options):
+    def generate(**backend):
+        worker = Worker(model, without_waiting, dtype="float32", **options | backend)
+        drafts = options.get("num_speculative_tokens", 0)
+        heard = worker.serve(requests_for(worker.info, styles), num_speculative_tokens=drafts)
+        outputs = [pairs for key in sorted(heard) for _, pairs in sorted(heard[key].tokens.items())]
+        return zip(*itertools.chain(*outputs), strict=True)
+
+    tokens, logprobs = generate()
+    expected_tokens, expected = generate(ops_backend="reference", device="cpu")
+    assert tokens == expected_tokens and logprobs == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["qwen3_next"])
+def test_a_family_generates_as_on_the_reference_back_end(family):
+    styles = [{}] * 3 if ON_GPU else [{"max_tokens": 2}]
+    check_against_the_reference_back_end(tiny_checkpoint(family), styles)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="There is no GPU, and only there can a step wait for one.")
+@pytest.mark.parametrize("styles, options", [(SAMPLERS, {}), ([{"max_tokens": 60}] * 3, {"num_speculative_tokens": 2})])
+def test_no_sampler_stage_or_draft_waits_for_the_card(styles, options):
+    check_against_the_reference_back_end(tiny_checkpoint("llama"), styles, skip_tokenizer_init=False, **options)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +91,7 @@ def test_padded_steps_in_fixed_buffers_equal_eager_ones(family, settings, monkey
 
     def generate(**options):
         with torch.no_grad():
-            worker = Worker(model, **options)
+            worker = Worker(model, without_waiting, **OPTIONS | options, max_num_batched_tokens=256)
             simulation = Simulation(worker.info, worker)
             for key, (ids, style) in enumerate(zip(prompts(30, 2, 15, 9), styles, strict=True)):
                 simulation.add(

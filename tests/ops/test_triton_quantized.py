@@ -9,10 +9,9 @@ from torch._subclasses import FakeTensorMode
 
 from tercet.ops import JoinedWeight
 from tercet.ops.quantization import Quantized, QuantizedMatrix
-from tests.core.simulation import Simulation, request
 from tests.ops.quantized import FORMATS, random_matrix
 from tests.ops.test_triton import DEVICE, HALF, ON_GPU, REFERENCE, assert_close, even_dot, ints, kernels, randn, strided
-from tests.ops.test_triton_engine import Worker, prompts
+from tests.ops.test_triton_engine import check_against_the_reference_back_end
 from tests.workers.loader.formats.make_samples import SAMPLES
 
 __all__ = ["even_dot"]
@@ -84,16 +83,8 @@ def test_deterministic_results_ignore_the_batch(even_dot):
 
 
 @pytest.mark.parametrize("sample", ["gptq-act-order", *["awq", "ct-fp8", "ct-int", "fp8-block"] * ON_GPU])
-@torch.no_grad()
 def test_a_checkpoint_generates_as_on_the_reference_back_end(sample):
-    def generate(backend):
-        worker = Worker(str(SAMPLES / sample), ops_backend=backend, skip_tokenizer_init=True)
-        simulation = Simulation(worker.info, worker)
-        simulation.add(request(0, *prompts(9), temperature=0, max_tokens=2, logprobs=0))
-        return zip(*simulation.run()[0].tokens[0], strict=True)
-
-    (tokens, logprobs), (expected_tokens, expected) = generate("triton"), generate("reference")
-    assert tokens == expected_tokens and logprobs == pytest.approx(expected, abs=1e-4)
+    check_against_the_reference_back_end(SAMPLES / sample, [{"max_tokens": 2}])
 
 
 def int4pack_mm(x, words, group, scales_and_offsets):

@@ -1,0 +1,135 @@
+"""torch's meta device, made to stand for a card. It computes nothing, and objects where a card would fail or stall."""
+
+import contextlib
+import weakref
+from collections import Counter
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tercet.workers.loader.tensors import Tensors
+from tercet.workers.process import startup
+
+aten, META = torch.ops.aten, torch.device("meta")
+GRID_LIMITS = (2**31 - 1, 65535, 65535)  # from the CUDA programming guide
+CONTEXT_BYTES = 600 << 20  # what CUDA itself takes of a card, roughly
+NO_LAUNCH = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
+READS = {aten._local_scalar_dense, aten.equal, aten.is_nonzero}
+SIZED_BY_CONTENTS = {aten.nonzero, aten.masked_select, aten._unique2, aten.unique_consecutive, aten.bincount}
+INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+
+
+class Fault(AssertionError):
+    pass
+
+
+class PretendCard(TorchDispatchMode):
+    """Counts launches and memory. A wait for the device is a fault only in a `step`."""
+
+    def __init__(self, gigabytes=80):
+        super().__init__()
+        self.total, self.used, self.peak = gigabytes << 30, CONTEXT_BYTES, 0
+        self.launches, self._in_step = Counter(), False
+        self._storages = {}
+
+    @contextlib.contextmanager
+    def plugged_in(self):
+        from triton.runtime.jit import KernelInterface
+
+        from tercet.ops.triton.tiles import Card
+
+        memory = {
+            "mem_get_info": lambda device: (self.total - self.used, self.total),
+            "memory_reserved": lambda device: self.used,
+            "max_memory_reserved": lambda device: self.peak,
+            "reset_peak_memory_stats": lambda device: setattr(self, "peak", self.used),
+        }
+        with (
+            patch.multiple(torch.cuda, **memory),
+            patch.object(Tensor, "pin_memory", lambda tensor: tensor),
+            patch.object(KernelInterface, "__getitem__", lambda kernel, grid: self._launcher(kernel, grid)),
+            patch.object(Card, "of", lambda device: Card(processors=132, capability=90)),
+            patch.object(startup, "choose_device", lambda name: META),
+            patch.dict(startup.STEP_TOKENS, meta=startup.STEP_TOKENS["cuda"]),
+            patch.object(torch, "_weight_int4pack_mm", _int4_product),  # torch's takes no meta tensors
+            patch("tercet.ops.triton.product_works", return_value=True),
+            patch("tercet.workers.models.load.RandomTensors", lambda *_: _MetaTensors()),
+            self,
+        ):
+            yield self
+
+    @contextlib.contextmanager
+    def step(self):
+        self.launches, self._in_step = Counter(), True
+        try:
+            yield
+        finally:
+            self._in_step = False
+
+    def _launcher(self, kernel, grid):
+        def launch(*arguments, **options):
+            if any(not 0 <= size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=False)):
+                raise Fault(f"The grid {grid} of {kernel.__name__} is out of range.")
+            if not all(tensor.is_meta for tensor in _tensors(arguments, options)):
+                raise Fault(f"A host tensor meets a device tensor in {kernel.__name__}.")
+            self.launches["triton"] += 1
+
+        return launch
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        name, options = function.overloadpacket, options or {}
+        tensors = _tensors(arguments, options)
+        if name is aten._to_copy and tensors[0].is_meta != ((options.get("device") or tensors[0].device) == META):
+            self._wait(name, not options.get("non_blocking"))
+            if tensors[0].is_meta:
+                return torch.zeros(tensors[0].shape, dtype=options.get("dtype") or tensors[0].dtype)
+        elif name is aten.copy_ and tensors[0].is_meta != tensors[1].is_meta:
+            self._wait(name, not any(arguments[2:]))
+            return tensors[0]
+        elif any(tensor.is_meta for tensor in tensors):
+            if any(not tensor.is_meta and tensor.ndim for tensor in tensors):
+                raise Fault(f"A host tensor meets a device tensor in {name}.")
+            masked = name in INDEXING and any(index.dtype == torch.bool for index in _tensors(arguments[1]))
+            self._wait(name, masked or name in READS | SIZED_BY_CONTENTS)
+            if name in READS:  # while loading, where a check of values is taken to pass
+                return True
+        result = function(*arguments, **options)
+        if made := [tensor for tensor in _tensors(result) if tensor.is_meta]:
+            self.launches["torch"] += not function.is_view and name not in NO_LAUNCH
+            for tensor in made:
+                self._count(tensor.untyped_storage())
+        return result
+
+    def _wait(self, name, waits):
+        if waits and self._in_step:
+            raise Fault(f"{name} waits for the device.")
+
+    def _count(self, storage):
+        key, size = id(storage), storage.nbytes()
+
+        def free(_):
+            self.used -= size
+            del self._storages[key]
+
+        if key not in self._storages:
+            self._storages[key] = weakref.ref(storage, free)
+            self.used += size
+            self.peak = max(self.peak, self.used)
+            if self.used > self.total:
+                raise torch.OutOfMemoryError(f"{self.used:,} bytes are more than the card has.")
+
+
+class _MetaTensors(Tensors):
+    def read(self, name, *shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device=META)
+
+
+def _int4_product(x, words, group, scales_and_offsets):
+    return x @ scales_and_offsets.new_empty(()).expand(x.shape[1], 8 * len(words))
+
+
+def _tensors(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]

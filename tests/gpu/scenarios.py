@@ -1,0 +1,83 @@
+"""Requests that take a model through prefill, mixed and decoding steps, and the sampler through all its stages."""
+
+import math
+import random
+from importlib.util import find_spec
+
+import torch
+
+from tercet.core.config import EngineConfig
+from tercet.workers.process.startup import start_runner
+from tests.core.simulation import Simulation, request
+
+OPTIONS = {"ops_backend": "triton", "num_kv_blocks": 64, "max_model_len": 128, "max_num_seqs": 4}
+OPTIONS |= {"max_num_batched_tokens": 32, "skip_tokenizer_init": True}
+RANDOM = {"temperature": 0.8, "seed": 1}
+SAMPLERS = [
+    {"logit_bias": {7: 2.0}, "dry_multiplier": 1, "dry_sequence_breaker_ids": [9], "logprobs": 2},
+    {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 1.2, "no_repeat_ngram_size": 2},
+    {"bad_token_ids": [[7], [8, 9]], "allowed_token_ids": [2, 7, 8, 11], "min_tokens": 2, "stop_token_ids": [2]},
+    {"forced_bos_token_id": 7, "forced_eos_token_id": 2, "prompt_logprobs": 1},
+    {"use_beam_search": True, "n": 2, "logprobs": 1},
+    RANDOM | {"n": 2, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "top_a": 0.1, "nsigma": 2, "tfs": 0.9},
+    RANDOM | {"eta_cutoff": 1e-3, "epsilon_cutoff": 1e-3, "typical_p": 0.9, "smoothing_factor": 0.3},
+    RANDOM | {"xtc_probability": 1, "temperature_last": True},
+    RANDOM | {"dynatemp_max": 2},
+    RANDOM | {"dynatemp_max": 2, "temperature_last": True},
+    RANDOM | {"mirostat_mode": 2},
+    *[{"structured_outputs": {"regex": "[a-z]{1,9}"}, "ignore_eos": False, "max_tokens": 1}] * bool(find_spec("llguidance")),
+]
+
+
+class WithConstraints(Simulation):
+    def answer_constraints(self):
+        constraints = self.worker.runner.sampler.constraints
+        for key, constraint in self.compiling.items():
+            constraints.hold(key, constraint)
+        while constraints.is_compiling:
+            assert not any(report.error for report in constraints.take_reports())
+        super().answer_constraints()
+
+
+class Worker:
+    """A runner whose steps run inside `watch`, up to the fetch of their results."""
+
+    def __init__(self, model, watch, **options):
+        self.runner, self.info = start_runner(EngineConfig(model=str(model), **OPTIONS | options))
+        self._watch = watch
+
+    def run(self, step):
+        with self._watch(step):
+            running = self.runner.sample(self.runner.forward(step))
+        return running.finish()
+
+    def serve(self, requests, **options):
+        """The first request has a step to itself."""
+        simulation = WithConstraints(self.info, self, **options)
+        simulation.add(requests[0])
+        simulation.advance()
+        heard = simulation.run(*requests[1:])
+        assert not any(each.error for each in heard.values()), heard
+        return heard
+
+
+def kind_of(step):
+    decoding = [count == 1 and sampled for count, sampled in zip(step.counts, step.samples, strict=True)]
+    return "decoding" if all(decoding) else "mixed" if any(decoding) else "prefill"
+
+
+def requests_for(info, styles=({}, {}, {})):
+    """Prompts of several lengths, of which one takes two steps and has an image if the model takes any."""
+    rng, requests = random.Random(0), []
+    for key, style in enumerate(styles):
+        ids, inputs = rng.choices(range(6, min(info.vocab_size, 380)), k=[9, 1, 45][key % 3]), {}
+        if info.image_shape and (info.encoder or key % 3 == 2):
+            grid = (2, 3) if info.max_image_tokens else (1, 1)
+            pixels = torch.randn(math.prod([*info.image_shape, *grid]), generator=torch.Generator().manual_seed(key))
+            inputs = {"images": [pixels.numpy().tobytes()], "sizes": [grid] * bool(info.max_image_tokens)}
+            ids[4:4] = [info.image_token_id] * info.image_tokens * math.prod(grid) * (not info.encoder)
+        if info.encoder:
+            ids, inputs = [*info.decoder_prompt, 7, 8], inputs or {"source": ids}
+        defaults = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
+        requests.append(request(key, ids, **inputs, **defaults | style))
+    return requests
