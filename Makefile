@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: compile-kernels gpu-check gpu-packages install run serve test test-page lint soak wheel-check
+.PHONY: compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page lint soak wheel-check
 
 install: .venv/installed
 
@@ -44,6 +44,10 @@ wheel-check: install
 # Compiles every variant of the Triton kernels for every supported card. It needs no GPU.
 compile-kernels: install
 	$(BIN)/python -m tests.ops.test_triton_compile
+
+# Runs the GPU path's steps on a card that is only pretended. It needs no GPU.
+gpu-dry-run: install
+	$(BIN)/python -m tests.gpu.dry_run
 
 # Installs nothing and fetches nothing. ARGS names parts, or is --small or --help.
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))

@@ -125,7 +125,7 @@ class TritonOps(Ops):
             x = weight.stacked.in_column_order(x)
         x = x if x.ndim == 3 else x[:, None].expand(-1, count, -1)
         y = grouped_matmul(x, weight.stacked, weight.groups, routes, self.card)
-        return self._finished(y.flatten(0, 1), activation, weight.gated).unflatten(0, (-1, count))
+        return self._finished(y.flatten(0, 1), activation, weight.gated).view(len(x), count, weight.out_features)
 
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
         return rowwise.weighted_sum(x, weights, x.dtype)

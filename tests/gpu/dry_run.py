@@ -14,9 +14,9 @@ from tercet.ops.triton import TritonOps
 from tercet.workers.process.memory import profile_run
 from tercet.workers.sampling import Sampler
 from tests import gguf_files
-from tests.checkpoints import FAMILIES, tiny_checkpoint
+from tests.checkpoints import tiny_checkpoint
 from tests.gpu.pretend import META, Fault, PretendCard
-from tests.gpu.scenarios import SAMPLERS, Worker, kind_of, requests_for
+from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, kind_of, requests_for
 from tests.workers.loader.formats.make_samples import SAMPLES
 
 KINDS = ["prefill", "mixed", "decoding"]
@@ -67,7 +67,8 @@ def every_sampler_stage():
     with patch.object(Sampler, "_apply", note):
         _, worker, launches = run(tiny_checkpoint("llama"), SAMPLERS, skip_tokenizer_init=False)
     # A request's own Python code reads the logits, and so has to wait for them.
-    assert (left := {stage.apply.__name__ for stage in worker.runner.sampler._stages} - applied) == {"run_processors"}, left
+    left = {stage.apply.__name__ for stage in worker.runner.sampler._stages} - applied
+    assert left == {"run_processors"}, left
     return launches
 
 
@@ -87,10 +88,10 @@ def llama_8b(gigabytes):
 def cases():
     for message in PLANTED:
         yield "a planted fault", lambda message=message: planted_fault(message)
-    models = {family: tiny_checkpoint(family) for family in FAMILIES}
-    models |= {path.name: path for path in sorted([*SAMPLES.iterdir(), *gguf_files.HERE.glob("*[!2].gguf")])}
-    for name, model in models.items():
-        yield name, lambda model=model: run(model)[2]
+    for name, make in CHECKPOINTS.items():
+        yield name, lambda make=make: run(make())[2]
+    for path in sorted([*SAMPLES.iterdir(), *gguf_files.HERE.glob("*[!2].gguf")]):  # not a file's second part
+        yield path.name, lambda path=path: run(path)[2]
     for options in [{"quantization": "int8"}, {"deterministic": True}, {"num_speculative_tokens": 2}]:
         yield ", ".join(options), lambda options=options: run(tiny_checkpoint("mixtral"), **options)[2]
     yield "every sampler stage", every_sampler_stage

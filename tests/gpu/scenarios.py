@@ -2,16 +2,22 @@
 
 import math
 import random
+from functools import partial
 from importlib.util import find_spec
 
 import torch
 
 from tercet.core.config import EngineConfig
 from tercet.workers.process.startup import start_runner
+from tests import checkpoints, vision_checkpoints
 from tests.core.simulation import Simulation, request
 
 OPTIONS = {"ops_backend": "triton", "num_kv_blocks": 64, "max_model_len": 128, "max_num_seqs": 4}
 OPTIONS |= {"max_num_batched_tokens": 32, "skip_tokenizer_init": True}
+CHECKPOINTS = {name: partial(checkpoints.tiny_checkpoint, name) for name in checkpoints.FAMILIES}
+CHECKPOINTS |= {
+    f"{name} with images": partial(vision_checkpoints.vision_checkpoint, name) for name in vision_checkpoints.FAMILIES
+}
 RANDOM = {"temperature": 0.8, "seed": 1}
 SAMPLERS = [
     {"logit_bias": {7: 2.0}, "dry_multiplier": 1, "dry_sequence_breaker_ids": [9], "logprobs": 2},
@@ -25,18 +31,9 @@ SAMPLERS = [
     RANDOM | {"dynatemp_max": 2},
     RANDOM | {"dynatemp_max": 2, "temperature_last": True},
     RANDOM | {"mirostat_mode": 2},
-    *[{"structured_outputs": {"regex": "[a-z]{1,9}"}, "ignore_eos": False, "max_tokens": 1}] * bool(find_spec("llguidance")),
+    *[{"structured_outputs": {"regex": "[a-z]{1,9}"}, "ignore_eos": False, "max_tokens": 1}]
+    * bool(find_spec("llguidance")),
 ]
-
-
-class WithConstraints(Simulation):
-    def answer_constraints(self):
-        constraints = self.worker.runner.sampler.constraints
-        for key, constraint in self.compiling.items():
-            constraints.hold(key, constraint)
-        while constraints.is_compiling:
-            assert not any(report.error for report in constraints.take_reports())
-        super().answer_constraints()
 
 
 class Worker:
@@ -46,6 +43,12 @@ class Worker:
         self.runner, self.info = start_runner(EngineConfig(model=str(model), **OPTIONS | options))
         self._watch = watch
 
+    def hold(self, key, constraint):
+        constraints = self.runner.sampler.constraints
+        constraints.hold(key, constraint)
+        while constraints.is_compiling:
+            assert not any(report.error for report in constraints.take_reports())
+
     def run(self, step):
         with self._watch(step):
             running = self.runner.sample(self.runner.forward(step))
@@ -53,7 +56,7 @@ class Worker:
 
     def serve(self, requests, **options):
         """The first request has a step to itself."""
-        simulation = WithConstraints(self.info, self, **options)
+        simulation = Simulation(self.info, self, **options)
         simulation.add(requests[0])
         simulation.advance()
         heard = simulation.run(*requests[1:])
@@ -74,7 +77,8 @@ def requests_for(info, styles=({}, {}, {})):
         if info.image_shape and (info.encoder or key % 3 == 2):
             grid = (2, 3) if info.max_image_tokens else (1, 1)
             pixels = torch.randn(math.prod([*info.image_shape, *grid]), generator=torch.Generator().manual_seed(key))
-            inputs = {"images": [pixels.numpy().tobytes()], "sizes": [grid] * bool(info.max_image_tokens)}
+            size = grid[0] * info.image_shape[1], grid[1] * info.image_shape[2]
+            inputs = {"images": [pixels.numpy().tobytes()], "sizes": [size] * bool(info.max_image_tokens)}
             ids[4:4] = [info.image_token_id] * info.image_tokens * math.prod(grid) * (not info.encoder)
         if info.encoder:
             ids, inputs = [*info.decoder_prompt, 7, 8], inputs or {"source": ids}

@@ -1,5 +1,7 @@
 """The Triton kernels against the reference: on a GPU if there is one, else under Triton's interpreter."""
 
+import dataclasses
+import functools
 import itertools
 import math
 
@@ -34,7 +36,23 @@ def even_dot(monkeypatch):
 
 
 def kernels(dtype=torch.float32, **options):
-    return load_ops("triton", DEVICE, dtype, **options)
+    ops = load_ops("triton", DEVICE, dtype, **options)
+    if not ON_GPU:
+        _hasten_the_interpreter()
+    return ops
+
+
+@functools.cache
+def _hasten_the_interpreter():
+    """It works out overflow checks that it then drops, and patches the language again in every call of a helper."""
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    def call(helper, *arguments, **options):
+        function = helper.rewrite() if helper.fn.__module__.startswith("tercet") else original.__get__(helper)
+        return function(*arguments, **options)
+
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    original, InterpretedFunction.__call__ = InterpretedFunction.__call__, call
 
 
 def randn(*shape, dtype=torch.float32):

@@ -10,14 +10,20 @@ import torch
 from tercet import LLM, SamplingParams
 from tercet.testing import Reference, check_outputs_equal
 from tercet.workers.step.graphs import Graphs
-from tests.checkpoints import CORPUS, FAMILIES, tiny_checkpoint
+from tests.checkpoints import CORPUS, tiny_checkpoint
 from tests.core.simulation import Simulation, request
-from tests.gpu.scenarios import SAMPLERS, Worker, requests_for
+from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, requests_for
+from tests.ops.test_triton import kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is numpy, which remarks on each inf
 
 ON_GPU = torch.cuda.is_available()
 OPTIONS = {"ops_backend": "triton", "dtype": "float32", "num_kv_blocks": 32, "max_model_len": 128, "max_num_seqs": 4}
+
+
+@pytest.fixture(autouse=True)
+def _back_end():
+    kernels()
 
 
 def prompts(*lengths):
@@ -58,10 +64,10 @@ def check_against_the_reference_back_end(model, styles=({}, {}, {}), **options):
     assert tokens == expected_tokens and logprobs == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["qwen3_next"])
+@pytest.mark.parametrize("family", CHECKPOINTS if ON_GPU else ["qwen3_next"])
 def test_a_family_generates_as_on_the_reference_back_end(family):
     styles = [{}] * 3 if ON_GPU else [{"max_tokens": 2}]
-    check_against_the_reference_back_end(tiny_checkpoint(family), styles)
+    check_against_the_reference_back_end(CHECKPOINTS[family](), styles)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="There is no GPU, and only there can a step wait for one.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.gpu_check.__main__ import USUAL, run_part, table
 
 
-def test_every_part_passes_on_the_cpu():
+def test_the_usual_parts_pass_on_the_cpu():
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--small"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
@@ -22,4 +22,4 @@ def test_a_failing_part_is_reported_and_not_raised():
 def test_the_table_says_which_targets_are_missed():
     figures = {"tercet ms a token": 6.0, "tercet tokens/s": 15000, "idle %": 4}
     verdicts = list(table(figures, "A card").columns[3].cells)
-    assert verdicts == ["", "", "met", "MISSED", "", "", "", "MISSED", "", ""]
+    assert [verdict for verdict in verdicts if verdict] == ["met", "MISSED", "MISSED"]

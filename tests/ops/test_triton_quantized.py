@@ -84,6 +84,7 @@ def test_deterministic_results_ignore_the_batch(even_dot):
 
 @pytest.mark.parametrize("sample", ["gptq-act-order", *["awq", "ct-fp8", "ct-int", "fp8-block"] * ON_GPU])
 def test_a_checkpoint_generates_as_on_the_reference_back_end(sample):
+    kernels()
     check_against_the_reference_back_end(SAMPLES / sample, [{"max_tokens": 2}])
 
 

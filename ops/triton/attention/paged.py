@@ -74,8 +74,8 @@ def attention(
 
     if layout.max_query_length > few:
         tile = tiles.attention_tile(card, q.dtype, "deterministic" if deterministic else "prefill", head_size)
-        unused = make_parts(0, 0) if deterministic else (None, None)  # so that it is the kernel that decodes
-        launch(tile, tokens * group // tile.rows + min(sequences, tokens // (few + 1)), *unused, 0, 0)
+        no_parts, no_joins = make_parts(0, 0) if deterministic else (None, None)  # so that one kernel serves both
+        launch(tile, tokens * group // tile.rows + min(sequences, tokens // (few + 1)), no_parts, no_joins, 0, 0)
         if tokens == sequences * layout.max_query_length:
             return out
 
@@ -163,8 +163,9 @@ def _attention(
     if parts is None:  # the keys that all rows see need no mask
         clear = tl.where(latest < behind, tl.maximum(tl.minimum(earliest + ahead + 1, length), 0) // KEYS * KEYS, low)
         for masked in tl.static_range(2):
+            begin, end = clear if masked else low, high if masked else clear
             top, mass, total = _attend(
-                top, mass, total, query, front, cache, tables, bias, clear if masked else low, high if masked else clear,
+                top, mass, total, query, front, cache, tables, bias, begin, end,
                 positions, firsts, ends, reach, scale, cap, KV_HEADS, HEAD, VALUE, LATENT, BLOCK, KEYS, masked,
             )  # fmt: skip
     else:
