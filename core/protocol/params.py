@@ -32,6 +32,7 @@ Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 TopK = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 Stop = Annotated[str, Meta(max_length=1024)]
 Phrase = Annotated[str, Meta(min_length=1, max_length=1024)]
+Tag = Annotated[str, Meta(min_length=1, max_length=64)]
 Phrases = Annotated[list[Phrase], Meta(max_length=MAX_LISTED)]
 
 BREAKER_IDS_HELP = doc("Token ids at which DRY stops counting a repeat.")
@@ -39,7 +40,7 @@ BAD_IDS_HELP = doc("Runs of token ids that must not be generated, besides those 
 
 
 class Constraint(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """The contents of `structured_outputs`: exactly one of the first five, and options for JSON."""
+    """The contents of `structured_outputs`: exactly one of the first five, and options."""
 
     json: str | dict[str, Any] | None = None
     json_object: bool | None = None
@@ -49,6 +50,7 @@ class Constraint(Struct, forbid_unknown_fields=True, omit_defaults=True):
     whitespace_pattern: str | None = None
     disable_any_whitespace: bool = False
     lenient: bool = False  # pass over the keywords of a schema that cannot be enforced, rather than refuse it
+    prefix: str | None = None  # a Lark grammar for what comes before the constrained text, such as reasoning
 
 
 class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True, repr_omit_defaults=True):
@@ -160,6 +162,13 @@ class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_default
     structured_outputs: Annotated[
         dict[str, Any] | None,
         doc("Make the output follow a format. Give one of the keys json, json_object, regex, choice and grammar."),
+    ] = None
+    thinking_token_budget: Annotated[
+        Natural | None, doc("The most tokens of reasoning. After them the model is made to end it and to answer.")
+    ] = None
+    reasoning_tags: Annotated[
+        Annotated[list[Tag], Meta(min_length=2, max_length=2)] | None,
+        doc("What begins and ends reasoning, for that budget. The default is the chat template's, or <think> tags."),
     ] = None
     logits_processors: Annotated[
         Annotated[list[Any], Meta(max_length=32)] | None,

@@ -248,6 +248,7 @@ def _check_params(params: TokenParams, info: EngineInfo) -> None:
             f"logits_processors may name only those that the engine was started with: {info.logits_processors}.",
         )
     _require(info.tokenizer or params.structured_outputs is None, "structured_outputs needs a tokenizer.")
+    _require(info.tokenizer or params.thinking_token_budget is None, "thinking_token_budget needs a tokenizer.")
 
 
 def _check_constraint(params: TokenParams) -> None:
@@ -267,6 +268,10 @@ def _check_constraint(params: TokenParams) -> None:
     is_json = constraint.json is not None or constraint.json_object
     sets_whitespace = constraint.whitespace_pattern is not None or constraint.disable_any_whitespace
     _require(is_json or not sets_whitespace, "The whitespace options of structured_outputs apply only to JSON.")
+    _require(
+        params.thinking_token_budget is None or constraint.prefix is not None,
+        "With thinking_token_budget, structured_outputs needs a prefix: a grammar for the reasoning before it.",
+    )
     _require(params.end_token_ids, "A constrained output needs an id to end on: unset ignore_eos.")
 
 

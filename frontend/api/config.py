@@ -1,11 +1,12 @@
 """The options that shape a reply, whether a server or a batch gives it. Flags and the options page derive from this."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Struct
 
 from tercet.core.config import Count, doc
+from tercet.frontend.inputs.chat.syntax import CallSyntaxChoice, ReasoningSyntaxName
 
 
 class ApiConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -25,12 +26,14 @@ class ApiConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         bool, doc("When tool_choice is auto, find the tool calls in a reply and return them as tool_calls.")
     ] = True
     tool_call_parser: Annotated[
-        Literal["auto", "hermes", "llama3_json"],
-        doc("The form in which the model writes tool calls. Qwen uses hermes. auto guesses from the chat template."),
+        CallSyntaxChoice, doc("The syntax in which the model writes tool calls. auto reads it from the chat template.")
     ] = "auto"
     reasoning_parser: Annotated[
-        Literal["qwen3", "deepseek_r1"] | None,
-        doc("Return the text between <think> tags as the reply's reasoning. Both values act the same."),
+        ReasoningSyntaxName | None,
+        doc(
+            "The syntax of the model's reasoning, which the chat template usually shows. With qwen3, deepseek_r1 or "
+            "another name for <think> tags, a chat's reasoning moves from its content to a field of its own."
+        ),
     ] = None
 
     allowed_media_domains: Annotated[

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -31,7 +32,15 @@ def status_of(error: TercetError, invalid: int = 400) -> int:
     """A request that fails as it runs would fail again, so it gets TGI's 424 and not a 500, which clients retry."""
     if isinstance(error, Refusal):
         return error.status
-    return {InvalidRequestError: invalid, QueueFullError: 429, EngineError: 503}.get(type(error), 424)
+    return (
+        invalid
+        if isinstance(error, InvalidRequestError)
+        else {QueueFullError: 429, EngineError: 503}.get(type(error), 424)
+    )
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex[:24]}"
 
 
 def floored(entry: Logprob) -> float:
@@ -46,6 +55,7 @@ class Responder(ABC):
     """The engine's requests for one body, and how their outputs become its reply."""
 
     terminator: ClassVar[bytes] = b""  # the last bytes of a stream
+    names_events: ClassVar[bool] = False  # each event has a line that repeats its type
 
     def __init__(self, requests: list[PreparedRequest], stream: bool, prompt_copies: int) -> None:
         """The requests differ only in their prompts. `prompt_copies` is how often the reply gives each prompt back."""
@@ -91,6 +101,10 @@ class Responder(ABC):
     @abstractmethod
     def events(self, place: int, delta: RequestOutput) -> Sequence[Any]:
         """The stream's next events, from a delta of the request at `place`."""
+
+    def failure_events(self, error: Any) -> Sequence[Any]:
+        """The last events of a stream that has failed. `error` is the body that a whole reply would have had."""
+        return [error]
 
 
 def _capped(prepared: PreparedRequest, max_tokens: int) -> PreparedRequest:

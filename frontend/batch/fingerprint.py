@@ -16,6 +16,7 @@ from tercet.checkpoints.gguf.locate import local_gguf
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.batch.config import CHAT_OPTIONS
+from tercet.frontend.batch.rows import route_of
 
 PARTS = ("prompt", "model", "settings")
 PROMPT_FIELDS = ("url", "prompt", "messages", "image")
@@ -44,8 +45,9 @@ SAMPLES, SAMPLE_BYTES = 64, 4096
 
 def fingerprint(fields: Mapping[str, Any], model: str) -> str:
     """`fields` are a row's own over the flags'. `model` is from `model_digest`."""
-    prompt = {name: value for name, value in fields.items() if name in PROMPT_FIELDS}
-    settings = {name: value for name, value in fields.items() if name not in PROMPT_FIELDS}
+    names = (*PROMPT_FIELDS, "input", "instructions") if route_of(fields.get("url")) == "responses" else PROMPT_FIELDS
+    prompt = {name: value for name, value in fields.items() if name in names}
+    settings = {name: value for name, value in fields.items() if name not in names}
     return f"{_digest(prompt)}-{model}-{_digest(settings)}"
 
 

@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.frontend.api.fields import SYNONYMS, read
 from tercet.frontend.api.json_text import Json
+from tercet.frontend.api.openai import responses
 from tercet.frontend.api.openai.bodies import CONSTRAINT_FIELDS, ChatBody, ChatInput, CompletionBody
-from tercet.frontend.api.openai.completions import CompletionResponder, OpenAIResponder
+from tercet.frontend.api.openai.completions import ChatResponder, CompletionResponder
 from tercet.frontend.api.openai.service import OpenAI
+from tercet.frontend.api.responder import Responder
 from tercet.frontend.batch.config import Format
-from tercet.frontend.batch.rows import Row
+from tercet.frontend.batch.rows import Row, route_of
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.outputs import RequestOutput
@@ -30,10 +32,13 @@ FINGERPRINTED_NAMES = {"max_completion_tokens": "max_tokens"} | dict.fromkeys(
 
 def with_defaults(row: Row, defaults: Json, other_names: Mapping[str, str]) -> Json:
     overridden = {other_names.get(name) for name in row.fields}
+    match row.fields:
+        case {"input": _, "text": {"format": dict()}}:  # where a Responses body has its constraint
+            overridden.add("structured_outputs")
     return {name: value for name, value in defaults.items() if name not in overridden} | row.fields
 
 
-def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool) -> OpenAIResponder:
+def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Format) -> Responder:
     """`as_chat` makes a user's message of a prompt. Raises `InvalidRequestError`."""
     if fields.get("stream"):
         raise InvalidRequestError("A batch cannot stream. Leave stream out.")
@@ -45,19 +50,20 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool) -> OpenAIR
         _refuse_unknown(fields, CHAT_FIELDS if "messages" in fields else COMPLETION_FIELDS)
         if "messages" not in fields:
             return _plain_prompt(engine, api, fields)
-    elif not _is_chat(url):
+    elif (route := route_of(url)) == "completions":
         return api.completion(fields)
+    elif route == "responses":  # a flat record is the same for every route
+        chat = responses.prepare(api, fields)
+        if format == "flat":
+            return ChatResponder(engine, api.names[0], chat)
+        return responses.ResponsesResponder(api, chat, fields)
+    elif route is None:
+        raise InvalidRequestError(
+            f"The url must be /v1/completions, /v1/chat/completions or /v1/responses, not {url[:200]!r}."
+        )
     if type(count := fields.get("logprobs")) is int:  # as the flag has it
         fields = {"top_logprobs": count} | fields | {"logprobs": True}
     return api.chat(fields)
-
-
-def _is_chat(url: str) -> bool:
-    """Only the path's end counts: Azure leaves out the /v1, or puts a deployment in its place."""
-    path = "/" + url.partition("?")[0].strip("/")
-    if not path.endswith("/completions"):
-        raise InvalidRequestError(f"The url must be /v1/completions or /v1/chat/completions, not {url[:200]!r}.")
-    return path.endswith("/chat/completions")
 
 
 def _refuse_unknown(fields: Json, known: set[str]) -> None:
@@ -68,7 +74,7 @@ def _refuse_unknown(fields: Json, known: set[str]) -> None:
         raise InvalidRequestError(f"There is no field {name[:100]!r}. {hint}")
 
 
-def _plain_prompt(engine: Engine, api: OpenAI, fields: Json) -> OpenAIResponder:
+def _plain_prompt(engine: Engine, api: OpenAI, fields: Json) -> Responder:
     """Unlike OpenAI's completions, it may have images, and has no limit of 16 tokens."""
     body = read({"prompt": ""} | fields, CompletionBody)
     api.model(body.model)  # refuses another's name
@@ -78,9 +84,7 @@ def _plain_prompt(engine: Engine, api: OpenAI, fields: Json) -> OpenAIResponder:
     return CompletionResponder(engine, api.names[0], body, [request])
 
 
-def success(
-    format: Format, row: Row, responder: OpenAIResponder, outputs: Sequence[RequestOutput], model_type: str
-) -> Json:
+def success(format: Format, row: Row, responder: Responder, outputs: Sequence[RequestOutput], model_type: str) -> Json:
     reply = responder.response(outputs)
     if format == "openai":
         return _envelope(row) | {

@@ -149,12 +149,20 @@ class Input:
             return Row(name, None, fault=str(error))
 
 
+def route_of(url: Any) -> str | None:
+    """Only the path's end counts: Azure leaves out the /v1, or puts a deployment in its place."""
+    path = "/" + str(url).partition("?")[0].strip("/")
+    return next(
+        (route for route in ("chat/completions", "completions", "responses") if path.endswith(f"/{route}")), None
+    )
+
+
 def _image_places(fields: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
     """The objects and keys at which a chat's messages have images. What is malformed is left for the validator."""
-    messages = fields.get("messages")
+    messages = fields.get("messages", fields.get("input"))
     for message in messages if isinstance(messages, list) else ():
         match message:
-            case {"content": list(parts)}:
+            case {"content": list(parts)} | {"output": list(parts)}:
                 for part in parts:
                     match part:
                         case {"image_url": {"url": _} as holder}:

@@ -17,13 +17,13 @@ from tercet.core.protocol.errors import EngineError, InvalidRequestError, Tercet
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.api.openai.completions import OpenAIResponder
 from tercet.frontend.api.openai.service import ANY_MODEL, OpenAI
+from tercet.frontend.api.responder import Responder
 from tercet.frontend.batch import records
 from tercet.frontend.batch.config import BatchConfig, BatchError
 from tercet.frontend.batch.fingerprint import chat_settings, differences, fingerprint, model_digest
 from tercet.frontend.batch.output import VERSION, Output, Stamp
-from tercet.frontend.batch.rows import Input, Row
+from tercet.frontend.batch.rows import Input, Row, route_of
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.inputs.prompts import PreparedRequest
@@ -66,7 +66,7 @@ def _refuse_to_overwrite(rows: Input, name: str) -> None:
 class OpenRow:
     row: Row
     stamp: Stamp
-    responder: OpenAIResponder
+    responder: Responder
     streams: dict[int, Stream] = field(default_factory=dict)  # those that have ended, by place
 
 
@@ -173,7 +173,8 @@ class BatchRun:
             self._faults[id_] = row.fault
 
     def _stamp(self, row: Row) -> Stamp:
-        chat = self._chat_settings if "messages" in row.fields or row.line is None else {}
+        is_chat = "messages" in row.fields or row.line is None or route_of(row.fields.get("url")) == "responses"
+        chat = self._chat_settings if is_chat else {}
         fields = records.with_defaults(row, self._defaults, records.FINGERPRINTED_NAMES)
         return Stamp(VERSION, fingerprint(chat | fields, self._model), row.line)
 
@@ -206,7 +207,7 @@ class BatchRun:
                 assert engine is not None and api is not None
                 as_chat = row.line is None and bool(api.template) and not self._config.raw
                 fields = records.with_defaults(row, self._defaults, records.OTHER_NAMES)
-                responder = records.prepare(engine, api, fields, as_chat)
+                responder = records.prepare(engine, api, fields, as_chat, self._config.format)
             except InvalidRequestError as error:
                 write(row, stamp, records.failure(self._config.format, row, error))
                 continue

@@ -28,6 +28,7 @@ def check_settings(params: SamplingParams, config: EngineConfig, loaded: EngineI
     info, errors = _any_model(config), []
     if loaded is not None:
         info = replace(info, vocab_size=loaded.vocab_size, max_model_len=loaded.max_model_len)
+    params = replace(params, thinking_token_budget=None)  # how it goes with a constraint depends on the prompt
     for beams in (False, True):  # a checkpoint may search with beams by default
         defaults = TokenParams(eos_token_ids=[0], use_beam_search=beams)
         try:

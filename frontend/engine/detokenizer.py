@@ -3,7 +3,7 @@
 import bisect
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 # Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
@@ -61,9 +61,13 @@ class Detokenizer:
 
     __slots__ = ("_opening", "_partial", "_skipped", "_vocabulary")
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, prompt: Sequence[int], skip_special_tokens: bool, kept: Set[int] = frozenset()
+    ) -> None:
         self._vocabulary = vocabulary
         self._skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
+        if kept:
+            self._skipped = self._skipped.difference(kept)
         self._opening = vocabulary.special_ids.issuperset(prompt)
         tail = b"".join(map(vocabulary.bytes_of, prompt[-3:]))  # a prompt of ids may end inside a character
         self._partial = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]

@@ -39,6 +39,7 @@ class Engine:
         self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         self._preparer = Preparer(self.info, tokenizer, processor or self.info.model, trust_remote_code)
         self.chat_template = self._preparer.chat_template  # empty if the model has none
+        self.template = self._preparer.template
         self._replicas = replicas
         self._streams: dict[str, Stream] = {}
         self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())

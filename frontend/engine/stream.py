@@ -35,7 +35,9 @@ class Sample:
         self.index = index
         self.detokenizer = None
         if vocabulary is not None:
-            self.detokenizer = Detokenizer(vocabulary, prepared.prompt_token_ids, params.skip_special_tokens)
+            self.detokenizer = Detokenizer(
+                vocabulary, prepared.prompt_token_ids, params.skip_special_tokens, prepared.kept_token_ids
+            )
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
         self.stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
         self.texts: list[str] = []

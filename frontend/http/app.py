@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hmac
+import itertools
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -21,10 +22,10 @@ from starlette.types import ASGIApp
 
 from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.core.protocol.messages import Stats
-from tercet.frontend.api import tgi
+from tercet.frontend.api import anthropic, tgi
 from tercet.frontend.api.fields import read
 from tercet.frontend.api.json_text import Json, decode
-from tercet.frontend.api.openai import bodies
+from tercet.frontend.api.openai import bodies, responses
 from tercet.frontend.api.openai import service as openai
 from tercet.frontend.api.openai.completions import Completion
 from tercet.frontend.api.responder import Refusal, Responder
@@ -77,10 +78,27 @@ class Api:
             handler = functools.partial(tgi.GenerateResponder, engine, stream=stream)
             return Operation(path, summary, handler, (tgi.GenerateBody,), reply, tgi.error_reply)
 
+        def messages(path: str, summary: str, handler: Callable[[openai.OpenAI, Any], Any], body: type) -> Operation:
+            return Operation(path, summary, functools.partial(handler, api), (body,), Json, anthropic.error_reply)
+
         chat = bodies.ChatBody, bodies.ChatInput
         self.operations = [
             Operation("/v1/completions", "Continue prompts", api.completion, (bodies.CompletionBody,), Completion),
             Operation("/v1/chat/completions", "Answer a chat", api.chat, chat, Completion),
+            Operation(
+                "/v1/responses",
+                "Answer a chat, statelessly",
+                functools.partial(responses.respond, api),
+                (responses.ResponsesBody,),
+            ),
+            Operation("/v1/responses/{name:path}", "Refused: no response is stored", self._stored_response),
+            messages("/v1/messages", "Anthropic: answer a chat", anthropic.respond, anthropic.MessagesBody),
+            messages(
+                "/v1/messages/count_tokens",
+                "Anthropic: count a chat's tokens",
+                anthropic.count_tokens,
+                anthropic.Prompt,
+            ),
             Operation("/v1/models", "List the model's names", self._models),
             Operation("/v1/models/{name:path}", "Describe the model", self._model),
             Operation(
@@ -126,9 +144,11 @@ class Api:
         return reply
 
     def _check_key(self, request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if scheme.lower() != b"bearer" or not any(hmac.compare_digest(given, k.encode()) for k in self._config.api_key):
-            raise Refusal(401, "This server needs its API key, in the header Authorization: Bearer KEY.")
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+        pairs = itertools.product(given, self._config.api_key)
+        if not any(hmac.compare_digest(theirs.encode("latin-1"), ours.encode()) for theirs, ours in pairs):
+            raise Refusal(401, "This server needs its API key, in the header Authorization: Bearer KEY or x-api-key.")
 
     async def _post(self, operation: Operation, request: Request) -> Any:
         limit, loop = self._config.max_body_bytes, asyncio.get_running_loop()
@@ -148,7 +168,7 @@ class Api:
                         raise Refusal(429, "The server is reading too many large bodies. Try again later.")
                     patience.reschedule(min(loop.time(), began + size / MIN_BODY_RATE) + BODY_SECONDS)
             chunks = [data := b"".join(chunks)]
-            pool = self._heavy if size > LIGHT_BODY_BYTES or b'"image_url"' in data else self._light
+            pool = self._heavy if size > LIGHT_BODY_BYTES or b'"image' in data else self._light
             return await loop.run_in_executor(pool, lambda: _encoded(operation.handler(decode(data))))
         except TimeoutError:
             raise Refusal(
@@ -175,6 +195,9 @@ class Api:
 
     async def _model(self, request: Request) -> Any:
         return self._openai.model(request.path_params["name"])
+
+    async def _stored_response(self, _: Request) -> Any:
+        raise Refusal(404, responses.NOT_STORED)
 
     async def _tokenizer_info(self, _: Request) -> Any:
         return self._openai.tokenizer_info()

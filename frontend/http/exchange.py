@@ -71,7 +71,8 @@ class Exchange(Response):
                 await self._write(self._responder.terminator if self._responder.stream else b"", more=False)
         except TercetError as error:
             if self._opened:
-                await self._write(_event(self._error_reply(error)[1]) + self._responder.terminator, more=False)
+                events = self._responder.failure_events(self._error_reply(error)[1])
+                await self._write(_framed(self._responder, events) + self._responder.terminator, more=False)
             else:
                 await error_response(error, self._error_reply)(scope, receive, send)
         finally:
@@ -108,7 +109,7 @@ class Exchange(Response):
                 if responder.weight(delta, with_prompt=len(begun) > before) > MAX_INLINE_WEIGHT:
                     await self._write_from_pool(_large_events(responder, place, delta))
                 elif events := responder.events(place, delta):
-                    await self._write(b"".join(map(_event, events)))
+                    await self._write(_framed(responder, events))
             now = time.monotonic()
             if last and (count := len(delta.outputs[0].token_ids) if delta.outputs else 0):
                 self._metrics.observe_gap((now - last) / count)
@@ -127,8 +128,12 @@ class Exchange(Response):
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
 
 
-def _event(content: Any) -> bytes:
-    return b"data: %b\n\n" % one_line(content)
+def _framed(responder: Responder, events: Iterable[Any]) -> bytes:
+    return b"".join([b"%b%b\n\n" % (_opening(responder, event), one_line(event)) for event in events])
+
+
+def _opening(responder: Responder, event: Any) -> bytes:
+    return b"event: %b\ndata: " % event["type"].encode() if responder.names_events else b"data: "
 
 
 def _large_reply(responder: Responder, outputs: list[RequestOutput]) -> Iterator[bytes]:
@@ -138,7 +143,7 @@ def _large_reply(responder: Responder, outputs: list[RequestOutput]) -> Iterator
 def _large_events(responder: Responder, place: int, delta: RequestOutput) -> Iterator[bytes]:
     """Each event is one piece, so that an error can follow any write."""
     for event in responder.events(place, delta):
-        yield b"".join([b"data: ", *in_pieces(event), b"\n\n"])
+        yield b"".join([_opening(responder, event), *in_pieces(event), b"\n\n"])
 
 
 def _next_write(pieces: Iterable[bytes]) -> bytes:

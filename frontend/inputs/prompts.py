@@ -11,10 +11,12 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import SamplingParams, TokenParams
 from tercet.core.protocol.validation import prompt_too_long, resolve
-from tercet.frontend.inputs import chat
 from tercet.frontend.inputs.chat import Messages as Messages
+from tercet.frontend.inputs.chat.reasoning import TAIL, allow_reasoning, reasoning_of
+from tercet.frontend.inputs.chat.syntax import CallSyntaxChoice, ReasoningSyntax
+from tercet.frontend.inputs.chat.template import ChatTemplate, load_template, without_template
 from tercet.frontend.inputs.settings import to_token_params
-from tercet.frontend.inputs.tokenizer import TextEncoder
+from tercet.frontend.inputs.tokenizer import TextEncoder, first_line
 
 if TYPE_CHECKING:
     from tercet.frontend.inputs.images import Tiles
@@ -35,6 +37,8 @@ class Source:
     images: list[Any] = field(default_factory=list)
     decoder_text: Text = ""  # beside a text encoder's input
     cache_salt: str = ""
+    reasoning: ReasoningSyntax | None = None  # how the model writes it, if a template has shown that
+    reasons_first: bool = False  # even without a budget, a constraint starts after the reasoning
 
 
 @dataclass(slots=True, frozen=True)
@@ -50,6 +54,7 @@ class PreparedRequest:
     num_truncated_tokens: int = 0
     image_size: tuple[int, int] | None = None
     model_image_size: tuple[int, int] | None = None
+    kept_token_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, for a reply's parser to find
 
     @property
     def num_bytes(self) -> int:
@@ -93,47 +98,55 @@ class Preparer:
             return source
         return _read_prompt(prompt, add_special_tokens)
 
+    def template(
+        self, text: str | None, tools: Sequence[Any] | None, call_syntax: CallSyntaxChoice | None = None
+    ) -> ChatTemplate | None:
+        """The template with this text, or else the model's own, if it has one. It may have another for tools."""
+        tokenizer = self._text.tokenizer
+        if not text and not self.chat_template:
+            return None
+        try:
+            text = tokenizer.get_chat_template(text or None, tools or None)
+        except ValueError as error:
+            raise InvalidRequestError(first_line(error)) from None
+        return load_template(tokenizer, text, call_syntax)
+
     def from_chat(
         self,
         messages: Messages,
         *,
         tools: Sequence[Any] | None = None,
         documents: Sequence[Any] | None = None,
-        chat_template: str | None = None,
+        chat_template: str | ChatTemplate | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         add_special_tokens: bool = False,
+        reasoning: ReasoningSyntax | None = None,
     ) -> Source:
-        tokenizer = self._text.tokenizer
-        template = chat_template or self.chat_template
-        chat.check_messages(messages, template)
-        if "tools" not in template or "tool_calls" not in template:
-            messages = chat.with_calls_as_text(messages)
-        if "tools" not in template:
-            messages, tools = chat.with_tools_as_text(messages, tools or ()), None
-        if documents and "documents" not in template:
-            raise InvalidRequestError("The chat template has no place for documents. Put them in a message.")
-        conversation, images = chat.read_messages(messages, self._image_token)
-        if not template:
+        """`reasoning` is given by a caller that will take the reasoning out of the reply."""
+        template = chat_template if isinstance(chat_template, ChatTemplate) else self.template(chat_template, tools)
+        if template is None:
             if self._info.encoder is None:
                 raise InvalidRequestError("This model has no chat template. Give it a plain prompt, or a template.")
-            if chat_template_kwargs or continue_final_message or [turn["role"] for turn in conversation] != ["user"]:
+            alone = without_template(messages)
+            if alone is None or tools or documents or chat_template_kwargs or continue_final_message:
                 raise InvalidRequestError("This model has no chat template, so it takes one user message and no more.")
-            return Source(conversation[0]["content"], True, images)
-        if add_generation_prompt is None:
-            add_generation_prompt = not continue_final_message
-        text = chat.render(
-            tokenizer,
-            conversation,
+            return Source(alone[0], True, alone[1])
+        text, images = template.render(
+            messages,
+            tools or (),
+            self._image_token,
             chat_template_kwargs or {},
-            tools=tools or None,
             documents=documents or None,
-            chat_template=chat_template or None,
-            add_generation_prompt=add_generation_prompt,
+            add_generation_prompt=not continue_final_message
+            if add_generation_prompt is None
+            else add_generation_prompt,
             continue_final_message=continue_final_message,
         )
-        return Source(text, add_special_tokens, images)
+        return Source(
+            text, add_special_tokens, images, reasoning=reasoning or template.reasoning, reasons_first=bool(reasoning)
+        )
 
     def tokenize(self, source: Source) -> list[int]:
         tiles = self._read_images(source.images, allow_paths=False)
@@ -157,7 +170,7 @@ class Preparer:
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"The sampling parameters must be a SamplingParams, not {type(params).__name__}.")
         info, params = self._info, params.checked()
-        request = Request(0, params=to_token_params(params, self._text), priority=priority)
+        request = Request(0, params=self._token_params(source, params), priority=priority)
         request.cache_salt = cache_salt or source.cache_salt
         request = _as_the_core_reads(request)
         tiles = self._read_images(source.images, allow_paths)
@@ -182,6 +195,16 @@ class Preparer:
             image_size=tiles[0].image_size if tiles else None,
             model_image_size=tiles[0].size[::-1] if tiles else None,
         )
+
+    def _token_params(self, source: Source, params: SamplingParams) -> TokenParams:
+        result = to_token_params(params, self._text)
+        has_reasoning = source.reasons_first or params.thinking_token_budget is not None
+        if has_reasoning and self._text.has_tokenizer and (syntax := reasoning_of(params, source.reasoning)):
+            text = source.decoder_text if self._info.encoder == "text" else source.text
+            if not isinstance(text, str):
+                text = self.detokenize(text[-TAIL:], skip_special_tokens=False)
+            allow_reasoning(result, text, syntax, self._text.added_tokens)
+        return result
 
     @property
     def _image_token(self) -> str | None:

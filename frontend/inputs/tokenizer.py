@@ -1,5 +1,10 @@
 """Loading a tokenizer, and fitting its ids to a limit."""
 
+import itertools
+import re
+import threading
+from array import array
+from collections import OrderedDict
 from typing import Any
 
 from tercet.checkpoints.tokenizer import first_line as first_line
@@ -8,6 +13,9 @@ from tercet.core.protocol.errors import EngineError, InvalidRequestError
 
 PIECE = 1 << 16  # characters; a longer text is tokenised only as far as it takes to know that it is too long
 TORN_TOKENS = 1024  # so many that a word torn at an edge cannot matter
+MIN_SEGMENT = 256  # characters; a shorter one takes less time to tokenise than a call to the tokenizer does
+MAX_REMEMBERED = 1 << 23  # characters, in the segments whose ids are kept
+MAX_BOUNDARY_TOKENS = 32
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
@@ -17,12 +25,39 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
         raise EngineError(str(error)) from None
 
 
+class SegmentCache:
+    """The ids of the texts that were tokenised last. Any number of threads may use it."""
+
+    def __init__(self) -> None:
+        self._ids: OrderedDict[str, array[int]] = OrderedDict()  # the longest unused first
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def get(self, text: str) -> list[int] | None:
+        with self._lock:
+            if (ids := self._ids.get(text)) is None:
+                return None
+            self._ids.move_to_end(text)
+        return ids.tolist()
+
+    def put(self, text: str, ids: list[int]) -> None:
+        with self._lock:
+            if text not in self._ids:
+                self._ids[text] = array("I", ids)
+                self._size += len(text)
+            while self._size > MAX_REMEMBERED:
+                self._size -= len(self._ids.popitem(last=False)[0])
+
+
 class TextEncoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.has_tokenizer = tokenizer is not None
         self.head: list[int] = []  # the special tokens that it puts before a text
         self.tail: list[int] = []  # and after
+        self.added_tokens: dict[str, int] = {} if tokenizer is None else tokenizer.get_added_vocab()
+        self._boundary = _boundary_pattern(tokenizer)
+        self._segments = SegmentCache()
         if tokenizer is not None:
             bare, framed = self.encode("a"), self.encode("a", add_special_tokens=True)
             start = framed.index(bare[0]) if bare else len(framed)
@@ -42,6 +77,29 @@ class TextEncoder:
     def encode_up_to(self, text: str, add_special_tokens: bool, limit: int, side: str) -> tuple[list[int], bool]:
         """The ids, and whether they are all. If not, `side` is missing and they are well over `limit`."""
         _refuse_surrogates(text)
+        if add_special_tokens or len(segments := self._split(text)) == 1:
+            return self._encode_up_to(text, add_special_tokens, limit, side)
+        # A chat comes again with every turn, so only its new segments are tokenised.
+        encoded, count, complete = [], 0, True
+        for segment in reversed(segments) if side == "left" else segments:
+            if not (complete := complete and count <= limit + TORN_TOKENS):
+                break
+            if (ids := self._segments.get(segment)) is None:
+                ids, complete = self._encode_up_to(segment, False, limit - count, side)
+                if complete and len(segment) >= MIN_SEGMENT:
+                    self._segments.put(segment, ids)
+            encoded.append(ids)
+            count += len(ids)
+        return list(itertools.chain.from_iterable(reversed(encoded) if side == "left" else encoded)), complete
+
+    def _split(self, text: str) -> list[str]:
+        """Segments whose ids join to those of the text. Text that is added at the end changes only the last."""
+        starts = [0]
+        while self._boundary and (found := self._boundary.search(text, starts[-1] + MIN_SEGMENT)):
+            starts.append(found.start())
+        return [text[start:end] for start, end in itertools.pairwise([*starts, len(text)])]
+
+    def _encode_up_to(self, text: str, add_special_tokens: bool, limit: int, side: str) -> tuple[list[int], bool]:
         estimate = 0  # counted in pieces, because a tokenizer takes some 500 bytes for each token that it holds
         for size in range(PIECE, len(text), PIECE):
             start = len(text) - size if side == "left" else size - PIECE
@@ -62,6 +120,26 @@ class TextEncoder:
             head = tail = []
         body, room = ids[len(head) : len(ids) - len(tail)], length - len(head) - len(tail)
         return head + (body[len(body) - room :] if side == "left" else body[:room]) + tail
+
+
+def _boundary_pattern(tokenizer: Any) -> re.Pattern[str] | None:
+    """Finds the tokens that divide a chat's turns. A tokenizer cuts its text at them before it does anything else."""
+    if not getattr(tokenizer, "is_fast", False) or getattr(tokenizer, "split_special_tokens", False):
+        return None
+    added = tokenizer.added_tokens_decoder.values()
+    used = f"{tokenizer.chat_template}{tokenizer.eos_token}"
+    is_plain = {token.content: not (token.normalized or token.lstrip or token.single_word) for token in added}
+    candidates = [text for text in is_plain if is_plain[text] and text in used and not text[0].isspace()]
+
+    def may_be_inside_another(text: str) -> bool:
+        tails = (other[at:] for other in is_plain if text[0] in other[1:] for at in range(1, len(other)))
+        return any(tail.startswith(text) or text.startswith(tail) for tail in tails)
+
+    def may_begin_another(text: str) -> bool:
+        return any(other.startswith(text) for other in is_plain if not is_plain[other])
+
+    safe = [it for it in candidates[:MAX_BOUNDARY_TOKENS] if not (may_be_inside_another(it) or may_begin_another(it))]
+    return re.compile("|".join(map(re.escape, safe))) if safe else None
 
 
 def _refuse_surrogates(text: str) -> None:

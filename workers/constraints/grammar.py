@@ -28,8 +28,10 @@ class GrammarTokenizer:
 def compile_constraint(constraint: Constraint, tokenizer: GrammarTokenizer) -> LLMatcher:
     """A matcher at the start of the text. Raises `ValueError` for a bad constraint."""
     text = _grammar_text(constraint)
+    if constraint.prefix is not None:
+        text = _after(constraint.prefix, text, "prefix")
     if tokenizer.opens_with_space:
-        text = _after_a_space(text)
+        text = _after('start: " "', text, "space")
     matcher = LLMatcher(tokenizer.tables, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # some faults show only now
     if matcher.is_error():
@@ -66,6 +68,8 @@ def _grammar_text(constraint: Constraint) -> str:
     )
 
 
-def _after_a_space(text: str) -> str:
+def _after(prefix: str, text: str, name: str) -> str:
+    """The grammar `text`, behind one in Lark."""
     first, *others = json.loads(text)["grammars"] if text.lstrip().startswith("{") else [{"lark_grammar": text}]
-    return json.dumps({"grammars": [{"lark_grammar": 'start: " " @body'}, first | {"name": "body"}, *others]})
+    joined = [{"lark_grammar": f"start: @{name} @after_{name}"}, {"name": name, "lark_grammar": prefix}]
+    return json.dumps({"grammars": [*joined, first | {"name": f"after_{name}"}, *others]})

@@ -40,7 +40,7 @@ class Sampler:
         self._num_tokens = vocab_size if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
         self.constraints = ConstraintProcesses(tokenizer, max(vocab_size, self._num_tokens))
         named = {name: import_processor(name) for name in named_processors}
-        self._stages = build_stages(self.constraints, named, padded=self._num_tokens < vocab_size)
+        self._stages = build_stages(self.constraints, named, tokenizer, padded=self._num_tokens < vocab_size)
         self._tables = Tables(num_seqs, len(self._stages))
         self._last_joined: tuple[TokenParams, int, list[object]] | None = None  # and what `_prepare` made of them
 

@@ -13,9 +13,10 @@ from msgspec import Struct
 
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.bodies import ChatBody, CompletionBody, GenerationBody, StreamOptions
-from tercet.frontend.api.replies.parser import ReplyForm, ReplyParser
+from tercet.frontend.api.replies.blocks import Chat
+from tercet.frontend.api.replies.parser import Piece, ReplyForm, ReplyParser
 from tercet.frontend.api.replies.tokens import ReplyTokens
-from tercet.frontend.api.responder import MIN_LOGPROB, Responder, best_first, floored
+from tercet.frontend.api.responder import MIN_LOGPROB, Responder, best_first, floored, new_id
 from tercet.frontend.engine.detokenizer import Detokenizer
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.prompts import PreparedRequest
@@ -197,12 +198,14 @@ class ChatResponder(OpenAIResponder):
     names = ("chatcmpl", "chat.completion", "chat.completion.chunk")
     _body: ChatBody
 
-    def __init__(self, engine: Engine, model: str, body: ChatBody, request: PreparedRequest, form: ReplyForm) -> None:
+    def __init__(self, engine: Engine, model: str, chat: Chat) -> None:
+        body, request, form = chat
         super().__init__(engine, model, body, [request], int(body.return_token_ids or body.prompt_logprobs is not None))
         self._tokens: dict[int, ReplyTokens] = defaultdict(lambda: ReplyTokens(engine.vocabulary, request))
         self._spellings: dict[int, tuple[str, tuple[int, ...]]] = {}  # by token id, so that entries share them
         self._plain = form == ReplyForm()
         self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(form))
+        self._num_calls: dict[int, int] = defaultdict(int)  # those that the reply has, by output
         self._begun = False
 
     def response(self, outputs: Sequence[RequestOutput]) -> Json:
@@ -230,7 +233,8 @@ class ChatResponder(OpenAIResponder):
             choice["delta"] = {"content": output.text}
         else:
             parser = self._parsers[output.index]
-            choice["delta"] = parser.feed(output.text, last=output.finish_reason is not None)
+            pieces = parser.feed(output.text, output.finish_reason)
+            choice["delta"] = self._delta(output.index, pieces)
             if not self._body.include_reasoning:
                 choice["delta"].pop("reasoning", None)
             if parser.num_calls and output.finish_reason == "stop":
@@ -241,6 +245,20 @@ class ChatResponder(OpenAIResponder):
             every = self._body.return_token_ids or self._body.return_tokens_as_token_ids
             entries = [self._with_best(id_, scores, data) for id_, scores, data in tokens if data or every]
             choice["logprobs"] = {"content": entries}
+
+    def _delta(self, index: int, pieces: list[Piece]) -> Json:
+        delta: Json = {}
+        for kind, text in pieces:
+            if kind == "call":
+                call = {"index": self._num_calls[index], "id": new_id("call"), "type": "function"}
+                delta.setdefault("tool_calls", []).append(call | {"function": {"name": text, "arguments": ""}})
+                self._num_calls[index] += 1
+            elif kind == "arguments":
+                continued = {"index": self._num_calls[index] - 1, "function": {"arguments": ""}}
+                delta.setdefault("tool_calls", [continued])[-1]["function"]["arguments"] += text
+            else:
+                delta[kind] = delta.get(kind, "") + text
+        return delta
 
     def _with_best(self, token_id: int, scores: Logprobs, data: bytes) -> ScoredToken:
         entry = self._scored(token_id, scores)

@@ -1,5 +1,7 @@
 """OpenAI's API with vLLM's additions. It needs no web server, so batches use it too."""
 
+import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,11 +18,20 @@ from tercet.frontend.api.media import with_images
 from tercet.frontend.api.openai import bodies
 from tercet.frontend.api.openai.bodies import ChatBody, ChatInput, CompletionBody
 from tercet.frontend.api.openai.completions import ChatResponder, CompletionResponder, TgiChatResponder
-from tercet.frontend.api.replies.parser import TAGS, THINK
-from tercet.frontend.api.replies.tools import call_form, plan_calls, read_choice
+from tercet.frontend.api.replies.blocks import Chat
+from tercet.frontend.api.replies.tools import plan_calls, read_choice
 from tercet.frontend.api.responder import MAX_PROMPTS, Refusal, status_of, with_default_length
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.inputs.chat import CALL
+from tercet.frontend.inputs.chat.reasoning import reasoning_of, reasoning_state
+from tercet.frontend.inputs.chat.syntax import (
+    CALL_SYNTAXES,
+    REASONING_SYNTAXES,
+    THINK,
+    CallSyntax,
+    ReasoningSyntax,
+    marks_of,
+)
+from tercet.frontend.inputs.chat.template import ChatTemplate
 from tercet.frontend.inputs.prompts import PreparedRequest
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions
@@ -39,14 +50,12 @@ class OpenAI:
 
     def __init__(self, engine: Engine, config: ApiConfig) -> None:
         self.names = config.served_model_name or [engine.info.model]
-        self._engine, self._config = engine, config
+        self.engine, self._config = engine, config
         self._own_template = config.read_template()
         self.template = self._own_template or engine.chat_template
         self._created = int(time.time())
-        added = {} if engine.tokenizer is None else engine.tokenizer.get_added_vocab()
-        self._tags = {tag: added[tag] for tag in TAGS if tag in added}
-        special = () if engine.vocabulary is None else engine.vocabulary.special_ids
-        self._tags_are_special = any(added.get(tag) in special for tag in (CALL, THINK))
+        self._added_tokens: dict[str, int] = {} if engine.tokenizer is None else engine.tokenizer.get_added_vocab()
+        self._tag_ids = functools.lru_cache(16)(self._find_tag_ids)
 
     def completion(self, fields: Any) -> CompletionResponder:
         body = self._checked(read(honoured(fields, CompletionBody), CompletionBody))
@@ -59,7 +68,7 @@ class OpenAI:
         if len(prompts) > (most := min(MAX_PROMPTS, max(1, bodies.MAX_SETTINGS_BYTES // size))):
             raise InvalidRequestError(f"With these settings a request takes {most:,} prompts, not {len(prompts):,}.")
         if body.echo and body.logprobs is not None:
-            if self._engine.info.encoder:
+            if self.engine.info.encoder:
                 raise InvalidRequestError("An encoder's input has no logprobs, so echo cannot go with logprobs.")
             params.prompt_logprobs = body.logprobs if body.prompt_logprobs is None else body.prompt_logprobs
         requests: list[PreparedRequest] = []
@@ -70,9 +79,16 @@ class OpenAI:
                 raise InvalidRequestError(f"prompt[{place}]: {error}" if len(prompts) > 1 else str(error)) from None
             if len(prompts) * (requests[0].resolved.best_of or 1) > (limit := bodies.MAX_REQUEST_SEQUENCES):
                 raise InvalidRequestError(f"Prompts times n or best_of may be at most {limit:,}. Send them in parts.")
-        return CompletionResponder(self._engine, self.names[0], body, requests)
+        return CompletionResponder(self.engine, self.names[0], body, requests)
 
     def chat(self, given: Any) -> ChatResponder:
+        chat = self.prepare_chat(given, separate_reasoning=bool(self._config.reasoning_parser))
+        # Other clients name the model "tgi" too, but only that package always sends both of these fields.
+        from_tgi_package = chat.body.model == "tgi" and given.keys() >= {"repetition_penalty", "logit_bias"}
+        return (TgiChatResponder if from_tgi_package else ChatResponder)(self.engine, self.names[0], chat)
+
+    def prepare_chat(self, given: Any, separate_reasoning: bool) -> Chat:
+        """Every dialect's chat comes here, in OpenAI's fields. Reasoning in <think> tags may stay in the content."""
         fields = honoured(given, ChatBody, ChatInput)
         body, options = self._checked(read(fields, ChatBody)), read(fields, ChatInput)
         if body.top_logprobs and not body.logprobs:
@@ -80,59 +96,74 @@ class OpenAI:
         params = body.params(logprobs=body.top_logprobs if body.logprobs else None)
         if body.max_completion_tokens is not None:
             params.max_tokens = body.max_completion_tokens
-        # A constraint or a forced call holds from the first token, and leaves no room for reasoning.
-        mode, _ = read_choice(body.tool_choice)
-        reasons = self._config.reasoning_parser and not params.structured_outputs and mode in ("auto", "none")
-        own = call_form(options.chat_template or self.template, self._config)
-        form, params.structured_outputs = plan_calls(body, options.tools, params.structured_outputs, own, self._tags)
-        if self._tags_are_special and (reasons or form.calls == "hermes"):
-            params.skip_special_tokens = False
+        is_free = not params.structured_outputs and read_choice(body.tool_choice)[0] in ("auto", "none")
+        template = self._template(options)
+        named = REASONING_SYNTAXES[self._config.reasoning_parser] if self._config.reasoning_parser else None
+        reasoning = reasoning_of(params, named or (template.reasoning if template else None))
+        calls = template.calls if template else CALL_SYNTAXES["hermes"]
+        form, params.structured_outputs = plan_calls(
+            body, options.tools, params.structured_outputs, calls, reasoning, self._added_tokens
+        )
+        if form.calls and is_free and not self._config.enable_auto_tool_choice:
+            raise InvalidRequestError(
+                'The server does not read the calls that this model makes by itself. Set tool_choice to "required" '
+                "or to a name, or start it with --enable-auto-tool-choice."
+            )
+        if form.calls and calls.end_token in self._added_tokens and not params.ignore_eos:
+            params.stop_token_ids = [*(params.stop_token_ids or ()), self._added_tokens[calls.end_token]]
+
+        # A grammar of calls says itself where an answer begins. A reply that is continued has begun already.
+        before = replace(reasoning, answer_start="") if reasoning and form.calls else reasoning
         request: PreparedRequest = self._through_template(
-            self._engine.prepare_chat,
+            self.engine.prepare_chat,
             options,
             fields,
             params=params,
             priority=body.priority,
             cache_salt=body.cache_salt,
+            reasoning=None if options.continue_final_message and params.thinking_token_budget is None else before,
         )
-        if reasons:
-            form = replace(form, reasoning="open" if (request.prompt or "").rstrip().endswith(THINK) else "tagged")
-        # Other clients name the model "tgi" too, but only that package always sends both of these fields.
-        from_tgi_package = body.model == "tgi" and given.keys() >= {"repetition_penalty", "logit_bias"}
-        responder = TgiChatResponder if from_tgi_package else ChatResponder
-        return responder(self._engine, self.names[0], body, request, form)
+        if reasoning is None and separate_reasoning and is_free:
+            reasoning = THINK
+        is_content = reasoning is THINK and is_free and not separate_reasoning
+        if reasoning and (form.calls or not is_content):
+            is_open = reasoning_state(request.prompt or "", reasoning) == "open"
+            form = replace(form, reasoning=reasoning, reasoning_is_open=is_open, reasoning_is_content=is_content)
+        kept_token_ids = self._tag_ids(form.calls, form.reasoning)
+        return Chat(body, dataclasses.replace(request, kept_token_ids=kept_token_ids), form)
 
     def tokenize(self, fields: Any) -> Json:
-        body, engine = read(fields, bodies.TokenizeBody), self._engine
+        body, engine = read(fields, bodies.TokenizeBody), self.engine
         self._check_model(body.model)
         if len(msgspec.json.encode(fields)) > bodies.MAX_TOKENIZED_BYTES:
             raise Refusal(413, f"At most {bodies.MAX_TOKENIZED_BYTES:,} bytes are tokenised at once. Send parts.")
-        if body.prompt is None:
-            ids = self._through_template(engine.tokenize_chat, read(fields, ChatInput), fields)
-        else:
-            ids = engine.tokenize(body.prompt, body.add_special_tokens)
+        ids = self.chat_ids(fields) if body.prompt is None else engine.tokenize(body.prompt, body.add_special_tokens)
         names = engine.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs and ids else None
         return {"count": len(ids), "max_model_len": engine.info.max_model_len, "tokens": ids, "token_strs": names}
+
+    def chat_ids(self, fields: Any) -> list[int]:
+        """A chat's prompt, even if the context cannot hold it."""
+        return list(self._through_template(self.engine.tokenize_chat, read(fields, ChatInput), fields))
 
     def chat_text(self, fields: Any) -> tuple[str, bool]:
         """A chat's prompt, however long, and whether the tokenizer is to add its special tokens to it."""
         options = read(fields, ChatInput)
         params = SamplingParams(max_tokens=1, truncate_prompt_tokens=-1)
-        request: PreparedRequest = self._through_template(self._engine.prepare_chat, options, fields, params=params)
+        request: PreparedRequest = self._through_template(self.engine.prepare_chat, options, fields, params=params)
         return request.prompt or "", options.add_special_tokens or not (options.chat_template or self.template)
 
     def detokenize(self, fields: Any) -> Json:
         body = read(fields, bodies.DetokenizeBody)
         self._check_model(body.model)
-        return {"prompt": self._engine.detokenize(body.tokens)}
+        return {"prompt": self.engine.detokenize(body.tokens)}
 
     def tokenizer_info(self) -> Json:
         names = ("bos_token", "eos_token", "pad_token", "unk_token")
-        return {name: getattr(self._engine.tokenizer, name, None) for name in names} | {"chat_template": self.template}
+        return {name: getattr(self.engine.tokenizer, name, None) for name in names} | {"chat_template": self.template}
 
     def model(self, name: str) -> Json:
         self._check_model(name)
-        info = self._engine.info
+        info = self.engine.info
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "tercet"}
         return card | {"root": info.model, "parent": None, "max_model_len": info.max_model_len, "permission": []}
 
@@ -149,23 +180,31 @@ class OpenAI:
     def _prepare_prompt(self, prompt: Any, params: SamplingParams, body: CompletionBody) -> PreparedRequest:
         def prepare(params: SamplingParams) -> PreparedRequest:
             options: Json = {"priority": body.priority, "cache_salt": body.cache_salt}
-            return self._engine.prepare(prompt, params, add_special_tokens=body.add_special_tokens, **options)
+            return self.engine.prepare(prompt, params, add_special_tokens=body.add_special_tokens, **options)
 
-        info = self._engine.info
+        info = self.engine.info
         if info.encoder or info.defaults.max_tokens:
             return prepare(params)
         return with_default_length(prepare, params, DEFAULT_MAX_TOKENS)
 
-    def _through_template(self, function: Callable[..., Any], options: ChatInput, fields: Json, **more: Any) -> Any:
+    def _find_tag_ids(self, calls: CallSyntax | None, reasoning: ReasoningSyntax | None) -> frozenset[int]:
+        marks = "\0".join(marks_of(calls, reasoning))
+        return frozenset(token_id for token, token_id in self._added_tokens.items() if token in marks)
+
+    def _template(self, options: ChatInput) -> ChatTemplate | None:
         if options.chat_template is not None and not self._config.trust_request_chat_template:
             raise InvalidRequestError("A request's chat_template runs only with --trust-request-chat-template.")
+        text = options.chat_template or self._own_template
+        return self.engine.template(text, options.tools, self._config.tool_call_parser)
+
+    def _through_template(self, function: Callable[..., Any], options: ChatInput, fields: Json, **more: Any) -> Any:
         variables = present({"reasoning_effort": options.reasoning_effort, "enable_thinking": options.enable_thinking})
         messages = list(map(present, options.messages))  # a template would take a null for a field that is there
         return function(
-            with_images(messages, self._config, self._engine.info.max_images),
+            with_images(messages, self._config, self.engine.info.max_images),
             tools=fields.get("tools"),  # as they were sent, since a template writes them whole
             documents=options.documents,
-            chat_template=options.chat_template or self._own_template,
+            chat_template=self._template(options),
             chat_template_kwargs=variables | options.chat_template_kwargs,
             add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,

@@ -1,33 +1,34 @@
-"""Dividing a chat reply, as it arrives, into reasoning, content and tool calls.
+"""Dividing a chat reply, as it arrives, into reasoning, content and tool calls."""
 
-The parser is a generator that yields whenever it needs more text, so how the text was cut cannot change the result.
-"""
-
-import json
-import uuid
-from collections.abc import Callable, Collection, Generator
-from typing import Any, Literal, TypeVar
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from tercet.frontend.inputs.chat import CALL, END_CALL
+from tercet.frontend.api.json_text import Json
+from tercet.frontend.api.replies import arguments
+from tercet.frontend.api.replies.reader import Reader, Reading
+from tercet.frontend.api.replies.schemas import Schema
+from tercet.frontend.inputs.chat.syntax import THINK, CallSyntax, Pattern, ReasoningSyntax, Slot, Spelling
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]
-Delta = dict[str, Any]
-CallForm = Literal["hermes", "llama3_json"]
+PieceKind = Literal["reasoning", "content", "call", "arguments"]
 
-THINK, END_THINK = "<think>", "</think>"
-PYTHON_TAG = "<|python_tag|>"
-TAGS = (THINK, END_THINK, CALL, END_CALL, PYTHON_TAG)
+
+class Piece(NamedTuple):
+    """More of a reply. A call's text is its function's name, and its arguments follow it as JSON."""
+
+    kind: PieceKind
+    text: str
 
 
 class ReplyForm(Struct, frozen=True):
     """What a reply may hold."""
 
-    reasoning: Literal["off", "tagged", "open"] = "off"  # open: the prompt has already written the first tag
-    calls: CallForm | Literal["none", "arguments"] = "none"  # arguments: those of names[0], bare
-    names: Collection[str] = ()
+    reasoning: ReasoningSyntax | None = None
+    reasoning_is_open: bool = False  # the prompt has already written the first tag
+    reasoning_is_content: bool = False  # it stays in the content, tags and all, but holds no calls
+    calls: CallSyntax | None = None
+    functions: Mapping[str, Json] = {}  # the schema of each one's parameters
     parallel: bool = True
 
 
@@ -35,171 +36,202 @@ class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
         self.num_calls = 0
         self._form = form
-        self._text, self._at, self._ended = "", 0, False
-        self._delta: Delta = {}
-        self._reader = self._reply()
+        self._spellings = form.calls.spellings if form.calls else ()
+        self._triggers = tuple(spelling.trigger for spelling in self._spellings if spelling.trigger)
+        self._reader = Reader()
+        self._pieces: list[tuple[PieceKind, list[str]]] = []
+        self._space = ""  # held back, since it is dropped before a mark
+        self._reading = self._reply()
 
-    def feed(self, text: str, last: bool) -> Delta:
-        """What `text` adds to the message, as an OpenAI delta."""
-        self._text += text
-        self._ended = last
-        self._delta = {}
-        next(self._reader, None)
-        return self._delta
+    def feed(self, text: str, finish_reason: str | None) -> list[Piece]:
+        """What `text` adds to the reply."""
+        reader = self._reader
+        reader.text += text
+        reader.ended, reader.was_cut = finish_reason is not None, finish_reason not in (None, "stop")
+        self._pieces = []
+        next(self._reading, None)
+        return [Piece(kind, "".join(texts)) for kind, texts in self._pieces]
 
     def _reply(self) -> Reading[None]:
-        form = self._form
-        if form.reasoning != "off" and ((yield from self._take(THINK)) or form.reasoning == "open"):
-            yield from self._skip_space()
-            yield from self._copy("reasoning", until=END_THINK)
-            yield from self._skip_space()
-        if form.calls == "arguments":
-            self._open_call(next(iter(form.names)))
-            yield from self._value(self._add_arguments)
-            return
-        if form.calls == "llama3_json":
-            yield from self._bare_calls()
-        while tag := (yield from self._copy("content", until=CALL if form.calls == "hermes" else None)):
-            if (yield from self._call()):
-                closed = yield from self._take(END_CALL)
-                yield from self._skip_space()
-                if not closed and self._ended and END_CALL.startswith(self._text[self._at :]):  # cut off in the tag
-                    return
-            else:  # not a call after all, so it is handed on as text
-                self._at = 0
-                self._add("content", tag)
+        reader, reasoning = self._reader, self._form.reasoning
+        framing: tuple[str, ...] = ()
+        if reasoning is not None:
+            if (yield from reader.take(reasoning.start)) or self._form.reasoning_is_open:
+                yield from self._reasoning(reasoning)
+            if reasoning is not THINK:  # whose tags are ordinary text after a reply's beginning
+                framing = tuple(filter(None, (reasoning.start, reasoning.answer_start, *reasoning.framing)))
+        yield from self._calls(trigger="")
+        while True:
+            closers = self._closers() if self.num_calls else ()
+            mark = yield from self._copy("content", (*self._triggers, *framing, *closers))
+            if not mark:
+                return
+            if mark in self._triggers and (yield from self._calls(mark)):
+                continue
+            if mark in self._triggers and reader.is_cut_here:  # before the function's name was known
+                return
+            reader.at += len(mark)
+            if reasoning is not None and mark == reasoning.start:
+                yield from self._reasoning(reasoning)
+            elif mark in self._triggers:  # not a call after all
+                self._add_text("content", mark)
+            elif mark in closers:
+                yield from reader.skip_space()
 
-    def _bare_calls(self) -> Reading[None]:
-        """JSON objects at the start of the reply, alone or in an array."""
-        yield from self._take(PYTHON_TAG)
-        start = self._at
-        yield from self._take("[")
-        while (yield from self._call()):
-            for separator in ",;]":
-                yield from self._take(separator)
-            yield from self._skip_space()
-            start = self._at
-        self._at = start
+    def _reasoning(self, syntax: ReasoningSyntax) -> Reading[None]:
+        reader, is_content = self._reader, self._form.reasoning_is_content
+        kind: PieceKind = "content" if is_content else "reasoning"
+        if is_content:
+            self._add_text(kind, reader.text[: reader.at])
+        else:
+            yield from reader.skip_space()
+        while (mark := (yield from self._copy(kind, (syntax.end, *self._triggers)))) in self._triggers:
+            # A model may muse about a call, and it may make one without ending its reasoning. Only the end tells.
+            searched = 0
+            while reader.text.find(syntax.end, max(0, searched - len(syntax.end))) < 0 and not reader.ended:
+                searched = len(reader.text)
+                yield
+            if syntax.end not in reader.text and not reader.was_cut and (yield from self._calls(mark)):
+                return
+            reader.at += len(mark)
+            self._add_text(kind, mark)
+        reader.at += len(mark)
+        if is_content:
+            self._add_text(kind, mark)
+        else:
+            self._space = ""
+            yield from reader.skip_space()
 
-    def _call(self) -> Reading[bool]:
+    def _calls(self, trigger: str) -> Reading[bool]:
+        """Read the calls that begin here, or stay put."""
+        reader = self._reader
+        start, before = reader.at, self.num_calls
+        for spelling in self._spellings:
+            if spelling.trigger == trigger and (yield from reader.match(spelling.opening)):
+                while (yield from self._call(spelling)):
+                    yield from reader.skip(spelling.separator or ())
+                    yield from reader.take("," if not trigger else "")
+                    start = reader.at
+                reader.at = start
+                if self.num_calls > before:
+                    if reader.is_cut_here:  # in the opening of another call
+                        reader.at = len(reader.text)
+                    yield from reader.skip(spelling.closing)
+                    yield from reader.skip_space()
+                    return True
+        return False
+
+    def _call(self, spelling: Spelling) -> Reading[bool]:
+        reader, syntax = self._reader, self._form.calls
+        assert syntax is not None
+        head, body, tail = _divided(spelling.call)
+        slots: dict[Slot, str] = {}
+        if not (yield from reader.match(head, slots)):
+            return False
+        if body is Slot.OBJECT:
+            if not (yield from self._object(spelling)):
+                return False
+            start = reader.at
+            while tail and (yield from self._object(spelling)):  # some put several calls between one pair of tags
+                start = reader.at
+            reader.at = start
+        elif not self._is_function(name := slots[Slot.NAME], spelling) or not (yield from self._has_arguments()):
+            return False
+        else:
+            self._open_call(name)
+            if syntax.arguments == "json":
+                yield from arguments.json_arguments(reader, self._add_arguments)
+            elif isinstance(syntax.arguments, str):
+                yield from arguments.literal_as_json(reader, self._add_arguments, keywords=True)
+            else:
+                schema = Schema.of(self._form.functions.get(name))
+                yield from arguments.tagged_arguments(reader, self._add_arguments, syntax.arguments, schema)
+        yield from reader.skip(tail)
+        return True
+
+    def _has_arguments(self) -> Reading[bool]:
+        """Whether arguments follow, or the call's end. That tells a function's name from a word in a sentence."""
+        reader, syntax = self._reader, self._form.calls
+        assert syntax is not None
+        yield from reader.skip_space()
+        char = yield from reader.peek()
+        if isinstance(syntax.arguments, str) and syntax.arguments != "json":
+            return char == ("(" if syntax.arguments == "python" else "{")
+        return char in ("", "<", "{", '"', "[", "`")
+
+    def _object(self, spelling: Spelling) -> Reading[bool]:
         """Read {"name": ..., "arguments": ...}. The arguments stream if the name is known by then."""
-        if not (yield from self._take("{")):
+        reader = self._reader
+        if not (yield from reader.take("{")):
             return False
         fields: dict[str, str] = {}
         opened = False
-        while (key := _string((yield from self._whole_value()))) and (yield from self._take(":")):
+
+        def open_call() -> bool:
+            name = arguments.json_string(fields.get("name", ""))
+            if is_call := name is not None and self._is_function(name, spelling):
+                self._open_call(name or "")
+            return is_call
+
+        while (key := arguments.json_string((yield from arguments.whole_json(reader)))) and (
+            yield from reader.take(":")
+        ):
             key = "arguments" if key == "parameters" else key
-            if key == "arguments" and not opened and (name := self._name(fields)):
-                opened = True
-                self._open_call(name)
-                yield from self._arguments()
+            if key == "arguments" and not opened and (opened := open_call()):
+                yield from arguments.json_arguments(reader, self._add_arguments)
             else:
-                fields[key] = yield from self._whole_value()
-            if not (yield from self._take(",")):
+                fields[key] = yield from arguments.whole_json(reader)
+            if not (yield from reader.take(",")):
                 break
-        if (yield from self._take("}")) and not opened and (name := self._name(fields)):
-            opened = True
-            self._open_call(name)
-            self._add_arguments(_arguments_text(fields.get("arguments", "")))
+        if (yield from reader.take("}")) and not opened and (opened := open_call()):
+            self._add_arguments(arguments.unquoted_arguments(fields.get("arguments", "")))
         return opened
 
-    def _arguments(self) -> Reading[None]:
-        yield from self._skip_space()
-        if self._text.startswith("{", self._at):
-            yield from self._value(self._add_arguments)
-        elif (yield from self._has(1)):  # or else the reply was cut here, and "{}" would make the call look complete
-            self._add_arguments(_arguments_text((yield from self._whole_value())))
+    def _is_function(self, name: str, spelling: Spelling) -> bool:
+        """Without a trigger, only a known name tells a call from an answer that looks like one."""
+        return bool(name) and (bool(spelling.trigger) or name in self._form.functions)
 
-    def _name(self, fields: dict[str, str]) -> str | None:
-        """Without a tag, only a known name tells a call from an answer in JSON."""
-        name = _string(fields.get("name", ""))
-        return name if self._form.calls == "hermes" or name in self._form.names else None
+    def _closers(self) -> tuple[str, ...]:
+        """The tags that end calls. One that a malformed call has left behind is not content."""
+        parts = (part for spelling in self._spellings for part in (*_divided(spelling.call)[2], *spelling.closing))
+        return tuple(part for part in parts if isinstance(part, str) and part.startswith("<"))
 
-    def _whole_value(self) -> Reading[str]:
-        pieces: list[str] = []
-        yield from self._value(pieces.append)
-        return "".join(pieces)
+    def _copy(self, kind: PieceKind, marks: tuple[str, ...]) -> Reading[str]:
+        """Add text up to one of `marks`. The space before it is held back, or else added at the reply's end."""
+        emit = self._add_text if marks else self._add
+        if not marks:
+            self._add(kind, self._space)
+            self._space = ""
+        mark = yield from self._reader.copy(lambda text: emit(kind, text), marks)
+        if not mark:
+            self._add(kind, self._space)
+            self._space = ""
+        return mark
 
-    def _value(self, emit: Callable[[str], None]) -> Reading[None]:
-        """Pass on the text of one JSON value. It is not checked: a client sees what the model wrote."""
-        yield from self._skip_space()
-        depth, quoted, escaped = 0, False, False
-        while (yield from self._has(1)):
-            char = self._text[self._at]
-            if not quoted and (char == "<" or (not depth and char in ",:]} \t\r\n")):
-                return
-            self._at += 1
-            emit(char)
-            if quoted:
-                quoted, escaped = escaped or char != '"', char == "\\" and not escaped
-            else:
-                quoted = char == '"'
-                depth += (char in "{[") - (char in "]}")
-            if not depth and not quoted and char in '"]}':
-                return
-
-    def _copy(self, field: str, until: str | None) -> Reading[str]:
-        """Add text to a field up to a tag. Return the tag with the space before it, or nothing at the end."""
-        while True:
-            text, self._at = self._text[self._at :], 0
-            if until and (found := text.find(until)) >= 0:
-                self._add(field, before := text[:found].rstrip())
-                self._text = text[found + len(until) :]
-                return text[len(before) : found] + until
-            safe = len(text)
-            if until and not self._ended:
-                tag = text.rfind("<")
-                safe = len(text[: tag if until.startswith(text[tag:]) and tag >= 0 else safe].rstrip())
-            self._add(field, text[:safe])
-            self._text = text[safe:]
-            if self._ended:
-                return ""
-            yield
-
-    def _take(self, word: str) -> Reading[bool]:
-        """Step over space and `word`, or stay put."""
-        start = self._at
-        yield from self._skip_space()
-        for size, char in enumerate(word, 1):
-            if not (yield from self._has(size)) or self._text[self._at + size - 1] != char:
-                self._at = start
-                return False
-        self._at += len(word)
-        return True
-
-    def _skip_space(self) -> Reading[None]:
-        while (yield from self._has(1)) and self._text[self._at].isspace():
-            self._at += 1
-
-    def _has(self, size: int) -> Reading[bool]:
-        while len(self._text) < self._at + size and not self._ended:
-            yield
-        return len(self._text) >= self._at + size
-
-    def _add(self, field: str, text: str) -> None:
-        if text:
-            self._delta[field] = self._delta.get(field, "") + text
+    def _add_text(self, kind: PieceKind, text: str) -> None:
+        if words := text.rstrip():
+            self._add(kind, self._space + words)
+            self._space = ""
+        self._space += text[len(words) :]
 
     def _open_call(self, name: str) -> None:
         self.num_calls += 1
+        self._space = ""
         if self._form.parallel or self.num_calls == 1:
-            call = {"index": self.num_calls - 1, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-            self._delta.setdefault("tool_calls", []).append(call | {"function": {"name": name, "arguments": ""}})
+            self._pieces.append(("call", [name]))
 
     def _add_arguments(self, text: str) -> None:
         if self._form.parallel or self.num_calls == 1:
-            calls = self._delta.setdefault("tool_calls", [{"index": self.num_calls - 1, "function": {"arguments": ""}}])
-            calls[-1]["function"]["arguments"] += text
+            self._add("arguments", text)
+
+    def _add(self, kind: PieceKind, text: str) -> None:
+        if text and self._pieces and self._pieces[-1][0] == kind:
+            self._pieces[-1][1].append(text)
+        elif text:
+            self._pieces.append((kind, [text]))
 
 
-def _string(text: str) -> str | None:
-    """The string that a piece of JSON spells, if it does."""
-    try:
-        return json.loads(text).encode().decode() if text.startswith('"') else None  # encoding refuses lone surrogates
-    except ValueError:
-        return None
-
-
-def _arguments_text(text: str) -> str:
-    """Some models quote the arguments, and some leave out empty ones."""
-    return "{}" if text in ("", "null", '""') else _string(text) or text
+def _divided(call: Pattern) -> tuple[Pattern, Slot, Pattern]:
+    """A call's pattern before its arguments, their slot, and the pattern after them."""
+    body = Slot.OBJECT if Slot.OBJECT in call else Slot.ARGUMENTS
+    return call[: call.index(body)], body, call[call.index(body) + 1 :]

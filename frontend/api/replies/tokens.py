@@ -21,7 +21,7 @@ class ReplyTokens:
         assert vocabulary is not None  # a chat cannot be prepared without one
         params = request.params
         self._vocabulary = vocabulary
-        self._unwritten = set(vocabulary.special_ids if params.skip_special_tokens else ())
+        self._unwritten = set(vocabulary.special_ids - request.kept_token_ids if params.skip_special_tokens else ())
         if not params.include_stop_str_in_output:
             self._unwritten.update(request.resolved.end_token_ids)
         self._opening = vocabulary.special_ids.issuperset(request.prompt_token_ids)

@@ -1,12 +1,19 @@
+import json
 import random
 
 import pytest
 
 from tercet.frontend.api.replies.parser import ReplyForm, ReplyParser
+from tercet.frontend.inputs.chat.syntax import CALL_SYNTAXES, REASONING_SYNTAXES, THINK, marks_of
+from tests.frontend.api.families import ARGUMENTS, FUNCTIONS, SAMPLES
 
-HERMES = ReplyForm(calls="hermes", names=["f", "g"])
-LLAMA = ReplyForm(calls="llama3_json", names=["f", "g"])
-THINKING = ReplyForm(reasoning="tagged", calls="hermes")
+
+def form_of(calls, reasoning=None, **fields):
+    return ReplyForm(REASONING_SYNTAXES.get(reasoning), calls=CALL_SYNTAXES[calls], functions=FUNCTIONS, **fields)
+
+
+HERMES, LLAMA, THINKING = form_of("hermes"), form_of("llama3_json"), form_of("hermes", "qwen3")
+HARMONY, QWEN = form_of("openai", "openai_gptoss"), form_of("qwen3_coder", "qwen3")
 NESTED = r'{"a": {"b": [1, {"c": "}]\"\\"}]}, "d": "</tool_call> é"}'
 
 
@@ -14,19 +21,22 @@ def tagged(text):
     return f"<tool_call>\n{text}\n</tool_call>"
 
 
-def parsed(form, pieces):
+def parsed(form, pieces, reason="length"):
     """Reasoning, content and calls, joined as a client joins them."""
-    parser, reasoning, content, calls = ReplyParser(form), "", "", []
+    parser, texts, calls = ReplyParser(form), {"reasoning": "", "content": ""}, []
     for place, piece in enumerate(pieces, 1):
-        delta = parser.feed(piece, last=place == len(pieces))
-        reasoning += delta.get("reasoning", "")
-        content += delta.get("content", "")
-        for call in delta.get("tool_calls", ()):
-            assert ("id" in call) == ("name" in call["function"]) == (call["index"] == len(calls))
-            if "id" in call:
-                calls.append([call["function"]["name"], ""])
-            calls[call["index"]][1] += call["function"]["arguments"]
-    return reasoning, content, [tuple(call) for call in calls]
+        for kind, text in parser.feed(piece, reason if place == len(pieces) else None):
+            if kind == "call":
+                calls.append((text, ""))
+            elif kind == "arguments":
+                calls[-1] = calls[-1][0], calls[-1][1] + text
+            else:
+                texts[kind] += text
+    return *texts.values(), calls
+
+
+def splits(text):
+    return [[text], [*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))]
 
 
 CASES = [
@@ -48,9 +58,11 @@ CASES = [
     (HERMES, '<tool_call>{"name": "f", "arguments": {"x": 1</tool_call>', "", "", [("f", '{"x": 1')]),
     (HERMES, '<tool_call>{"name": "f", "arguments": ', "", "", [("f", "")]),
     (LLAMA, '[{"name":"f","arguments":', "", "", [("f", "")]),
+    (HERMES, tagged('{"name": "f"}\n{"name": "g"}'), "", "", [("f", "{}"), ("g", "{}")]),
+    (HERMES, tagged('[{"name": "f"}, {"name": "g"}]'), "", "", [("f", "{}"), ("g", "{}")]),
     (HERMES, "Write <tool_call> to call.", "", "Write <tool_call> to call.", []),
     (
-        ReplyForm(calls="hermes", parallel=False),
+        form_of("hermes", parallel=False),
         tagged('{"name": "f"}') + tagged('{"name": "g"}'),
         "",
         "",
@@ -62,33 +74,71 @@ CASES = [
     (LLAMA, '[{"name": "g", "arguments": {}}, {"name": "f", "arguments": {}}]', "", "", [("g", "{}"), ("f", "{}")]),
     (LLAMA, ' {"name": "Ada", "age": 36}', "", ' {"name": "Ada", "age": 36}', []),
     (LLAMA, "[1] is a list", "", "[1] is a list", []),
-    (ReplyForm(calls="arguments", names=["g"]), NESTED, "", "", [("g", NESTED)]),
     (THINKING, "<think>\nHm, a < b.\n</think>\n\nYes. ", "Hm, a < b.", "Yes. ", []),
     (THINKING, "<think>Call.</think>" + tagged('{"name": "f"}'), "Call.", "", [("f", "{}")]),
     (THINKING, " No <think> first", "", " No <think> first", []),
     (THINKING, "<think>cut sho", "cut sho", "", []),
-    (ReplyForm(reasoning="open"), "Hm.</think>Yes", "Hm.", "Yes", []),
+    (ReplyForm(THINK, reasoning_is_open=True), "Hm.</think>Yes", "Hm.", "Yes", []),
+    (THINKING, '<think>Or <tool_call>{"name": "f"}?</think>No.', 'Or <tool_call>{"name": "f"}?', "No.", []),
+    (
+        form_of("hermes", "qwen3", reasoning_is_content=True),
+        "<think>\nHm\n</think>\n\nNo",
+        "",
+        "<think>\nHm\n</think>\n\nNo",
+        [],
+    ),
+    (QWEN, "<tool_call>\n<function=f>\n<parameter=city>\nPar", "", "", [("f", '{"city": "Par')]),
+    (QWEN, "<tool_call>\n<function=f>\n", "", "", [("f", "")]),
+    (form_of("pythonic"), "[h(1)] is no call", "", "[h(1)] is no call", []),
+    (form_of("pythonic"), "[f(tags=['it\\'s', None],)]", "", "", [("f", '{"tags": ["it\'s", null]}')]),
+    (form_of("gemma4", "gemma4"), "<|channel>thought\nHm.<channel|>Yes.", "Hm.", "Yes.", []),
+    (form_of("mistral", "mistral"), "[THINK]Hm.[/THINK]Yes.", "Hm.", "Yes.", []),
+    (
+        HARMONY,
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
+        *("Hm.", "Yes.", []),
+    ),
+    (
+        HARMONY,
+        "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+        " to=functions.g<|channel|>commentary json<|message|>{}",
+        *("", "Wait.", [("g", "{}")]),
+    ),
 ]
 
 
 @pytest.mark.parametrize(("form", "text", "reasoning", "content", "calls"), CASES)
 def test_every_split_gives_the_same_message(form, text, reasoning, content, calls):
-    splits = [[text], [*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))]
-    for pieces in splits:
+    for pieces in splits(text):
         assert parsed(form, pieces) == (reasoning, content, calls), pieces
 
 
-def test_splits_agree_on_any_jumble():
-    words = ["<tool_call>", "</tool_call>", "<think>", "</think>", '{"name":', '"f"', ',"arguments":', '"\\ud800"']
-    words += [*'{}[]",:;\\< \n1x']
-    rng = random.Random(0)
-    for _ in range(3000):
-        text, form = "".join(rng.choices(words, k=rng.randrange(14))), rng.choice([HERMES, LLAMA, THINKING])
-        assert parsed(form, [*text, ""]) == parsed(form, [text]), text
+@pytest.mark.parametrize(("family", "text"), SAMPLES)
+def test_each_family_is_read_at_every_split(family, text):
+    form = form_of(family, "openai_gptoss" if family == "openai" else None)
+    reasoning, content, calls = whole = parsed(form, [text], "stop")
+    expected = [("f", ARGUMENTS)] + [("g", {})] * (family != "openai")
+    assert (reasoning, content, [(name, json.loads(it)) for name, it in calls]) == ("", "", expected)
+    assert all(parsed(form, pieces, "stop") == whole for pieces in splits(text))
+    for length in range(len(text)):  # a call that is cut off has only what was generated
+        for (_, begun), (_, arguments) in zip(parsed(form, [text[:length]])[2], calls, strict=False):
+            assert arguments.startswith(begun), text[:length]
+
+
+@pytest.mark.parametrize("family", CALL_SYNTAXES)
+def test_splits_agree_on_any_jumble(family):
+    form, rng = form_of(family, "openai_gptoss" if family == "openai" else "qwen3"), random.Random(0)
+    words = [*marks_of(form.calls, form.reasoning), '{"name":', '"f"', ',"arguments":', '"\\ud800"']
+    words += [*'{}[]()",:;=\\< \n1f']
+    for _ in range(200):
+        text, reason = "".join(rng.choices(words, k=rng.randrange(14))), rng.choice(["stop", "length"])
+        assert parsed(form, [*text, ""], reason) == parsed(form, [text], reason), text
 
 
 def test_text_and_arguments_come_before_the_end():
     parser = ReplyParser(HERMES)
-    assert parser.feed("Let me <to", last=False) == {"content": "Let me"}
-    (call,) = parser.feed('ol_call>{"name": "f", "arguments": {"x": "a', last=False)["tool_calls"]
-    assert call["function"] == {"name": "f", "arguments": '{"x": "a'}
+    assert parser.feed("Let me <to", None) == [("content", "Let me")]
+    assert parser.feed('ol_call>{"name": "f", "arguments": {"x": "a', None) == [
+        ("call", "f"),
+        ("arguments", '{"x": "a'),
+    ]

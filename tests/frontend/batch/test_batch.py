@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 from PIL import Image
 
 from tercet import SamplingParams
@@ -60,6 +61,18 @@ def test_openai_lines_give_openai_records(tercet, tiny_llm):
     two, plain = (Completion.model_validate(records[name]["response"]["body"]) for name in ("two", "3"))
     assert [choice.text for choice in two.choices] == [greedy(tiny_llm, "Once"), greedy(tiny_llm, "Twice")]
     assert (plain.choices[0].text, records["3"]["metadata"]) == (two.choices[0].text, {"page": 4})
+
+
+def test_responses_lines_run_and_resume(tercet, tiny_llm):
+    write_lines("in", openai_line("a", "/v1/responses", input="Hello", max_output_tokens=3))
+    assert tercet("batch", "m", *FILES, "--temperature", 0, "--max-tokens", 6) == 0
+    assert Response.model_validate(read_records()["a"]["response"]["body"]).output_text == greedy(tiny_llm, CHAT, 3)
+    write_lines("in", openai_line("a", "/v1/responses", input="Bye", max_output_tokens=3))
+    assert tercet("batch", "m", *FILES, "--temperature", 0, "--max-tokens", 6) == 1
+    assert "its prompt changed" in tercet.err
+    os.remove("out")
+    write_lines("in", openai_line("a", "/v1/responses", input=CHAT))
+    assert tercet("batch", "m", *FLAT) == 0 and read_records()["a"]["text"] == greedy(tiny_llm, CHAT)
 
 
 def test_other_providers_lines_and_names_run(tercet, tiny_llm):

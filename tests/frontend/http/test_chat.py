@@ -4,23 +4,21 @@ import runpy
 from pathlib import Path
 from typing import Literal
 
-import llguidance
 import openai
 import pydantic
 import pytest
 import transformers
 
-from tercet.frontend.api.openai.bodies import ChatBody, Function, Tool
 from tercet.frontend.api.openai.service import OpenAI
-from tercet.frontend.api.replies.parser import TAGS
-from tercet.frontend.api.replies.tools import plan_calls
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
-from tests.checkpoints import BOS, CHAT_TEMPLATE, CONTEXT, tiny_checkpoint, tiny_tokenizer
+from tests.checkpoints import BOS, CHAT_TEMPLATE, CONTEXT, tiny_checkpoint
 from tests.frontend.http.servers import replying, user
 
 URL = "/v1/chat/completions"
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.role + ': ' + message.content }}\n{% endfor %}{{ end }}"
+
+NAMING_TEMPLATE = "{# <tool_call> #}{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}" + PLAIN_TEMPLATE
 
 
 class Place(pydantic.BaseModel, extra="forbid"):
@@ -40,8 +38,8 @@ CALLS = '<tool_call>{"name": "clock", "arguments": {}}</tool_call>\n<tool_call>{
 
 @pytest.fixture(scope="module")
 def roomy(server_with):
-    """The SDK, at a server whose template leaves the tools out of the short context."""
-    with server_with(chat_template="{# tools, <tool_call> #}" + PLAIN_TEMPLATE) as caller:
+    """The SDK, at a server whose template writes only the tools' names into the short context."""
+    with server_with(chat_template=NAMING_TEMPLATE) as caller:
         yield caller.sdk()
 
 
@@ -128,7 +126,7 @@ def test_the_bytes_of_the_logprobs_join_to_the_reply(server, fields, text):
 
 
 def test_a_forced_call_that_is_cut_has_only_what_was_generated(roomy):
-    script, seen = '[{"name":"go","arguments":{"to":2}}]', set()
+    script, seen = '<tool_call>{"name":"go","arguments":{"to":2}}', set()
     request = replying(script) | {"tools": [SHORT], "tool_choice": "required"}
     for length in range(1, len(script) + 1):
         choice = roomy.chat.completions.create(model="", messages=[], max_tokens=length, extra_body=request).choices[0]
@@ -220,31 +218,12 @@ def test_a_strict_call_that_the_model_begins_by_itself_is_valid(roomy):
     assert (choice.message.content, name) == ("Look.", "Weather") and Weather(**arguments)
 
 
-@pytest.mark.parametrize(
-    ("form", "call"),
-    [
-        ("hermes", '<think>Hm</think>Look.<tool_call>\n{"name": "go", "arguments": {"to": 2}}\n</tool_call>'),
-        ("llama3_json", '<|python_tag|>{"name": "go", "parameters": {"to": 2}}; {"name": "clock", "parameters": {}}'),
-    ],
-)
-def test_the_strict_grammar_where_tags_are_single_tokens(form, call):
-    tokenizer = tiny_tokenizer()
-    tokenizer.add_tokens(list(TAGS))
-    tools = [Tool(Function(**SHORT["function"], strict=True)), Tool(Function("clock"))]
-    _, constraint = plan_calls(ChatBody(), tools, None, form, {tag: tokenizer.vocab[tag] for tag in TAGS})
-    vocabulary = llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=tokenizer.eos_token_id)
-
-    def accepts(text):
-        matcher = llguidance.LLMatcher(vocabulary, constraint["grammar"], log_level=0)
-        return matcher.consume_tokens(tokenizer.encode(text, add_special_tokens=False)) and matcher.is_accepting()
-
-    assert accepts(call) and accepts("Just {text}.") and not accepts(call.replace("2", "3"))
-
-
 def test_with_a_response_format_the_model_may_answer_or_call(roomy):
     answer = {"type": "json_schema", "json_schema": {"name": "w", "schema": Weather.model_json_schema()}}
     request = {"tools": [CLOCK], "response_format": answer}
-    assert calls_of(both_ways(roomy, **replying('{"name":"clock","arguments":{}}'), **request)) == [("clock", {})]
+    assert calls_of(
+        both_ways(roomy, **replying('<tool_call>{"name":"clock","arguments":{}}</tool_call>'), **request)
+    ) == [("clock", {})]
     text = '{"place":{"city":"Rome"},"metric":true}'
     assert both_ways(roomy, **replying(text), **request).message.content == text
 
@@ -257,10 +236,8 @@ def test_the_template_tells_how_calls_are_written(server):
             reply = responder.response([engine.submit(responder.requests[0]).result()])
             return "tool_calls" in reply["choices"][0]["message"]
 
-    assert parsed('{# tools, "parameters" #}' + PLAIN_TEMPLATE)
+    assert parsed(NAMING_TEMPLATE.replace("<tool_call>", '"parameters"'))
     assert not parsed(CHAT_TEMPLATE) and parsed(CHAT_TEMPLATE, tool_call_parser="llama3_json")
-    with pytest.raises(ValueError, match="does not read"):
-        parsed("{# tools, [TOOL_CALLS] #}" + PLAIN_TEMPLATE)
     with pytest.raises(ValueError, match="does not read"):
         parsed(CHAT_TEMPLATE, enable_auto_tool_choice=False)
 
@@ -271,9 +248,12 @@ def test_a_template_without_tools_gets_them_as_text(server_with, tmp_path):
     messages = [user("Time?"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Noon"}]
     with server_with(chat_template=str(tmp_path / "chat.jinja")) as caller:
         prompt = prompt_of(caller, messages=messages, tools=[CLOCK])
-    assert prompt.startswith('system: You may call these functions:\n{"name":"clock"}\n')
-    result = "user: The function returned:\nNoon\n"
-    assert prompt.endswith('assistant: <tool_call>{"name": "clock", "arguments": {}}</tool_call>\n' + result)
+    assert (
+        prompt.startswith('system: You may call these functions:\n{"name": "clock"}\n')
+        and "answer in plain words" in prompt
+    )
+    result = "user: The function clock returned:\nNoon\n"
+    assert prompt.endswith('assistant: <tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>\n' + result)
 
 
 def test_reasoning_is_split_out_when_asked(sdk, server_with):
@@ -286,7 +266,41 @@ def test_reasoning_is_split_out_when_asked(sdk, server_with):
             assert (message.reasoning, message.content) == ("Hm.", "Yes.")
         message = both_ways(caller.sdk(), **replying(text), include_reasoning=False).message
         assert message.model_dump(exclude_none=True) == {"role": "assistant", "content": "Yes."}
-        assert both_ways(caller.sdk(), messages=[user("Hi")], guided_choice=["no"], **opened).message.content == "no"
+
+
+@pytest.fixture(scope="module")
+def thinker(server_with):
+    """The SDK, at a server whose template shows that the model reasons, and which has no flag for that."""
+    with server_with(chat_template="{# </think> #}" + NAMING_TEMPLATE) as caller:
+        yield caller.sdk()
+
+
+def test_a_constraint_starts_after_the_reasoning(thinker):
+    def said(text, **fields):
+        choice = both_ways(thinker, **replying(text), **fields, seed=0)
+        return getattr(choice.message, "reasoning", None), choice.message.content, calls_of(choice)
+
+    assert said("<think>Hm.</think>Yes") == (None, "<think>Hm.</think>Yes", [])
+    assert said("<think>Hm.</think>Yes", guided_choice=["no"]) == ("Hm.", "no", [])
+    assert said("Hm.</think>Yes", guided_choice=["no"], chat_template_kwargs={"end": "<think>\n"}) == ("Hm.", "no", [])
+    assert said("no", guided_choice=["no"]) == (None, "no", [])
+    off = {"chat_template_kwargs": {"end": "<think></think>\n"}}
+    assert said("<think>Hm.</think>", guided_choice=["no"], **off) == (None, "no", [])
+    assert said("<think>Hm.</think>Yes", tools=[CLOCK], tool_choice=CLOCK) == ("Hm.", None, [("clock", {})])
+
+
+def test_a_budget_ends_the_reasoning(thinker):
+    def said(text, budget, **fields):
+        return both_ways(thinker, **replying(text), thinking_token_budget=budget, **fields, seed=0).message
+
+    opened = {"chat_template_kwargs": {"end": "<think>"}}
+    assert said("<think>" + "1234567890" * 3, 4).content.startswith("<think>1234</think>")
+    assert said("1234567890", 0, **opened).content.startswith("</think>")
+    assert said("12🙂1234567890", 3, **opened).content.startswith("12🙂</think>")  # a character is finished first
+    for unchanged in ("<think>1</think>123456789012345", "1234567890"):
+        assert said(unchanged, 4).content == unchanged
+    message = said("1234567890", 4, guided_choice=["no"], **opened)
+    assert (message.reasoning, message.content) == ("1234", "no")
 
 
 def test_the_example_runs(roomy, monkeypatch, capsys):

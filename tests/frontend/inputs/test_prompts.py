@@ -43,7 +43,7 @@ def test_chat_options_reach_the_template(engine):
     own = {"chat_template": "{{ mood }}{{ documents[0].text }}", "chat_template_kwargs": {"mood": "glad"}}
     assert engine.prepare_chat(HELLO, PLAIN, documents=[{"text": "{{ 1 }}"}], **own).prompt == "glad{{ 1 }}"
     unaware = engine.prepare_chat(HELLO, PLAIN, tools=[call], chat_template="{{ messages[0].content }}")
-    assert unaware.prompt.startswith('You may call these functions:\n{"name":"weather"')
+    assert unaware.prompt.startswith('You may call these functions:\n{"name": "weather"')
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_chat_options_reach_the_template(engine):
         ([*HELLO, {"role": "assistant", "content": "A", "prefix": True}], {}, "prefix .* continue_final_message"),
         ([*HELLO, {"role": "assistant", "function_call": {"name": "f"}}], {}, "function_call .* tool_calls"),
         ([{"role": "user", "content": [{"type": "image", "image": "x", "max_pixels": 9}]}], {}, "max_pixels is not"),
-        ([*HELLO, {"role": "critic", "content": "No"}], {"chat_template": PICKY}, r"messages\[1\].* 'critic'"),
+        ([*HELLO, {"role": "critic", "content": "No"}], {"chat_template": "Hi"}, r"messages\[1\].* 'critic'"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], {}, "takes no images"),
         (HELLO, {"continue_final_message": True, "add_generation_prompt": True}, "Only one of"),
         (HELLO, {"documents": [{"text": "a"}]}, "no place for documents"),
@@ -80,7 +80,7 @@ def test_what_a_template_would_skip_is_written_for_it(engine):
     assert prompt({"role": "developer", "content": "Be brief"}, *HELLO) == "system:Be brief;user:Hello;"
     assert prompt({"role": "assistant", "content": None, "refusal": "No"}) == "assistant:No;"
     call = {"role": "assistant", "tool_calls": ({"function": {"name": "f", "arguments": "{}"}},)}
-    written = 'assistant:<tool_call>{"name": "f", "arguments": {}}</tool_call>;'
+    written = 'assistant:<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>;'
     assert prompt(call) == prompt(call, template="{{ tools or '' }}" + PICKY) == written
     echoed = HELLO[0] | {"audio": None, "function_call": None, "images": [], "name": "Ann"}  # as clients send them
     assert prompt(echoed) == "user:Hello;"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -13,6 +13,7 @@ from tercet.workers.sampling.rows import SamplingRows
 from tercet.workers.sampling.stages import filters, penalties
 from tercet.workers.sampling.stages.constraint import Cursor, constrain
 from tercet.workers.sampling.stages.processors import Chain, Processor, run_processors
+from tercet.workers.sampling.stages.reasoning import ThinkingBudget, end_reasoning, may_end_reasoning
 from tercet.workers.transfer import Array
 
 Apply = Callable[[Tensor, SamplingRows], None]
@@ -48,7 +49,9 @@ def ban_padding(logits: Tensor, rows: SamplingRows) -> None:
     logits[:, rows.num_tokens :] = -math.inf
 
 
-def build_stages(constraints: ConstraintProcesses, named: dict[str, Processor], *, padded: bool) -> list[Stage]:
+def build_stages(
+    constraints: ConstraintProcesses, named: dict[str, Processor], tokenizer: Any, *, padded: bool
+) -> list[Stage]:
     """Up to the processors the order is transformers'; the filters' order is Aphrodite's."""
     return [
         Stage(penalties.bias, lambda p: p.logit_bias, penalties.bias_items),
@@ -73,6 +76,12 @@ def build_stages(constraints: ConstraintProcesses, named: dict[str, Processor], 
             when=lambda rows: rows.generated == rows["max_tokens"] - 1,
         ),
         Stage(run_processors, lambda p: p.logits_processors, lambda p: Chain(p.logits_processors or [], named)),
+        Stage(
+            end_reasoning,
+            lambda p: p.thinking_token_budget is not None,
+            lambda p: ThinkingBudget(tokenizer, p),
+            when=may_end_reasoning,
+        ),
         Stage(
             constrain,
             lambda p: p.structured_outputs,
