@@ -7,11 +7,41 @@ import msgspec
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1)]
+MatchLength = Annotated[int, Meta(ge=1, le=64)]
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 
 
 def doc(text: str) -> Meta:
     return Meta(description=text)
+
+
+class SpeculativeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The contents of `speculative_config`."""
+
+    method: str | None = None  # "draft_model" or "ngram"
+    model: Annotated[str, Meta(min_length=1)] | None = None
+    revision: str | None = None
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=32)] = 8
+    prompt_lookup_min: MatchLength | None = None
+    prompt_lookup_max: MatchLength | None = None
+
+    def __post_init__(self) -> None:
+        if self.method not in (None, "ngram", "draft_model"):
+            raise ValueError(f"the method {self.method!r} is not supported. These are: 'draft_model' and 'ngram'")
+        if (self.method == "ngram") == (self.model is not None):
+            raise ValueError("it takes either a model, or the method 'ngram'")
+        if self.model is None and self.revision is not None:
+            raise ValueError("a revision goes with a model")
+        if self.model is not None and (self.prompt_lookup_min or self.prompt_lookup_max):
+            raise ValueError("prompt_lookup_min and prompt_lookup_max go with the method 'ngram'")
+        if self.lookup_range[0] > self.lookup_range[1]:
+            raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+
+    @property
+    def lookup_range(self) -> tuple[int, int]:
+        """The shortest and the longest run of tokens to look for. Runs of under three mostly guess wrong."""
+        longest = self.prompt_lookup_max or max(16, self.prompt_lookup_min or 0)
+        return self.prompt_lookup_min or min(3, longest), longest
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -119,6 +149,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             "stays the same."
         ),
     ] = 0
+    speculative_config: Annotated[
+        dict[str, Any] | None,
+        doc(
+            'Have a small model draft tokens, as in {"model": NAME, "num_speculative_tokens": 8}, or guess them from '
+            'repeats, with {"method": "ngram"}. The output stays the same.'
+        ),
+    ] = None
 
     tensor_parallel_size: Annotated[Count, doc("Split each layer among this many devices.")] = 1
     pipeline_parallel_size: Annotated[
@@ -174,6 +211,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ValueError(f"num_remote_workers is above the {self.num_workers} that the parallel sizes call for")
         if self.data_parallel_size > 1 and (self.zmq or self.worker_endpoint):
             raise ValueError("zmq and worker_endpoint belong to one core, so they need data_parallel_size 1")
+        if (speculation := self.speculation) and speculation.model and self.pipeline_parallel_size > 1:
+            raise ValueError(
+                "a draft model needs pipeline_parallel_size 1. Use tensor_parallel_size, or 'ngram' drafts"
+            )
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -185,6 +226,21 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             return msgspec.convert(options, cls)
         except msgspec.ValidationError as error:
             raise ValueError(f"Bad engine option: {error}".replace("$.", "")) from None
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        """What `speculative_config` and `num_speculative_tokens` ask for together."""
+        if self.speculative_config is None and not self.num_speculative_tokens:
+            return None
+        given: dict[str, Any] = {"method": "ngram"} if self.speculative_config is None else {**self.speculative_config}
+        if given.get("model") in ("ngram", "[ngram]"):  # as vLLM also spells it
+            given = {"method": "ngram"} | given | {"model": None}
+        if (count := self.num_speculative_tokens) and given.setdefault("num_speculative_tokens", count) != count:
+            raise ValueError("num_speculative_tokens differs from the one in speculative_config")
+        try:
+            return msgspec.convert(given, SpeculativeConfig)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"speculative_config: {error}") from None
 
     @property
     def num_workers(self) -> int:

@@ -27,6 +27,7 @@ class WorkerMissingError(WorkerLostError):
 class Workers:
     def __init__(self, config: EngineConfig, folder: str, replica: int, generation: int) -> None:
         self.info: EngineInfo | None = None  # set once all are ready
+        self.draft_costs: steps.DraftCosts | None = None
         self._config = config
         self._core_folder, self._folder = folder, private_folder(folder)
         self._rendezvous = f"file://{self._folder}/group-{generation}"
@@ -73,6 +74,7 @@ class Workers:
                         self._moved = time.monotonic()
                     self._pulses[message.rank] = time.monotonic(), message.counter
                 case steps.Ready() if rank is not None:
+                    self.draft_costs = message.draft_costs if rank == self._sampler else self.draft_costs
                     self._ready(rank, message.info)
                 case steps.Failed() if rank is not None:
                     raise WorkerLostError(message.message)

@@ -82,6 +82,7 @@ class KVCache:
             for group in range(self._groups)
         ]
         first.computed, first.published, job.branch = cached * self._block_size, cached, hit.branch
+        first.drafted = first.computed
         if self.states:
             self.states.share(first, hit.state)
 
@@ -93,10 +94,10 @@ class KVCache:
         if self.states:
             self.states.share(child, parent.state)
 
-    def trim(self, sequence: Sequence) -> None:
-        """Give up the blocks that are behind a window. The workers need no word of it, as they know the windows."""
+    def trim(self, sequence: Sequence, position: int) -> None:
+        """Give up the blocks behind the windows of `position`. The workers know the windows, and need no word of it."""
         for group, window in self._windows.items():
-            entry = (self._first_visible(sequence.computed, window) - 1) * self._groups + group
+            entry = (self._first_visible(position, window) - 1) * self._groups + group
             while entry >= 0 and sequence.blocks[entry]:
                 self.pool.release([sequence.blocks[entry]])
                 sequence.blocks[entry] = NULL_BLOCK

@@ -6,6 +6,7 @@ can be given to another sequence in the next.
 Each generation of workers gets a new socket, so no message outlives a restart. An empty frame is only a probe.
 """
 
+from bisect import bisect_left
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -84,7 +85,9 @@ class Step(WorkerMessage):
 
     joins: list[Join] = []
     forks: list[tuple[int, int]] = []  # (seq_id, the seq_id that it becomes a copy of)
-    token_edits: list[tuple[int, int, int]] = []  # (seq_id, position, token): what the core chose, beams and drafts
+    token_edits: list[
+        tuple[int, int, int]
+    ] = []  # (seq_id, position, token): what the workers did not sample themselves
     block_edits: list[tuple[int, int, int]] = []  # (seq_id, entry of its table, block)
     block_copies: list[tuple[int, int]] = []  # (to, from); none is read after it is written
     state_copies: list[tuple[int, int]] = []  # (to, from), one after another; the null row gives zeros
@@ -94,9 +97,12 @@ class Step(WorkerMessage):
     seq_ids: list[int] = []
     starts: list[int] = []  # the first position
     counts: list[int] = []
-    samples: list[int] = []  # how many of its last positions are sampled: 0, 1, or more to check drafts
+    samples: list[int] = []  # how many of its last positions are sampled: 0 or 1, before drafts are added
     state_rows: list[int] = []  # the recurrent state that it updates, if the model has any
     splices: list[Splice] = []
+    # By row: it has blocks for so many draft tokens behind its one, which may be 0. Such a row computes its sequence's
+    # last token. That lies after its start if the step before accepted drafts, which the core does not know yet.
+    max_drafts: dict[int, int] = {}
 
 
 ToWorker = Load | CompileConstraint | ReleaseConstraint | Step
@@ -107,8 +113,34 @@ class Register(WorkerMessage):
     address: str | None = None  # a free host:port of this worker's, when workers are on several machines
 
 
+class PassCosts(Struct):
+    """How long a model's passes took."""
+
+    tokens: list[int]  # ascending from 1
+    times: list[float]  # in seconds, at the start of a sequence
+    key_seconds: float  # more for each key that a token attends to
+
+    def seconds(self, tokens: float, keys: float = 0) -> float:
+        sizes, times, above = self.tokens, self.times, bisect_left(self.tokens, tokens)
+        if above == len(sizes):
+            seconds = times[-1] * tokens / sizes[-1]
+        elif above:
+            slope = (times[above] - times[above - 1]) / (sizes[above] - sizes[above - 1])
+            seconds = times[above] - slope * (sizes[above] - tokens)
+        else:
+            seconds = times[0]
+        return seconds + keys * self.key_seconds
+
+
+class DraftCosts(Struct):
+    model: PassCosts
+    draft_model: PassCosts | None = None
+    stall: float = 0.0  # the seconds that a GPU idles before a step with `max_drafts`, while the host prepares it
+
+
 class Ready(WorkerMessage):
     info: EngineInfo
+    draft_costs: DraftCosts | None = None  # if it has a proposer
 
 
 class Failed(WorkerMessage):
@@ -150,6 +182,8 @@ class StepResult(WorkerMessage):
     failures: dict[int, str] = {}
     # By row. A logprob of NaN means that the model's logits were not finite.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
+    drafts: dict[int, tuple[int, int]] = {}  # by row: the tokens proposed, each with one more entry, and those accepted
+    draft_passes: list[tuple[int, int]] = []  # a draft model's: their tokens, and the keys that those attended to
 
 
 FromWorker = Register | Ready | Failed | Progress | ConstraintCompiled | StepResult

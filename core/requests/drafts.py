@@ -1,34 +1,28 @@
-"""Guessing a sequence's next tokens from what followed its last few tokens before."""
+"""Which requests may have drafts, and how a sequence's drafts have fared."""
+
+from dataclasses import dataclass
 
 from tercet.core.protocol.params import TokenParams
 
-SHORTEST_MATCH = 3  # shorter ones mostly guess wrong, and a wrong guess is wasted compute
-LONGEST_MATCH = 16
-MAX_INDEXED_PROMPT = 1 << 18  # tokens, over all of a request's samples; each takes about 150 bytes
+MEMORY = 0.96  # what is left of earlier evidence after each draft token that is checked
+PRIOR_TOKENS = 3.0  # the weight of the rate that a sequence starts with
+LEAST_USE = 0.05
 
 
 def can_draft(params: TokenParams) -> bool:
     """Drafts are checked several positions at once, which a sampler with state of its own cannot do."""
-    return not (params.use_beam_search or params.mirostat_mode or params.structured_outputs or params.logits_processors)
+    return not (params.use_beam_search or params.mirostat_mode or params.logits_processors)
 
 
-class Drafter:
-    """An index of one sequence's n-grams that grows with it."""
+@dataclass(slots=True)
+class Acceptance:
+    rate: float  # the chance that a draft token is right, if those before it were
+    evidence: float = PRIOR_TOKENS
+    use: float = 1.0  # the share of its offers for which the proposer had a draft
 
-    def __init__(self, prompt_length: int = 0, num_samples: int = 1) -> None:
-        self._follower: dict[tuple[int, ...], int] = {}  # the position after an n-gram's latest occurrence
-        self._indexed = max(SHORTEST_MATCH, prompt_length - MAX_INDEXED_PROMPT // num_samples)
-
-    def guess(self, tokens: list[int], limit: int) -> list[int]:
-        for position in range(self._indexed, len(tokens)):
-            self._follower[tuple(tokens[position - SHORTEST_MATCH : position])] = position
-        self._indexed = max(self._indexed, len(tokens))
-        end = self._follower.get(tuple(tokens[-SHORTEST_MATCH:]))
-        if end is None:
-            return []
-        matched = SHORTEST_MATCH
-        while matched < min(end, LONGEST_MATCH) and tokens[end - matched - 1] == tokens[-matched - 1]:
-            matched += 1
-        # The longer the copying has gone on, the further it is likely to go.
-        count, period = min(limit, 2 * (matched - SHORTEST_MATCH + 1)), len(tokens) - end
-        return [tokens[end + offset % period] for offset in range(count)]
+    def record(self, proposed: int, accepted: int) -> None:
+        self.use = max(LEAST_USE, (self.use + (proposed > 0)) / 2)
+        checked = min(proposed, accepted + 1)  # those after the first wrong one say nothing
+        kept = self.evidence * MEMORY**checked
+        self.evidence = kept + checked
+        self.rate = (self.rate * kept + accepted) / self.evidence

@@ -11,7 +11,7 @@ from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import Candidate, constraint_digest
 from tercet.core.protocol.validation import image_runs
-from tercet.core.requests.drafts import Drafter
+from tercet.core.requests.drafts import Acceptance
 
 CRASHES_BEFORE_ISOLATION = 2
 
@@ -40,10 +40,11 @@ class Image(NamedTuple):
 class Sequence:
     index: int
     tokens: list[int]  # the prompt, and the output so far
-    pending: int = 0  # tokens that steps in flight will add
+    pending: int = 0  # tokens that steps in flight will add, besides drafts
+    reserved: int = 0  # the draft tokens that they may add
     mirostat_mu: float | None = None
     hashes: list[bytes] = field(default_factory=list)  # of its first full blocks
-    drafter: Drafter = field(default_factory=Drafter)
+    acceptance: Acceptance | None = None  # of its drafts
     ended: bool = False
 
     # What it holds while it runs. Steps in flight count as done.
@@ -54,6 +55,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     published: int = 0  # the blocks that the cache knows
     state: int = 0  # the row of its recurrent state after `computed` tokens
+    drafted: int = 0  # about how many of its tokens a draft model has read
 
     # A beam's.
     score: float = 0.0
@@ -92,10 +94,7 @@ class Job:
 
         # Beams begin as one, and fork once they differ.
         count = 1 if params.use_beam_search else self.width
-        self.sequences = [  # the live ones
-            Sequence(index, list(request.prompt_token_ids), drafter=Drafter(self.prompt_length, count))
-            for index in range(count)
-        ]
+        self.sequences = [Sequence(index, list(request.prompt_token_ids)) for index in range(count)]  # the live ones
         self.hypotheses: list[tuple[float, list[Candidate]]] = []  # ended beams and their scores, best first
         self.scored = 0 if params.prompt_logprobs is not None else self.prompt_length - 1  # prompt logprobs delivered
         self.started = False

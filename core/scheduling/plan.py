@@ -14,7 +14,6 @@ class PlannedRow(NamedTuple):
     start: int
     length: int
     samples: int
-    drafts: list[int]
 
 
 class Plan:
@@ -93,22 +92,21 @@ class Plan:
         sequence.sent, sequence.parent_seq_id = len(tokens), None
         self.jobs.add(job)
 
-    def add_row(self, job: Job, sequence: Sequence, seq_id: int, count: int, drafts: list[int]) -> None:
-        """Compute `count` more of the sequence's own tokens, and then its drafts."""
+    def add_row(self, job: Job, sequence: Sequence, seq_id: int, count: int) -> None:
+        """Compute `count` more of the sequence's tokens."""
         start, known, step = sequence.computed, len(sequence.tokens) + sequence.pending, self.step
-        samples = 1 + len(drafts) if start + count == known else 0
+        samples = int(start + count == known)
         if start < max(job.prompt_length, known - 1):
             self.counts.prompt_tokens += count
-        self.counts.draft_tokens += len(drafts)
-        count += len(drafts)
-        step.token_edits += [(seq_id, position, token) for position, token in enumerate(drafts, known)]
+        if sequence.reserved:
+            step.max_drafts[len(self.rows)] = 0
         step.seq_ids.append(seq_id)
         step.starts.append(start)
         step.counts.append(count)
         step.samples.append(samples)
         if sequence.state:
             step.state_rows.append(sequence.state)
-        self.rows.append(PlannedRow(job, sequence, start, count, samples, drafts))
+        self.rows.append(PlannedRow(job, sequence, start, count, samples))
         self.budget -= count
         sequence.computed += count
         if samples and not job.params.use_beam_search:  # a beam's token is the core's choice

@@ -57,7 +57,7 @@ class Queues:
         for job in jobs:
             job.steps_in_flight = 0
             for sequence in job.sequences:
-                sequence.pending = 0
+                sequence.pending = sequence.reserved = 0
             self.pause(job)
         self.kv.forget()
 

@@ -1,7 +1,6 @@
 """What a step's result does to its sequences, and what their clients hear of it."""
 
 import math
-from itertools import takewhile
 
 from tercet.core.protocol.messages import Ended, Error, FinishReason, PromptLogprobs, TokenLogprobs
 from tercet.core.protocol.steps import StepResult
@@ -15,6 +14,8 @@ def apply_result(queues: Queues, plan: Plan, result: StepResult, *, workers_know
     entry = 0
     for index, row in enumerate(plan.rows):
         job, sequence = row.job, row.sequence
+        proposed, accepted = result.drafts.get(index, (0, 0))
+        sequence.reserved -= plan.step.max_drafts.get(index, 0)
         if index in result.prompt_logprobs and not job.finished:
             _take_scores(queues, row, result.prompt_logprobs[index])
         # A sequence that has ended may have computed one token too many.
@@ -22,12 +23,13 @@ def apply_result(queues: Queues, plan: Plan, result: StepResult, *, workers_know
             if job.params.use_beam_search:
                 plan.counts.generated_tokens += _take_candidates(queues, row, result, entry)
             else:
-                taken = _take_tokens(queues, row, result, entry)
+                taken = _take_tokens(queues, row, result, entry, accepted)
                 plan.counts.generated_tokens += taken
+                plan.counts.draft_tokens += proposed
                 plan.counts.accepted_draft_tokens += max(0, taken - 1)
                 if workers_know_samples and sequence.sent:
                     sequence.sent = len(sequence.tokens)
-        entry += row.samples
+        entry += row.samples + proposed
 
 
 def end_without_tokens(queues: Queues, job: Job, reason: FinishReason) -> None:
@@ -53,17 +55,13 @@ def _take_scores(queues: Queues, row: PlannedRow, entries: list[TokenLogprobs]) 
             end_without_tokens(queues, job, "length")
 
 
-def _take_tokens(queues: Queues, row: PlannedRow, result: StepResult, first: int) -> int:
+def _take_tokens(queues: Queues, row: PlannedRow, result: StepResult, first: int, accepted: int) -> int:
     """Append the sampled token, and one more for each draft that it bore out. Returns how many."""
     job, sequence = row.job, row.sequence
     sequence.pending -= 1
     job.num_crashes = 0
-    accepted = 0
-    if row.drafts:
-        pairs = zip(row.drafts, result.token_ids[first : first + len(row.drafts)], strict=True)
-        accepted = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        if job.running:
-            sequence.computed -= len(row.drafts) - accepted
+    if job.running:
+        sequence.computed += accepted
     for entry in range(first, first + accepted + 1):
         if entry in result.failures:
             fail(queues, job, result.failures[entry])

@@ -22,15 +22,16 @@ from tercet.core.protocol.messages import Counts, Ended, EngineInfo, Error, Outp
 from tercet.core.protocol.steps import (
     CompileConstraint,
     ConstraintCompiled,
+    DraftCosts,
     Encode,
     ReleaseConstraint,
     Step,
     StepResult,
 )
 from tercet.core.protocol.validation import resolve
-from tercet.core.requests.drafts import can_draft
 from tercet.core.requests.jobs import Job, Sequence
 from tercet.core.scheduling.crashes import CrashTracker, trial_step
+from tercet.core.scheduling.drafts import DraftPolicy
 from tercet.core.scheduling.plan import Plan
 from tercet.core.scheduling.queues import Queues
 from tercet.core.scheduling.results import apply_result, end_without_tokens
@@ -39,12 +40,17 @@ BYTES_PER_TOKEN = 40  # a Python int, and its place in a list
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, info: EngineInfo, replica: int = 0) -> None:
+    def __init__(
+        self, config: EngineConfig, info: EngineInfo, replica: int = 0, draft_costs: DraftCosts | None = None
+    ) -> None:
         self._config = config
         self._info = info
         self._stages = config.pipeline_parallel_size
         self._kv = KVCache(info, caching=config.enable_prefix_caching)
         self._images = ImageCache(image_cache_capacity(info))
+        self._drafts = None
+        if config.speculation is not None and draft_costs is not None:
+            self._drafts = DraftPolicy(config.speculation.num_speculative_tokens, draft_costs, self._kv)
         self._keys = itertools.count()
         # Replicas that drew the same seeds would give the same samples.
         self._seeds = random.Random(f"{config.seed} {replica}" if replica and config.seed is not None else config.seed)
@@ -104,6 +110,8 @@ class Scheduler:
             self._needs_trial, plan.step = False, trial_step(self._info)
         elif self._continue_running(plan):
             self._admit_waiting(plan)
+            if self._drafts is not None:
+                self._drafts.offer(plan)
         if not plan.jobs and not plan.step.seq_ids:
             return None
         for job in plan.jobs:
@@ -116,6 +124,8 @@ class Scheduler:
         plan = self.in_flight.popleft()
         for job in plan.jobs:
             job.steps_in_flight -= 1
+        if self._drafts is not None:
+            self._drafts.record(plan, result)
         apply_result(self.queues, plan, result, workers_know_samples=self._stages == 1)
         return plan.counts
 
@@ -141,9 +151,9 @@ class Scheduler:
             return False
         if self._stages > 1:
             return len(self.in_flight) < self._stages
-        # Beams and drafts need the last result. Planning ahead without them would halve their rate.
-        if len(self.in_flight) > 1 or self._config.num_speculative_tokens:
+        if len(self.in_flight) > 1:
             return False
+        # Beams need the last result. Planning ahead without them would halve their rate.
         return not any(job.params.use_beam_search for job in self.in_flight[0].jobs)
 
     def _continue_running(self, plan: Plan) -> bool:
@@ -220,7 +230,7 @@ class Scheduler:
         kv, first = self._kv, job.sequences[0]
         if first.seq_id is not None and self._only_decodes(job, first):  # most rows, at a third of the cost below
             plan.jobs.add(job)
-            plan.add_row(job, first, first.seq_id, 1, [])
+            plan.add_row(job, first, first.seq_id, 1)
             return True
         if not job.forked and first.computed == job.prompt_length - 1:
             job.forked = True
@@ -232,30 +242,29 @@ class Scheduler:
         for sequence in sequences:
             count = self._next_chunk(job, sequence, plan, budget)
             if count:
-                kv.trim(sequence)
-            drafts = self._drafts(job, sequence, budget - 1) if count == 1 else []
-            work.append((sequence, count, drafts))
-            budget -= count + len(drafts)
+                kv.trim(sequence, sequence.computed)
+            work.append((sequence, count))
+            budget -= count
         if budget == plan.budget:
             return True
-        if kv.cost([(sequence, count + len(drafts)) for sequence, count, drafts in work if count]) > kv.pool.num_free:
+        if kv.cost([(sequence, count + sequence.reserved) for sequence, count in work if count]) > kv.pool.num_free:
             return False
 
-        for sequence, count, drafts in work:
+        for sequence, count in work:
             if sequence.seq_id is None:
                 sequence.seq_id = job.spare_seq_ids.pop()
             plan.add_sequence(job, sequence, sequence.seq_id)
             if count and job.images:
                 count = plan.add_images(job, sequence.computed, count)
             if count:
-                kv.grow(job, sequence, sequence.seq_id, count + len(drafts), plan.step)
-                plan.add_row(job, sequence, sequence.seq_id, count, drafts)
+                kv.grow(job, sequence, sequence.seq_id, count + sequence.reserved, plan.step)
+                plan.add_row(job, sequence, sequence.seq_id, count)
                 kv.publish(job, sequence)
         return True
 
     def _only_decodes(self, job: Job, sequence: Sequence) -> bool:
-        """Whether it is the job's one sequence, and its next token needs no new block, no edit and no draft."""
-        if len(job.sequences) > 1 or self._stages > 1 or self._config.num_speculative_tokens:
+        """Whether it is the job's one sequence, and its next token needs no new block and no edit."""
+        if len(job.sequences) > 1 or self._stages > 1 or sequence.reserved:
             return False
         known, position = len(sequence.tokens), sequence.computed
         at_last_token = position == known + sequence.pending - 1
@@ -268,7 +277,7 @@ class Scheduler:
         if sequence.pending and self._stages > 1:  # the first stage learns the token only from the core
             return 0
         # The last token of the prompt is left for each fork, which needs its own logits there.
-        limit = job.max_positions if job.forked else job.prompt_length - 1
+        limit = job.max_positions - sequence.reserved if job.forked else job.prompt_length - 1
         start = sequence.computed
         end = min(len(sequence.tokens) + sequence.pending, limit, start + budget)
         if self._kv.states:
@@ -276,9 +285,3 @@ class Scheduler:
         if self._info.bidirectional_images:
             end = plan.whole_images_end(job, start, end)
         return max(0, end - start)
-
-    def _drafts(self, job: Job, sequence: Sequence, budget: int) -> list[int]:
-        limit = min(self._config.num_speculative_tokens, budget, job.max_positions - len(sequence.tokens))
-        if limit > 0 and sequence.computed == len(sequence.tokens) - 1 and can_draft(job.params):
-            return sequence.drafter.guess(sequence.tokens, limit)
-        return []

@@ -28,7 +28,6 @@ VLLM_FLAGS: dict[str, tuple[tuple[str | None, ...], str]] = {
     "--kv-cache-dtype": (("auto",), "KV has the type that --dtype sets"),
     "--enable-lora": ((), "there are no LoRA adapters. Merge the adapter into the weights"),
     "--lora-modules": ((), "there are no LoRA adapters. Merge the adapter into the weights"),
-    "--speculative-config": ((), "speculation is by n-gram lookup alone. Set --num-speculative-tokens"),
     "--enable-metrics": ((), "only `tercet serve` has metrics, and always"),
 }
 KINDS = {"INT": "a whole number", "FLOAT": "a number", "JSON": "JSON", "TEXT": "text"}

@@ -68,6 +68,7 @@ class ScriptedWorker:
         self.sequences = {}
         self.images = {}
         self.encoder_runs = 0
+        self.accuracy = 0.7  # of its drafts
 
     def restarted(self):
         return ScriptedWorker(self.info)
@@ -80,6 +81,7 @@ class ScriptedWorker:
         self.written = {}
         for encode in step.encodes:
             self._encode(encode)
+        drafts = {row: self._propose(step, row, limit) for row, limit in step.max_drafts.items()}
         rows = list(zip(step.seq_ids, step.starts, step.counts, step.samples, strict=True))
         assert len(set(step.seq_ids)) == len(rows)
         for row, (seq_id, start, count, _) in enumerate(rows):
@@ -97,7 +99,28 @@ class ScriptedWorker:
             self._score(result, row, sequence.join, states, start)
             for length in range(start + count - samples + 1, start + count + 1):
                 self._sample(result, sequence, states[length - 1], length)
+            if step.max_drafts.get(row):
+                rights = [
+                    guess == token for guess, token in zip(drafts[row], result.token_ids[-samples:], strict=False)
+                ]
+                result.drafts[row] = len(rights), (accepted := [*rights, False].index(False))
+                del sequence.tokens[start + accepted + 2 :]
+                result.draft_passes += [(1, 0)] * len(rights)
         return result
+
+    def _propose(self, step, row, limit):
+        """Each token is the one that will be sampled, or else by chance a wrong one."""
+        sequence = self.sequences[step.seq_ids[row]]
+        start = len(sequence.tokens) - 1
+        assert step.starts[row] <= start and step.counts[row] == step.samples[row] == 1
+        state = self._load(sequence.blocks, start - 1)[0]
+        for _ in range(limit):
+            state = hash((state, sequence.tokens[-1]))
+            token = self._draw(sequence.join, state)[0]
+            is_right = random.Random(state + 1).random() < self.accuracy
+            sequence.tokens.append(token if is_right else (token + 1) % (VOCAB - 1))
+        step.starts[row], step.counts[row], step.samples[row] = start, 1 + limit, 1 + limit
+        return sequence.tokens[start + 1 :]
 
     def _update(self, step):
         for index, join in enumerate(step.joins):
@@ -191,12 +214,14 @@ class ScriptedWorker:
         if join.params.prompt_logprobs is not None and needed:
             result.prompt_logprobs[row] = [TokenLogprobs(-(state % 1000), 1, [], []) for state in needed]
 
+    def _draw(self, join, state):
+        draw = random.Random(hash((state, join.params.seed, join.index)) if join.params.temperature else state)
+        return draw.choice(join.params.allowed_token_ids or range(VOCAB - 1)), draw
+
     def _sample(self, result, sequence, state, length):
         join, entry = sequence.join, len(result.token_ids)
-        params = join.params
-        draw = random.Random(hash((state, params.seed, join.index)) if params.temperature else state)
+        params, (token, draw) = join.params, self._draw(join, state)
         options = params.allowed_token_ids or range(VOCAB - 1)
-        token = draw.choice(options)
         if wanted := steps.beam_candidates(params):
             scored = sorted(((-3 * draw.random(), option) for option in options), reverse=True)[:wanted]
             result.candidates[entry] = [steps.Candidate(option, score, score, None) for score, option in scored]

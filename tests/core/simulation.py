@@ -7,9 +7,11 @@ import msgspec
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import Request
 from tercet.core.protocol.params import TokenParams
-from tercet.core.protocol.steps import CompileConstraint, ConstraintCompiled, Step
+from tercet.core.protocol.steps import CompileConstraint, ConstraintCompiled, DraftCosts, PassCosts, Step
 from tercet.core.scheduling.scheduler import Scheduler
 from tests.core.scripted import ScriptedWorker, make_info
+
+FREE_DRAFTS = DraftCosts(PassCosts([1, 1000], [1, 1], 0))
 
 
 def request(request_id, prompt, priority=0, cache_salt="", source=(), images=(), sizes=(), **params):
@@ -26,9 +28,9 @@ class Heard(msgspec.Struct):
 
 
 class Simulation:
-    def __init__(self, info=None, worker=None, replica=0, **options):
+    def __init__(self, info=None, worker=None, replica=0, costs=FREE_DRAFTS, **options):
         self.info = info or make_info()
-        self.scheduler = Scheduler(EngineConfig(model="scripted", **options), self.info, replica)
+        self.scheduler = Scheduler(EngineConfig(model="scripted", **options), self.info, replica, costs)
         self.worker = worker or ScriptedWorker(self.info)
         self.sent = deque()
         self.steps = []
@@ -49,7 +51,7 @@ class Simulation:
             self.sent.append(msgspec.msgpack.encode(step))
             self.steps.append(step)
             whole_image = self.info.image_tokens - 1 if self.info.bidirectional_images and step.splices else 0
-            assert sum(step.counts) <= self.info.max_num_batched_tokens + whole_image
+            assert sum(step.counts) + sum(step.max_drafts.values()) <= self.info.max_num_batched_tokens + whole_image
             for join in step.joins:
                 assert (join.params and join.params.structured_outputs) in (None, *self.compiled.values())
         for message in self.scheduler.take_constraints():

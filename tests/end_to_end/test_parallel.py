@@ -35,6 +35,8 @@ def tokens_despite(llm, disturbance):
 @pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2), (2, 2)])
 def test_parallel_workers_give_the_tokens_of_one(tiny_llm, tensor, pipeline):
     options = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline, "max_num_batched_tokens": 32}
+    draft = {"model": tiny_checkpoint("llama")} if pipeline == 1 else {"method": "ngram"}
+    options["speculative_config"] = None if tensor == pipeline else draft
     llm, core = start_watched(tiny_checkpoint("llama"), **options)
     with llm:
         assert len(workers(core)) == tensor * pipeline

@@ -11,6 +11,7 @@ import transformers
 
 from benchmarks.gpu_check.bench import LLAMA_8B
 from tercet.ops.triton import TritonOps
+from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.memory import profile_run
 from tercet.workers.sampling import Sampler
 from tests import gguf_files
@@ -72,6 +73,15 @@ def every_sampler_stage():
     return launches
 
 
+def draft_model():
+    drafts = {"speculative_config": {"model": tiny_checkpoint("gemma4")}, "num_speculative_tokens": 2}
+    card, worker, launches = run(tiny_checkpoint("llama"), SAMPLERS, skip_tokenizer_init=False, **drafts)
+    assert worker.runner.proposer._computed.any()
+    with card.plugged_in():
+        measure_costs(worker.runner, worker.info.max_model_len, worker.info.max_num_batched_tokens)
+    return launches
+
+
 def llama_8b(gigabytes):
     with tempfile.TemporaryDirectory() as folder:
         transformers.AutoConfig.for_model(**LLAMA_8B).save_pretrained(folder)
@@ -95,6 +105,7 @@ def cases():
     for options in [{"quantization": "int8"}, {"deterministic": True}, {"num_speculative_tokens": 2}]:
         yield ", ".join(options), lambda options=options: run(tiny_checkpoint("mixtral"), **options)[2]
     yield "every sampler stage", every_sampler_stage
+    yield "a draft model", draft_model
     for gigabytes in (24, 80):
         yield f"Llama-3.1-8B, {gigabytes} GB", lambda gigabytes=gigabytes: llama_8b(gigabytes)
 

@@ -45,7 +45,7 @@ class Matchers:
 
         matchers = [self._advance(move) for move in request.moves]
         for row, (matcher, move) in enumerate(zip(matchers, request.moves, strict=True)):
-            if matcher.is_error() and self._tokenizer.unknown_id in move.token_ids:
+            if matcher.is_error() and self._tokenizer.unknown_id in move.token_ids + move.draft_ids:
                 reply.errors[row] = "the constraint needs a character that this model's tokenizer cannot write."
         reply.masks = self._masks(matchers)
         for row, matcher in enumerate(matchers):
@@ -59,6 +59,9 @@ class Matchers:
             if self._tokenizer.opens_with_space and move.continues_text:
                 matcher.consume_tokens(self._tokenizer.tables.greedy_tokenize(" "))
         matcher.consume_tokens(move.token_ids)
+        if move.draft_ids:  # on a copy, as not every grammar can be rolled back
+            matcher = matcher.deep_copy()
+            matcher.consume_tokens(move.draft_ids)
         return matcher
 
     def _masks(self, matchers: list[LLMatcher]) -> bytes:
@@ -105,7 +108,7 @@ def serve(connection: socket.socket, tokenizer: GrammarTokenizer | str) -> None:
     spare_seconds = limits.spare_seconds
     while True:
         request = receive(connection, MaskRequest)
-        tokens = sum(len(move.token_ids) for move in request.moves)
+        tokens = sum(len(move.token_ids) + len(move.draft_ids) for move in request.moves)
         allowed = spare_seconds + len(request.moves) * limits.mask_seconds + tokens * limits.token_seconds
         signal.setitimer(signal.ITIMER_PROF, allowed)
         began, reply = time.process_time(), Reply(_data_bytes() - shared_bytes)

@@ -34,6 +34,7 @@ class CursorMove(Struct, array_like=True):
     cursor_id: int
     token_ids: list[int]
     continues_text: bool  # whether the decoder's prompt holds more than a start token
+    draft_ids: list[int] = []  # the mask is the one after these too, but the cursor stays before them
 
 
 class MaskRequest(Struct):

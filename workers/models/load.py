@@ -40,10 +40,10 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
         raise ValueError(f"The config.json of {config.model} is wrong: {cause}") from None
     if spec.encoder and parallel.stages > 1:
         raise ValueError("An encoder-decoder has no pipeline stages. Use tensor_parallel_size.")
-    if spec.states and config.num_speculative_tokens:
+    if spec.states and config.speculation:
         raise ValueError(
             f"{checkpoint.model_type!r} has recurrent layers, whose state cannot be taken back after a wrong draft. "
-            "Unset num_speculative_tokens."
+            "Unset speculative_config and num_speculative_tokens."
         )
     _check_heads(plan.head_counts, parallel.tensor_size)
     _check_memory(ops.device, plan.elements * FEWEST_BITS // 8 if quantized else plan.bytes, quantized)

@@ -11,6 +11,7 @@ from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import NULL_BLOCK, Encode, Join, Step
 from tercet.workers.device import free_memory
+from tercet.workers.models.base import ModelSpec
 from tercet.workers.step.graphs import graph_shapes
 from tercet.workers.step.runner import Runner
 
@@ -29,7 +30,8 @@ GPU_HEADROOM_BYTES = 512 << 20  # for fragmentation, the smaller graphs, and ker
 
 def block_bytes(runner: Runner) -> int:
     """Of a block of all layers. A stage without attention counts one byte."""
-    return max(1, runner.plan.token_values * runner.config.block_size * runner.ops.kv_dtype.itemsize)
+    values = runner.plan.token_values + (runner.proposer.token_values if runner.proposer else 0)
+    return max(1, values * runner.config.block_size * runner.ops.kv_dtype.itemsize)
 
 
 def with_pool_sizes(runner: Runner, info: EngineInfo, free_at_start: int | None) -> EngineInfo:
@@ -131,18 +133,13 @@ def _gpu_pool_bytes(runner: Runner, info: EngineInfo, free_at_start: int) -> int
 def profile_run(runner: Runner, budget: int) -> int:
     """Run the steps that take the most memory, all in the null block. Returns the bytes of a token of an image."""
     config, spec = runner.config, runner.model.spec
-
-    def blocks(tokens: int) -> list[int]:
-        return [NULL_BLOCK] * math.ceil(tokens / config.block_size) * len(runner.plan.groups)
-
-    encodes, cross = [], spec.max_encoder_len
+    encodes, cross = [], _longest_cross(spec)
     if spec.image_shape is not None:
-        cross = spec.image_tokens if spec.encoder else 0
         side = math.isqrt(spec.max_image_tokens) or 1
         pixels = bytes(4 * side * side * math.prod(spec.image_shape))
-        encodes = [Encode(b"", [], pixels, blocks(cross), (side, side))]
+        encodes = [Encode(b"", [], pixels, _null_blocks(runner, cross), (side, side))]
     elif spec.encoder:
-        encodes = [Encode(b"", [0] * cross, None, blocks(cross))] * math.ceil(budget / cross)
+        encodes = [Encode(b"", [0] * cross, None, _null_blocks(runner, cross))] * math.ceil(budget / cross)
     params = TokenParams(
         max_tokens=1,
         seed=0,
@@ -159,16 +156,29 @@ def profile_run(runner: Runner, budget: int) -> int:
     for rows, length in ((min(most, math.ceil(budget / longest)), longest), (most, min(longest, budget // most))):
         seq_ids = list(range(rows))
         step = Step(
-            joins=[
-                Join(s, [0] * length, length, params, 0, None, 0, blocks(length), blocks(cross), cross) for s in seq_ids
-            ],
+            joins=[null_join(runner, seq_id, [0] * length, params) for seq_id in seq_ids],
             encodes=encodes,
             seq_ids=seq_ids,
             starts=[0] * rows,
             counts=[length] * rows,
-            samples=[min(length, 1 + config.num_speculative_tokens)] * rows,
+            samples=[min(length, 1 + (config.speculation.num_speculative_tokens if config.speculation else 0))] * rows,
             state_rows=[NULL_BLOCK] * rows * runner.plan.is_recurrent,
         )
         runner.sample(runner.forward(step)).finish()
     image = runner.encoders.embeddings.pop(b"", None)
     return 0 if image is None else image.states[0].nbytes
+
+
+def null_join(runner: Runner, seq_id: int, prompt: list[int], params: TokenParams) -> Join:
+    """A sequence that lies wholly in the null block, with the longest input that an encoder takes."""
+    cross = _longest_cross(runner.model.spec)
+    blocks, cross_blocks = _null_blocks(runner, len(prompt)), _null_blocks(runner, cross)
+    return Join(seq_id, prompt, len(prompt), params, 0, None, 0, blocks, cross_blocks, cross)
+
+
+def _longest_cross(spec: ModelSpec) -> int:
+    return spec.image_tokens if spec.encoder == "image" else spec.max_encoder_len
+
+
+def _null_blocks(runner: Runner, tokens: int) -> list[int]:
+    return [NULL_BLOCK] * math.ceil(tokens / runner.config.block_size) * len(runner.plan.groups)

@@ -21,6 +21,7 @@ from tercet.workers.models.base import ModelSpec
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 from tercet.workers.process import memory
+from tercet.workers.process.drafts import load_proposer
 from tercet.workers.sampling import Sampler
 from tercet.workers.step.graphs import graph_shapes
 from tercet.workers.step.pools import PoolPlan
@@ -41,10 +42,10 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
     model = load_model(checkpoint, ops, config, parallel)
     spec, sampler, tokenizer = model.spec, None, None
     plan = PoolPlan(spec, spec if parallel.stages == 1 else _whole_spec(checkpoint, ops, config, parallel))
-    if plan.is_recurrent and config.num_speculative_tokens:
+    if plan.is_recurrent and config.speculation:
         raise ValueError(
             f"{checkpoint.model_type!r} has recurrent layers, whose state cannot be taken back after a wrong draft. "
-            "Unset num_speculative_tokens."
+            "Unset speculative_config and num_speculative_tokens."
         )
     if parallel.is_last_stage and parallel.tensor_rank == 0:
         tokenizer = _load_tokenizer(config, spec.vocab_size)
@@ -55,15 +56,20 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
             tokenizer=tokenizer,
             named_processors=config.logits_processors,
         )
-    runner = Runner(config, model, ops, parallel, sampler, plan)
+    proposer = load_proposer(config, spec, plan, ops, parallel, tokenizer, _step_tokens(config, ops))
+    runner = Runner(config, model, ops, parallel, sampler, plan, proposer)
     try:
         info = memory.with_pool_sizes(runner, _describe(runner, checkpoint, tokenizer), free_at_start)
-        shapes = graph_shapes(ops, info.max_num_seqs, info.max_num_batched_tokens)
+        shapes = graph_shapes(ops, info.max_num_seqs, info.max_num_batched_tokens, drafts=proposer is not None)
         runner.allocate(info.num_kv_blocks, info.max_model_len, shapes, info.num_states or 0)
     except torch.OutOfMemoryError:
         advice = "Lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs."
         raise ValueError(f"{device} has too little memory for this model's steps. {advice}") from None
-    return runner, replace(info, kv_bytes=runner.pools.nbytes)
+    return runner, replace(info, kv_bytes=runner.kv_bytes)
+
+
+def _step_tokens(config: EngineConfig, ops: Ops) -> int:
+    return config.max_num_batched_tokens or STEP_TOKENS[ops.device.type]
 
 
 def _whole_spec(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel: Parallel) -> ModelSpec:
@@ -98,14 +104,14 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         logits_processors=config.logits_processors,
         max_logprobs=min(config.max_logprobs, spec.vocab_size),
         max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=config.max_num_batched_tokens or STEP_TOKENS[ops.device.type],
+        max_num_batched_tokens=_step_tokens(config, ops),
         max_queued_requests=config.max_queued_requests,
         block_size=config.block_size,
         num_kv_blocks=0,
         device=str(ops.device),
         dtype=str(ops.dtype).removeprefix("torch."),
         ops_backend=ops.name,
-        weight_bytes=model.weight_bytes,
+        weight_bytes=model.weight_bytes + (runner.proposer.weight_bytes if runner.proposer else 0),
         kv_bytes=0,
         kv_windows=UNSET if windows == [0] else windows,
         max_image_tokens=spec.max_image_tokens or UNSET,

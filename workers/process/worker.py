@@ -3,6 +3,7 @@
 import gc
 
 from tercet.core.protocol import steps
+from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.link import Link
 from tercet.workers.process.startup import start_runner
 from tercet.workers.step.runner import PendingStep
@@ -17,9 +18,11 @@ class Worker:
         while not isinstance(load := link.receive(), steps.Load):
             pass
         self._runner, info = start_runner(load.config, rank, load.rendezvous)
+        budget = info.max_num_batched_tokens
+        costs = measure_costs(self._runner, info.max_model_len, budget) if self._runner.proposer else None
         gc.freeze()  # or each full collection would walk all of torch and transformers, in the middle of a step
         link.loading = False
-        link.send(steps.Ready(info))
+        link.send(steps.Ready(info, costs))
 
     def run(self) -> None:
         constraints = self._runner.sampler.constraints if self._runner.sampler else None
@@ -33,7 +36,9 @@ class Worker:
                 timeout_ms = COMPILING_POLL_MS if constraints.is_compiling else None
             match self._link.receive(0 if self._running else timeout_ms):
                 case steps.Step() as step:
-                    # A GPU gets this step's forward pass before the host waits for the last step's tokens.
+                    if step.max_drafts:  # where its rows begin, and their drafts, depend on the last step's tokens
+                        self._report_step()
+                    # Otherwise a GPU gets this step's forward pass before the host waits for those tokens.
                     forward = self._runner.forward(step)
                     self._report_step()
                     self._running = self._runner.sample(forward)

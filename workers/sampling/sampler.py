@@ -41,6 +41,7 @@ class Sampler:
         self.constraints = ConstraintProcesses(tokenizer, max(vocab_size, self._num_tokens))
         named = {name: import_processor(name) for name in named_processors}
         self._stages = build_stages(self.constraints, named, tokenizer, padded=self._num_tokens < vocab_size)
+        self._host_bits = sum(stage.on_host << number for number, stage in enumerate(self._stages))
         self._tables = Tables(num_seqs, len(self._stages))
         self._last_joined: tuple[TokenParams, int, list[object]] | None = None  # and what `_prepare` made of them
 
@@ -68,9 +69,7 @@ class Sampler:
 
     def sample(self, logits: Tensor, seq_ids: Array, lengths: Array, history: Tensor) -> PendingSamples:
         """Row r of `logits` chooses the token at position `lengths[r]` of the sequence `seq_ids[r]`."""
-        rows = SamplingRows(
-            self._ops, self._tables, history, self._num_tokens, {}, np.arange(len(seq_ids)), seq_ids, lengths
-        )
+        rows = self._rows(seq_ids, lengths, history)
         features = self._tables.features[seq_ids]
         used = int(np.bitwise_or.reduce(features))
         normalizers = self._ops.log_normalizer(logits)
@@ -80,12 +79,7 @@ class Sampler:
             scores = logits - torch.where(rows.column(features & BEAM, np.bool_), normalizers[:, None], 0.0)
         elif used & STAGE_BITS:
             scores = logits.clone()
-        for number in range(len(self._stages)):
-            if used & (bit := 1 << number):
-                self._apply(number, scores, rows, np.flatnonzero(features & bit))
-
-        keys = np.where(features & RANDOM, rows.noise_keys(), 0) if used & RANDOM else np.zeros(len(seq_ids), np.int64)
-        pending = PendingSamples(rows, logits, normalizers, self._ops.draw(scores, rows.upload(keys)))
+        pending = PendingSamples(rows, logits, normalizers, self._draw(scores, rows, features))
         if used & DETAILS:
             pending.add_details(np.flatnonzero(features & DETAILS))
         if used & BEAM:
@@ -94,10 +88,31 @@ class Sampler:
             pending.add_mirostat(np.flatnonzero(features & MIROSTAT), scores)
         return pending
 
+    def guess(self, logits: Tensor, seq_ids: Array, lengths: Array, history: Tensor) -> Tensor:
+        """A draft model's tokens, by the same noise and all stages that need no wait. It overwrites `logits`."""
+        features = self._tables.features[seq_ids] & ~self._host_bits
+        return self._draw(logits, self._rows(seq_ids, lengths, history), features).clamp_(0, logits.shape[1] - 1)
+
+    def reads_on_host(self, seq_ids: list[int]) -> bool:
+        """Whether `sample` needs the `token_ids` of any of these sequences."""
+        return bool((self._tables.features[seq_ids] & self._host_bits).any())
+
     def score(self, logits: Tensor, targets: Tensor, top_k: int) -> PendingScores:
         """The logprob of each row's target, which is NaN where the logits are not finite."""
         normalizers = self._ops.log_normalizer(logits)
         return PendingScores(PendingDetails(self._ops, logits, normalizers, targets.long()[:, None], top_k))
+
+    def _rows(self, seq_ids: Array, lengths: Array, history: Tensor) -> SamplingRows:
+        entries = np.arange(len(seq_ids))
+        return SamplingRows(self._ops, self._tables, history, self._num_tokens, {}, entries, seq_ids, lengths)
+
+    def _draw(self, scores: Tensor, rows: SamplingRows, features: Array) -> Tensor:
+        used = int(np.bitwise_or.reduce(features))
+        for number in range(len(self._stages)):
+            if used & (bit := 1 << number):
+                self._apply(number, scores, rows, np.flatnonzero(features & bit))
+        keys = np.where(features & RANDOM, rows.noise_keys(), 0) if used & RANDOM else np.zeros(len(features), np.int64)
+        return self._ops.draw(scores, rows.upload(keys))
 
     def _prepare(self, params: TokenParams) -> tuple[int, list[object]]:
         """A request's features, and what each stage keeps for it."""

@@ -76,6 +76,17 @@ class StepRows:
         self.sampled = np.flatnonzero(self.positions >= (self.ends - self.samples)[self.owners])  # places in the batch
         self.decoding = len(self.sampled) == len(self.owners) == len(step.seq_ids)
 
+    def sampled_places(self) -> tuple[Array, Array]:
+        """The seq_id and the position of each token that is sampled."""
+        return self.seq_ids[self.owners[self.sampled]], self.positions[self.sampled] + 1
+
+    def output_rows(self, device: torch.device, *more: Array) -> Tensor | None:
+        """The places whose states are wanted, those that are sampled and then `more`; or None for all."""
+        if len(self.sampled) == len(self.owners) and not more:
+            return None
+        wanted = np.concatenate([self.sampled, *more])
+        return upload(wanted.astype(np.int32) if len(wanted) else np.zeros(1, np.int32), device)
+
     def rotary_positions(self, table: SequenceTable) -> Array:
         return table.rotary_positions(self.seq_ids, self.query_starts, self.positions)
 
@@ -104,7 +115,7 @@ class StepRows:
             slots,
         ]
         places, *rest = _upload_together(arrays, [*shape.lengths, len(slots)], table.device)
-        return Inputs(table.history.view(-1).index_select(0, places), *rest)
+        return Inputs(table.tokens_at(places), *rest)
 
 
 def aligned(count: int) -> int:

@@ -14,13 +14,15 @@ from tercet.workers.step.sequence_table import SequenceTable
 
 # The token counts of captures for steps with prompts or drafts. A larger step keeps a GPU busy while the host launches.
 MIXED_SIZES = (8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512)
+CPU_MIXED_SIZES = range(2, 25)  # a token of padding costs as much as a real one
 
 
-def graph_shapes(ops: Ops, max_rows: int, max_tokens: int) -> list[Shape]:
-    """Those for decoding and then the mixed ones, each from the smallest up. A CPU gains nothing from mixed ones."""
+def graph_shapes(ops: Ops, max_rows: int, max_tokens: int, *, drafts: bool = False) -> list[Shape]:
+    """Those for decoding and then the mixed ones, each from the smallest up. A CPU needs mixed ones only for drafts."""
     shapes = [Shape(size, size, decoding=True) for size in ops.graph_sizes(max_rows)]
-    if shapes and ops.device.type != "cpu":
-        sizes = sorted({min(size, max_tokens) for size in MIXED_SIZES})
+    on_cpu = ops.device.type == "cpu"
+    if shapes and (drafts or not on_cpu):
+        sizes = sorted({min(size, max_tokens) for size in (CPU_MIXED_SIZES if on_cpu else MIXED_SIZES)})
         shapes += [Shape(size, min(size, max_rows + 1), decoding=False) for size in sizes]  # a row is for the padding
     return shapes
 
@@ -29,7 +31,7 @@ class Graphs:
     def __init__(self, model: Model, ops: Ops, pools: Pools, table: SequenceTable, shapes: list[Shape]) -> None:
         self._model, self._ops, self._pools, self._table, self._shapes = model, ops, pools, table, shapes
         self._captures: dict[Shape, tuple[Inputs, Callable[[], Tensor]]] = {}
-        most, (_, blocks, groups) = max(shape.tokens for shape in shapes), table.block_tables.shape
+        most, blocks, groups = max(s.tokens for s in shapes), table.block_tables.shape[1], len(pools.plan.groups)
 
         def zeros(*size: int) -> Tensor:
             return torch.zeros(size, dtype=torch.int32, device=ops.device)

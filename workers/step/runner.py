@@ -15,11 +15,13 @@ from tercet.workers.parallel import Parallel
 from tercet.workers.sampling import PendingSamples, PendingScores, Sampler
 from tercet.workers.sequence import WorkerSequence
 from tercet.workers.step.batch import Shape, StepRows
+from tercet.workers.step.drafts import Drafts
 from tercet.workers.step.encoders import Encoders
 from tercet.workers.step.graphs import Graphs
 from tercet.workers.step.pools import PoolPlan, Pools
+from tercet.workers.step.proposers import Proposer
 from tercet.workers.step.sequence_table import SequenceTable
-from tercet.workers.transfer import Fence, upload
+from tercet.workers.transfer import Fence, download
 
 SCORE_SLICE = 128  # prompt positions that go through the output layer at once
 
@@ -29,6 +31,7 @@ class Forward(NamedTuple):
     rows: StepRows
     logits: Tensor | None  # [sampled, vocab]
     scores: list[tuple[int, PendingScores]]  # by row
+    drafts: Drafts | None = None
 
 
 class PendingStep(NamedTuple):
@@ -36,12 +39,17 @@ class PendingStep(NamedTuple):
     samples: PendingSamples | None
     places: list[tuple[WorkerSequence, int]]  # where each sampled token belongs
     scores: list[tuple[int, PendingScores]]
+    drafts: Drafts | None
+    tokens: Tensor | None  # as the history has them; with a proposer, all workers keep the same tokens on the host
 
     def finish(self) -> StepResult:
         self.fence.wait()
         result = StepResult() if self.samples is None else self.samples.fetch()
-        for (sequence, position), token in zip(self.places, result.token_ids, strict=True):
+        tokens = result.token_ids if self.tokens is None else self.tokens.tolist()
+        for (sequence, position), token in zip(self.places, tokens, strict=True):
             sequence.token_ids[position:] = [token]
+        if self.drafts is not None:
+            self.drafts.settle(result)
         for row, scores in self.scores:
             result.prompt_logprobs.setdefault(row, []).extend(scores.fetch())
         return result
@@ -49,11 +57,18 @@ class PendingStep(NamedTuple):
 
 class Runner:
     def __init__(
-        self, config: EngineConfig, model: Model, ops: Ops, parallel: Parallel, sampler: Sampler | None, plan: PoolPlan
+        self,
+        config: EngineConfig,
+        model: Model,
+        ops: Ops,
+        parallel: Parallel,
+        sampler: Sampler | None,
+        plan: PoolPlan,
+        proposer: Proposer | None = None,
     ) -> None:
         """Of several workers, only one has a `sampler`."""
         self.config, self.model, self.ops, self.sampler, self.plan = config, model, ops, sampler, plan
-        self._parallel = parallel
+        self.proposer, self._parallel = proposer, parallel
         self._graphs: Graphs | None = None
         self.encoders = Encoders(model, config.block_size, ops.device)
 
@@ -63,23 +78,28 @@ class Runner:
         self._graphs = None
         self._table = SequenceTable(self.config.max_num_seqs, max_model_len, spec, self.plan, size, self.ops.device)
         self.pools = Pools(self.plan, self.ops, num_blocks, size, num_states)
-        if shapes and self.model.capturable and not self.config.enforce_eager:
+        shapes = [] if self.config.enforce_eager else shapes
+        if shapes and self.model.capturable:
             self._graphs = Graphs(self.model, self.ops, self.pools, self._table, shapes)
+        self.kv_bytes = self.pools.nbytes
+        if self.proposer is not None:
+            self.kv_bytes += self.proposer.allocate(self._table, num_blocks, shapes)
 
     def forward(self, step: Step) -> Forward:
+        """If the step has `max_drafts`, the one before must be finished."""
         progress.tick()
         self._table.update(step)
         self.pools.copy(step)
         self.encoders.run(step, self.pools.kv)
+        drafts = Drafts(step, self._table, self.proposer, self.sampler) if self.proposer and step.max_drafts else None
         rows = StepRows(step)
+        if self.proposer is not None:
+            self.proposer.observe(step, rows)
         if not step.seq_ids:
             return Forward(step, rows, None, [])
 
         spans = self._prompt_logprob_spans(rows)
-        output_rows = None
-        if not rows.decoding:
-            wanted = np.concatenate([rows.sampled, *(rows.offsets[row] + np.array(span) for row, span in spans)])
-            output_rows = upload(wanted.astype(np.int32) if len(wanted) else np.zeros(1, np.int32), self.ops.device)
+        output_rows = rows.output_rows(self.ops.device, *(rows.offsets[row] + np.array(span) for row, span in spans))
         if self._graphs is not None and not step.splices and (shape := self._graphs.shape_for(rows)):
             states = self._graphs.forward(rows, shape)
             states = states if output_rows is None else self.ops.take(states, output_rows)
@@ -93,11 +113,11 @@ class Runner:
             return Forward(step, rows, None, [])
         sampled = len(rows.sampled)
         scores = self._score(step, spans, states[sampled:]) if spans else []
-        return Forward(step, rows, self.model.logits(states[:sampled]) if sampled else None, scores)
+        return Forward(step, rows, self.model.logits(states[:sampled]) if sampled else None, scores, drafts)
 
     def sample(self, forward: Forward) -> PendingStep:
         """The step before must be finished, as the sampler reads its tokens on the host."""
-        step, rows, logits, scores = forward
+        step, rows, logits, scores, drafts = forward
         sampler, sequences, history = self.sampler, self._table.sequences, self._table.history
         if sampler is not None:
             for join in step.joins:
@@ -105,19 +125,21 @@ class Runner:
             for seq_id, parent in step.forks:
                 sampler.fork(sequences[seq_id], sequences[parent])
 
-        samples, places = None, []
+        samples, places, on_host = None, [], None
         if logits is not None:
-            seq_ids, positions = rows.seq_ids[rows.owners[rows.sampled]], rows.positions[rows.sampled] + 1
+            seq_ids, positions = rows.sampled_places()
             if sampler is None:
                 tokens = torch.empty(len(seq_ids), dtype=torch.int32, device=self.ops.device)
             else:
+                if drafts is not None and sampler.reads_on_host(drafts.seq_ids):
+                    drafts.reveal()
                 samples = sampler.sample(logits, seq_ids, positions, history)
-                places = list(zip(map(sequences.__getitem__, seq_ids.tolist()), positions.tolist(), strict=True))
                 tokens = samples.token_ids
-            self._parallel.broadcast(tokens)
-            where = seq_ids.astype(np.int64) * history.shape[1] + positions
-            history.view(-1).index_copy_(0, upload(where, self.ops.device), tokens)
-        return PendingStep(Fence(self.ops.device), samples, places, scores)
+            self._table.write_sampled(seq_ids, positions, self._parallel.broadcast(tokens))
+            on_host = download(tokens) if self.proposer else None
+            if sampler or self.proposer:
+                places = list(zip(map(sequences.__getitem__, seq_ids.tolist()), positions.tolist(), strict=True))
+        return PendingStep(Fence(self.ops.device), samples, places, scores, drafts, on_host)
 
     def _prompt_logprob_spans(self, rows: StepRows) -> list[tuple[int, range]]:
         """The rows that need prompt logprobs, each with a slice of the positions whose logits give them."""

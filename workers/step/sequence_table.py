@@ -1,10 +1,13 @@
 """The sequences that the worker holds: their tokens on the device, and their block tables on the host."""
 
+import copy
 import math
+from typing import Self
 
 import numpy as np
 import torch
 from msgspec.structs import replace
+from torch import Tensor
 
 from tercet.core.protocol.steps import NULL_BLOCK, Join, Step
 from tercet.workers.models.base import ModelSpec
@@ -33,6 +36,14 @@ class SequenceTable:
         # For M-RoPE: where each of a sequence's images ends, and how far it sets the later rotary positions back.
         self.has_mrope = spec.has_mrope
         self._rotary_shifts: dict[int, list[tuple[int, int]]] = {}
+        self._borrowed_group: int | None = None  # this and the next are a draft model's
+        self._last_token_id: int | None = None
+
+    def for_draft_model(self, plan: PoolPlan, group: int, vocab_size: int) -> Self:
+        """The same sequences, for a model whose own pool has a block of all its layers for each block of `group`."""
+        view = copy.copy(self)
+        view._plan, view._borrowed_group, view._last_token_id, view.has_mrope = plan, group, vocab_size - 1, False
+        return view
 
     def update(self, step: Step) -> None:
         for index, join in enumerate(step.joins):
@@ -48,18 +59,36 @@ class SequenceTable:
             length = max(len(self.sequences[seq_id].token_ids) for seq_id, _ in step.forks)
             children, parents = upload(pairs, self.device)
             self.history[children, :length] = self.history[parents, :length]
-        if step.token_edits:
-            for seq_id, position, token in step.token_edits:
-                self.sequences[seq_id].token_ids[position:] = [token]
-            seq_ids, positions, tokens = upload(np.array(step.token_edits, np.int32).T, self.device)
-            self.history[seq_ids, positions] = tokens
+        for seq_id, position, token in step.token_edits:
+            self.sequences[seq_id].token_ids[position:] = [token]
+        self.write(step.token_edits)
         for seq_id, entry, block in step.block_edits:
             self._entries[seq_id, entry] = block
+
+    def write(self, edits: list[tuple[int, int, int]]) -> None:
+        """Put each (seq_id, position, token) in the history."""
+        if edits:
+            seq_ids, positions, tokens = upload(np.array(edits, np.int32).T, self.device)
+            self.history[seq_ids, positions] = tokens
+
+    def write_sampled(self, seq_ids: Array, positions: Array, tokens: Tensor) -> None:
+        self.history.view(-1).index_copy_(0, self.places(seq_ids, positions), tokens)
+
+    def places(self, seq_ids: Array, positions: Array) -> Tensor:
+        """Where these lie in the flattened history."""
+        return upload(seq_ids.astype(np.int64) * self.history.shape[1] + positions, self.device)
+
+    def tokens_at(self, places: Tensor) -> Tensor:
+        tokens = self.history.view(-1).index_select(0, places)
+        return tokens if self._last_token_id is None else tokens.clamp_(max=self._last_token_id)
 
     def visible_blocks(self, seq_ids: Array, starts: Array, ends: Array) -> Array:
         """[rows, groups, blocks]: the tables as layers follow them, for rows that compute these positions."""
         size, windows = self.block_size, self._plan.windows
         tables = self.block_tables[seq_ids, : math.ceil(ends.max() / size)].transpose(0, 2, 1)
+        if self._borrowed_group is not None:
+            ids = tables[:, self._borrowed_group, None]
+            tables = np.maximum(ids * len(windows) - np.arange(len(windows), dtype=np.int32)[:, None], NULL_BLOCK)
         if len(windows) > 1 or windows[0]:
             tables = tables * self._plan.id_scales[:, None]
             firsts = np.where(windows, (starts[:, None] + 1 - windows) // size, 0)

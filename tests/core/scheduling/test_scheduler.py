@@ -191,13 +191,6 @@ def test_a_lost_constraint_is_compiled_anew_for_the_next_request():
     assert simulation.run()[1].error is None
 
 
-def test_drafts_save_steps_and_change_no_token():
-    copying = request(0, [1] * 8, max_tokens=40, allowed_token_ids=[1], temperature=0)
-    plain, drafting = Simulation(), Simulation(num_speculative_tokens=7)
-    assert plain.run(copying) == drafting.run(copying)
-    assert (len(plain.steps), len(drafting.steps)) == (40, 6)
-
-
 @pytest.mark.parametrize("crash_at", [0, 5])
 def test_only_the_request_that_crashes_a_worker_alone_is_failed(crash_at):
     requests = [request(key, [key + 1] * 6, max_tokens=12, **LONG) for key in range(5)]

@@ -50,7 +50,7 @@ def random_request(rng, key, kind):
     style = rng.choice(
         [
             {"temperature": 0},
-            {"temperature": 0, "allowed_token_ids": [1, 2]},  # repeats itself, so drafts are made
+            {"temperature": 0, "allowed_token_ids": [1, 2]},
             {"n": rng.randint(2, 3)},
             {"use_beam_search": True, "best_of": 3, "n": rng.randint(1, 3), "early_stopping": rng.random() < 0.5},
             {"mirostat_mode": 2, "n": rng.randint(1, 2)},
@@ -80,7 +80,7 @@ def random_simulation(rng, kind):
         info,
         enable_prefix_caching=rng.random() < 0.8,
         admission_policy=rng.choice(["max-utilization", "max-utilization", "no-evict"]),
-        num_speculative_tokens=0 if info.num_states else rng.choice([0, 0, 4]),
+        num_speculative_tokens=0 if info.num_states else rng.choice([0, 4]),
         pipeline_parallel_size=rng.choice([1, 1, 1, 3]),
     )
 

@@ -13,9 +13,12 @@ from safetensors.torch import load_file
 
 from tercet.core.config import EngineConfig
 from tercet.workers.parallel import Parallel
+from tercet.workers.process.startup import start_runner
 from tests.checkpoints import DECODER_ONLY, TEXT_TO_TEXT, VOCAB, tiny_checkpoint
 from tests.workers.loader.formats.make_samples import SAMPLES
 from tests.workers.model_driver import CPU, PROMPTS, SOURCES, assert_close, load, run
+from tests.workers.step.test_drafts import DRAFTS, STYLES, requests
+from tests.workers.step.test_runner import Worker
 
 
 def logits_and_bytes(folder, parallel=None, backend="cpu"):
@@ -97,3 +100,29 @@ def test_shares_of_quantised_checkpoints_give_the_logits_of_one_worker(workers, 
         else:
             assert_close(logits, expected, 1e-4 if tensor > 1 else 0)
     assert all(job.result(timeout=120) for job in jobs)
+
+
+def replay(options, rank, address, steps):
+    torch.set_num_threads(1)
+    runner, _ = start_runner(EngineConfig(**options), rank, address)
+    results = [runner.sample(runner.forward(step)).finish() for step in steps]
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+    return results
+
+
+@pytest.mark.parametrize(("method", "split"), [("draft_model", "tensor"), ("ngram", "tensor"), ("ngram", "pipeline")])
+@torch.no_grad()
+def test_workers_that_share_a_model_come_to_the_same_drafts(method, split, workers, tmp_path):
+    folder, parallel = tiny_checkpoint("llama"), {f"{split}_parallel_size": 2}
+    options = {"speculative_config": {"method": method, "model": folder if method == "draft_model" else None}}
+    worker, expected = Worker("llama", **options), []
+    worker.run = lambda step: expected.append(Worker.run(worker, step)) or expected[-1]
+    simulation = worker.simulation(**DRAFTS, **parallel)
+    simulation.run(*requests([STYLES[4], {"temperature": 1, "allowed_token_ids": [7, 8]}]))
+    assert 0 < simulation.counts["accepted_draft_tokens"] < simulation.counts["draft_tokens"]
+
+    options |= {"model": folder, "device": "cpu"} | parallel
+    jobs = [workers.submit(replay, options, rank, f"file://{tmp_path}/group", simulation.steps) for rank in range(2)]
+    results = [job.result(timeout=120) for job in jobs][split == "pipeline"]
+    assert [(each.token_ids, each.drafts) for each in results] == [(each.token_ids, each.drafts) for each in expected]

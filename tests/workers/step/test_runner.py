@@ -78,7 +78,7 @@ def test_staggered_prompts_of_mixed_lengths_equal_transformers(family, backend):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "t5", "bart"])
 def test_results_are_bit_identical_whatever_else_happens(family):
-    worker = Worker(family, ops_backend="cpu")
+    worker = Worker(family, ops_backend="cpu", num_speculative_tokens=5)
     styles = [
         {"temperature": 0, "prompt_logprobs": 2},
         {"temperature": 0.9, "top_p": 0.9, "top_k": 50, "n": 2, "frequency_penalty": 0.5},
@@ -133,14 +133,16 @@ def test_padded_rows_in_fixed_buffers_change_no_token(monkeypatch):
         assert [token for token, _ in padded[key].tokens[0]] == [token for token, _ in heard.tokens[0]]
 
 
-@pytest.mark.parametrize("family", ["mistral", "bart"])
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "bart"])
 def test_padded_steps_with_prompts_and_drafts_equal_eager_ones(family):
     styles = [{"prompt_logprobs": 1}, {"allowed_token_ids": [7, 8]}, {"n": 2, "temperature": 1, "seed": 1}]
     requests = [
         asked(family, key, ids, **{"temperature": 0, "max_tokens": 9, "logprobs": 0} | styles[key % 3])
         for key, ids in enumerate(prompts([70, 3, 21, 9, 40, 1]))
     ]
-    worker = Worker(family, ops_backend="cpu", max_num_seqs=4, max_num_batched_tokens=24, enforce_eager=True)
+    drafts = {"speculative_config": {"model": tiny_checkpoint(family)} if family == "qwen3" else {"method": "ngram"}}
+    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "max_model_len": 96}
+    worker = Worker(family, ops_backend="cpu", enforce_eager=True, **sizes, **drafts)
     eager = worker.simulation(num_speculative_tokens=3).run(*requests)
     runner, shapes = worker.runner, [Shape(2, 2, True), Shape(4, 4, False), Shape(24, 5, False)]
     runner.config = msgspec.structs.replace(runner.config, enforce_eager=False)

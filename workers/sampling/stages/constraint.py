@@ -42,11 +42,14 @@ class Cursor:
         self.process.request.dropped.append(self.id)
 
     def move(self, sequence: WorkerSequence, length: int) -> None:
-        tokens = sequence.token_ids[max(self._position, sequence.prompt_length) : length]
+        first = max(self._position, sequence.prompt_length)
+        self._position = max(first, min(length, len(sequence.token_ids) - sequence.num_drafts))
         # A step may be planned before its sequence is known to have ended.
-        tokens = [token for token in tokens if token not in self._end_ids]
-        self.process.request.moves.append(CursorMove(self.id, tokens, continues_text=sequence.prompt_length > 1))
-        self._position = length
+        tokens, drafts = (
+            [token for token in sequence.token_ids[start:end] if token not in self._end_ids]
+            for start, end in ((first, self._position), (self._position, length))
+        )
+        self.process.request.moves.append(CursorMove(self.id, tokens, sequence.prompt_length > 1, drafts))
 
     def allow_ends(self, mask: Array, *, complete: bool, too_short: bool) -> None:
         """Allow the request's end ids if the text is complete, and ban them if it is not."""

@@ -25,6 +25,7 @@ class Stage(NamedTuple):
     wanted: Test  # whether a request uses it
     prepare: Callable[[TokenParams], object] | None = None  # what it keeps for a request, in `SamplingRows.prepared`
     when: Callable[[SamplingRows], Array] | None = None  # which of those rows it acts on at this position
+    on_host: bool = False  # it reads a sequence's `token_ids`, and not the history on the device
 
 
 def is_random(params: TokenParams) -> bool:
@@ -61,7 +62,7 @@ def build_stages(
             lambda p: p.presence_penalty or p.frequency_penalty or p.repetition_penalty not in (None, 1),
         ),
         Stage(penalties.no_repeat_ngram, lambda p: p.no_repeat_ngram_size),
-        Stage(penalties.bad_words, lambda p: p.bad_token_ids, penalties.BannedRuns),
+        Stage(penalties.bad_words, lambda p: p.bad_token_ids, penalties.BannedRuns, on_host=True),
         Stage(penalties.allow_listed, lambda p: p.allowed_token_ids, lambda p: np.array(p.allowed_token_ids)),
         Stage(
             penalties.ban_listed,
@@ -75,18 +76,25 @@ def build_stages(
             lambda p: p.forced_eos_token_id not in (None, -1) and not p.structured_outputs,
             when=lambda rows: rows.generated == rows["max_tokens"] - 1,
         ),
-        Stage(run_processors, lambda p: p.logits_processors, lambda p: Chain(p.logits_processors or [], named)),
+        Stage(
+            run_processors,
+            lambda p: p.logits_processors,
+            lambda p: Chain(p.logits_processors or [], named),
+            on_host=True,
+        ),
         Stage(
             end_reasoning,
             lambda p: p.thinking_token_budget is not None,
             lambda p: ThinkingBudget(tokenizer, p),
             when=may_end_reasoning,
+            on_host=True,
         ),
         Stage(
             constrain,
             lambda p: p.structured_outputs,
             lambda p: Cursor(constraints, p),
             when=lambda rows: (rows.lengths > 1) | (rows["forced_bos_token_id"] < 0),
+            on_host=True,
         ),
         Stage(ban_padding, lambda p: padded),
         *_temperatures(last=False),

@@ -1,0 +1,129 @@
+"""Setting drafts up: the proposer, with its model if it has one, and what they cost on this device."""
+
+import random
+import time
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+from msgspec.structs import replace
+
+from tercet.checkpoints.tokenizer import open_tokenizer
+from tercet.core.config import EngineConfig, SpeculativeConfig
+from tercet.core.protocol.params import TokenParams
+from tercet.core.protocol.steps import DraftCosts, PassCosts, Step
+from tercet.ops import Ops
+from tercet.workers.loader.checkpoint import open_checkpoint
+from tercet.workers.models.base import ModelSpec
+from tercet.workers.models.load import load_model
+from tercet.workers.parallel import Parallel
+from tercet.workers.process.memory import null_join
+from tercet.workers.step.batch import StepRows
+from tercet.workers.step.pools import PoolPlan
+from tercet.workers.step.proposers import ModelProposer, NgramProposer, Proposer
+from tercet.workers.step.runner import Runner
+from tercet.workers.transfer import Fence
+
+# The sizes of the passes that are timed. A larger step is taken to have no arithmetic to spare, and gets no drafts.
+CPU_SIZES = (1, 3, 6, 12, 24)
+GPU_SIZES = (1, 8, 32, 128, 256, 512)
+TIMED_CONTEXT = 2048
+ROUNDS = 3  # of which the fastest counts
+
+
+def load_proposer(
+    config: EngineConfig, spec: ModelSpec, plan: PoolPlan, ops: Ops, parallel: Parallel, tokenizer: Any, budget: int
+) -> Proposer | None:
+    """`spec`, `plan` and `tokenizer` are those of the model that checks the drafts."""
+    if (speculation := config.speculation) is None:
+        return None
+    if speculation.model is None:
+        return NgramProposer(*speculation.lookup_range)
+    if spec.encoder:
+        raise ValueError("An encoder-decoder cannot have a draft model. Use the method 'ngram' in speculative_config.")
+    if plan.windows.all():
+        raise ValueError(
+            "A draft model needs all of a sequence's blocks, but all layers of this model free those behind a window. "
+            f"Set max_model_len to {plan.windows.max():,} or less, or use the method 'ngram' in speculative_config."
+        )
+    own = _options_of_draft_model(config, speculation)
+    checkpoint = open_checkpoint(own)
+    has_real_tokens = config.load_format != "dummy" and not config.skip_tokenizer_init
+    if has_real_tokens and tokenizer is not None:
+        _check_same_tokens(tokenizer, own)
+    model = load_model(checkpoint, ops, own, Parallel())  # small enough for each worker to run whole
+    if model.spec.encoder:
+        raise ValueError(f"The draft model {own.model} is an encoder-decoder. It must be decoder-only.")
+    if not has_real_tokens and model.spec.vocab_size != spec.vocab_size:
+        raise ValueError(
+            f"The draft model {own.model} has another vocabulary: {model.spec.vocab_size:,} tokens, not "
+            f"{spec.vocab_size:,}."
+        )
+    return ModelProposer(model, ops, parallel, plan, spec.vocab_size, budget)
+
+
+def measure_costs(runner: Runner, max_model_len: int, budget: int) -> DraftCosts:
+    """Time passes of several sizes, all in the null block. The workers that share a model do so together."""
+    proposer, on_cpu = runner.proposer, runner.ops.device.type == "cpu"
+    draft = proposer if isinstance(proposer, ModelProposer) else None
+    length = min(TIMED_CONTEXT, max_model_len - 1, *([draft.model.spec.max_model_len - 1] if draft else ()))
+    sizes = sorted({max(1, min(size, budget, length)) for size in (CPU_SIZES if on_cpu else GPU_SIZES)})
+    tokens = random.Random(0).choices(range(runner.model.spec.vocab_size), k=length)  # which choose various experts
+    join = null_join(runner, 0, tokens, TokenParams(max_tokens=1, temperature=0, seed=0))
+    runner.sample(runner.forward(Step(joins=[join]))).finish()
+    launches = []
+
+    def check(step: Step) -> None:
+        began = time.perf_counter()
+        pending = runner.sample(runner.forward(replace(step, samples=step.counts)))
+        launches.append(time.perf_counter() - began)
+        pending.finish()
+
+    def guess(step: Step) -> None:
+        assert draft is not None
+        draft.run(StepRows(step), runner.sampler)
+        Fence(runner.ops.device).wait()
+
+    model = _time_passes(check, sizes, length)
+    stall = 0.0 if on_cpu else min(*launches, max(0.0, model.times[0] - min(launches)))
+    return DraftCosts(model, _time_passes(guess, sizes, length) if draft else None, stall)
+
+
+def _time_passes(run: Callable[[Step], None], sizes: list[int], length: int) -> PassCosts:
+    def seconds(start: int, count: int) -> float:
+        began = time.perf_counter()
+        run(Step(seq_ids=[0], starts=[start], counts=[count], samples=[1]))
+        return time.perf_counter() - began
+
+    far = length - sizes[-1]
+    rounds = [[*(seconds(0, size) for size in sizes), seconds(far, sizes[-1])] for _ in range(ROUNDS)]
+    *near, with_context = accumulate(map(min, *rounds), max)
+    return PassCosts(sizes, near, (with_context - near[-1]) / max(1, far * sizes[-1]))
+
+
+def _options_of_draft_model(config: EngineConfig, speculation: SpeculativeConfig) -> EngineConfig:
+    assert speculation.model is not None
+    return EngineConfig(
+        model=speculation.model,
+        revision=speculation.revision,
+        trust_remote_code=config.trust_remote_code,
+        skip_tokenizer_init=config.skip_tokenizer_init,
+        load_format=config.load_format,
+        quantization="int8" if config.quantization == "int8" else None,
+        seed=config.seed,
+        num_speculative_tokens=speculation.num_speculative_tokens,
+        limit_mm_per_prompt={"image": 0},
+    )
+
+
+def _check_same_tokens(tokenizer: Any, draft: EngineConfig) -> None:
+    """Added tokens may differ, as they do between a base model and its chat model."""
+    other = open_tokenizer(draft.model, draft.revision, draft.trust_remote_code)
+    added = tokenizer.added_tokens_decoder.keys() | other.added_tokens_decoder.keys()
+    ours, theirs = ({id_: token for token, id_ in each.get_vocab().items()} for each in (tokenizer, other))
+    if differing := [id_ for id_ in (ours.keys() | theirs.keys()) - added if ours.get(id_) != theirs.get(id_)]:
+        first = min(differing)
+        raise ValueError(
+            f"The draft model {draft.model} has another vocabulary: {len(differing):,} ids differ, such as {first}, "
+            f"which is {theirs.get(first)!r} there and {ours.get(first)!r} in the model. Choose one of the same family."
+        )
