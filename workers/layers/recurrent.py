@@ -72,7 +72,8 @@ class Mamba2(Scanning):
         y, gate = self.scan(x, context)
         y = self.parallel.gather(self.ops.activate(gate, "silu", y.flatten(1)), self.inner_size)
         groups = zip(self.group_norms, y.chunk(len(self.group_norms), dim=1), strict=True)
-        y = self.ops.concatenate([norm(group)[:, None] for norm, group in groups])[:, 0]
+        parts = [norm(group)[:, None] for norm, group in groups]
+        y = (parts[0] if len(parts) == 1 else self.ops.concatenate(parts))[:, 0]
         if self.parallel.tensor_size == 1:
             return y
         return y[:, self.parallel.share(self.inner_size)].contiguous()

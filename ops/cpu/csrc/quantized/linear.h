@@ -5,7 +5,7 @@
 enum {
     FEW_ROWS = 4,
     FEW_ROWS_FOR_STREAMS = 2,
-    CODES_AHEAD = 1536,  // bytes that each stream fetches ahead
+    CODES_AHEAD = 3072,  // bytes that each stream fetches ahead
     STRIP_TILE_ROWS = REGISTERS == 32 ? 8 : 5,
     STRIP_BYTES = 12 << 10,
     MAX_BLOCK_TILES = 32,  // their totals wait on the stack
@@ -23,14 +23,14 @@ INLINE void stream_as(const Format *given, Encoding encoding, bool vnni, const c
     bool offsets = has_offsets(&format);
     Factors factors[STREAMS];
     Affine affine;
-    long ahead = CODES_AHEAD;
+    long ahead = CODES_AHEAD, share = format.group_bytes / format.spans;  // each span fetches some of the factors too
     if (rows > FEW_ROWS_FOR_STREAMS) count = 1, ahead *= STREAMS;
     for (int p = 0; p < count; p++) factors[p] = common_factors(&format);
     for (long g = 0; g < format.groups; g++, weights += format.group_bytes)
         for (long span = 0; span < format.spans; span++, x += rows * stride)
             for (int p = 0; p < count; p++) {
                 const char *group = weights + p * gap, *codes = group + format.codes_at + span * bytes;
-                fetch(codes + ahead, (encoding == U8 ? 64 * PANEL : bytes) + VECTOR);  // a constant count of lines
+                fetch(group + span * share + ahead, (encoding == U8 ? 64 * PANEL : bytes) + 2 * VECTOR);  // unrolled
                 if (span == 0) load_factors(&format, offsets, group, factors + p);
                 load_affine(&format, offsets, factors + p, group, span, &affine);
                 __asm__("" : : "r"(factors), "r"(&affine) : "memory");  // leaves the registers to the sums

@@ -33,15 +33,19 @@ INLINE void round_span(const float *x, long count, Encoding encoding, Rounded *o
     }
     out->sum = sum_of(sum), out->scale = FP8_SCALE;
     if (encoding == FP8) return (void)memcpy(out->steps, x, count * sizeof(float));
-    out->scale = fmaxf(max_of(top) / (step_size(encoding) == 2 ? 32767 : 127), FLT_MIN) + sum_of(poison);
+    float scale = max_of(top) / (step_size(encoding) == 2 ? 32767 : 127);
+    out->scale = MAX(scale, FLT_MIN) + sum_of(poison);
     Ints total = {0};
+    Floats inverse = splat(1 / out->scale);
     for (long i = 0; i < count; i += LANES) {
-        Ints steps = (Ints)(load(x + i) * (1 / out->scale) + ROUNDER);
+        Ints steps = (Ints)(load(x + i) * inverse + ROUNDER);
         total += (Ints)((Bits)steps << 16) >> 16;
         store_narrowed(out->steps + i * step_size(encoding), steps, step_size(encoding));
     }
-    int32_t halves[2] = {0};  // of the first two inputs of each quad, and of the last two
-    UNROLLED for (int i = 0; i < LANES; i++) halves[i / 2 % 2] -= unsigned_excess(encoding) * total[i];
+    UNROLLED for (int distance = LANES / 2; distance; distance /= 2)
+        if (distance != 2) total += (Ints)swap_lanes((Floats)total, distance);
+    // Of the first two inputs of each quad, and of the last two.
+    int32_t halves[2] = {-unsigned_excess(encoding) * total[0], -unsigned_excess(encoding) * total[2]};
     out->start = HAS_VNNI ? halves[0] + halves[1] : (int32_t)((uint16_t)halves[0] | (uint32_t)halves[1] << 16);
 }
 
