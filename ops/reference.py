@@ -155,6 +155,10 @@ class Ops:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return Routes(experts.int(), weights if router.scales is None else weights * router.scales[experts])
 
+    def given_routes(self, experts: Tensor, weights: Tensor, total: int) -> Routes:
+        """What `route` would return for a choice among `total` experts that other code made. Both are contiguous."""
+        return Routes(experts, weights)
+
     def grouped_linear(
         self, x: Tensor, weight: GroupedWeight, routes: Routes | None, activation: Activation | None = None
     ) -> Tensor:

@@ -138,6 +138,7 @@ TRANSLATORS = {
 ON_TRANSFORMERS = {
     "gpt_neox": ("gpt_neox", {name: value for name, value in DECODER.items() if name != "num_key_value_heads"}),
     "olmo2": ("olmo2", DECODER),
+    "olmoe": ("olmoe", DECODER | {"num_experts": 6, "num_experts_per_tok": 2}),
 }
 TEXT_MODELS = DECODER_ONLY | BEYOND_LLAMA | TEXT_TO_TEXT | TRANSLATORS | ON_TRANSFORMERS
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -214,7 +215,8 @@ def randomize(model):
             deviation = 0.25 if is_table else 1.0 if "relative" in name else 1.3 * inputs**-0.5
             parameter.normal_(0, deviation / 3 if name.endswith(".q.weight") else deviation)  # T5 has no score scale
         else:
-            parameter.normal_(0 if "bias" in name else 1, 0.1)
+            is_added_to_one = "norm" in name and not parameter.any()
+            parameter.normal_(0 if "bias" in name or is_added_to_one else 1, 0.1)
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "layer_scalar")):
             buffer.normal_(0 if "bias" in name else 1, 0.2)

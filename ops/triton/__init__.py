@@ -116,6 +116,9 @@ class TritonOps(Ops):
     def route(self, logits: Tensor, router: Router) -> Routes:
         return routing.route(logits, router)
 
+    def given_routes(self, experts: Tensor, weights: Tensor, total: int) -> Routes:
+        return routing.sort_routes(experts, weights, total)
+
     def grouped_linear(
         self, x: Tensor, weight: GroupedWeight, routes: Routes | None, activation: Activation | None = None
     ) -> Tensor:

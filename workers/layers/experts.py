@@ -10,6 +10,8 @@ from tercet.ops import Activation, GroupedWeight, Router, Weight
 from tercet.workers.layers.builder import Builder, Matrix
 from tercet.workers.layers.modules import Branch, Context, FeedForward, Norm
 
+MAX_EXPERTS = 4096
+
 
 @dataclass(kw_only=True)
 class Experts(Branch):
@@ -68,6 +70,8 @@ def routed_experts(
     build: Builder, norm: Norm, scores: Matrix, router: Router, stored: StoredExperts, activation: Activation
 ) -> Experts:
     count, groups = len(scores.weight), router.groups
+    if count > MAX_EXPERTS:
+        raise ValueError(f"The config has {count:,} experts in a layer, and up to {MAX_EXPERTS:,} are supported.")
     if count % groups or (router.kept_groups < groups and count < 2 * groups):
         raise ValueError(f"The config's {count} experts do not make {groups} equal groups of two or more.")
     if router.count > (available := count // groups * min(router.kept_groups, groups)):

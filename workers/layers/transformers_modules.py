@@ -1,6 +1,7 @@
-"""Modules of transformers, with their linear layers moved onto `ops`."""
+"""Modules of transformers, with their linear layers and experts moved onto `ops`."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,23 +12,95 @@ from torch import Tensor, nn
 from tercet.ops import Ops
 from tercet.ops.quantization import QuantizedMatrix
 from tercet.workers import progress
-from tercet.workers.layers.builder import Builder, Matrix
+from tercet.workers.layers.builder import ACTIVATIONS, Builder, Matrix
+from tercet.workers.layers.experts import StoredExperts
 from tercet.workers.loader.tensors import BlankTensors, RandomTensors, unwrapped
+
+Stored = dict[str, Tensor | QuantizedMatrix]
+EXPERT_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.(\w+)\.weight")
 
 
 class PackedLinear(nn.Module):
     def __init__(self, build: Builder, weight: Tensor | QuantizedMatrix, bias: Tensor | None) -> None:
         super().__init__()
-        if isinstance(weight, Tensor):
-            stored = weight.to(build.checkpoint.dtype)
-            weight = stored if torch.equal(stored.to(weight.dtype), weight) else weight
         self.ops = build.ops
-        self.packed = build.pack(Matrix(weight, bias))
+        self.packed = build.pack(Matrix(_narrowed(build, weight) if isinstance(weight, Tensor) else weight, bias))
         self.weight = torch.empty(0, dtype=build.ops.dtype, device=build.ops.device)  # some models ask for its type
 
     def forward(self, x: Tensor) -> Tensor:
         progress.tick()
         return self.ops.linear(x.reshape(-1, x.shape[-1]).contiguous(), self.packed).view(*x.shape[:-1], -1)
+
+
+class PackedExperts(nn.Module):
+    """The model's own router still chooses."""
+
+    def __init__(self, build: Builder, plain: Any, stored: StoredExperts | None) -> None:
+        super().__init__()
+        into, down = plain.gate_up_proj.data, plain.down_proj.data
+        stored = stored or StoredExperts(
+            lambda index: Matrix(_narrowed(build, into[index])).chunks(2),
+            lambda index: Matrix(_narrowed(build, down[index])),
+        )
+        self.ops, self.activation = build.ops, ACTIVATIONS[plain.config.hidden_act]
+        self.into = build.pack_groups(len(into), stored.into)
+        self.down = build.pack_groups(len(into), lambda index: [stored.down(index)])
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        ops = self.ops
+        routes = ops.given_routes(top_k_index.int().contiguous(), top_k_weights.float().contiguous(), self.into.groups)
+        inner = ops.grouped_linear(hidden_states.contiguous(), self.into, routes, self.activation)
+        return ops.weighted_sum(ops.grouped_linear(inner, self.down, routes), routes.weights)
+
+
+def has_plain_experts(model: Any) -> bool:
+    """Whether it has experts, and all are gated feed-forward layers without a bias."""
+    from transformers.integrations.moe import _default_apply_gate
+
+    def is_plain(module: Any) -> bool:
+        oddities = ("has_bias", "is_transposed", "has_post_expert_norm")
+        is_usual = module.has_gate and module.is_concatenated and not any(getattr(module, n, False) for n in oddities)
+        gate, activation = type(module)._apply_gate, getattr(module.config, "hidden_act", None)
+        return is_usual and gate is _default_apply_gate and activation in ACTIVATIONS
+
+    experts = _experts(model).values()
+    return bool(experts) and all(map(is_plain, experts))
+
+
+def _experts(model: Any) -> dict[str, Any]:
+    """The modules that have transformers' interface for experts."""
+    return {name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")}
+
+
+def _narrowed(build: Builder, weight: Tensor) -> Tensor:
+    """Back in the checkpoint's type, if nothing is lost."""
+    stored = weight.to(build.checkpoint.dtype)
+    return stored if torch.equal(stored.to(weight.dtype), weight) else weight
+
+
+def _take_experts(tensors: Stored, dtype: torch.dtype) -> dict[int, StoredExperts]:
+    """Replaces each layer's experts with empty stacks, which transformers need not copy. The key is their address."""
+    found = {}
+    for name, first in [match.groups() for match in map(FIRST_EXPERT.fullmatch, tensors) if match]:
+        parts = next((parts for parts in EXPERT_PARTS if parts[0] == first), ())
+        experts: list[list[Matrix]] = []
+        while parts and all(f"{name}.{len(experts)}.{part}.weight" in tensors for part in parts):
+            experts.append([Matrix(tensors.pop(f"{name}.{len(experts)}.{part}.weight")) for part in parts])
+        if not experts:
+            continue
+        inner, hidden = experts[0][0].weight.shape
+        if any([part.weight.shape for part in own] != [(inner, hidden)] * 2 + [(hidden, inner)] for own in experts):
+            raise ValueError(f"The tensors of {name} differ in shape from one expert to another.")
+        tensors[f"{name}.gate_up_proj"] = into = _stand_in(dtype, len(experts), 2 * inner, hidden)
+        tensors[f"{name}.down_proj"] = _stand_in(dtype, len(experts), hidden, inner)
+        gates, downs = [own[:2] for own in experts], [own[2] for own in experts]
+        found[into.data_ptr()] = StoredExperts(gates.__getitem__, downs.__getitem__)
+    return found
+
+
+def _stand_in(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.zeros((), dtype=dtype).expand(shape)
 
 
 def load_module(build: Builder, skeleton: Any, prefix: str = "") -> Any:
@@ -36,6 +109,8 @@ def load_module(build: Builder, skeleton: Any, prefix: str = "") -> Any:
 
     has_weights = not isinstance(build.tensors, BlankTensors | RandomTensors)
     tensors = build.tensors.under(prefix) if has_weights else {}
+    packs_experts = has_plain_experts(skeleton)
+    experts = _take_experts(tensors, build.ops.dtype) if packs_experts and not build.dry_run else {}
     quantized = {name: matrix for name, matrix in tensors.items() if isinstance(matrix, QuantizedMatrix)}
     if build.dry_run:  # transformers holds all float weights at once, as activations' type, before any is packed
         floats = skeleton.num_parameters() - sum(math.prod(matrix.shape) for matrix in quantized.values())
@@ -46,7 +121,7 @@ def load_module(build: Builder, skeleton: Any, prefix: str = "") -> Any:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # its report on the tensors is read by `_from_tensors`
     # transformers may rename a layer as it loads, so a quantised weight is followed by the address of its stand-in.
-    stand_ins = {name: torch.zeros((), dtype=build.ops.dtype).expand(m.shape) for name, m in quantized.items()}
+    stand_ins = {name: _stand_in(build.ops.dtype, *matrix.shape) for name, matrix in quantized.items()}
     unplaced = {stand_in.data_ptr(): name for name, stand_in in stand_ins.items()}
     if has_weights:
         module = _from_tensors(skeleton, tensors | stand_ins, prefix, build.ops.dtype)
@@ -58,6 +133,10 @@ def load_module(build: Builder, skeleton: Any, prefix: str = "") -> Any:
         linear = module.get_submodule(name)
         weight = quantized.get(unplaced.pop(linear.weight.data_ptr(), ""), linear.weight.data)
         module.set_submodule(name, PackedLinear(build, weight, None if linear.bias is None else linear.bias.data))
+    for name, plain in _experts(module).items() if packs_experts else ():
+        module.set_submodule(name, PackedExperts(build, plain, experts.pop(plain.gate_up_proj.data_ptr(), None)))
+    if experts:
+        raise ValueError("transformers rearranges this model's experts as it loads them, which is not supported.")
     if unplaced:
         raise ValueError(
             f"The tensor {prefix}{min(unplaced.values())} is quantised, but on transformers' code only plain linear "

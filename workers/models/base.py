@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from tercet.ops import Layout
@@ -17,6 +18,10 @@ class KVSpec(Struct, frozen=True):
     head_size: int
     window: int | None = None  # as in `Ops.attention`; the blocks behind it are freed
     parts: int = 2  # keys and values, or 1 for a latent that stands for both
+
+    def within(self, max_model_len: int) -> "KVSpec":
+        """A window that no sequence outgrows frees nothing."""
+        return self if (self.window or 0) < max_model_len else replace(self, window=None)
 
 
 class LayerKV(NamedTuple):

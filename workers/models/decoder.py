@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tercet.ops import StateLayout
 from tercet.workers.layers import Builder, Embedding, Stack
-from tercet.workers.layers.modules import Attention, Context
+from tercet.workers.layers.modules import Context
 from tercet.workers.models.base import Batch, KVSpec, Model, ModelSpec
 
 
@@ -32,11 +32,8 @@ class Decoder(Model):
         """[tokens, hidden], the first layer's input."""
 
     def describe(self, vocab_size: int, max_model_len: int, **more: Any) -> ModelSpec:
-        def kv_spec(layer: Attention) -> KVSpec:
-            window = layer.window if layer.window and layer.window < max_model_len else None
-            return KVSpec(layer.kv_heads, layer.head_size, window, layer.kv_parts)
-
-        layer_kv, states = list(map(kv_spec, self.stack.caching)), self.stack.state_shapes
+        specs = (KVSpec(layer.kv_heads, layer.head_size, layer.window, layer.kv_parts) for layer in self.stack.caching)
+        layer_kv, states = [spec.within(max_model_len) for spec in specs], self.stack.state_shapes
         return ModelSpec(vocab_size=vocab_size, max_model_len=max_model_len, layer_kv=layer_kv, states=states, **more)
 
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:

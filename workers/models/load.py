@@ -20,6 +20,7 @@ from tercet.workers.parallel import Parallel
 log = logging.getLogger(__name__)
 
 FEWEST_BITS = 4  # that a quantised weight takes
+MAX_HEAD_SIZES = {1: 576, 2: 512}  # of a latent, and of keys and values
 
 
 @torch.no_grad()
@@ -45,6 +46,9 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
             f"{checkpoint.model_type!r} has recurrent layers, whose state cannot be taken back after a wrong draft. "
             "Unset speculative_config and num_speculative_tokens."
         )
+    for layer in spec.kv_specs:
+        if layer.head_size > (most := MAX_HEAD_SIZES[layer.parts]):
+            raise ValueError(f"The model has heads of {layer.head_size:,} values, and up to {most} are supported.")
     _check_heads(plan.head_counts, parallel.tensor_size)
     _check_memory(ops.device, plan.elements * FEWEST_BITS // 8 if quantized else plan.bytes, quantized)
 

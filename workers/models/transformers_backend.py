@@ -4,9 +4,12 @@ The model sees a step's tokens as one long sequence. That is right only if token
 the attention is of a kind that `ops` has. The config is searched for what is not, and a trial run checks the rest.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -14,17 +17,15 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from tercet.ops import Layout, Ops
 from tercet.workers.layers import Builder
 from tercet.workers.layers.rope import check_rope_type
-from tercet.workers.layers.transformers_modules import load_module, torch_threads
-from tercet.workers.models.base import Batch, Model, ModelSpec
+from tercet.workers.layers.transformers_modules import has_plain_experts, load_module, torch_threads
+from tercet.workers.models.base import Batch, KVSpec, LayerKV, Model, ModelSpec
 
 IMPLEMENTATION = "tercet"
 TRIAL_TOKENS = 12
 BLOCK_SIZE = 16
 # Arguments of transformers' attention interface that `ops` has nothing for.
 FEATURES = {
-    "softcap": "soft-capped attention scores",
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
+    "sinks": "attention sinks of its own kind",
     "position_bias": "a bias on attention scores",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
@@ -44,12 +45,10 @@ class TransformersModel(Model):
         skeleton = _skeleton(build)
         text = skeleton.config.get_text_config()
         _check_config(build, skeleton, text)
-        length = build.max_model_len(
-            getattr(text, "max_position_embeddings", None) or build.config.max_model_len or 2048
-        )
-        self.spec = ModelSpec(vocab_size=0, max_model_len=length, kv_layers=0, kv_heads=0, head_size=0)
+        self.spec = ModelSpec(vocab_size=0, max_model_len=build.max_model_len(_longest(build, text)))
         self.model = load_module(build, skeleton)
         if build.dry_run:
+            self._survey_without_weights()
             return
         self._has_experts = any(parameter.ndim == 3 for parameter in self.model.parameters())
         try:
@@ -61,7 +60,7 @@ class TransformersModel(Model):
             raise UnsupportedError(self.model_type, cause) from error
 
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:
-        states = self._run(batch, _Attention(self.ops, self.model_type, batch, kv))
+        states = self._run(batch, _Attention(self.ops, self.model_type, batch.layer_kv))
         return states if batch.output_rows is None else states[batch.output_rows]
 
     def logits(self, states: Tensor) -> Tensor:
@@ -82,26 +81,41 @@ class TransformersModel(Model):
         states: Tensor = output.last_hidden_state[0]
         return states
 
-    def _plug_in(self) -> None:
-        """Switch the model to paged attention, learn the pool's shape, and compare a sequence fed in two parts."""
-        ids = torch.arange(10, 10 + TRIAL_TOKENS, device=self.ops.device)
-        self.model.set_attn_implementation("eager")
-        expected = self.model(input_ids=ids[None], use_cache=False).logits[0].float()
-
+    def _survey(self, ids: Tensor) -> list[KVSpec]:
+        """Switch the model to paged attention, and learn what its layers ask of that."""
         self.model.set_attn_implementation(IMPLEMENTATION)
         body = getattr(self.model.base_model, "decoder", self.model.base_model)
         self._body = body.forward
         body.forward = lambda *_, **__: self._output_type(last_hidden_state=self._states)
-        first, second = (_trial_batch(ids, span) for span in (range(4), range(4, TRIAL_TOKENS)))
-        self._run(first, survey := _Attention(self.ops, self.model_type, first, None))
-        if len(set(survey.shapes)) != 1:
-            raise UnsupportedError(self.model_type, "layers whose keys and values are not all of one shape")
-        spec = self.spec
-        spec.vocab_size, spec.kv_layers = expected.shape[1], len(survey.shapes)
-        spec.kv_heads, spec.head_size = survey.shapes[0]
+        self._run(_trial_batch(ids, range(4)), survey := _Attention(self.ops, self.model_type, None))
+        return survey.specs
 
-        kv = self.ops.allocate_kv(spec.kv_layers, 1, spec.kv_heads, BLOCK_SIZE, spec.head_size)
-        got = torch.cat([self.logits(self.forward(batch, kv)) for batch in (first, second)])
+    def _survey_without_weights(self) -> None:
+        """Code that looks at its tensors' values fails on the meta device, and is surveyed only once it is loaded."""
+        self._has_experts = False
+        with suppress(ValueError):  # if it has no experts
+            self.model.set_experts_implementation("batched_mm")  # the one whose shapes depend on no values
+        try:
+            self._survey(torch.zeros(TRIAL_TOKENS, dtype=torch.int32, device="meta"))
+        except UnsupportedError:
+            raise
+        except Exception:
+            return
+
+    def _plug_in(self) -> None:
+        """Compare a sequence that is fed in two parts with the model's own result."""
+        ids = torch.arange(10, 10 + TRIAL_TOKENS, device=self.ops.device)
+        self.model.set_attn_implementation("eager")
+        expected = self.model(input_ids=ids[None], use_cache=False).logits[0].float()
+
+        spec = self.spec
+        spec.vocab_size = expected.shape[1]
+        spec.layer_kv = [layer.within(spec.max_model_len) for layer in self._survey(ids)]
+        if not spec.layer_kv:
+            raise UnsupportedError(self.model_type, "no attention")
+        caches = [self.ops.allocate_kv(1, 1, layer.heads, BLOCK_SIZE, layer.head_size)[0] for layer in spec.layer_kv]
+        batches = [_trial_batch(ids, span, caches) for span in (range(4), range(4, TRIAL_TOKENS))]
+        got = torch.cat([self.logits(self.forward(batch, caches[0])) for batch in batches])
         errors = (got - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1)
         exact = self.ops.kv_dtype == torch.float32
         if not (errors.max() < 1e-3 if exact else errors.median() < 0.2):  # rounding may pick other experts for a few
@@ -109,32 +123,37 @@ class TransformersModel(Model):
 
 
 class _Attention:
-    """One forward pass. Layers take the pool's layers in the order in which they call."""
+    """One forward pass. Layers take the caches in the order in which they call. Without any, it is a survey."""
 
     current: "_Attention | None" = None  # not every model passes keyword arguments down to its attention
 
-    def __init__(self, ops: Ops, model_type: str, batch: Batch, kv: Tensor | None) -> None:
-        self.ops, self.model_type, self.batch, self.kv = ops, model_type, batch, kv
-        self.shapes: list[tuple[int, int]] = []  # of each call's keys: heads, head size
+    def __init__(self, ops: Ops, model_type: str, layer_kv: Sequence[LayerKV] | None) -> None:
+        self.ops, self.model_type = ops, model_type
+        self.layer_kv = None if layer_kv is None else iter(layer_kv)
+        self.specs: list[KVSpec] = []  # what a survey found
 
     def __call__(self, module: Any, q: Tensor, k: Tensor, v: Tensor, window: Any, options: dict[str, Any]) -> Tensor:
-        """[1, heads, tokens, head_size] each -> [1, tokens, heads, head_size]."""
+        """[1, heads, tokens, size] each -> [1, tokens, heads, value_size]. Narrower keys or values are padded."""
+        size, value_size, scale = max(k.shape[3], v.shape[3]), v.shape[3], options.get("scaling") or q.shape[3] ** -0.5
+        q, k, v = (x if x.shape[3] == size else F.pad(x, (0, size - x.shape[3])) for x in (q, k, v))
         q, k, v = (x[0].transpose(0, 1).to(self.ops.dtype).contiguous() for x in (q, k, v))
-        self.shapes.append((k.shape[1], k.shape[2]))
-        if self.kv is None:
+        if self.layer_kv is None:
             self._survey(module, k, v, window, options)
-            return q[None]
-        cache, scale = self.kv[len(self.shapes) - 1], options.get("scaling") or q.shape[2] ** -0.5
-        self.ops.write_kv(cache, self.batch.slots, k, v)
-        return self.ops.attention(q, cache, self.batch.layout, scale, causal=True, window=window).view(1, *q.shape)
+            return q[None, ..., :value_size].contiguous()
+        cache, slots, layout = next(self.layer_kv)
+        cap, sinks = options.get("softcap"), None if options.get("s_aux") is None else options["s_aux"].float()
+        self.ops.write_kv(cache, slots, k, v)
+        out = self.ops.attention(q, cache, layout, scale, causal=True, window=window, cap=cap, sinks=sinks)
+        return out.view(1, *q.shape)[..., :value_size].contiguous()
 
     def _survey(self, module: Any, k: Tensor, v: Tensor, window: Any, options: dict[str, Any]) -> None:
         found = {feature: options.get(name) is not None for name, feature in FEATURES.items() if name in options}
-        found["keys and values of different sizes"] = k.shape != v.shape
+        found["keys and values with different heads"] = k.shape != v.shape
         found["attention that is not causal"] = not getattr(module, "is_causal", True)
         found["an attention mask of its own"] = not isinstance(window, int | None)
         for feature in filter(found.get, found):
             raise UnsupportedError(self.model_type, feature)
+        self.specs.append(KVSpec(k.shape[1], k.shape[2], window))
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
@@ -151,12 +170,14 @@ transformers.AttentionInterface.register(IMPLEMENTATION, _attend)
 transformers.AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 
-def _trial_batch(ids: Tensor, span: range) -> Batch:
+def _trial_batch(ids: Tensor, span: range, caches: Sequence[Tensor] = ()) -> Batch:
     def ints(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=ids.device)
 
     layout = Layout(ints([0, len(span)]), ints([span.stop]), ints([[0]]), len(span))
-    return Batch(token_ids=ids[span.start : span.stop], positions=ints(span), slots=ints(span), layout=layout)
+    slots, ids = ints(span), ids[span.start : span.stop]
+    layer_kv = [LayerKV(cache, slots, layout) for cache in caches]
+    return Batch(token_ids=ids, positions=slots, slots=slots, layout=layout, layer_kv=layer_kv)
 
 
 def _skeleton(build: Builder) -> Any:
@@ -197,14 +218,21 @@ def _check_config(build: Builder, skeleton: Any, config: Any) -> None:
         or "linear_attention" in kinds,
         f"layers of the kind {', '.join(sorted(kinds))}": kinds,
         "chunked attention": getattr(config, "attention_chunk_size", None),
-        FEATURES["softcap"]: getattr(config, "attn_logit_softcapping", None),
-        FEATURES["sinks"]: any(name.endswith(".sinks") for name in names),
-        "both experts and quantised weights": build.checkpoint.is_quantized
-        and any(".experts." in name for name in names),
+        "both quantised weights and experts of an unusual kind": build.checkpoint.is_quantized
+        and any(".experts." in name for name in names)
+        and not has_plain_experts(skeleton),
         "attention that does not go through transformers' attention interface": not skeleton.is_backend_compatible(),
     }
     for feature in filter(found.get, found):
         raise UnsupportedError(model_type, feature)
+
+
+def _longest(build: Builder, config: Any) -> int:
+    """Beyond longrope's original context, transformers' code would change the factors of a whole batch."""
+    limit = getattr(config, "max_position_embeddings", None) or build.config.max_model_len or 2048
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:  # one a kind of layer
         check_rope_type(parameters.get("rope_type", "default"))
+        if parameters.get("rope_type") == "longrope":
+            limit = min(limit, parameters["original_max_position_embeddings"])
+    return int(limit)

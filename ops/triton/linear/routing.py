@@ -23,14 +23,19 @@ def route(logits: Tensor, router: Router) -> SortedRoutes:
     tokens, total = logits.shape
     experts = logits.new_empty((tokens, router.count), dtype=torch.int32)
     weights = logits.new_empty((tokens, router.count), dtype=torch.float32)
-    members, sizes = experts.new_empty((total, tokens)), experts.new_empty(total)
     _choose_experts[(tokens,)](
         logits, router.bias, router.scales, experts, weights, TOTAL=total, COLUMNS=next_power_of_2(total),
         COUNT=router.count, CHOICES=next_power_of_2(router.count), SIGMOID=router.sigmoid, NORMALIZE=router.normalize,
         GROUPS=router.groups, GROUP_ROWS=next_power_of_2(router.groups), KEPT_GROUPS=router.kept_groups,
         num_warps=1, **options(),
     )  # fmt: skip
-    _list_members[(total,)](experts, members, sizes, tokens, COUNT=router.count, BLOCK=2048, **options())
+    return sort_routes(experts, weights, total)
+
+
+def sort_routes(experts: Tensor, weights: Tensor, total: int) -> SortedRoutes:
+    tokens, count = experts.shape
+    members, sizes = experts.new_empty((total, tokens)), experts.new_empty(total)
+    _list_members[(total,)](experts, members, sizes, tokens, COUNT=count, BLOCK=2048, **options())
     return SortedRoutes(experts, weights, members, sizes)
 
 

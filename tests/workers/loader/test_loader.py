@@ -144,6 +144,9 @@ def test_lengths(family, options, lengths):
     assert (spec.max_model_len, spec.max_encoder_len) == lengths
 
 
+TWO_SHARES = {"parallel": Parallel(tensor_size=2)}
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "options", "message"),
     [
@@ -166,6 +169,19 @@ def test_lengths(family, options, lengths):
         ("llama", {}, {"parallel": Parallel(stages=3)}, "sizes from 1 to 2"),
         ("t5", {}, {"parallel": Parallel(stages=2)}, "no pipeline stages"),
         ("olmo2", {}, {"parallel": Parallel(tensor_size=2)}, "no tensor or pipeline parallelism"),
+        ("gemma4", {}, {"parallel": Parallel(stages=2)}, "shared KV or per-layer embeddings has no pipeline stages"),
+        ("qwen3_next", {"linear_num_key_heads": 1, "linear_num_value_heads": 3}, TWO_SHARES, r"These do: 1\."),
+        ("lfm2", {}, {"num_speculative_tokens": 2}, "recurrent layers.*Unset num_speculative_tokens"),
+        ("mixtral", {"num_experts_per_tok": 5}, {}, "5 experts for each token, out of 4"),
+        ("mixtral", {"quantization_config": {"quant_method": "gptq", "desc_act": True}}, {}, "Experts.*desc_act"),
+        ("deepseek_v3", {"n_group": 3}, {}, "16 experts do not make 3 equal groups"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, {}, "config.json.*scoring_func"),
+        ("deepseek_v3", {"kv_lora_rank": 1024}, {}, "heads of 1,032 values"),
+        ("llama", {"head_dim": 1024}, {}, "heads of 1,024 values"),
+        ("gpt_oss", {"swiglu_limit": 9.0}, {}, "swiglu_limit of 7"),
+        ("granite", {"time_step_limit": [0.1, 1.0]}, {}, "time_step_limit"),
+        ("gemma3", {"use_bidirectional_attention": True}, {}, "makes an encoder"),
+        ("marian", {"share_encoder_decoder_embeddings": False}, {}, "separate vocabularies"),
         ("trocr", {"decoder": {"model_type": "gpt2"}}, {}, "decoder 'gpt2'"),
     ],
 )

@@ -42,6 +42,7 @@ back_ends = pytest.mark.parametrize("backend", ["reference", "cpu"])
 THETA = {"rope_theta": 500.0}
 YARN = THETA | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHARPENED = YARN | {"factor": 16.0, "original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.5}
 
 
 def pictures(model, count=3):
@@ -68,6 +69,12 @@ def test_decoder_only(family, backend):
         ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 100, "tie_word_embeddings": False}),
         ("gpt2", {"scale_attn_weights": False, "activation_function": "relu"}),
+        ("ministral3", {"head_dim": 16, "rope_parameters": SHARPENED}),
+        ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+        ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}, "n_shared_experts": 2}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1}),
+        ("granite", {"num_local_experts": 0, "mamba_n_groups": 2, "position_embedding_type": "rope"}),
+        ("lfm2", {"conv_bias": True, "conv_L_cache": 4}),
     ],
 )
 def test_decoder_only_variants(family, settings):
@@ -84,6 +91,25 @@ def test_a_config_of_transformers_4_means_the_same(tmp_path):
     config |= THETA | {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}
     (folder / "config.json").write_text(json.dumps(config))
     assert_close(run(*load(folder)), expected)
+
+
+@pytest.mark.parametrize(("original", "asked", "length"), [(128, None, 128), (8, 512, 512)], ids=["short", "long"])
+def test_longrope_takes_the_factors_of_the_longest_sequence_that_it_is_started_for(original, asked, length):
+    rope = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5, 2.0], "long_factor": [1.5, 3.0, 9.0, 30.0]}
+    folder = tiny_checkpoint("phi3", rope_parameters=rope, original_max_position_embeddings=original)
+    model, ops = load(folder, max_model_len=asked)
+    assert model.spec.max_model_len == length
+    assert_close(run(model, ops), causal_logits(folder))
+
+
+def test_gemma_3_fills_in_what_its_published_configs_leave_out(tmp_path):
+    sparse = {"model_type": "gemma3_text", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 6}
+    sparse |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "max_position_embeddings": 2048}
+    transformers.AutoConfig.for_model(**sparse | {"sliding_window": 24}).save_pretrained(tmp_path / "whole")
+    (tmp_path / "config.json").write_text(json.dumps(sparse | {"sliding_window": 24}))
+    ours, theirs = (load(folder, load_format="dummy") for folder in (tmp_path, tmp_path / "whole"))
+    assert ours[0].spec == theirs[0].spec
+    assert_close(run(*ours, PROMPTS[2:]), run(*theirs, PROMPTS[2:]), 0)
 
 
 @back_ends

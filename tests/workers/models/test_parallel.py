@@ -20,6 +20,8 @@ from tests.workers.model_driver import CPU, PROMPTS, SOURCES, assert_close, load
 from tests.workers.step.test_drafts import DRAFTS, STYLES, requests
 from tests.workers.step.test_runner import Worker
 
+MECHANISMS = ["deepseek_v3", "gemma4_moe", "gpt_oss", "granite", "lfm2", "qwen3_5_moe"]
+
 
 def logits_and_bytes(folder, parallel=None, backend="cpu"):
     model, ops = load(folder, backend, parallel=parallel)
@@ -55,9 +57,9 @@ def workers():
 @pytest.mark.parametrize(
     ("tensor", "stages", "families"),
     [
-        (2, 1, [*DECODER_ONLY, *TEXT_TO_TEXT, "idefics3"]),
-        (4, 1, ["qwen2"]),  # more workers than KV heads, and a vocabulary that does not divide
-        (1, 2, [*DECODER_ONLY, "idefics3"]),
+        (2, 1, [*DECODER_ONLY, *MECHANISMS, "gemma4", *TEXT_TO_TEXT, "idefics3"]),
+        (4, 1, ["qwen2", "qwen3_next"]),  # more workers than KV heads, and a vocabulary that does not divide
+        (1, 2, [*DECODER_ONLY, *MECHANISMS, "idefics3"]),
         (2, 2, ["llama", "gpt2"]),
     ],
 )

@@ -11,10 +11,8 @@ import torch
 import transformers
 from transformers.models.olmo2 import modeling_olmo2
 
-from tests.checkpoints import DECODER, TOWER, randomize, tiny_checkpoint
+from tests.checkpoints import DECODER, EXPERTS, LATENT, TOWER, WINDOWS, randomize, tiny_checkpoint
 from tests.workers.model_driver import assert_close, causal_logits, load, run
-
-LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 
 
 @pytest.mark.parametrize(("family", "origin"), [("llama", "Tercet's native code"), ("olmo2", "transformers' code")])
@@ -29,7 +27,7 @@ def test_the_log_says_whose_code_runs(caplog, family, origin):
     [
         ("mamba", "state-space"),
         ("falcon_h1", "state-space"),
-        ("vaultgemma", "soft-capped attention"),
+        ("bert", "not causal"),
         ("llama4_text", "chunked"),
         ("bloom", "attention interface"),
     ],
@@ -41,15 +39,27 @@ def test_what_paged_attention_lacks_is_refused_from_the_config(tmp_path, model_t
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings", "feature"),
+    ("model_type", "settings", "windows"),
     [
-        ("bert", {}, "not causal"),
-        ("deepseek_v2", LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 2}, "different sizes"),
+        ("vaultgemma", WINDOWS | {"attn_logit_softcapping": 2.0}, [24, None]),
+        ("granite_swa", WINDOWS | {"attention_multiplier": 0.2}, [24, None]),  # with sinks
+        ("deepseek_v2", LATENT | EXPERTS | {"num_key_value_heads": 4, "n_routed_experts": 6}, [None, None]),
     ],
 )
-def test_what_only_a_run_shows_is_refused_too(model_type, settings, feature):
-    with pytest.raises(ValueError, match=feature):
-        load(tiny_checkpoint(model_type, **settings))
+def test_caps_sinks_windows_narrow_values_and_experts_run_on_the_kernels(model_type, settings, windows):
+    folder = tiny_checkpoint(model_type, **settings)
+    model, ops = load(folder, "cpu")
+    assert_close(run(model, ops), causal_logits(folder))
+    assert [layer.window for layer in model.spec.layer_kv] == windows
+    assert not any(parameter.ndim == 3 for parameter in model.model.parameters())
+
+
+def test_longrope_keeps_to_its_original_context():
+    rope = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
+    folder = tiny_checkpoint("olmo2", rope_parameters=rope | {"original_max_position_embeddings": 128})
+    assert_close(run(*load(folder)), causal_logits(folder))
+    with pytest.raises(ValueError, match="takes at most 128 tokens"):
+        load(folder, max_model_len=129)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

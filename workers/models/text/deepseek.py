@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -30,6 +30,10 @@ class Glm4MoeConfig(LlamaConfig, kw_only=True):
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
     use_qk_norm: bool = False
+    # DeepSeek's own code reads these, and transformers' takes them for granted.
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    moe_layer_freq: Literal[1] = 1
 
 
 class DeepseekConfig(Glm4MoeConfig, kw_only=True):

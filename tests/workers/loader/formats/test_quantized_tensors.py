@@ -134,7 +134,10 @@ def test_quantised_experts_stay_small_and_equal_what_verify_runs(family, tmp_pat
 
 @pytest.mark.parametrize(
     ("family", "message"),
-    [("olmoe", "both experts and quantised weights"), ("olmo2", r"model\.embed_tokens\.weight is quantised")],
+    [
+        ("aria_text", "both quantised weights and experts of an unusual kind"),
+        ("olmo2", r"model\.embed_tokens\.weight is quantised"),
+    ],
 )
 def test_transformers_code_takes_only_quantised_linear_layers(family, message, tmp_path):
     with pytest.raises(ValueError, match=message):
