@@ -122,7 +122,7 @@ def fairness():
 
 
 def speculation():
-    text = (DOCS / "architecture.md").read_text().partition("**Admission.**")[2][:600].replace("\n", " ")
+    text = (DOCS / "architecture.md").read_text().partition("## Scheduling")[2][:600].replace("\n", " ")
     cases = {
         "copying": (f"Text: {text}\n\nThe same text again, word for word.\n\nText: {text[:20]}", greedy(128)),
         "no matches": ("Once upon a time", SamplingParams(seed=0, temperature=1.5, max_tokens=128, ignore_eos=True)),

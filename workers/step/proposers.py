@@ -131,19 +131,18 @@ class ModelProposer(Proposer):
 
     def _catching_up(self, known: dict[int, int]) -> Step:
         """One pass towards the sequences' last tokens. Those that it does not reach get no draft in this step."""
-        size, budget, step, starts = self.table.block_size, self._budget, Step(), {}
-        for seq_id, length in known.items():
+        size, budget, step = self.table.block_size, self._budget, Step()
+        for seq_id, length in sorted(known.items(), key=lambda item: item[1] - self._computed[item[0]]):
             start = min(int(self._computed[seq_id]), length - 1)
+            # A block may also be filled by an earlier row of this pass, as each layer writes KV before it attends.
             while start // size < (length - 1) // size and self._is_filled[self._blocks[seq_id, start // size]]:
                 start += size - start % size
-            starts[seq_id] = start
-        for seq_id, start in sorted(starts.items(), key=lambda item: known[item[0]] - item[1]):
-            if count := min(known[seq_id] - start, budget):
+            if count := min(length - start, budget):
                 budget -= count
                 step.seq_ids.append(seq_id)
                 step.starts.append(start)
                 step.counts.append(count)
-                step.samples.append(int(start + count == known[seq_id]))
+                step.samples.append(int(start + count == length))
                 self._is_filled[self._blocks[seq_id, : (start + count) // size]] = True
         return step
 

@@ -94,6 +94,9 @@ def test_a_draft_model_reads_a_prompt_in_chunks_and_a_cached_one_not_again(monke
         read.clear()
         simulation.run(request(key, ids, cache_salt=salt, temperature=0, max_tokens=9, ignore_eos=True))
         assert [rows.starts[0] for rows in read[:2]] == starts
+    read.clear()
+    simulation.run(request(3, ids[:100], cache_salt="a third", n=3, seed=0, max_tokens=9, ignore_eos=True))
+    assert read[0].starts.tolist() == [0, 96, 96]  # samples share the prompt's blocks
 
 
 def test_reasoning_ends_at_its_budget_within_a_draft():
