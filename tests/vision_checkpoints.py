@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
+from tercet.frontend.verify.reference import still_image_processor
 from tests.checkpoints import CHAT_TEMPLATE, DECODER, TOWER, VOCAB, randomize, tiny_tokenizer
 
 TEXT = DECODER | {"vocab_size": VOCAB + 8}
@@ -124,27 +125,14 @@ def vision_checkpoint(family):
 
 
 def transformers_inputs(folder, text, images, **options):
-    """What the checkpoint's own processor makes of a prompt.
-
-    Those of Qwen and Mistral cannot be made without torchvision, so here their image processors are used alone.
-    """
-    model_type = hf.AutoConfig.from_pretrained(folder).model_type
-    if model_type in ("llava", "gemma3"):
-        processor = hf.AutoProcessor.from_pretrained(folder, backend="pil")
+    """What the checkpoint's own processor makes of a prompt. Mistral's needs torchvision, so it is done by hand."""
+    config = hf.AutoConfig.from_pretrained(folder)
+    if config.model_type != "mistral3":
+        processor = still_image_processor(folder, config)
         return dict(processor(text=text, images=images, add_special_tokens=False, return_tensors="pt", **options))
     processor = hf.AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
-    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
-    token = tokenizer.convert_ids_to_tokens(VOCAB)
-    if model_type == "mistral3":
-        inputs = dict(processor(images, patch_size=8, return_tensors="pt"))
-        rows = [[token * (width // 8)] * (height // 8) for height, width in inputs["image_sizes"].tolist()]
-        runs = ["[IMG_BREAK]".join(each) + "[IMG_END]" for each in rows]
-    else:
-        inputs = dict(processor(images, return_tensors="pt"))
-        runs = [token * int(grid.prod() // 4) for grid in inputs["image_grid_thw"]]
-    first, *rest = text.split(token)
-    text = first + "".join(run + part for run, part in zip(runs, rest, strict=True))
-    inputs["input_ids"] = torch.tensor([tokenizer.encode(text, add_special_tokens=False)])
-    if model_type != "mistral3":
-        inputs["mm_token_type_ids"] = (inputs["input_ids"] == VOCAB).int()
-    return inputs
+    inputs = dict(processor(images, patch_size=8, return_tensors="pt"))
+    for height, width in inputs["image_sizes"].tolist():
+        text = text.replace("[IMG]", "[IMG_BREAK]".join(["\0" * (width // 8)] * (height // 8)) + "[IMG_END]", 1)
+    ids = hf.AutoTokenizer.from_pretrained(folder).encode(text.replace("\0", "[IMG]"), add_special_tokens=False)
+    return inputs | {"input_ids": torch.tensor([ids])}

@@ -28,6 +28,16 @@ PASSED_ON = {
 HANDLED = {"temperature", "n", "use_beam_search", "ignore_eos", "logprobs", "prompt_logprobs", "skip_special_tokens"}
 
 
+def still_image_processor(model: str, config: Any, **hub: Any) -> Any:
+    """The family's processor on Pillow, and so without its part for videos, which exists only on torchvision."""
+    import transformers as hf
+
+    family = hf.PROCESSOR_MAPPING[type(config)]
+    parts = [name for name in family.get_attributes() if name != "video_processor"]
+    reduced: Any = type(family.__name__, (family,), {"get_attributes": classmethod(lambda _: parts)})
+    return reduced.from_pretrained(model, backend="pil", **hub)
+
+
 class Reference:
     """`generate` and `chat` as `LLM` has them, greedy or with beams, one prompt at a time. Images are Pillow's."""
 
@@ -42,7 +52,7 @@ class Reference:
         trust_remote_code: bool = False,
         hf_overrides: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
-        with_images: bool = True,  # the processors of Qwen's and Mistral's image models need torchvision
+        with_images: bool = True,  # Mistral 3's processor needs torchvision
     ) -> None:
         import transformers as hf
 
@@ -64,7 +74,7 @@ class Reference:
         elif hasattr(config, "vision_config"):
             auto = hf.AutoModelForImageTextToText
             if with_images:
-                self._processor = hf.AutoProcessor.from_pretrained(model, backend="pil", **hub)
+                self._processor = still_image_processor(model, config, **hub)
         else:
             auto = hf.AutoModelForCausalLM
         self.is_quantized = False

@@ -120,8 +120,9 @@ def test_a_prompt_may_be_text_or_ids_with_markers_or_with_all_image_tokens(famil
         ids({"prompt": source.text}, source.images * 2)
 
 
-def test_the_reference_scores_image_chats():
-    engine, params = engine_of("gemma3"), SamplingParams(max_tokens=8, ignore_eos=True, logprobs=0)
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_the_reference_scores_image_chats(family):
+    engine, params = engine_of(family), SamplingParams(max_tokens=8, ignore_eos=True, logprobs=0)
     content = [{"type": "image", "image": CHATS[0][0]}, {"type": "text", "text": CHATS[0][1]}]
     (expected,) = Reference(engine.folder).chat([{"role": "user", "content": content}], params)
     tokens, logprobs = zip(*engine.simulation().run(engine.request(0, CHATS[0]))[0].tokens[0], strict=True)
