@@ -97,7 +97,9 @@ def _time_passes(run: Callable[[Step], None], sizes: list[int], length: int) -> 
 
     far = length - sizes[-1]
     rounds = [[*(seconds(0, size) for size in sizes), seconds(far, sizes[-1])] for _ in range(ROUNDS)]
-    *near, with_context = accumulate(map(min, *rounds), max)
+    # A disturbance only ever adds time, and no pass is slower than a larger one.
+    with_context, *near = accumulate(reversed([*map(min, *rounds)]), min)
+    near.reverse()
     return PassCosts(sizes, near, (with_context - near[-1]) / max(1, far * sizes[-1]))
 
 
