@@ -26,6 +26,7 @@ INLINE void stream_as(const Format *given, Encoding encoding, bool vnni, const c
     long ahead = CODES_AHEAD, share = format.group_bytes / format.spans;  // each span fetches some of the factors too
     if (rows > FEW_ROWS_FOR_STREAMS) count = 1, ahead *= STREAMS;
     for (int p = 0; p < count; p++) factors[p] = common_factors(&format);
+    for (int i = 0; i < count * rows; i++) totals[i][0] = totals[i][1] = splat(0);
     for (long g = 0; g < format.groups; g++, weights += format.group_bytes)
         for (long span = 0; span < format.spans; span++, x += rows * stride)
             for (int p = 0; p < count; p++) {
@@ -38,6 +39,33 @@ INLINE void stream_as(const Format *given, Encoding encoding, bool vnni, const c
                 span_sums(&format, encoding, false, vnni, x, rows, codes, sums);
                 add_span(sums, &affine, offsets, x, stride, rows, totals + p * rows);
             }
+}
+
+// The same for one row and all streams, whose factors and totals then fit the registers. Codes of few bits need this,
+// as their arithmetic takes nearly as long as memory does.
+INLINE void stream_row_as(const Format *given, Encoding encoding, bool vnni, const char *x, const char *weights,
+                          long gap, Floats out[restrict][2]) {
+    const Format format = *given;
+    long stride = rounded_bytes(&format, encoding), bytes = code_bytes(&format, encoding);
+    long share = format.group_bytes / format.spans;
+    bool offsets = has_offsets(&format);
+    Factors factors[STREAMS];
+    Floats totals[STREAMS][2] = {0};
+    UNROLLED for (int p = 0; p < STREAMS; p++) factors[p] = common_factors(&format);
+    for (long g = 0; g < format.groups; g++, weights += format.group_bytes) {
+        UNROLLED for (int p = 0; p < STREAMS; p++) load_factors(&format, offsets, weights + p * gap, factors + p);
+        for (long span = 0; span < format.spans; span++, x += stride)
+            UNROLLED for (int p = 0; p < STREAMS; p++) {
+                const char *group = weights + p * gap;
+                fetch(group + span * share + CODES_AHEAD, bytes + 2 * VECTOR);
+                Floats sums[TILE_LIMIT][2];
+                Affine affine;
+                span_sums(&format, encoding, false, vnni, x, 1, group + format.codes_at + span * bytes, sums);
+                load_affine(&format, offsets, factors + p, group, span, &affine);
+                add_span(sums, &affine, offsets, x, stride, 1, totals + p);
+            }
+    }
+    UNROLLED for (int p = 0; p < STREAMS; p++) out[p][0] = totals[p][0], out[p][1] = totals[p][1];
 }
 
 INLINE void unpack_strip_as(const Format *given, Encoding encoding, const char *panel, long first, long count,
@@ -84,9 +112,11 @@ static void stream_panels(const void *context, long task) {
     long panel = task < length ? task : task + length * (product->streams - 1);
     int count = task < length ? product->streams : 1;
     const char *x = product->prepared, *weights = matrix->data + panel * matrix->panel_bytes;
-    Floats totals[STREAMS * FEW_ROWS_FOR_STREAMS][2] = {0};
+    Floats totals[STREAMS * FEW_ROWS_FOR_STREAMS][2];
+    bool is_one_row = rows == 1 && count == STREAMS;
     WITH_ENCODING(matrix->format.encoding, VNNI_OR_NOT(
-        WITH_ROWS(rows, FEW_ROWS, stream_as(&matrix->format, E, V, x, R, weights, gap, count, totals))))
+        if (step_size(E) == 1 && is_one_row) stream_row_as(&matrix->format, E, V, x, weights, gap, totals);
+        else WITH_ROWS(rows, FEW_ROWS, stream_as(&matrix->format, E, V, x, R, weights, gap, count, totals))))
     for (long p = 0; p < count; p++)
         finish_tile(&product->op, totals + p * rows, 0, rows, (panel + p * length) * (matrix->gated ? LANES : PANEL));
 }
