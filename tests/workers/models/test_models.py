@@ -24,6 +24,7 @@ from tests.checkpoints import (
     TEXT_TO_TEXT,
     TRANSLATORS,
     VOCAB,
+    randomize,
     tiny_checkpoint,
 )
 from tests.workers.model_driver import (
@@ -100,6 +101,12 @@ def test_longrope_takes_the_factors_of_the_longest_sequence_that_it_is_started_f
     model, ops = load(folder, max_model_len=asked)
     assert model.spec.max_model_len == length
     assert_close(run(model, ops), causal_logits(folder))
+
+
+def test_gemma_4_takes_the_text_model_out_of_a_whole_checkpoint(tmp_path):
+    config = transformers.Gemma4Config(text_config=BEYOND_LLAMA["gemma4"][1].copy())
+    randomize(transformers.Gemma4ForConditionalGeneration(config)).save_pretrained(tmp_path)
+    assert_close(run(*load(tmp_path)), causal_logits(tmp_path))
 
 
 def test_gemma_3_fills_in_what_its_published_configs_leave_out(tmp_path):
