@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page lint soak wheel-check
+.PHONY: compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel-check
 
 install: .venv/installed
 
@@ -26,7 +26,11 @@ test: install
 
 # The server's page in a real browser. It needs chromium on the PATH.
 test-page: install
-	$(BIN)/pytest tests/frontend/http -m browser
+	$(BIN)/pytest tests/frontend/http tests/frontend/speech -m browser
+
+# Whisper on real speech. It needs Debian's pocketsphinx-testdata.
+test-speech: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/frontend/speech -m speech
 
 lint: install
 	$(BIN)/ruff check .

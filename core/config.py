@@ -185,6 +185,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         dict[Literal["image"], Annotated[int, Meta(ge=0)]], doc("The most images in a prompt.")
     ] = msgspec.field(default_factory=lambda: {"image": 4})
     max_image_pixels: Annotated[Count, doc("The most pixels in an image, before it is resized.")] = 80_000_000
+    max_audio_seconds: Annotated[Seconds, doc("The longest recording to transcribe, in seconds.")] = 21_600.0
     max_queued_requests: Annotated[
         Count,
         doc(

@@ -9,8 +9,9 @@ from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.batch.config import BatchConfig
 from tercet.frontend.bench.workloads import BenchConfig, Workload
 from tercet.frontend.cli.flags import SHORT, Flag, flags_of
-from tercet.frontend.cli.options import GenerateFlags, LoggingFlags, ServeFlags, VerifyFlags
+from tercet.frontend.cli.options import GenerateFlags, LoggingFlags, ServeFlags, TranscribeFlags, VerifyFlags
 from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.speech.options import REQUEST_OPTIONS, SpeechOptions
 
 PAGE = Path(__file__).with_name("options.md")
 HEAD = """# Options
@@ -51,6 +52,13 @@ SECTIONS = [
     ),
     ("Server", "Flags of `serve`.", [ServeFlags, ServerConfig]),
     ("Generate and chat", "Flags of `generate`. `chat` has the first two.", [GenerateFlags]),
+    ("Transcribe", "Flags of `transcribe`.", [TranscribeFlags]),
+    (
+        "Speech",
+        "These are keyword arguments of `LLM.transcribe`, fields of a transcription over HTTP and of its batch lines,"
+        " and flags of `transcribe` and `batch`.",
+        [SpeechOptions],
+    ),
     ("Batch", "Flags of `batch`.", [BatchConfig]),
     ("Verify", "Flags of `verify`.", [VerifyFlags]),
     ("Bench", "Flags of `bench`.", [BenchConfig, Workload]),
@@ -77,7 +85,7 @@ def render() -> str:
     page = HEAD
     for title, about, structs in SECTIONS:
         page += f"\n## {title}\n\n{about}\n\n| Name | Values | Default | Meaning |\n| --- | --- | --- | --- |\n"
-        for flag in (flag for struct in structs for flag in flags_of(struct)):
+        for flag in (flag for struct in structs for flag in flags_of(struct, REQUEST_OPTIONS)):
             name = flag.field.name
             short = f" (`{SHORT[name]}`)" if name in SHORT else ""
             default = f"`{flag.default_text}`" if flag.default_text else ""

@@ -17,17 +17,25 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from typing import Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.engine.handle import Engine
+from tercet.frontend.engine.pages import read_in_order
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.engine.window import MAX_BYTES_IN_FLIGHT
+from tercet.frontend.inputs.chat import user_message
+from tercet.frontend.inputs.documents import DocumentPage, document_pages
 from tercet.frontend.inputs.prompts import Messages, PreparedRequest, Prompt
-from tercet.frontend.outputs import RequestOutput, accumulate
+from tercet.frontend.outputs import RequestOutput, Segment, Transcription, accumulate
+from tercet.frontend.speech.options import Audio, SpeechKeywords, SpeechOptions
+from tercet.frontend.speech.service import Speech
+
+if TYPE_CHECKING:
+    from tercet.frontend.speech.transcriber import Transcriber
 
 Preparation = Callable[[], PreparedRequest]
 PerPrompt = SamplingParams | Sequence[SamplingParams] | None
@@ -96,6 +104,13 @@ class _BaseLLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @functools.cached_property
+    def _speech(self) -> Speech:
+        return Speech(self._engine)
+
+    def _transcriber(self, audio: Audio, params: SamplingParams | None, options: SpeechKeywords) -> "Transcriber":
+        return self._speech.open(audio, params or SamplingParams(), SpeechOptions.checked(options))
 
     def _preparation(
         self, prompt: Any, params: SamplingParams | None, options: Options, chat: bool = False
@@ -166,6 +181,35 @@ class LLM(_BaseLLM):
         ) as ended:
             for index, stream in ended:
                 yield _result(index, stream)
+
+    def read_pages(
+        self,
+        document: str | os.PathLike[str] | bytes,
+        prompt: str = "",
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[Options],
+    ) -> Generator[RequestOutput, None, None]:
+        """A result for each page of a PDF or a TIFF file, in order. A model that chats gets `prompt` as a message."""
+
+        def prepare(page: DocumentPage) -> PreparedRequest:
+            plain = {"prompt": prompt, "multi_modal_data": {"image": page}}
+            asked = [user_message(prompt, [page])] if self._engine.chat_template else plain
+            return self._preparation(asked, sampling_params, options)()
+
+        return read_in_order(self._engine, document_pages(document), prepare)
+
+    def transcribe(
+        self, audio: Audio | list[Audio], sampling_params: PerPrompt = None, **options: Unpack[SpeechKeywords]
+    ) -> list[Transcription]:
+        """One result for each recording, in order. A recording is a path, a file's bytes, or (samples, rate)."""
+        pairs = _pairs(audio if isinstance(audio, list) else [audio], sampling_params)
+        return self._speech.run([self._transcriber(*pair, options) for pair in pairs])
+
+    def stream_transcription(
+        self, audio: Audio, sampling_params: SamplingParams | None = None, **options: Unpack[SpeechKeywords]
+    ) -> Iterator[Segment]:
+        """One recording's segments, as each 30 seconds of it are done."""
+        return itertools.chain.from_iterable(self._transcriber(audio, sampling_params, options).windows())
 
     def abort(self, request_id: str) -> None:
         """End a request. Its caller gets what it has so far, with the finish reason "abort"."""
@@ -294,6 +338,23 @@ class AsyncLLM(_BaseLLM):
             finally:
                 if reading is not None:
                     reading.cancel()
+
+    async def transcribe(
+        self, audio: Audio, sampling_params: SamplingParams | None = None, **options: Unpack[SpeechKeywords]
+    ) -> Transcription:
+        """As `LLM.transcribe`, for one recording."""
+        transcriber = await asyncio.to_thread(self._transcriber, audio, sampling_params, options)
+        async for _ in self._speech.windows(transcriber):
+            pass
+        return transcriber.result
+
+    async def stream_transcription(
+        self, audio: Audio, sampling_params: SamplingParams | None = None, **options: Unpack[SpeechKeywords]
+    ) -> AsyncGenerator[Segment, None]:
+        transcriber = await asyncio.to_thread(self._transcriber, audio, sampling_params, options)
+        async for segments in self._speech.windows(transcriber):
+            for segment in segments:
+                yield segment
 
     async def abort(self, request_id: str) -> None:
         """As `LLM.abort`. It is awaited, as vLLM's is."""

@@ -54,6 +54,34 @@ class RequestOutput:
         return len(self.prompt_token_ids) + len(self.encoder_prompt_token_ids or ())
 
 
+@dataclass(slots=True)
+class Segment:
+    """A stretch of speech, with the fields of OpenAI's API. The last four are those of its whole window."""
+
+    id: int
+    seek: int  # where its window begins, in hundredths of a second
+    start: float  # seconds
+    end: float
+    text: str  # with the space that joins it to the one before
+    tokens: list[int]  # with its timestamps
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float  # a high one means that the text repeats itself
+    no_speech_prob: float
+
+
+@dataclass(slots=True)
+class Transcription:
+    """A recording's text."""
+
+    text: str
+    language: str | None  # its code; None if it was to be detected, and the recording has no speech
+    duration: float  # seconds
+    segments: list[Segment]
+    num_generated_tokens: int = 0  # with those of attempts that were discarded
+    cut_off: bool = False  # a window ran out of tokens, so some speech may be missing
+
+
 def accumulate(whole: RequestOutput, delta: RequestOutput) -> RequestOutput:
     """Turn `delta` into the whole output so far, given the whole before it."""
     outputs = {output.index: output for output in whole.outputs}

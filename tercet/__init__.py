@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     )
     from tercet.core.protocol.messages import Stats
     from tercet.core.protocol.params import SamplingParams
+    from tercet.frontend.inputs.documents import DocumentPage, document_pages
     from tercet.frontend.inputs.nemotron_parse import DocumentBlock, document_blocks
     from tercet.frontend.llm import LLM, AsyncLLM
-    from tercet.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+    from tercet.frontend.outputs import CompletionOutput, Logprob, RequestOutput, Segment, Transcription
 
 __all__ = [
     "LLM",
@@ -24,6 +25,7 @@ __all__ = [
     "Client",
     "CompletionOutput",
     "DocumentBlock",
+    "DocumentPage",
     "EngineError",
     "GenerationError",
     "InvalidRequestError",
@@ -31,11 +33,14 @@ __all__ = [
     "QueueFullError",
     "RequestOutput",
     "SamplingParams",
+    "Segment",
     "Stats",
     "TercetError",
     "TokenResult",
     "Tokens",
+    "Transcription",
     "document_blocks",
+    "document_pages",
 ]
 
 _MODULES = {
@@ -44,8 +49,9 @@ _MODULES = {
     "core.protocol.messages": ["Stats"],
     "core.protocol.params": ["SamplingParams"],
     "frontend.llm": ["LLM", "AsyncLLM"],
+    "frontend.inputs.documents": ["DocumentPage", "document_pages"],
     "frontend.inputs.nemotron_parse": ["DocumentBlock", "document_blocks"],
-    "frontend.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],
+    "frontend.outputs": ["CompletionOutput", "Logprob", "RequestOutput", "Segment", "Transcription"],
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name

@@ -143,7 +143,7 @@ ON_TRANSFORMERS = {
 TEXT_MODELS = DECODER_ONLY | BEYOND_LLAMA | TEXT_TO_TEXT | TRANSLATORS | ON_TRANSFORMERS
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 IMAGE_TO_TEXT = ["trocr", "donut", "nemotron_parse"]
-FAMILIES = [*TEXT_MODELS, *IMAGE_TO_TEXT, "idefics3"]
+FAMILIES = [*TEXT_MODELS, *IMAGE_TO_TEXT, "idefics3", "whisper"]
 
 
 def tiny_checkpoint(family, **settings):
@@ -160,6 +160,7 @@ def tiny_checkpoint(family, **settings):
             torch.manual_seed(0)
             savers = {"trocr": _save_trocr, "donut": _save_donut, "idefics3": _save_idefics3}
             savers |= {"nemotron_parse": _save_nemotron_parse, "gpt_oss_mxfp4": _save_gpt_oss_mxfp4}
+            savers["whisper"] = _save_whisper
             savers.get(family, partial(_save_text_model, family))(folder, settings)
     return str(folder)
 
@@ -319,6 +320,34 @@ def _save_idefics3(folder, settings):
         pad_token_id=PAD,
     )
     randomize(transformers.Idefics3ForConditionalGeneration(config)).save_pretrained(folder)
+
+
+def _save_whisper(folder, settings):
+    """A window is two seconds. The special tokens are in Whisper's order."""
+    tokenizer = tiny_tokenizer("$A")
+    names = "endoftext startoftranscript en de fr translate transcribe startoflm startofprev nospeech notimestamps"
+    ids = {name: VOCAB + place for place, name in enumerate(names.split())}
+    tokenizer.add_tokens([f"<|{name}|>" for name in ids], special_tokens=True)
+    tokenizer.eos_token = "<|endoftext|>"  # and like older fine-tunes it lacks the timestamps
+    ends = dict.fromkeys(IDS, VOCAB) | {"decoder_start_token_id": VOCAB + 1, "begin_suppress_tokens": [7, VOCAB]}
+    sizes = {"vocab_size": len(tokenizer) + 101, "max_source_positions": 100, "max_target_positions": 128}
+    layers = {name: value for name, value in BART.items() if name != "max_position_embeddings"}
+    config = transformers.WhisperConfig(**layers | ends | sizes | settings)
+    model = randomize(transformers.WhisperForConditionalGeneration(config))
+    _keep_from_repeating(model.requires_grad_(False))
+    model.generation_config = transformers.GenerationConfig(
+        **ends,
+        is_multilingual=True,
+        lang_to_id={f"<|{code}|>": ids[code] for code in ("en", "de", "fr")},
+        task_to_id={task: ids[task] for task in ("translate", "transcribe")},
+        prev_sot_token_id=ids["startofprev"],
+        no_timestamps_token_id=ids["notimestamps"],
+        suppress_tokens=list(range(VOCAB + 1, ids["notimestamps"])),
+        max_initial_timestamp_index=10,
+        max_new_tokens=16,
+    )
+    for part in (model, transformers.WhisperFeatureExtractor(chunk_length=2), tokenizer):
+        part.save_pretrained(folder)
 
 
 def _save_nemotron_parse(folder, settings):

@@ -71,6 +71,18 @@ class ToClient(Struct, tag=str.lower, omit_defaults=True):
     pass
 
 
+class SpeechInfo(Struct, kw_only=True):
+    """Of a model that transcribes. Its one image is a log-mel spectrogram: [1, mel bins, frames]."""
+
+    end_token_id: int  # the ids below it are text
+    no_timestamps_token_id: int  # the ids above it are timestamps, two frames apart
+    max_initial_timestamp: int  # how many of those an output's first may lie after the window's start
+    begin_suppress_token_ids: list[int]  # no output begins with these
+    multilingual: bool
+    language: str | None  # the checkpoint's default
+    max_audio_seconds: float
+
+
 class EngineInfo(Struct, kw_only=True):
     """What a client needs to know to build requests."""
 
@@ -110,6 +122,7 @@ class EngineInfo(Struct, kw_only=True):
     # Where images may be of any size, `image_shape` and `image_tokens` are those of one cell of an image's grid.
     max_image_tokens: int | UnsetType = UNSET
     bidirectional_images: bool | UnsetType = UNSET  # an image's tokens all see each other, so one step computes them
+    speech: SpeechInfo | UnsetType = UNSET
 
     @property
     def windows(self) -> list[int]:

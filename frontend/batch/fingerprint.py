@@ -16,7 +16,9 @@ from tercet.checkpoints.gguf.locate import local_gguf
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.batch.config import CHAT_OPTIONS
+from tercet.frontend.batch.media import file_digest, is_recording
 from tercet.frontend.batch.rows import route_of
+from tercet.frontend.inputs.documents import DocumentPage
 
 PARTS = ("prompt", "model", "settings")
 PROMPT_FIELDS = ("url", "prompt", "messages", "image")
@@ -46,8 +48,9 @@ SAMPLES, SAMPLE_BYTES = 64, 4096
 def fingerprint(fields: Mapping[str, Any], model: str) -> str:
     """`fields` are a row's own over the flags'. `model` is from `model_digest`."""
     names = (*PROMPT_FIELDS, "input", "instructions") if route_of(fields.get("url")) == "responses" else PROMPT_FIELDS
-    prompt = {name: value for name, value in fields.items() if name in names}
-    settings = {name: value for name, value in fields.items() if name not in names}
+    of_prompt = {*names, "file"} if is_recording(fields) else set(names)
+    prompt = {name: value for name, value in fields.items() if name in of_prompt}
+    settings = {name: value for name, value in fields.items() if name not in of_prompt}
     return f"{_digest(prompt)}-{model}-{_digest(settings)}"
 
 
@@ -94,11 +97,15 @@ def _digest(value: Any) -> str:
 
 
 def _canonical(value: Any) -> Any:
-    """The same for any way of writing the same JSON. An image, which a row holds as bytes, becomes its SHA-256."""
+    """The same for any way of writing the same JSON. A file, held as bytes or as a path, becomes its SHA-256."""
     if isinstance(value, dict):
         return {str(key): _canonical(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_canonical(item) for item in value]
+    if isinstance(value, DocumentPage):
+        return [_canonical(value.document), value.number]
+    if isinstance(value, Path):
+        return file_digest(value)
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -13,10 +13,12 @@ from tercet.frontend.api.openai.completions import ChatResponder, CompletionResp
 from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.api.responder import Responder
 from tercet.frontend.batch.config import Format
+from tercet.frontend.batch.media import is_recording
 from tercet.frontend.batch.rows import Row, route_of
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.outputs import RequestOutput
+from tercet.frontend.speech.tokens import not_for_speech
 
 COMPLETION_FIELDS = {*CompletionBody.__struct_fields__, "image"} - {"echo", "stream_options"}
 CHAT_FIELDS = {*ChatBody.__struct_fields__, *ChatInput.__struct_fields__}
@@ -40,6 +42,8 @@ def with_defaults(row: Row, defaults: Json, other_names: Mapping[str, str]) -> J
 
 def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Format) -> Responder:
     """`as_chat` makes a user's message of a prompt. Raises `InvalidRequestError`."""
+    if is_recording(fields):
+        raise not_for_speech(engine.info)
     if fields.get("stream"):
         raise InvalidRequestError("A batch cannot stream. Leave stream out.")
     if as_chat:
@@ -47,7 +51,7 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Fo
     if (url := fields.pop("url", None)) is None:
         if ("messages" in fields) == ("prompt" in fields or "image" in fields):
             raise InvalidRequestError(f"It needs either prompt or messages, but has {str(list(fields))[:200]}.")
-        _refuse_unknown(fields, CHAT_FIELDS if "messages" in fields else COMPLETION_FIELDS)
+        refuse_unknown(fields, CHAT_FIELDS if "messages" in fields else COMPLETION_FIELDS)
         if "messages" not in fields:
             return _plain_prompt(engine, api, fields)
     elif (route := route_of(url)) == "completions":
@@ -66,7 +70,7 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Fo
     return api.chat(fields)
 
 
-def _refuse_unknown(fields: Json, known: set[str]) -> None:
+def refuse_unknown(fields: Json, known: set[str]) -> None:
     """An OpenAI body may hold what only other servers know. In a plain line, such a field is likelier a slip."""
     for name in sorted(fields.keys() - known):
         close = difflib.get_close_matches(name[:100], known, n=1, cutoff=0.75)
@@ -87,10 +91,7 @@ def _plain_prompt(engine: Engine, api: OpenAI, fields: Json) -> Responder:
 def success(format: Format, row: Row, responder: Responder, outputs: Sequence[RequestOutput], model_type: str) -> Json:
     reply = responder.response(outputs)
     if format == "openai":
-        return _envelope(row) | {
-            "response": {"status_code": 200, "request_id": reply["id"], "body": reply},
-            "error": None,
-        }
+        return answered(row, reply["id"], reply)
     choices = list(map(_flat_choice, reply["choices"]))
     if model_type == "nemotron_parse":
         from tercet.frontend.inputs.nemotron_parse import document_blocks
@@ -99,7 +100,12 @@ def success(format: Format, row: Row, responder: Responder, outputs: Sequence[Re
             choice["blocks"] = document_blocks(outputs[0], index)
     counts = {name: reply["usage"][name] for name in ("prompt_tokens", "completion_tokens")}
     asked_for = {name: reply[name] for name in ("prompt_token_ids", "prompt_logprobs") if name in reply}
-    return {"id": row.id} | choices[0] | counts | asked_for | ({"choices": choices} if len(choices) > 1 else {})
+    page = {"page": row.page, "page_size": outputs[0].image_size} if row.page else {}
+    return {"id": row.id} | page | choices[0] | counts | asked_for | ({"choices": choices} if len(choices) > 1 else {})
+
+
+def answered(row: Row, request_id: str, body: Json) -> Json:
+    return _envelope(row) | {"response": {"status_code": 200, "request_id": request_id, "body": body}, "error": None}
 
 
 def failure(format: Format, row: Row, error: TercetError) -> Json:

@@ -1,4 +1,4 @@
-"""Reading the input, as often as needed: a JSON Lines file, or a folder of text files and images."""
+"""Reading the input, as often as needed: a JSON Lines file, or a folder of texts, images, documents and recordings."""
 
 import contextlib
 import hashlib
@@ -19,12 +19,14 @@ from msgspec import Struct
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.api.json_text import MAX_DEPTH, too_deep
 from tercet.frontend.batch.config import BatchConfig, BatchError
+from tercet.frontend.batch.media import AUDIO_SUFFIXES, AllPages, documents_in, find_recording, with_page
+from tercet.frontend.inputs.documents import pages_if_document
 
 MAX_ROW_BYTES = 1 << 26  # of a line, in characters, and of a file that is a row or that a row names
 MAX_ID_LENGTH = 4096
 IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 SYSTEM_FILES = {"desktop.ini", "thumbs.db", "__macosx"}
-NO_PDF = "is a PDF, which Tercet does not read. Make an image of each page, as `pdftoppm -png` does."
+SINGLE_SUFFIXES = {".pdf", ".tif", ".tiff", *AUDIO_SUFFIXES}  # as the input, such a file is like a folder of one
 
 
 class Row(Struct):
@@ -35,10 +37,11 @@ class Row(Struct):
     fields: dict[str, Any] = {}  # those of a plain line, or an OpenAI line's url and body
     fault: str | None = None  # why it cannot run
     metadata: Any = None  # the user's own, copied to the record
+    page: int | None = None  # of a document, from 1
 
     @property
     def place(self) -> str:
-        return f"Line {self.line}" if self.line else f"The file {self.id}"
+        return f"Line {self.line}" + f", page {self.page}" * bool(self.page) if self.line else f"The file {self.id}"
 
 
 class Input:
@@ -48,20 +51,22 @@ class Input:
         name = config.input_file
         self.name = "Standard input" if name == "-" else name
         self.stat = os.fstat(sys.stdin.fileno()) if name == "-" else os.stat(name)
-        if name != "-" and os.path.isdir(name):
-            self._folder = Path(name)
+        self._single = [Path(name)] if os.path.isfile(name) and Path(name).suffix.lower() in SINGLE_SUFFIXES else []
+        if name != "-" and (self._single or os.path.isdir(name)):
+            self._folder = Path(name).parent if self._single else Path(name)
             return
         if config.prompt is not None or config.raw:
             raise BatchError("--prompt and --raw are for a folder. In a file, each line has a prompt or messages.")
-        if name.lower().endswith(".pdf"):
-            raise BatchError(f"{name} {NO_PDF}")
         self._folder = Path(name).parent if os.path.isfile(name) else Path()  # where the paths of images start
         # Bytes that are not UTF-8 fail only their own line. Lines end at LF, CRLF or CR, never at U+2028.
         self._file = io.TextIOWrapper(_rereadable(name), "utf-8", "surrogateescape")
 
     def __iter__(self) -> Iterator[Row]:
+        return itertools.chain.from_iterable(map(_for_each_page, self._whole_rows()))
+
+    def _whole_rows(self) -> Iterator[Row]:
         if self._file is None:
-            return map(self._file_row, self._files(self._folder))
+            return map(self._file_row, self._single or self._files(self._folder))
         self._check_form()
         return itertools.starmap(self._line_row, self._lines())
 
@@ -111,12 +116,16 @@ class Input:
         def read(image: Any) -> Any:
             if not isinstance(image, str) or image.startswith(("data:", "http://", "https://")):
                 return image
-            return _read(self._folder / (unquote(image[7:]) if image.startswith("file://") else image), image)
+            return _read_image(self._path(image), image)
 
         if (images := fields.get("image")) is not None:
             fields["image"] = [read(image) for image in (images if isinstance(images, list) else [images])]
         for holder, key in _image_places(fields):
             holder[key] = read(holder[key])
+        find_recording(fields, lambda name: _existing(self._path(name), name))
+
+    def _path(self, name: str) -> Path:
+        return self._folder / (unquote(name[7:]) if name.startswith("file://") else name)
 
     def _files(self, folder: Path) -> Iterator[Path]:
         for path in sorted(folder.iterdir()):
@@ -132,9 +141,12 @@ class Input:
         name = os.fsencode(path.relative_to(self._folder)).decode(errors="backslashreplace")
         template = self._config.prompt
         try:
+            if path.suffix.lower() in AUDIO_SUFFIXES:
+                return Row(name, None, {"file": _existing(path, name)})
+            if path.suffix.lower() in (*IMAGE_SUFFIXES, ".pdf"):
+                image = _read_image(path, name)
+                return Row(name, None, {"prompt": (template or "").replace("{text}", ""), "image": [image]})
             content = _read(path, name)
-            if path.suffix.lower() in IMAGE_SUFFIXES:
-                return Row(name, None, {"prompt": (template or "").replace("{text}", ""), "image": [content]})
             if template is not None and "{text}" not in template:
                 raise InvalidRequestError("It is not an image, and --prompt has no {text} to put its text in.")
             text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read().strip()
@@ -144,7 +156,7 @@ class Input:
                 raise InvalidRequestError("It is empty.")
             return Row(name, None, {"prompt": (template or "{text}").replace("{text}", text)})
         except UnicodeError:
-            return Row(name, None, fault=f"It is neither UTF-8 text nor named {' '.join(sorted(IMAGE_SUFFIXES))}.")
+            return Row(name, None, fault="It is neither UTF-8 text, nor named as an image, a PDF or a recording is.")
         except InvalidRequestError as error:
             return Row(name, None, fault=str(error))
 
@@ -180,13 +192,31 @@ def _rereadable(name: str) -> BinaryIO:
     return copy
 
 
+def _for_each_page(row: Row) -> Iterator[Row]:
+    documents = documents_in(row.fields)
+    if len(documents) > 1:
+        row.fields, row.fault = {}, "It names several documents. Give each a line of its own."
+    if len(documents) != 1:
+        yield row
+        return
+    for page in documents[0].pages:
+        id_ = f"{row.id}#page={page.number}"
+        yield Row(id_, row.line, with_page(row.fields, page), metadata=row.metadata, page=page.number)
+
+
+def _existing(path: Path, name: str) -> Path:
+    if not os.path.isfile(path):
+        raise InvalidRequestError(f"There is no file {name[:200]!r}.")
+    return path
+
+
+def _read_image(path: Path, name: str) -> bytes | AllPages:
+    return AllPages(pages) if (pages := pages_if_document(_existing(path, name))) else _read(path, name)
+
+
 def _read(path: Path, name: str) -> bytes:
-    if path.suffix.lower() == ".pdf":
-        raise InvalidRequestError(f"{name} {NO_PDF}")
     try:
-        if not path.is_file():
-            raise InvalidRequestError(f"There is no file {name[:200]!r}.")
-        if (size := path.stat().st_size) > MAX_ROW_BYTES:
+        if (size := _existing(path, name).stat().st_size) > MAX_ROW_BYTES:
             raise InvalidRequestError(f"{name} has {size:,} bytes, and the limit is {MAX_ROW_BYTES:,}.")
         return path.read_bytes()
     except OSError as error:

@@ -9,27 +9,33 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.errors import EngineError, InvalidRequestError, TercetError
+from tercet.core.protocol.errors import EngineError, GenerationError, InvalidRequestError, QueueFullError, TercetError
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.service import ANY_MODEL, OpenAI
+from tercet.frontend.api.openai.transcriptions import TranscriptionReply
 from tercet.frontend.api.responder import Responder
-from tercet.frontend.batch import records
+from tercet.frontend.batch import recordings, records
 from tercet.frontend.batch.config import BatchConfig, BatchError
 from tercet.frontend.batch.fingerprint import chat_settings, differences, fingerprint, model_digest
+from tercet.frontend.batch.media import is_recording
 from tercet.frontend.batch.output import VERSION, Output, Stamp
 from tercet.frontend.batch.rows import Input, Row, route_of
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.inputs.prompts import PreparedRequest
+from tercet.frontend.speech.options import SpeechOptions
+from tercet.frontend.speech.service import Speech
 from tercet.frontend.terminal import progress_bar, say, start_engine
 
 Start = Callable[[EngineConfig], AbstractContextManager[Engine]]
+Write = Callable[[Row, Stamp, Json], None]
 
 
 def run_batch(
@@ -38,11 +44,12 @@ def run_batch(
     api_config: ApiConfig,
     params: SamplingParams,
     start: Start = start_engine,
+    speech: SpeechOptions | None = None,
 ) -> bool:
     """Return whether every row has a result."""
     with contextlib.closing(Input(config)) as rows:
         _refuse_to_overwrite(rows, config.output_file)
-        batch = BatchRun(config, rows, engine, api_config, params)
+        batch = BatchRun(config, rows, engine, api_config, params, speech or SpeechOptions())
         with contextlib.closing(Output(config.output_file, config.format)) as output:
             output.read()
             batch.plan(output)
@@ -74,11 +81,19 @@ class BatchRun:
     """The constructor reads the input once, for its ids and fingerprints. `run` reads it again, as room comes free."""
 
     def __init__(
-        self, config: BatchConfig, rows: Input, engine: EngineConfig, api_config: ApiConfig, params: SamplingParams
+        self,
+        config: BatchConfig,
+        rows: Input,
+        engine: EngineConfig,
+        api_config: ApiConfig,
+        params: SamplingParams,
+        speech: SpeechOptions,
     ):
         self.needs_model = False
         self._config, self._rows, self._model, self._api_config = config, rows, model_digest(engine), api_config
         self._defaults: Json = msgspec.to_builtins(params, str_keys=True)  # only those that were set
+        self._params, self._speech = params, speech
+        self._speech_defaults: Json = self._defaults | msgspec.to_builtins(speech)
         self._chat_settings = {"raw": True} if config.raw else chat_settings(api_config)
         self._stamps: dict[str, Stamp] = {}  # of every row, by id
         self._faults: dict[str, str] = {}
@@ -86,7 +101,9 @@ class BatchRun:
         self._pending: set[str] = set()
         self._earlier = self._tokens = 0
         nameless, models = [], set()
+        speech_flags = msgspec.to_builtins(speech).keys() - {"prompt"}
         for row in rows:
+            speech_flags = set() if is_recording(row.fields) else speech_flags
             if not row.fault:
                 models.add(str(row.fields.get("model", "")))
             if row.id is None:
@@ -101,6 +118,8 @@ class BatchRun:
             self._add(name, row)
         if not self._stamps:
             raise BatchError(f"{rows.name} has no rows.")
+        if speech_flags:
+            raise BatchError(f"--{min(speech_flags).replace('_', '-')} is for recordings, and {rows.name} has none.")
         if models and models.isdisjoint([*ANY_MODEL, *(api_config.served_model_name or [engine.model])]):
             asked = min(models)[:200]
             raise BatchError(
@@ -131,6 +150,8 @@ class BatchRun:
             requests = self._requests(engine, running, write)
             if engine is None:  # only faults are left
                 list(requests)
+            elif engine.info.speech:
+                self._transcribe(engine, write)
             else:
                 with contextlib.closing(engine.as_completed(requests)) as ended:
                     for place, stream in ended:
@@ -175,7 +196,8 @@ class BatchRun:
     def _stamp(self, row: Row) -> Stamp:
         is_chat = "messages" in row.fields or row.line is None or route_of(row.fields.get("url")) == "responses"
         chat = self._chat_settings if is_chat else {}
-        fields = records.with_defaults(row, self._defaults, records.FINGERPRINTED_NAMES)
+        defaults = self._speech_defaults if is_recording(row.fields) else self._defaults
+        fields = records.with_defaults(row, defaults, records.FINGERPRINTED_NAMES)
         return Stamp(VERSION, fingerprint(chat | fields, self._model), row.line)
 
     def _why_refused(self, id_: str, old: Stamp) -> str:
@@ -190,20 +212,48 @@ class BatchRun:
             "Undo the change, delete that record to run it again, or choose another output."
         )
 
-    def _requests(
-        self, engine: Engine | None, running: dict[int, OpenRow], write: Callable[[Row, Stamp, Json], None]
-    ) -> Iterator[PreparedRequest]:
-        """The requests of the pending rows, each entered in `running` at its place. A row that has none is written."""
-        api = None if engine is None else OpenAI(engine, self._api_config)
-        places = itertools.count()
+    def _pending_rows(self, write: Write) -> Iterator[tuple[Row, Stamp]]:
+        """Those that can run. One with a fault is written."""
         for row in self._rows if self._pending else ():
             row.id = row.id or self._nameless.get(row.line)
             if row.id not in self._pending or self._stamp(row) != (stamp := self._stamps[row.id]):
                 continue
             self._pending.remove(row.id)
+            if row.fault:
+                write(row, stamp, records.failure(self._config.format, row, InvalidRequestError(row.fault)))
+            else:
+                yield row, stamp
+
+    def _transcribe(self, engine: Engine, write: Write) -> None:
+        api, speech, format = OpenAI(engine, self._api_config), Speech(engine), self._config.format
+        speech.open(b"", self._params, self._speech)  # a wrong flag would fail each row by itself
+
+        def transcribers() -> Iterator[tuple[tuple[Row, Stamp, TranscriptionReply], Any]]:
+            for row, stamp in self._pending_rows(write):
+                try:
+                    fields = records.with_defaults(row, self._speech_defaults, records.OTHER_NAMES)
+                    reply = recordings.prepare(api, speech, fields)
+                except InvalidRequestError as error:
+                    write(row, stamp, records.failure(format, row, error))
+                else:
+                    yield (row, stamp, reply), reply.transcriber
+
+        with contextlib.closing(speech.as_completed(transcribers())) as ended:
+            for (row, stamp, reply), outcome in ended:
+                try:
+                    result = outcome.result()
+                except (InvalidRequestError, GenerationError, QueueFullError) as error:
+                    write(row, stamp, records.failure(format, row, error))
+                else:
+                    self._tokens, stamp.cut_off = self._tokens + result.num_generated_tokens, result.cut_off
+                    write(row, stamp, recordings.success(format, row, reply))
+
+    def _requests(self, engine: Engine | None, running: dict[int, OpenRow], write: Write) -> Iterator[PreparedRequest]:
+        """The requests of the pending rows, each entered in `running` at its place. A row that has none is written."""
+        api = None if engine is None else OpenAI(engine, self._api_config)
+        places = itertools.count()
+        for row, stamp in self._pending_rows(write):
             try:
-                if row.fault:
-                    raise InvalidRequestError(row.fault)
                 assert engine is not None and api is not None
                 as_chat = row.line is None and bool(api.template) and not self._config.raw
                 fields = records.with_defaults(row, self._defaults, records.OTHER_NAMES)

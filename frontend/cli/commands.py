@@ -25,9 +25,11 @@ from tercet.frontend.cli.options import (
     KeysFlags,
     LoggingFlags,
     ServeFlags,
+    TranscribeFlags,
     VerifyFlags,
 )
 from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.speech.options import REQUEST_OPTIONS, SAMPLING_SETTINGS, SpeechOptions, check_sampling
 from tercet.frontend.terminal import say, show, start_engine
 
 if TYPE_CHECKING:
@@ -53,8 +55,21 @@ def generate(values: Values) -> int:
     if options.prompt == "-":
         options.prompt = _text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
     _check_files(options.image)
+    document = talk.find_document(options.image)
     with start_engine(_engine_config(values)) as engine:
-        talk.generate(engine, options, params)
+        talk.generate(engine, options, params, document)
+    return 0
+
+
+def transcribe(values: Values) -> int:
+    """Print what is said in a recording, or write subtitles for it."""
+    from tercet.frontend.cli import talk
+
+    options, params = _build(TranscribeFlags, values), check_sampling(_params(values))
+    _check_files([options.audio] * (options.audio != "-"))
+    audio = sys.stdin.buffer.read() if options.audio == "-" else options.audio
+    with start_engine(_engine_config(values)) as engine:
+        talk.transcribe(engine, audio, options.response_format, params, _build(SpeechOptions, values))
     return 0
 
 
@@ -109,7 +124,7 @@ def batch(values: Values) -> int:
             yield engine
 
     options = _build(BatchConfig, values), _engine_config(values), _build(ApiConfig, values)
-    return 0 if run_batch(*options, params, start) else SOME_ROWS_FAILED
+    return 0 if run_batch(*options, params, start, _build(SpeechOptions, values)) else SOME_ROWS_FAILED
 
 
 def verify(values: Values) -> int:
@@ -121,9 +136,10 @@ def verify(values: Values) -> int:
         ]
         if not prompts:
             raise UsageError(f"{options.prompts} has no prompts.")
+    _check_files([options.audio] if options.audio else [])
     from tercet.frontend.verify.run import verify
 
-    return 0 if verify(_engine_config(values), prompts, options.image) else 1
+    return 0 if verify(_engine_config(values), prompts, options.image, options.audio) else 1
 
 
 def bench(values: Values) -> int:
@@ -178,6 +194,11 @@ def _server_flags(*names: str) -> list[Flag]:
     return [flag for flag in flags_of(ServerConfig) if flag.field.name in names]
 
 
+def _transcribe_groups() -> dict[str, list[Flag]]:
+    sampling = [flag for flag in flags_of(SamplingParams) if flag.field.name in SAMPLING_SETTINGS]
+    return _groups("transcribe", TranscribeFlags, speech=flags_of(SpeechOptions, REQUEST_OPTIONS), sampling=sampling)
+
+
 COMMANDS = {
     "generate": Command(
         generate, lambda: _groups("generate", GenerateFlags, sampling=flags_of(SamplingParams)), ("model", "prompt")
@@ -186,11 +207,18 @@ COMMANDS = {
         chat,
         lambda: _groups("chat", ChatFlags, sampling=flags_of(SamplingParams, ("n", "logprobs", "prompt_logprobs"))),
     ),
+    "transcribe": Command(transcribe, _transcribe_groups, ("model", "audio")),
     "serve": Command(serve, lambda: _groups("serve", ServeFlags, server=flags_of(ServerConfig))),
     "core": Command(core, lambda: _groups("core", Struct, server=_server_flags("shutdown_timeout"))),
     "batch": Command(
         batch,
-        lambda: _groups("batch", BatchConfig, sampling=flags_of(SamplingParams), chat=_server_flags(*API_OPTIONS)),
+        lambda: _groups(
+            "batch",
+            BatchConfig,
+            sampling=flags_of(SamplingParams),
+            chat=_server_flags(*API_OPTIONS),
+            speech=flags_of(SpeechOptions, REQUEST_OPTIONS),
+        ),
     ),
     "verify": Command(verify, lambda: _groups("verify", VerifyFlags)),
     "bench": Command(bench, lambda: _groups("bench", BenchConfig, workload=flags_of(Workload, optional=True))),
@@ -201,7 +229,7 @@ COMMANDS = {
 def dispatch(words: Sequence[str]) -> int:
     name = words[0] if words else "--help"
     if name in ("-h", "--help"):
-        lines = "".join(f"  {name:10}{command.run.__doc__}\n" for name, command in COMMANDS.items())
+        lines = "".join(f"  {name:12}{command.run.__doc__}\n" for name, command in COMMANDS.items())
         show(f"usage: tercet COMMAND [MODEL] [flags]\n\n{lines}\n{HELP_END}")
         return 0
     if name == "--version":

@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Struct
 
 from tercet.core.config import doc
+from tercet.frontend.speech.options import ResponseFormat
 
 # The titles that divide the engine's and a request's many flags in the help, each by the first field under it.
 SECTIONS = {
@@ -26,7 +27,9 @@ class LoggingFlags(Struct):
 
 class ChatFlags(Struct, kw_only=True):
     system: Annotated[str | None, doc("Instructions for the model, sent as the system message.")] = None
-    image: Annotated[list[str], doc("Image files to send with the first message.")] = []
+    image: Annotated[
+        list[str], doc("Image files to send with the first message. `generate` also takes a PDF or TIFF, page by page.")
+    ] = []
 
 
 class GenerateFlags(ChatFlags, kw_only=True):
@@ -39,6 +42,13 @@ class GenerateFlags(ChatFlags, kw_only=True):
     json: Annotated[bool, doc("Print the whole result as JSON at the end, with token ids and logprobs.")] = False
 
 
+class TranscribeFlags(Struct, kw_only=True):
+    audio: Annotated[str, doc("The recording's file, or - to read it from standard input.")]
+    response_format: Annotated[
+        ResponseFormat, doc("Print the text as it is made, or at the end subtitles or OpenAI's JSON.")
+    ] = "text"
+
+
 class ServeFlags(Struct, kw_only=True):
     connect: Annotated[
         str | None, doc("Load no model, and serve the one that `tercet core` runs at this ZeroMQ endpoint.")
@@ -47,6 +57,7 @@ class ServeFlags(Struct, kw_only=True):
 
 class VerifyFlags(Struct, kw_only=True):
     image: Annotated[str | None, doc("An image file, for a model that reads images.")] = None
+    audio: Annotated[str | None, doc("A recording, for a model that transcribes speech.")] = None
     prompts: Annotated[
         str | None, doc("A text file with a prompt on each line, to use in place of the built-in prompts.")
     ] = None

@@ -1,18 +1,26 @@
-"""`tercet generate` and `tercet chat`."""
+"""`tercet generate`, `tercet chat` and `tercet transcribe`."""
 
 import contextlib
+import itertools
 import sys
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from tercet.core.protocol.errors import GenerationError, InvalidRequestError
 from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.api.openai.transcriptions import TIMED_FORMATS, formatted
 from tercet.frontend.cli.options import ChatFlags, GenerateFlags
 from tercet.frontend.engine.handle import Engine
+from tercet.frontend.engine.pages import read_in_order
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.inputs.chat import user_message
+from tercet.frontend.inputs.documents import DocumentPage, pages_if_document
 from tercet.frontend.inputs.prompts import PreparedRequest
+from tercet.frontend.outputs import RequestOutput
+from tercet.frontend.speech.options import Audio, ResponseFormat, SpeechOptions
+from tercet.frontend.speech.service import Speech
 from tercet.frontend.terminal import say, show
 
 Message = dict[str, Any]
@@ -20,22 +28,58 @@ KEYS = "Ctrl-C cuts an answer, /clear forgets the conversation, Ctrl-D ends it."
 HISTORY_SHARE = 0.75  # of the context; the rest is kept for the answer
 
 
-def generate(engine: Engine, options: GenerateFlags, params: SamplingParams) -> None:
-    if engine.chat_template and not options.raw:
-        messages = [*_system(options), user_message(options.prompt, options.image)]
-        prepared = engine.prepare_chat(messages, params, allow_paths=True)
-    elif options.system is not None:
-        raise InvalidRequestError("--system needs a chat template, and none is in use. Put its text in the prompt.")
+def find_document(paths: list[str]) -> tuple[int, list[DocumentPage]] | None:
+    """The place of the one document among the images, and its pages."""
+    files = [(place, Path(path)) for place, path in enumerate(paths) if Path(path).is_file()]
+    documents = [(place, pages) for place, path in files if (pages := pages_if_document(path))]
+    if len(documents) > 1:
+        raise InvalidRequestError("Give one document at a time, or a folder of them to `tercet batch`.")
+    return documents[0] if documents else None
+
+
+def generate(
+    engine: Engine, options: GenerateFlags, params: SamplingParams, document: tuple[int, list[DocumentPage]] | None
+) -> None:
+    def prepare(images: list[Any]) -> PreparedRequest:
+        if engine.chat_template and not options.raw:
+            messages = [*_system(options), user_message(options.prompt, images)]
+            return engine.prepare_chat(messages, params, allow_paths=True)
+        if options.system is not None:
+            raise InvalidRequestError("--system needs a chat template, and none is in use. Put its text in the prompt.")
+        prompt = {"prompt": options.prompt, "multi_modal_data": {"image": images}}
+        return engine.prepare(prompt, params, allow_paths=True)
+
+    if document:
+        place, pages = document
+        before, after = options.image[:place], options.image[place + 1 :]
+        for result in read_in_order(engine, pages, lambda page: prepare([*before, page, *after])):
+            show("" if options.json else "\n" * bool(result.index) + f"[page {result.index + 1}]\n")
+            _show_result(result, options)
+    elif options.json or params.n > 1:
+        _show_result(engine.submit(prepare(options.image)).result(), options)
     else:
-        images = {"multi_modal_data": {"image": options.image}} if options.image else {}
-        prepared = engine.prepare({"prompt": options.prompt} | images, params, allow_paths=True)
-    stream = engine.submit(prepared)
+        _show_answer(engine.submit(prepare(options.image)))
+
+
+def _show_result(result: RequestOutput, options: GenerateFlags) -> None:
     if options.json:
-        show(msgspec.json.encode(stream.result()).decode() + "\n")
-    elif params.n > 1:
-        show("\n".join(f"[{output.index + 1}] {output.text}\n" for output in stream.result().outputs))
+        show(msgspec.json.encode(result).decode() + "\n")
     else:
-        _show_answer(stream)
+        label = "[{}] " if len(result.outputs) > 1 else ""
+        show("\n".join(f"{label.format(output.index + 1)}{output.text}\n" for output in result.outputs))
+
+
+def transcribe(
+    engine: Engine, audio: Audio, format: ResponseFormat, params: SamplingParams, options: SpeechOptions
+) -> None:
+    options.timestamps |= format in TIMED_FORMATS
+    transcriber = Speech(engine).open(audio, params, options)
+    if format == "text":
+        for segment in itertools.chain.from_iterable(transcriber.windows()):
+            show(f"[{segment.start:.2f} to {segment.end:.2f}] " * options.timestamps + f"{segment.text.strip()}\n")
+    else:
+        reply = formatted(transcriber.finish(), format, options.task)
+        show(reply if isinstance(reply, str) else msgspec.json.encode(reply).decode() + "\n")
 
 
 def chat(engine: Engine, options: ChatFlags, params: SamplingParams) -> None:

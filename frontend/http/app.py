@@ -28,11 +28,13 @@ from tercet.frontend.api.json_text import Json, decode
 from tercet.frontend.api.openai import bodies, responses
 from tercet.frontend.api.openai import service as openai
 from tercet.frontend.api.openai.completions import Completion
+from tercet.frontend.api.openai.transcriptions import ROUTES, TranscriptionBody, read_form
 from tercet.frontend.api.responder import Refusal, Responder
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.exchange import ErrorReply, Exchange, error_response, json_response
 from tercet.frontend.http.metrics import Metrics
+from tercet.frontend.http.transcriptions import Transcriptions
 
 BODY_SECONDS = 60.0  # the longest pause in a body
 MIN_BODY_RATE = 4096  # bytes a second: a body gets `BODY_SECONDS`, and then must keep up with this
@@ -62,6 +64,7 @@ class Operation:
     reply: Any = Json
     error_reply: ErrorReply = openai.error_reply
     public: bool = False  # needs no API key
+    form: bool = False  # its body is a multipart form, and not JSON
 
 
 class Api:
@@ -69,6 +72,7 @@ class Api:
         self._engine, self._config = engine, config
         self._openai = api = openai.OpenAI(engine, config)
         self._metrics = Metrics(api.names[0])
+        transcribe = Transcriptions(engine, api, self._metrics).respond
         self._held_bytes = 0
         # Long texts and images have threads of their own, so that no short prompt waits behind them.
         self._light, self._heavy = ThreadPoolExecutor(LIGHT_THREADS), ThreadPoolExecutor(HEAVY_THREADS)
@@ -98,6 +102,16 @@ class Api:
                 "Anthropic: count a chat's tokens",
                 anthropic.count_tokens,
                 anthropic.Prompt,
+            ),
+            *(
+                Operation(
+                    f"/v1/{path}",
+                    f"{task.title()} a recording",
+                    functools.partial(transcribe, task),
+                    (TranscriptionBody,),
+                    form=True,
+                )
+                for path, task in ROUTES.items()
             ),
             Operation("/v1/models", "List the model's names", self._models),
             Operation("/v1/models/{name:path}", "Describe the model", self._model),
@@ -169,7 +183,8 @@ class Api:
                     patience.reschedule(min(loop.time(), began + size / MIN_BODY_RATE) + BODY_SECONDS)
             chunks = [data := b"".join(chunks)]
             pool = self._heavy if size > LIGHT_BODY_BYTES or b'"image' in data else self._light
-            return await loop.run_in_executor(pool, lambda: _encoded(operation.handler(decode(data))))
+            parse = functools.partial(read_form, request.headers.get("content-type", "")) if operation.form else decode
+            return await loop.run_in_executor(pool, lambda: _encoded(operation.handler(parse(data))))
         except TimeoutError:
             raise Refusal(
                 408, f"The body paused for {BODY_SECONDS:g} seconds, or came at under {MIN_BODY_RATE:,} bytes a second."
@@ -240,7 +255,8 @@ class Api:
             entry: Json = {"summary": each.summary, "responses": {"200": {"description": "Success"} | reply}}
             if each.body:
                 schema = {"allOf": [schemas[kind] for kind in each.body]}
-                entry["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+                media_type = "multipart/form-data" if each.form else "application/json"
+                entry["requestBody"] = {"required": True, "content": {media_type: {"schema": schema}}}
             if "{name" in each.path:
                 entry["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
             if self._config.api_key and not each.public:

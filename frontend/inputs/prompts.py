@@ -72,7 +72,7 @@ class Preparer:
         # An image encoder-decoder's text is only its decoder's prompt, whatever template came with it.
         self.chat_template = "" if info.encoder == "image" else str(getattr(tokenizer, "chat_template", None) or "")
         self._image_processor, self._placeholders = None, None
-        if info.image_shape is not None or info.image_token_id is not None:
+        if (info.image_shape is not None and not info.speech) or info.image_token_id is not None:
             from tercet.frontend.inputs.images import ImageProcessor, Placeholders
 
             self._image_processor = (
@@ -170,6 +170,11 @@ class Preparer:
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"The sampling parameters must be a SamplingParams, not {type(params).__name__}.")
         info, params = self._info, params.checked()
+        if info.speech:
+            raise InvalidRequestError(
+                f"{info.model} only transcribes speech. Give it a recording, through /v1/audio/transcriptions, "
+                "LLM.transcribe or `tercet transcribe`."
+            )
         request = Request(0, params=self._token_params(source, params), priority=priority)
         request.cache_salt = cache_salt or source.cache_salt
         request = _as_the_core_reads(request)

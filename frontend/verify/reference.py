@@ -69,6 +69,8 @@ class Reference:
         elif config.model_type == "vision-encoder-decoder":
             auto = hf.VisionEncoderDecoderModel
             self._processor = hf.AutoImageProcessor.from_pretrained(model, backend="pil", **hub)
+        elif config.model_type == "whisper":
+            auto = hf.AutoModelForSpeechSeq2Seq
         elif config.is_encoder_decoder:
             auto = hf.AutoModelForSeq2SeqLM
         elif hasattr(config, "vision_config"):
@@ -200,13 +202,13 @@ class Reference:
             before, after = (self._decode(part, params) for part in (prompt, prompt + ids[: len(ids) - stopped]))
             output = CompletionOutput(index, after[len(before) :], ids, score=score)
             output.finish_reason = "stop" if stopped else "length"
-            table = self._log_softmax(inputs, prompt + ids)
+            table = self.log_softmax(inputs, prompt + ids)
             generated = table[len(prompt) - 1 :]
             output.cumulative_logprob = float(generated[range(len(ids)), ids].sum())
             if params.logprobs is not None:
-                output.logprobs = self._entries(generated, ids, params.logprobs)
+                output.logprobs = self.entries(generated, ids, params.logprobs)
             if params.prompt_logprobs is not None:
-                prompt_logprobs = [None, *self._entries(table, prompt[1:], params.prompt_logprobs)]
+                prompt_logprobs = [None, *self.entries(table, prompt[1:], params.prompt_logprobs)]
             outputs.append(output)
         source = inputs["input_ids"][0].tolist() if has_encoder and "input_ids" in inputs else None
         return RequestOutput("reference", None, prompt, source, prompt_logprobs, 0, outputs, True)
@@ -228,7 +230,7 @@ class Reference:
                 mended += [id_ for id_, _ in run]
         return mended
 
-    def _log_softmax(self, inputs: dict[str, Any], ids: list[int]) -> Any:
+    def log_softmax(self, inputs: dict[str, Any], ids: list[int]) -> Any:
         """[len(ids) - 1, vocabulary]: the raw distribution of each token but the first."""
         import torch
 
@@ -242,7 +244,7 @@ class Reference:
         with torch.no_grad():
             return self.model(**inputs, use_cache=False).logits[0].float().log_softmax(-1)
 
-    def _entries(self, table: Any, ids: list[int], count: int) -> list[Logprobs]:
+    def entries(self, table: Any, ids: list[int], count: int) -> list[Logprobs]:
         return [
             {
                 token: Logprob(float(row[token]), 1 + int((row > row[token]).sum()), self.tokenizer.decode([token]))

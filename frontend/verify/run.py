@@ -1,7 +1,7 @@
 """`tercet verify`: this engine and transformers on the same inputs."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,9 @@ from tercet.frontend.inputs.images import load_image
 from tercet.frontend.inputs.tokenizer import first_line
 from tercet.frontend.outputs import RequestOutput
 from tercet.frontend.terminal import start_engine
-from tercet.frontend.verify.comparisons import check_logprobs_close, check_outputs_equal
+from tercet.frontend.verify.comparisons import Comparison, check_logprobs_close, check_outputs_equal
 from tercet.frontend.verify.reference import Reference
+from tercet.frontend.verify.speech import SpeechCheck, speech_cases
 
 TOLERANCE = 1e-3  # on a logprob in float32
 TIE = 1e-4  # candidates this close may be taken in either order
@@ -44,7 +45,7 @@ class Case:
     params: SamplingParams
 
 
-def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: Any = None) -> bool:
+def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: Any = None, audio: Any = None) -> bool:
     """Print a table and a verdict, and return whether the two agree. `image` is a Pillow image, bytes or a path."""
     if config.load_format == "dummy" or config.skip_tokenizer_init or config.generation_config != "auto":
         raise InvalidRequestError("verify needs the checkpoint's own weights, tokenizer and generation defaults.")
@@ -52,6 +53,9 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
     with start_engine(config) as engine:  # closed before transformers loads, so that both need not fit at once
         info = engine.info
         cases = _cases(info, bool(engine.chat_template), prompts, picture)
+        speech = None
+        if info.speech or audio is not None:
+            speech = SpeechCheck(engine, audio, speech_cases(info, prompts or ()), MAX_TOKENS, TOP_K)
         streams = []
         for case in cases:
             prepare: Any = engine.prepare_chat if isinstance(case.prompt, list) else engine.prepare
@@ -63,17 +67,13 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
 
     table = Table("Case", "Prompt", "Output", "Tokens", "Logprob error", "Result")
     notes, failures = [], 0
-    if not exact:  # rounding may rank beams otherwise
-        cases = [case for case in cases if case.name != "beams"]
-    for case, actual in zip(cases, ours, strict=False):
-        with warnings.catch_warnings(action="ignore"):
-            run = reference.chat if isinstance(case.prompt, list) else reference.generate
-            (expected,) = run(case.prompt, case.params)
+    rows = list(speech.comparisons(reference, config, exact) if speech else _comparisons(reference, cases, ours, exact))
+    for name, text, expected, actual in rows:
         verdict, said = _compare(expected, actual, exact)
         failures += verdict == "DIFFERENT"
-        notes += [f"{case.name}, {_short(case.text)!r}: {note}" for note in said]
+        notes += [f"{name}, {_short(text)!r}: {note}" for note in said]
         output = actual.outputs[0]
-        cells = case.name, _short(case.text), _short(output.text), str(len(output.token_ids))
+        cells = name, _short(text), _short(output.text), str(len(output.token_ids))
         table.add_row(*map(Text, (*cells, f"{_largest_error(expected, actual):.1e}", verdict)))
 
     console = Console(markup=False, highlight=False, emoji=False)
@@ -83,16 +83,29 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
     rule = (
         f"the same tokens and text, logprobs within {TOLERANCE:g}" if exact else f"each within the other's top {TOP_K}"
     )
-    outcome = f"DISAGREES with transformers in {failures}" if failures else f"agrees with transformers in {len(cases)}"
-    console.print(f"{config.model} in {info.dtype} {outcome} of {len(cases)} cases ({rule}).", soft_wrap=True)
+    outcome = f"DISAGREES with transformers in {failures}" if failures else f"agrees with transformers in {len(rows)}"
+    console.print(f"{config.model} in {info.dtype} {outcome} of {len(rows)} cases ({rule}).", soft_wrap=True)
     return not failures
+
+
+def _comparisons(
+    reference: Reference, cases: list[Case], ours: list[RequestOutput], exact: bool
+) -> Iterator[Comparison]:
+    for case, actual in zip(cases, ours, strict=True):
+        if exact or case.name != "beams":  # rounding may rank beams otherwise
+            with warnings.catch_warnings(action="ignore"):
+                run = reference.chat if isinstance(case.prompt, list) else reference.generate
+                (expected,) = run(case.prompt, case.params)
+            yield Comparison(case.name, case.text, expected, actual)
 
 
 def _cases(
     info: EngineInfo, has_template: bool, prompts: Sequence[str] | None, picture: Image.Image | None
 ) -> list[Case]:
-    if picture is not None and info.image_shape is None:
+    if picture is not None and (info.image_shape is None or info.speech):
         raise InvalidRequestError("This model takes no images.")
+    if info.speech:
+        return []
     greedy = SamplingParams(temperature=0, use_beam_search=False, max_tokens=MAX_TOKENS, logprobs=TOP_K)
     if info.image_shape is not None and picture is None:
         picture = Image.new("RGB", (384, 96), "white")

@@ -290,8 +290,10 @@ def _joined(parts: Sequence[Matrix]) -> Tensor | QuantizedMatrix | None:
 
 
 def _joined_bias(parts: Sequence[Matrix]) -> Tensor | None:
-    biases = [part.bias for part in parts if part.bias is not None]
-    return torch.cat(biases) if biases else None
+    """Zeros stand for the bias of a part that has none."""
+    if (some := next((part.bias for part in parts if part.bias is not None), None)) is None:
+        return None
+    return torch.cat([some.new_zeros(len(part.weight)) if part.bias is None else part.bias for part in parts])
 
 
 def _same_format(one: Tensor | QuantizedMatrix, other: Tensor | QuantizedMatrix) -> bool:

@@ -69,6 +69,8 @@ def generation_defaults(checkpoint: Checkpoint, tokenizer_eos: int | None = None
         banned += [[token] for token in given.get("suppress_tokens", ())]
         fields["bad_token_ids"] = [run for run in banned if all(token in vocabulary for token in run)] or None
         ignored += [name for name, neutral in UNSUPPORTED.items() if given.get(name, neutral) != neutral]
+        if checkpoint.model_type == "whisper":  # its own rules and prompts take their place
+            ignored = [name for name in ignored if name not in ("begin_suppress_tokens", "forced_decoder_ids")]
         ignored += ["do_sample with num_beams"] * bool(fields.get("use_beam_search") and given.get("do_sample"))
         ignored += ["min_length"] * bool(given.get("min_length") and fields["min_tokens"] is None)
 

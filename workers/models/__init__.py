@@ -50,6 +50,7 @@ NATIVE = {
     "smolvlm": "vision.idefics3:Idefics3",
     "t5": "seq2seq.t5:T5",
     "vision-encoder-decoder": "vision.vision_encoder_decoder:VisionEncoderDecoder",
+    "whisper": "seq2seq.whisper:Whisper",
 }
 
 

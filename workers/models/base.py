@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
+from tercet.core.protocol.messages import SpeechInfo
 from tercet.ops import Layout
 
 
@@ -76,6 +77,7 @@ class ModelSpec(Struct, kw_only=True):
     image_token_id: int | None = None
     max_image_tokens: int = 0
     bidirectional_images: bool = False
+    speech: SpeechInfo | None = None
     has_mrope: bool = False  # an image takes only as many rotary positions as its longer side has tokens
 
     @property

@@ -55,6 +55,7 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
             vocab_size=spec.vocab_size,
             tokenizer=tokenizer,
             named_processors=config.logits_processors,
+            speech=spec.speech,
         )
     proposer = load_proposer(config, spec, plan, ops, parallel, tokenizer, _step_tokens(config, ops))
     runner = Runner(config, model, ops, parallel, sampler, plan, proposer)
@@ -98,7 +99,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         image_tokens=spec.image_tokens,
         image_token_id=spec.image_token_id,
         mm_processor_kwargs=config.mm_processor_kwargs,
-        max_images=config.limit_mm_per_prompt.get("image", 4) if spec.image_shape else 0,
+        max_images=config.limit_mm_per_prompt.get("image", 4) if spec.image_shape and not spec.speech else 0,
         max_image_pixels=config.max_image_pixels,
         defaults=generation_defaults(checkpoint, None if tokenizer is None else tokenizer.eos_token_id),
         logits_processors=config.logits_processors,
@@ -116,6 +117,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         kv_windows=UNSET if windows == [0] else windows,
         max_image_tokens=spec.max_image_tokens or UNSET,
         bidirectional_images=spec.bidirectional_images or UNSET,
+        speech=spec.speech or UNSET,
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercet.core.protocol.messages import SpeechInfo
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import beam_candidates
 from tercet.ops import Ops
@@ -34,13 +35,20 @@ class Sampler:
     """
 
     def __init__(
-        self, ops: Ops, *, num_seqs: int, vocab_size: int, tokenizer: Any, named_processors: list[str]
+        self,
+        ops: Ops,
+        *,
+        num_seqs: int,
+        vocab_size: int,
+        tokenizer: Any,
+        named_processors: list[str],
+        speech: SpeechInfo | None = None,  # whose timestamps its tokenizer may lack
     ) -> None:
         self._ops = ops
-        self._num_tokens = vocab_size if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
+        self._num_tokens = vocab_size if tokenizer is None or speech else max(tokenizer.get_vocab().values()) + 1
         self.constraints = ConstraintProcesses(tokenizer, max(vocab_size, self._num_tokens))
         named = {name: import_processor(name) for name in named_processors}
-        self._stages = build_stages(self.constraints, named, tokenizer, padded=self._num_tokens < vocab_size)
+        self._stages = build_stages(self.constraints, named, tokenizer, speech, padded=self._num_tokens < vocab_size)
         self._host_bits = sum(stage.on_host << number for number, stage in enumerate(self._stages))
         self._tables = Tables(num_seqs, len(self._stages))
         self._last_joined: tuple[TokenParams, int, list[object]] | None = None  # and what `_prepare` made of them

@@ -2,7 +2,7 @@
 
 import {$, element, number, show} from "./dom.js";
 
-let pictures = [];  // `{name, url}`
+let pictures = [];  // `{name, url}`, or for a recording `{name, file}`
 let reading = Promise.resolve();  // until the files chosen so far are among them
 
 export async function readDraft() {
@@ -17,14 +17,15 @@ export function setDraft(draft) {
 }
 
 /** Adds files to the draft. If the model reads just one picture, a new one replaces the old. */
-export function attach(files, most, maxBytes) {
+export function attach(files, most, maxBytes, areRecordings) {
+  const room = areRecordings ? maxBytes : maxBytes * 3 / 4;  // a picture is sent in base64
   reading = reading.then(async () => {
     show("draft-error", "");
     for (const file of files) {
       try {
         if (!most) throw new Error("only text can be sent here");
-        if (file.size * 4 / 3 > maxBytes) throw new Error(`the server takes files of up to ${number(maxBytes * 3 / 4 / 1024)} KiB`);
-        const picture = {name: file.name, url: await dataUrl(file)};
+        if (file.size > room) throw new Error(`the server takes files of up to ${number(room / 1024)} KiB`);
+        const picture = areRecordings ? {name: file.name, file} : {name: file.name, url: await dataUrl(file)};
         showPictures(most === 1 ? [picture] : [...pictures, picture]);
       } catch (error) {
         show("draft-error", `${file.name} was not added: ${error.message}.`);
@@ -42,6 +43,10 @@ function dataUrl(file) {
   });
 }
 
+export function preview({name, url}) {
+  return url ? element("img", {src: url, alt: name}) : element("b", {className: "file"}, name);
+}
+
 function showPictures(chosen) {
   pictures = chosen;
   $("pictures").replaceChildren(...chosen.map(picture => {
@@ -50,8 +55,7 @@ function showPictures(chosen) {
       show("draft-error", "");
       $("attach").focus();
     };
-    const image = element("img", {src: picture.url, alt: picture.name});
-    return element("button", {type: "button", ariaLabel: `Remove ${picture.name}`, onclick}, image, "✕");
+    return element("button", {type: "button", ariaLabel: `Remove ${picture.name}`, onclick}, preview(picture), "✕");
   }));
 }
 

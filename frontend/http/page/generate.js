@@ -23,6 +23,10 @@ const KINDS = {
     continues: true, headline: "Give the model a picture", label: "Optional: how the reading starts. This is not an instruction.",
     about: "This model reads one picture and takes no instructions. Leave the text empty: anything that you type counts as the start of its reading, and the model goes on from there.",
   },
+  listener: {
+    listens: true, headline: "Give the model a recording", label: "Optional: names and terms that the recording uses",
+    about: "This model writes down what is said in one recording, in the language that it hears. The text arrives 30 seconds of sound at a time.",
+  },
 };
 const TASK_READER = {
   ...KINDS.reader, label: "The model’s task tokens. This is not an instruction.",
@@ -30,6 +34,7 @@ const TASK_READER = {
 };
 
 export function kindOf({chat, engine}, mode) {
+  if (engine.speech) return KINDS.listener;
   if (engine.encoder === "image") return engine.prompts_need_start && engine.model_type !== "nemotron_parse" ? KINDS.reader : TASK_READER;
   if (engine.encoder) return chat ? KINDS.chat : KINDS.transform;
   return chat && mode === "chat" ? KINDS.chat : KINDS.plain;
@@ -42,6 +47,17 @@ export function maxPictures({engine}, kind) {
 export function userMessage({text, pictures}) {
   const parts = pictures.map(({url}) => ({type: "image_url", image_url: {url}}));
   return {role: "user", content: parts.length ? [...parts, {type: "text", text}] : text};
+}
+
+/** As `generate`, for a draft whose one attachment is a recording. */
+export async function* transcribe(info, {text, pictures: [{file}]}, settings, signal) {
+  const form = new FormData();
+  for (const [name, value] of Object.entries({model: info.model_id, prompt: text, stream: true, ...settings, file})) {
+    if (value !== undefined) form.append(name, value);
+  }
+  for await (const events of getEvents("v1/audio/transcriptions", form, signal)) {
+    yield events.map(({delta = ""}) => ({content: delta}));
+  }
 }
 
 /** Yields lists of `{tokens, content, finishReason, usage}` as they arrive. A setting that is undefined keeps its default. */

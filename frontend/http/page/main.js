@@ -2,7 +2,7 @@
 
 import {attach, readDraft, setDraft} from "./composer.js";
 import {$, count, element, show} from "./dom.js";
-import {PLAIN_TOKENS, generate, kindOf, maxPictures, userMessage} from "./generate.js";
+import {PLAIN_TOKENS, generate, kindOf, maxPictures, transcribe, userMessage} from "./generate.js";
 import {watch} from "./monitor.js";
 import {useKey} from "./server.js";
 import {inspect} from "./tokens.js";
@@ -65,6 +65,8 @@ function obstacleTo({text, pictures}, earlier) {
   const kind = currentKind(), most = maxPictures(info, kind);
   const before = kind.remembers ? earlier.filter(turn => turn.messages.length).flatMap(turn => turn.draft.pictures) : [];
   if (!info.engine.tokenizer) return "This server has no tokenizer, so it takes token ids and no text.";
+  if (pictures.some(({file}) => Boolean(file) !== Boolean(kind.listens))) return "This model cannot take that file. Remove it.";
+  if (kind.listens && !pictures.length) return "Add a recording first.";
   if (info.engine.encoder === "image" && !pictures.length) return "Add a picture first. This model reads one.";
   if (!text.trim() && !pictures.length) return "Type something first.";
   if (pictures.length && !most) return "Only text can be sent here. Remove the picture.";
@@ -89,7 +91,8 @@ async function ask(draft) {
   show("send", "Stop");
   let failure = null;
   try {
-    for await (const pieces of generate(asked, kind, messages, settings, running.signal)) {
+    const {signal} = running;
+    for await (const pieces of kind.listens ? transcribe(asked, draft, settings, signal) : generate(asked, kind, messages, settings, signal)) {
       for (const piece of pieces) turn.add(piece);
       turn.showSpeed();
     }
@@ -116,9 +119,11 @@ function fitControls() {
   if (!info) return;
   const kind = currentKind(), {defaults, encoder} = info.engine;
   show("headline", kind.headline);
-  show("about", `${kind.about} Redder tokens were less likely. Select one to see what else the model considered.`);
+  show("about", kind.listens ? kind.about : `${kind.about} Redder tokens were less likely. Select one to see what else the model considered.`);
   show("prompt-label", kind.label);
   $("attach").hidden = !maxPictures(info, kind);
+  show("attach", kind.listens ? "Recording" : "Picture");
+  $("image").accept = kind.listens ? "audio/*,video/*" : "image/*";
   $("mode-field").hidden = !info.chat || Boolean(encoder);
   $("system-field").hidden = !kind.remembers;
   $("temperature").placeholder = defaults.use_beam_search ? `${defaults.best_of} beams` : defaults.temperature ?? 1;
@@ -135,7 +140,7 @@ function openPanel(open) {
 }
 
 function addFiles(files) {
-  if (info) attach([...files], maxPictures(info, currentKind()), info.max_body_bytes);
+  if (info) attach([...files], maxPictures(info, currentKind()), info.max_body_bytes, currentKind().listens);
   else show("draft-error", "The server has not answered yet.");
 }
 

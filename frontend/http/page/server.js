@@ -3,7 +3,7 @@
 const UNREACHABLE = "The server cannot be reached. It may have stopped, or the network may be down.";
 const BROKEN = "The connection broke before the answer ended.";
 const FOREIGN = "Something other than Tercet answered at this address.";
-const TOO_LARGE = "The request is too large for the server, or for a proxy in front of it. Use a smaller picture or less text.";
+const TOO_LARGE = "The request is too large for the server, or for a proxy in front of it. Use a smaller file or less text.";
 
 let key = "";
 
@@ -42,11 +42,11 @@ export async function* getEvents(path, body, signal) {
 }
 
 async function call(path, body, signal, expectedType) {
-  const sentKey = key, headers = {"Content-Type": "application/json"};
+  const sentKey = key, isForm = body instanceof FormData, headers = isForm ? {} : {"Content-Type": "application/json"};
   if (/[\0-\x1f\x7f]/.test(sentKey)) throw keyFailure(sentKey);  // no header can hold these
   // A header is bytes, and the server compares a key's UTF-8.
   if (sentKey) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(sentKey))}`;
-  const options = {method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal, cache: "no-store"};
+  const options = {method: body ? "POST" : "GET", body: isForm ? body : JSON.stringify(body), headers, signal, cache: "no-store"};
   const reply = await fetch(path, options).catch(() => { throw lost(signal, UNREACHABLE); });
   if (reply.status === 401) throw keyFailure(sentKey);
   if (!reply.ok) throw await refusal(reply);

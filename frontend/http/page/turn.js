@@ -1,5 +1,6 @@
 // One question and its answer: how they are shown, and why the answer ended.
 
+import {preview} from "./composer.js";
 import {count, element, number} from "./dom.js";
 import {userMessage} from "./generate.js";
 import {tokenSpan} from "./tokens.js";
@@ -17,7 +18,7 @@ export class Turn {
   constructor(draft, kind, actions) {
     this.draft = draft;
     this.kind = kind;
-    const images = draft.pictures.map(({url, name}) => element("img", {src: url, alt: name}));
+    const images = draft.pictures.map(preview);
     const buttons = Object.entries(actions).map(([label, onclick]) => element("button", {type: "button", onclick}, label));
     this.answer = element("div", {className: "answer", dir: "auto", ariaBusy: true});
     this.note = element("p", {className: "note", role: "status"});
@@ -38,6 +39,7 @@ export class Turn {
     this.#content += content;
     this.#finishReason = finishReason;
     this.#usage = usage;
+    if (!tokens) return this.answer.append(content);
     for (const token of tokens) {
       this.#unshown.push(token);
       if (!token.text) continue;
@@ -66,6 +68,7 @@ export class Turn {
   }
 
   #whyItEnded(context, askedTokens) {
+    if (this.kind.listens) return this.#content.trim() ? "" : "The model heard no speech.";
     if (this.#finishReason !== "length") return this.#content.trim() ? "" : "The model ended without writing an answer.";
     const {completion_tokens: written, total_tokens: total} = this.#usage;
     if (written !== askedTokens && total >= context) return `Cut off, because the model’s context of ${count(context, "token")} is full.`;

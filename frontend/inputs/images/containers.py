@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import re
 from typing import IO, Any
 
@@ -9,10 +10,12 @@ from PIL import Image, PngImagePlugin, TiffImagePlugin, TiffTags
 from PIL.ExifTags import Base as Tag
 
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.frontend.inputs.documents import PDF_START
 
 # Pillow would also run Ghostscript on EPS, and has decoders for rare formats that few have audited.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 ANIMATED = "The image is an animation, and only still pictures are read. Give the frames that matter as images."
+PAGE_BY_PAGE = "`tercet batch`, `tercet generate` and LLM.read_pages read such a file page by page."
 
 PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 PNG_ORIENTATION_KEYWORDS = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
@@ -21,7 +24,7 @@ JPEG_COLOUR_SEGMENT = re.compile(rb"JFIF\0.{9}|Adobe.{7}", re.DOTALL)  # these t
 JPEG_XMP = b"http://ns.adobe.com/xap/1.0/\0"
 AVIF_EXIF_ITEM = re.compile(rb"(infe.{8}(?:..)?)Exif", re.DOTALL)
 TIFF_REDUCED_OR_MASK = 0b101  # in NewSubfileType
-MAX_TIFF_DIRECTORIES = 64
+MAX_TIFF_DIRECTORIES = 64  # for each page
 THUMBNAIL_SIDE = 256
 
 Info = dict[Any, Any]  # as in Image.info
@@ -33,6 +36,8 @@ def open_picture(file: IO[bytes]) -> Image.Image:
         file = io.BytesIO(file.read())
     start, info = file.read(8), Info()
     file.seek(0)
+    if start.startswith(PDF_START):
+        raise InvalidRequestError(f"The file is a PDF, and not one image. {PAGE_BY_PAGE}")
     if start == b"\x89PNG\r\n\x1a\n":
         file, info = _bare_png(file.read())
     elif start.startswith(b"\xff\xd8\xff"):
@@ -42,7 +47,10 @@ def open_picture(file: IO[bytes]) -> Image.Image:
     image = Image.open(file, formats=FORMATS)
     image.info |= info
     if isinstance(image, TiffImagePlugin.TiffImageFile):
-        return _tiff_page(file, _tiff_page_number(image))
+        first, *others = tiff_pages(file, 1)
+        if others:
+            raise InvalidRequestError(f"The TIFF file has several pages. {PAGE_BY_PAGE}")
+        return open_tiff_page(file, first)
     if getattr(image, "is_animated", False):
         raise InvalidRequestError(ANIMATED)
     return image
@@ -85,11 +93,12 @@ def _bare_jpeg(data: bytes) -> tuple[io.BytesIO, Info]:
     return io.BytesIO(bare + data[position:]), info
 
 
-def _tiff_page_number(image: TiffImagePlugin.TiffImageFile) -> int:
-    """Which of the file's directories is its only page. The others may be thumbnails, a pyramid's levels or masks."""
-    pages: dict[int, tuple[int, int]] = {}
+def tiff_pages(file: IO[bytes], most: int) -> list[int]:
+    """Which of the file's directories are pages, up to one over `most`. Others are thumbnails, levels or masks."""
+    image: Any = Image.open(file, formats=["TIFF"])
+    pages, sizes = list[int](), set[tuple[int, int]]()
     keeps_subimages = Tag.SubIFDs in image.tag_v2
-    for number in range(MAX_TIFF_DIRECTORIES + 1):
+    for number in itertools.count():
         try:
             image.seek(number)
         except EOFError:
@@ -101,13 +110,16 @@ def _tiff_page_number(image: TiffImagePlugin.TiffImageFile) -> int:
             break
         size = tags[Tag.ImageWidth], tags[Tag.ImageLength]
         marked = tags.get(Tag.NewSubfileType, 0) & TIFF_REDUCED_OR_MASK or tags.get(Tag.SubfileType) == 2
-        if not marked and not any(_is_reduced(size, page, Tag.TileWidth in tags) for page in pages.values()):
-            pages[number] = size
-        if len(pages) > 1 or number == MAX_TIFF_DIRECTORIES:
-            raise InvalidRequestError("The TIFF file has several pages. Give each page as an image of its own.")
+        if not marked and not any(_is_reduced(size, page, Tag.TileWidth in tags) for page in sizes):
+            pages.append(number)
+            sizes.add(size)
+        if len(pages) > most:
+            break
+        if number == min(MAX_TIFF_DIRECTORIES * max(1, len(pages)), MAX_TIFF_DIRECTORIES + 3 * most):
+            raise InvalidRequestError("The TIFF file has several pages, or too many thumbnails and masks.")
     if not pages and keeps_subimages:
         raise InvalidRequestError("Only this file's thumbnail can be read, as in a camera's raw file. Export a JPEG.")
-    return min(pages, default=0)
+    return pages or [0]
 
 
 def _is_reduced(size: tuple[int, int], page: tuple[int, int], tiled: bool) -> bool:
@@ -117,7 +129,7 @@ def _is_reduced(size: tuple[int, int], page: tuple[int, int], tiled: bool) -> bo
     return same_shape and scale < 1 and (tiled or max(size) <= THUMBNAIL_SIDE <= max(page) / 2)
 
 
-def _tiff_page(file: IO[bytes], number: int) -> Image.Image:
+def open_tiff_page(file: IO[bytes], number: int) -> Image.Image:
     """Pillow reads a TIFF's metadata as it decodes, so it is left with only the orientation."""
     image = Image.open(file, formats=["TIFF"])
     image.seek(number)

@@ -84,7 +84,7 @@ class Picture:
 
     def decode(self) -> Pixels:
         """Upright, on white, in 8-bit RGB. Converting in strips avoids further copies of the whole image."""
-        with _named_errors():
+        with named_errors():
             image = _upright(self._images.pop())
             pixels = np.empty((image.height, image.width, 3), np.uint8)
             rows = max(1, STRIP_PIXELS // image.width)
@@ -97,7 +97,7 @@ class Picture:
 @contextlib.contextmanager
 def open_image(source: Any, max_pixels: int, allow_paths: bool) -> Iterator[Picture]:
     with contextlib.ExitStack() as files:
-        with _named_errors():
+        with named_errors():
             if isinstance(source, Image.Image):
                 picture = Picture(source, max_pixels)
             else:
@@ -111,7 +111,7 @@ def load_image(source: Any, max_pixels: int, allow_paths: bool) -> Image.Image:
 
 
 @contextlib.contextmanager
-def _named_errors() -> Iterator[None]:
+def named_errors() -> Iterator[None]:
     try:
         yield
     except InvalidRequestError:

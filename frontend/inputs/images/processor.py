@@ -10,11 +10,16 @@ from numpy.typing import NDArray
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.frontend.inputs import nemotron_parse
+from tercet.frontend.inputs.documents import DocumentPage
 from tercet.frontend.inputs.images.decoding import BYTES_PER_PIXEL, DECODING_MEMORY, Picture, Pixels, open_image
+from tercet.frontend.inputs.images.pages import open_page
 from tercet.frontend.inputs.tokenizer import first_line
 
 SOURCE_BYTES_PER_PIXEL = 7  # an array and a Pillow image, which stay while a resized copy is made
 RESIZED_BYTES_PER_PIXEL = 84  # the copies in floats that a processor makes of an image that keeps its size
+POINTS_PER_INCH = 72
+MAX_PAGE_DPI = 200  # for models that take any size: enough for small print
+MAX_PAGE_SIDE = 16_384
 
 
 class _OwnedArray(np.ndarray[Any, Any]):
@@ -62,11 +67,25 @@ class ImageProcessor:
             self._options["patch_size"] = self.size[0]
 
     def __call__(self, source: Any, allow_paths: bool) -> Tiles:
-        with (
-            open_image(source, self._info.max_image_pixels, allow_paths) as picture,
-            DECODING_MEMORY.reserve(self._peak_bytes(picture)),
-        ):
+        if isinstance(source, DocumentPage):
+            opened = open_page(source, self._page_scale, self._info.max_image_pixels)
+        else:
+            opened = open_image(source, self._info.max_image_pixels, allow_paths)
+        with opened as picture, DECODING_MEMORY.reserve(self._peak_bytes(picture)):
             return self._tiles(picture.decode())
+
+    def _page_scale(self, width: float, height: float) -> float:
+        """The pixels for each point at which a PDF's page needs no enlarging, and little or no shrinking."""
+        info, area, ratios = self._info, width * height, (self.size[0] / width, self.size[1] / height)
+        size = info.mm_processor_kwargs.get("size") or getattr(self._processor, "size", None) or {}
+        if self._processor is None or getattr(self._processor, "do_thumbnail", False):  # these pad it to their canvas
+            scale = min(ratios)
+        elif info.max_image_tokens and info.model_type != "mistral3":  # for Qwen, longest_edge is an area
+            most = min(info.max_image_tokens * math.prod(self.size), size.get("longest_edge") or math.inf)
+            scale = min(MAX_PAGE_DPI / POINTS_PER_INCH, math.sqrt(most / area))
+        else:
+            scale = edge / max(width, height) if (edge := size.get("longest_edge")) else max(ratios)
+        return float(min(scale, 0.99 * math.sqrt(info.max_image_pixels / area), MAX_PAGE_SIDE / max(width, height)))
 
     def _peak_bytes(self, picture: Picture) -> int:
         if most_cells := self._info.max_image_tokens:

@@ -225,8 +225,6 @@ def test_faults_of_the_whole_file_show_before_the_model_loads(no_model, content,
 def test_paths_that_cannot_be_used_are_named(no_model):
     assert "in: No such file" in no_model.refusal("batch", "m", *FILES)
     write_lines("in", *TWO)
-    write_lines("paper.PDF", "%PDF-1.7")
-    assert "paper.PDF is a PDF" in no_model.refusal("batch", "m", "-i", "paper.PDF", "-o", "out")
     assert "No such file" in no_model.refusal("batch", "m", "-i", "in", "-o", "no/out")
     assert "Is a directory" in no_model.refusal("batch", "m", "-i", "in", "-o", ".")
     Path("template").write_text("{{ messages }}", "utf-16")
@@ -261,7 +259,7 @@ def test_a_folder_of_texts_goes_through_the_prompt_and_the_template(tercet, tiny
     records = read_records("in/out")
     assert records.pop("a.txt")["text"] == greedy(tiny_llm, [{"role": "user", "content": "Say one\n{two} {}"}])
     assert "text" in records.pop("sub/b.md")
-    causes = {"c.pdf": "is a PDF", "d.docx": "neither UTF-8 text", "e.txt": "empty", "f.txt": "neither UTF-8 text"}
+    causes = {"c.pdf": "damaged PDF", "d.docx": "neither UTF-8 text", "e.txt": "empty", "f.txt": "neither UTF-8 text"}
     assert {name: causes[name] in record["error"]["message"] for name, record in records.items()} == dict.fromkeys(
         causes, True
     )
@@ -288,12 +286,6 @@ def test_images_come_from_a_folder_a_path_or_a_data_url(no_model):
     assert [request.images for request in core.requests] == [core.requests[0].images] * 6
     Image.new("RGB", (64, 64), "blue").save("pages/1.PNG")
     assert "its prompt changed" in no_model.refusal("batch", "m", "-i", "pages/.in", "-o", "lines")
-
-    second_page = Image.new("RGB", (64, 64), "red")
-    Image.new("RGB", (64, 64), "blue").save("pages/fax.tiff", save_all=True, append_images=[second_page])
-    assert no_model("batch", "m", "-i", "pages", "-o", "faxes") == 3
-    records = read_records("faxes")
-    assert "several pages" in records["fax.tiff"]["error"]["message"] and records["1.PNG"]["error"] is None
 
 
 @pytest.mark.parametrize(("most_bytes", "most_requests"), [(1 << 29, 64), (4000, 10)])

@@ -214,7 +214,7 @@ def test_verify_gets_the_prompts_and_sets_the_status(no_model, monkeypatch):
     monkeypatch.setattr("tercet.frontend.verify.run.verify", lambda *given: calls.append(given) or len(calls) == 1)
     Path("prompts").write_bytes(b"\xef\xbb\xbfone\r\n\r\ntwo")
     assert [no_model("verify", "m", "--prompts", "prompts"), no_model("verify", "m")] == [0, 1]
-    assert [prompts for _, prompts, _ in calls] == [["one", "two"], None]
+    assert [prompts for _, prompts, *_ in calls] == [["one", "two"], None]
 
 
 def test_generate_uses_the_template_unless_raw(tercet, tiny_llm, monkeypatch):

@@ -91,7 +91,8 @@ def test_cmyk_keeps_its_colours():
     ("source", "cause"),
     [
         (b"", "damaged"),
-        (b"%PDF-1.7", "none of PNG"),
+        (b"%PDF-1.7", "is a PDF"),
+        (b"%!PS-Adobe", "none of PNG"),
         (saved(picture(), "EPS"), "none of PNG"),
         (saved(picture())[:-300], "truncated"),
         (saved(Image.new("1", (4000, 4000))), "4,000 by 4,000 pixels; max_image_pixels is 10,000"),

@@ -1,4 +1,7 @@
-"""BART, mBART, Marian, M2M100 (NLLB) and Pegasus. Their decoder is also that of TrOCR, Donut and Nemotron Parse."""
+"""BART, mBART, Marian, M2M100 (NLLB) and Pegasus. Their decoder is also that of TrOCR, Donut and Nemotron Parse.
+
+Whisper has their layers.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,13 +14,13 @@ from msgspec import Struct
 from torch import Tensor
 
 from tercet.core.config import Count
-from tercet.workers.layers import Branch, Builder, Embedding, Matrix, Norm
+from tercet.workers.layers import Branch, Builder, Embedding, Matrix, Norm, Stack
 from tercet.workers.models.base import Batch
 from tercet.workers.models.decoder import Decoder
 from tercet.workers.transfer import upload
 
 POSITION_OFFSET = 2  # rows of the position table that no position uses
-PRE_NORM = ("mbart", "m2m_100", "pegasus")  # these normalise before each branch, and the others after it
+PRE_NORM = ("mbart", "m2m_100", "pegasus", "whisper")  # these normalise before each branch, and the others after it
 SINUSOIDAL = ("marian", "m2m_100", "pegasus")  # nor do these normalise their embeddings
 DEFAULTS = {"m2m_100": {"activation_function": "relu", "scale_embedding": True}}
 
@@ -63,10 +66,7 @@ class BartStack:
         self.norm = None
         if config.layernorm_embedding and config.model_type not in SINUSOIDAL:
             self.norm = build.layer_norm(f"{name}.layernorm_embedding", config.d_model)
-        count = getattr(config, f"{role}_layers")
-        layers = [_layer(build, config, f"{name}.layers.{index}", role) for index in range(count)]
-        final_norm = build.layer_norm(f"{name}.layer_norm", config.d_model) if config.model_type in PRE_NORM else None
-        self.stack = build.stack(layers, final_norm, post_norm=final_norm is None)
+        self.stack = layer_stack(build, config, name, role)
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         stream = self.tokens.embed(ids, self.scale)
@@ -129,11 +129,18 @@ class Bart(BartDecoder):
         return self.encoder.stack.encode(self.encoder.embed(ids, positions), lengths)
 
 
+def layer_stack(build: Builder, config: BartConfig, name: str, role: Literal["encoder", "decoder"]) -> Stack:
+    count = getattr(config, f"{role}_layers")
+    layers = [_layer(build, config, f"{name}.layers.{index}", role) for index in range(count)]
+    final_norm = build.layer_norm(f"{name}.layer_norm", config.d_model) if config.model_type in PRE_NORM else None
+    return build.stack(layers, final_norm, post_norm=final_norm is None)
+
+
 def _position_table(build: Builder, config: BartConfig, name: str) -> Tensor:
     count, half, kind = config.max_position_embeddings, config.d_model // 2, config.model_type
     if config.use_learned_position_embeddings and kind not in SINUSOIDAL:
-        table = build.matrix(f"{name}.embed_positions", POSITION_OFFSET + count, config.d_model)
-        return table.floats()[POSITION_OFFSET:]
+        offset = 0 if kind == "whisper" else POSITION_OFFSET
+        return build.matrix(f"{name}.embed_positions", offset + count, config.d_model).floats()[offset:]
     if kind in ("marian", "pegasus"):
         if f"{name}.embed_positions.weight" in build.tensors.names:
             return build.matrix(f"{name}.embed_positions", count, config.d_model).floats()
@@ -150,7 +157,10 @@ def _layer(build: Builder, config: BartConfig, name: str, role: str) -> list[Bra
 
     def attention(kind: str, source_width: int) -> tuple[Norm, list[Matrix], Matrix]:
         widths = {"q": hidden, "k": source_width, "v": source_width, "out": hidden}
-        *qkv, out = (build.matrix(f"{name}.{kind}.{part}_proj", hidden, widths[part], bias=True) for part in widths)
+        unbiased = "k" if config.model_type == "whisper" else None
+        *qkv, out = (
+            build.matrix(f"{name}.{kind}.{part}_proj", hidden, widths[part], bias=part != unbiased) for part in widths
+        )
         return build.layer_norm(f"{name}.{kind}_layer_norm", hidden), qkv, out
 
     branches: list[Branch] = [build.self_attention(*attention("self_attn", hidden), size, causal=role == "decoder")]

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from tercet.core.protocol.messages import SpeechInfo
 from tercet.core.protocol.params import TokenParams
 from tercet.workers.constraints.processes import ConstraintProcesses
 from tercet.workers.sampling.rows import SamplingRows
@@ -14,6 +16,7 @@ from tercet.workers.sampling.stages import filters, penalties
 from tercet.workers.sampling.stages.constraint import Cursor, constrain
 from tercet.workers.sampling.stages.processors import Chain, Processor, run_processors
 from tercet.workers.sampling.stages.reasoning import ThinkingBudget, end_reasoning, may_end_reasoning
+from tercet.workers.sampling.stages.speech import timestamps, wants_timestamps
 from tercet.workers.transfer import Array
 
 Apply = Callable[[Tensor, SamplingRows], None]
@@ -46,12 +49,28 @@ def _temperatures(last: bool) -> list[Stage]:
     ]
 
 
+def _speech_rules(speech: SpeechInfo) -> list[Stage]:
+    """A request that lists its tokens asks for a language or the like, and not for a transcript."""
+    suppressed = np.array(speech.begin_suppress_token_ids, np.int64)
+    return [
+        Stage(
+            penalties.ban_listed, lambda p: not p.allowed_token_ids, lambda p: suppressed, lambda r: r.generated == 0
+        ),
+        Stage(partial(timestamps, speech), lambda p: not p.allowed_token_ids, when=partial(wants_timestamps, speech)),
+    ]
+
+
 def ban_padding(logits: Tensor, rows: SamplingRows) -> None:
     logits[:, rows.num_tokens :] = -math.inf
 
 
 def build_stages(
-    constraints: ConstraintProcesses, named: dict[str, Processor], tokenizer: Any, *, padded: bool
+    constraints: ConstraintProcesses,
+    named: dict[str, Processor],
+    tokenizer: Any,
+    speech: SpeechInfo | None,
+    *,
+    padded: bool,
 ) -> list[Stage]:
     """Up to the processors the order is transformers'; the filters' order is Aphrodite's."""
     return [
@@ -76,6 +95,7 @@ def build_stages(
             lambda p: p.forced_eos_token_id not in (None, -1) and not p.structured_outputs,
             when=lambda rows: rows.generated == rows["max_tokens"] - 1,
         ),
+        *(_speech_rules(speech) if speech else ()),
         Stage(
             run_processors,
             lambda p: p.logits_processors,

@@ -1,0 +1,125 @@
+"""A recording's file to samples of one channel at 16 kHz, a little at a time."""
+
+import contextlib
+import io
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tercet.core.protocol.errors import InvalidRequestError
+from tercet.frontend.speech.options import Audio
+
+RATE = 16_000
+RATES = range(1000, 768_001)
+FORMATS = "WAV, MP3, M4A, MP4, AAC, FLAC, Ogg, WebM and AIFF"
+# FFmpeg also reads playlists, which name other files and hosts, and has parsers for rare formats that few have audited.
+FFMPEG_OPTIONS = {"format_whitelist": "wav,w64,mp3,mov,aac,flac,ogg,matroska,aiff", "protocol_whitelist": "none"}
+ARRAY_PIECE = 1 << 16
+
+Samples = NDArray[np.float32]  # from -1 to 1
+
+
+def read_samples(audio: Audio, max_seconds: float) -> Iterator[Samples]:
+    try:
+        import av
+    except ImportError:
+        raise InvalidRequestError("Reading recordings needs PyAV: pip install 'tercet[audio]'") from None
+    try:
+        frames = _array_frames(audio, max_seconds) if isinstance(audio, tuple) else _file_frames(audio, max_seconds)
+        yield from _resampled(_within_limits(frames, max_seconds))
+    except av.FFmpegError as error:
+        raise InvalidRequestError(f"The recording is damaged, or is none of {FORMATS} ({error.strerror}).") from None
+    except OSError as error:
+        raise InvalidRequestError(f"The recording cannot be read: {error.strerror or error}.") from None
+
+
+def _check_duration(seconds: float, limit: float, exact: bool = True) -> None:
+    if seconds > limit:
+        lasts = f"{seconds:,.0f}" if exact else f"over {limit:,g}"
+        raise InvalidRequestError(
+            f"The recording lasts {lasts} seconds, and max_audio_seconds is {limit:,g}. Cut it, or raise the limit."
+        )
+
+
+def _check_rate(rate: object) -> None:
+    if not isinstance(rate, int | np.integer) or int(rate) not in RATES:
+        raise InvalidRequestError(f"The sampling rate is {rate!r}, and must be from {RATES[0]:,} to {RATES[-1]:,}.")
+
+
+def _open(audio: object) -> IO[bytes]:
+    if isinstance(audio, bytes | bytearray | memoryview):
+        return io.BytesIO(audio)
+    if not isinstance(audio, str | os.PathLike):
+        raise InvalidRequestError("A recording must be a file's path, its bytes, or a pair (samples, sampling rate).")
+    if not os.path.isfile(path := os.path.expanduser(audio)):  # a pipe could not be read twice
+        raise InvalidRequestError(f"There is no file {path[:200]!r}.")
+    return open(path, "rb")
+
+
+def _file_frames(audio: object, max_seconds: float) -> Iterator[Any]:
+    import av
+
+    with _open(audio) as file:
+        if not file.read(1):
+            raise InvalidRequestError("The recording's file is empty.")
+        file.seek(0)
+        with av.open(file, "r", container_options=FFMPEG_OPTIONS, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise InvalidRequestError("The file has no sound.")
+            _check_duration((container.duration or 0) / av.time_base, max_seconds)
+            decoded, failure = False, None
+            for packet in container.demux(container.streams.audio[0]):
+                try:
+                    frames = packet.decode()
+                except av.FFmpegError as error:  # as players do, go on past a torn packet or a tag between two files
+                    frames, failure = [], error
+                decoded |= bool(frames)
+                yield from frames
+            if failure and not decoded:
+                raise failure
+
+
+def _array_frames(audio: tuple[Any, ...], max_seconds: float) -> Iterator[Any]:
+    import av
+
+    samples: NDArray[Any] = np.zeros(0, int)
+    with contextlib.suppress(ValueError, TypeError):
+        samples = np.asarray(audio[0]) if len(audio) == 2 else samples
+    if samples.dtype.kind != "f" or samples.ndim not in (1, 2):
+        raise InvalidRequestError("A pair must be (samples, sampling rate), with an array of floats from -1 to 1.")
+    _check_rate(rate := audio[1])
+    if samples.ndim == 1 or len(samples) < samples.shape[1]:  # soundfile puts the channels last, and librosa first
+        samples = np.atleast_2d(samples).T
+    _check_duration(len(samples) / rate, max_seconds)
+    for start in range(0, len(samples), ARRAY_PIECE):
+        mono = samples[start : start + ARRAY_PIECE].mean(1, dtype=np.float32)
+        frame = av.AudioFrame.from_ndarray(mono[None], "flt", "mono")
+        frame.sample_rate = int(rate)
+        yield frame
+
+
+def _within_limits(frames: Iterable[Any], max_seconds: float) -> Iterator[Any]:
+    """A header may lack the duration, as a browser's recording does, or be wrong."""
+    seconds = 0.0
+    for frame in frames:
+        _check_rate(frame.sample_rate)
+        _check_duration(seconds := seconds + frame.samples / frame.sample_rate, max_seconds, exact=False)
+        yield frame
+
+
+def _resampled(frames: Iterable[Any]) -> Iterator[Samples]:
+    import av
+
+    # Files that were joined may change their form on the way.
+    for _, run in itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name)):
+        resampler = av.AudioResampler("flt", rate=RATE)
+        for frame in itertools.chain(run, [None]):  # None asks for what it has held back
+            for resampled in resampler.resample(frame):
+                samples = resampled.to_ndarray().reshape(resampled.samples, -1)
+                if not np.isfinite(samples).all():
+                    raise InvalidRequestError("The recording has samples that are not finite numbers.")
+                yield samples.mean(1, dtype=np.float32)

@@ -1,0 +1,180 @@
+"""One recording, window after window, by the rules of OpenAI's Whisper."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tercet.core.protocol.errors import GenerationError
+from tercet.core.protocol.messages import Request
+from tercet.core.protocol.params import SamplingParams
+from tercet.core.protocol.validation import resolve
+from tercet.frontend.engine.handle import Engine
+from tercet.frontend.engine.stream import Stream
+from tercet.frontend.inputs.prompts import PreparedRequest
+from tercet.frontend.inputs.settings import to_token_params
+from tercet.frontend.outputs import CompletionOutput, Segment, Transcription
+from tercet.frontend.speech.audio import Samples, read_samples
+from tercet.frontend.speech.options import Audio, SpeechOptions
+from tercet.frontend.speech.spectrogram import FRAME_RATE, Spectrogram, is_steady
+from tercet.frontend.speech.tokens import Span, SpeechTokens
+
+DEFAULT_BEAMS = 5
+FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+MAX_COMPRESSION_RATIO = 2.4  # text that compresses better than this repeats itself
+MIN_LOGPROB = -1.0  # the mean of a window's tokens
+MAX_NO_SPEECH_PROB = 0.6
+MAX_CONTEXT_TEMPERATURE = 0.5  # text that was drawn at a higher one would mislead the next window
+
+
+class Reading(NamedTuple):
+    """One attempt at a window."""
+
+    token_ids: list[int]
+    cut_off: bool
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+    @property
+    def is_silence(self) -> bool:
+        return self.no_speech_prob > MAX_NO_SPEECH_PROB and self.is_doubtful
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.compression_ratio > MAX_COMPRESSION_RATIO or self.avg_logprob < MIN_LOGPROB
+
+
+class Transcriber:
+    """The constructor checks the settings. `windows` and `finish` block, and any thread may `abort` them."""
+
+    def __init__(
+        self, engine: Engine, tokens: SpeechTokens, audio: Audio, params: SamplingParams, options: SpeechOptions
+    ) -> None:
+        self.result = Transcription("", tokens.language(options.language, options.task), 0.0, [])
+        self.options = options
+        self.on_reading: Callable[[Stream], object] = lambda stream: None  # as each attempt at a window ends
+        self._engine, self._tokens, self._audio = engine, tokens, audio
+        self._params = replace(params, best_of=params.best_of or DEFAULT_BEAMS) if params.use_beam_search else params
+        self._context = tokens.context(options.prompt)
+        self._streams: list[Stream] = []
+        self._aborted = False
+
+    def finish(self) -> Transcription:
+        for _ in self.windows():
+            pass
+        return self.result
+
+    def abort(self) -> None:
+        self._aborted = True
+        for stream in self._streams:
+            stream.abort()
+
+    def windows(self) -> Iterator[list[Segment]]:
+        """Each window's segments, as they join `result`. The first list is empty: the recording has been checked."""
+        assert self._engine.info.image_shape is not None
+        options, (_, bins, size) = self.options, self._engine.info.image_shape
+        spectrogram = Spectrogram(self._samples, bins, size)
+        self.result.duration = spectrogram.seconds
+        timestamps, start = options.timestamps or spectrogram.is_long, 0
+        yield []
+        while start < spectrogram.num_frames:
+            window, frames = spectrogram.window(start), min(size, spectrogram.num_frames - start)
+            spans, advance = list[Span](), frames
+            if not (options.skip_silence and is_steady(window[:, :frames])):
+                reading = self._read(window.tobytes(), timestamps)
+                if not (options.skip_silence and reading.is_silence):
+                    spans = [Span(0, frames, reading.token_ids)]
+                    if timestamps:
+                        spans, advance = self._tokens.split(reading.token_ids, frames)
+            yield self._accept(spans, start, reading) if spans else []
+            start += advance
+
+    def _samples(self) -> Iterator[Samples]:
+        assert self._engine.info.speech
+        for piece in read_samples(self._audio, self._engine.info.speech.max_audio_seconds):
+            self._stop_if_aborted()
+            yield piece
+
+    def _read(self, window: bytes, timestamps: bool) -> Reading:
+        """Every request here has the same encoder input, so the cache runs the encoder once for all."""
+        tokens, result = self._tokens, self.result
+        if result.language is None:
+            (chosen,) = self._run(self._choice(window, [tokens.start], list(tokens.languages.values())))
+            result.language = next(code for code, id_ in tokens.languages.items() if [id_] == chosen.token_ids)
+        opening = tokens.opening(self._context)
+        prompt = opening + tokens.instructions(result.language, self.options.task, timestamps)
+        request = self._request(window, prompt, self._params)
+        output, no_speech = self._run(request, self._choice(window, opening, [tokens.no_speech]))
+        reading = self._reading(output, request, math.exp(no_speech.cumulative_logprob))
+        for temperature in (
+            FALLBACK_TEMPERATURES if self.options.temperature_fallback and not reading.temperature else ()
+        ):
+            if not reading.is_doubtful or (reading.is_silence and self.options.skip_silence):
+                break
+            search = dict.fromkeys(("best_of", "length_penalty", "early_stopping"))
+            params = replace(self._params, temperature=temperature, use_beam_search=False, **search)
+            (output,) = self._run(request := self._request(window, prompt, params))
+            reading = self._reading(output, request, reading.no_speech_prob)
+        return reading
+
+    def _reading(self, output: CompletionOutput, request: PreparedRequest, no_speech_prob: float) -> Reading:
+        self.on_reading(self._streams[0])
+        self.result.num_generated_tokens += len(output.token_ids)
+        cut_off = output.finish_reason == "length"
+        token_ids = output.token_ids if cut_off else output.token_ids[:-1]
+        text = self._tokens.text(token_ids).lstrip().encode()
+        return Reading(
+            token_ids,
+            cut_off,
+            temperature=request.resolved.temperature or 0.0,
+            avg_logprob=output.cumulative_logprob / len(output.token_ids),
+            compression_ratio=len(text) / len(zlib.compress(text)),
+            no_speech_prob=no_speech_prob,
+        )
+
+    def _accept(self, spans: list[Span], offset: int, reading: Reading) -> list[Segment]:
+        result, first = self.result, len(self.result.segments)
+        for span in spans:
+            if text := self._tokens.text(span.token_ids):
+                start, end = (min((offset + frame) / FRAME_RATE, result.duration) for frame in (span.start, span.end))
+                scores = reading.temperature, reading.avg_logprob, reading.compression_ratio, reading.no_speech_prob
+                result.segments.append(Segment(len(result.segments), offset, start, end, text, span.token_ids, *scores))
+                result.text += text if result.text else text.lstrip()
+        result.cut_off |= reading.cut_off and spans[-1].token_ids == reading.token_ids
+        if self.options.condition_on_previous_text:
+            context = self._context + [id_ for span in spans for id_ in span.token_ids]
+            self._context = context[-self._tokens.max_context :] * (reading.temperature <= MAX_CONTEXT_TEMPERATURE)
+        return result.segments[first:]
+
+    def _choice(self, window: bytes, prompt: list[int], token_ids: list[int]) -> PreparedRequest:
+        """Asks for the likeliest of these tokens, whose logprob is that among all tokens."""
+        greedy = SamplingParams(max_tokens=1, min_tokens=0, temperature=0, use_beam_search=False)
+        return self._request(window, prompt, replace(greedy, allowed_token_ids=token_ids, bad_token_ids=[]))
+
+    def _request(self, window: bytes, prompt: list[int], params: SamplingParams) -> PreparedRequest:
+        info, options = self._engine.info, self.options
+        if params.max_tokens:  # earlier text takes a part of the context
+            params = replace(params, max_tokens=min(params.max_tokens, info.max_model_len - len(prompt)))
+        request = Request(0, prompt, to_token_params(params, self._tokens.encoder), images=[window])
+        request.priority, request.cache_salt = options.priority, options.cache_salt
+        return PreparedRequest(request, params, resolve(request, info)[1], None, prompt)
+
+    def _run(self, *requests: PreparedRequest) -> list[CompletionOutput]:
+        self._stop_if_aborted()
+        self._streams = [self._engine.submit(request, wait_for_room=True) for request in requests]
+        try:
+            self._stop_if_aborted()
+            results = [stream.result() for stream in self._streams]
+        finally:
+            for stream in self._streams:
+                stream.abort()
+        self._stop_if_aborted()
+        return [result.outputs[0] for result in results]
+
+    def _stop_if_aborted(self) -> None:
+        if self._aborted:
+            raise GenerationError("The transcription was aborted.")

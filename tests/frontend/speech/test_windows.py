@@ -1,0 +1,145 @@
+"""What is done with each window's output. The test plays the model."""
+
+import math
+from functools import cache
+
+import numpy as np
+import pytest
+
+from tercet import LLM, GenerationError, InvalidRequestError, SamplingParams
+from tercet.core.protocol.messages import SpeechInfo
+from tercet.core.protocol.params import TokenParams
+from tercet.frontend.api.openai.transcriptions import formatted
+from tercet.frontend.outputs import Segment, Transcription
+from tercet.frontend.speech.options import SpeechOptions
+from tests.checkpoints import VOCAB, tiny_checkpoint
+from tests.frontend.scripted import scripted_engine, tokenizer_named
+from tests.frontend.speech.recordings import RATE, babble
+
+END, START, EN, DE, _, TRANSLATE, TRANSCRIBE, _, PREVIOUS, NO_SPEECH, NO_TIMESTAMPS = range(VOCAB, VOCAB + 11)
+SURE, UNSURE = -0.1, -2.0
+
+
+@cache
+def words(text):
+    return tokenizer_named(tiny_checkpoint("whisper")).encode(text, add_special_tokens=False)
+
+
+def at(seconds):
+    return NO_TIMESTAMPS + 1 + round(seconds * 50)
+
+
+def whisper(*answers, no_speech=0.01, multilingual=True):
+    """An `LLM` that answers attempts with these (tokens, logprob), and the list of those attempts."""
+    fixed = {"max_initial_timestamp": 10, "begin_suppress_token_ids": [], "language": None, "max_audio_seconds": 60}
+    engine, core = scripted_engine(
+        tiny_checkpoint("whisper"),
+        speech=SpeechInfo(end_token_id=END, no_timestamps_token_id=NO_TIMESTAMPS, multilingual=multilingual, **fixed),
+        encoder="image",
+        image_shape=(1, 80, 200),
+        image_tokens=100,
+        vocab_size=at(2) + 1,
+        decoder_prompt=[START],
+        prompts_need_start=False,
+        max_model_len=128,
+        defaults=TokenParams(eos_token_ids=[END], temperature=0),
+    )
+    unused, attempts = list(answers), []
+
+    def answer(request):
+        if allowed := request.params.allowed_token_ids:
+            tokens, logprob = [DE if DE in allowed else NO_SPEECH], math.log(no_speech)
+        else:
+            attempts.append(request)
+            if not unused:
+                return
+            tokens, logprob = unused.pop(0)
+        core.emit(tokens, logprob=logprob, request=request.id)
+        core.end("stop" if tokens[-1] == END else "length", request=request.id)
+        core.finish(request=request.id)
+
+    core.on_submit = answer
+    return LLM._over(engine), attempts
+
+
+def test_a_window_starts_at_the_last_whole_segment_and_sees_the_text_so_far():
+    first, second = [at(0.1), *words(" the cat"), at(1.2)], [at(0), *words(" lived"), at(0.5)]
+    llm, attempts = whisper(
+        ([*first, at(1.2), *words(" torn"), END], SURE),
+        ([*second, at(0.8), *words(" there"), at(1.9), END], SURE),
+        ([at(0), *words(" once"), END], SURE),
+    )
+    (result,) = llm.transcribe((babble(4.5), RATE), prompt="Hello", task="translate")
+    assert (result.text, result.language, result.duration) == ("the cat lived there once", "de", 4.5)
+    times = [(each.id, each.seek, each.start, each.end) for each in result.segments]
+    assert times == [(0, 0, 0.1, 1.2), (1, 120, 1.2, 1.7), (2, 120, 2.0, 3.1), (3, 320, 3.2, 4.5)]
+    assert attempts[1].prompt_token_ids == [PREVIOUS, *words(" Hello"), *first, START, DE, TRANSLATE]
+
+
+def test_doubtful_text_is_tried_again_warmer_and_then_kept_from_the_next_window():
+    repeats, good = [at(0), *words(" the") * 60, END], [at(0), *words(" cat"), END]
+    llm, attempts = whisper((repeats, SURE), (good, UNSURE), (good, UNSURE), (good, SURE), (good, SURE))
+    (result,) = llm.transcribe((babble(4), RATE), SamplingParams(use_beam_search=True, length_penalty=2), prompt="Hi")
+    assert (result.text, [each.temperature for each in result.segments]) == ("cat cat", [0.6, 0])
+    assert [each.params.best_of for each in attempts] == [5, None, None, None, 5]
+    assert attempts[-1].prompt_token_ids == [START, DE, TRANSCRIBE]
+
+    for params, options in [(SamplingParams(temperature=0.3), {}), (None, {"temperature_fallback": False})]:
+        llm, attempts = whisper((words(" the") * 60, SURE))
+        (result,) = llm.transcribe((babble(1), RATE), params, **options)
+        assert len(attempts) == 1 and result.cut_off and result.segments[0].compression_ratio > 2.4
+
+
+@pytest.mark.parametrize(("text", "logprob"), [(" you", UNSURE), (" the" * 60, SURE)], ids=["unlikely", "repetitive"])
+def test_silence_gives_no_text(text, logprob):
+    llm, attempts = whisper(*[([*words(text), END], logprob)] * 2, no_speech=0.9)
+    silent, noisy = llm.transcribe([(np.zeros(9 * RATE), RATE), (babble(1), RATE)])
+    assert (silent.text, silent.segments, silent.language, noisy.text, len(attempts)) == ("", [], None, "", 1)
+    (kept,) = llm.transcribe((np.zeros(RATE), RATE), skip_silence=False, temperature_fallback=False)
+    assert kept.text == text.strip() and kept.segments[0].no_speech_prob == pytest.approx(0.9)
+
+
+def test_an_english_model_is_given_no_language_and_no_task():
+    llm, attempts = whisper(([*words(" cat"), END], SURE), multilingual=False)
+    assert llm.transcribe((babble(1), RATE))[0].language == "en"
+    assert attempts[0].prompt_token_ids == [START, NO_TIMESTAMPS]
+    for options in ({"language": "de"}, {"task": "translate"}):
+        with pytest.raises(InvalidRequestError, match="English only"):
+            llm.transcribe(b"", **options)
+
+
+def test_settings_are_honoured_or_refused_by_name():
+    llm, attempts = whisper(*[([*words(" cat"), END], SURE)] * 3)
+    for name in ("German", "de-AT", "<|de|>"):
+        llm.transcribe((babble(1), RATE), language=name, prompt="the " * 500 + "cat", priority=3, cache_salt="mine")
+    assert {(each.prompt_token_ids[-3], each.priority, each.cache_salt) for each in attempts} == {(DE, 3, "mine")}
+    assert attempts[0].prompt_token_ids[:-4] == [PREVIOUS, *words(" the" * 500 + " cat")[-63:]]
+    for options, cause in [
+        ({"language": "klingon"}, "no language 'klingon'. It has en, de, fr"),
+        ({"prompt": "a <|endoftext|>"}, "special token"),
+        ({"langauge": "en"}, "langauge"),
+        ({"sampling_params": SamplingParams(n=2)}, "cannot honour n"),
+    ]:
+        with pytest.raises(InvalidRequestError, match=cause):
+            llm.transcribe((babble(1), RATE), **options)
+    with pytest.raises(InvalidRequestError, match=r"Recording 1: .* empty"):
+        llm.transcribe([(np.zeros(RATE), RATE), b""])
+    with pytest.raises(InvalidRequestError, match="transcri"):
+        llm.generate("Hello")
+    with pytest.raises(InvalidRequestError, match="generat"):
+        LLM._over(scripted_engine()[0]).transcribe(b"")
+
+
+def test_an_aborted_transcription_asks_for_no_more():
+    llm, attempts = whisper(*[([at(0), *words(" cat"), END], SURE)] * 3)
+    transcriber = llm._speech.open((babble(6), RATE), SamplingParams(), SpeechOptions())
+    transcriber.on_reading = lambda _: transcriber.abort()
+    with pytest.raises(GenerationError, match="aborted"):
+        transcriber.finish()
+    assert len(attempts) == 1
+
+
+def test_subtitles_keep_their_text_as_text():
+    result = Transcription("", "en", 4000, [Segment(0, 0, 59.9996, 3723.04, " a --> <b>\n\nc", [], 0, 0, 0, 0)])
+    assert formatted(result, "srt", "transcribe") == "1\n00:01:00,000 --> 01:02:03,040\na → <b> c\n\n"
+    assert formatted(result, "vtt", "transcribe") == "WEBVTT\n\n00:01:00.000 --> 01:02:03.040\na --&gt; &lt;b&gt; c\n\n"
