@@ -59,6 +59,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     trust_remote_code: Annotated[bool, doc("Let transformers run Python code that comes with the checkpoint.")] = False
     skip_tokenizer_init: Annotated[bool, doc("Load no tokenizer. Prompts and outputs are then token ids only.")] = False
     hf_overrides: Annotated[dict[str, Any], doc("Values that replace those in the model's config.json.")] = {}
+    convert: Annotated[
+        Literal["auto", "embed", "none"],
+        doc(
+            "embed makes any model give embeddings, and none makes a decoder generate whatever its folder says. auto "
+            "goes by the config's architectures and the files of sentence-transformers."
+        ),
+    ] = "auto"
     load_format: Annotated[
         Literal["auto", "dummy"], doc("dummy uses random weights in place of the checkpoint's, to measure speed.")
     ] = "auto"

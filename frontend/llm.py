@@ -25,6 +25,7 @@ from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.pages import read_in_order
+from tercet.frontend.engine.pooling_methods import AsyncPoolingMethods, PoolingMethods, with_progress
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.engine.window import MAX_BYTES_IN_FLIGHT
 from tercet.frontend.inputs.chat import user_message
@@ -123,7 +124,7 @@ class _BaseLLM:
         return functools.partial(prepare, prompt, params or SamplingParams(), allow_paths=True, **options)
 
 
-class LLM(_BaseLLM):
+class LLM(_BaseLLM, PoolingMethods):
     """An engine for blocking code. Several threads may share it."""
 
     def generate(
@@ -230,7 +231,7 @@ class LLM(_BaseLLM):
             for index, preparation in enumerate(preparations)
         )
         with contextlib.closing(self._engine.as_completed(requests)) as ended:
-            counted = _with_progress(ended, len(preparations)) if show_progress else ended
+            counted = with_progress(ended, len(preparations), "Generating") if show_progress else ended
             results = {index: _result(index, stream) for index, stream in counted}
         return [results[index] for index in range(len(preparations))]
 
@@ -267,7 +268,7 @@ class Generation(Coroutine[Any, Any, RequestOutput]):
         self._steps.close()
 
 
-class AsyncLLM(_BaseLLM):
+class AsyncLLM(_BaseLLM, AsyncPoolingMethods):
     """An engine for asyncio. Prompts are tokenised off the loop, and cancelling a task aborts its request."""
 
     def generate(
@@ -390,13 +391,6 @@ async def _outputs(
 async def _as_async(items: Iterable[Any]) -> AsyncGenerator[Any, None]:
     for item in items:
         yield item
-
-
-def _with_progress(items: Iterable[tuple[int, Stream]], total: int) -> Iterable[tuple[int, Stream]]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, "Generating", total, console=Console(stderr=True))
 
 
 def _is_chat(prompt: Any) -> bool:

@@ -1,8 +1,11 @@
 """What a request gives back, whole or as deltas."""
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from tercet.core.protocol.messages import FinishReason
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -48,6 +51,7 @@ class RequestOutput:
     image_size: tuple[int, int] | None = None  # width and height of the first image, upright
     model_image_size: tuple[int, int] | None = None  # width and height of what the model saw
     index: int = 0  # its prompt's place in the call
+    vector: bytes | None = None  # what a model that embeds or classifies gives in place of tokens, in float32
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -80,6 +84,37 @@ class Transcription:
     segments: list[Segment]
     num_generated_tokens: int = 0  # with those of attempts that were discarded
     cut_off: bool = False  # a window ran out of tokens, so some speech may be missing
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]  # one for each class; logits, where the model or the request has no activation
+    label: str  # of the likeliest class
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput(Generic[T]):
+    """The result of `embed`, `classify` or `score` for one input."""
+
+    request_id: str
+    outputs: T
+    prompt_token_ids: list[int]  # of a pair, the query's and then the document's
+    num_cached_tokens: int
+    num_truncated_tokens: int  # cut from the input, to fit the model or `truncate_prompt_tokens`
 
 
 def accumulate(whole: RequestOutput, delta: RequestOutput) -> RequestOutput:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo, Stats
+from tercet.core.protocol.pooling import tasks_of
 
 if TYPE_CHECKING:
     from tercet.frontend.engine.handle import Engine
@@ -82,10 +83,11 @@ def progress_bar(engine: "Engine | None", total: int, done: int) -> Iterator[Cal
 
 
 def describe(info: EngineInfo) -> str:
+    cache = f"KV cache of {info.num_kv_blocks * info.block_size:,} tokens ({_size(info.kv_bytes)})"
     return (
         f"{info.model} on {info.device}: {info.ops_backend} back end, {info.dtype}, "
         f"context of {info.max_model_len:,} tokens, "
-        f"KV cache of {info.num_kv_blocks * info.block_size:,} tokens ({_size(info.kv_bytes)})"
+        + (f"to {' and '.join(tasks_of(info))}" if info.pooling else cache)
     )
 
 

@@ -179,6 +179,14 @@ class Ops:
         """Contiguous [tokens, count, width], and [tokens, count] of float32 or `dtype` -> [tokens, width]."""
         return (x.float() * weights[..., None]).sum(1).to(x.dtype)
 
+    def reduce(self, x: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
+        """Contiguous [tokens, width] -> [sequences, width] float32: each sequence's weighted sum, or else its maximum.
+
+        `starts` is [sequences + 1], from 0 to all the tokens. `weights` is [tokens] float32.
+        """
+        rows, kind = (x.float(), "max") if weights is None else (x * weights[:, None], "sum")
+        return torch.segment_reduce(rows, kind, offsets=starts, unsafe=True)  # its checks would wait for a GPU
+
     def convolve(
         self,
         x: Tensor,

@@ -16,8 +16,16 @@ if TYPE_CHECKING:
     from tercet.core.protocol.params import SamplingParams
     from tercet.frontend.inputs.documents import DocumentPage, document_pages
     from tercet.frontend.inputs.nemotron_parse import DocumentBlock, document_blocks
+    from tercet.frontend.inputs.pooling import PoolingParams
     from tercet.frontend.llm import LLM, AsyncLLM
-    from tercet.frontend.outputs import CompletionOutput, Logprob, RequestOutput, Segment, Transcription
+    from tercet.frontend.outputs import (
+        CompletionOutput,
+        Logprob,
+        PoolingRequestOutput,
+        RequestOutput,
+        Segment,
+        Transcription,
+    )
 
 __all__ = [
     "LLM",
@@ -30,6 +38,8 @@ __all__ = [
     "GenerationError",
     "InvalidRequestError",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "QueueFullError",
     "RequestOutput",
     "SamplingParams",
@@ -51,7 +61,15 @@ _MODULES = {
     "frontend.llm": ["LLM", "AsyncLLM"],
     "frontend.inputs.documents": ["DocumentPage", "document_pages"],
     "frontend.inputs.nemotron_parse": ["DocumentBlock", "document_blocks"],
-    "frontend.outputs": ["CompletionOutput", "Logprob", "RequestOutput", "Segment", "Transcription"],
+    "frontend.outputs": [
+        "CompletionOutput",
+        "Logprob",
+        "PoolingRequestOutput",
+        "RequestOutput",
+        "Segment",
+        "Transcription",
+    ],
+    "frontend.inputs.pooling": ["PoolingParams"],
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name

@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import queue
+import struct
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Self
 
-from msgspec import Struct
+from msgspec import Struct, ValidationError, convert
 from msgspec.structs import asdict
 
 from tercet.core.client.connection import Connection
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
-from tercet.core.protocol.messages import Ended, FinishReason, Request, Stats, TokenLogprobs
+from tercet.core.protocol.messages import Ended, FinishReason, Pooling, PoolingTask, Request, Stats, TokenLogprobs
 from tercet.core.protocol.params import SamplingParams, TokenParams
 from tercet.core.transport.processes import refuse_fork
 
@@ -70,6 +71,19 @@ class Client:
     ) -> AsyncIterator[Tokens]:
         return aiter(_Call(self, prompt, params, **options))
 
+    def pool(self, prompt: Sequence[int], task: PoolingTask = "embed", **options: Any) -> list[float]:
+        """An embedding, or a classifier's scores. It takes `priority`, `cache_salt` and the fields of `Pooling`."""
+        call = _Call.for_vector(self, prompt, task, **options)
+        for _ in call:
+            pass
+        return call.vector
+
+    async def apool(self, prompt: Sequence[int], task: PoolingTask = "embed", **options: Any) -> list[float]:
+        call = _Call.for_vector(self, prompt, task, **options)
+        async for _ in call:
+            pass
+        return call.vector
+
     def stats(self) -> Stats:
         return self._connection.stats().result()
 
@@ -125,6 +139,18 @@ class _Call:
         self._sequences: dict[int, Tokens] = {}
         self._error: TercetError | None = None
         self._put: Callable[[Tokens | None], object]
+        self.vector: list[float] = []
+
+    @classmethod
+    def for_vector(
+        cls, client: Client, prompt: Sequence[int], task: str, priority: int = 0, cache_salt: str = "", **fields: Any
+    ) -> Self:
+        call = cls(client, prompt, None, priority=priority, cache_salt=cache_salt)
+        try:
+            call._request.params, call._request.pooling = None, convert(fields | {"task": task}, Pooling)
+        except ValidationError as error:
+            raise InvalidRequestError(f"Bad pooling parameter: {error}".replace("$.", "")) from None
+        return call
 
     def __iter__(self) -> Iterator[Tokens]:
         inbox = queue.SimpleQueue[Tokens | None]()
@@ -164,6 +190,9 @@ class _Call:
 
     def on_token(self, index: int, token_id: int, logprob: float, details: TokenLogprobs | None) -> None:
         self._add(Tokens(index, [token_id], [logprob], [] if details is None else [details]))
+
+    def on_vector(self, values: bytes) -> None:
+        self.vector = list(struct.unpack(f"<{len(values) // 4}f", values))
 
     def on_end(self, ended: Ended) -> None:
         self._add(Tokens(ended.index, [], [], [], ended.finish_reason, ended.stop_token_id, ended.score))

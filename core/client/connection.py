@@ -34,6 +34,8 @@ class Listener(Protocol):
 
     def on_token(self, index: int, token_id: int, logprob: float, details: wire.TokenLogprobs | None) -> None: ...
 
+    def on_vector(self, values: bytes) -> None: ...
+
     def on_end(self, ended: wire.Ended) -> None: ...
 
     def on_finish(self, error: TercetError | None) -> None:
@@ -217,6 +219,8 @@ class Connection:
         columns = zip(outputs.ids, outputs.indexes, outputs.token_ids, outputs.logprobs, strict=True)
         for entry, (request_id, index, token_id, logprob) in enumerate(columns):
             listeners[request_id].on_token(index, token_id, logprob, details.get(entry))
+        for vector in outputs.vectors:
+            listeners[vector.id].on_vector(vector.values)
         for ended in outputs.ended:
             listeners[ended.id].on_end(ended)
         for finished in outputs.finished:

@@ -24,6 +24,8 @@ def most_blocks(prompt: int, max_tokens: int, width: int, cross: int, info: Engi
     own = width * (math.ceil((prompt + max_tokens - 1) / size) - shared)
     blocks = math.ceil(cross / size)
     chunk = max(info.max_num_batched_tokens, info.image_tokens if info.bidirectional_images else 0)
+    if info.whole_prompts:
+        chunk = prompt + max_tokens
     for window in info.windows:
         if window:  # a sequence holds its window and its last chunk, which may begin anywhere in a block
             span = math.ceil((window - 1 + chunk) / size) + 1

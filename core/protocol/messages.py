@@ -11,7 +11,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import astuple
 
 from tercet.core.protocol.errors import ErrorCode
-from tercet.core.protocol.params import TokenParams
+from tercet.core.protocol.params import Natural, TokenParams
 
 VERSION = 1
 MAX_FRAME_BYTES = 1 << 29
@@ -23,6 +23,7 @@ Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 RequestId = Int64 | Annotated[str, Meta(max_length=256)]
 Side = Annotated[int, Meta(ge=1, le=1 << 24)]
 FinishReason = Literal["stop", "length", "abort"]
+PoolingTask = Literal["embed", "classify"]
 
 
 class ToCore(Struct, tag=str.lower, omit_defaults=True, forbid_unknown_fields=True):
@@ -33,6 +34,16 @@ class Hello(ToCore):
     """The first message. The core answers with `Welcome`, or with `Error`."""
 
     version: int
+
+
+class Pooling(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """Asks for one vector for the whole prompt, in place of tokens."""
+
+    task: PoolingTask
+    dimensions: Side | None = None  # an embedding is cut to so many values, before it is normalised
+    use_activation: bool | None = None  # whether to normalise, or to turn logits into probabilities; None: as the model
+    skipped_tokens: Natural = 0  # an instruction at the prompt's start, which the model reads but does not pool
+    pair_start: Natural | None = None  # where the second text of a pair begins, for models with token types
 
 
 class Request(ToCore):
@@ -48,6 +59,7 @@ class Request(ToCore):
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""  # only requests with the same salt share KV
     # The height and width of each image, in multiples of those of `image_shape`. Without them, each has that shape.
     image_sizes: Annotated[list[tuple[Side, Side]], Meta(max_length=MAX_IMAGES)] = []
+    pooling: Pooling | None = None  # in place of `params`
 
 
 class Abort(ToCore):
@@ -81,6 +93,26 @@ class SpeechInfo(Struct, kw_only=True):
     multilingual: bool
     language: str | None  # the checkpoint's default
     max_audio_seconds: float
+
+
+class PoolingInfo(Struct, kw_only=True, omit_defaults=True):
+    """Describes a model that gives a vector for a prompt, and generates nothing."""
+
+    task: PoolingTask
+    size: int  # of the vector
+    activation: Literal["normalize", "softmax", "sigmoid"] | None = None  # unless a request says otherwise
+    dimensions: int | None = None  # likewise
+    labels: list[str] = []  # a classifier's
+    whole_prompts: bool = False  # one step computes all of a prompt, and the prefix cache is not used
+    padding_id: int | None = None  # dropped from a prompt's end, as a decoder classifies by its last real token
+    # For a client that tokenises.
+    prompts: dict[str, str] = {}  # instructions that go before a text, by name
+    default_prompt_name: str | None = None
+    pools_prompt: bool = True  # if not, an instruction's tokens are to be skipped
+    lower_case: bool = False
+    message_format: Literal["flat", "structured"] | None = None  # of a text's content, if it takes the chat template
+    template_options: dict[str, Any] = {}
+    similarity: Literal["cosine", "dot", "euclidean", "manhattan"] = "cosine"
 
 
 class EngineInfo(Struct, kw_only=True):
@@ -123,6 +155,11 @@ class EngineInfo(Struct, kw_only=True):
     max_image_tokens: int | UnsetType = UNSET
     bidirectional_images: bool | UnsetType = UNSET  # an image's tokens all see each other, so one step computes them
     speech: SpeechInfo | UnsetType = UNSET
+    pooling: PoolingInfo | UnsetType = UNSET
+
+    @property
+    def whole_prompts(self) -> bool:
+        return self.pooling is not UNSET and self.pooling.whole_prompts
 
     @property
     def windows(self) -> list[int]:
@@ -164,6 +201,13 @@ class PromptLogprobs(Struct, array_like=True):
     entries: list[TokenLogprobs]
 
 
+class Vector(Struct, array_like=True):
+    """The answer to a request with `pooling`."""
+
+    id: RequestId
+    values: bytes  # float32, little-endian
+
+
 class Ended(Struct, array_like=True):
     """One sequence has all its tokens."""
 
@@ -180,7 +224,7 @@ class Finished(Struct, array_like=True):
 
 
 class Outputs(ToClient):
-    """What one step brought one client, to be read in the order of the fields. It may be empty."""
+    """What one step brought one client, to be read in the order of the fields, but `finished` last. It may be empty."""
 
     started: list[Started] = []
     prompt_logprobs: list[PromptLogprobs] = []
@@ -192,6 +236,7 @@ class Outputs(ToClient):
     details: dict[int, TokenLogprobs] = {}  # by entry, for requests that set `logprobs`
     ended: list[Ended] = []
     finished: list[Finished] = []
+    vectors: list[Vector] = []
 
 
 class Counts(Struct):

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.messages import EngineInfo, TokenLogprobs
+from tercet.core.protocol.messages import EngineInfo, Pooling, TokenLogprobs
 from tercet.core.protocol.params import MAX_BEAM_END_IDS, TokenParams
 
 NULL_BLOCK = 0  # takes the writes of padding; the pool's blocks, and its rows of recurrent state, count from 1
@@ -58,6 +58,7 @@ class Join(Struct, array_like=True):
     cross_blocks: list[int]
     cross_length: int
     images: list[tuple[int, int, int]] = []  # (the position after it, rows, columns), for rotary positions
+    pooling: Pooling | None = None  # its one sampled position then gives a vector, and no token
 
 
 class Encode(Struct, array_like=True):
@@ -180,6 +181,7 @@ class StepResult(WorkerMessage):
     candidates: dict[int, list[Candidate]] = {}  # a beam's best, best first, without banned ones
     mirostat_mus: dict[int, float] = {}  # after this token
     failures: dict[int, str] = {}
+    vectors: list[bytes] = []  # from a model that pools, in place of the other columns
     # By row. A logprob of NaN means that the model's logits were not finite.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
     drafts: dict[int, tuple[int, int]] = {}  # by row: the tokens proposed, each with one more entry, and those accepted

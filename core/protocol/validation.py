@@ -18,6 +18,7 @@ from tercet.core.protocol.params import (
     Constraint,
     TokenParams,
 )
+from tercet.core.protocol.pooling import require_task, resolve_pooling
 
 # Settings that shape a random draw, with the values at which they do nothing.
 FILTERS: dict[str, tuple[float, ...]] = {
@@ -38,6 +39,11 @@ FILTERS: dict[str, tuple[float, ...]] = {
 
 def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
     """Fill in the model's defaults, or raise `InvalidRequestError`. The types are already known to be right."""
+    if request.pooling or info.pooling:
+        require_task(info, request.pooling.task if request.pooling else "generate")
+    if request.pooling and info.pooling:
+        _check_prompt(request, info)
+        return resolve_pooling(request, request.pooling, info.pooling), TokenParams(max_tokens=1, temperature=0, seed=0)
     if info.encoder and request.prompt_token_ids[:1] != info.decoder_prompt[:1]:
         start = info.decoder_prompt
         if request.prompt_token_ids:

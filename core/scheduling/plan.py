@@ -82,6 +82,7 @@ class Plan:
                 cross_blocks=job.cross_blocks,
                 cross_length=job.cross_length,
                 images=[(image.end, *image.grid) for image in job.images],
+                pooling=job.request.pooling,
             )
             step.joins.append(join)
             self._joined = job

@@ -2,7 +2,7 @@
 
 import math
 
-from tercet.core.protocol.messages import Ended, Error, FinishReason, PromptLogprobs, TokenLogprobs
+from tercet.core.protocol.messages import Ended, Error, FinishReason, PromptLogprobs, TokenLogprobs, Vector
 from tercet.core.protocol.steps import StepResult
 from tercet.core.requests.beams import next_beams
 from tercet.core.requests.jobs import Job, Sequence
@@ -20,7 +20,9 @@ def apply_result(queues: Queues, plan: Plan, result: StepResult, *, workers_know
             _take_scores(queues, row, result.prompt_logprobs[index])
         # A sequence that has ended may have computed one token too many.
         if row.samples and not job.finished and not sequence.ended:
-            if job.params.use_beam_search:
+            if job.request.pooling:
+                _take_vector(queues, job, result, entry)
+            elif job.params.use_beam_search:
                 plan.counts.generated_tokens += _take_candidates(queues, row, result, entry)
             else:
                 taken = _take_tokens(queues, row, result, entry, accepted)
@@ -53,6 +55,14 @@ def _take_scores(queues: Queues, row: PlannedRow, entries: list[TokenLogprobs]) 
         queues.outputs[job.client].prompt_logprobs.append(PromptLogprobs(job.id, entries))
         if job.max_tokens == 0 and not job.needs_prompt_logprobs:
             end_without_tokens(queues, job, "length")
+
+
+def _take_vector(queues: Queues, job: Job, result: StepResult, entry: int) -> None:
+    if entry in result.failures:
+        fail(queues, job, result.failures[entry])
+    else:
+        queues.outputs[job.client].vectors.append(Vector(job.id, result.vectors[entry]))
+        end_without_tokens(queues, job, "stop")
 
 
 def _take_tokens(queues: Queues, row: PlannedRow, result: StepResult, first: int, accepted: int) -> int:

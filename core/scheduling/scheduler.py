@@ -46,7 +46,7 @@ class Scheduler:
         self._config = config
         self._info = info
         self._stages = config.pipeline_parallel_size
-        self._kv = KVCache(info, caching=config.enable_prefix_caching)
+        self._kv = KVCache(info, caching=config.enable_prefix_caching and not info.whole_prompts)
         self._images = ImageCache(image_cache_capacity(info))
         self._drafts = None
         if config.speculation is not None and draft_costs is not None:
@@ -194,7 +194,8 @@ class Scheduler:
                 queues.waiting.discard(job)
                 continue
             hit = self._kv.find(job)
-            if not plan.fits_encoder(0 if hit.cross else job.cross_length):
+            whole = job.prompt_length if self._info.whole_prompts else 0 if hit.cross else job.cross_length
+            if not plan.fits_encoder(whole):
                 return
             while not self._fits(job, hit):
                 may_preempt = self._config.admission_policy != "no-evict"
@@ -279,6 +280,8 @@ class Scheduler:
         # The last token of the prompt is left for each fork, which needs its own logits there.
         limit = job.max_positions - sequence.reserved if job.forked else job.prompt_length - 1
         start = sequence.computed
+        if self._info.whole_prompts:
+            return limit - start if plan.fits_encoder(limit - start) else 0
         end = min(len(sequence.tokens) + sequence.pending, limit, start + budget)
         if self._kv.states:
             end = self._kv.states.chunk_end(job, start, end)

@@ -22,12 +22,14 @@ from tercet.frontend.inputs.documents import DocumentPage
 
 PARTS = ("prompt", "model", "settings")
 PROMPT_FIELDS = ("url", "prompt", "messages", "image")
+POOLING_FIELDS = ("input", "query", "queries", "documents", "text_1", "text_2")
 # The engine's options that make it another model. The rest decide where and how fast it runs, or what it admits.
 MODEL_OPTIONS = (
     "tokenizer",
     "revision",
     "skip_tokenizer_init",
     "hf_overrides",
+    "convert",
     "load_format",
     "generation_config",
     "dtype",
@@ -42,6 +44,8 @@ CHECKPOINT_FILES = (
     "*.safetensors",
     "pytorch_model*.bin",
 )
+# These count only in a folder that has modules.json, as sentence-transformers saves it.
+MODULE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]*_*/*.*")
 SAMPLES, SAMPLE_BYTES = 64, 4096
 
 
@@ -49,6 +53,8 @@ def fingerprint(fields: Mapping[str, Any], model: str) -> str:
     """`fields` are a row's own over the flags'. `model` is from `model_digest`."""
     names = (*PROMPT_FIELDS, "input", "instructions") if route_of(fields.get("url")) == "responses" else PROMPT_FIELDS
     of_prompt = {*names, "file"} if is_recording(fields) else set(names)
+    if not fields.keys() & {"prompt", "messages", "image"}:
+        of_prompt.update(POOLING_FIELDS)
     prompt = {name: value for name, value in fields.items() if name in of_prompt}
     settings = {name: value for name, value in fields.items() if name not in of_prompt}
     return f"{_digest(prompt)}-{model}-{_digest(settings)}"
@@ -77,8 +83,9 @@ def _checkpoint(model: str) -> str | list[str] | dict[str, str]:
     with contextlib.suppress(OSError, ValueError):  # the engine says what is wrong, once it starts
         if shards := local_gguf(model):
             return [_sampled(shard) for shard in shards]
-    files = [file for pattern in CHECKPOINT_FILES for file in Path(model).glob(pattern)]
-    return {file.name: _sampled(file) for file in files} or model
+    patterns = CHECKPOINT_FILES + MODULE_FILES * Path(model, MODULE_FILES[0]).is_file()
+    files = [file for pattern in patterns for file in Path(model).glob(pattern)]
+    return {file.relative_to(model).as_posix(): _sampled(file) for file in files} or model
 
 
 def _sampled(file: Path) -> str:

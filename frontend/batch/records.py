@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
+from tercet.frontend.api import pooling
 from tercet.frontend.api.fields import SYNONYMS, read
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai import responses
@@ -46,6 +47,8 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Fo
         raise not_for_speech(engine.info)
     if fields.get("stream"):
         raise InvalidRequestError("A batch cannot stream. Leave stream out.")
+    if (route := route_of(fields.get("url"))) in pooling.ROUTES or (engine.info.pooling and "url" not in fields):
+        return _pooling_row(engine, api, fields, route)
     if as_chat:
         fields["messages"] = [user_message(fields.pop("prompt"), fields.pop("image", []))]
     if (url := fields.pop("url", None)) is None:
@@ -54,7 +57,7 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Fo
         refuse_unknown(fields, CHAT_FIELDS if "messages" in fields else COMPLETION_FIELDS)
         if "messages" not in fields:
             return _plain_prompt(engine, api, fields)
-    elif (route := route_of(url)) == "completions":
+    elif route == "completions":
         return api.completion(fields)
     elif route == "responses":  # a flat record is the same for every route
         chat = responses.prepare(api, fields)
@@ -63,11 +66,25 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Fo
         return responses.ResponsesResponder(api, chat, fields)
     elif route is None:
         raise InvalidRequestError(
-            f"The url must be /v1/completions, /v1/chat/completions or /v1/responses, not {url[:200]!r}."
+            "The url must be /v1/completions, /v1/chat/completions, /v1/responses, /v1/embeddings, /rerank, /score "
+            f"or /classify, not {url[:200]!r}."
         )
     if type(count := fields.get("logprobs")) is int:  # as the flag has it
         fields = {"top_logprobs": count} | fields | {"logprobs": True}
     return api.chat(fields)
+
+
+def _pooling_row(engine: Engine, api: OpenAI, fields: Json, route: str | None) -> Responder:
+    """A plain line's fields say which route it is for. Its text may be named prompt."""
+    if fields.pop("url", None) is None and engine.info.pooling:
+        if fields.keys() & {"messages", "image"}:
+            raise InvalidRequestError("This model reads plain text, and takes no messages and no images.")
+        if "prompt" in fields and "input" not in fields:
+            fields["input"] = fields.pop("prompt")
+        route = "embeddings" if engine.info.pooling.task == "embed" else "classify"
+        route = "rerank" if "query" in fields else "score" if fields.keys() & {"queries", "text_1"} else route
+        refuse_unknown(fields, {*pooling.ROUTES[route].body.__struct_fields__, *pooling.OTHER_NAMES})
+    return pooling.ROUTES[str(route)].respond(api, fields)
 
 
 def refuse_unknown(fields: Json, known: set[str]) -> None:
@@ -92,6 +109,8 @@ def success(format: Format, row: Row, responder: Responder, outputs: Sequence[Re
     reply = responder.response(outputs)
     if format == "openai":
         return answered(row, reply["id"], reply)
+    if isinstance(responder, pooling.PoolingResponder):
+        return {"id": row.id} | _flat_entries(reply) | {"prompt_tokens": reply["usage"]["prompt_tokens"]}
     choices = list(map(_flat_choice, reply["choices"]))
     if model_type == "nemotron_parse":
         from tercet.frontend.inputs.nemotron_parse import document_blocks
@@ -115,6 +134,14 @@ def failure(format: Format, row: Row, error: TercetError) -> Json:
 
 def _envelope(row: Row) -> Json:
     return {"id": f"batch_req_{uuid.uuid4().hex}", "custom_id": row.id}
+
+
+def _flat_entries(reply: Json) -> Json:
+    """The fields of a row's one embedding, class or score stand in the record itself."""
+    match reply:
+        case {"data": [entry]}:
+            return {name: value for name, value in entry.items() if name not in ("object", "index")}
+    return {name: reply[name] for name in ("data", "results") if name in reply}
 
 
 def _flat_choice(choice: Json) -> Json:

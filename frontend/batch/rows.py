@@ -164,9 +164,8 @@ class Input:
 def route_of(url: Any) -> str | None:
     """Only the path's end counts: Azure leaves out the /v1, or puts a deployment in its place."""
     path = "/" + str(url).partition("?")[0].strip("/")
-    return next(
-        (route for route in ("chat/completions", "completions", "responses") if path.endswith(f"/{route}")), None
-    )
+    routes = ("chat/completions", "completions", "responses", "embeddings", "rerank", "score", "classify")
+    return next((route for route in routes if path.endswith(f"/{route}")), None)
 
 
 def _image_places(fields: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
@@ -258,6 +257,7 @@ def _openai_fields(line: dict[str, Any]) -> dict[str, Any]:
     url, body = line.pop("url", None), line.pop("body", None)
     if url is None and isinstance(body, dict):  # Mistral's and Together's lines leave it to the job
         url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        url = "/v1/embeddings" if "input" in body and not body.keys() & {"messages", "prompt"} else url
     if not isinstance(url, str) or not isinstance(body, dict):
         raise InvalidRequestError("An OpenAI batch line needs a url and a body, which is an object.")
     if line:

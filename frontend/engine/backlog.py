@@ -91,6 +91,9 @@ class Ticket:
     def on_token(self, index: int, token_id: int, logprob: float, details: TokenLogprobs | None) -> None:
         self.stream.on_token(index, token_id, logprob, details)
 
+    def on_vector(self, values: bytes) -> None:
+        self.stream.on_vector(values)
+
     def on_end(self, ended: Ended) -> None:
         self.stream.on_end(ended)
 

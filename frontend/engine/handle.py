@@ -20,6 +20,7 @@ from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
 from tercet.core.transport.processes import refuse_fork
 from tercet.frontend.engine.detokenizer import Vocabulary
+from tercet.frontend.engine.pooling import PoolingTasks
 from tercet.frontend.engine.replicas import Replicas
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.engine.window import Window
@@ -40,6 +41,7 @@ class Engine:
         self._preparer = Preparer(self.info, tokenizer, processor or self.info.model, trust_remote_code)
         self.chat_template = self._preparer.chat_template  # empty if the model has none
         self.template = self._preparer.template
+        self.pooling = PoolingTasks(self.info, self._preparer.text_encoder)
         self._replicas = replicas
         self._streams: dict[str, Stream] = {}
         self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
@@ -162,7 +164,7 @@ class Engine:
         stream = Stream(
             next(self._ids) if request_id is None else request_id,
             dataclasses.replace(prepared, request=replace(request, images=[])),  # the pixels need not outlive this call
-            self.vocabulary,
+            None if request.pooling else self.vocabulary,
             functools.partial(route.abort, request.id),
             replica.changed,
         )

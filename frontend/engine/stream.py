@@ -106,6 +106,7 @@ class Stream:
         self._min_tokens = params.min_tokens or 0
         self._unwritten = frozenset(() if prepared.params.include_stop_str_in_output else params.end_token_ids)
         self._prompt_logprobs: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
+        self._vector: bytes | None = None
         self._unread = self._samples  # those whose end no delta has held
         self._fresh = False  # a step has changed it since the last delta
         self._first_delta = True
@@ -234,6 +235,7 @@ class Stream:
             prepared.num_truncated_tokens,
             prepared.image_size,
             prepared.model_image_size,
+            vector=self._vector,
         )
 
     # The `Listener`, called on the connection's thread.
@@ -272,6 +274,9 @@ class Stream:
             if not self._beams:
                 self._abort(index)
         self._changed.add(self)
+
+    def on_vector(self, values: bytes) -> None:
+        self._vector = values
 
     def on_end(self, ended: wire.Ended) -> None:
         sample = self._samples[ended.index]

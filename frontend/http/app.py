@@ -22,7 +22,7 @@ from starlette.types import ASGIApp
 
 from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.core.protocol.messages import Stats
-from tercet.frontend.api import anthropic, tgi
+from tercet.frontend.api import anthropic, pooling, tgi
 from tercet.frontend.api.fields import read
 from tercet.frontend.api.json_text import Json, decode
 from tercet.frontend.api.openai import bodies, responses
@@ -112,6 +112,11 @@ class Api:
                     form=True,
                 )
                 for path, task in ROUTES.items()
+            ),
+            *(
+                Operation(path, route.summary, functools.partial(route.respond, api), (route.body,))
+                for route in pooling.ROUTES.values()
+                for path in route.paths
             ),
             Operation("/v1/models", "List the model's names", self._models),
             Operation("/v1/models/{name:path}", "Describe the model", self._model),

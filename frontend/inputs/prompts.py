@@ -10,6 +10,7 @@ import msgspec
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import SamplingParams, TokenParams
+from tercet.core.protocol.pooling import require_task
 from tercet.core.protocol.validation import prompt_too_long, resolve
 from tercet.frontend.inputs.chat import Messages as Messages
 from tercet.frontend.inputs.chat.reasoning import TAIL, allow_reasoning, reasoning_of
@@ -68,7 +69,7 @@ class Preparer:
 
     def __init__(self, info: EngineInfo, tokenizer: Any, processor_name: str, trust_remote_code: bool) -> None:
         self._info = info
-        self._text = TextEncoder(tokenizer)
+        self._text = self.text_encoder = TextEncoder(tokenizer)
         # An image encoder-decoder's text is only its decoder's prompt, whatever template came with it.
         self.chat_template = "" if info.encoder == "image" else str(getattr(tokenizer, "chat_template", None) or "")
         self._image_processor, self._placeholders = None, None
@@ -85,8 +86,8 @@ class Preparer:
             if self._info.encoder is None:
                 raise InvalidRequestError("This model has no encoder, so it takes no encoder_prompt.")
             _check_keys(prompt, {"encoder_prompt", "decoder_prompt", "cache_salt"})
-            source = _read_prompt(prompt["encoder_prompt"], add_special_tokens)
-            decoder = _read_prompt("" if prompt.get("decoder_prompt") is None else prompt["decoder_prompt"], False)
+            source = read_prompt(prompt["encoder_prompt"], add_special_tokens)
+            decoder = read_prompt("" if prompt.get("decoder_prompt") is None else prompt["decoder_prompt"], False)
             source.images += decoder.images
             source.cache_salt = prompt.get("cache_salt") or source.cache_salt or decoder.cache_salt
             if self._info.encoder == "text":
@@ -96,7 +97,7 @@ class Preparer:
             else:
                 source.text = decoder.text
             return source
-        return _read_prompt(prompt, add_special_tokens)
+        return read_prompt(prompt, add_special_tokens)
 
     def template(
         self, text: str | None, tools: Sequence[Any] | None, call_syntax: CallSyntaxChoice | None = None
@@ -127,6 +128,8 @@ class Preparer:
         """`reasoning` is given by a caller that will take the reasoning out of the reply."""
         template = chat_template if isinstance(chat_template, ChatTemplate) else self.template(chat_template, tools)
         if template is None:
+            if self._info.pooling:
+                require_task(self._info, "generate")
             if self._info.encoder is None:
                 raise InvalidRequestError("This model has no chat template. Give it a plain prompt, or a template.")
             alone = without_template(messages)
@@ -254,7 +257,7 @@ class Preparer:
         return ids
 
 
-def _read_prompt(prompt: Any, add_special_tokens: bool) -> Source:
+def read_prompt(prompt: Any, add_special_tokens: bool) -> Source:
     if not isinstance(prompt, Mapping):
         return Source(prompt if isinstance(prompt, str) else _read_ids(prompt), add_special_tokens)
     _check_keys(prompt, PROMPT_KEYS)

@@ -4,7 +4,8 @@ import itertools
 import re
 import threading
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from tercet.checkpoints.tokenizer import first_line as first_line
@@ -70,13 +71,13 @@ class TextEncoder:
         return self._tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        _refuse_surrogates(text)
+        refuse_surrogates(text)
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return ids
 
     def encode_up_to(self, text: str, add_special_tokens: bool, limit: int, side: str) -> tuple[list[int], bool]:
         """The ids, and whether they are all. If not, `side` is missing and they are well over `limit`."""
-        _refuse_surrogates(text)
+        refuse_surrogates(text)
         if add_special_tokens or len(segments := self._split(text)) == 1:
             return self._encode_up_to(text, add_special_tokens, limit, side)
         # A chat comes again with every turn, so only its new segments are tokenised.
@@ -91,6 +92,20 @@ class TextEncoder:
             encoded.append(ids)
             count += len(ids)
         return list(itertools.chain.from_iterable(reversed(encoded) if side == "left" else encoded)), complete
+
+    def encode_many(self, texts: Iterable[str], limit: int, side: str) -> dict[str, list[int]]:
+        """As `encode_up_to` without special tokens. Short texts go to the tokenizer together, which uses every core."""
+        ids, size = {}, 0
+        groups: dict[int, list[str]] = defaultdict(list)
+        for text in texts:
+            if len(text) > PIECE:
+                ids[text] = self._encode_up_to(text, False, limit, side)[0]
+            else:
+                groups[(size := size + len(text)) // PIECE].append(text)
+        for group in groups.values():
+            encoded = self.tokenizer(group, add_special_tokens=False, return_attention_mask=False, verbose=False)
+            ids.update(zip(group, encoded["input_ids"], strict=True))
+        return ids
 
     def _split(self, text: str) -> list[str]:
         """Segments whose ids join to those of the text. Text that is added at the end changes only the last."""
@@ -142,7 +157,7 @@ def _boundary_pattern(tokenizer: Any) -> re.Pattern[str] | None:
     return re.compile("|".join(map(re.escape, safe))) if safe else None
 
 
-def _refuse_surrogates(text: str) -> None:
+def refuse_surrogates(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from tercet.frontend.inputs.tokenizer import first_line
 from tercet.frontend.outputs import RequestOutput
 from tercet.frontend.terminal import start_engine
 from tercet.frontend.verify.comparisons import Comparison, check_logprobs_close, check_outputs_equal
+from tercet.frontend.verify.pooling import PoolingReference, compare_cases, run_cases
 from tercet.frontend.verify.reference import Reference
 from tercet.frontend.verify.speech import SpeechCheck, speech_cases
 
@@ -52,7 +54,10 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
     picture = None if image is None else load_image(image, config.max_image_pixels, allow_paths=True)
     with start_engine(config) as engine:  # closed before transformers loads, so that both need not fit at once
         info = engine.info
-        cases = _cases(info, bool(engine.chat_template), prompts, picture)
+        if info.pooling and picture is not None:
+            raise InvalidRequestError("A model that embeds or classifies takes no images.")
+        pooled = run_cases(engine, info.pooling, prompts or PROMPTS) if info.pooling else []
+        cases = [] if pooled else _cases(info, bool(engine.chat_template), prompts, picture)
         speech = None
         if info.speech or audio is not None:
             speech = SpeechCheck(engine, audio, speech_cases(info, prompts or ()), MAX_TOKENS, TOP_K)
@@ -61,6 +66,11 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
             prepare: Any = engine.prepare_chat if isinstance(case.prompt, list) else engine.prepare
             streams.append(engine.submit(prepare(case.prompt, case.params)))
         ours = [stream.result() for stream in streams]
+    if pooled:
+        with _loading_transformers(config):
+            dtype = "float32" if info.device == "cpu" else info.dtype
+            pooler = PoolingReference(config, info.max_model_len, dtype, info.device)
+        return compare_cases(config, info, pooled, pooler)
     reference = _load_reference(config, info)
     rounded = _what_is_rounded(config, info, reference)
     exact = not rounded
@@ -142,12 +152,20 @@ def _what_is_rounded(config: EngineConfig, info: EngineInfo, reference: Referenc
     return ""
 
 
-def _load_reference(config: EngineConfig, info: EngineInfo) -> Reference:
+@contextmanager
+def _loading_transformers(config: EngineConfig) -> Iterator[None]:
     from transformers import logging
 
     logging.set_verbosity_error()  # its remarks on the checkpoint's settings would bury the table
     logging.disable_progress_bar()
     try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        raise EngineError(f"transformers cannot load {config.model}: {first_line(error)}") from None
+
+
+def _load_reference(config: EngineConfig, info: EngineInfo) -> Reference:
+    with _loading_transformers(config):
         return Reference(
             config.model,
             dtype="float32" if info.device == "cpu" else info.dtype,
@@ -159,8 +177,6 @@ def _load_reference(config: EngineConfig, info: EngineInfo) -> Reference:
             mm_processor_kwargs=config.mm_processor_kwargs,
             with_images=info.image_shape is not None,
         )
-    except (OSError, ValueError, ImportError) as error:
-        raise EngineError(f"transformers cannot load {config.model}: {first_line(error)}") from None
 
 
 def _compare(expected: RequestOutput, actual: RequestOutput, exact: bool) -> tuple[str, list[str]]:

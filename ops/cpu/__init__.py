@@ -204,6 +204,11 @@ class CpuOps(Ops):
         self._call(_kernels.weighted_sum, out, x, weights)
         return out
 
+    def reduce(self, x: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
+        out = self._empty(len(starts) - 1, x.shape[-1])
+        self._call(_kernels.reduce, out, x, starts, weights)
+        return out
+
     def convolve(
         self,
         x: Tensor,

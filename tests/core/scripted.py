@@ -219,6 +219,9 @@ class ScriptedWorker:
         return draw.choice(join.params.allowed_token_ids or range(VOCAB - 1)), draw
 
     def _sample(self, result, sequence, state, length):
+        if self.info.pooling:
+            result.vectors.append(state.to_bytes(4 * self.info.pooling.size, signed=True))
+            return
         join, entry = sequence.join, len(result.token_ids)
         params, (token, draw) = join.params, self._draw(join, state)
         options = params.allowed_token_ids or range(VOCAB - 1)

@@ -25,6 +25,7 @@ class Heard(msgspec.Struct):
     scores: list = []
     error: object = None
     finished: bool = False
+    vector: bytes | None = None
 
 
 class Simulation:
@@ -51,7 +52,9 @@ class Simulation:
             self.sent.append(msgspec.msgpack.encode(step))
             self.steps.append(step)
             whole_image = self.info.image_tokens - 1 if self.info.bidirectional_images and step.splices else 0
-            assert sum(step.counts) + sum(step.max_drafts.values()) <= self.info.max_num_batched_tokens + whole_image
+            budget = self.info.max_num_batched_tokens + whole_image
+            is_one_whole_prompt = self.info.whole_prompts and len(step.counts) == 1
+            assert sum(step.counts) + sum(step.max_drafts.values()) <= budget or is_one_whole_prompt
             for join in step.joins:
                 assert (join.params and join.params.structured_outputs) in (None, *self.compiled.values())
         for message in self.scheduler.take_constraints():
@@ -108,6 +111,9 @@ class Simulation:
             ):
                 assert index not in self._open(key).endings and key in self.cached
                 self.heard[key].tokens.setdefault(index, []).append(tuple(token))
+            for vector in outputs.vectors:
+                assert self._open(vector.id).vector is None
+                self.heard[vector.id].vector = vector.values
             for ended in outputs.ended:
                 assert ended.index not in self._open(ended.id).endings
                 self.heard[ended.id].endings[ended.index] = ended.finish_reason, ended.stop_token_id, ended.score

@@ -14,10 +14,10 @@ from tercet.ops.triton import TritonOps
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.memory import profile_run
 from tercet.workers.sampling import Sampler
-from tests import gguf_files
+from tests import gguf_files, pooling_checkpoints
 from tests.checkpoints import tiny_checkpoint
 from tests.gpu.pretend import META, Fault, PretendCard
-from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, kind_of, requests_for
+from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, kind_of, requests_for, vector_requests
 from tests.workers.loader.formats.make_samples import SAMPLES
 
 KINDS = ["prefill", "mixed", "decoding"]
@@ -43,6 +43,23 @@ def run(model, styles=({}, {}, {}), gigabytes=80, **options):
         worker.serve(requests_for(worker.info, styles), num_speculative_tokens=options.get("num_speculative_tokens", 0))
     assert launches.keys() == set(KINDS), launches
     return card, worker, "".join(f"{launches[kind]:9}" for kind in KINDS)
+
+
+def run_pooling(model, **options):
+    """Such a model only reads prompts."""
+    card, launches = PretendCard(), []
+
+    @contextlib.contextmanager
+    def watch(step):
+        with card.step():
+            yield
+        launches.append(card.launches.total())
+
+    with card.plugged_in():
+        worker = Worker(model, watch, dtype="bfloat16", **options)
+        profile_run(worker.runner, worker.info.max_num_batched_tokens)
+        assert all(heard.vector for heard in worker.serve(vector_requests(worker.info)).values())
+    return f"{max(launches):9}"
 
 
 def planted_fault(message):
@@ -104,6 +121,10 @@ def cases():
         yield path.name, lambda path=path: run(path)[2]
     for options in [{"quantization": "int8"}, {"deterministic": True}, {"num_speculative_tokens": 2}]:
         yield ", ".join(options), lambda options=options: run(tiny_checkpoint("mixtral"), **options)[2]
+    for name, make in pooling_checkpoints.CHECKPOINTS.items():
+        yield f"pooling: {name}", lambda make=make: run_pooling(make())
+    embedder = pooling_checkpoints.CHECKPOINTS["every module"]
+    yield "pooling: int8", lambda: run_pooling(embedder(), quantization="int8", num_kv_blocks=None)
     yield "every sampler stage", every_sampler_stage
     yield "a draft model", draft_model
     for gigabytes in (24, 80):

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import torch
 
 from tercet.core.config import EngineConfig
+from tercet.core.protocol.messages import Pooling, Request
 from tercet.workers.process.startup import start_runner
 from tests import checkpoints, vision_checkpoints
 from tests.core.simulation import Simulation, request
@@ -63,6 +64,12 @@ class Worker:
         heard = simulation.run(*requests[1:])
         assert not any(each.error for each in heard.values()), heard
         return heard
+
+
+def vector_requests(info):
+    """Prompts of several lengths, of which one is over a step's budget."""
+    pooling = Pooling(info.pooling.task, pair_start=1)
+    return [Request(key, list(range(6, 6 + length)), pooling=pooling) for key, length in enumerate([9, 1, 12, 45])]
 
 
 def kind_of(step):

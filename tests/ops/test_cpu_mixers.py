@@ -24,6 +24,15 @@ def test_activate(ops, activation):
     assert ops.activate(x * math.nan, activation, times).isnan().all()
 
 
+def test_reduce(ops):
+    x, starts = torch.randn(70, 37), torch.tensor([0, 1, 50, 70], dtype=torch.int32)
+    x[3, 5] = math.nan
+    for weights in (torch.rand(70), None):
+        assert_close(ops.reduce(x, starts, weights), REFERENCE.reduce(x, starts, weights), equal_nan=True)
+    with pytest.raises(IndexError, match="starts lie outside"):
+        ops.reduce(x, starts + 1, None)
+
+
 def test_concatenate_rotate_and_weighted_sum(ops):
     x, angles, weights = strided(5, 3, 37), torch.randn(5, 34), torch.randn(5, 3)
     parts = [x[..., 20:], x[..., :3], strided(5, 3, 1)]

@@ -234,7 +234,7 @@ class Stack:
     def _add(self, stream: Tensor, update: Tensor | None) -> Tensor:
         return stream if update is None else self.ops.add(stream, update)
 
-    def encode(self, embedded: Tensor, lengths: list[int]) -> Tensor:
+    def encode(self, embedded: Tensor, lengths: list[int], rows: Tensor | None = None) -> Tensor:
         """Run packed sequences that attend within themselves, on a scratch pool that every layer reuses."""
         starts = np.cumsum([0, *lengths])
         blocks = np.cumsum([0, *(-(-length // SCRATCH_BLOCK_SIZE) for length in lengths)])
@@ -248,7 +248,7 @@ class Stack:
                 1, int(blocks[-1]), shape.kv_heads, SCRATCH_BLOCK_SIZE, shape.head_size
             )
         layout = Layout(arrays[1], arrays[2], arrays[3], max(lengths))
-        return self(embedded, Context(self._scratch, [(self._scratch[0], arrays[0], layout)]))
+        return self(embedded, Context(self._scratch, [(self._scratch[0], arrays[0], layout)]), rows)
 
     def write_cross(self, states: Tensor, slots: Tensor, kv: Tensor) -> None:
         for layer in self.layers:

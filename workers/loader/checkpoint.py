@@ -10,6 +10,7 @@ import torch
 from tercet.checkpoints.config import merged
 from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, file_names, find_file, hub_file
 from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.checkpoints.pooling import Recipe, only_listed, read_recipe
 from tercet.core.config import EngineConfig
 from tercet.workers.loader.tensors import StoredTensors, Tensors
 
@@ -47,6 +48,17 @@ class Checkpoint:
         except HubUnreachableError:  # so that a cached model without one loads offline
             path = None
         return _read_json(path) if path else _legacy_generation_config(self.config, self.text_config)
+
+    @cached_property
+    def recipe(self) -> Recipe | None:
+        """How the model embeds or classifies. None for one that generates."""
+        options, file = self.options, self.file
+        finder = only_listed(file, options.model, options.revision, self.config) if self.commit else file
+        return read_recipe(self.config, finder, options.convert)
+
+    @property
+    def needs_logits(self) -> bool:
+        return self.recipe is None or self.recipe.head == "logits"
 
     @property
     def decoder_start(self) -> int:

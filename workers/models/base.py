@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tercet.core.protocol.messages import SpeechInfo
 from tercet.ops import Layout
+from tercet.workers.layers.pooler import Pooler
 
 
 class KVSpec(Struct, frozen=True):
@@ -60,6 +61,7 @@ class Batch(Struct, kw_only=True):
 class ModelSpec(Struct, kw_only=True):
     vocab_size: int  # the width of the logits
     max_model_len: int
+    hidden_size: int = 0  # the width of the final states, for a pooler
     # The caches that this worker holds, which under parallelism are its share.
     layer_kv: list[KVSpec] = []
     states: list[tuple[int, ...]] = []  # the shapes of what recurrent layers keep for each sequence
@@ -89,6 +91,7 @@ class Model(ABC):
     spec: ModelSpec
     capturable = True  # whether `Ops.capture` may be given `forward`
     weight_bytes = 0  # of this worker's share; the loader sets it
+    pooler: Pooler | None = None  # the loader gives one to a model that embeds or classifies
 
     @abstractmethod
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:

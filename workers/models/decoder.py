@@ -34,7 +34,8 @@ class Decoder(Model):
     def describe(self, vocab_size: int, max_model_len: int, **more: Any) -> ModelSpec:
         specs = (KVSpec(layer.kv_heads, layer.head_size, layer.window, layer.kv_parts) for layer in self.stack.caching)
         layer_kv, states = [spec.within(max_model_len) for spec in specs], self.stack.state_shapes
-        return ModelSpec(vocab_size=vocab_size, max_model_len=max_model_len, layer_kv=layer_kv, states=states, **more)
+        more |= {"hidden_size": self.hidden_size, "layer_kv": layer_kv, "states": states}
+        return ModelSpec(vocab_size=vocab_size, max_model_len=max_model_len, **more)
 
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:
         if self.parallel.is_first_stage:

@@ -15,6 +15,7 @@ from tercet.workers.loader.formats.detect import find_scheme, has_old_config, op
 from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model
+from tercet.workers.models.pooled import find_pooled_family
 from tercet.workers.parallel import Parallel
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ MAX_HEAD_SIZES = {1: 576, 2: 512}  # of a latent, and of keys and values
 @torch.no_grad()
 def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel: Parallel) -> Model:
     """Faults that a user can mend raise ValueError or OSError, where possible before the weights are downloaded."""
-    family, origin = find_family(checkpoint.model_type)
+    family, origin = find_pooled_family(checkpoint) if checkpoint.recipe else find_family(checkpoint.model_type)
     scheme = find_scheme(checkpoint)
     if scheme and config.load_format == "dummy":
         raise ValueError(

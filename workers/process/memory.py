@@ -119,7 +119,7 @@ def _gpu_pool_bytes(runner: Runner, info: EngineInfo, free_at_start: int) -> int
     could_hold = _longest_sequence(
         replace(info, num_kv_blocks=torch.cuda.mem_get_info(device)[0] // block_bytes(runner))
     )
-    length = min(runner.model.spec.max_model_len, max(could_hold, budget + 1))
+    length = min(info.max_model_len, info.max_model_len if info.whole_prompts else max(could_hold, budget + 1))
     runner.allocate(0, length, sorted(graph_shapes(runner.ops, config.max_num_seqs, budget))[-1:])
     torch.cuda.reset_peak_memory_stats(device)
     kept = profile_run(runner, budget) * image_cache_capacity(info)
@@ -152,6 +152,8 @@ def profile_run(runner: Runner, budget: int) -> int:
         prompt_logprobs=config.max_logprobs,
     )
     longest = max(1, min(budget, spec.max_model_len - 1))
+    if runner.model.pooler and runner.model.pooler.info.whole_prompts:
+        longest = spec.max_model_len
     most = min(config.max_num_seqs, budget)
     for rows, length in ((min(most, math.ceil(budget / longest)), longest), (most, min(longest, budget // most))):
         seq_ids = list(range(rows))

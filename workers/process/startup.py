@@ -24,6 +24,7 @@ from tercet.workers.process import memory
 from tercet.workers.process.drafts import load_proposer
 from tercet.workers.sampling import Sampler
 from tercet.workers.step.graphs import graph_shapes
+from tercet.workers.step.pooling import PoolingRunner
 from tercet.workers.step.pools import PoolPlan
 from tercet.workers.step.runner import Runner
 
@@ -58,7 +59,7 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
             speech=spec.speech,
         )
     proposer = load_proposer(config, spec, plan, ops, parallel, tokenizer, _step_tokens(config, ops))
-    runner = Runner(config, model, ops, parallel, sampler, plan, proposer)
+    runner = (PoolingRunner if model.pooler else Runner)(config, model, ops, parallel, sampler, plan, proposer)
     try:
         info = memory.with_pool_sizes(runner, _describe(runner, checkpoint, tokenizer), free_at_start)
         shapes = graph_shapes(ops, info.max_num_seqs, info.max_num_batched_tokens, drafts=proposer is not None)
@@ -118,6 +119,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         max_image_tokens=spec.max_image_tokens or UNSET,
         bidirectional_images=spec.bidirectional_images or UNSET,
         speech=spec.speech or UNSET,
+        pooling=model.pooler.info if model.pooler else UNSET,
     )
 
 

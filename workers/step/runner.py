@@ -1,6 +1,6 @@
 """Runs steps: the forward pass, then sampling, then the result. Only the last waits for the device."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from tercet.ops import Ops
 from tercet.workers import progress
 from tercet.workers.models.base import Model
 from tercet.workers.parallel import Parallel
-from tercet.workers.sampling import PendingSamples, PendingScores, Sampler
+from tercet.workers.sampling import PendingScores, Sampler
 from tercet.workers.sequence import WorkerSequence
 from tercet.workers.step.batch import Shape, StepRows
 from tercet.workers.step.drafts import Drafts
@@ -34,9 +34,13 @@ class Forward(NamedTuple):
     drafts: Drafts | None = None
 
 
+class PendingResult(Protocol):
+    def fetch(self) -> StepResult: ...
+
+
 class PendingStep(NamedTuple):
     fence: Fence
-    samples: PendingSamples | None
+    samples: PendingResult | None
     places: list[tuple[WorkerSequence, int]]  # where each sampled token belongs
     scores: list[tuple[int, PendingScores]]
     drafts: Drafts | None

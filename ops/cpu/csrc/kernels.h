@@ -110,6 +110,7 @@ typedef struct {
     int sigmoid, normalize;
 } Route;
 typedef struct { const float *x, *weights; float *out; long tokens, count, width; } WeightedSum;
+typedef struct { const float *x, *weights; const int32_t *starts; float *out; long tokens, sequences, width; } Reduce;
 typedef struct {
     States states;
     const float *x, *kernel, *bias;
@@ -187,7 +188,7 @@ typedef struct {
     MatrixKernels floats;
     const MatrixKernels *quantized;
     Kernel *take, *combine, *place, *norm, *rotate, *write_kv, *attention, *route, *weighted_sum, *convolve, *scan;
-    Kernel *log_normalizer, *truncate, *draw, *top;
+    Kernel *reduce, *log_normalizer, *truncate, *draw, *top;
 } Variant;
 extern bool processor_has_vnni, processor_has_avx_vnni;  // with AVX-512, and with AVX2
 extern const Variant zen4_variant, avx512_variant, avx2_variant, baseline_variant;

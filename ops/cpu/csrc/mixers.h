@@ -27,6 +27,19 @@ static PyObject *weighted_sum(PyObject *self, PyObject *args) {
     return wrap(&s, (Call){variant->weighted_sum, .weighted_sum = op});
 }
 
+static PyObject *reduce(PyObject *self, PyObject *args) {
+    PyObject *out, *x, *starts, *weights;
+    PARSE("reduce", "OOOO", &out, &x, &starts, &weights);
+    Reduce op;
+    op.x = tensor(&s, x, "x", F32, "Tw").data;
+    op.starts = tensor(&s, starts, "starts", I32, "s").data;
+    op.weights = tensor(&s, weights, "weights", F32 | OPTIONAL, "T").data;
+    op.out = tensor(&s, out, "out", F32, "Sw").data;
+    require(&s, s.size['s'] == s.size['S'] + 1, "starts", "has the wrong shape");
+    op.tokens = s.size['T'], op.sequences = s.size['S'], op.width = s.size['w'];
+    return wrap(&s, (Call){variant->reduce, .reduce = op});
+}
+
 // The state's first dimension must be 'r'.
 static States states(Shapes *s, PyObject *state, const char *dimensions, PyObject *starts, PyObject *rows) {
     Tensor data = tensor(s, state, "state", F32 | ROW_STRIDE, dimensions);

@@ -128,7 +128,7 @@ def test_each_bad_line_gets_an_error_record_and_the_rest_finish(tercet, monkeypa
         '{"prompt": "%s"}' % ("a" * 50_000): "over 20,000 characters",
         '{"prompt": %s}' % ("[" * 5000 + "]" * 5000): "nests",
         '{"prompt": %s}' % ("[" * 300 + "]" * 300): "nests",
-        json.dumps({"url": "/v1/embeddings", "body": {"input": "a"}}): "/v1/embeddings",
+        json.dumps({"url": "/v1/moderations", "body": {"input": "a"}}): "/v1/moderations",
         json.dumps({"url": "/v1/completions", "body": {"prompt": "a", "stream": True}}): "cannot stream",
         json.dumps({"url": "/v1/completions", "body": {"prompt": "a", "model": "other"}}): "no model 'other'",
         json.dumps({"url": "/v1/completions", "body": {"prompt": "a"}, "n": 2}): "'n' stands beside its body",

@@ -17,6 +17,7 @@ from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.loader.defaults import generation_defaults
 from tercet.workers.parallel import Parallel
 from tests.checkpoints import CONTEXT, FAMILIES, tiny_checkpoint
+from tests.pooling_checkpoints import pooling, pooling_checkpoint
 from tests.workers.model_driver import PROMPTS, SOURCES, assert_close, causal_logits, load, run
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -251,6 +252,15 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
         load("some/model")
         generation_defaults(open_checkpoint(EngineConfig(model="some/model")))
     assert hub.asked == ["config.json", "model.safetensors", "generation_config.json"]
+
+
+def test_an_encoder_asks_only_for_listed_files_and_then_loads_offline(hub):
+    hub.files = Path(pooling_checkpoint("bert", modules=[pooling(pooling_mode="max")]))
+    (hub.files / "config_sentence_transformers.json").unlink()
+    assert load("some/model")[0].pooler.modes == ["max"]
+    assert all((hub.files / name).exists() for name in hub.asked)
+    hub.error = errors.LocalEntryNotFoundError
+    assert load("some/model")[0].pooler.modes == ["max"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import multiprocessing
 import socket
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -12,9 +13,12 @@ from numpy.linalg import norm
 from safetensors.torch import load_file
 
 from tercet.core.config import EngineConfig
+from tercet.core.protocol.messages import Pooling, Request
+from tercet.core.scheduling.scheduler import Scheduler
 from tercet.workers.parallel import Parallel
 from tercet.workers.process.startup import start_runner
 from tests.checkpoints import DECODER_ONLY, TEXT_TO_TEXT, VOCAB, tiny_checkpoint
+from tests.pooling_checkpoints import CHECKPOINTS
 from tests.workers.loader.formats.make_samples import SAMPLES
 from tests.workers.model_driver import CPU, PROMPTS, SOURCES, assert_close, load, run
 from tests.workers.step.test_drafts import DRAFTS, STYLES, requests
@@ -81,6 +85,28 @@ def test_shares_give_the_logits_of_one_worker(workers, tmp_path, tensor, stages,
             is_last = rank // tensor == stages - 1
             assert_close(logits, expected if is_last else [], 1e-4 if tensor > 1 else 0)
             assert size < whole * (1 / config.num_workers + 0.25)  # positions and tied tables are in several places
+
+
+def vectors(config, rank=0, address=""):
+    runner, info = start_runner(config, rank, address)
+    scheduler = Scheduler(config, info)
+    for key, prompt in enumerate(PROMPTS):
+        scheduler.add("client", Request(key, prompt, pooling=Pooling(info.pooling.task)))
+    result = runner.sample(runner.forward(scheduler.plan())).finish()
+    if address:
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+    return [np.frombuffer(vector, "<f4").copy() for vector in result.vectors]
+
+
+@pytest.mark.parametrize(("tensor", "stages", "name"), [(2, 1, "mpnet classifies"), (2, 2, "qwen3 answers yes or no")])
+def test_shares_give_the_vectors_of_one_worker(workers, tmp_path, tensor, stages, name):
+    options = {"model": CHECKPOINTS[name](), "num_kv_blocks": 32, "skip_tokenizer_init": True}
+    config = EngineConfig(**options, tensor_parallel_size=tensor, pipeline_parallel_size=stages)
+    jobs = [workers.submit(vectors, config, rank, f"file://{tmp_path}/group") for rank in range(config.num_workers)]
+    shared = jobs[-tensor].result(timeout=120)
+    assert shared
+    assert_close(shared, workers.submit(vectors, EngineConfig(**options)).result(timeout=120)[: len(shared)], 1e-5)
 
 
 @pytest.mark.parametrize(("tensor", "stages", "backend"), [(2, 2, "reference"), (2, 1, "cpu"), (1, 2, "cpu")])

@@ -115,17 +115,21 @@ class T5StackBuilder(Struct):
         return self.build.rms_norm(name, self.config.d_model, eps, scale)
 
     def _relative_bias(self) -> Tensor:
-        """[heads, 2 * reach + 1]. Near distances have a bucket each; far ones share them, logarithmically."""
+        """[heads, 2 * reach + 1]."""
         config, name = self.config, f"{self.name}.block.0.layer.0.SelfAttention.relative_attention_bias"
         count, reach = config.relative_attention_num_buckets, config.relative_attention_max_distance
-        table = self.build.matrix(name, count, config.num_heads).floats()[
-            :, self.build.parallel.share(config.num_heads)
-        ]
-        offsets = torch.arange(-reach, reach + 1)  # of the key from the query
-        distances, ahead = offsets.abs(), offsets > 0
-        if self.name == "encoder":  # half of the buckets are for keys ahead, which a decoder never sees
-            count //= 2
-        near = count // 2
-        far = near + (torch.log(distances.clamp(min=near) / near) / math.log(reach / near) * (count - near)).long()
-        buckets = torch.where(distances < near, distances, far.clamp(max=count - 1))
-        return self.build.keep(table[buckets + ahead * count if self.name == "encoder" else buckets].T)
+        table = self.build.matrix(name, count, config.num_heads).floats()
+        buckets = relative_buckets(count, reach, causal=self.name == "decoder")
+        return self.build.keep(table[buckets, self.build.parallel.share(config.num_heads)].T)
+
+
+def relative_buckets(count: int, reach: int, *, causal: bool) -> Tensor:
+    """[2 * reach + 1]. Near distances have a bucket each; far ones share them, logarithmically."""
+    offsets = torch.arange(-reach, reach + 1)  # of the key from the query
+    distances, ahead = offsets.abs(), offsets > 0
+    if not causal:  # half of the buckets are for keys ahead, which a decoder never sees
+        count //= 2
+    near = count // 2
+    far = near + (torch.log(distances.clamp(min=near) / near) / math.log(reach / near) * (count - near)).long()
+    buckets = torch.where(distances < near, distances, far.clamp(max=count - 1))
+    return buckets if causal else buckets + ahead * count

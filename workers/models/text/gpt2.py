@@ -37,8 +37,9 @@ class GPT2(Decoder):
         if parallel.is_first_stage:
             self.tokens = build.table(f"{prefix}wte", config.vocab_size, config.n_embd, tied)
             self.positions = build.positions(build.matrix(f"{prefix}wpe", config.n_positions, config.n_embd).floats())
-        if parallel.is_last_stage:
+        if parallel.is_last_stage and build.checkpoint.needs_logits:
             self.head = build.table("lm_head", config.vocab_size, config.n_embd, tied)
+        if parallel.is_last_stage:
             final_norm = build.layer_norm(f"{prefix}ln_f", config.n_embd, config.layer_norm_epsilon)
         layers = [_layer(build, config, f"{prefix}h.{index}", index) for index in parallel.layers(config.n_layer)]
         self.stack = build.stack(layers, final_norm)

@@ -97,8 +97,9 @@ class Llama(Decoder):
         final_norm = None
         if parallel.is_first_stage:
             self.tokens = build.table(f"{self.prefix}embed_tokens", config.vocab_size, config.hidden_size, tied)
-        if parallel.is_last_stage:
+        if parallel.is_last_stage and build.checkpoint.needs_logits:
             self.head = build.table(head, config.vocab_size, config.hidden_size, tied)
+        if parallel.is_last_stage:
             final_norm = self.norm(build, f"{self.prefix}{self.final_norm_name}")
         indices = parallel.layers(config.num_hidden_layers)
         self.first_layer = indices.start

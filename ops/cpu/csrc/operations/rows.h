@@ -1,4 +1,4 @@
-// Operations that treat each token by itself: take, combine, place, norm, rotate and write_kv.
+// Operations on whole rows: take, combine, place, reduce, norm, rotate and write_kv.
 enum { TASK_FLOATS = 4096 };  // less work than this is not worth handing to another thread
 
 static const char *take(const void *arguments) {
@@ -36,6 +36,26 @@ static void place_token(const void *context, long token) {
 
 static const char *place(const void *arguments) {
     parallel_for(((const Place *)arguments)->tokens, place_token, arguments);
+    return NULL;
+}
+
+static void reduce_sequence(const void *context, long sequence) {
+    const Reduce *op = context;
+    float *out = op->out + sequence * op->width;
+    for (long i = 0; i < op->width; i++) out[i] = op->weights ? 0 : -INFINITY;
+    for (long token = op->starts[sequence]; token < op->starts[sequence + 1]; token++)
+        for (long i = 0, left = op->width; left > 0; i += LANES, left -= LANES) {
+            Floats x = load_up_to(op->x + token * op->width + i, left, 0), so_far = load_up_to(out + i, left, 0);
+            if (op->weights) so_far = mul_add(x, splat(op->weights[token]), so_far);
+            else so_far = choose(x != x, x, larger(x, so_far));
+            store_up_to(out + i, left, so_far);
+        }
+}
+
+static const char *reduce(const void *arguments) {
+    const Reduce *op = arguments;
+    if (!all_below(op->starts, op->sequences + 1, op->tokens + 1)) return "reduce: starts lie outside x";
+    parallel_for(op->sequences, reduce_sequence, op);
     return NULL;
 }
 

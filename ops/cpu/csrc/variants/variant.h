@@ -64,5 +64,5 @@ const MatrixKernels QUANTIZED = {pack_codes, embed_quantized, plan_quantized, ro
 const Variant VARIANT = {
     NAME, LANES, WINOGRAD, {pack, embed, plan_floats, arrange_tile, multiply_panels}, &QUANTIZED,
     take, combine, place, norm, rotate_queries, write_kv, attention, route, weighted_sum, convolve, scan,
-    log_normalizer, truncate_logits, draw, top,
+    reduce, log_normalizer, truncate_logits, draw, top,
 };

@@ -1,0 +1,190 @@
+"""Embeddings in OpenAI's form, reranking in Jina's and Cohere's, and vLLM's /score and /classify."""
+
+import base64
+import time
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from tercet.core.config import Count, doc
+from tercet.core.protocol.errors import InvalidRequestError
+from tercet.core.protocol.pooling import require_task
+from tercet.frontend.api.fields import honoured, present, read, unsupported
+from tercet.frontend.api.json_text import Json
+from tercet.frontend.api.openai.service import OpenAI
+from tercet.frontend.api.responder import MAX_PROMPTS, Responder, new_id
+from tercet.frontend.inputs.pooling import PoolingOptions
+from tercet.frontend.inputs.prompts import PreparedRequest
+from tercet.frontend.outputs import RequestOutput
+
+B = TypeVar("B", bound="PoolingBody")
+Texts = str | Annotated[list[str], Meta(min_length=1, max_length=MAX_PROMPTS)]
+Entries = Callable[[Sequence[RequestOutput]], list[Json]]
+
+# Other servers' names for our fields, and their settings that we lack.
+OTHER_NAMES = {"normalize": "use_activation", "normalized": "use_activation", "output_dimension": "dimensions"}
+OTHER_NAMES |= {"truncation": "truncate", "text_1": "queries", "text_2": "documents", "top_k": "top_n"}
+UNSUPPORTED = ("instruction", "task", "late_chunking", "max_chunks_per_doc", "rank_fields", "raw_scores")
+NUMBER_TYPE_FIELDS = ("embed_dtype", "embedding_type", "output_dtype", "endianness")
+PLAIN_NUMBER_TYPES = (None, "float", "float32", "native", "little")
+
+
+class PoolingBody(PoolingOptions, kw_only=True, forbid_unknown_fields=False):
+    model: Annotated[str, doc("One of the names that the model is served under. It may be left out.")] = ""
+
+
+class InputBody(PoolingBody, kw_only=True):
+    input: Annotated[str | list[Any], doc("A text or its token ids, or a list of either.")]
+
+    @property
+    def inputs(self) -> list[Any]:
+        given = self.input
+        inputs = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
+        if not 1 <= len(inputs) <= MAX_PROMPTS:
+            raise InvalidRequestError(f"input takes 1 to {MAX_PROMPTS:,} entries, not {len(inputs):,}.")
+        return inputs
+
+
+class EmbeddingsBody(InputBody, kw_only=True):
+    encoding_format: Annotated[Literal["float", "base64"], doc("base64 holds little-endian float32.")] = "float"
+    input_type: Annotated[
+        Literal["query", "search_query", "document", "search_document", "passage"] | None,
+        doc("Another way to set prompt_name to query or document."),
+    ] = None
+
+
+class ScoreBody(PoolingBody, kw_only=True):
+    queries: Annotated[Texts, doc("One query, or one for each document. It may be named text_1.")]
+    documents: Annotated[Texts, doc("It may be named text_2.")]
+
+
+class Document(Struct):
+    text: str
+
+
+class RerankBody(PoolingBody, kw_only=True):
+    query: str
+    documents: Annotated[list[str | Document], Meta(min_length=1, max_length=MAX_PROMPTS)]
+    top_n: Annotated[Count | Literal[0], doc("Return only so many of the best documents. 0 returns all.")] = 0
+    return_documents: Annotated[bool, doc("Repeat each document's text in its result.")] = True
+
+
+class PoolingResponder(Responder):
+    def __init__(self, model: str, requests: list[PreparedRequest], entries: Entries, key: str = "data") -> None:
+        """`entries` makes the reply's list, which stands under `key`."""
+        super().__init__(requests, stream=False, prompt_copies=0)
+        self._model, self._entries, self._key = model, entries, key
+
+    def weight(self, result: RequestOutput, with_prompt: bool) -> int:
+        return len(result.vector or b"") // 16  # four numbers take about as long to write as a token
+
+    def response(self, outputs: Sequence[RequestOutput]) -> Json:
+        tokens = sum(output.num_prompt_tokens for output in outputs)
+        truncated = sum(output.num_truncated_tokens for output in outputs)
+        return {
+            "id": new_id("pool"),
+            "object": "list",
+            "created": int(time.time()),
+            "model": self._model,
+            self._key: self._entries(outputs),
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "truncated_tokens": truncated},
+        }
+
+    def events(self, place: int, delta: RequestOutput) -> Sequence[Any]:
+        raise NotImplementedError  # it never streams
+
+
+def embeddings(api: OpenAI, fields: Any) -> PoolingResponder:
+    body = _read_body(api, "embed", fields, EmbeddingsBody)
+    if body.input_type:
+        if body.prompt_name:
+            raise InvalidRequestError("input_type means prompt_name. Give only one of them.")
+        body = replace(body, prompt_name="query" if body.input_type.endswith("query") else "document")
+    call = api.engine.pooling.embed(body.inputs, body)
+
+    def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
+        vectors: list[Any]
+        if body.encoding_format == "base64":
+            vectors = [base64.b64encode(output.vector or b"").decode() for output in outputs]
+        else:
+            vectors = [result.outputs.embedding for result in call.results(outputs)]
+        return [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+
+    return PoolingResponder(api.names[0], call.requests, entries)
+
+
+def classify(api: OpenAI, fields: Any) -> PoolingResponder:
+    body = _read_body(api, "classify", fields, InputBody)
+    call = api.engine.pooling.classify(body.inputs, body)
+
+    def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
+        classes = enumerate(result.outputs for result in call.results(outputs))
+        return [
+            {"index": at, "label": it.label, "probs": it.probs, "num_classes": it.num_classes} for at, it in classes
+        ]
+
+    return PoolingResponder(api.names[0], call.requests, entries)
+
+
+def score(api: OpenAI, fields: Any) -> PoolingResponder:
+    body = _read_body(api, "score", fields, ScoreBody)
+    queries, documents = ([texts] if isinstance(texts, str) else texts for texts in (body.queries, body.documents))
+    call = api.engine.pooling.score(queries, documents, body)
+
+    def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
+        results = enumerate(call.results(outputs))
+        return [{"object": "score", "index": index, "score": result.outputs.score} for index, result in results]
+
+    return PoolingResponder(api.names[0], call.requests, entries)
+
+
+def rerank(api: OpenAI, fields: Any) -> PoolingResponder:
+    body = _read_body(api, "score", fields, RerankBody)
+    texts = [document if isinstance(document, str) else document.text for document in body.documents]
+    call = api.engine.pooling.score([body.query], texts, body)
+
+    def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
+        scores = [result.outputs.score for result in call.results(outputs)]
+        best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
+        return [
+            {"index": index, "relevance_score": scores[index]}
+            | ({"document": {"text": texts[index]}} if body.return_documents else {})
+            for index in best
+        ]
+
+    return PoolingResponder(api.names[0], call.requests, entries, "results")
+
+
+class PoolingRoute(NamedTuple):
+    paths: tuple[str, ...]
+    summary: str
+    respond: Callable[[OpenAI, Any], PoolingResponder]
+    body: type[PoolingBody]
+
+
+ROUTES = {  # by the last part of their paths
+    "embeddings": PoolingRoute(("/v1/embeddings",), "Embed texts", embeddings, EmbeddingsBody),
+    "rerank": PoolingRoute(("/rerank", "/v1/rerank", "/v2/rerank"), "Rank documents for a query", rerank, RerankBody),
+    "score": PoolingRoute(("/score", "/v1/score"), "Score pairs of texts", score, ScoreBody),
+    "classify": PoolingRoute(("/classify",), "Classify texts, or pairs of texts", classify, InputBody),
+}
+
+
+def _read_body(api: OpenAI, task: str, given: Any, kind: type[B]) -> B:
+    require_task(api.engine.info, task)
+    fields = present(given)
+    for theirs, ours in OTHER_NAMES.items():
+        if theirs in fields and ours in kind.__struct_fields__:
+            value = fields.pop(theirs)
+            if fields.setdefault(ours, value) != value:
+                raise InvalidRequestError(f"{theirs} means {ours}, which has another value. Give only one of them.")
+    refused = [name for name in (*UNSUPPORTED, "stream") if fields.get(name)]
+    refused += [name for name in NUMBER_TYPE_FIELDS if fields.get(name) not in PLAIN_NUMBER_TYPES]
+    refused += [name for name in ("input_type",) if name in fields and name not in kind.__struct_fields__]
+    if refused:
+        raise unsupported(refused[0])
+    body = read(honoured(fields, kind), kind)
+    api.model(body.model)  # refuses another's name
+    return body

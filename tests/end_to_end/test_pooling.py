@@ -1,0 +1,217 @@
+"""Embeddings and reranking on real weights, through every entry point."""
+
+import asyncio
+import base64
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tercet
+from tercet import LLM, AsyncLLM, Client, InvalidRequestError, PoolingParams
+from tercet.frontend.cli import commands
+from tercet.frontend.engine.handle import Engine
+from tests.frontend.command_line import InProcess, read_records, write_lines
+from tests.frontend.http.servers import server_thread
+
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERY = "How many people live in Berlin?"
+TEXTS = ["Berlin is known for its museums.", "Berlin has 3.5 million inhabitants.", "The tide came in. " * 200]
+# From sentence-transformers 6.3: the first values of each text's embedding, and its scores for the query.
+EMBEDDINGS = [
+    [0.029561, 0.082175, -0.05948, 0.071527],
+    [0.142765, -0.036985, -0.011838, 0.043354],
+    [-0.061326, -0.00905, 0.018184, -0.058448],
+]
+COSINES, SCORES = [0.553905, 0.85674, 0.091734], [-4.295442, 8.642252, -10.577946]
+
+
+def started(model, folder):
+    endpoint = f"ipc://{folder}/core"
+    with LLM(model, device="cpu", zmq=endpoint) as llm, server_thread(Engine.connect(endpoint)) as llm.http:
+        llm.endpoint = endpoint
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    yield from started(EMBEDDER, tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture(scope="module")
+def reranker(tmp_path_factory):
+    yield from started(RERANKER, tmp_path_factory.mktemp("reranker"))
+
+
+@pytest.fixture
+def command(capfd, monkeypatch, tmp_path):
+    def run(llm, name, *words):
+        tercet.engine = llm._engine
+        return tercet(name, llm._engine.info.model, *words), tercet.out + tercet.err
+
+    tercet = InProcess(capfd)
+    monkeypatch.setattr(commands, "start_engine", tercet.start)
+    monkeypatch.setattr("tercet.frontend.verify.run.start_engine", tercet.start)
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def embeddings(results):
+    return [result.outputs.embedding for result in results]
+
+
+def scores(results):
+    return [result.outputs.score for result in results]
+
+
+def test_results_equal_sentence_transformers_and_their_solo_runs(embedder, reranker):
+    results = embedder.embed(TEXTS)
+    np.testing.assert_allclose(np.array(embeddings(results))[:, :4], EMBEDDINGS, atol=1e-5)
+    assert embeddings(results) == [embedder.embed(text)[0].outputs.embedding for text in TEXTS]
+    assert [(len(each.prompt_token_ids), each.num_truncated_tokens) for each in results[1:]] == [(10, 0), (256, 746)]
+    np.testing.assert_allclose(scores(embedder.score(QUERY, TEXTS)), COSINES, atol=1e-5)
+    np.testing.assert_allclose(ranked := scores(reranker.score(QUERY, TEXTS)), SCORES, atol=1e-4)
+    assert scores(reranker.score([QUERY] * 2, TEXTS[:2])) == ranked[:2]
+    assert reranker.classify([(QUERY, TEXTS[0])])[0].outputs.probs == ranked[:1]
+
+
+def test_python_takes_settings_and_names_a_bad_input(embedder):
+    (whole,) = embedder.embed(TEXTS[0])
+    assert embeddings(embedder.embed(whole.prompt_token_ids)) == embeddings([whole])
+    (short,) = embeddings(embedder.embed(TEXTS[0], PoolingParams(dimensions=16)))
+    np.testing.assert_allclose(short, (start := np.array(whole.outputs.embedding[:16])) / np.linalg.norm(start), 1e-5)
+    left = embedder.embed("one two three four", truncate_prompt_tokens=4, truncation_side="left")
+    assert embeddings(left) == embeddings(embedder.embed("three four")) and embedder.embed([]) == []
+    for call, message in [
+        (lambda: embedder.embed(TEXTS, truncate=False), r"input\[2\]: The prompt has 1,002 tokens but .* takes 256"),
+        (lambda: embedder.embed(["a", "\ud800"]), r"input\[1\]: .*surrogate"),
+        (lambda: embedder.embed([("a", "b")]), "Only a classifier takes a pair"),
+        (lambda: embedder.embed("a", prompt_name="title"), "It has document, query."),
+        (lambda: embedder.embed("a", temperature=0), "unknown field `temperature`"),
+        (lambda: embedder.score(["a", "b"], ["c"]), "2 queries and 1 documents"),
+        (lambda: embedder.classify("a"), "Its tasks are embed and score."),
+        (lambda: embedder.generate("a"), "Its tasks are embed and score."),
+        (lambda: embedder.chat([{"role": "user", "content": "a"}]), "Its tasks are embed and score."),
+    ]:
+        with pytest.raises(InvalidRequestError, match=message):
+            call()
+
+
+def test_asyncio_and_a_direct_client_get_the_same(embedder, reranker):
+    async def main():
+        one, other = (AsyncLLM._over(llm._engine) for llm in (embedder, reranker))
+        return await asyncio.gather(one.embed(TEXTS[:2]), other.score(QUERY, TEXTS[:2]), other.classify(QUERY))
+
+    embedded, scored, (classified,) = asyncio.run(main())
+    assert embeddings(embedded) == embeddings(embedder.embed(TEXTS[:2]))
+    assert scores(scored) == scores(reranker.score(QUERY, TEXTS[:2]))
+    with Client(embedder.endpoint) as one, Client(reranker.endpoint) as other:
+        assert one.pool(embedded[0].prompt_token_ids) == embedded[0].outputs.embedding
+        assert asyncio.run(other.apool(classified.prompt_token_ids, "classify")) == classified.outputs.probs
+        ids = scored[1].prompt_token_ids
+        assert other.pool(ids, "classify", pair_start=ids.index(102) + 1) == [scored[1].outputs.score]
+        with pytest.raises(InvalidRequestError, match="lacks the task generate"):
+            one.generate([101])
+
+
+def test_openais_client_gets_embeddings(embedder):
+    expected = embeddings(embedder.embed(TEXTS))
+    with embedder.http.sdk() as sdk:
+        for options in ({}, {"encoding_format": "float"}):
+            reply = sdk.embeddings.create(model=EMBEDDER, input=TEXTS, user="me", **options)
+            assert [(each.index, each.embedding) for each in reply.data] == list(enumerate(expected))
+            assert (reply.usage.total_tokens, reply.usage.truncated_tokens) == (275, 746)
+        for ids in ([101, 7592, 102], [[101, 7592, 102]]):
+            (short,) = sdk.embeddings.create(model=EMBEDDER, input=ids, dimensions=8).data
+            assert short.embedding == embedder.embed("hello", dimensions=8)[0].outputs.embedding
+    large = embedder.http.ok("/v1/embeddings", input=["a"] * 60, encoding_format="base64")["data"]
+    assert np.frombuffer(base64.b64decode(large[59]["embedding"]), "<f4").tolist() == embeddings(embedder.embed("a"))[0]
+    assert "/v2/rerank" in embedder.http.get("/openapi.json").json()["paths"]
+    assert re.search(r'request_success_total\S*"stop"\S* [1-9]', embedder.http.get("/metrics").text)
+
+
+@pytest.mark.parametrize("name", ["embedder", "reranker"])
+def test_documents_are_ranked_and_scored(name, request):
+    llm, texts = request.getfixturevalue(name), TEXTS[:2]
+    first, second = scores(llm.score(QUERY, texts))
+    best = {"index": 1, "relevance_score": second}
+    for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+        reply = llm.http.ok(path, query=QUERY, documents=[texts[0], {"text": texts[1]}])
+        assert reply["results"][0] == best | {"document": {"text": texts[1]}} and len(reply["results"]) == 2
+    assert llm.http.ok("/rerank", query=QUERY, documents=texts, top_n=1, return_documents=False)["results"] == [best]
+    for body in ({"queries": QUERY, "documents": texts}, {"text_1": [QUERY] * 2, "text_2": texts}):
+        assert [each["score"] for each in llm.http.ok("/score", **body)["data"]] == [first, second]
+
+
+def test_a_pair_is_classified(reranker):
+    (entry,) = reranker.http.ok("/classify", input=[[QUERY, TEXTS[1]]], use_activation=True)["data"]
+    probability = pytest.approx(1 / (1 + np.exp(-SCORES[1])))
+    assert entry == {"index": 0, "label": "LABEL_0", "probs": [probability], "num_classes": 1}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        ("/v1/completions", {"prompt": "a"}, "lacks the task generate. Its tasks are embed and score."),
+        ("/classify", {"input": "a"}, "lacks the task classify"),
+        ("/v1/embeddings", {"input": []}, "1 to 2,048 entries"),
+        ("/v1/embeddings", {"input": ["a"] * 2049}, "1 to 2,048 entries"),
+        ("/v1/embeddings", {"input": ["a", 1.5]}, r"input\[1\]"),
+        ("/v1/embeddings", {"input": [[40000]]}, "ids run from 0 to 30521"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 385}, "this model gives 384"),
+        ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format"),
+        ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype is not supported"),
+        ("/v1/embeddings", {"input": "a", "max_tokens": 5}, "max_tokens is not supported"),
+        ("/rerank", {"query": "a", "documents": []}, "documents"),
+        ("/v2/rerank", {"query": "a", "documents": ["b"], "max_tokens_per_doc": 5}, "max_tokens_per_doc is not"),
+    ],
+)
+def test_a_bad_body_is_refused_by_name(embedder, path, body, message):
+    assert re.search(message, embedder.http.refusal(path, **body))
+
+
+def test_a_batch_embeds_ranks_and_resumes(embedder, command):
+    rows = [
+        {"custom_id": "openai", "url": "/v1/embeddings", "body": {"input": TEXTS[:2], "dimensions": 8}},
+        {"id": "plain", "input": TEXTS[2]},
+        {"id": "ranked", "query": QUERY, "documents": TEXTS[:2], "top_n": 1},
+        {"id": "scored", "text_1": QUERY, "text_2": TEXTS[1]},
+        {"id": "chat", "url": "/v1/completions", "body": {"prompt": "a"}},
+    ]
+    write_lines("in", *rows)
+    status, said = command(embedder, "batch", "-i", "in", "-o", "out", "--format", "flat")
+    assert status == 3 and "4 finished, 1 failed. Truncated inputs: 1." in said
+    records, score = read_records(), embedder.score(QUERY, TEXTS[1])[0].outputs.score
+    assert [each["embedding"] for each in records["openai"]["data"]] == embeddings(
+        embedder.embed(TEXTS[:2], dimensions=8)
+    )
+    assert records["plain"]["embedding"] == embeddings(embedder.embed(TEXTS[2]))[0]
+    assert records["ranked"]["results"][0]["relevance_score"] == records["scored"]["score"] == score
+    assert "lacks the task generate" in records["chat"]["error"]["message"]
+    write_lines("in", rows[0], rows[1] | {"input": "other"})
+    assert "its prompt changed" in command(embedder, "batch", "-i", "in", "-o", "out", "--format", "flat")[1]
+
+    Path("folder").mkdir()
+    Path("folder/a.txt").write_text(TEXTS[0])
+    assert command(embedder, "batch", "-i", "folder", "-o", "files")[0] == 0
+    (entry,) = read_records("files")["a.txt"]["response"]["body"]["data"]
+    assert entry["embedding"] == embeddings(embedder.embed(TEXTS[0]))[0]
+
+
+def test_verify_agrees_and_notices_a_difference(embedder, reranker, command, monkeypatch):
+    for llm in (embedder, reranker):
+        status, said = command(llm, "verify")
+        assert status == 0 and "agrees with transformers in 4 of 4 cases" in said, said
+    monkeypatch.setattr("tercet.frontend.verify.pooling._pooled", lambda states, *_: states[0])
+    status, said = command(embedder, "verify")
+    assert status == 1 and "DISAGREES with transformers in 4 of 4" in said
+
+
+def test_the_example_finds_the_answer(embedder, reranker, capsys, monkeypatch):
+    endpoints = {EMBEDDER: embedder.endpoint, RERANKER: reranker.endpoint}
+    monkeypatch.setattr(tercet, "LLM", lambda model: LLM.connect(endpoints[model]), raising=False)
+    monkeypatch.setattr("sys.argv", ["search"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/search.py"), run_name="__main__")
+    assert "ferry leaves" in capsys.readouterr().out.splitlines()[0]
