@@ -28,9 +28,10 @@ test: install
 test-page: install
 	$(BIN)/pytest tests/frontend/http tests/frontend/speech -m browser
 
-# Whisper on real speech. It needs Debian's pocketsphinx-testdata.
+# Whisper on real speech. It needs Debian's pocketsphinx-testdata. WHISPER=tiny leaves whisper-base out.
+WHISPER ?= whisper
 test-speech: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/frontend/speech -m speech
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/frontend/speech -m speech -k '$(WHISPER)'
 
 lint: install
 	$(BIN)/ruff check .

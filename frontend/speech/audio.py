@@ -116,10 +116,10 @@ def _resampled(frames: Iterable[Any]) -> Iterator[Samples]:
 
     # Files that were joined may change their form on the way.
     for _, run in itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name)):
-        resampler = av.AudioResampler("flt", rate=RATE)
+        resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
         for frame in itertools.chain(run, [None]):  # None asks for what it has held back
             for resampled in resampler.resample(frame):
                 samples = resampled.to_ndarray().reshape(resampled.samples, -1)
                 if not np.isfinite(samples).all():
                     raise InvalidRequestError("The recording has samples that are not finite numbers.")
-                yield samples.mean(1, dtype=np.float32)
+                yield np.einsum("tc->t", samples) / samples.shape[1]  # `mean` is slow over so short an axis

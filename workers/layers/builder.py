@@ -101,6 +101,7 @@ class Builder:
         self.config = config
         self.parallel = parallel
         self.dry_run = dry_run or isinstance(tensors, BlankTensors)
+        self.narrows_floats = False  # a family sets it if its float32 checkpoints were widened from float16
         self.bytes = 0
         self.elements = 0  # of the matrices that a dry run passed over
         self.head_counts: set[tuple[int, int]] = set()  # of queries and of keys, which tensor parallelism divides
@@ -134,6 +135,7 @@ class Builder:
             return Weight(torch.empty(0), None, 0, 0, gated)
         if (merged := _joined(parts)) is None:
             return JoinedWeight.of([self.pack(part) for part in parts], gated=gated)
+        merged = _narrowed(merged) if self.narrows_floats else merged
         packed = self.ops.pack(merged, _joined_bias(parts), gated=gated)
         self.bytes += packed.nbytes
         progress.tick()
@@ -287,6 +289,13 @@ def _joined(parts: Sequence[Matrix]) -> Tensor | QuantizedMatrix | None:
     if not quantized:
         return torch.cat(floats)
     return join_rows(quantized) if not floats and all(map(quantized[0].can_join, quantized[1:])) else None
+
+
+def _narrowed(weight: Tensor | QuantizedMatrix) -> Tensor | QuantizedMatrix:
+    """In float16 if that loses nothing, since decoding waits for the bytes that it reads."""
+    if isinstance(weight, Tensor) and weight.dtype == torch.float32 and torch.equal(half := weight.half(), weight):
+        return half
+    return weight
 
 
 def _joined_bias(parts: Sequence[Matrix]) -> Tensor | None:

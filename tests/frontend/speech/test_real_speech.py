@@ -35,6 +35,7 @@ def llm(request):
 
 def test_tokens_equal_transformers_short_and_over_30_seconds(llm, clips):
     config, reference = EngineConfig(model=llm._engine.info.model), Reference(llm._engine.info.model)
+    assert llm._engine.info.weight_bytes < 2.2 * reference.model.num_parameters()  # they are float16 values
     for samples, windows in [(clips[1], 1), (np.concatenate([*clips, clips[0]]), 2)]:
         check = SpeechCheck(llm._engine, (samples, RATE), [SpeechCase("text", {})], 0, 5)
         _, _, expected, actual = zip(*check.comparisons(reference, config, exact=True), strict=True)

@@ -39,6 +39,7 @@ class Whisper(bart.BartDecoder):
         config, prefix = msgspec.convert(build.checkpoint.config, WhisperConfig), build.prefix("model.")
         fixed = {"max_position_embeddings": config.max_target_positions, "layernorm_embedding": False}
         text = msgspec.convert(build.checkpoint.config | fixed | {"scale_embedding": False}, bart.BartConfig)
+        build.narrows_floats = True
         super().__init__(build, text, f"{prefix}decoder", "proj_out")
 
         name, hidden, length = f"{prefix}encoder", text.d_model, config.max_source_positions
