@@ -27,7 +27,8 @@ ONCE = {"temperature_fallback": False}  # random weights are always in doubt
 
 @pytest.fixture(scope="module")
 def engine():
-    return Engine.start(EngineConfig(model=tiny_checkpoint("whisper"), device="cpu", max_audio_seconds=100))
+    options = {"device": "cpu", "max_audio_seconds": 100, "num_speculative_tokens": 2}  # drafts must change nothing
+    return Engine.start(EngineConfig(model=tiny_checkpoint("whisper"), **options))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -22,7 +22,8 @@ def timestamps(speech: SpeechInfo, logits: Tensor, rows: SamplingRows) -> None:
     first = speech.no_timestamps_token_id + 1
     text, times = logits[:, :first], logits[:, first:]
     generated = rows.column(rows.generated, np.int64)
-    recent = F.pad(rows.recent(rows.generated), (0, 2), value=-1) - first  # from 0 up, they are timestamps
+    output = rows.recent(np.maximum(rows.generated, 0))  # the passes that are timed at start sample inside a prompt
+    recent = F.pad(output, (0, 2), value=-1) - first  # from 0 up, they are timestamps
     after_timestamp = recent[:, :1] >= 0
     opened = after_timestamp & ((recent[:, 1:2] >= 0) | (generated == 1))
     closed = after_timestamp & ~opened
