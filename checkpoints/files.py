@@ -1,8 +1,11 @@
 """A model's files, in a folder or on the hub. What the hub's cache holds is used as it is, however old."""
 
+import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from tercet.core.transport.processes import environment
 
 # A checkpoint that has one of these is in transformers' format, whatever lies beside them.
 WEIGHT_FILES = (
@@ -16,6 +19,23 @@ LISTING_SECONDS = 10
 
 class HubUnreachableError(OSError):
     pass
+
+
+@contextmanager
+def hub_cache(folder: str | None) -> Iterator[None]:
+    """Keep downloads in this folder meanwhile: in this process, and for good in the children that it starts."""
+    if folder is None:
+        yield
+        return
+    from huggingface_hub import constants
+
+    before = constants.HF_HUB_CACHE
+    constants.HF_HUB_CACHE = os.path.abspath(os.path.expanduser(folder))
+    try:
+        with environment(HF_HUB_CACHE=constants.HF_HUB_CACHE):
+            yield
+    finally:
+        constants.HF_HUB_CACHE = before
 
 
 def find_file(model: str, name: str, revision: str | None) -> Path | None:
@@ -39,10 +59,12 @@ def file_names(model: str, revision: str | None, enough: Collection[str] = ()) -
 def hub_file(model: str, name: str, revision: str | None) -> Path | None:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+    from tercet.checkpoints.progress import DownloadProgress
+
     with _explained(model, revision, name):
         if cached := try_to_load_from_cache(model, name, revision=revision):  # it also remembers what is absent
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(model, name, revision=revision))
+        return Path(hf_hub_download(model, name, revision=revision, tqdm_class=DownloadProgress))
     return None
 
 

@@ -1,6 +1,5 @@
 """The engine's options, declared once. Keyword arguments, flags and the options page derive from this."""
 
-import difflib
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -44,6 +43,17 @@ class SpeculativeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields
         return self.prompt_lookup_min or min(3, longest), longest
 
 
+class GenerationOverrides(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = msgspec.field(default=None, name="max_new_tokens")
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[
         str,
@@ -56,6 +66,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         str | None, doc("A Hub name or folder to take the tokenizer from, in place of the model's.")
     ] = None
     revision: Annotated[str | None, doc("The branch, tag or commit of the model on the Hub.")] = None
+    download_dir: Annotated[
+        str | None, doc("The folder that holds downloaded models, in place of the Hugging Face cache.")
+    ] = None
     trust_remote_code: Annotated[bool, doc("Let transformers run Python code that comes with the checkpoint.")] = False
     skip_tokenizer_init: Annotated[bool, doc("Load no tokenizer. Prompts and outputs are then token ids only.")] = False
     hf_overrides: Annotated[dict[str, Any], doc("Values that replace those in the model's config.json.")] = {}
@@ -73,6 +86,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Literal["auto", "vllm"],
         doc("auto uses the checkpoint's sampling defaults, such as its temperature. vllm ignores them."),
     ] = "auto"
+    override_generation_config: Annotated[
+        GenerationOverrides | None,
+        doc(
+            "Defaults that replace the checkpoint's: temperature, top_k, top_p, min_p, the three penalties and "
+            "max_new_tokens. A request's own settings still win."
+        ),
+    ] = None
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         doc(
@@ -227,9 +247,6 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     @classmethod
     def from_options(cls, **options: Any) -> Self:
         """Check keyword arguments, which the constructor does not."""
-        for name in options.keys() - set(cls.__struct_fields__):
-            close = difflib.get_close_matches(name, cls.__struct_fields__, n=1)
-            raise TypeError(f"There is no engine option {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
         try:
             return msgspec.convert(options, cls)
         except msgspec.ValidationError as error:

@@ -9,7 +9,14 @@ from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.batch.config import BatchConfig
 from tercet.frontend.bench.workloads import BenchConfig, Workload
 from tercet.frontend.cli.flags import SHORT, Flag, flags_of
-from tercet.frontend.cli.options import GenerateFlags, LoggingFlags, ServeFlags, TranscribeFlags, VerifyFlags
+from tercet.frontend.cli.options import (
+    CommonFlags,
+    GenerateFlags,
+    SchemaFlags,
+    ServeFlags,
+    TranscribeFlags,
+    VerifyFlags,
+)
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.speech.options import REQUEST_OPTIONS, SpeechOptions
 
@@ -62,7 +69,8 @@ SECTIONS = [
     ("Batch", "Flags of `batch`.", [BatchConfig]),
     ("Verify", "Flags of `verify`.", [VerifyFlags]),
     ("Bench", "Flags of `bench`.", [BenchConfig, Workload]),
-    ("Logs", "A flag of each command that loads a model.", [LoggingFlags]),
+    ("Schemas", "A flag of `generate`, `chat` and `batch`.", [SchemaFlags]),
+    ("Config files and logs", "Flags of each command that loads a model.", [CommonFlags]),
 ]
 
 

@@ -19,10 +19,10 @@ from collections.abc import (
 )
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
-from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
+from tercet.frontend import compat
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.pages import read_in_order
 from tercet.frontend.engine.pooling_methods import AsyncPoolingMethods, PoolingMethods, with_progress
@@ -40,6 +40,9 @@ if TYPE_CHECKING:
 
 Preparation = Callable[[], PreparedRequest]
 PerPrompt = SamplingParams | Sequence[SamplingParams] | None
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+BEAM_DEFAULTS = ("use_beam_search", "best_of", "length_penalty", "early_stopping")
+OTHER_DEFAULTS = ("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "max_tokens")
 
 
 class Options(TypedDict, total=False):
@@ -63,9 +66,9 @@ class ChatOptions(Options, total=False):
 
 class _BaseLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        """Start an engine, and block until its model is loaded. The options are those of `EngineConfig`."""
+        """Start an engine, and block until its model is loaded. The options are `EngineConfig`'s, or vLLM's."""
         options = {name: os.fspath(o) if isinstance(o, os.PathLike) else o for name, o in options.items()}
-        self._engine = Engine.start(EngineConfig.from_options(model=os.fspath(model), **options))
+        self._engine = Engine.start(compat.engine_config({"model": os.fspath(model), **options}))
 
     @classmethod
     def connect(
@@ -93,12 +96,27 @@ class _BaseLLM:
     def get_tokenizer(self) -> Any:
         return self._engine.tokenizer
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The checkpoint's settings, which hold for a request that leaves them unset."""
+        defaults = self._engine.info.defaults
+        names = BEAM_DEFAULTS if defaults.use_beam_search else SAMPLING_DEFAULTS
+        return SamplingParams(**{name: getattr(defaults, name) for name in (*names, *OTHER_DEFAULTS)})
+
     def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
         """Call back, on another thread, with every step's statistics, until the function returned is called."""
         return self._engine.subscribe(callback)
 
     def close(self) -> None:
         self._engine.close()
+
+    def shutdown(self) -> None:
+        """vLLM's name for `close`."""
+        self.close()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise compat.missing_name(f"{type(self).__name__!r} object", name)
 
     def __enter__(self) -> Self:
         return self

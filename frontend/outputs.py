@@ -1,6 +1,6 @@
 """What a request gives back, whole or as deltas."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from tercet.core.protocol.messages import FinishReason
@@ -35,6 +35,19 @@ class CompletionOutput:
 
 
 @dataclass(slots=True)
+class RequestMetrics:
+    """When a request passed each stage, under vLLM's names. A stage that it never reached has 0."""
+
+    arrival_time: float  # Unix seconds; the next four are `time.monotonic()`
+    queued_ts: float
+    scheduled_ts: float
+    first_token_ts: float
+    last_token_ts: float
+    first_token_latency: float
+    num_generation_tokens: int
+
+
+@dataclass(slots=True)
 class RequestOutput:
     """A request's result. A delta lists only the outputs that have news, and only the first has `prompt_logprobs`."""
 
@@ -52,6 +65,7 @@ class RequestOutput:
     model_image_size: tuple[int, int] | None = None  # width and height of what the model saw
     index: int = 0  # its prompt's place in the call
     vector: bytes | None = None  # what a model that embeds or classifies gives in place of tokens, in float32
+    metrics: RequestMetrics | None = field(default=None, compare=False)  # once it has finished
 
     @property
     def num_prompt_tokens(self) -> int:

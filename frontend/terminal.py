@@ -1,24 +1,36 @@
 """Writing to a person's terminal. Text from models, files and servers goes through here, and stays text."""
 
 import contextlib
+import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import TercetError
 from tercet.core.protocol.messages import EngineInfo, Stats
 from tercet.core.protocol.pooling import tasks_of
+from tercet.core.transport.processes import every
 
 if TYPE_CHECKING:
     from tercet.frontend.engine.handle import Engine
 
+log = logging.getLogger(__name__)
+
+LINE_SECONDS = 10.0  # between the lines that stand for a bar in a file
 # Control characters but tab and newline, spelled out one by one, so that it does not matter where a stream is cut.
 VISIBLE = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))} | {ord("\r"): ""}
 
 
 def say(message: str) -> None:
-    print(message.translate(VISIBLE), file=sys.stderr, flush=True)
+    """To standard error, and in a server as a line of its log."""
+    if os.environ.get("TERCET_LOG_FORMAT"):
+        log.info("%s", message.translate(VISIBLE))
+    else:
+        print(message.translate(VISIBLE), file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:
@@ -31,25 +43,23 @@ def show(text: str) -> None:
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    if not sys.stderr.isatty():
+    """A word on a terminal, which the workers' bars then draw over."""
+    if not sys.stderr.isatty() or os.environ.get("TERCET_LOG_FORMAT"):
         yield
         return
-    from rich.console import Console
-    from rich.progress import Progress, TimeElapsedColumn
-
-    # Drawn seldom, so that the hub's download bars, which the worker draws on the same line, stay readable.
-    columns = "Loading", TimeElapsedColumn()
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, refresh_per_second=1, redirect_stderr=False) as progress:
-        progress.add_task("")
+    print("Starting", end="\r", file=sys.stderr, flush=True)
+    try:
         yield
+    finally:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def progress_bar(engine: "Engine | None", total: int, done: int) -> Iterator[Callable[[], None]]:
     """Gives the function to call as each row ends."""
     if engine is None or not sys.stderr.isatty():
-        yield lambda: None
+        with _progress_lines(engine, total, done) as advance:
+            yield advance
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
@@ -80,6 +90,25 @@ def progress_bar(engine: "Engine | None", total: int, done: int) -> Iterator[Cal
             yield lambda: progress.advance(task)
         finally:
             unsubscribe()
+
+
+@contextlib.contextmanager
+def _progress_lines(engine: "Engine | None", total: int, done_before: int) -> Iterator[Callable[[], None]]:
+    start, done = time.monotonic(), done_before
+
+    def advance() -> None:
+        nonlocal done
+        done += 1
+
+    def report() -> None:
+        with contextlib.suppress(TercetError, TimeoutError):  # the run itself will say what is wrong
+            tokens = engine.stats().result(LINE_SECONDS).total.generated_tokens if engine else 0
+            seconds, new = time.monotonic() - start, done - done_before
+            left = f", {timedelta(seconds=round((total - done) * seconds / new))} left" if new else ""
+            say(f"{done:,} of {total:,} rows, {tokens / seconds:,.0f} tokens/s{left}")
+
+    with every(LINE_SECONDS, report):
+        yield advance
 
 
 def describe(info: EngineInfo) -> str:

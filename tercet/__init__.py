@@ -26,6 +26,9 @@ if TYPE_CHECKING:
         Segment,
         Transcription,
     )
+    from tercet.inputs import TextPrompt, TokensPrompt
+
+    __version__: str
 
 __all__ = [
     "LLM",
@@ -46,8 +49,10 @@ __all__ = [
     "Segment",
     "Stats",
     "TercetError",
+    "TextPrompt",
     "TokenResult",
     "Tokens",
+    "TokensPrompt",
     "Transcription",
     "document_blocks",
     "document_pages",
@@ -70,6 +75,7 @@ _MODULES = {
         "Transcription",
     ],
     "frontend.inputs.pooling": ["PoolingParams"],
+    "inputs": ["TextPrompt", "TokensPrompt"],
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
@@ -78,7 +84,11 @@ if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
         for module, names in _MODULES.items():
             if name in names:
                 return getattr(importlib.import_module(f"tercet.{module}"), name)
-        raise AttributeError(f"module 'tercet' has no attribute {name!r}")
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("tercet")
+        if not name[:1].isupper():  # such as a submodule that is about to be imported
+            raise AttributeError(f"module 'tercet' has no attribute {name!r}")
+        raise importlib.import_module("tercet.frontend.compat").missing_name("module 'tercet'", name, ImportError)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,6 @@
 """A request's settings. A field left at None takes the checkpoint's generation default, or else is off."""
 
+import copy
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -51,6 +52,18 @@ class Constraint(Struct, forbid_unknown_fields=True, omit_defaults=True):
     disable_any_whitespace: bool = False
     lenient: bool = False  # pass over the keywords of a schema that cannot be enforced, rather than refuse it
     prefix: str | None = None  # a Lark grammar for what comes before the constrained text, such as reasoning
+
+
+class StructuredOutputsParams(dict[str, Any]):
+    """The dict for `structured_outputs`, made as vLLM makes it: `StructuredOutputsParams(choice=["yes", "no"])`."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__({name: value for name, value in fields.items() if value is not None and value is not False})
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Constraint.__struct_fields__:
+            raise AttributeError(name)
+        return self.get(name)
 
 
 class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True, repr_omit_defaults=True):
@@ -206,6 +219,7 @@ class SamplingParams(TokenParams, kw_only=True):
     bad_words: Annotated[Phrases | None, doc("Words or phrases that must not be generated.")] = None
     dry_sequence_breakers: Annotated[Phrases | None, doc("Strings at which DRY stops counting a repeat.")] = None
     skip_special_tokens: Annotated[bool, doc("Leave special tokens, such as </s>, out of the text.")] = True
+    detokenize: Annotated[bool, doc("Turn the output's ids into text. Without this, the text is empty.")] = True
     truncate_prompt_tokens: Annotated[
         Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None,
         doc("Cut a longer prompt to this many tokens. -1 cuts it to what the model takes."),
@@ -214,6 +228,10 @@ class SamplingParams(TokenParams, kw_only=True):
         Literal["left", "right"] | None,
         doc("Which end of the prompt is cut. The default is left, or right for a model with a text encoder."),
     ] = None
+
+    def clone(self) -> "SamplingParams":
+        """A copy that shares nothing with this one but its logits processors, which may hold much."""
+        return copy.deepcopy(self, {id(each): each for each in self.logits_processors or ()})
 
     def checked(self) -> "SamplingParams":
         """A copy whose types and ranges are known to be right, which the constructor does not see to."""
@@ -225,6 +243,8 @@ class SamplingParams(TokenParams, kw_only=True):
             params.stop = [stop for stop in params.stop if stop]
         elif not params.stop:
             params.stop = None
+        if params.stop and not params.detokenize:
+            raise InvalidRequestError("stop looks for strings in the text, so it needs detokenize.")
         return params
 
     def for_core(self) -> TokenParams:

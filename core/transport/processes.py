@@ -1,6 +1,7 @@
 """How one of the engine's processes starts another, where they meet, and how a child ends with its parent."""
 
 import contextlib
+import json
 import logging
 import os
 import select
@@ -10,7 +11,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
 from typing import Any
 
 from tercet.core.protocol.errors import EngineError
@@ -79,6 +81,53 @@ def refuse_fork(owner: int) -> None:
         )
 
 
+class LogFormatter(logging.Formatter):
+    """TERCET_LOG_FORMAT is text or json in all of a server's processes, and unset where a person watches."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        message, style = super().format(record), os.environ.get("TERCET_LOG_FORMAT")
+        if not style:
+            return f"tercet: {message}"
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        if style != "json":
+            return f"{time} {record.levelname} {message}"
+        entry = {"time": time, "level": record.levelname, "logger": record.name, "message": message}
+        return json.dumps(entry | getattr(record, "fields", {}))
+
+
 def configure_logging() -> None:
-    logging.basicConfig(format="tercet: %(message)s")
-    logging.getLogger("tercet").setLevel(os.environ.get("TERCET_LOG_LEVEL", "WARNING").upper())
+    (handler := logging.StreamHandler()).setFormatter(LogFormatter())
+    logging.basicConfig(handlers=[handler])
+    level = os.environ.get("TERCET_LOG_LEVEL", "").upper()
+    logging.getLogger("tercet").setLevel(level or ("INFO" if os.environ.get("TERCET_LOG_FORMAT") else "WARNING"))
+    logging.getLogger("tercet.checkpoints.progress").setLevel(level or "INFO")
+
+
+@contextlib.contextmanager
+def environment(**variables: str) -> Iterator[None]:
+    """Set variables meanwhile, for the children that are started."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def every(seconds: float, action: Callable[[], object]) -> Iterator[None]:
+    """Meanwhile, repeat an action on another thread."""
+
+    def repeat() -> None:
+        while not ended.wait(seconds):
+            action()
+
+    ended = threading.Event()
+    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

@@ -1,7 +1,7 @@
 """The options that shape a reply, whether a server or a batch gives it. Flags and the options page derive from this."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Struct
 
@@ -18,6 +18,10 @@ class ApiConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     chat_template: Annotated[
         str | None, doc("A Jinja template that turns messages into a prompt, or its file. It replaces the model's own.")
     ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any],
+        doc('Variables for the chat template, such as {"enable_thinking": false}. A request\'s own win.'),
+    ] = {}
     trust_request_chat_template: Annotated[
         bool,
         doc("Let a request bring its own chat template. A template is a program, so only for callers you trust."),

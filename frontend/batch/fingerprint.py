@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from tercet.checkpoints.gguf.locate import local_gguf
@@ -32,6 +33,7 @@ MODEL_OPTIONS = (
     "convert",
     "load_format",
     "generation_config",
+    "override_generation_config",
     "dtype",
     "quantization",
     "mm_processor_kwargs",
@@ -105,6 +107,8 @@ def _digest(value: Any) -> str:
 
 def _canonical(value: Any) -> Any:
     """The same for any way of writing the same JSON. A file, held as bytes or as a path, becomes its SHA-256."""
+    if isinstance(value, Struct):
+        value = to_builtins(value)
     if isinstance(value, dict):
         return {str(key): _canonical(item) for key, item in value.items()}
     if isinstance(value, list):

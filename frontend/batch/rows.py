@@ -38,6 +38,7 @@ class Row(Struct):
     fault: str | None = None  # why it cannot run
     metadata: Any = None  # the user's own, copied to the record
     page: int | None = None  # of a document, from 1
+    is_text: bool = False  # a table's: its prompt is what a user would say, as a file's in a folder is
 
     @property
     def place(self) -> str:
@@ -56,10 +57,10 @@ class Input:
             self._folder = Path(name).parent if self._single else Path(name)
             return
         if config.prompt is not None or config.raw:
-            raise BatchError("--prompt and --raw are for a folder. In a file, each line has a prompt or messages.")
+            raise BatchError("--prompt and --raw are for a folder or a table, such as a .csv or .jsonl file.")
         self._folder = Path(name).parent if os.path.isfile(name) else Path()  # where the paths of images start
         # Bytes that are not UTF-8 fail only their own line. Lines end at LF, CRLF or CR, never at U+2028.
-        self._file = io.TextIOWrapper(_rereadable(name), "utf-8", "surrogateescape")
+        self._file = io.TextIOWrapper(rereadable(name), "utf-8", "surrogateescape")
 
     def __iter__(self) -> Iterator[Row]:
         return itertools.chain.from_iterable(map(_for_each_page, self._whole_rows()))
@@ -182,7 +183,7 @@ def _image_places(fields: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]
                             yield part, "image_url"
 
 
-def _rereadable(name: str) -> BinaryIO:
+def rereadable(name: str) -> BinaryIO:
     if name != "-" and os.path.isfile(name):
         return open(name, "rb")
     copy = tempfile.TemporaryFile()  # noqa: SIM115

@@ -27,6 +27,7 @@ from tercet.frontend.batch.fingerprint import chat_settings, differences, finger
 from tercet.frontend.batch.media import is_recording
 from tercet.frontend.batch.output import VERSION, Output, Stamp
 from tercet.frontend.batch.rows import Input, Row, route_of
+from tercet.frontend.batch.tables import TableInput, open_input
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.inputs.prompts import PreparedRequest
@@ -47,7 +48,7 @@ def run_batch(
     speech: SpeechOptions | None = None,
 ) -> bool:
     """Return whether every row has a result."""
-    with contextlib.closing(Input(config)) as rows:
+    with contextlib.closing(open_input(config)) as rows:
         _refuse_to_overwrite(rows, config.output_file)
         batch = BatchRun(config, rows, engine, api_config, params, speech or SpeechOptions())
         with contextlib.closing(Output(config.output_file, config.format)) as output:
@@ -62,7 +63,7 @@ def run_batch(
             return not batch.count(output.failed)
 
 
-def _refuse_to_overwrite(rows: Input, name: str) -> None:
+def _refuse_to_overwrite(rows: Input | TableInput, name: str) -> None:
     with contextlib.suppress(OSError):  # there is no such file yet
         written = os.fstat(sys.stdout.fileno()) if name == "-" else os.stat(name)
         if stat.S_ISREG(written.st_mode) and os.path.samestat(written, rows.stat):
@@ -83,7 +84,7 @@ class BatchRun:
     def __init__(
         self,
         config: BatchConfig,
-        rows: Input,
+        rows: Input | TableInput,
         engine: EngineConfig,
         api_config: ApiConfig,
         params: SamplingParams,
@@ -188,13 +189,20 @@ class BatchRun:
     def _add(self, id_: str, row: Row) -> None:
         if other := self._stamps.get(id_):
             hint = " A line without a custom_id has its number as one." * (id_ in (str(row.line), str(other.line)))
+            if row.is_text:
+                hint = " Name another --id-column, or give it '' to number the rows."
             raise BatchError(f"Lines {other.line} and {row.line} have the same id, {id_!r}. Each needs its own.{hint}")
         self._stamps[id_] = self._stamp(row)
         if row.fault:
             self._faults[id_] = row.fault
 
     def _stamp(self, row: Row) -> Stamp:
-        is_chat = "messages" in row.fields or row.line is None or route_of(row.fields.get("url")) == "responses"
+        is_chat = (
+            "messages" in row.fields
+            or row.line is None
+            or row.is_text
+            or route_of(row.fields.get("url")) == "responses"
+        )
         chat = self._chat_settings if is_chat else {}
         defaults = self._speech_defaults if is_recording(row.fields) else self._defaults
         fields = records.with_defaults(row, defaults, records.FINGERPRINTED_NAMES)
@@ -255,7 +263,7 @@ class BatchRun:
         for row, stamp in self._pending_rows(write):
             try:
                 assert engine is not None and api is not None
-                as_chat = row.line is None and bool(api.template) and not self._config.raw
+                as_chat = (row.line is None or row.is_text) and bool(api.template) and not self._config.raw
                 fields = records.with_defaults(row, self._defaults, records.OTHER_NAMES)
                 responder = records.prepare(engine, api, fields, as_chat, self._config.format)
             except InvalidRequestError as error:

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs as it runs, so that help is quick and the children start early."""
 
 import contextlib
+import logging
 import os
 import signal
 import sys
@@ -10,10 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from tercet.checkpoints.files import hub_cache
 from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.params import SamplingParams
-from tercet.core.transport.processes import configure_logging
+from tercet.core.transport.processes import configure_logging, environment
 from tercet.frontend.api.config import ApiConfig
+from tercet.frontend.api.json_text import decode
+from tercet.frontend.api.replies.formats import from_schema
 from tercet.frontend.batch.config import API_OPTIONS, BatchConfig
 from tercet.frontend.bench.workloads import COMMON, PRESETS, BenchConfig, Workload
 from tercet.frontend.cli.checks import check_settings
@@ -21,22 +26,25 @@ from tercet.frontend.cli.flags import Flag, UsageError, flags_of, parse
 from tercet.frontend.cli.options import (
     SECTIONS,
     ChatFlags,
+    CommonFlags,
     GenerateFlags,
     KeysFlags,
-    LoggingFlags,
+    SchemaFlags,
     ServeFlags,
     TranscribeFlags,
     VerifyFlags,
 )
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.speech.options import REQUEST_OPTIONS, SAMPLING_SETTINGS, SpeechOptions, check_sampling
-from tercet.frontend.terminal import say, show, start_engine
+from tercet.frontend.terminal import VISIBLE, say, show, start_engine
 
 if TYPE_CHECKING:
     from tercet.frontend.engine.handle import Engine
 
 Values = dict[str, Any]  # of the flags that were given. One whose name two structs have, such as seed, sets both
 S = TypeVar("S", bound=Struct)
+
+log = logging.getLogger(__name__)
 
 SOME_ROWS_FAILED = 3
 
@@ -97,6 +105,9 @@ def serve(values: Values) -> int:
         server.serve(_engine_config({"model": ""} | values), _build(ServerConfig, values), connect)
     except ValueError as error:
         raise UsageError(str(error)) from None
+    except EngineError as error:
+        log.error("%s", str(error).translate(VISIBLE))
+        return 1
     return 0
 
 
@@ -112,10 +123,14 @@ def core(values: Values) -> int:
 
 
 def batch(values: Values) -> int:
-    """Run a file or a folder of requests. If it is interrupted, run it again to resume."""
+    """Run a file of requests, a table or a folder. If it is interrupted, run it again to resume."""
     from tercet.frontend.batch.run import run_batch
 
     params = _params(values)
+    if (path := values.get("prompt_file")) is not None:
+        if "prompt" in values:
+            raise UsageError("Give only one of --prompt and --prompt-file.")
+        values["prompt"] = _text(Path(path).read_bytes(), path).removesuffix("\n")
 
     @contextlib.contextmanager
     def start(config: EngineConfig) -> Iterator["Engine"]:
@@ -183,11 +198,15 @@ class Command(NamedTuple):
 def _groups(command: str, own: type[Struct], **more: list[Flag]) -> dict[str, list[Flag]]:
     model, *engine = flags_of(EngineConfig, optional=command in ("serve", "bench"))  # which can join what already runs
     groups: dict[str, list[Flag]] = {}
-    for title, flags in {command: [model, *flags_of(own), *flags_of(LoggingFlags)], **more, "model": engine}.items():
+    for title, flags in {command: [model, *flags_of(own), *flags_of(CommonFlags)], **more, "model": engine}.items():
         for flag in flags:
             title = SECTIONS.get(flag.field.name, title)
             groups.setdefault(title, []).append(flag)
     return groups
+
+
+def _sampling_flags(*without: str) -> list[Flag]:
+    return [*flags_of(SchemaFlags), *flags_of(SamplingParams, without)]
 
 
 def _server_flags(*names: str) -> list[Flag]:
@@ -201,11 +220,11 @@ def _transcribe_groups() -> dict[str, list[Flag]]:
 
 COMMANDS = {
     "generate": Command(
-        generate, lambda: _groups("generate", GenerateFlags, sampling=flags_of(SamplingParams)), ("model", "prompt")
+        generate, lambda: _groups("generate", GenerateFlags, sampling=_sampling_flags()), ("model", "prompt")
     ),
     "chat": Command(
         chat,
-        lambda: _groups("chat", ChatFlags, sampling=flags_of(SamplingParams, ("n", "logprobs", "prompt_logprobs"))),
+        lambda: _groups("chat", ChatFlags, sampling=_sampling_flags("n", "logprobs", "prompt_logprobs")),
     ),
     "transcribe": Command(transcribe, _transcribe_groups, ("model", "audio")),
     "serve": Command(serve, lambda: _groups("serve", ServeFlags, server=flags_of(ServerConfig))),
@@ -215,7 +234,7 @@ COMMANDS = {
         lambda: _groups(
             "batch",
             BatchConfig,
-            sampling=flags_of(SamplingParams),
+            sampling=_sampling_flags(),
             chat=_server_flags(*API_OPTIONS),
             speech=flags_of(SpeechOptions, REQUEST_OPTIONS),
         ),
@@ -239,14 +258,19 @@ def dispatch(words: Sequence[str]) -> int:
         return 0
     if (command := COMMANDS.get("batch" if name == "run-batch" else name)) is None:  # vLLM's name
         raise UsageError(f"There is no command {name!r}. There are {', '.join(COMMANDS)}.")
-    values = parse(f"tercet {name}", command.run.__doc__ or "", command.groups(), command.positional, words[1:])
+    notes: list[str] = []
+    values = parse(f"tercet {name}", command.run.__doc__ or "", command.groups(), command.positional, words[1:], notes)
     if values.get("verbose"):
         os.environ["TERCET_LOG_LEVEL"] = "DEBUG"  # the children read it too
-    try:
-        configure_logging()
-    except ValueError:
-        raise UsageError("TERCET_LOG_LEVEL must be debug, info, warning or error.") from None
-    return command.run(values)
+    variables = {"TERCET_LOG_FORMAT": _build(ServeFlags, values).log_format} if name == "serve" else {}
+    with environment(**variables), hub_cache(values.get("download_dir")):
+        try:
+            configure_logging()
+        except ValueError:
+            raise UsageError("TERCET_LOG_LEVEL must be debug, info, warning or error.") from None
+        for note in notes:
+            log.warning("%s", note)
+        return command.run(values)
 
 
 HELP_END = """MODEL is a name on the Hugging Face Hub, a folder or a .gguf file.
@@ -266,6 +290,12 @@ def _among(values: Values, struct: type[Struct]) -> Values:
 
 def _params(values: Values) -> SamplingParams:
     params = _build(SamplingParams, values).checked()
+    if (path := values.get("json_schema")) is not None:
+        if not isinstance(schema := decode(Path(path).read_bytes(), path), dict):
+            raise UsageError(f"{path} must hold a JSON Schema, which is an object.")
+        if "json" in (others := params.structured_outputs or {}):
+            raise UsageError("Give the schema in only one of --json-schema and --structured-outputs.")
+        params.structured_outputs = others | {"json": from_schema(schema, path)["json"]}
     check_settings(params, _engine_config(values))
     return params
 

@@ -1,7 +1,7 @@
 """Flags derived from option structs. argparse reads the command line and writes the help; msgspec checks the values."""
 
 import argparse
-import difflib
+import contextlib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
@@ -9,6 +9,9 @@ from typing import Any, NoReturn
 import msgspec
 from msgspec import Struct, inspect
 from msgspec.structs import FieldInfo
+
+from tercet.frontend import compat
+from tercet.frontend.cli.config_file import read_config
 
 SHORT = {
     "tensor_parallel_size": "-tp",
@@ -19,21 +22,14 @@ SHORT = {
     "output_file": "-o",
     "verbose": "-v",
 }
-# vLLM's flags that have no option here: the values that ask for what Tercet does anyway, and why no other will do.
-VLLM_FLAGS: dict[str, tuple[tuple[str | None, ...], str]] = {
-    "--enable-chunked-prefill": ((None,), "it takes no value"),
-    "--no-enable-chunked-prefill": ((), "prefill is always chunked. --max-num-batched-tokens sets the chunk"),
-    "--scheduling-policy": (("fcfs", "priority"), "requests run by priority, and then by arrival"),
-    "--logprobs-mode": (("raw_logprobs",), "logprobs are always those of the raw distribution"),
-    "--kv-cache-dtype": (("auto",), "KV has the type that --dtype sets"),
-    "--enable-lora": ((), "there are no LoRA adapters. Merge the adapter into the weights"),
-    "--lora-modules": ((), "there are no LoRA adapters. Merge the adapter into the weights"),
-    "--enable-metrics": ((), "only `tercet serve` has metrics, and always"),
-}
 KINDS = {"INT": "a whole number", "FLOAT": "a number", "JSON": "JSON", "TEXT": "text"}
-VLLM_VALUES = {("dtype", "half"): "float16", ("dtype", "float"): "float32"}
+STATES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}  # in a config file
+VLLM_SHORT = {"-cc": "--compilation-config", "-asc": "--api-server-count", "-sc": "--speculative-config"}
+VLLM_LISTS = ("lora_modules", "ignore_patterns", "cuda_graph_sizes", "cudagraph_capture_sizes", "served_model_name")
 MAX_METAVAR_LENGTH = 40  # a longer list of choices goes into the help's text, where it can wrap
 AS_VALUE = "\0"  # no real word holds it, so in front of one it keeps argparse from seeing a flag there
+
+Given = bool | str | list[str]  # a switch's state, or a flag's words
 
 
 class UsageError(Exception):
@@ -61,32 +57,43 @@ class Flag:
         note = " (required)" if self.required else f" (default: {self.default_text})" if self.default_text else ""
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if not self.switch:
-            options = {"type": self.read, "metavar": self.metavar}
+            options = {"metavar": self.metavar}
         if len(self.metavar) > MAX_METAVAR_LENGTH:
             options["metavar"], note = "NAME", f" One of: {self.metavar[1:-1].replace(',', ', ')}.{note}"
         if self.many:
             options |= {"action": "extend", "nargs": "+"}
         spellings = [SHORT[name], self.spelling] if name in SHORT else [self.spelling]
-        group.add_argument(*spellings, help=(self.help + note).replace("%", "%%"), required=self.required, **options)
+        group.add_argument(*spellings, help=(self.help + note).replace("%", "%%"), **options)
 
-    def read(self, word: str) -> Any:
-        """The value of one word."""
-        word = word.removeprefix(AS_VALUE)
+    def value(self, given: Given) -> Any:
+        """None if it asks for the default."""
+        if isinstance(given, bool):
+            return given
+        words = [word.removeprefix(AS_VALUE) for word in ([given] if isinstance(given, str) else given)]
+        if not self.many and len(words) != 1:
+            raise UsageError(f"{self.spelling} takes one value, not a list.")
+        value = list(map(self._read_word, words)) if self.many else self._read_word(words[0])
         try:
-            return self._read(VLLM_VALUES.get((self.field.name, word), word))
+            if self.field.name == "allowed_origins" and words[:1] and words[0].startswith("["):  # as vLLM takes it
+                value = msgspec.json.decode(words[0])
+            return None if value is None else msgspec.convert(value, self.field.type, str_keys=True)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise UsageError(f"Bad {self.spelling}: {error}.".replace("$", self.field.name)) from None
+
+    def _read_word(self, word: str) -> Any:
+        name = self.field.name
+        try:
+            if self.switch:
+                return STATES[word.lower()]
+            if name == "limit_mm_per_prompt" and re.fullmatch(r"(\w+=\d+,?)+", word):  # vLLM's older form
+                word = "{" + re.sub(r"(\w+)=", r'"\1":', word) + "}"
+            spelled = compat.respelled(name, word)
+            return None if spelled is None else compat.respelled(name, self._read(str(spelled)))
         except UnicodeError:
-            raise UsageError(f"The {self.field.name} is not UTF-8 text.") from None
+            raise UsageError(f"The {name} is not UTF-8 text.") from None
         except (ValueError, KeyError, msgspec.DecodeError, RecursionError):
             wanted = KINDS.get(self.metavar, f"one of {self.metavar}")
             raise UsageError(f"{self.spelling} takes {wanted}, not {word[:100]!r}.") from None
-
-    def checked(self, value: Any) -> Any:
-        try:
-            if self.field.name == "allowed_origins" and value[0].startswith("["):  # a JSON list, as vLLM takes it
-                value = msgspec.json.decode(value[0])
-            return msgspec.convert(value, self.field.type, str_keys=True)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise UsageError(f"Bad {self.spelling}: {error}.".replace("$", self.field.name)) from None
 
     @property
     def default_text(self) -> str:
@@ -101,14 +108,6 @@ class Flag:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:].replace(AS_VALUE, '')}. See `{self.prog} --help`.")
-
-
-class _VllmFlag(argparse.Action):
-    def __call__(self, parser: object, namespace: object, value: Any, option_string: str | None = None) -> None:
-        harmless, reason = VLLM_FLAGS[option_string or ""]
-        value = value or None
-        if value not in harmless:
-            raise UsageError(f"{option_string}{f' {value}' if harmless and value else ''} is not supported: {reason}.")
 
 
 def _alternatives(info: inspect.Type) -> list[inspect.Type]:
@@ -128,7 +127,7 @@ def _reader(kinds: list[inspect.Type]) -> tuple[str, Callable[[str], Any]]:
             return "FLOAT", float
         case [inspect.StrType() | inspect.AnyType()]:
             return "TEXT", lambda word: word.encode().decode()  # encoding refuses bytes that were not UTF-8
-        case [inspect.DictType() | inspect.ListType()]:
+        case [inspect.DictType() | inspect.ListType() | inspect.StructType()]:
             return "JSON", msgspec.json.decode
     values = [value for kind in kinds for value in getattr(kind, "values", (True, False))]
     choices = {str(value).lower(): value for value in values}
@@ -140,9 +139,60 @@ def flags_of(struct: type[Struct], without: Collection[str] = (), optional: bool
 
 
 def parse(
-    program: str, description: str, groups: Mapping[str, list[Flag]], positional: Sequence[str], words: Sequence[str]
+    program: str,
+    description: str,
+    groups: Mapping[str, list[Flag]],
+    positional: Sequence[str],
+    words: Sequence[str],
+    notes: list[str] | None = None,
 ) -> dict[str, Any]:
-    """The values that were given, by field name. A name in several groups is one flag, shown in the first."""
+    """The values that were given, by field name. Whatever is wrong with the flags comes in one error.
+
+    What is to be said of vLLM's flags, once the log has its form, is added to `notes`.
+    """
+    parser, flags = _parser(program, description, groups, positional)
+    end = words.index("--") if "--" in words else len(words)
+    normalised = [part for word in _with_dotted_joined(words[:end]) for part in _normalised(word, flags)]
+    found, left = parser.parse_known_args(normalised)
+    given: dict[str, Given] = vars(found)
+    unknown = [match[1] for word in left if (match := re.match(r"(-[^\s=]+)(=|$)", word))]
+
+    # argparse fills optional positionals only from the first run of plain words, and leaves the later ones over.
+    plain = [str(given.pop(name)) for name in ("model_flag", *positional) if name in given] + [*left, *words[end + 1 :]]
+    if len(plain) > len(positional) and not unknown:
+        extra = plain[len(positional)].removeprefix(AS_VALUE)[:100]
+        raise UsageError(f"{extra!r} is one word too many. Put quotes around a text that has spaces.")
+    given |= zip(positional, plain, strict=False)
+    if "config" in flags and "config" in given:
+        given = _from_file(flags["config"].value(given["config"]), flags) | given
+
+    translation = compat.Translation(flags.keys() - {*positional}, lambda name: "--" + name.replace("_", "-"))
+    for name, each in given.items():
+        try:
+            if name in flags and (value := flags[name].value(each)) is not None:
+                translation.values[name] = value
+            elif name not in flags and not translation.add_foreign(name, _foreign_value(each)):
+                unknown.append("--" + name.replace("_", "-"))
+        except UsageError as error:
+            translation.problems.append(str(error))
+    negated = [f"no_{name}" for name, flag in flags.items() if flag.switch]
+    for spelling in unknown:
+        advice = translation.suggestion(spelling.lstrip("-").replace("-", "_"), negated) or f" See `{program} --help`."
+        translation.problems.append(f"There is no flag {spelling}.{advice}")
+    if translation.problems:
+        raise UsageError(" ".join(translation.problems))
+    if missing := [name for name, flag in flags.items() if flag.required and name not in given]:
+        shown = [name.upper() if name in positional else f"{SHORT[name]}/{flags[name].spelling}" for name in missing]
+        parser.error(f"the following arguments are required: {', '.join(shown)}")
+    if notes is not None:
+        notes += translation.notes()
+    return translation.values
+
+
+def _parser(
+    program: str, description: str, groups: Mapping[str, list[Flag]], positional: Sequence[str]
+) -> tuple[_Parser, dict[str, Flag]]:
+    """A name in several groups is one flag, shown in the first."""
     parser = _Parser(program, description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
     flags: dict[str, Flag] = {}
     for title, members in groups.items():
@@ -156,33 +206,57 @@ def parse(
                 flag.add_to(group)
     if "model" in flags:
         parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
-    for spelling, (harmless, _) in VLLM_FLAGS.items():
-        if spelling[2:].replace("-", "_") not in flags:
-            parser.add_argument(
-                spelling, action=_VllmFlag, nargs=0 if None in harmless else "?", help=argparse.SUPPRESS
-            )
+        for name in (compat.RULES | compat.RENAMED).keys() - flags.keys():
+            options: dict[str, Any] = {"nargs": "*"} if name in VLLM_LISTS else {"nargs": "?", "const": True}
+            if name in compat.RULES and compat.RULES[name].is_switch:
+                options = {"action": argparse.BooleanOptionalAction}
+            parser.add_argument("--" + name.replace("_", "-"), help=argparse.SUPPRESS, **options)
     shown = [name.upper() if flags[name].required else f"[{name.upper()}]" for name in positional]
     parser.usage = f"%(prog)s {' '.join(shown)} [flags]"
+    return parser, flags
 
-    end = words.index("--") if "--" in words else len(words)
-    found, left = parser.parse_known_args([part for word in words[:end] for part in _normalised(word, flags)])
-    values = vars(found)
-    if unknown := [match[1] for word in left if (match := re.match(r"(-[^\s=]+)(=|$)", word))]:
-        known = [flag.spelling for name, flag in flags.items() if name not in positional]
-        known += ["--no-" + flag.spelling[2:] for flag in flags.values() if flag.switch]
-        close = difflib.get_close_matches(unknown[0], known, n=1, cutoff=0.75)
-        advice = f"Did you mean {close[0]}?" if close else f"See `{program} --help`."
-        raise UsageError(f"There is no flag {unknown[0]}. {advice}")
 
-    # argparse fills optional positionals only from the first run of plain words, and leaves the later ones over.
-    plain = [values.pop(name) for name in ("model_flag", *positional) if name in values] + [*left, *words[end + 1 :]]
-    if len(plain) > len(positional):
-        extra = plain[len(positional)].removeprefix(AS_VALUE)[:100]
-        raise UsageError(f"{extra!r} is one word too many. Put quotes around a text that has spaces.")
-    values |= {name: flags[name].read(word) for name, word in zip(positional, plain, strict=False)}
-    if missing := [name.upper() for name in positional if flags[name].required and name not in values]:
-        parser.error(f"the following arguments are required: {missing[0]}")
-    return {name: flags[name].checked(value) for name, value in values.items()}
+def _from_file(path: str, flags: Mapping[str, Flag]) -> dict[str, Given]:
+    try:
+        given: dict[str, Given] = dict(read_config(path))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    for name in [name for name in given if name.startswith("no_") and name not in flags]:
+        given[name.removeprefix("no_")] = not _foreign_value(given.pop(name))
+    if "config" in given:
+        raise UsageError(f"{path} names another config file. Put all the flags into one.")
+    return given
+
+
+def _foreign_value(given: Given) -> Any:
+    """What a flag's words would be in Python, where no type says how to read them."""
+    if isinstance(given, list):
+        return _foreign_value(given[0]) if len(given) == 1 else list(map(_foreign_value, given))
+    if isinstance(given, bool):
+        return given
+    word = given.removeprefix(AS_VALUE)
+    with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
+        return STATES[word.lower()] if word.lower() in STATES else msgspec.json.decode(word)
+    return word
+
+
+def _with_dotted_joined(words: Sequence[str]) -> list[str]:
+    """vLLM's `--name.key value`, as many as there are, becomes `--name {"key": value}`."""
+    kept: list[str] = []
+    objects: dict[str, dict[str, Any]] = {}
+    remaining = iter(words)
+    for word in remaining:
+        word = re.sub(r"^-O(\d)$", r"--optimization-level=\1", word)
+        word = re.sub(r"^-[a-z]+(?=[.=]|$)", lambda short: VLLM_SHORT.get(short[0], short[0]), word)
+        if not (dotted := re.fullmatch(r"(--[a-z][\w-]*)\.([\w.-]+)(=.*)?", word, re.DOTALL)):
+            kept.append(word)
+            continue
+        *path, key = dotted[2].split(".")
+        inner = objects.setdefault(dotted[1].replace("_", "-"), {})
+        for step in path:
+            inner[step] = inner = inner[step] if isinstance(inner.get(step), dict) else {}
+        inner[key] = _foreign_value(dotted[3][1:] if dotted[3] else next(remaining, ""))
+    return kept + [f"{name}={msgspec.json.encode(value).decode()}" for name, value in objects.items()]
 
 
 def _normalised(word: str, flags: Mapping[str, Flag]) -> list[str]:

@@ -1,6 +1,6 @@
 """The options that belong to one command. The engine's, the server's and a request's are declared with those."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Struct
 
@@ -21,8 +21,15 @@ SECTIONS = {
 }
 
 
-class LoggingFlags(Struct):
+class CommonFlags(Struct):
+    config: Annotated[
+        str | None, doc("A YAML file of flags, with lines like `max-model-len: 4096`. The command line overrides it.")
+    ] = None
     verbose: Annotated[bool, doc("Log what each of the engine's processes does. Prompts are never logged.")] = False
+
+
+class SchemaFlags(Struct):
+    json_schema: Annotated[str | None, doc("A file that holds a JSON Schema, which every output must match.")] = None
 
 
 class ChatFlags(Struct, kw_only=True):
@@ -53,6 +60,9 @@ class ServeFlags(Struct, kw_only=True):
     connect: Annotated[
         str | None, doc("Load no model, and serve the one that `tercet core` runs at this ZeroMQ endpoint.")
     ] = None
+    log_format: Annotated[
+        Literal["text", "json"], doc("Write each line of the log as text with its time and level, or as JSON.")
+    ] = "text"
 
 
 class VerifyFlags(Struct, kw_only=True):

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from tercet.checkpoints.files import hub_cache
 from tercet.core.client.launch import CoreProcess
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
@@ -50,7 +51,7 @@ class Engine:
     @classmethod
     def start(cls, config: EngineConfig) -> Self:
         """Start the processes and block until the model is loaded, or raise `EngineError` with the cause."""
-        with contextlib.ExitStack() as undo:
+        with hub_cache(config.download_dir), contextlib.ExitStack() as undo:
             processes = []
             for replica in range(config.data_parallel_size):
                 processes.append(CoreProcess(config, replica))

@@ -20,7 +20,7 @@ from tercet.core.protocol.errors import TercetError
 from tercet.core.transport.processes import refuse_fork
 from tercet.frontend.engine.detokenizer import Detokenizer, StopStrings, Vocabulary
 from tercet.frontend.inputs.prompts import PreparedRequest
-from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestMetrics, RequestOutput
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Sample:
         params = prepared.params
         self.index = index
         self.detokenizer = None
-        if vocabulary is not None:
+        if vocabulary is not None and params.detokenize:
             self.detokenizer = Detokenizer(
                 vocabulary, prepared.prompt_token_ids, params.skip_special_tokens, prepared.kept_token_ids
             )
@@ -236,6 +236,19 @@ class Stream:
             prepared.image_size,
             prepared.model_image_size,
             vector=self._vector,
+            metrics=self._metrics() if finished else None,
+        )
+
+    def _metrics(self) -> RequestMetrics:
+        submitted, first = self.submitted_at, self.first_token_at or 0.0
+        return RequestMetrics(
+            arrival_time=time.time() - (time.monotonic() - submitted),
+            queued_ts=submitted,
+            scheduled_ts=self.started_at or 0.0,
+            first_token_ts=first,
+            last_token_ts=first and (self.finished_at or 0.0),
+            first_token_latency=first and first - submitted,
+            num_generation_tokens=self.num_generated_tokens,
         )
 
     # The `Listener`, called on the connection's thread.

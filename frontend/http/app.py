@@ -33,6 +33,7 @@ from tercet.frontend.api.responder import Refusal, Responder
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.exchange import ErrorReply, Exchange, error_response, json_response
+from tercet.frontend.http.gate import CALLERS_ID, PROBES
 from tercet.frontend.http.metrics import Metrics
 from tercet.frontend.http.transcriptions import Transcriptions
 
@@ -189,7 +190,8 @@ class Api:
             chunks = [data := b"".join(chunks)]
             pool = self._heavy if size > LIGHT_BODY_BYTES or b'"image' in data else self._light
             parse = functools.partial(read_form, request.headers.get("content-type", "")) if operation.form else decode
-            return await loop.run_in_executor(pool, lambda: _encoded(operation.handler(parse(data))))
+            request_id = request.scope.get(CALLERS_ID)
+            return await loop.run_in_executor(pool, lambda: _answer(operation, parse(data), request_id))
         except TimeoutError:
             raise Refusal(
                 408, f"The body paused for {BODY_SECONDS:g} seconds, or came at under {MIN_BODY_RATE:,} bytes a second."
@@ -254,7 +256,10 @@ class Api:
         kinds = list({kind: None for each in self.operations for kind in (*each.body, each.reply)})
         found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
         schemas = dict(zip(kinds, found, strict=True))
-        paths: dict[str, Json] = {}
+        success = {"200": {"description": "Success"}}
+        paths: dict[str, Json] = {
+            path: {"get": {"summary": text, "responses": success}} for path, text in PROBES.items()
+        }
         for each in self.operations:
             reply = {"content": {"application/json": {"schema": schemas[each.reply]}}} if each.reply else {}
             entry: Json = {"summary": each.summary, "responses": {"200": {"description": "Success"} | reply}}
@@ -270,9 +275,16 @@ class Api:
         return {
             "openapi": "3.1.0",
             "info": {"title": "Tercet", "version": version("tercet")},
+            "servers": [{"url": self._config.root_path or "/"}],
             "paths": paths,
             "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
         }
+
+
+def _answer(operation: Operation, fields: Any, request_id: str | None) -> Response | Responder:
+    if request_id and isinstance(fields, dict) and operation.path.endswith(("/completions", "/responses")):
+        fields.setdefault("request_id", request_id)  # as in vLLM, it goes into the reply's id
+    return _encoded(operation.handler(fields))
 
 
 def _encoded(result: Any) -> Response | Responder:
@@ -288,7 +300,14 @@ def build_app(engine: Engine, config: ServerConfig) -> ASGIApp:
     app = Starlette(routes=routes, exception_handlers={404: _no_route, 405: _no_route})
     if not config.allowed_origins:
         return app
-    return CORSMiddleware(app, config.allowed_origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+    return CORSMiddleware(
+        app,
+        config.allowed_origins,
+        ["GET", "POST"],
+        ["*"],
+        allow_credentials=config.allow_credentials,
+        expose_headers=["Retry-After", "X-Request-Id"],
+    )
 
 
 async def _no_route(request: Request, error: Any) -> Response:

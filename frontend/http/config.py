@@ -1,6 +1,6 @@
 """The server's options, declared once. Flags and the options page derive from this."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
@@ -21,9 +21,24 @@ class ServerConfig(ApiConfig, frozen=True, kw_only=True, forbid_unknown_fields=T
     allowed_origins: Annotated[
         list[str], doc("The sites whose pages may call the server from a browser (CORS), or * for all.")
     ] = field(default_factory=list)
+    allow_credentials: Annotated[bool, doc("Let those pages send their cookies and client certificates.")] = False
+    root_path: Annotated[str, doc("The path under which a proxy shows the server, such as /llm.")] = ""
+    ssl_certfile: Annotated[str | None, doc("Serve HTTPS with this certificate, a PEM file.")] = None
+    ssl_keyfile: Annotated[str | None, doc("The certificate's private key, unless its own file holds that.")] = None
+    ssl_ca_certs: Annotated[str | None, doc("The authorities that callers' certificates are checked against.")] = None
+    ssl_cert_reqs: Annotated[
+        Literal[0, 1, 2], doc("A caller's certificate is ignored (0), optional (1) or needed (2).")
+    ] = 0
     shutdown_timeout: Annotated[
         float, Meta(ge=0, le=1e6), doc("How many seconds open requests get to finish after SIGTERM.")
     ] = 30.0
     enable_log_requests: Annotated[
-        bool, doc("Log each request's caller, route and status. Prompts and outputs are never logged.")
+        bool, doc("Log each request's id, route, status, tokens and latency. Prompts and outputs are never logged.")
     ] = False
+    disable_log_stats: Annotated[bool, doc("Log no line of throughput, queue and cache while the server is busy.")] = (
+        False
+    )
+    log_stats_interval: Annotated[float, Meta(ge=0.1, le=1e6), doc("The seconds between those lines.")] = 10.0
+    uvicorn_log_level: Annotated[
+        Literal["trace", "debug", "info", "warning", "error", "critical"], doc("How much the HTTP library itself logs.")
+    ] = "warning"

@@ -16,6 +16,7 @@ from tercet.frontend.api.json_text import in_pieces, one_line
 from tercet.frontend.api.responder import Responder
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.stream import Stream
+from tercet.frontend.http.logs import STREAMS
 from tercet.frontend.http.metrics import Metrics
 from tercet.frontend.outputs import RequestOutput
 
@@ -53,7 +54,7 @@ class Exchange(Response):
         self._turn = asyncio.Lock()  # one request at a time builds and writes its events, so they stay in order
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
+        self._send, self._streams = send, scope.get(STREAMS, [])
         # The body has been read, so the next message can only be the disconnection.
         gone = asyncio.ensure_future(receive())
         work = asyncio.create_task(self._run())
@@ -86,6 +87,7 @@ class Exchange(Response):
             readers = []
             for place, request in enumerate(responder.requests):
                 stream = cleanup.enter_context(self._engine.submit(request))
+                self._streams.append(stream)
                 stream.add_done_callback(self._metrics.observe)
                 readers.append(asyncio.create_task(self._forward(place, stream) if responder.stream else stream.wait()))
                 cleanup.callback(readers[-1].cancel)

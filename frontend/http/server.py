@@ -1,4 +1,4 @@
-"""The server's life: bind, start the engine, serve, drain."""
+"""The server's life: bind, answer probes while the engine starts, serve, drain."""
 
 import contextlib
 import errno
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from tercet.core.config import EngineConfig
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import BACKLOG, ServerConfig
+from tercet.frontend.http.logs import logging_stats
 from tercet.frontend.terminal import describe, say, start_engine
 
 MAX_OPEN_FILES = 1 << 16
@@ -28,27 +29,28 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str
         raise ValueError("An API key cannot be empty.")
     if not server_config.api_key and (key := os.environ.get("TERCET_API_KEY") or os.environ.get("VLLM_API_KEY")):
         server_config = replace(server_config, api_key=[key])
-    with contextlib.suppress(KeyboardInterrupt), listen(server_config) as listeners:
+    from tercet.frontend.http.uvicorn_server import Server
+
+    server = Server(None, server_config)
+    with contextlib.suppress(KeyboardInterrupt), listen(server_config) as listeners, server.running(listeners) as wait:
+        host, port = listeners[0].getsockname()[:2]
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         if connect is None:
+            say(f"Loading {engine_config.model}. Meanwhile {address} answers probes.")
             engine = start_engine(engine_config)
         else:
             keys, tokenizer, trusted = engine_config.zmq_keys, engine_config.tokenizer, engine_config.trust_remote_code
             engine = Engine.connect(connect, keys=keys, tokenizer=tokenizer, trust_remote_code=trusted)
             say(describe(engine.info))
-        with engine:
-            from tercet.frontend.http.uvicorn_server import Server
-
-            server = Server(engine, server_config)
+        with engine, logging_stats(engine, server_config):
+            server.attach(engine)
             gc.freeze()  # or a large body would set off full collections, each through all of transformers
-            host, port = listeners[0].getsockname()[:2]
-            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            say(f"Serving at http://{address}")
-            server.run(listeners)
+            wait(lambda: say(f"Serving at http{'s' * bool(server_config.ssl_certfile)}://{address}"))
 
 
 @contextlib.contextmanager
 def listen(config: ServerConfig) -> Iterator[list[socket.socket]]:
-    """A socket for each of the host's addresses. Callers that come while the model loads wait in the backlog."""
+    """A socket for each of the host's addresses."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # a stream holds a file, and a usual limit is 1,024
     wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
     with contextlib.suppress(ValueError):  # macOS has a lower limit than it says

@@ -1,11 +1,15 @@
 """uvicorn, tied to an engine: each ends when the other does."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import signal
 import socket
+import ssl
 import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from types import FrameType
 from typing import cast
 
@@ -15,19 +19,21 @@ from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.app import build_app
 from tercet.frontend.http.config import BACKLOG, ServerConfig
 from tercet.frontend.http.connection import KEEP_ALIVE_SECONDS, HttpConnection
+from tercet.frontend.http.gate import Gate
 
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.1
 FAREWELL_SECONDS = 1.0  # for callers to read that their requests have failed
 
 
 class Server(uvicorn.Server):
-    def __init__(self, engine: Engine, config: ServerConfig) -> None:
-        if config.enable_log_requests:
-            access = logging.getLogger("uvicorn.access")
-            access.setLevel(logging.INFO)
-            if not access.hasHandlers():
-                access.addHandler(logging.StreamHandler())
+    """It may run before it has an engine, and then answers only probes."""
+
+    def __init__(self, engine: Engine | None, config: ServerConfig) -> None:
+        self._gate, self._config = Gate(config), config
         options = uvicorn.Config(
-            build_app(engine, config),
+            self._gate,
             loop="uvloop",
             http=HttpConnection,
             ws="none",
@@ -37,32 +43,91 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             log_config=None,
-            access_log=config.enable_log_requests,
+            log_level=config.uvicorn_log_level,
+            access_log=False,
+            ssl_certfile=config.ssl_certfile,
+            ssl_keyfile=config.ssl_keyfile,
+            ssl_ca_certs=config.ssl_ca_certs,
+            ssl_cert_reqs=config.ssl_cert_reqs,
         )
+        _check_tls(config)
+        try:
+            options.load()
+        except ssl.SSLError as error:
+            raise ValueError(
+                f"The ssl files must be in PEM form, and the key must be the certificate's: {error}"
+            ) from None
         super().__init__(options)
-        self._engine, self._drain_seconds = engine, config.shutdown_timeout
+        self._engine: Engine | None = None
         self._deadline = math.inf
+        if engine is not None:
+            self.attach(engine)
+
+    def attach(self, engine: Engine) -> None:
+        self._engine = engine
+        self._gate.open(engine, build_app(engine, self._config))
+
+    @contextlib.contextmanager
+    def running(self, listeners: list[socket.socket]) -> Iterator[Callable[[Callable[[], None]], None]]:
+        """Serve on another thread, so that this one can load the engine and be interrupted as it does.
+
+        Gives the function that then takes over the signals, calls back, and waits for the server's end.
+        """
+
+        def wait(announce: Callable[[], None]) -> None:
+            with self.capture_signals():
+                announce()
+                while not futures.wait([serving], timeout=TICK_SECONDS).done:
+                    pass
+
+        with futures.ThreadPoolExecutor(1, "http") as thread:
+            serving = thread.submit(self.run, listeners)
+            try:
+                yield wait
+            finally:
+                self._deadline = 0
+        serving.result()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """SIGTERM lets open requests finish. Ctrl-C does not."""
-        self._deadline = min(self._deadline, time.monotonic() + self._drain_seconds * (sig == signal.SIGTERM))
-        self.should_exit = True
+        self._deadline = min(self._deadline, time.monotonic() + self._config.shutdown_timeout * (sig == signal.SIGTERM))
 
     async def on_tick(self, counter: int) -> bool:
+        """The port stays open while requests drain, so that probes are answered."""
         if counter % 10 == 0:  # a tick is a tenth of a second
             for connection in list(self.server_state.connections):
                 cast(HttpConnection, connection).check()
-        return await super().on_tick(counter) or self._engine.error is not None
+        gate = self._gate
+        if self._deadline < math.inf and not gate.is_closed:
+            gate.close()
+            if gate.num_open and self._engine is not None:
+                log.info("Stopping. Requests that are still open: %d.", gate.num_open)
+        is_over = gate.is_closed and (not gate.num_open or time.monotonic() > self._deadline)
+        return await super().on_tick(counter) or is_over or self._failure is not None
+
+    @property
+    def _failure(self) -> Exception | None:
+        return None if self._engine is None else self._engine.error
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = asyncio.create_task(super().shutdown(sockets))
-        while not draining.done() and self._engine.error is None and time.monotonic() < self._deadline:
+        while not draining.done() and self._failure is None and time.monotonic() < self._deadline:
             await asyncio.wait([draining], timeout=0.05)
-        failure = self._engine.error
-        await asyncio.to_thread(self._engine.close)  # which fails the requests that are still open
+        failure = self._failure
+        if self._engine is not None:
+            await asyncio.to_thread(self._engine.close)  # which fails the requests that are still open
         await asyncio.wait([draining], timeout=FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await draining
         if failure is not None:
             raise failure
+
+
+def _check_tls(config: ServerConfig) -> None:
+    for path in filter(None, (config.ssl_certfile, config.ssl_keyfile, config.ssl_ca_certs)):
+        open(path).close()  # the library's error would not name the file
+    if not config.ssl_certfile and (config.ssl_keyfile or config.ssl_ca_certs or config.ssl_cert_reqs):
+        raise ValueError("The other ssl options need --ssl-certfile.")
+    if config.ssl_cert_reqs and not config.ssl_ca_certs:
+        raise ValueError("--ssl-cert-reqs needs --ssl-ca-certs, to check callers' certificates against.")

@@ -74,6 +74,11 @@ def generation_defaults(checkpoint: Checkpoint, tokenizer_eos: int | None = None
         ignored += ["do_sample with num_beams"] * bool(fields.get("use_beam_search") and given.get("do_sample"))
         ignored += ["min_length"] * bool(given.get("min_length") and fields["min_tokens"] is None)
 
+    if (overrides := checkpoint.options.override_generation_config) is not None:
+        fields |= {name: value for name, value in msgspec.structs.asdict(overrides).items() if value is not None}
+        if overrides.temperature:  # which asks for sampling
+            fields |= {"use_beam_search": None, "best_of": None}
+
     refused = [name for name, value in fields.items() if not _is_valid(name, value)]
     if ignored or refused:
         names = ", ".join([*ignored, *(f"{name}={fields[name]!r:.40}" for name in refused)])

@@ -6,6 +6,7 @@ import msgspec
 import torch
 from huggingface_hub.errors import StrictDataclassError
 
+from tercet.checkpoints.progress import watched
 from tercet.core.config import EngineConfig
 from tercet.ops import Ops
 from tercet.workers.device import free_memory
@@ -64,7 +65,8 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
         _check_memory(ops.device, plan.bytes, quantized=True)
     build = Builder(checkpoint, tensors, ops, config, parallel)
     try:
-        model = family(build)
+        with watched("Loading the weights", plan.bytes, lambda: build.bytes, shown=parallel.tensor_rank == 0):
+            model = family(build)
     except torch.OutOfMemoryError:
         raise ValueError(f"{ops.device} ran out of memory while the weights loaded.") from None
     model.weight_bytes = build.bytes

@@ -1,5 +1,6 @@
 """From the engine's options to a runner that is ready for steps."""
 
+import logging
 import os
 from typing import Any
 
@@ -27,6 +28,8 @@ from tercet.workers.step.graphs import graph_shapes
 from tercet.workers.step.pooling import PoolingRunner
 from tercet.workers.step.pools import PoolPlan
 from tercet.workers.step.runner import Runner
+
+log = logging.getLogger(__name__)
 
 STEP_TOKENS = {"cpu": 256, "cuda": 8192}
 
@@ -60,6 +63,7 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
         )
     proposer = load_proposer(config, spec, plan, ops, parallel, tokenizer, _step_tokens(config, ops))
     runner = (PoolingRunner if model.pooler else Runner)(config, model, ops, parallel, sampler, plan, proposer)
+    log.info("Sizing the KV cache and warming up.")
     try:
         info = memory.with_pool_sizes(runner, _describe(runner, checkpoint, tokenizer), free_at_start)
         shapes = graph_shapes(ops, info.max_num_seqs, info.max_num_batched_tokens, drafts=proposer is not None)

@@ -205,7 +205,7 @@ class OpenAI:
             tools=fields.get("tools"),  # as they were sent, since a template writes them whole
             documents=options.documents,
             chat_template=self._template(options),
-            chat_template_kwargs=variables | options.chat_template_kwargs,
+            chat_template_kwargs=self._config.default_chat_template_kwargs | variables | options.chat_template_kwargs,
             add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,
             add_special_tokens=options.add_special_tokens,

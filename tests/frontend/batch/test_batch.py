@@ -229,7 +229,7 @@ def test_paths_that_cannot_be_used_are_named(no_model):
     assert "Is a directory" in no_model.refusal("batch", "m", "-i", "in", "-o", ".")
     Path("template").write_text("{{ messages }}", "utf-16")
     assert "not UTF-8" in no_model.refusal("run-batch", "--model", "m", *FILES, "--chat-template", "template")
-    assert "are for a folder" in no_model.refusal("batch", "m", *FILES, "--prompt", "{text}")
+    assert "are for a folder" in no_model.refusal("batch", "m", *FILES, "--raw")
 
 
 def test_standard_input_resumes_and_standard_output_streams(tercet, monkeypatch):

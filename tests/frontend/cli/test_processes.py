@@ -93,7 +93,9 @@ def test_a_core_is_served_and_measured_by_other_commands_and_drains(no_model, tm
         assert endpoint in core.stderr.readline()
         if (maps := Path(f"/proc/{core.pid}/maps")).exists():
             assert "libtorch" not in maps.read_text()
-        with process("serve", "--connect", endpoint, "--port", 0, "--api-key", "key", text=True) as server:
+        with process(
+            "serve", "--connect", endpoint, "--port", 0, "--api-key", "key", "--disable-log-stats", text=True
+        ) as server:
             assert "context of 512 tokens" in server.stderr.readline()
             url = server.stderr.readline().split()[-1]
             bench = "bench", "--url", url, "--num-prompts", 3, "--vocab-size", 380, "--output-len", 5, "--json"
@@ -127,7 +129,8 @@ def test_a_server_drains_when_all_its_processes_get_sigterm():
             terminate_all(server)
             *_, last, done = events
         assert (json.loads(last[5:])["choices"][0]["finish_reason"], done) == ("length", "data: [DONE]")
-        assert (server.communicate(timeout=20), server.returncode) == (("", ""), 0)
+        out, err = server.communicate(timeout=20)
+        assert (out, server.returncode) == ("", 0) and all(" INFO " in line for line in err.splitlines()), err
 
 
 @pytest.mark.parametrize("ending", ["killed", "terminated"])

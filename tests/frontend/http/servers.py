@@ -98,7 +98,7 @@ def server_process(log, *arguments):
     try:
         wait_until(lambda: " at http://" in log.read_text() or process.poll() is not None, 120)
         assert process.poll() is None, log.read_text()
-        with Caller(log.read_text().partition(" at ")[2].split()[0]) as caller:
+        with Caller(log.read_text().partition("Serving at ")[2].split()[0].strip('"}')) as caller:
             caller.process, caller.log = process, log
             yield caller
     finally:

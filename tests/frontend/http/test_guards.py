@@ -143,7 +143,7 @@ def test_a_full_queue_is_a_429_that_leaves_nothing_behind(server):
         server.idle()
 
 
-PUBLIC_PATHS = ("/", "/page/{name}", "/health", "/metrics", "/openapi.json")
+PUBLIC_PATHS = ("/", "/page/{name}", "/health", "/live", "/ready", "/ping", "/version", "/metrics", "/openapi.json")
 
 
 def test_api_keys(server_with):

@@ -1,0 +1,110 @@
+"""What every request passes first. It answers probes with or without an engine, and gives each request its id."""
+
+import asyncio
+import re
+import time
+import uuid
+from importlib.metadata import version
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tercet.core.protocol.errors import EngineError
+from tercet.frontend.api import anthropic
+from tercet.frontend.api.openai import service as openai
+from tercet.frontend.compat import UNLOGGED_PATHS
+from tercet.frontend.engine.handle import Engine
+from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.exchange import error_response, json_response
+from tercet.frontend.http.logs import STATS_SECONDS, STREAMS, log_request
+
+PROBES = {
+    "/live": "200 for as long as the server runs",
+    "/ready": "200, or 503 while the server loads, recovers or stops",
+    "/ping": "The same as /ready, also by POST",
+    "/version": "Tercet's version",
+}
+CALLERS_ID = "tercet.request_id"  # in a request's scope, if it came with one
+USABLE_ID = re.compile(rb"[!-~]{1,128}")
+LOADING_SECONDS = 0.05  # between looks at whether the engine has come
+CALLER_LEFT = 499  # nginx's status for a request that got no reply
+
+
+class Gate:
+    def __init__(self, config: ServerConfig) -> None:
+        self.num_open = 0
+        self.is_closed = False
+        self._config, self._version = config, version("tercet")
+        self._root = f"/{config.root_path.strip('/')}".rstrip("/")
+        self._behind: tuple[Engine, ASGIApp] | None = None
+
+    def open(self, engine: Engine, app: ASGIApp) -> None:
+        """It may be called from any thread."""
+        self._behind = engine, app
+
+    def close(self) -> None:
+        """Take no more requests."""
+        self.is_closed = True
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, route = time.monotonic(), self._route(scope)
+        given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
+        if USABLE_ID.fullmatch(given):
+            scope[CALLERS_ID] = given.decode()
+        request_id, status = scope.get(CALLERS_ID) or uuid.uuid4().hex, CALLER_LEFT
+        scope[STREAMS] = []
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if "status" in message:
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        if route in PROBES and scope["method"] in ("GET", "HEAD", "POST"):
+            await (await self._probe(route))(scope, receive, send_with_id)
+            return
+        self.num_open += 1
+        try:
+            while self._behind is None and not self.is_closed:
+                await asyncio.sleep(LOADING_SECONDS)
+            app = _refusal(route) if self._behind is None or self.is_closed else self._behind[1]
+            await app(scope, receive, send_with_id)
+        finally:
+            self.num_open -= 1
+            if self._config.enable_log_requests and route not in UNLOGGED_PATHS:
+                log_request(scope, request_id, status, began)
+
+    def _route(self, scope: Scope) -> str:
+        """The path below the root path. Some proxies take the root path off, and some leave it on."""
+        path: str = scope["path"]
+        if not self._root:
+            return path
+        if f"{path}/".startswith(f"{self._root}/"):
+            path = path.removeprefix(self._root)
+        scope["root_path"], scope["path"] = self._root, self._root + path
+        return path
+
+    async def _probe(self, route: str) -> Response:
+        if route == "/version":
+            return json_response({"version": self._version})
+        if route == "/live":
+            return json_response({"status": "alive"})
+        state = await self._state()
+        return json_response({"status": state}, 200 if state == "ready" else 503)
+
+    async def _state(self) -> str:
+        if self.is_closed or self._behind is None:
+            return "draining" if self.is_closed else "loading"
+        try:
+            stats = asyncio.wrap_future(self._behind[0].stats())
+            return (await asyncio.wait_for(stats, STATS_SECONDS)).state
+        except (EngineError, TimeoutError) as error:
+            return "dead" if isinstance(error, EngineError) else "unresponsive"
+
+
+def _refusal(route: str) -> Response:
+    error_reply = anthropic.error_reply if route.startswith("/v1/messages") else openai.error_reply
+    response = error_response(EngineError("The server is stopping."), error_reply)
+    response.headers["Connection"] = "close"
+    return response
