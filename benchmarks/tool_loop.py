@@ -1,6 +1,6 @@
 """What each turn of an agent's tool loop costs: the tokens that are computed, and the work before the model runs.
 
-    python -m benchmarks.tool_loop HuggingFaceTB/SmolLM2-360M-Instruct
+    python -m benchmarks.tool_loop HuggingFaceTB/SmolLM2-135M-Instruct
 
 The model is made to call a strict function ten times, through the Responses API, and each result is a page of text.
 The loop then runs again with a cache salt for each turn, so that no KV is reused.

@@ -46,6 +46,16 @@ class RequestMetrics:
     first_token_latency: float
     num_generation_tokens: int
 
+    # vLLM's older names, in Unix seconds
+
+    @property
+    def first_token_time(self) -> float | None:
+        return self.arrival_time + self.first_token_latency if self.first_token_ts else None
+
+    @property
+    def finished_time(self) -> float | None:
+        return self.arrival_time + self.last_token_ts - self.queued_ts if self.last_token_ts else None
+
 
 @dataclass(slots=True)
 class RequestOutput:

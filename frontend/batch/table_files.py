@@ -89,9 +89,9 @@ class CsvTable:
             raise BatchError(f"{self._name} has no rows.")
         candidates, widest, next_line = [], 0, 0
         for line, cells in sample[:MAX_TITLE_ROWS]:
-            filled = [cell.strip() for cell in cells if cell.strip()]
+            filled = [cell.strip().casefold() for cell in cells if cell.strip()]
             if len(filled) > widest or (len(filled) == widest and line > next_line):
-                candidates.append((len({*filled} & {*expected}), len(filled), -line, cells))
+                candidates.append((len({*filled} & {*map(str.casefold, expected)}), len(filled), -line, cells))
             widest, next_line = max(widest, len(filled)), line + 1 + "".join(cells).count("\n")
         num_expected, width, negated_line, header = max(candidates)
         num_fitting = sum(_width(cells) <= len(header) for _, cells in sample)

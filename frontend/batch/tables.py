@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -68,20 +69,30 @@ class TableInput:
         named = [*filter(None, [config.id_column]), *(name for name in config.keep_columns if name != "*")]
         self._table = open_table(self._file, self.name, [*in_braces, *named])
         columns = list(filter(None, self._table.columns))
-        self._used = [name for name in in_braces if name in columns or NAME.fullmatch(name)]
+        # A name is the column that is spelled so, or else the only one that differs from it in case.
+        folded = Counter(map(str.casefold, columns))
+        by_folded = {column.casefold(): column for column in columns if folded[column.casefold()] == 1}
+
+        def column_of(name: str) -> str:
+            return name if name in columns else by_folded.get(name.casefold(), name)
+
+        self._places = {
+            name: column_of(name) for name in in_braces if column_of(name) in columns or NAME.fullmatch(name)
+        }
+        self._used = list(dict.fromkeys(self._places.values()))
         listed = ", ".join(f"{name!r:.80}" for name in columns[:MAX_LISTED_COLUMNS])
         listed = f"Its columns are {listed}{' and more' * (len(columns) > MAX_LISTED_COLUMNS)}."
-        if missing := [name for name in (*self._used, *named) if name not in columns]:
+        if missing := [name for name in (*self._used, *map(column_of, named)) if name not in columns]:
             close = difflib.get_close_matches(missing[0], columns, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "If those are a title, put an empty row under it."
             raise BatchError(f"{self.name} has no column {' or '.join(map(repr, missing))}. {listed} {hint}")
         if not self._used:
             raise BatchError(f"{self.name} is a table, so it needs a --prompt with a column's name in braces. {listed}")
 
-        ids = (name for usual in ("id", "ID", "Id", "custom_id") for name in columns if name == usual)
-        self._id_column = next(ids, None) if config.id_column is None else config.id_column
+        ids = (column for column in map(column_of, ("id", "custom_id")) if column in columns)
+        self._id_column = next(ids, None) if config.id_column is None else column_of(config.id_column)
         others = [name for name in columns if name not in self._used and name != self._id_column]
-        self._kept = [name for each in config.keep_columns for name in (others if each == "*" else [each])]
+        self._kept = [name for each in config.keep_columns for name in (others if each == "*" else [column_of(each)])]
         if twice := [name for name in (*self._used, *self._kept, self._id_column) if columns.count(name or "") > 1]:
             raise BatchError(f"{self.name} has two columns named {twice[0]!r}. Rename one.")
 
@@ -99,7 +110,7 @@ class TableInput:
         def filled(braces: re.Match[str]) -> str:
             if braces[1]:  # doubled braces keep a name from being filled in
                 return f"{{{braces[1]}}}"
-            return texts.get(braces[2], braces[0])
+            return texts[self._places[braces[2]]] if braces[2] in self._places else braces[0]
 
         row.fields = {"prompt": BRACES.sub(filled, self._prompt)}  # one pass, so no cell is read as a template
         if not 0 < len(row.id or "") <= MAX_ID_LENGTH:

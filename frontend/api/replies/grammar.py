@@ -24,6 +24,7 @@ from tercet.frontend.inputs.chat.syntax import (
 )
 
 MAX_NODES = 20_000  # of the schemas that are turned into rules here
+MAX_SCHEMA_BYTES = 1 << 24  # that are written, with each copy of the definitions
 MAX_NESTING = 32
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 LAYOUT = {"item_separator": ", ?", "key_separator": ": ?", "whitespace_flexible": False}
@@ -32,7 +33,8 @@ ANY_KEY = "/[a-zA-Z_][a-zA-Z0-9_]{0,63}/"
 # Keywords that llguidance enforces or refuses in JSON, and that the rules written here do not enforce.
 UNENFORCED = {
     *("allOf", "not", "if", "patternProperties", "minProperties", "maxProperties", "dependentRequired"),
-    *("dependentSchemas", "prefixItems", "contains", "uniqueItems", "$ref"),
+    *("dependentSchemas", "prefixItems", "contains", "uniqueItems"),
+    *("$ref", "anyOf", "oneOf", "enum"),  # these are left in a branch only if they are too large to unfold
 }
 LOOKAROUND_OR_ANCHOR = re.compile(r"\(\?[=!<]|\\[bB1-9]|(?<![\[\\])\^|(?<!\\)\$")
 
@@ -54,7 +56,7 @@ class CallGrammar:
         self._guidance = layout | {"lenient": lenient}
         self._lark = LarkWriter(added_tokens)
         self._gemma_rules: dict[tuple[int, bytes], str] = {}  # by the schema's root and text
-        self._num_nodes = 0
+        self._num_nodes = self._num_bytes = 0
 
     def only_calls(self) -> str:
         return self._lark.grammar(self._forced())
@@ -253,7 +255,11 @@ class CallGrammar:
 
     def _json(self, schema: Any) -> str:
         fields = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        return self._lark.rule(f"%json {msgspec.json.encode(fields | {'x-guidance': self._guidance}).decode()}")
+        text = msgspec.json.encode(fields | {"x-guidance": self._guidance}).decode()
+        self._num_bytes += len(text)
+        if self._num_bytes > MAX_SCHEMA_BYTES:
+            raise InvalidRequestError("The functions' schemas are too large to enforce. Offer fewer tools.")
+        return self._lark.rule(f"%json {text}")
 
 
 def _bounds(fields: Mapping[str, Any], of: str) -> tuple[int, int | None]:

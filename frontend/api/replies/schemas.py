@@ -9,6 +9,7 @@ from tercet.frontend.api.json_text import Json
 from tercet.frontend.inputs.chat.syntax import json_type_of
 
 MAX_VISITS = 256  # of references and branches, in one look: they may form a cycle, or a very wide tree
+MAX_BRANCHES = 2048
 ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 
 
@@ -58,9 +59,9 @@ class Schema(Struct):
                     pending[:0] = [self.child(others | self.child(option).fields) for option in options[:MAX_VISITS]]
                 case {"const": value}:
                     found.append(self.child({"type": json_type_of(value), "const": value}))
-                case {"enum": list(values)}:
+                case {"enum": list(values)} if len(found) + len(values) <= MAX_BRANCHES:
                     found += [self.child({"type": json_type_of(value), "const": value}) for value in values]
-                case {"type": list(types), **others}:
+                case {"type": list(types), **others} if len(types) <= len(ALL_TYPES) + 1:
                     found += [self.child(others | {"type": kind}) for kind in types]
                 case fields:
                     found.append(self.child(fields))

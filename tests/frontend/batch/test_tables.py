@@ -33,6 +33,7 @@ SAVED = {
     "tabs in UTF-16": CSV.replace("|", "\t").encode("utf-16"),
     "a title and empty rows": ("Tickets, March;;;\n;;;\n" + SEMICOLONS.replace("a\n8", "a\n\n;;;\n8") + ";;;").encode(),
     "a hint": ("sep=;\nTickets\n" + SEMICOLONS).encode(),
+    "capitals": COMMAS.replace("id,text", "ID,Text").encode(),
     "typed with spaces": CSV.replace("|", ", ").rstrip().encode(),
     "two files joined": COMMAS.replace("a\n8", "a\n\ufeff" + COMMAS.partition("\n")[0] + "\n8").encode(),
     "JSON Lines": "\n\n".join(map(json.dumps, TABLE)).encode("utf-8-sig"),
@@ -70,7 +71,11 @@ def test_one_column_may_hold_commas_and_a_bad_row_fails_alone(tmp_path):
 @pytest.mark.parametrize(
     ("data", "flags", "cause"),
     [
-        (b"id;Text\n1;a", ["{text} {more}"], "no column 'text' or 'more'. Its columns are 'id', 'Text'. Did you mean"),
+        (
+            b"id;texts\n1;a",
+            ["{text} {more}"],
+            "no column 'text' or 'more'. Its columns are 'id', 'texts'. Did you mean",
+        ),
         (b"id,body\n1,text\n2,b", ["{text}"], "no column 'text'. Its columns are 'id', 'body'."),
         (b"id,text\n1,a", ["{text}", "--keep-columns", "team"], "no column 'team'"),
         (b"id,text\n1,a", ["Classify"], "needs a --prompt with a column's name in braces. Its columns are"),

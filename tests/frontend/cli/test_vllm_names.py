@@ -20,6 +20,7 @@ from tercet.core.config import EngineConfig, GenerationOverrides
 from tercet.frontend import compat
 from tercet.frontend.http.config import ServerConfig
 from tercet.inputs import TokensPrompt
+from tercet.outputs import RequestOutput
 from tercet.sampling_params import StructuredOutputsParams
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.loader.defaults import generation_defaults
@@ -163,6 +164,7 @@ def test_a_script_for_vllm_runs(tiny_llm):
         began - 1 < metrics.arrival_time < time.time() and metrics.num_generation_tokens == plain.num_generated_tokens
     )
     assert metrics.queued_ts <= metrics.scheduled_ts <= metrics.first_token_ts <= metrics.last_token_ts
+    assert isinstance(plain, RequestOutput) and metrics.arrival_time < metrics.first_token_time <= metrics.finished_time
     with pytest.raises(ValueError, match="needs detokenize"):
         tiny_llm.generate("a", SamplingParams(stop="!", detokenize=False))
 

@@ -9,6 +9,7 @@ import pydantic
 import pytest
 import transformers
 
+from tercet import Client, SamplingParams
 from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
@@ -337,3 +338,13 @@ def test_a_final_message_can_be_continued(server):
 )
 def test_refusals_name_the_cause(server, fields, words):
     assert words in server.refusal(URL, **{"messages": [user("Hi")]} | fields)
+
+
+def test_a_budget_lets_a_plain_prompt_reason_before_its_constraint(server):
+    body = {"prompt": "<think>", "guided_choice": ["no"], "logit_bias": {"20": 100}, "max_tokens": 30, "seed": 0}
+    letter = server.ok("/detokenize", tokens=[20])["prompt"]
+    assert server.ok("/v1/completions", **body)["choices"][0]["text"] == "no"
+    text = server.ok("/v1/completions", **body, thinking_token_budget=3)["choices"][0]["text"]
+    assert text.replace("\n", "") == f"{letter * 3}</think>no"
+    with Client(server.endpoint) as client, pytest.raises(ValueError, match="needs a prefix"):
+        client.generate([7], SamplingParams(thinking_token_budget=3, structured_outputs={"choice": ["no"]}))

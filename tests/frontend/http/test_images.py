@@ -157,3 +157,22 @@ def test_the_page_keeps_pictures_in_the_conversation(closed, opened, tab, folder
         assert len(tab.texts("#pictures button")) == left
     tab.ask("And now?")
     assert tab.text(".note").startswith("Cut off after 4 tokens")
+
+
+def test_an_image_is_the_same_in_every_dialect_and_is_seen_in_a_result(closed):
+    url = data_url(png("red"))
+    chat = closed.ok(URL, **asking(url))
+    text, length = chat["choices"][0]["message"]["content"], chat["usage"]["prompt_tokens"]
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "What?"}]
+    response = closed.ok("/v1/responses", input=[user(parts)], temperature=0, max_output_tokens=4)
+    assert (response["output"][0]["content"][0]["text"], response["usage"]["input_tokens"]) == (text, length)
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}}
+    body = asking() | {"messages": [user([image, {"type": "text", "text": "What?"}])]}
+    assert closed.ok("/v1/messages", **body)["content"][0]["text"] == text
+
+    def count(*result):
+        call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "look", "input": {}}]}
+        messages = [user("Hi"), call, user([{"type": "tool_result", "tool_use_id": "1", "content": result}])]
+        return closed.ok("/v1/messages/count_tokens", messages=messages)["input_tokens"]
+
+    assert count(image, image) - count(image) >= length - closed.ok(URL, **asking())["usage"]["prompt_tokens"] > 0
