@@ -18,6 +18,7 @@ from tercet.ops.triton.capture import Replay
 from tercet.ops.triton.linear import routing
 from tercet.ops.triton.linear.matmul import grouped_matmul, matmul
 from tercet.ops.triton.linear.products import FP8Weight, Int4Weight, for_torch, product_works
+from tercet.ops.triton.linear.vector import vector_product
 from tercet.ops.triton.linear.weights import QuantizedWeight, StackedWeight, pack_quantized
 from tercet.ops.triton.tiles import GRAPH_SIZES, Card, dequantize_tokens
 
@@ -94,6 +95,8 @@ class TritonOps(Ops):
         return rowwise.activate(x, activation, times)
 
     def _linear(self, x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
+        if len(x) == 1 and not self.deterministic and not isinstance(weight, QuantizedWeight):
+            return vector_product(x, weight, activation)
         return self._finished(self._product(x, weight), activation, weight.gated)
 
     def _product(self, x: Tensor, weight: Weight) -> Tensor:

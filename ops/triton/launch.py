@@ -20,7 +20,7 @@ def options() -> dict[str, Any]:
 
 @triton.jit
 def wait_for_inputs():
-    """No program may read or write a tensor, or end, before this."""
+    """Before this, a program may read only weights, and may neither write nor end."""
     if cuda_capability_geq(9):
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()

@@ -39,8 +39,8 @@ class Tile(NamedTuple):
 # Rows are pairs of a query and a head, columns are keys. By the largest head size served: (other cards, Hopper).
 ATTENTION: dict[Phase, dict[int, tuple[Tile, Tile]]] = {
     "decode": {
-        128: (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3)),
-        256: (Tile(16, 32, 4, 3), Tile(16, 32, 4, 3)),
+        128: (Tile(16, 32, 4, 5), Tile(16, 32, 4, 5)),
+        256: (Tile(16, 32, 4, 3), Tile(16, 32, 4, 5)),
         576: (Tile(16, 16, 4, 3), Tile(16, 32, 4, 3)),
     },
     "prefill": {
@@ -50,7 +50,7 @@ ATTENTION: dict[Phase, dict[int, tuple[Tile, Tile]]] = {
         576: (Tile(32, 16, 8, 3), Tile(64, 32, 8, 3)),
     },
     "deterministic": {
-        128: (Tile(64, 32, 4, 3), Tile(64, 64, 4, 3)),
+        128: (Tile(64, 32, 4, 3), Tile(64, 32, 4, 5)),
         256: (Tile(32, 32, 8, 3), Tile(32, 32, 8, 3)),
         576: (Tile(16, 16, 8, 3), Tile(16, 32, 8, 3)),
     },
@@ -58,7 +58,7 @@ ATTENTION: dict[Phase, dict[int, tuple[Tile, Tile]]] = {
 ATTENTION_WITHOUT_TENSOR_CORES = {128: Tile(16, 32, 8, 1), 576: Tile(16, 16, 8, 1)}
 MAX_HEAD_SIZE = 576
 MAX_DECODE_QUERIES = 8  # a sequence with no more queries is decoding: drafts count
-PROGRAMS_PER_PROCESSOR = 4  # that share a step's keys; a sequence with more than one share is split
+PROGRAMS_PER_PROCESSOR = 2  # that share a step's keys; a sequence with more than one share is split
 MAX_SHARES = 64
 MIN_SPAN = 128  # keys; both spans are multiples of every tile's columns
 DETERMINISTIC_SPAN = 512
@@ -67,18 +67,20 @@ DETERMINISTIC_PARTS = 320  # the spans of a step that can be computed apart
 # Rows are output features, columns are tokens. By the most tokens served: (other cards, Hopper).
 # With 64 rows or more, all of a card's tiles use one tensor-core instruction, so the choice changes no bit.
 MATMUL: dict[float, tuple[Tile, Tile]] = {
-    16: (Tile(64, 16, 4, 6), Tile(64, 16, 4, 8)),
-    256: (Tile(64, 64, 4, 4), Tile(64, 64, 4, 6)),
+    16: (Tile(64, 16, 4, 4, 128), Tile(64, 16, 4, 5, 128)),
+    128: (Tile(64, 64, 4, 4), Tile(64, 64, 4, 6)),
     torch.inf: (Tile(128, 128, 8, 3), Tile(128, 256, 8, 3)),
 }
+MATMUL_OF_FEW_TILES = Tile(128, 128, 8, 5)  # for Hopper, where the largest would leave processors idle
 MATMUL_WITHOUT_TENSOR_CORES = Tile(64, 32, 8, 2)
 MATMUL_NEIGHBOURS = 8  # token tiles that run side by side, and so find their weights in the L2 cache
-MATMUL_PROGRAMS_PER_PROCESSOR = 4  # a product with fewer is split along its inputs
+MATMUL_PROGRAMS_PER_PROCESSOR = 8  # a product with fewer is split along its inputs
 MIN_SPLIT_INPUTS = 512
-TORCH_INT4_TOKENS = 64  # the most that go to torch's int4 product, which is made for decoding
-DEQUANTIZE_TOKENS = 256
+TORCH_INT4_TOKENS = 8  # the most that go to torch's int4 product, which is made for decoding
+DEQUANTIZE_TOKENS = 128
+VECTOR = Tile(rows=4, columns=1, warps=4, stages=1, depth=2048)
 
-SCAN = Tile(rows=0, columns=16, warps=1, stages=1)  # columns are a head's values; a program holds all its keys
+SCAN = Tile(rows=0, columns=16, warps=1, stages=3)  # columns are a head's values; a program holds all its keys
 
 ELEMENTS = 1024  # that a program of a row-wise kernel handles, at least
 VOCAB_BLOCK = 4096
@@ -100,10 +102,12 @@ def attention_tile(card: Card, dtype: torch.dtype, phase: Phase, head_size: int)
     return next(tiles for limit, tiles in ATTENTION[phase].items() if head_size <= limit)[card.hopper]
 
 
-def matmul_tile(card: Card, dtype: torch.dtype, tokens: int, outputs: int, quantized: bool) -> Tile:
+def matmul_tile(card: Card, dtype: torch.dtype, tokens: int, outputs: int) -> Tile:
     if not card.uses_tensor_cores(dtype):
         return MATMUL_WITHOUT_TENSOR_CORES
-    return next(tiles for limit, tiles in MATMUL.items() if tokens <= limit)[card.hopper]
+    tile = next(tiles for limit, tiles in MATMUL.items() if tokens <= limit)[card.hopper]
+    too_large = tile.columns > 128 and cdiv(tokens, tile.columns) * cdiv(outputs, tile.rows) < card.processors
+    return MATMUL_OF_FEW_TILES if too_large else tile
 
 
 def dequantize_tokens(card: Card, dtype: torch.dtype) -> int:

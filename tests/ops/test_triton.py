@@ -111,9 +111,9 @@ DECODES = [(1, 33), (1, 0), (1, 130), (1, 1)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("sequences", [MIXED, DECODES, [(3, 400)]], ids=["mixed", "decodes", "drafts"])
+@pytest.mark.parametrize("sequences", [MIXED, DECODES, [(3, 400), (8, 20)]], ids=["mixed", "decodes", "drafts"])
 def test_attention(sequences, dtype):
-    check_attention(sequences, dtype)
+    check_attention(sequences, dtype, heads=6)
 
 
 @pytest.mark.parametrize(
@@ -253,12 +253,23 @@ def test_matmul(tokens, inputs, outputs, quantization, dtype):
     assert_close(ops.linear(x, ops.pack(weight, bias)), REFERENCE.linear(x.float(), exact), dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "rows, inputs, gated, activation", [(70, 200, False, None), (6, 4500, True, "silu"), (9, 2048, False, "relu")]
+)
+def test_the_product_of_one_token(rows, inputs, gated, activation, dtype):
+    ops, x = kernels(dtype), strided(1, inputs, dtype=dtype)
+    weight, bias = randn(rows, inputs, dtype=dtype) * inputs**-0.5, randn(rows, dtype=dtype) if activation else None
+    expected = REFERENCE.linear(x.float(), REFERENCE.pack(weight, bias, gated=gated), activation)
+    assert_close(ops.linear(x, ops.pack(weight, bias, gated=gated), activation), expected, dtype)
+
+
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_deterministic_matmul_ignores_the_batch(quantization, even_dot):
     ops, inputs = kernels(HALF, deterministic=True, quantization=quantization), 4096 if ON_GPU else 192
     x, weight = randn(300, inputs, dtype=HALF), ops.pack(randn(130, inputs), randn(130))
     crowd = ops.linear(x, weight)
-    for rows in (slice(7, 8), slice(100, 140)):
+    for rows in (slice(7, 8), slice(100, 140), *[slice(0, 200)] * ON_GPU):
         assert torch.equal(ops.linear(x[rows], weight), crowd[rows])
 
 

@@ -138,6 +138,7 @@ def quick_cases(capability):
     yield half, {"deterministic": True}, attend, {"head_size": 64, "extras": True}, 2
     yield half, {}, store, {"head_size": 128, "rotated": 128}, 2
     yield half, {"quantization": "int8"}, multiply, {"gated": True, "activation": "silu"}, 6
+    yield half, {}, multiply, {"gated": True, "activation": "silu"}, 3
     yield half, {}, multiply_quantized, {"name": "q5_k", "shuffled": True, "sizes": (1, 3)}, 2
     yield half, {}, mix_experts, {"sizes": (1, 3, 16), "sigmoid": True, "groups": 4, "kept_groups": 2}, 4
     yield half, {}, recur, {"delta": True}, 3

@@ -139,7 +139,7 @@ def test_torch_accepts_the_shapes_of_int4_weights_for_a_card(products):
         x = torch.empty(3, 256, dtype=torch.bfloat16)
         data, both = (torch.empty(t.shape, dtype=t.dtype) for t in (weight.data, weight.scales_and_offsets))
         assert torch._weight_int4pack_mm(x, data, 128, both).shape == (3, 48)
-    assert weight.suits(1) and not weight.suits(65)
+    assert weight.suits(1) and not weight.suits(9)
 
 
 @pytest.mark.parametrize(

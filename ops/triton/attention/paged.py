@@ -86,7 +86,7 @@ def attention(
     pieces = min(shares + min(shares, sequences), sequences * most_spans) if most_spans > 1 else 0
     slots = min(tiles.DETERMINISTIC_PARTS, sequences * most_spans) if deterministic else pieces
     parts, joins = make_parts(slots, pieces)
-    tiles_each = cdiv(few * group, tile.rows)
+    tiles_each = cdiv(group, tile.rows)
     launch(tile, (pieces + sequences) * tiles_each, parts, joins, tiles_each, shares)
     if pieces:
         _join[pieces, cdiv(heads, MERGE_HEADS)](
@@ -108,10 +108,7 @@ def _attention(
     FRONT: tl.constexpr, LATENT: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     SPAN: tl.constexpr, FIXED_SPANS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one KV head, and ROWS of one sequence's (query, head of the group) pairs.
-
-    A key is FRONT elements, which only a latent has, and then VALUE elements; both are padded to powers of 2.
-    """
+    """A program takes one KV head, and ROWS of one sequence's (query, head of the group) pairs."""
     wait_for_inputs()
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     item, piece, share, first_slot = 0, 0, 0, -1
@@ -137,6 +134,27 @@ def _attention(
     if (first_row >= queries * GROUP) | ((tiles_each > 0) & (queries > few)):
         return
 
+    cache += kv_head * (BLOCK * HEAD)
+    tables += sequence.to(tl.int64) * table_stride
+    # Drafts are rare, so a decoding program takes their rows in turn, and no programs are launched for them.
+    end = tl.where(tiles_each > 0, queries * GROUP, first_row + 1)
+    for first in range(first_row, end, tl.maximum(tiles_each, 1) * ROWS):
+        _attend_rows(
+            q, cache, out, parts, bias, sinks, key_ends, tables, q_stride, kv_head, first, first_token, queries, length,
+            origin, size, spans, piece, share, first_slot, few, ahead, behind, reach, scale, cap,
+            KV_HEADS, GROUP, HEAD, VALUE, WIDTH, FRONT, LATENT, BLOCK, ROWS, KEYS, FIXED_SPANS,
+        )  # fmt: skip
+
+
+@triton.jit
+def _attend_rows(
+    q, cache, out, parts, bias, sinks, key_ends, tables, q_stride, kv_head, first_row, first_token, queries, length,
+    origin, size, spans, piece, share, first_slot, few, ahead, behind, reach, scale, cap,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, VALUE: tl.constexpr, WIDTH: tl.constexpr,
+    FRONT: tl.constexpr, LATENT: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    FIXED_SPANS: tl.constexpr,
+):  # fmt: skip
+    """A key is FRONT elements, which only a latent has, and then VALUE elements; both are padded to powers of 2."""
     rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     real = rows < queries * GROUP
     tokens, heads = (first_token + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
@@ -156,8 +174,6 @@ def _attention(
         high = tl.minimum(tl.max(ends), length)
     if bias is not None:
         bias += (heads * (2 * reach + 1) + reach)[:, None]
-    cache += kv_head * (BLOCK * HEAD)
-    tables += sequence.to(tl.int64) * table_stride
 
     top, mass, total = _no_part(ROWS, WIDTH)
     if parts is None:  # the keys that all rows see need no mask

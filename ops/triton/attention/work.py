@@ -33,19 +33,20 @@ def find_piece(
 ):  # fmt: skip
     """The first so many `item`s are `pieces`, and each of the others is a whole sequence, unless that is cut up.
 
-    Returns the sequence or -1, the piece's number in it, the keys of a share, and the first of the sequence's
+    Returns the sequence, or a negative number for none; the piece's number in it, the keys of a share, and the first of the sequence's
     `slots` for parts, or -1 if it is whole.
     """
     whole = item - pieces
     own_keys = _keys(query_starts, kv_lengths, whole, whole >= 0, few, behind, SPAN)
     sequence, piece, share, first_slot = whole, 0, SPAN + 0, -1
+    total, longest = 0, 0
     if (whole < 0) | (own_keys > SPAN):
-        total = 0
         for first in range(0, sequences, SEQUENCES):
             others = first + tl.arange(0, SEQUENCES)
-            total += tl.sum((_keys(query_starts, kv_lengths, others, others < sequences, few, behind, SPAN) + 15) // 16)
+            keys = _keys(query_starts, kv_lengths, others, others < sequences, few, behind, SPAN)
+            total, longest = total + tl.sum((keys + 15) // 16), tl.maximum(longest, tl.max(keys))
         share = tl.maximum(tl.cdiv(tl.cdiv(total, shares) * 16, SPAN), 1) * SPAN  # sixteens cannot overflow
-    if (whole < 0) | (own_keys > share):
+    if tl.where(whole < 0, longest, own_keys) > share:
         sequence, slots_before, pieces_before = -1, 0, 0
         for first in range(0, sequences, SEQUENCES):
             others = first + tl.arange(0, SEQUENCES)

@@ -53,9 +53,8 @@ def grouped_matmul(x: Tensor, stacked: Weight, groups: int, routes: SortedRoutes
 
 
 def _tile(card: Card, x: Tensor, weight: Weight, tokens: int, outputs: int) -> tiles.Tile:
-    quantized = isinstance(weight, QuantizedWeight)
-    tile = tiles.matmul_tile(card, x.dtype, tokens, outputs, quantized)
-    return tile._replace(depth=STEP) if quantized else tile
+    tile = tiles.matmul_tile(card, x.dtype, tokens, outputs)
+    return tile._replace(depth=STEP) if isinstance(weight, QuantizedWeight) else tile
 
 
 @triton.jit(do_not_specialize=["count", "splits"])

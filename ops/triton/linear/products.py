@@ -26,7 +26,7 @@ class Int4Weight(QuantizedWeight, frozen=True, kw_only=True):
     scales_and_offsets: Tensor  # [groups, rows, 2] bfloat16, of which `factors` are views
 
     def suits(self, tokens: int) -> bool:
-        """This product reads the weights again for every 16 tokens."""
+        """This product reads the weights again for every few tokens."""
         return tokens <= tiles.TORCH_INT4_TOKENS
 
     def product(self, x: Tensor) -> Tensor:

@@ -83,6 +83,11 @@ class Qwen2_5VL(QwenVL):
     text_settings: ClassVar = {"model_type": "qwen2"}
     default_sections, interleaved = (16, 24, 24), False
 
+    def load_tower(self, build: Builder) -> None:
+        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel as Tower
+
+        self.tower = self.vision_model(build, "visual", Tower._from_config)  # transformers 5.17's AutoModel lacks it
+
 
 class Qwen3VL(QwenVL):
     text_settings: ClassVar = {"model_type": "qwen3"}

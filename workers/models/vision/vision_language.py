@@ -85,10 +85,10 @@ class VisionLanguageModel(Model):
         with torch_threads(self.ops):
             return self.embed_image(pixels.to(self.ops.dtype)).contiguous()
 
-    def vision_model(self, build: Builder, name: str) -> Any:
+    def vision_model(self, build: Builder, name: str, make: Any = None) -> Any:
         """transformers' model for the config's `vision_config`, with the tensors under `name`."""
         with torch.device("meta"):
-            skeleton = transformers.AutoModel.from_config(self.config.vision_config)
+            skeleton = (make or transformers.AutoModel.from_config)(self.config.vision_config)
         tower = load_module(build, skeleton, stored_prefix(build, f"{name}.", f"model.{name}."))
         tower.set_attn_implementation(ATTENTION)
         attention = _Attention(self.ops)
