@@ -13,6 +13,7 @@ from tests.helpers import cores, workers
 
 TOLERANCE, TIE = 1e-3, 1e-4  # in float32: on a logprob, and between candidates that may be taken in either order
 HALF_TOLERANCE = 3  # in 16 bits: times the error that transformers makes in the same type
+SMALL_POOL = {"num_kv_blocks": 2048}  # so that these parts can share a card
 
 
 def answers(bench):
@@ -58,7 +59,7 @@ def recovery(bench):
     def bits(results):
         return [entry for result in results for entry in result.outputs[0].logprobs]
 
-    with bench.engine("qwen3", bench.half, deterministic=True, enable_prefix_caching=False) as llm:
+    with bench.engine("qwen3", bench.half, deterministic=True, enable_prefix_caching=False, **SMALL_POOL) as llm:
         alone = bits(llm.generate(prompts[:1], params))
         in_a_crowd = bits(llm.generate(prompts, params)[:1])
         (core,) = cores()
@@ -88,7 +89,7 @@ def _generate(bench, name, dtype, eager=False):
             SamplingParams(temperature=0, max_tokens=bench.size(8, 2) + index, ignore_eos=True, logprobs=5)
             for index in range(len(prompts))
         ]
-        with bench.engine(name, dtype, enforce_eager=eager, max_num_batched_tokens=384) as llm:
+        with bench.engine(name, dtype, enforce_eager=eager, max_num_batched_tokens=384, **SMALL_POOL) as llm:
             bench.outputs[name, dtype, eager] = llm.generate(prompts, params)
     return bench.outputs[name, dtype, eager]
 

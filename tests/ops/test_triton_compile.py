@@ -16,6 +16,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
@@ -202,11 +203,8 @@ def compile_for(capability, dtype, options, launch, arguments):
         kernel = run(function, *args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
 
-    triton.JITFunction.run = record
-    try:
+    with patch.object(triton.JITFunction, "run", record), patch("tercet.ops.triton.product_works", return_value=False):
         launch(ops, **arguments)
-    finally:
-        triton.JITFunction.run = run
     return list(compiled.values())
 
 

@@ -131,45 +131,69 @@ def load_tile(
     if ENCODING == "float":
         columns = start + tl.arange(0, COLUMNS)[None, :]
         tile = tl.load(data + rows * width + columns, real & (columns < width), 0.0)
+    elif ENCODING == "int8" or ENCODING == "fp8":
+        places, steps = tl.arange(0, 16)[None, :], (width + 63) // 64
+        words = tl.load(data.to(tl.pointer_type(tl.int32)) + rows * steps * 16 + start // 4 + places, real, 0)
+        tile = _dequantize(
+            words, None, scales, zeros, offsets, subscales, submins, rows, real, start, 4 * places, height, width,
+            ENCODING, ZERO, STRIDE, GROUP, SUBGROUP,
+        )  # fmt: skip
     else:
-        tile = _levels(_codes(data, high, rows, real, start // 64, (width + 63) // 64, ENCODING), ENCODING)
-        if zeros is not None:
-            tile -= _factor(zeros, rows, real, start, height, width, GROUP, 1)
-        elif ZERO != 0:
-            tile -= ZERO
-        scale = _factor(scales, rows, real, start, height, width, GROUP, STRIDE)
-        if subscales is not None:
-            scale = scale * _factor(subscales, rows, real, start, height, width, SUBGROUP, 1)
-        tile *= scale
-        if offsets is not None:
-            offset = _factor(offsets, rows, real, start, height, width, GROUP, STRIDE)
-            if submins is not None:
-                offset = offset * _factor(submins, rows, real, start, height, width, 32, 1)
-            tile += offset
-    return tile
+        places, step, steps = tl.arange(0, 8)[None, :], start // 64, (width + 63) // 64
+        words = tl.load(data + ((rows // 8 * steps + step) * 8 + rows % 8) * 8 + places, real, 0)
+        lanes, halves, sides = places // 2, places % 2 * 32, ()
+        for side in tl.static_range(2):  # of a half: its first 16 columns, and its last
+            columns, tops = halves + 16 * side, None
+            if high is not None:
+                bits = 1 if ENCODING == "int5" else 2
+                tops = tl.load(high + (rows * steps + step) * (2 * bits) + columns * bits // 32, real, 0)
+                tops >>= (columns + 2 * lanes) * bits % 32
+            sides += (_dequantize(
+                words >> 8 * side, tops, scales, zeros, offsets, subscales, submins, rows, real, start,
+                columns if SUBGROUP % 32 or GROUP % 32 else halves, height, width,
+                ENCODING, ZERO, STRIDE, GROUP, SUBGROUP,
+            ),)  # fmt: skip
+        tile = tl.reshape(tl.join(sides[0], sides[1]), [rows.shape[0], 4, 2, 2, 2, 2])  # lane, half, pair, odd, side
+        tile = tl.permute(tile, [0, 2, 5, 3, 1, 4])
+    return tl.reshape(tile, [rows.shape[0], COLUMNS])
 
 
 @triton.jit
-def _codes(data, high, rows, real, step, steps, ENCODING: tl.constexpr):
-    """[count, 64] int32."""
-    COUNT: tl.constexpr = rows.shape[0]
-    if ENCODING == "int8" or ENCODING == "fp8":
-        codes = tl.load(data + (rows * steps + step) * 64 + tl.arange(0, 64)[None, :], real, 0).to(tl.int32)
-    else:
-        words = tl.load(data + ((rows // 8 * steps + step) * 8 + rows % 8) * 8 + tl.arange(0, 8)[None, :], real, 0)
-        words = tl.permute(tl.reshape(words, [COUNT, 4, 2]), [0, 2, 1])[:, :, None, :, None]
-        shifts = (4 * tl.arange(0, 4)[:, None, None] + 16 * tl.arange(0, 2)[None, None, :])[None, None, :, :, :]
-        codes = tl.reshape((words >> shifts) & 15, [COUNT, 64])  # from [count, half, pair, lane, odd]
-        if high is not None:
-            BITS: tl.constexpr = 1 if ENCODING == "int5" else 2
-            tops = tl.load(high + (rows * steps + step) * (2 * BITS) + tl.arange(0, 2 * BITS)[None, :], real, 0)
-            tops = (tops[:, :, None] >> (BITS * tl.arange(0, 32 // BITS))[None, None, :]) & (2 * BITS - 1)
-            codes |= tl.reshape(tops, [COUNT, 64]) << 4
-    return codes
+def _dequantize(
+    words, tops, scales, zeros, offsets, subscales, submins, rows, real, start, columns, height, width,
+    ENCODING: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr, SUBGROUP: tl.constexpr,
+):  # fmt: skip
+    """[count, words] -> [count, words, pair, odd]: four weights from each word, which share their factors.
+
+    All is worked out in the words' shape and joined last, so that the thread that read a word also unpacks it.
+    """
+    zero = ZERO if zeros is None else _factor(zeros, rows, real, start, columns, height, width, GROUP, 1)
+    scale = _factor(scales, rows, real, start, columns, height, width, GROUP, STRIDE)
+    if subscales is not None:
+        scale = scale * _factor(subscales, rows, real, start, columns, height, width, SUBGROUP, 1)
+    if offsets is not None:
+        offset = _factor(offsets, rows, real, start, columns, height, width, GROUP, STRIDE)
+        if submins is not None:
+            offset = offset * _factor(submins, rows, real, start, columns, height, width, 32, 1)
+    four = ()
+    for pair in tl.static_range(2):
+        for odd in tl.static_range(2):
+            if ENCODING == "int8" or ENCODING == "fp8":
+                codes = words >> 16 * pair + 8 * odd & 255
+            else:
+                codes = words >> 4 * pair + 16 * odd & 15
+            if ENCODING == "int5":
+                codes |= (tops >> 8 * pair + odd & 1) << 4
+            elif ENCODING == "int6":
+                codes |= (tops >> 16 * pair + 2 * odd & 3) << 4
+            weights = _levels(codes, zero, ENCODING) * scale
+            four += (weights if offsets is None else weights + offset,)
+    return tl.join(tl.join(four[0], four[2]), tl.join(four[1], four[3]))
 
 
 @triton.jit
-def _levels(codes, ENCODING: tl.constexpr):
+def _levels(codes, zero, ENCODING: tl.constexpr):
+    """Less the `zero`, which only integers have."""
     if ENCODING == "fp8":  # as the top of a float16, whose exponent's bias is 8 more: sm_80 has no FP8 type
         halves = ((codes & 127) << 7 | (codes & 128) << 8).to(tl.uint16)
         levels = halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
@@ -178,17 +202,13 @@ def _levels(codes, ENCODING: tl.constexpr):
         top = tl.full([1, 1], NL4_HIGH if ENCODING == "nl4" else FP4_HIGH, tl.int64)
         levels = (tl.where(codes < 8, low, top) >> (codes & 7) * 8).to(tl.int8).to(tl.float32)
     else:
-        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23  # faster than a conversion
+        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (zero + 2.0**23)  # faster than a conversion
     return levels
 
 
 @triton.jit
-def _factor(factor, rows, real, start, height, width, SHARED: tl.constexpr, STRIDE: tl.constexpr):
+def _factor(factor, rows, real, start, columns, height, width, SHARED: tl.constexpr, STRIDE: tl.constexpr):
     """A value that `SHARED` columns have in common, as float32: [count, 1] if that is all of a tile's."""
-    RUN: tl.constexpr = 64 if SHARED % 64 == 0 else 32 if SHARED % 32 == 0 else 16
-    columns = start + RUN * tl.arange(0, 64 // RUN)[None, :]
-    places = ((columns // SHARED).to(tl.int64) * height + rows) * STRIDE
-    values = tl.load(factor + places, real & (columns < width), 0).to(tl.float32)
-    if RUN < 64:
-        values = tl.reshape(tl.broadcast_to(values[:, :, None], [rows.shape[0], 64 // RUN, RUN]), [rows.shape[0], 64])
-    return values
+    firsts = start + (tl.full([1, 1], 0, tl.int32) if SHARED % 64 == 0 else columns)
+    places = ((firsts // SHARED).to(tl.int64) * height + rows) * STRIDE
+    return tl.load(factor + places, real & (firsts < width), 0).to(tl.float32)
