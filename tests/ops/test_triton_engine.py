@@ -10,14 +10,16 @@ import torch
 from tercet import LLM, SamplingParams
 from tercet.testing import Reference, check_outputs_equal
 from tercet.workers.step.graphs import Graphs
+from tests import pooling_checkpoints
 from tests.checkpoints import CORPUS, tiny_checkpoint
 from tests.core.simulation import Simulation, request
-from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, requests_for
+from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, requests_for, vector_requests
 from tests.ops.test_triton import kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is numpy, which remarks on each inf
 
 ON_GPU = torch.cuda.is_available()
+needs_a_card = pytest.mark.skipif(not ON_GPU, reason="There is no GPU, and only there can a step wait for one.")
 OPTIONS = {"ops_backend": "triton", "dtype": "float32", "num_kv_blocks": 32, "max_model_len": 128, "max_num_seqs": 4}
 
 
@@ -70,10 +72,29 @@ def test_a_family_generates_as_on_the_reference_back_end(family):
     check_against_the_reference_back_end(CHECKPOINTS[family](), styles)
 
 
-@pytest.mark.skipif(not ON_GPU, reason="There is no GPU, and only there can a step wait for one.")
+@needs_a_card
 @pytest.mark.parametrize("styles, options", [(SAMPLERS, {}), ([{"max_tokens": 60}] * 3, {"num_speculative_tokens": 2})])
 def test_no_sampler_stage_or_draft_waits_for_the_card(styles, options):
     check_against_the_reference_back_end(tiny_checkpoint("llama"), styles, skip_tokenizer_init=False, **options)
+
+
+@needs_a_card
+@pytest.mark.parametrize("draft", ["llama", "gemma4"])
+def test_a_draft_model_does_not_wait_for_the_card(draft):
+    drafts = {"speculative_config": {"model": tiny_checkpoint(draft)}, "num_speculative_tokens": 2}
+    styles = [{"max_tokens": 12}, {"max_tokens": 12, "temperature": 0.8, "seed": 1}, {}]
+    check_against_the_reference_back_end(tiny_checkpoint("llama"), styles, skip_tokenizer_init=False, **drafts)
+
+
+@needs_a_card
+@pytest.mark.parametrize("name", pooling_checkpoints.CHECKPOINTS)
+def test_a_pooling_model_does_not_wait_for_the_card(name):
+    def vectors(**backend):
+        worker = Worker(pooling_checkpoints.CHECKPOINTS[name](), without_waiting, dtype="float32", **backend)
+        heard = worker.serve(vector_requests(worker.info))
+        return torch.frombuffer(bytearray().join(heard[key].vector for key in sorted(heard)), dtype=torch.float32)
+
+    torch.testing.assert_close(vectors(), vectors(ops_backend="reference", device="cpu"), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

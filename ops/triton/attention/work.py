@@ -33,8 +33,8 @@ def find_piece(
 ):  # fmt: skip
     """The first so many `item`s are `pieces`, and each of the others is a whole sequence, unless that is cut up.
 
-    Returns the sequence, or a negative number for none; the piece's number in it, the keys of a share, and the first of the sequence's
-    `slots` for parts, or -1 if it is whole.
+    Returns the sequence, or a negative number for none; the piece's number in it; the keys of a share; and the first
+    of the sequence's `slots` for parts, or -1 if it is whole.
     """
     whole = item - pieces
     own_keys = _keys(query_starts, kv_lengths, whole, whole >= 0, few, behind, SPAN)
