@@ -25,7 +25,7 @@ from tercet.workers.step.runner import Runner
 from tercet.workers.transfer import Fence
 
 # The sizes of the passes that are timed. A larger step is taken to have no arithmetic to spare, and gets no drafts.
-CPU_SIZES = (1, 3, 6, 12, 24)
+CPU_SIZES = (1, 2, 4, 6, 8, 24)  # close at first, where a kernel's tile makes the cost rise in steps
 GPU_SIZES = (1, 8, 32, 128, 256, 512)
 TIMED_CONTEXT = 2048
 ROUNDS = 3  # of which the fastest counts

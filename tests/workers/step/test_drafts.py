@@ -137,7 +137,7 @@ def test_what_is_guessed_from_repeats(lookup, tokens, draft):
 def test_costs_are_measured_for_both_models_within_the_limits():
     costs = measure_costs(worker_of("llama", "llama").runner, 512, 10)
     for passes in (costs.model, costs.draft_model):
-        assert passes.tokens == [1, 3, 6, 10]
+        assert passes.tokens == [1, 2, 4, 6, 8, 10]
         assert 0 < passes.seconds(1) <= passes.seconds(4) <= passes.seconds(10) < passes.seconds(11, keys=500)
 
 
