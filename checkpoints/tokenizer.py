@@ -8,14 +8,17 @@ from typing import Any
 
 from tercet.checkpoints.files import file_names, find_file
 from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.core.transport.processes import collector_paused
 
 log = logging.getLogger(__name__)
 
 ADVICE = "Name the model's own tokenizer with --tokenizer."
 PROCESSOR_TEMPLATES = ("processor_config.json", "chat_template.json")  # in the order in which a processor prefers them
 FEWEST_TOKENS = 8  # without its files, transformers makes up a tokenizer of special tokens and one or two others
+CLASS_HINTS = ("model_type", "model_name", "tokenizer_class")  # what AutoTokenizer reads of a model's config
 
 
+@collector_paused()
 def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     """transformers' tokenizer for a hub name, a folder or a GGUF file. Any failure is a ValueError."""
     try:
@@ -47,11 +50,22 @@ def first_line(error: Exception) -> str:
 
 
 def _from_files(name: str, revision: str | None, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedConfig
 
     logging.getLogger("transformers.configuration_utils").addFilter(_is_news)
     # Where mistral-common is installed, transformers would return its tokenizer, which has another interface.
     options = {"revision": revision, "trust_remote_code": trust_remote_code, "mistral_format": False}
+    present = file_names(name, revision)
+
+    def read(file: str) -> dict[str, Any]:
+        path = find_file(name, file, revision) if file in present else None
+        return dict(json.loads(path.read_bytes())) if path else {}
+
+    # A family's config class imports much of transformers' models, which takes as long as torch does. AutoTokenizer
+    # needs that class only if the tokenizer's own files name none, or bring their own code.
+    if (own := read("tokenizer_config.json")).get("tokenizer_class") and "auto_map" not in own:
+        hints = {key: value for key, value in read("config.json").items() if key in CLASS_HINTS}
+        options["config"] = PreTrainedConfig(name_or_path=name, **hints)
     tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), **options)
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) < FEWEST_TOKENS:
         raise ValueError("it has no vocabulary, as when its files are missing.")
@@ -60,15 +74,10 @@ def _from_files(name: str, revision: str | None, trust_remote_code: bool) -> Any
 
         tokenizer = convert_tekken_tokenizer(tokenizer.vocab_file, tokenizer.chat_template)  # names its special tokens
         tokenizer.add_bos_token = True
-    tokenizer.chat_template = _processor_template(name, revision) or tokenizer.chat_template
+    # A model that takes images may keep its chat template with its processor, where the tokenizer does not look.
+    templates = (read(file).get("chat_template") for file in PROCESSOR_TEMPLATES)
+    tokenizer.chat_template = next(filter(None, templates), tokenizer.chat_template)
     return tokenizer
-
-
-def _processor_template(name: str, revision: str | None) -> Any:
-    """A model that takes images may keep its chat template with its processor, where the tokenizer does not look."""
-    present = file_names(name, revision)
-    paths = (find_file(name, file, revision) for file in PROCESSOR_TEMPLATES if file in present)
-    return next(filter(None, (json.loads(path.read_bytes()).get("chat_template") for path in paths if path)), None)
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -7,7 +7,7 @@ import threading
 
 from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.steps import Failed
-from tercet.core.transport.processes import configure_logging, when_parent_ends
+from tercet.core.transport.processes import collector_paused, configure_logging, when_parent_ends
 from tercet.workers.process.link import Link
 
 log = logging.getLogger("tercet.workers")
@@ -31,8 +31,9 @@ def main() -> None:
     except EngineError as error:
         parser.exit(1, f"{error}\n")
     try:
-        from tercet.workers.device import share_cpus  # slow imports, so only after the core has heard from us
-        from tercet.workers.process.worker import Worker
+        with collector_paused():  # slow imports, so only after the core has heard from us
+            from tercet.workers.device import share_cpus
+            from tercet.workers.process.worker import Worker
 
         share_cpus()
         Worker(link, rank).run()

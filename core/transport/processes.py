@@ -1,6 +1,7 @@
 """How one of the engine's processes starts another, where they meet, and how a child ends with its parent."""
 
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -114,6 +115,18 @@ def environment(**variables: str) -> Iterator[None]:
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For large imports. They make little garbage, and looking for it takes an eighth of their time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

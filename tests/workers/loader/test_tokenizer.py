@@ -41,6 +41,31 @@ def without_tokenizer(family, tmp_path):
     return shutil.copytree(tiny_checkpoint(family), tmp_path / family, ignore=left_out)
 
 
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"model_type": "llama"}, "GPT2Tokenizer"),
+        ({"model_type": "llama"}, "LlamaTokenizerFast"),  # which cannot be, since the vocabulary is of bytes
+        ({"model_type": "qwen2"}, "LlamaTokenizerFast"),  # as in DeepSeek's distilled models
+        ({"model_type": "mistral"}, "GPT2Tokenizer"),
+        ({"model_type": "phi3"}, "GPT2Tokenizer"),
+        ({"model_type": "bart"}, "PreTrainedTokenizerFast"),
+        ({"model_type": "novel"}, "GPT2TokenizerFast"),
+        ({}, "Qwen2Tokenizer"),
+    ],
+)
+def test_a_tokenizer_is_the_one_of_transformers_without_the_import_of_its_model(tmp_path, monkeypatch, config, named):
+    tiny_tokenizer().save_pretrained(tmp_path)
+    own = tmp_path / "tokenizer_config.json"
+    own.write_text(json.dumps(json.loads(own.read_text()) | {"tokenizer_class": named}))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    monkeypatch.delattr(transformers.AutoConfig, "from_pretrained")
+    tokenizer = opened(tmp_path)
+    assert type(tokenizer) is type(expected)
+    assert tokenizer.backend_tokenizer.to_str() == expected.backend_tokenizer.to_str()
+
+
 def test_a_byte_level_vocabulary_in_gguf_equals_the_original(tmp_path):
     original = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     exact = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM)  # tokenizer.json as it is
