@@ -15,14 +15,16 @@ from tercet.frontend.api.fields import honoured, present, read, unsupported
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.api.responder import MAX_PROMPTS, Responder, new_id
+from tercet.frontend.engine.pooling import PoolingCall
 from tercet.frontend.inputs.pooling import PoolingOptions
 from tercet.frontend.inputs.prompts import PreparedRequest
-from tercet.frontend.outputs import RequestOutput
+from tercet.frontend.outputs import RequestOutput, ScoringOutput
 
 B = TypeVar("B", bound="PoolingBody")
 Texts = str | Annotated[list[str], Meta(min_length=1, max_length=MAX_PROMPTS)]
 Entries = Callable[[Sequence[RequestOutput]], list[Json]]
 
+MAX_QUERY_COPIES = 1 << 25  # characters: a reranker's input has the query once for each document
 # Other servers' names for our fields, and their settings that we lack.
 OTHER_NAMES = {"normalize": "use_activation", "normalized": "use_activation", "output_dimension": "dimensions"}
 OTHER_NAMES |= {"truncation": "truncate", "text_1": "queries", "text_2": "documents", "top_k": "top_n"}
@@ -131,7 +133,7 @@ def classify(api: OpenAI, fields: Any) -> PoolingResponder:
 def score(api: OpenAI, fields: Any) -> PoolingResponder:
     body = _read_body(api, "score", fields, ScoreBody)
     queries, documents = ([texts] if isinstance(texts, str) else texts for texts in (body.queries, body.documents))
-    call = api.engine.pooling.score(queries, documents, body)
+    call = _score(api, queries, documents, body)
 
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
         results = enumerate(call.results(outputs))
@@ -143,7 +145,7 @@ def score(api: OpenAI, fields: Any) -> PoolingResponder:
 def rerank(api: OpenAI, fields: Any) -> PoolingResponder:
     body = _read_body(api, "score", fields, RerankBody)
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
-    call = api.engine.pooling.score([body.query], texts, body)
+    call = _score(api, [body.query], texts, body)
 
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
         scores = [result.outputs.score for result in call.results(outputs)]
@@ -170,6 +172,14 @@ ROUTES = {  # by the last part of their paths
     "score": PoolingRoute(("/score", "/v1/score"), "Score pairs of texts", score, ScoreBody),
     "classify": PoolingRoute(("/classify",), "Classify texts, or pairs of texts", classify, InputBody),
 }
+
+
+def _score(api: OpenAI, queries: list[str], documents: list[str], body: PoolingBody) -> PoolingCall[ScoringOutput]:
+    if len(queries) == 1 and len(queries[0]) * len(documents) > MAX_QUERY_COPIES:
+        raise InvalidRequestError(
+            f"The query's characters times the documents may be at most {MAX_QUERY_COPIES:,}. Shorten the query."
+        )
+    return api.engine.pooling.score(queries, documents, body)
 
 
 def _read_body(api: OpenAI, task: str, given: Any, kind: type[B]) -> B:

@@ -63,12 +63,12 @@ class PoolingOptions(PoolingParams, kw_only=True):
             raise InvalidRequestError(f"Bad pooling parameter: {error}".replace("$.", "")) from None
 
 
-class PairFrame(NamedTuple):
+class PairFrame(Struct):
     """The special tokens around and between the two texts of a pair."""
 
-    head: list[int] = []  # noqa: RUF012
-    middle: list[int] = []  # noqa: RUF012
-    tail: list[int] = []  # noqa: RUF012
+    head: list[int] = []
+    middle: list[int] = []
+    tail: list[int] = []
     has_types: bool = False  # the second text has a token type of its own
 
 
@@ -88,7 +88,7 @@ class PoolingPreparer:
         """`name` is what an error calls the inputs."""
         instruction, place = self._instruction(options.prompt_name), 0
         asked = Pooling(self._model.task, options.dimensions, options.use_activation)
-        skipped = self._skipped_tokens(instruction)
+        skipped = self._skipped_tokens(instruction, options.add_special_tokens)
         try:
             contents = []
             for place, item in enumerate(inputs):  # noqa: B007
@@ -119,11 +119,11 @@ class PoolingPreparer:
             raise InvalidRequestError(f"This model has no prompt named {name!r}. It has {names}.")
         return next(filter(None, map(prompts.get, ROLES.get(name, [name]))), "")
 
-    def _skipped_tokens(self, instruction: str) -> int:
+    def _skipped_tokens(self, instruction: str, add_special_tokens: bool) -> int:
         """As sentence-transformers counts an instruction: alone, with the special tokens before it."""
         if not instruction or self._model.pools_prompt or self._model.message_format or self._model.task != "embed":
             return 0
-        ids = self._text.encode(self._cased(instruction), add_special_tokens=True)
+        ids = self._text.encode(self._cased(instruction), add_special_tokens)
         return len(ids) - (ids[-1] in self._text.tokenizer.all_special_ids)
 
     def _read(self, item: Prompt | Pair, instruction: str) -> list[Text]:
@@ -150,12 +150,12 @@ class PoolingPreparer:
     def _cased(self, text: str) -> str:
         return text.lower() if self._model.lower_case else text
 
-    def _tokenize(self, parts: list[Text], known: Mapping[str, list[int]], options: PoolingOptions) -> Tokenized:
+    def _tokenize(self, parts: list[Text], known: Mapping[str, Sequence[int]], options: PoolingOptions) -> Tokenized:
         limit, side = self._info.max_model_len, options.truncation_side
         length = min(limit, max(options.truncate_prompt_tokens or 0, 0) or limit)
         bodies = [known[part] if isinstance(part, str) else part for part in parts]
         if not isinstance(parts[0], str):
-            ids = self._text.truncate(bodies[0], length, side)
+            ids = self._text.truncate(parts[0], length, side)
             result = Tokenized(ids, len(bodies[0]) - len(ids))
         elif self._model.message_format:
             suffix = self._template_suffix[-length:] if len(bodies[0]) > length and side == "right" else []
@@ -199,7 +199,7 @@ class PoolingPreparer:
         return [token for token, _ in shared][::-1]
 
 
-def _framed(bodies: list[list[int]], frame: PairFrame, length: int, side: str) -> Tokenized:
+def _framed(bodies: list[Sequence[int]], frame: PairFrame, length: int, side: str) -> Tokenized:
     room = length - len(frame.head) - len(frame.middle) - len(frame.tail)
     if room < 0:
         raise InvalidRequestError(f"truncate_prompt_tokens is {length}, which the special tokens alone exceed.")
@@ -218,5 +218,5 @@ def _shares(lengths: Iterable[int], room: int) -> list[int]:
     return [room]
 
 
-def _cut(ids: list[int], length: int, side: str) -> list[int]:
-    return ids[max(0, len(ids) - length) :] if side == "left" else ids[:length]
+def _cut(ids: Sequence[int], length: int, side: str) -> list[int]:
+    return list(ids[max(0, len(ids) - length) :] if side == "left" else ids[:length])

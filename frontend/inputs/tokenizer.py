@@ -5,7 +5,7 @@ import re
 import threading
 from array import array
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tercet.checkpoints.tokenizer import first_line as first_line
@@ -93,18 +93,19 @@ class TextEncoder:
             count += len(ids)
         return list(itertools.chain.from_iterable(reversed(encoded) if side == "left" else encoded)), complete
 
-    def encode_many(self, texts: Iterable[str], limit: int, side: str) -> dict[str, list[int]]:
+    def encode_many(self, texts: Iterable[str], limit: int, side: str) -> dict[str, Sequence[int]]:
         """As `encode_up_to` without special tokens. Short texts go to the tokenizer together, which uses every core."""
-        ids, size = {}, 0
+        ids: dict[str, Sequence[int]] = {}
         groups: dict[int, list[str]] = defaultdict(list)
+        size = 0
         for text in texts:
             if len(text) > PIECE:
-                ids[text] = self._encode_up_to(text, False, limit, side)[0]
+                ids[text] = array("I", self._encode_up_to(text, False, limit, side)[0])
             else:
                 groups[(size := size + len(text)) // PIECE].append(text)
         for group in groups.values():
             encoded = self.tokenizer(group, add_special_tokens=False, return_attention_mask=False, verbose=False)
-            ids.update(zip(group, encoded["input_ids"], strict=True))
+            ids.update((text, array("I", own)) for text, own in zip(group, encoded["input_ids"], strict=True))
         return ids
 
     def _split(self, text: str) -> list[str]:

@@ -165,6 +165,7 @@ def test_a_pair_is_classified(reranker):
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype is not supported"),
         ("/v1/embeddings", {"input": "a", "max_tokens": 5}, "max_tokens is not supported"),
         ("/rerank", {"query": "a", "documents": []}, "documents"),
+        ("/score", {"text_1": "a" * 20_000, "text_2": ["b"] * 2000}, "Shorten the query"),
         ("/v2/rerank", {"query": "a", "documents": ["b"], "max_tokens_per_doc": 5}, "max_tokens_per_doc is not"),
     ],
 )
