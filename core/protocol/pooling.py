@@ -17,7 +17,9 @@ def tasks_of(info: EngineInfo) -> list[str]:
 def require_task(info: EngineInfo, task: str) -> None:
     if task not in (tasks := tasks_of(info)):
         has = f"Its tasks are {' and '.join(tasks)}." if len(tasks) > 1 else f"Its only task is {tasks[0]}."
-        raise InvalidRequestError(f"This model lacks the task {task}. {has}")
+        can_convert = task == "embed" and not info.encoder
+        advice = " To embed with it anyway, start it with convert set to embed." * can_convert
+        raise InvalidRequestError(f"This model lacks the task {task}. {has}{advice}")
 
 
 def resolve_pooling(request: Request, asked: Pooling, model: PoolingInfo) -> Request:

@@ -194,6 +194,10 @@ def test_a_batch_embeds_ranks_and_resumes(embedder, command):
     write_lines("in", rows[0], rows[1] | {"input": "other"})
     assert "its prompt changed" in command(embedder, "batch", "-i", "in", "-o", "out", "--format", "flat")[1]
 
+    Path("table.csv").write_text(f"id,text\n7,{TEXTS[0]}\n")
+    assert command(embedder, "batch", "-i", "table.csv", "-o", "rows", "--format", "flat", "--prompt", "{text}")[0] == 0
+    assert read_records("rows")["7"]["embedding"] == embeddings(embedder.embed(TEXTS[0]))[0]
+
     Path("folder").mkdir()
     Path("folder/a.txt").write_text(TEXTS[0])
     assert command(embedder, "batch", "-i", "folder", "-o", "files")[0] == 0
