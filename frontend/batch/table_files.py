@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import itertools
+import statistics
 from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
@@ -83,15 +84,20 @@ class CsvTable:
             yield TableRow(line, dict(zip(self.columns, cells, strict=False)), fault)
 
     def _layout_with(self, delimiter: str, expected: Collection[str]) -> Layout:
-        """A title is narrower than the header below it, or an empty row stands between the two."""
+        """A title is narrower than the header below it, or an empty row stands between the two.
+
+        A row may have more cells than its header too: by a stray delimiter, or under pandas' nameless first column.
+        """
         sample = list(itertools.islice(self._records(delimiter), SAMPLE_ROWS))
         if not sample:
             raise BatchError(f"{self._name} has no rows.")
         candidates, widest, next_line = [], 0, 0
+        usual_width = statistics.median_high(len(cells) for _, cells in sample)
+        names = {name.strip().casefold() for name in expected}
         for line, cells in sample[:MAX_TITLE_ROWS]:
             filled = [cell.strip().casefold() for cell in cells if cell.strip()]
             if len(filled) > widest or (len(filled) == widest and line > next_line):
-                candidates.append((len({*filled} & {*map(str.casefold, expected)}), len(filled), -line, cells))
+                candidates.append((len(names.intersection(filled)), min(_width(cells), usual_width), -line, cells))
             widest, next_line = max(widest, len(filled)), line + 1 + "".join(cells).count("\n")
         num_expected, width, negated_line, header = max(candidates)
         num_fitting = sum(_width(cells) <= len(header) for _, cells in sample)

@@ -18,8 +18,10 @@ from tercet.frontend.batch.table_files import TableRow, open_table
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".pq"}
 TEXT_SUFFIXES = {"", ".jsonl", ".ndjson", ".json", ".txt"}  # a table too, if there is a prompt
 BRACES = re.compile(r"\{\{([^{}]+)\}\}|\{([^{}]+)\}")
-NAME = re.compile(r"\w[\w .\-/]*")  # other text in braces, such as JSON, is a column only if the table has it
+# Other text in braces, such as JSON, is a column only if the table has it. With Python's formats, a name is no column.
+NAME = re.compile(r" *\w[\w .\-/]*(![rsa]|:\S+)?")
 MAX_LISTED_COLUMNS = 50
+NO_COLUMN_HINT = "If those are a title, put an empty row under it. If the braces are meant as text, double them."
 
 
 def open_input(config: BatchConfig) -> "Input | TableInput":
@@ -69,12 +71,12 @@ class TableInput:
         named = [*filter(None, [config.id_column]), *(name for name in config.keep_columns if name != "*")]
         self._table = open_table(self._file, self.name, [*in_braces, *named])
         columns = list(filter(None, self._table.columns))
-        # A name is the column that is spelled so, or else the only one that differs from it in case.
+        # A name is the column that is spelled so, or else the only one that differs from it in case or in space.
         folded = Counter(map(str.casefold, columns))
         by_folded = {column.casefold(): column for column in columns if folded[column.casefold()] == 1}
 
         def column_of(name: str) -> str:
-            return name if name in columns else by_folded.get(name.casefold(), name)
+            return name if name in columns else by_folded.get(name.strip().casefold(), name)
 
         self._places = {
             name: column_of(name) for name in in_braces if column_of(name) in columns or NAME.fullmatch(name)
@@ -84,7 +86,7 @@ class TableInput:
         listed = f"Its columns are {listed}{' and more' * (len(columns) > MAX_LISTED_COLUMNS)}."
         if missing := [name for name in (*self._used, *map(column_of, named)) if name not in columns]:
             close = difflib.get_close_matches(missing[0], columns, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "If those are a title, put an empty row under it."
+            hint = f"Did you mean {close[0]!r}?" if close else NO_COLUMN_HINT
             raise BatchError(f"{self.name} has no column {' or '.join(map(repr, missing))}. {listed} {hint}")
         if not self._used:
             raise BatchError(f"{self.name} is a table, so it needs a --prompt with a column's name in braces. {listed}")
@@ -98,7 +100,7 @@ class TableInput:
 
     def _row(self, number: int, given: TableRow) -> Row:
         row = Row(str(number), given.line, fault=given.fault, is_text=True)
-        row.metadata = {name: given.cells.get(name) for name in self._kept} or None
+        row.metadata = {name: _as_json(given.cells.get(name)) for name in self._kept} or None
         try:
             texts = {name: _text(given.cells.get(name)) for name in self._used}
             if self._id_column:
@@ -120,6 +122,11 @@ class TableInput:
         return row
 
 
+def _as_json(cell: Any) -> Any:
+    """Where pandas is installed, Parquet's times come in its classes."""
+    return msgspec.to_builtins(cell, enc_hook=str)
+
+
 def _text(cell: Any) -> str:
     """The same for a value in any format. A data frame writes whole numbers as 12.0 if their column has a gap."""
     if isinstance(cell, str | bytes):
@@ -129,5 +136,5 @@ def _text(cell: Any) -> str:
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
         return str(int(cell))
     if isinstance(cell, bool | list | dict):
-        return msgspec.json.format(msgspec.json.encode(cell), indent=0).decode()
+        return msgspec.json.format(msgspec.json.encode(_as_json(cell)), indent=0).decode()
     return str(cell)

@@ -60,6 +60,14 @@ def test_parquet_gives_them_too(tmp_path):
     assert [row[0] for row in rows_of(path, id_column="team") + rows_of(path, id_column="")] == ["a", "b", "1", "2"]
 
 
+def test_times_as_a_data_frame_saves_them_can_be_kept_and_prompted(tmp_path):
+    times = pyarrow.array([86_400 * 10**9], pyarrow.timestamp("ns"))
+    table = pyarrow.table({"at": times, "all": pyarrow.ListArray.from_arrays([0, 1], times)})
+    pyarrow.parquet.write_table(table, path := tmp_path / "t.parquet")
+    ((_, prompt, kept, _),) = rows_of(path, "{ at } {all}", keep_columns=["at"])
+    assert prompt.startswith('1970-01-02 00:00:00 ["1970-01-02') and json.dumps(kept).startswith('{"at": "1970-01-02')
+
+
 def test_one_column_may_hold_commas_and_a_bad_row_fails_alone(tmp_path):
     (path := tmp_path / "t.csv").write_text("Notes\n\ntext\nOne, two\n\nThree\n")
     assert [row[:2] for row in rows_of(path, "{text}")] == [("1", "One, two"), ("2", "Three")]
@@ -77,6 +85,9 @@ def test_one_column_may_hold_commas_and_a_bad_row_fails_alone(tmp_path):
             "no column 'text' or 'more'. Its columns are 'id', 'texts'. Did you mean",
         ),
         (b"id,body\n1,text\n2,b", ["{text}"], "no column 'text'. Its columns are 'id', 'body'."),
+        (b",id,body\n0,7,a\n1,8,b", ["{text}"], "Its columns are 'id', 'body'."),
+        (b"Tickets\nid,body\n1,a\n2,b,c", ["{text}"], "Its columns are 'id', 'body'."),
+        (b"id,text\n1,a", ["{id} {text:.50}"], "no column 'text:.50'. Its columns are 'id', 'text'. Did you mean"),
         (b"id,text\n1,a", ["{text}", "--keep-columns", "team"], "no column 'team'"),
         (b"id,text\n1,a", ["Classify"], "needs a --prompt with a column's name in braces. Its columns are"),
         (b"text,text\na,b", ["{text}"], "two columns named 'text'"),
