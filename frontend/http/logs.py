@@ -17,13 +17,14 @@ from tercet.frontend.http.config import ServerConfig
 log = logging.getLogger(__name__)
 
 STREAMS = "tercet.streams"  # in a request's scope: a list of what it has submitted to the engine
+COUNTS = "tercet.counts"  # there in its place, for a recording, whose streams are too large to keep
 STATS_SECONDS = 1.0  # the longest wait for the core's statistics
 MAX_LOGGED_PATH = 200
 
 
 def log_request(scope: MutableMapping[str, Any], request_id: str, status: int, began: float) -> None:
     streams: list[Stream] = scope[STREAMS]
-    details: dict[str, Any] = {"request_id": request_id}
+    details: dict[str, Any] = {"request_id": request_id, **scope.get(COUNTS, {})}
     if streams:
         prepared = [stream.prepared for stream in streams]
         details["prompt_tokens"] = sum(

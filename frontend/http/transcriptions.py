@@ -14,6 +14,7 @@ from tercet.frontend.api.openai.service import OpenAI, error_reply
 from tercet.frontend.api.openai.transcriptions import MEDIA_TYPES, Task, TranscriptionReply
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.exchange import STREAM_HEADERS, error_response, json_response
+from tercet.frontend.http.logs import COUNTS
 from tercet.frontend.http.metrics import Metrics
 from tercet.frontend.speech.service import Speech
 
@@ -67,6 +68,7 @@ class _Exchange(Response):
 
     def __init__(self, transcriptions: Transcriptions, reply: TranscriptionReply) -> None:
         self._run = functools.partial(transcriptions.run, reply)
+        self._result = reply.transcriber.result
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gone, work = asyncio.ensure_future(receive()), asyncio.create_task(self._run(send))
@@ -77,6 +79,8 @@ class _Exchange(Response):
         finally:
             gone.cancel()
             work.cancel()
+            result = self._result
+            scope[COUNTS] = {"audio_seconds": round(result.duration, 3), "output_tokens": result.num_generated_tokens}
 
 
 async def _write(send: Send, events: Iterable[Json], last: bool = False) -> None:

@@ -19,6 +19,7 @@ from tests.frontend.http.conftest import browser, tab  # noqa: F401
 from tests.frontend.http.servers import server_thread
 from tests.frontend.scripted import scripted_engine
 from tests.frontend.speech.recordings import babble, encoded
+from tests.helpers import wait_until
 
 SHORT, LONG = encoded(babble(1.5)), encoded(babble(5.3, seed=1))
 ROUTE = "/v1/audio/transcriptions"
@@ -33,7 +34,7 @@ def engine():
 
 @pytest.fixture(scope="module", autouse=True)
 def server(engine):
-    with server_thread(engine) as caller:
+    with server_thread(engine, enable_log_requests=True) as caller:
         yield caller
 
 
@@ -123,6 +124,12 @@ def test_openais_client_gets_every_format(server, engine, expected):
 def test_a_bad_field_is_refused_by_name(server, fields, status, cause):
     reply = server.post(ROUTE, data=fields, files={"file": ("a.wav", SHORT)})
     assert reply.status_code == status and cause in reply.json()["error"]["message"], reply.text
+
+
+def test_a_requests_line_in_the_log_has_its_seconds_and_tokens(server, expected, caplog):
+    caplog.set_level("INFO", "tercet")
+    server.post(ROUTE, data=ONCE, files={"file": ("a.wav", SHORT)})
+    wait_until(lambda: f"audio_seconds=1.5 output_tokens={expected[0].num_generated_tokens} " in caplog.text)
 
 
 def test_a_body_that_is_no_upload_is_refused(server, tmp_path):
