@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
+from tercet.core.protocol.pooling import require_task
 from tercet.frontend.api import pooling
 from tercet.frontend.api.fields import SYNONYMS, read
 from tercet.frontend.api.json_text import Json
@@ -19,7 +20,6 @@ from tercet.frontend.batch.rows import Row, route_of
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.outputs import RequestOutput
-from tercet.frontend.speech.tokens import not_for_speech
 
 COMPLETION_FIELDS = {*CompletionBody.__struct_fields__, "image"} - {"echo", "stream_options"}
 CHAT_FIELDS = {*ChatBody.__struct_fields__, *ChatInput.__struct_fields__}
@@ -44,7 +44,7 @@ def with_defaults(row: Row, defaults: Json, other_names: Mapping[str, str]) -> J
 def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Format) -> Responder:
     """`as_chat` makes a user's message of a prompt. Raises `InvalidRequestError`."""
     if is_recording(fields):
-        raise not_for_speech(engine.info)
+        require_task(engine.info, "transcribe")
     if fields.get("stream"):
         raise InvalidRequestError("A batch cannot stream. Leave stream out.")
     if (route := route_of(fields.get("url"))) in pooling.ROUTES or (engine.info.pooling and "url" not in fields):

@@ -174,10 +174,7 @@ class Preparer:
             raise InvalidRequestError(f"The sampling parameters must be a SamplingParams, not {type(params).__name__}.")
         info, params = self._info, params.checked()
         if info.speech:
-            raise InvalidRequestError(
-                f"{info.model} only transcribes speech. Give it a recording, through /v1/audio/transcriptions, "
-                "LLM.transcribe or `tercet transcribe`."
-            )
+            require_task(info, "generate")
         request = Request(0, params=self._token_params(source, params), priority=priority)
         request.cache_salt = cache_salt or source.cache_salt
         request = _as_the_core_reads(request)

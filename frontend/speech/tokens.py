@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.core.protocol.messages import EngineInfo
+from tercet.core.protocol.pooling import require_task
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.tokenizer import TextEncoder
 
@@ -19,14 +19,11 @@ class Span(NamedTuple):
     token_ids: list[int]
 
 
-def not_for_speech(info: EngineInfo) -> InvalidRequestError:
-    return InvalidRequestError(f"{info.model} does not transcribe speech: it generates text.")
-
-
 class SpeechTokens:
     def __init__(self, engine: Engine) -> None:
-        if not (speech := engine.info.speech):
-            raise not_for_speech(engine.info)
+        require_task(engine.info, "transcribe")
+        speech = engine.info.speech
+        assert speech
         self._engine, self._speech = engine, speech
         self.encoder = TextEncoder(engine.tokenizer)
         self.start = engine.info.decoder_prompt[0]
