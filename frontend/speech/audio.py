@@ -17,7 +17,11 @@ RATE = 16_000
 RATES = range(1000, 768_001)
 FORMATS = "WAV, MP3, M4A, MP4, AAC, FLAC, Ogg, WebM and AIFF"
 # FFmpeg also reads playlists, which name other files and hosts, and has parsers for rare formats that few have audited.
-FFMPEG_OPTIONS = {"format_whitelist": "wav,w64,mp3,mov,aac,flac,ogg,matroska,aiff", "protocol_whitelist": "none"}
+FFMPEG_OPTIONS = {
+    "format_whitelist": "wav,w64,mp3,mov,aac,flac,ogg,matroska,aiff",
+    "protocol_whitelist": "none",
+    "codec_whitelist": "aac,mp3float,flac,opus,vorbis",  # as it opens a file, it would also decode a video's pictures
+}
 ARRAY_PIECE = 1 << 16
 
 Samples = NDArray[np.float32]  # from -1 to 1

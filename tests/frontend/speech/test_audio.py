@@ -1,8 +1,10 @@
 """From a file to the model's input."""
 
+import io
 import sys
 import tracemalloc
 
+import av
 import numpy as np
 import pytest
 import transformers
@@ -39,6 +41,9 @@ def assert_is_the_tone(samples, seconds=1):
         ("mp3", "libmp3lame", 44_100, "stereo"),
         ("ipod", "aac", 48_000, "stereo"),
         ("flac", "flac", 22_050, "5.1"),
+        ("ipod", "alac", 44_100, "stereo"),
+        ("adts", "aac", 32_000, "mono"),
+        ("wav", "adpcm_ms", 22_050, "stereo"),
         ("ogg", "libopus", 48_000, "mono"),
         ("webm", "libopus", 48_000, "stereo", True),
         ("aiff", "pcm_s16be", 44_100, "mono"),
@@ -47,6 +52,22 @@ def assert_is_the_tone(samples, seconds=1):
 )
 def test_every_format_rate_and_layout_gives_the_same_sound(form):
     assert_is_the_tone(samples_of(encoded(TONE, *form)))
+
+
+def test_a_videos_sound_is_read():
+    def video(with_sound):
+        with av.open(file := io.BytesIO(), "w", "mp4") as container:
+            pictures = container.add_stream("mpeg4", 1, width=16, height=16)
+            if with_sound:
+                sound, frame = container.add_stream("aac", RATE), av.AudioFrame.from_ndarray(TONE[None], "flt", "mono")
+                frame.sample_rate, sound.layout = RATE, "mono"
+                container.mux([*sound.encode(frame), *sound.encode(None)])
+            container.mux([*pictures.encode(av.VideoFrame(16, 16, "yuv420p")), *pictures.encode(None)])
+        return file.getvalue()
+
+    assert_is_the_tone(samples_of(video(with_sound=True)))
+    with pytest.raises(InvalidRequestError, match="has no sound"):
+        samples_of(video(with_sound=False))
 
 
 def test_arrays_paths_and_files_that_were_joined_or_cut(tmp_path):
