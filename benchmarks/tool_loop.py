@@ -3,7 +3,6 @@
     python -m benchmarks.tool_loop HuggingFaceTB/SmolLM2-135M-Instruct
 
 The model is made to call a strict function ten times, through the Responses API, and each result is a page of text.
-The loop then runs again with a cache salt for each turn, so that no KV is reused.
 """
 
 import random
@@ -25,7 +24,7 @@ TOOL = {"type": "function", "name": "read_page", "description": "Read a page of 
 TOOL["parameters"] = PAGE | {"required": ["page"], "additionalProperties": False}
 
 
-def run_loop(engine: Engine, reuse: bool) -> None:
+def run_loop(engine: Engine) -> None:
     api, rng, grammars = OpenAI(engine, ApiConfig()), random.Random(0), set()
     body = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
     items = [{"role": "user", "content": f"Read the first {TURNS} pages of the book, one after another."}]
@@ -34,7 +33,7 @@ def run_loop(engine: Engine, reuse: bool) -> None:
     for turn in range(1, TURNS + 1):
         with mock.patch.object(TextEncoder, "encode", autospec=True, side_effect=TextEncoder.encode) as encode:
             began = time.perf_counter()
-            responder = responses.respond(api, body | {"input": items, "cache_salt": "loop" if reuse else str(turn)})
+            responder = responses.respond(api, body | {"input": items})
             seconds = time.perf_counter() - began
         (request,) = responder.requests
         grammars.add(str(request.resolved.structured_outputs))
@@ -48,10 +47,9 @@ def run_loop(engine: Engine, reuse: bool) -> None:
         known, (call,) = prompt + result.num_generated_tokens, reply["output"]
         page = " ".join(rng.choices(WORDS, k=150))
         items += [call, {"type": "function_call_output", "call_id": call["call_id"], "output": page}]
-    print(f"Distinct grammars: {len(grammars)}\n")
+    print(f"Distinct grammars: {len(grammars)}")
 
 
 if __name__ == "__main__":
     with Engine.start(EngineConfig(model=sys.argv[1], max_model_len=4096)) as started:
-        run_loop(started, reuse=True)
-        run_loop(started, reuse=False)
+        run_loop(started)
