@@ -22,6 +22,12 @@ TIMED_FORMATS = ("srt", "vtt", "verbose_json")
 MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}  # the others are JSON
 TEXT_FIELDS = ("model", "language", "prompt", "cache_salt")  # in a form, any other value may be a number or the like
 MAX_FIELD_BYTES = 1 << 16
+# Settings of OpenAI, of faster-whisper's servers and of whisper.cpp's, whose names do not show that they are settings.
+UNSUPPORTED = (
+    *("include", "keywords", "languages", "known_speaker_names", "known_speaker_references"),
+    *("hotwords", "initial_prompt", "word_timestamps", "clip_timestamps", "vad_filter"),
+    *("no_speech_threshold", "compression_ratio_threshold", "translate", "diarize", "offset_t", "max_len"),
+)
 
 
 class TranscriptionBody(SpeechOptions, kw_only=True, forbid_unknown_fields=False):
@@ -47,7 +53,7 @@ class TranscriptionReply:
         body = read(fields, TranscriptionBody)
         params = read({name: fields.get(name) for name in SamplingParams.__struct_fields__}, SamplingParams)
         api.model(body.model)  # refuses another's name
-        if refused := [name for name in ("include", "hotwords") if given.get(name)]:
+        if refused := [name for name in UNSUPPORTED if given.get(name)]:
             raise unsupported(refused[0])
         if "word" in body.timestamp_granularities:
             raise InvalidRequestError("timestamp_granularities takes only segment: words have no timestamps here.")

@@ -115,6 +115,8 @@ def test_openais_client_gets_every_format(server, engine, expected):
         ({"temperature": "warm"}, 400, "temperature"),
         ({"timestamp_granularities[]": "word", "response_format": "verbose_json"}, 400, "only segment"),
         ({"include[]": "logprobs"}, 400, "include is not supported"),
+        ({"keywords[]": "Tercet"}, 400, "keywords is not supported"),
+        ({"vad_filter": "false", "translate": "true"}, 400, "translate is not supported"),
         ({"stream": "true", "response_format": "srt"}, 400, "cannot be srt"),
         ({"beam_size": "5"}, 400, "beam_size is not supported"),
         ({"use_beam_search": "True", "n": "2", "top_k": "4"}, 400, "cannot honour top_k"),
