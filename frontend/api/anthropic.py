@@ -11,7 +11,7 @@ from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.params import Natural
 from tercet.frontend.api.fields import present, read, unsupported
-from tercet.frontend.api.json_text import Json, decode
+from tercet.frontend.api.json_text import Json, decode, one_line
 from tercet.frontend.api.openai.bodies import MAX_MESSAGES, MAX_TOOLS, Label
 from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.api.replies.blocks import Block, BlockResponder, Chat, chat_call, chat_tool, joined_fields
@@ -34,6 +34,7 @@ class ClientTool(Struct):
     type: Annotated[str | None, doc("Only custom. The server runs no tools of its own.")] = None
     description: str | None = None
     input_schema: Json | None = None
+    input_examples: list[Json] = []
     strict: bool | None = None
 
 
@@ -127,7 +128,9 @@ def _chat_fields(api: OpenAI, body: Prompt, given: Json) -> Json:
 def _tool(tool: ClientTool) -> Json:
     if tool.type not in (None, "custom"):
         raise InvalidRequestError(f"The tool type {str(tool.type)[:64]!r} is not supported. Give it an input_schema.")
-    return chat_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+    examples = (f"An example of its input: {one_line(example).decode()}" for example in tool.input_examples)
+    description = "\n".join(filter(None, (tool.description, *examples))) or None
+    return chat_tool(tool.name, description, tool.input_schema, tool.strict)
 
 
 def _turns(role: str, content: str | list[Json], where: str) -> Iterator[Json]:
@@ -150,7 +153,7 @@ def _turns(role: str, content: str | list[Json], where: str) -> Iterator[Json]:
                     parts.append({"type": "text", "text": rest})
             case _:
                 parts.append(_part(block, where))
-    if parts or calls or thoughts:
+    if parts or calls or thoughts or (role == "user" and not content):  # or the reply before it would be continued
         yield {
             "role": role,
             "content": parts or "",
@@ -165,12 +168,13 @@ def _blocks(content: Any) -> list[Any]:
 
 def _part(block: Any, where: str) -> Json:
     match block:
-        case (
-            {"type": "text", "text": str(text)}
-            | {"type": "document", "source": {"type": "text", "data": str(text)}}
-            | {"type": "tool_reference", "tool_name": str(text)}
-        ):
+        case {"type": "text", "text": str(text)} | {"type": "tool_reference", "tool_name": str(text)}:
             return {"type": "text", "text": text}
+        case {"type": "document", "citations": {"enabled": True}}:
+            raise InvalidRequestError(f"{where} has a document that asks for citations, which are not supported.")
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            about = (str(block[name]) for name in ("title", "context") if block.get(name))
+            return {"type": "text", "text": "\n\n".join([*about, text])}
         case {"type": "image", "source": {"type": "base64", "media_type": str(media_type), "data": str(data)}}:
             return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{data}"}}
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:

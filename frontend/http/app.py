@@ -96,7 +96,6 @@ class Api:
                 functools.partial(responses.respond, api),
                 (responses.ResponsesBody,),
             ),
-            Operation("/v1/responses/{name:path}", "Refused: no response is stored", self._stored_response),
             messages("/v1/messages", "Anthropic: answer a chat", anthropic.respond, anthropic.MessagesBody),
             messages(
                 "/v1/messages/count_tokens",
@@ -218,9 +217,6 @@ class Api:
     async def _model(self, request: Request) -> Any:
         return self._openai.model(request.path_params["name"])
 
-    async def _stored_response(self, _: Request) -> Any:
-        raise Refusal(404, responses.NOT_STORED)
-
     async def _tokenizer_info(self, _: Request) -> Any:
         return self._openai.tokenizer_info()
 
@@ -311,7 +307,9 @@ def build_app(engine: Engine, config: ServerConfig) -> ASGIApp:
 
 
 async def _no_route(request: Request, error: Any) -> Response:
-    refusal = Refusal(error.status_code, f"There is no such {request.method} route. /openapi.json lists them.")
+    needs_state = any(path in request.scope["path"] for path in responses.STATEFUL_PATHS)
+    advice = responses.NOT_STORED if needs_state else "/openapi.json lists them."
+    refusal = Refusal(error.status_code, f"There is no such {request.method} route. {advice}")
     response = error_response(refusal, openai.error_reply)
     response.headers.update(error.headers or {})
     return response

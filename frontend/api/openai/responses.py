@@ -22,6 +22,7 @@ from tercet.frontend.outputs import RequestOutput
 
 NOT_STORED = "This server stores no responses. Send the whole conversation in input, and leave store false."
 STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "background", "store", "context_management")
+STATEFUL_PATHS = ("/v1/responses/", "/v1/conversations")
 CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -84,6 +85,8 @@ def prepare(api: OpenAI, given: Any) -> Chat:
         [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     ):
         _add_item(messages, item, f"input[{place}]")
+    if not messages:
+        raise InvalidRequestError("input must hold at least one message.")
     effort, callees = body.reasoning.effort, list(_callees(body.tools))
     fields = {
         "messages": messages,

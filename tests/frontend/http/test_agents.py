@@ -13,6 +13,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tercet.core.protocol.errors import GenerationError
+from tercet.frontend.api.anthropic import ClientTool, _tool
 from tests.checkpoints import EOS
 from tests.frontend.http.servers import server_thread, user
 from tests.frontend.scripted import scripted_engine
@@ -158,6 +159,7 @@ PICTURE = base64.b64encode(b"picture").decode()
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id is not supported. This server stores no"),
         ({"store": True}, "stores no responses"),
+        ({"input": []}, "input must hold"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0] refers to an earlier item"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "'function_call', cannot be read"),
         ({"input": [user([{"type": "input_file", "file_id": "1"}])]}, "No files are stored"),
@@ -172,9 +174,11 @@ def test_what_responses_refuses(model, fields, words):
     assert words in model.refusal("/v1/responses", **{"input": "Hi"} | fields)
 
 
-def test_no_response_can_be_fetched(model):
-    with pytest.raises(openai.NotFoundError, match="stores no responses"):
-        model.openai.responses.retrieve("resp_1")
+def test_routes_that_need_stored_state_say_so(model):
+    responses = model.openai.responses
+    for ask in (responses.retrieve, responses.delete, responses.cancel, model.openai.conversations.retrieve):
+        with pytest.raises(openai.NotFoundError, match="stores no responses"):
+            ask("resp_1")
 
 
 def message(model, reply, **body):
@@ -221,6 +225,16 @@ def test_a_last_assistant_message_is_continued_and_a_choice_of_tool_is_forced(mo
     tools = [{"name": name, "input_schema": CITY} for name in ("weather", "clock")]
     message(model, WEATHER, tools=tools, tool_choice={"type": "tool", "name": "weather"})
     assert "weather" in (grammar := model.sent.params.structured_outputs["grammar"]) and "clock" not in grammar
+
+
+def test_an_empty_turn_a_documents_title_and_a_tools_examples_reach_the_prompt(model):
+    document = {"type": "document", "title": "Menu", "context": "Old", "source": {"type": "text", "data": "Tea"}}
+    message(model, "Yes", messages=[user([document]), {"role": "assistant", "content": "Well"}, user("")])
+    assert model.prompt == "<user>Menu\n\nOld\n\nTea<assistant>Well<user><think></think>"
+    cited = [user([document | {"citations": {"enabled": True}}])]
+    assert "citations" in model.post("/v1/messages", json={"messages": cited, "max_tokens": 1}).text
+    tool = _tool(ClientTool("weather", description="Now.", input_examples=[{"city": "Nîmes"}]))
+    assert tool["function"]["description"] == 'Now.\nAn example of its input: {"city":"Nîmes"}'
 
 
 def test_anthropics_errors(model):
