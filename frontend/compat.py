@@ -57,8 +57,8 @@ RULES: dict[str, Rule] = {
     "config_format": _only("auto", "hf", reason="the config is read from config.json, or from a GGUF file"),
     **_each("tokenizer_revision code_revision", _only(reason="one revision serves for all of a model's files")),
     "hf_token": Rule(lambda value: value is True, "the token comes from HF_TOKEN or from `hf auth login`"),
-    "task": _only("auto", "generate", "classify", "score", "transcription", reason=TASK),
-    "runner": _only("auto", "generate", "pooling", reason=TASK),
+    "task": _only("auto", "classify", "score", "transcription", reason=TASK),
+    "runner": _only("auto", "pooling", reason=TASK),
     **_each("pooler_config override_pooler_config", _only(reason="the checkpoint's own files say how it pools")),
     "model_impl": _only("auto", "vllm", reason="a model runs on transformers' code only if it has no native code"),
     **_each("rope_scaling rope_theta", _only(reason="the config's values hold. Change them in hf_overrides")),
@@ -144,6 +144,7 @@ RENAMED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "num_gpu_blocks_override": ("num_kv_blocks", lambda count: count),
     "disable_log_requests": ("enable_log_requests", lambda is_off: not is_off),
 }
+CONVERSIONS = {"embed": "embed", "embedding": "embed", "generate": "none"}  # a task or a runner, as a value of convert
 # Tercet's option, and vLLM's other spellings of its values. None stands for the default.
 SPELLINGS: dict[str, dict[str, Any]] = {
     "dtype": {"half": "float16", "float": "float32"},
@@ -178,9 +179,9 @@ class Translation:
     def add_foreign(self, name: str, value: Any) -> bool:
         """Returns whether the name is one of vLLM's."""
         if name in RENAMED and (ours := RENAMED[name][0]) in self._known:
-            self.values.setdefault(ours, RENAMED[name][1](value))
-        elif name == "task" and value in ("embed", "embedding") and "convert" in self._known:
-            self.values.setdefault("convert", "embed")
+            self.values[ours] = RENAMED[name][1](value)
+        elif name in ("task", "runner") and str(value) in CONVERSIONS and "convert" in self._known:
+            self.values.setdefault("convert", CONVERSIONS[value])
         elif (rule := RULES.get(name)) is None:
             return False
         elif rule.accepts(value):
@@ -236,6 +237,7 @@ ABSENT = {
     "reset_prefix_cache": "Give later prompts another cache_salt",
     **dict.fromkeys(("sleep", "wake_up"), "Close the engine and start another"),
     **dict.fromkeys(("collective_rpc", "apply_model"), "The model runs in other processes, which take no code"),
+    **dict.fromkeys(("encode", "reward"), "Use LLM.embed or LLM.classify, which give one vector for a text"),
     "get_metrics": "Use LLM.stats",
 }
 

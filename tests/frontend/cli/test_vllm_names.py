@@ -72,6 +72,9 @@ def test_a_config_file_gives_flags_and_the_command_line_overrides_it(served, cap
     assert (engine.model, engine.max_model_len, engine.enforce_eager) == ("other", None, False)
     assert engine.hf_overrides == {"rope": {"factor": 2, "kind": "yarn"}}
     assert (http.api_key, http.enable_log_requests) == (["k"], False)
+    Path("c.yaml").write_text("enable-log-requests: true\nrunner: generate")
+    engine, http, _ = served("m", "--config", "c.yaml", "--disable-log-requests")
+    assert (engine.convert, http.enable_log_requests) == ("none", False)
 
 
 @pytest.mark.parametrize(
