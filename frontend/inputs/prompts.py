@@ -128,7 +128,7 @@ class Preparer:
         """`reasoning` is given by a caller that will take the reasoning out of the reply."""
         template = chat_template if isinstance(chat_template, ChatTemplate) else self.template(chat_template, tools)
         if template is None:
-            if self._info.pooling:
+            if self._info.pooling or self._info.speech:
                 require_task(self._info, "generate")
             if self._info.encoder is None:
                 raise InvalidRequestError("This model has no chat template. Give it a plain prompt, or a template.")

@@ -144,6 +144,7 @@ def test_a_body_that_is_no_upload_is_refused(server, tmp_path):
     too_long = server.post(ROUTE, files={"file": ("a.wav", encoded(babble(101), codec="pcm_u8", rate=1000))})
     assert too_long.status_code == 400 and "max_audio_seconds is 100" in too_long.text
     assert "transcri" in server.refusal("/v1/completions", prompt="Hello")
+    assert "only task is transcribe" in server.refusal("/v1/responses", instructions="Be brief.", input="Hello")
 
 
 def test_a_caller_that_leaves_ends_its_work_and_gives_up_its_room(server, monkeypatch):
