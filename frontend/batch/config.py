@@ -22,7 +22,7 @@ API_OPTIONS = (*CHAT_OPTIONS, "served_model_name", "trust_request_chat_template"
 class BatchConfig(Struct, frozen=True, kw_only=True):
     input_file: Annotated[
         str,
-        doc("The requests: a JSON Lines file, a folder of files, one document or recording, or - for standard input."),
+        doc("The requests: a JSON Lines file, a table, a folder, one document or recording, or - for standard input."),
     ]
     output_file: Annotated[
         str, doc("The file for the results, or - for standard output. If the file exists, the run resumes.")
