@@ -3,13 +3,13 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel-check
+.PHONY: compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel wheel-check
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml setup.py constraints.txt $(shell find ops/cpu/csrc -type f)
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_ARGS) --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps text-generation  # TGI's client, whose pins would downgrade huggingface_hub
 	touch $@
 
@@ -22,16 +22,15 @@ serve: install
 
 # Most of the time goes to starting processes, so files run side by side, on one thread each.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The server's page in a real browser. It needs chromium on the PATH.
 test-page: install
 	$(BIN)/pytest tests/frontend/http tests/frontend/speech -m browser
 
-# Whisper on real speech. It needs Debian's pocketsphinx-testdata. WHISPER=tiny leaves whisper-base out.
-WHISPER ?= whisper
+# Whisper on real speech. It needs Debian's pocketsphinx-testdata.
 test-speech: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/frontend/speech -m speech -k '$(WHISPER)'
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/frontend/speech -m speech
 
 lint: install
 	$(BIN)/ruff check .
@@ -42,8 +41,18 @@ lint: install
 soak: install
 	$(BIN)/python -m tests.soak
 
-# Builds a wheel from the sdist, installs it outside the checkout, and generates on its C kernels.
-wheel-check: install
+# Builds an sdist in dist/, and a wheel from that. It works on a copy, so that it can run beside `install`.
+wheel:
+	rm -rf dist
+	$(PYTHON) -m venv dist/env
+	dist/env/bin/pip install --quiet build
+	mkdir dist/source
+	git ls-files | tar -cf - -T - | tar -xf - -C dist/source
+	dist/env/bin/python -m build --outdir dist dist/source >/dev/null
+	rm -rf dist/env dist/source
+
+# Installs the wheel outside the checkout, and generates on its C kernels.
+wheel-check: install wheel
 	$(BIN)/python -m tests.wheel_check
 
 # Compiles every variant of the Triton kernels for every supported card. It needs no GPU.

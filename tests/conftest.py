@@ -1,13 +1,25 @@
+import gc
 import os
 import signal
 
 import pytest
+
+from tercet.core.transport.processes import collector_paused
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests import a million objects, which every full garbage collection would go through again."""
+    with collector_paused():
+        collected = yield
+        gc.freeze()
+    return collected
 
 
 def _engine(model, **options):

@@ -12,8 +12,7 @@ from tests.conftest import SMOLLM
 
 with tempfile.TemporaryDirectory() as name:
     folder = Path(name)
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder], check=True, stdout=subprocess.DEVNULL)
-    (wheel,) = folder.glob("*.whl")
+    (wheel,) = Path("dist").glob("*.whl")
     venv.create(folder / "env")
     python = folder / "env/bin/python"
     subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", wheel], check=True)

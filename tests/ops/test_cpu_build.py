@@ -43,7 +43,8 @@ def build(kind, source, **environment):
 @pytest.fixture(scope="module")
 def sdist(tmp_path_factory):
     source = tmp_path_factory.mktemp("checkout") / "tercet"
-    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info"))
+    made = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "*.egg-info")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=made)
     return build("sdist", source)
 
 
