@@ -1,12 +1,11 @@
 """Embedding, classifying and scoring: the requests for a call, and how their vectors become its results."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
-import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from tercet.core.protocol.errors import GenerationError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, PoolingInfo
@@ -22,14 +21,18 @@ from tercet.frontend.outputs import (
     ScoringOutput,
 )
 
-T = TypeVar("T")
-Vector = NDArray[np.float64]
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
-SIMILARITIES: dict[str, Callable[[Vector, Vector], np.floating]] = {
-    "cosine": lambda a, b: (a * b).sum() / max(np.sqrt((a * a).sum() * (b * b).sum()), 1e-24),
+T = TypeVar("T")
+Vector: TypeAlias = "NDArray[np.float64]"
+
+SIMILARITIES: dict[str, Callable[[Vector, Vector], float]] = {
+    "cosine": lambda a, b: (a * b).sum() / max(math.sqrt((a * a).sum() * (b * b).sum()), 1e-24),
     "dot": lambda a, b: (a * b).sum(),
-    "euclidean": lambda a, b: -np.sqrt(np.square(a - b).sum()),
-    "manhattan": lambda a, b: -np.abs(a - b).sum(),
+    "euclidean": lambda a, b: -math.sqrt(((a - b) ** 2).sum()),
+    "manhattan": lambda a, b: -abs(a - b).sum(),
 }
 
 
@@ -54,6 +57,8 @@ class PoolingCall(Generic[T]):
 
 
 def vector_of(output: RequestOutput) -> Vector:
+    import numpy as np
+
     if output.vector is None:
         raise GenerationError("The request was aborted.")
     return np.frombuffer(output.vector, "<f4").astype(np.float64)
