@@ -16,7 +16,7 @@ class Hub:
         self.files, self.asked, self.error = Path(tiny_checkpoint("llama")), [], None
         self._repository = cache / "models--some--model"
 
-    def download(self, model, name, revision):
+    def download(self, model, name, revision, tqdm_class):
         self.asked.append(name)
         self._raise(self.error or (None if (self.files / name).exists() else errors.EntryNotFoundError))
         path = self._repository / "snapshots" / ("a" * 40) / name
