@@ -53,7 +53,7 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Fo
         fields["messages"] = [user_message(fields.pop("prompt"), fields.pop("image", []))]
     if (url := fields.pop("url", None)) is None:
         if ("messages" in fields) == ("prompt" in fields or "image" in fields):
-            raise InvalidRequestError(f"It needs either prompt or messages, but has {str(list(fields))[:200]}.")
+            raise _lacks("either prompt or messages", fields)
         refuse_unknown(fields, CHAT_FIELDS if "messages" in fields else COMPLETION_FIELDS)
         if "messages" not in fields:
             return _plain_prompt(engine, api, fields)
@@ -81,10 +81,18 @@ def _pooling_row(engine: Engine, api: OpenAI, fields: Json, route: str | None) -
             raise InvalidRequestError("This model reads plain text, and takes no messages and no images.")
         if "prompt" in fields and "input" not in fields:
             fields["input"] = fields.pop("prompt")
+        if not fields.keys() & {"input", "query", "queries", "text_1"}:
+            raise _lacks("input, or a query and documents", fields)
         route = "embeddings" if engine.info.pooling.task == "embed" else "classify"
         route = "rerank" if "query" in fields else "score" if fields.keys() & {"queries", "text_1"} else route
         refuse_unknown(fields, {*pooling.ROUTES[route].body.__struct_fields__, *pooling.OTHER_NAMES})
     return pooling.ROUTES[str(route)].respond(api, fields)
+
+
+def _lacks(needed: str, fields: Json) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"It needs {needed}, but has {str(list(fields))[:200]}. If those are a table's columns, add --prompt."
+    )
 
 
 def refuse_unknown(fields: Json, known: set[str]) -> None:

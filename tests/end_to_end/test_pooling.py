@@ -180,10 +180,11 @@ def test_a_batch_embeds_ranks_and_resumes(embedder, command):
         {"id": "ranked", "query": QUERY, "documents": TEXTS[:2], "top_n": 1},
         {"id": "scored", "text_1": QUERY, "text_2": TEXTS[1]},
         {"id": "chat", "url": "/v1/completions", "body": {"prompt": "a"}},
+        {"id": "columns", "text": "a"},
     ]
     write_lines("in", *rows)
     status, said = command(embedder, "batch", "-i", "in", "-o", "out", "--format", "flat")
-    assert status == 3 and "4 finished, 1 failed. Truncated inputs: 1." in said
+    assert status == 3 and "4 finished, 2 failed. Truncated inputs: 1." in said
     records, score = read_records(), embedder.score(QUERY, TEXTS[1])[0].outputs.score
     assert [each["embedding"] for each in records["openai"]["data"]] == embeddings(
         embedder.embed(TEXTS[:2], dimensions=8)
@@ -191,6 +192,7 @@ def test_a_batch_embeds_ranks_and_resumes(embedder, command):
     assert records["plain"]["embedding"] == embeddings(embedder.embed(TEXTS[2]))[0]
     assert records["ranked"]["results"][0]["relevance_score"] == records["scored"]["score"] == score
     assert "lacks the task generate" in records["chat"]["error"]["message"]
+    assert "a table's columns, add --prompt" in records["columns"]["error"]["message"]
     write_lines("in", rows[0], rows[1] | {"input": "other"})
     assert "its prompt changed" in command(embedder, "batch", "-i", "in", "-o", "out", "--format", "flat")[1]
 
