@@ -57,7 +57,7 @@ wheel-check: install wheel
 
 # Compiles every variant of the Triton kernels for every supported card. It needs no GPU.
 compile-kernels: install
-	$(BIN)/python -m tests.ops.test_triton_compile
+	$(BIN)/python -m tests.ops.test_triton_compile $(ARGS)
 
 # Runs the GPU path's steps on a card that is only pretended. It needs no GPU.
 gpu-dry-run: install
