@@ -1,4 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+# mypy: disable-error-code="assignment, misc"
 """A quantised matrix on the device, and the code with which kernels dequantise a tile of it as they read."""
 
 from typing import Any
