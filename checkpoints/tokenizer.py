@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tercet.checkpoints.adapters import source_of
 from tercet.checkpoints.files import file_names, find_file
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.core.transport.processes import collector_paused
@@ -22,6 +23,7 @@ CLASS_HINTS = ("model_type", "model_name", "tokenizer_class")  # what AutoTokeni
 def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     """transformers' tokenizer for a hub name, a folder or a GGUF file. Any failure is a ValueError."""
     try:
+        name, revision = source_of("tokenizer_config.json", name, revision)
         has_own_files = (Path(name).expanduser() / "tokenizer_config.json").is_file()
         if not has_own_files and (shards := find_gguf(name, revision)):
             from tercet.checkpoints.gguf.file import GGUFFile

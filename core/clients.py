@@ -10,6 +10,7 @@ import msgspec
 from tercet.core.protocol import messages as wire
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.params import MAX_CONSTRAINT_BYTES
+from tercet.core.protocol.validation import resolve_adapter
 from tercet.core.scheduling.scheduler import Scheduler
 from tercet.core.transport.router import Router
 
@@ -129,6 +130,8 @@ class Clients:
                         "Python logits processors go only to an engine that you started, with no remote workers. "
                         "Start it with logits_processors=['module:name'], and ask by that name."
                     )
+                if message.adapter is not None and not peer.router.private:
+                    _refuse_paths(message.adapter, self._info)
                 self._scheduler.add(peer, message, size)
             case wire.Abort():
                 self._scheduler.abort(peer, message.id, message.index)
@@ -195,6 +198,14 @@ class Clients:
             self._send(peer, wire.Outputs())
         self._heard_from_us.clear()
         self._next_probe = time.monotonic() + PROBE_SECONDS
+
+
+def _refuse_paths(adapter: wire.Adapter, info: wire.EngineInfo) -> None:
+    """A stranger must not make the workers read files."""
+    if resolve_adapter(adapter, info) not in (info.adapters or ()):
+        raise InvalidRequestError(
+            "An adapter's path goes only to an engine that you started. Name the adapter in its lora_modules."
+        )
 
 
 def _weigh(frame: bytes, *, private: bool) -> None:

@@ -1,9 +1,12 @@
 """The engine's options, declared once. Keyword arguments, flags and the options page derive from this."""
 
+import contextlib
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
+
+MAX_RANK = 4096  # of an adapter
 
 Count = Annotated[int, Meta(ge=1)]
 MatchLength = Annotated[int, Meta(ge=1, le=64)]
@@ -58,8 +61,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     model: Annotated[
         str,
         doc(
-            "A name on the Hugging Face Hub, a folder that transformers saved, a .gguf file, or owner/repo:Q4_K_M for"
-            " a GGUF file on the Hub."
+            "A name on the Hugging Face Hub, a folder that transformers or peft saved, a .gguf file, or"
+            " owner/repo:Q4_K_M for a GGUF file on the Hub."
         ),
     ]
     tokenizer: Annotated[
@@ -184,6 +187,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         ),
     ] = None
 
+    enable_lora: Annotated[bool, doc("Let each request choose a LoRA adapter. lora_modules turns this on too.")] = False
+    lora_modules: Annotated[
+        list[str], doc("The adapters that requests may name, each as name=path. A path may be a name on the Hub.")
+    ] = []
+    max_loras: Annotated[
+        int, Meta(ge=1, le=1024), doc("The most adapters that run at once. Any further ones take turns with them.")
+    ] = 8
+    max_lora_rank: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_RANK)] | None,
+        doc("Set aside room for adapters of this rank, and refuse higher ones. By default the room grows as needed."),
+    ] = None
+
     tensor_parallel_size: Annotated[Count, doc("Split each layer among this many devices.")] = 1
     pipeline_parallel_size: Annotated[
         Count, doc("Divide the layers into this many stages, each on its own devices.")
@@ -239,6 +254,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ValueError(f"num_remote_workers is above the {self.num_workers} that the parallel sizes call for")
         if self.data_parallel_size > 1 and (self.zmq or self.worker_endpoint):
             raise ValueError("zmq and worker_endpoint belong to one core, so they need data_parallel_size 1")
+        if len(self.named_adapters) < len(self.lora_modules):
+            raise ValueError("lora_modules gives one name to several adapters")
         if (speculation := self.speculation) and speculation.model and self.pipeline_parallel_size > 1:
             raise ValueError(
                 "a draft model needs pipeline_parallel_size 1. Use tensor_parallel_size, or 'ngram' drafts"
@@ -268,5 +285,25 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ValueError(f"speculative_config: {error}") from None
 
     @property
+    def takes_adapters(self) -> bool:
+        return self.enable_lora or bool(self.lora_modules)
+
+    @property
+    def named_adapters(self) -> dict[str, str]:
+        """The path of each of the `lora_modules`, by its name."""
+        return dict(map(_name_and_path, self.lora_modules))
+
+    @property
     def num_workers(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+
+def _name_and_path(module: str) -> tuple[str, str]:
+    name, _, path = module.partition("=")
+    if module.startswith("{"):  # as vLLM also takes it
+        with contextlib.suppress(msgspec.DecodeError, KeyError, RecursionError):
+            given = msgspec.json.decode(module, type=dict[str, str | None])
+            name, path = given["name"] or "", given["path"] or ""
+    if not (0 < len(name) <= 256 and path):
+        raise ValueError(f"lora_modules takes name=path, with a name of up to 256 characters, not {module[:300]!r}")
+    return name, path

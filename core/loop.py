@@ -11,7 +11,7 @@ from tercet.core.clients import Clients
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.messages import Counts, EngineInfo, Error, Stats
-from tercet.core.protocol.steps import StepResult
+from tercet.core.protocol.steps import AdapterLoaded, StepResult
 from tercet.core.scheduling.scheduler import Scheduler
 from tercet.core.supervisor import CHECK_SECONDS, WorkerLostError, WorkerMissingError, Workers
 from tercet.core.transport.router import Router
@@ -84,6 +84,8 @@ class Core:
                 if isinstance(message, StepResult):
                     self._count(scheduler.apply(message))
                     clients.publish_stats()
+                elif isinstance(message, AdapterLoaded):
+                    scheduler.loaded(message)
                 else:
                     scheduler.compiled(message)
             workers.check(busy=bool(scheduler.in_flight))
@@ -95,7 +97,7 @@ class Core:
             self._step_began = time.monotonic()
         while (step := self._scheduler.plan()) is not None:
             workers.send(step)
-        for message in self._scheduler.take_constraints():
+        for message in (*self._scheduler.take_constraints(), *self._scheduler.take_adapter_loads()):
             workers.send(message)
 
     def _recover(self, error: WorkerLostError) -> None:

@@ -34,6 +34,7 @@ class Workers:
         self._sampler = config.num_workers - config.tensor_parallel_size  # the last stage's first rank
         self._ranks: dict[bytes, int] = {}  # by identity
         self._infos: dict[int, EngineInfo] = {}
+        self._adapter_errors: dict[int, list[str | None]] = {}  # by slot, from the workers that have answered
         self._decoder = msgspec.msgpack.Decoder(steps.FromWorker)
         self._started = self._moved = self._next_check = time.monotonic()
         self._pulses: dict[int, tuple[float, int]] = {}  # by rank: when it last reported, and its counter
@@ -55,10 +56,10 @@ class Workers:
     def send(self, message: steps.ToWorker) -> None:
         frame = msgspec.msgpack.encode(message)
         for identity, rank in self._ranks.items():
-            if rank == self._sampler or isinstance(message, steps.Load | steps.Step):
+            if rank == self._sampler or isinstance(message, steps.Load | steps.LoadAdapter | steps.Step):
                 self._send(identity, frame)
 
-    def receive(self) -> steps.StepResult | steps.ConstraintCompiled | None:
+    def receive(self) -> steps.StepResult | steps.ConstraintCompiled | steps.AdapterLoaded | None:
         """The next message that is for the scheduler, if one is waiting."""
         while (frames := self.router.receive()) is not None:
             try:
@@ -78,6 +79,12 @@ class Workers:
                     self._ready(rank, message.info)
                 case steps.Failed() if rank is not None:
                     raise WorkerLostError(message.message)
+                case steps.AdapterLoaded() if rank is not None:
+                    errors = self._adapter_errors.setdefault(message.slot, [])
+                    errors.append(message.error)
+                    if len(errors) == self._config.num_workers:
+                        del self._adapter_errors[message.slot]
+                        return steps.AdapterLoaded(message.slot, next(filter(None, errors), None))
                 case steps.StepResult() | steps.ConstraintCompiled() if rank == self._sampler:
                     self._moved = time.monotonic()
                     return message
@@ -136,7 +143,7 @@ class Workers:
         if message.rank == 0 and message.address is not None:
             self._rendezvous = f"tcp://{message.address}"
         if len(self._ranks) == count:
-            self.send(steps.Load(self._config, self._rendezvous))
+            self.send(steps.Load(self._config, self._rendezvous, self._folder))
 
     def _ready(self, rank: int, info: EngineInfo) -> None:
         self._infos[rank] = info

@@ -50,7 +50,6 @@ def _are_probes(paths: Any) -> bool:
 
 UNLOGGED_PATHS = {"/health", "/live", "/metrics", "/ping", "/ready", "/version"}
 TASK = "a model's task comes from its checkpoint, unless convert is set"
-NO_ADAPTERS = "there are no LoRA adapters. Merge the adapter into the weights"
 RULES: dict[str, Rule] = {
     # The model
     "tokenizer_mode": _only("auto", "hf", "slow", "mistral", reason="transformers chooses the tokenizer"),
@@ -99,8 +98,9 @@ RULES: dict[str, Rule] = {
     "max_parallel_loading_workers": _any("each worker reads only its own share"),
     "enable_expert_parallel": _switch("tensor_parallel_size divides the experts' work"),
     # Features
-    "enable_lora": _switch(NO_ADAPTERS, only=False),
-    **_each("lora_modules max_loras max_lora_rank max_cpu_loras lora_dtype", _only(reason=NO_ADAPTERS)),
+    "max_cpu_loras": _any("an adapter that is not running stays in its files"),
+    "lora_dtype": _only("auto", reason="adapters have the type of the activations"),
+    "fully_sharded_loras": _switch("an adapter is divided as the layers that it changes are"),
     "guided_decoding_backend": _any("llguidance enforces every constraint"),
     "structured_outputs_config": Rule(
         lambda value: isinstance(value, Mapping) and value.keys() <= {"backend", "disable_fallback"},

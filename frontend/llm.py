@@ -28,6 +28,7 @@ from tercet.frontend.engine.pages import read_in_order
 from tercet.frontend.engine.pooling_methods import AsyncPoolingMethods, PoolingMethods, with_progress
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.engine.window import MAX_BYTES_IN_FLIGHT
+from tercet.frontend.inputs.adapters import LoRARequest
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.inputs.documents import DocumentPage, document_pages
 from tercet.frontend.inputs.prompts import Messages, PreparedRequest, Prompt
@@ -51,6 +52,7 @@ class Options(TypedDict, total=False):
     priority: int
     cache_salt: str
     add_special_tokens: bool
+    lora_request: LoRARequest | str | Sequence[LoRARequest | str | None] | None  # `generate` and `chat` take a list
 
 
 class ChatOptions(Options, total=False):
@@ -157,7 +159,7 @@ class LLM(_BaseLLM, PoolingMethods):
         many = list(_not_one(prompts))
         if many and all(isinstance(item, int) for item in many):
             many = [many]
-        return self._run([self._preparation(*pair, options) for pair in _pairs(many, sampling_params)], use_tqdm)
+        return self._run([self._preparation(*each) for each in _per_prompt(many, sampling_params, options)], use_tqdm)
 
     def chat(
         self,
@@ -169,8 +171,8 @@ class LLM(_BaseLLM, PoolingMethods):
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or a list of them."""
         is_many = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
-        pairs = _pairs(messages if is_many else [messages], sampling_params)
-        return self._run([self._preparation(*pair, options, chat=True) for pair in pairs], use_tqdm)
+        chats = _per_prompt(messages if is_many else [messages], sampling_params, options)
+        return self._run([self._preparation(*each, chat=True) for each in chats], use_tqdm)
 
     def stream(
         self,
@@ -425,6 +427,18 @@ def _pairs(prompts: Sequence[Any], params: PerPrompt) -> Iterator[tuple[Any, Sam
     if len(params) != len(prompts):
         raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(params)} SamplingParams.")
     return zip(prompts, params, strict=True)
+
+
+def _per_prompt(
+    prompts: Sequence[Any], params: PerPrompt, options: Options
+) -> Iterator[tuple[Any, SamplingParams | None, Options]]:
+    adapters = options.get("lora_request")
+    if not isinstance(adapters, list | tuple):
+        return ((*pair, options) for pair in _pairs(prompts, params))
+    if len(adapters) != len(prompts):
+        raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(adapters)} entries in lora_request.")
+    pairs = zip(_pairs(prompts, params), adapters, strict=True)
+    return ((*pair, options | {"lora_request": adapter}) for pair, adapter in pairs)
 
 
 def _prepare(index: int, preparation: Preparation) -> PreparedRequest:

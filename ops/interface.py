@@ -11,6 +11,7 @@ from torch import Tensor
 # ±SWIGLU_LIMIT, it gives g * sigmoid(SWIGLU_ALPHA * g) * (u + 1).
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu"]
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+RANK_UNIT = 16  # a `LowRank` has room for a multiple of this
 
 
 class Weight(Struct, frozen=True):
@@ -49,6 +50,23 @@ class GroupedWeight(Weight, frozen=True):
     """
 
     groups: int
+
+
+class LowRank(Struct, frozen=True):
+    """Slots for adapters' changes to one linear layer. A slot has two thin matrices for each part of the layer.
+
+    The tensors are in the back end's own layout, in which a higher `rank` only makes some dimensions longer.
+    """
+
+    down: Tensor
+    up: Tensor
+    ranks: Tensor  # [parts, slots] int32 on the host; 0 where a slot leaves a part as it is
+    rank: int  # the highest that there is room for
+    outputs: tuple[int, ...]  # of each part
+
+    @property
+    def nbytes(self) -> int:
+        return self.down.nbytes + self.up.nbytes
 
 
 class Router(Struct, frozen=True, kw_only=True):

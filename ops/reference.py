@@ -16,6 +16,7 @@ from tercet.ops.interface import (
     GroupedWeight,
     JoinedWeight,
     Layout,
+    LowRank,
     Recurrence,
     Router,
     Routes,
@@ -174,6 +175,28 @@ class Ops:
             y = F.linear(rows[chosen == group], weight.data[group], None if weight.bias is None else weight.bias[group])
             out[chosen == group] = _finished(y, activation, weight.gated)
         return out
+
+    def allocate_low_rank(self, slots: int, rank: int, inputs: int, outputs: tuple[int, ...]) -> LowRank:
+        """Slots that change nothing yet. Here the parts' matrices form two larger ones, the second block-diagonal."""
+        parts, zeros = len(outputs), partial(torch.zeros, dtype=self.dtype, device=self.device)
+        ranks = torch.zeros(parts, slots, dtype=torch.int32)
+        return LowRank(zeros(slots, parts, rank, inputs), zeros(slots, sum(outputs), parts, rank), ranks, rank, outputs)
+
+    def set_low_rank(self, bank: LowRank, slot: int, part: int, down: Tensor, up: Tensor) -> None:
+        """Store [rank, inputs] and [outputs, rank], which are on the device. The rank may be 0."""
+        first, rank = sum(bank.outputs[:part]), len(down)
+        bank.down[slot, part].zero_()[:rank].copy_(down)
+        bank.up[slot, first : first + len(up), part].zero_()[:, :rank].copy_(up)
+        bank.ranks[part, slot] = rank
+
+    def add_low_rank(self, y: Tensor, x: Tensor, bank: LowRank, routes: Routes) -> None:
+        """Add x @ down.T @ up.T to each part of `y`, in place. `routes` gives each token one slot."""
+        low = self.grouped_linear(x, self._as_groups(bank.down.flatten(1, 2)), routes)
+        y.add_(self.grouped_linear(low, self._as_groups(bank.up.flatten(2)), routes)[:, 0])
+
+    def _as_groups(self, matrices: Tensor) -> GroupedWeight:
+        groups, outputs, inputs = matrices.shape
+        return GroupedWeight(matrices, None, inputs, outputs, False, groups)
 
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
         """Contiguous [tokens, count, width], and [tokens, count] of float32 or `dtype` -> [tokens, width]."""

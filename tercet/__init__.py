@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     )
     from tercet.core.protocol.messages import Stats
     from tercet.core.protocol.params import SamplingParams
+    from tercet.frontend.inputs.adapters import LoRARequest
     from tercet.frontend.inputs.documents import DocumentPage, document_pages
     from tercet.frontend.inputs.nemotron_parse import DocumentBlock, document_blocks
     from tercet.frontend.inputs.pooling import PoolingParams
@@ -40,6 +41,7 @@ __all__ = [
     "EngineError",
     "GenerationError",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "PoolingParams",
     "PoolingRequestOutput",
@@ -64,6 +66,7 @@ _MODULES = {
     "core.protocol.messages": ["Stats"],
     "core.protocol.params": ["SamplingParams"],
     "frontend.llm": ["LLM", "AsyncLLM"],
+    "frontend.inputs.adapters": ["LoRARequest"],
     "frontend.inputs.documents": ["DocumentPage", "document_pages"],
     "frontend.inputs.nemotron_parse": ["DocumentBlock", "document_blocks"],
     "frontend.outputs": [

@@ -13,7 +13,16 @@ from msgspec.structs import asdict
 
 from tercet.core.client.connection import Connection
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
-from tercet.core.protocol.messages import Ended, FinishReason, Pooling, PoolingTask, Request, Stats, TokenLogprobs
+from tercet.core.protocol.messages import (
+    Adapter,
+    Ended,
+    FinishReason,
+    Pooling,
+    PoolingTask,
+    Request,
+    Stats,
+    TokenLogprobs,
+)
 from tercet.core.protocol.params import SamplingParams, TokenParams
 from tercet.core.transport.processes import refuse_fork
 
@@ -40,7 +49,8 @@ class Client:
     """Needs only pyzmq and msgspec. It may be shared between threads and event loops.
 
     `prompt` is the encoder's input if the model has a text encoder, and otherwise the decoder's. The options of a call
-    are `decoder_prompt`, `images`, `priority` and `cache_salt`. Leaving a call early aborts its request.
+    are `decoder_prompt`, `images`, `priority`, `cache_salt` and `adapter`, which is a name in `lora_modules`.
+    Leaving a call early aborts its request.
     """
 
     def __init__(self, endpoint: str, *, keys: str | None = None, timeout: float = 10.0) -> None:
@@ -117,6 +127,7 @@ class _Call:
         images: Sequence[bytes] = (),
         priority: int = 0,
         cache_salt: str = "",
+        adapter: str | None = None,
     ) -> None:
         self._client = client  # so that it is not collected, and closed, under a stream
         self._connection = connection = client._connection
@@ -134,6 +145,7 @@ class _Call:
         self._request = Request(
             connection.new_id(), list(target), params.for_core(), list(source), list(images), priority, cache_salt
         )
+        self._request.adapter = None if adapter is None else Adapter(adapter)
         self._n = params.n
         self._whole = TokenResult()
         self._sequences: dict[int, Tokens] = {}

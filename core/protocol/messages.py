@@ -46,6 +46,14 @@ class Pooling(Struct, omit_defaults=True, forbid_unknown_fields=True):
     pair_start: Natural | None = None  # where the second text of a pair begins, for models with token types
 
 
+class Adapter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A LoRA adapter. Its name alone picks one of those in `EngineInfo.adapters`."""
+
+    name: Annotated[str, Meta(max_length=256)]
+    path: Annotated[str, Meta(max_length=4096)] = ""  # a folder that the workers can read, or a name on the hub
+    digest: Annotated[str, Meta(max_length=64)] = ""  # SHA-256 in hex, of its config's bytes and then its weights'
+
+
 class Request(ToCore):
     """Every request is answered by exactly one `Finished`, after all its other outputs."""
 
@@ -60,6 +68,7 @@ class Request(ToCore):
     # The height and width of each image, in multiples of those of `image_shape`. Without them, each has that shape.
     image_sizes: Annotated[list[tuple[Side, Side]], Meta(max_length=MAX_IMAGES)] = []
     pooling: Pooling | None = None  # in place of `params`
+    adapter: Adapter | None = None
 
 
 class Abort(ToCore):
@@ -156,6 +165,7 @@ class EngineInfo(Struct, kw_only=True):
     bidirectional_images: bool | UnsetType = UNSET  # an image's tokens all see each other, so one step computes them
     speech: SpeechInfo | UnsetType = UNSET
     pooling: PoolingInfo | UnsetType = UNSET
+    adapters: list[Adapter] | UnsetType = UNSET  # with enable_lora, those that were named at the start
 
     @property
     def whole_prompts(self) -> bool:

@@ -14,10 +14,11 @@ import msgspec
 from msgspec import Struct
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.messages import EngineInfo, Pooling, TokenLogprobs
+from tercet.core.protocol.messages import Adapter, EngineInfo, Pooling, TokenLogprobs
 from tercet.core.protocol.params import MAX_BEAM_END_IDS, TokenParams
 
 NULL_BLOCK = 0  # takes the writes of padding; the pool's blocks, and its rows of recurrent state, count from 1
+NO_ADAPTER = 0  # the slot of the plain model; those of adapters count from 1
 
 
 class WorkerMessage(Struct, tag=True, omit_defaults=True):
@@ -29,6 +30,7 @@ class Load(WorkerMessage):
 
     config: EngineConfig
     rendezvous: str  # torch.distributed's init_method
+    folder: str = ""  # the core's own, which outlasts the workers
 
 
 class CompileConstraint(WorkerMessage):
@@ -42,6 +44,13 @@ class ReleaseConstraint(WorkerMessage):
     """No later step needs this constraint. If it is still compiling, that stops."""
 
     key: int
+
+
+class LoadAdapter(WorkerMessage):
+    """Replace what a slot holds, once the steps before this have run. Every worker answers with `AdapterLoaded`."""
+
+    slot: int
+    adapter: Adapter
 
 
 class Join(Struct, array_like=True):
@@ -59,6 +68,7 @@ class Join(Struct, array_like=True):
     cross_length: int
     images: list[tuple[int, int, int]] = []  # (the position after it, rows, columns), for rotary positions
     pooling: Pooling | None = None  # its one sampled position then gives a vector, and no token
+    adapter_slot: int = NO_ADAPTER
 
 
 class Encode(Struct, array_like=True):
@@ -69,6 +79,7 @@ class Encode(Struct, array_like=True):
     image: bytes | None
     blocks: list[int]
     grid: tuple[int, int] = (1, 1)  # the image's rows and columns of cells
+    adapter_slot: int = NO_ADAPTER
 
 
 class Splice(NamedTuple):
@@ -106,7 +117,7 @@ class Step(WorkerMessage):
     max_drafts: dict[int, int] = {}
 
 
-ToWorker = Load | CompileConstraint | ReleaseConstraint | Step
+ToWorker = Load | CompileConstraint | ReleaseConstraint | LoadAdapter | Step
 
 
 class Register(WorkerMessage):
@@ -164,6 +175,11 @@ class ConstraintCompiled(WorkerMessage):
     error: str | None = None
 
 
+class AdapterLoaded(WorkerMessage):
+    slot: int
+    error: str | None = None
+
+
 class Candidate(Struct, array_like=True):
     """A way to extend a beam."""
 
@@ -188,7 +204,7 @@ class StepResult(WorkerMessage):
     draft_passes: list[tuple[int, int]] = []  # a draft model's: their tokens, and the keys that those attended to
 
 
-FromWorker = Register | Ready | Failed | Progress | ConstraintCompiled | StepResult
+FromWorker = Register | Ready | Failed | Progress | ConstraintCompiled | AdapterLoaded | StepResult
 
 
 def constraint_digest(constraint: dict[str, Any]) -> bytes:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tercet.core.protocol.capacity import cross_length, image_grids, most_blocks, most_output_tokens
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.core.protocol.messages import EngineInfo, Request
+from tercet.core.protocol.messages import Adapter, EngineInfo, Request
 from tercet.core.protocol.params import (
     MAX_BANNED_RUNS,
     MAX_BEAM_END_IDS,
@@ -39,6 +39,8 @@ FILTERS: dict[str, tuple[float, ...]] = {
 
 def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
     """Fill in the model's defaults, or raise `InvalidRequestError`. The types are already known to be right."""
+    if request.adapter is not None:
+        request = replace(request, adapter=resolve_adapter(request.adapter, info))
     if request.pooling or info.pooling:
         require_task(info, request.pooling.task if request.pooling else "generate")
     if request.pooling and info.pooling:
@@ -57,6 +59,18 @@ def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
     if params.structured_outputs is not None:
         _check_constraint(params)
     return replace(request, params=params), params
+
+
+def resolve_adapter(adapter: Adapter, info: EngineInfo) -> Adapter:
+    """The engine's own entry for an adapter that it was started with, or else the one given."""
+    if info.adapters is msgspec.UNSET:
+        raise InvalidRequestError("This engine takes no adapters. Start it with enable_lora.")
+    for known in info.adapters:
+        if known.digest == adapter.digest or (known.name == adapter.name and not adapter.path):
+            return known
+    _require(bool(adapter.path), f"There is no adapter {adapter.name[:256]!r} in lora_modules.")
+    _require(bool(adapter.digest), "An adapter that is given by its path needs its digest too.")
+    return adapter
 
 
 def image_runs(request: Request, info: EngineInfo) -> list[list[int]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tercet.core.protocol.capacity import cross_length, image_grids, most_blocks
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import TokenParams
-from tercet.core.protocol.steps import Candidate, constraint_digest
+from tercet.core.protocol.steps import NO_ADAPTER, Candidate, constraint_digest
 from tercet.core.protocol.validation import image_runs
 from tercet.core.requests.drafts import Acceptance
 
@@ -83,6 +83,8 @@ class Job:
         self._info = info
 
         salt = sha256(request.cache_salt.encode()).digest()
+        if request.adapter is not None:  # by its contents, as a name may come to stand for other weights
+            salt = digest(salt, sha256(request.adapter.digest.encode()).digest())
         runs = [[0]] if info.encoder == "image" else image_runs(request, info)
         images = [
             Image(digest(salt, packed(list(grid)), pixels), pixels, grid, starts, grid[1] * info.image_tokens)
@@ -107,6 +109,7 @@ class Job:
         self.forked = False  # until then its first sequence computes the prompt for all
         self.spare_seq_ids: list[int] = []
         self.cross_blocks: list[int] = []
+        self.adapter_slot = NO_ADAPTER
         self.branch = 0  # where its tokens left those that were cached
 
     @property

@@ -83,6 +83,7 @@ class Plan:
                 cross_length=job.cross_length,
                 images=[(image.end, *image.grid) for image in job.images],
                 pooling=job.request.pooling,
+                adapter_slot=job.adapter_slot,
             )
             step.joins.append(join)
             self._joined = job

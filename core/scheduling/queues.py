@@ -7,17 +7,19 @@ from collections.abc import Hashable
 from tercet.core.cache.kv import KVCache
 from tercet.core.protocol.messages import Ended, Error, Finished, Outputs, RequestId
 from tercet.core.requests.jobs import Job, Sequence
+from tercet.core.scheduling.adapters import AdapterSlots
 from tercet.core.scheduling.constraints import Constraints
 from tercet.core.scheduling.waiting import WaitingQueue
 
 
 class Queues:
-    def __init__(self, kv: KVCache, num_seqs: int) -> None:
+    def __init__(self, kv: KVCache, num_seqs: int, num_adapters: int) -> None:
         self.kv = kv
-        self._num_seqs = num_seqs
+        self._num_seqs, self._num_adapters = num_seqs, num_adapters
         self.jobs: dict[Hashable, dict[RequestId, Job]] = {}  # the unfinished ones, by client
         self.waiting = WaitingQueue()
         self.constraints = Constraints(num_seqs)
+        self.adapters = AdapterSlots(num_adapters)
         self.running: list[Job] = []  # by rank
         self.free_seq_ids = list(range(num_seqs - 1, -1, -1))
         self.outputs: defaultdict[Hashable, Outputs] = defaultdict(Outputs)  # by client, until they are taken
@@ -59,6 +61,7 @@ class Queues:
             for sequence in job.sequences:
                 sequence.pending = sequence.reserved = 0
             self.pause(job)
+        self.adapters = AdapterSlots(self._num_adapters)
         self.kv.forget()
 
     def release(self, job: Job, sequence: Sequence) -> None:
@@ -92,6 +95,7 @@ class Queues:
 
     def _vacate(self, job: Job) -> None:
         self.waiting.discard(job)
+        self.adapters.release(job)
         if not job.running:
             return
         for sequence in job.sequences:

@@ -20,10 +20,12 @@ from tercet.core.protocol.capacity import image_cache_capacity
 from tercet.core.protocol.errors import QueueFullError
 from tercet.core.protocol.messages import Counts, Ended, EngineInfo, Error, Outputs, Request, RequestId, Started
 from tercet.core.protocol.steps import (
+    AdapterLoaded,
     CompileConstraint,
     ConstraintCompiled,
     DraftCosts,
     Encode,
+    LoadAdapter,
     ReleaseConstraint,
     Step,
     StepResult,
@@ -55,7 +57,7 @@ class Scheduler:
         # Replicas that drew the same seeds would give the same samples.
         self._seeds = random.Random(f"{config.seed} {replica}" if replica and config.seed is not None else config.seed)
         self._needs_trial = False
-        self.queues = Queues(self._kv, info.max_num_seqs)
+        self.queues = Queues(self._kv, info.max_num_seqs, config.max_loras)
         self._crashes = CrashTracker(self.queues)
         self.in_flight: deque[Plan] = deque()
 
@@ -101,6 +103,12 @@ class Scheduler:
         messages, constraints.messages = constraints.messages, []
         return messages
 
+    def take_adapter_loads(self) -> list[LoadAdapter]:
+        """Likewise."""
+        adapters = self.queues.adapters
+        messages, adapters.messages = adapters.messages, []
+        return messages
+
     def plan(self) -> Step | None:
         """The next step, if there is work and the workers have room for it."""
         if not self._has_room():
@@ -136,9 +144,16 @@ class Scheduler:
             else:
                 self.queues.finish(job, Error("invalid_request", message.error))
 
+    def loaded(self, message: AdapterLoaded) -> None:
+        for job in self.queues.adapters.loaded(message):
+            if message.error is None:
+                self.queues.enqueue(job)
+            else:
+                self.queues.finish(job, Error("invalid_request", message.error))
+
     def lose_workers(self) -> None:
         """Start over from the tokens alone."""
-        self._crashes.record({job for plan in self.in_flight for job in plan.jobs})
+        self._crashes.record({job for plan in self.in_flight for job in plan.jobs} | self.queues.adapters.loading_jobs)
         self.queues.start_over()
         self.in_flight.clear()
         self._images.forget()
@@ -185,12 +200,14 @@ class Scheduler:
         while plan.budget > 0:
             if (deferred := queues.constraints.take_deferred()) is not None:
                 queues.enqueue(deferred)
+            for ready in queues.adapters.assign():
+                queues.enqueue(ready)
             job = queues.waiting.peek()
             if job is None or job.priority >= more_urgent_than:
                 return
             if not self._crashes.may_start(job) or job.steps_in_flight:
                 return
-            if not queues.constraints.acquire(job):
+            if not (queues.adapters.acquire(job) and queues.constraints.acquire(job)):
                 queues.waiting.discard(job)
                 continue
             hit = self._kv.find(job)
@@ -224,7 +241,8 @@ class Scheduler:
         self._schedule(job, plan)
         if job.cross_length and not hit.cross:
             image = job.request.images[0] if job.request.images else None
-            plan.add_encoder(Encode(job.root, source, image, job.cross_blocks), job.cross_length)
+            encode = Encode(job.root, source, image, job.cross_blocks, adapter_slot=job.adapter_slot)
+            plan.add_encoder(encode, job.cross_length)
 
     def _schedule(self, job: Job, plan: Plan) -> bool:
         """Add the job's next tokens to the plan; or add nothing and return False, if blocks are short."""

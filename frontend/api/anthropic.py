@@ -90,7 +90,7 @@ def respond(api: OpenAI, given: Any) -> "MessagesResponder":
         chat = api.prepare_chat(fields, separate_reasoning=True)
         if (chat.request.resolved.max_tokens or 0) > body.max_tokens:  # so that was not the cause
             raise
-    return MessagesResponder(api.names[0], chat, body.max_tokens)
+    return MessagesResponder(api.reply_name(chat.body.model), chat, body.max_tokens)
 
 
 def count_tokens(api: OpenAI, given: Any) -> Json:

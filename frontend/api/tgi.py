@@ -15,6 +15,7 @@ from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import MAX_SEQUENCES, MAX_STOP_STRINGS, Natural, SamplingParams, Width
 from tercet.frontend.api.fields import honoured, read
 from tercet.frontend.api.json_text import Json
+from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.api.replies.formats import from_format
 from tercet.frontend.api.responder import (
     MAX_PROMPTS,
@@ -55,6 +56,7 @@ class Parameters(Struct, kw_only=True):
     decoder_input_details: bool = False
     top_n_tokens: Natural = 0
     grammar: Json = {}
+    adapter_id: str = ""
 
 
 class GenerateBody(Struct, kw_only=True):
@@ -124,9 +126,9 @@ def tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -> list
 
 
 class GenerateResponder(Responder):
-    def __init__(self, engine: Engine, fields: Any, stream: bool | None = None) -> None:
+    def __init__(self, api: OpenAI, fields: Any, stream: bool | None = None) -> None:
         """Where the route does not say `stream`, the body does, and a whole reply stands in an array."""
-        fields = honoured(fields, GenerateBody)
+        engine, fields = api.engine, honoured(fields, GenerateBody)
         if isinstance(given := fields.get("parameters"), dict):
             fields["parameters"] = read(honoured(given, Parameters, path="parameters."), Parameters, "parameters.")
         body = read(fields, GenerateBody)
@@ -162,10 +164,9 @@ class GenerateResponder(Responder):
             prompt_logprobs=0 if asked.decoder_input_details else None,
             structured_outputs=from_format(asked.grammar, "parameters.grammar") or None,
         )
+        prepare = functools.partial(engine.prepare, body.inputs, lora_request=api.adapter(asked.adapter_id))
         try:
-            request = with_default_length(
-                functools.partial(engine.prepare, body.inputs), params, DEFAULT_MAX_NEW_TOKENS
-            )
+            request = with_default_length(prepare, params, DEFAULT_MAX_NEW_TOKENS)
             super().__init__([request], stream, asked.best_of if asked.decoder_input_details else 0)
         except InvalidRequestError as error:
             raise InvalidRequestError(

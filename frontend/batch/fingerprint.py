@@ -13,12 +13,14 @@ from typing import Any
 from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
+from tercet.checkpoints.adapters import CONFIG_FILE, base_model
 from tercet.checkpoints.gguf.locate import local_gguf
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.batch.config import CHAT_OPTIONS
 from tercet.frontend.batch.media import file_digest, is_recording
 from tercet.frontend.batch.rows import route_of
+from tercet.frontend.inputs.adapters import LoRARequest, read_adapter
 from tercet.frontend.inputs.documents import DocumentPage
 
 PARTS = ("prompt", "model", "settings")
@@ -45,6 +47,8 @@ CHECKPOINT_FILES = (
     "quant_config.json",
     "*.safetensors",
     "pytorch_model*.bin",
+    CONFIG_FILE,
+    "adapter_model.bin",
 )
 # These count only in a folder that has modules.json, as sentence-transformers saves it.
 MODULE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]*_*/*.*")
@@ -70,6 +74,12 @@ def model_digest(config: EngineConfig) -> str:
     return _digest(_were_set(MODEL_OPTIONS, config, EngineConfig(model="")) | {"model": _checkpoint(config.model)})
 
 
+def adapter_digests(config: EngineConfig, model: str) -> dict[str, str]:
+    """What stands in place of `model`, which is from `model_digest`, for a row that names an adapter."""
+    adapters = (read_adapter(LoRARequest(name, lora_path=path)) for name, path in config.named_adapters.items())
+    return {adapter.name: _digest([model, adapter.digest]) for adapter in adapters if adapter is not None}
+
+
 def chat_settings(config: ApiConfig) -> dict[str, Any]:
     """What else decides a chat's result. A template counts by its text, not by its file's name."""
     return _were_set(CHAT_OPTIONS, replace(config, chat_template=config.read_template()), ApiConfig())
@@ -87,7 +97,12 @@ def _checkpoint(model: str) -> str | list[str] | dict[str, str]:
             return [_sampled(shard) for shard in shards]
     patterns = CHECKPOINT_FILES + MODULE_FILES * Path(model, MODULE_FILES[0]).is_file()
     files = [file for pattern in patterns for file in Path(model).glob(pattern)]
-    return {file.relative_to(model).as_posix(): _sampled(file) for file in files} or model
+    digests = {file.relative_to(model).as_posix(): _sampled(file) for file in files}
+    if CONFIG_FILE in digests:
+        with contextlib.suppress(OSError, ValueError):
+            if not Path(base := base_model(model, None)[0], CONFIG_FILE).is_file():
+                digests["base"] = _digest(_checkpoint(base))
+    return digests or model
 
 
 def _sampled(file: Path) -> str:

@@ -62,7 +62,7 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Fo
     elif route == "responses":  # a flat record is the same for every route
         chat = responses.prepare(api, fields)
         if format == "flat":
-            return ChatResponder(engine, api.names[0], chat)
+            return ChatResponder(engine, api.reply_name(chat.body.model), chat)
         return responses.ResponsesResponder(api, chat, fields)
     elif route is None:
         raise InvalidRequestError(
@@ -106,11 +106,11 @@ def refuse_unknown(fields: Json, known: set[str]) -> None:
 def _plain_prompt(engine: Engine, api: OpenAI, fields: Json) -> Responder:
     """Unlike OpenAI's completions, it may have images, and has no limit of 16 tokens."""
     body = read({"prompt": ""} | fields, CompletionBody)
-    api.model(body.model)  # refuses another's name
+    options: Json = {"priority": body.priority, "lora_request": api.adapter(body.model)}
     key = "prompt" if isinstance(body.prompt, str) else "prompt_token_ids"
     prompt = {key: body.prompt, "multi_modal_data": {"image": fields.get("image")}, "cache_salt": body.cache_salt}
-    request = engine.prepare(prompt, body.params(), priority=body.priority, add_special_tokens=body.add_special_tokens)
-    return CompletionResponder(engine, api.names[0], body, [request])
+    request = engine.prepare(prompt, body.params(), add_special_tokens=body.add_special_tokens, **options)
+    return CompletionResponder(engine, api.reply_name(body.model), body, [request])
 
 
 def success(format: Format, row: Row, responder: Responder, outputs: Sequence[RequestOutput], model_type: str) -> Json:

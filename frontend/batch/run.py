@@ -23,7 +23,7 @@ from tercet.frontend.api.openai.transcriptions import TranscriptionReply
 from tercet.frontend.api.responder import Responder
 from tercet.frontend.batch import recordings, records
 from tercet.frontend.batch.config import BatchConfig, BatchError
-from tercet.frontend.batch.fingerprint import chat_settings, differences, fingerprint, model_digest
+from tercet.frontend.batch.fingerprint import adapter_digests, chat_settings, differences, fingerprint, model_digest
 from tercet.frontend.batch.media import is_recording
 from tercet.frontend.batch.output import VERSION, Output, Stamp
 from tercet.frontend.batch.rows import Input, Row, route_of
@@ -92,6 +92,7 @@ class BatchRun:
     ):
         self.needs_model = False
         self._config, self._rows, self._model, self._api_config = config, rows, model_digest(engine), api_config
+        self._adapters = adapter_digests(engine, self._model)
         self._defaults: Json = msgspec.to_builtins(params, str_keys=True)  # only those that were set
         self._params, self._speech = params, speech
         self._speech_defaults: Json = self._defaults | msgspec.to_builtins(speech)
@@ -121,7 +122,9 @@ class BatchRun:
             raise BatchError(f"{rows.name} has no rows.")
         if speech_flags:
             raise BatchError(f"--{min(speech_flags).replace('_', '-')} is for recordings, and {rows.name} has none.")
-        if models and models.isdisjoint([*ANY_MODEL, *(api_config.served_model_name or [engine.model])]):
+        if models and models.isdisjoint(
+            [*ANY_MODEL, *self._adapters, *(api_config.served_model_name or [engine.model])]
+        ):
             asked = min(models)[:200]
             raise BatchError(
                 f"The rows ask for {asked!r}. If {engine.model} is to answer, add --served-model-name {asked}"
@@ -206,7 +209,8 @@ class BatchRun:
         chat = self._chat_settings if is_chat else {}
         defaults = self._speech_defaults if is_recording(row.fields) else self._defaults
         fields = records.with_defaults(row, defaults, records.FINGERPRINTED_NAMES)
-        return Stamp(VERSION, fingerprint(chat | fields, self._model), row.line)
+        model = self._adapters.get(str(fields.get("model")), self._model)
+        return Stamp(VERSION, fingerprint(chat | fields, model), row.line)
 
     def _why_refused(self, id_: str, old: Stamp) -> str:
         new = self._stamps[id_]

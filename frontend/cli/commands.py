@@ -47,6 +47,7 @@ S = TypeVar("S", bound=Struct)
 log = logging.getLogger(__name__)
 
 SOME_ROWS_FAILED = 3
+ADAPTER_OPTIONS = ("enable_lora", "lora_modules", "max_loras", "max_lora_rank")
 
 
 def generate(values: Values) -> int:
@@ -196,7 +197,8 @@ class Command(NamedTuple):
 
 
 def _groups(command: str, own: type[Struct], **more: list[Flag]) -> dict[str, list[Flag]]:
-    model, *engine = flags_of(EngineConfig, optional=command in ("serve", "bench"))  # which can join what already runs
+    without = () if command in ("serve", "core", "batch") else ADAPTER_OPTIONS  # only their requests can name one
+    model, *engine = flags_of(EngineConfig, without, optional=command in ("serve", "bench"))  # these can join a server
     groups: dict[str, list[Flag]] = {}
     for title, flags in {command: [model, *flags_of(own), *flags_of(CommonFlags)], **more, "model": engine}.items():
         for flag in flags:

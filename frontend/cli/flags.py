@@ -25,7 +25,7 @@ SHORT = {
 KINDS = {"INT": "a whole number", "FLOAT": "a number", "JSON": "JSON", "TEXT": "text"}
 STATES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}  # in a config file
 VLLM_SHORT = {"-cc": "--compilation-config", "-asc": "--api-server-count", "-sc": "--speculative-config"}
-VLLM_LISTS = ("lora_modules", "ignore_patterns", "cuda_graph_sizes", "cudagraph_capture_sizes", "served_model_name")
+VLLM_LISTS = ("ignore_patterns", "cuda_graph_sizes", "cudagraph_capture_sizes", "served_model_name")
 MAX_METAVAR_LENGTH = 40  # a longer list of choices goes into the help's text, where it can wrap
 AS_VALUE = "\0"  # no real word holds it, so in front of one it keeps argparse from seeing a flag there
 

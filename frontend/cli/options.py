@@ -15,6 +15,7 @@ SECTIONS = {
     "use_beam_search": "beam search",
     "stop": "text",
     "max_model_len": "memory and scheduling",
+    "enable_lora": "adapters",
     "tensor_parallel_size": "several devices",
     "max_logprobs": "limits and failures",
     "zmq": "ZeroMQ",

@@ -25,6 +25,7 @@ from tercet.frontend.engine.pooling import PoolingTasks
 from tercet.frontend.engine.replicas import Replicas
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.engine.window import Window
+from tercet.frontend.inputs.adapters import AdapterChoice
 from tercet.frontend.inputs.prompts import Messages, PreparedRequest, Preparer, Prompt
 from tercet.frontend.inputs.tokenizer import load_tokenizer
 
@@ -109,13 +110,14 @@ class Engine:
         cache_salt: str = "",
         add_special_tokens: bool = True,
         allow_paths: bool = False,
+        lora_request: AdapterChoice = None,
     ) -> PreparedRequest:
         """Tokenise, decode images, truncate and validate, or raise `InvalidRequestError`.
 
         An image is a Pillow image, bytes or a data URL. Only with `allow_paths` is any other string a file's path.
         """
         source = self._preparer.from_prompt(prompt, add_special_tokens)
-        return self._preparer.prepare(source, params, priority, cache_salt, allow_paths)
+        return self._preparer.prepare(source, params, priority, cache_salt, allow_paths, lora_request)
 
     def prepare_chat(
         self,
@@ -125,6 +127,7 @@ class Engine:
         priority: int = 0,
         cache_salt: str = "",
         allow_paths: bool = False,
+        lora_request: AdapterChoice = None,
         **template_options: Any,
     ) -> PreparedRequest:
         """As `prepare`, for OpenAI's messages as dicts. The `url` of an image part may be any image.
@@ -132,7 +135,7 @@ class Engine:
         The template's options are those of `Preparer.from_chat`.
         """
         source = self._preparer.from_chat(messages, **template_options)
-        return self._preparer.prepare(source, params, priority, cache_salt, allow_paths)
+        return self._preparer.prepare(source, params, priority, cache_salt, allow_paths, lora_request)
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A text's ids, even if the model's context cannot hold them."""

@@ -23,6 +23,7 @@ from starlette.types import ASGIApp
 from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.core.protocol.messages import Stats
 from tercet.frontend.api import anthropic, pooling, tgi
+from tercet.frontend.api.adapters import AdapterUpdates, LoadBody, UnloadBody
 from tercet.frontend.api.fields import read
 from tercet.frontend.api.json_text import Json, decode
 from tercet.frontend.api.openai import bodies, responses
@@ -74,13 +75,14 @@ class Api:
         self._openai = api = openai.OpenAI(engine, config)
         self._metrics = Metrics(api.names[0])
         transcribe = Transcriptions(engine, api, self._metrics).respond
+        updates = AdapterUpdates(api, config.allow_runtime_lora_updating)
         self._held_bytes = 0
         # Long texts and images have threads of their own, so that no short prompt waits behind them.
         self._light, self._heavy = ThreadPoolExecutor(LIGHT_THREADS), ThreadPoolExecutor(HEAVY_THREADS)
         self._replies = ThreadPoolExecutor(HEAVY_THREADS)  # for large replies, which must not wait behind a fetch
 
         def generate(path: str, summary: str, stream: bool | None, reply: Any) -> Operation:
-            handler = functools.partial(tgi.GenerateResponder, engine, stream=stream)
+            handler = functools.partial(tgi.GenerateResponder, api, stream=stream)
             return Operation(path, summary, handler, (tgi.GenerateBody,), reply, tgi.error_reply)
 
         def messages(path: str, summary: str, handler: Callable[[openai.OpenAI, Any], Any], body: type) -> Operation:
@@ -118,7 +120,9 @@ class Api:
                 for route in pooling.ROUTES.values()
                 for path in route.paths
             ),
-            Operation("/v1/models", "List the model's names", self._models),
+            Operation("/v1/load_lora_adapter", "Serve one more adapter", updates.load, (LoadBody,), str),
+            Operation("/v1/unload_lora_adapter", "Stop serving an adapter", updates.unload, (UnloadBody,), str),
+            Operation("/v1/models", "List the model's names, and its adapters", self._models),
             Operation("/v1/models/{name:path}", "Describe the model", self._model),
             Operation(
                 "/tokenize",
@@ -187,7 +191,8 @@ class Api:
                         raise Refusal(429, "The server is reading too many large bodies. Try again later.")
                     patience.reschedule(min(loop.time(), began + size / MIN_BODY_RATE) + BODY_SECONDS)
             chunks = [data := b"".join(chunks)]
-            pool = self._heavy if size > LIGHT_BODY_BYTES or b'"image' in data else self._light
+            is_heavy = size > LIGHT_BODY_BYTES or b'"image' in data or LoadBody in operation.body
+            pool = self._heavy if is_heavy else self._light
             parse = functools.partial(read_form, request.headers.get("content-type", "")) if operation.form else decode
             request_id = request.scope.get(CALLERS_ID)
             return await loop.run_in_executor(pool, lambda: _answer(operation, parse(data), request_id))
@@ -212,7 +217,7 @@ class Api:
         return {"tokenize_response": tgi.tokenize(self._engine, text, add_special_tokens), "templated_text": text}
 
     async def _models(self, _: Request) -> Any:
-        return {"object": "list", "data": list(map(self._openai.model, self._openai.names))}
+        return {"object": "list", "data": self._openai.models()}
 
     async def _model(self, request: Request) -> Any:
         return self._openai.model(request.path_params["name"])

@@ -22,6 +22,10 @@ class ServerConfig(ApiConfig, frozen=True, kw_only=True, forbid_unknown_fields=T
         list[str], doc("The sites whose pages may call the server from a browser (CORS), or * for all.")
     ] = field(default_factory=list)
     allow_credentials: Annotated[bool, doc("Let those pages send their cookies and client certificates.")] = False
+    allow_runtime_lora_updating: Annotated[
+        bool,
+        doc("Let callers add and remove adapters. They can then make the server read its files, and download others."),
+    ] = False
     root_path: Annotated[str, doc("The path under which a proxy shows the server, such as /llm.")] = ""
     ssl_certfile: Annotated[str | None, doc("Serve HTTPS with this certificate, a PEM file.")] = None
     ssl_keyfile: Annotated[str | None, doc("The certificate's private key, unless its own file holds that.")] = None

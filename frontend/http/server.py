@@ -29,6 +29,10 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str
         raise ValueError("An API key cannot be empty.")
     if not server_config.api_key and (key := os.environ.get("TERCET_API_KEY") or os.environ.get("VLLM_API_KEY")):
         server_config = replace(server_config, api_key=[key])
+    if server_config.allow_runtime_lora_updating and connect is None and not engine_config.takes_adapters:
+        raise ValueError("allow_runtime_lora_updating needs enable_lora.")
+    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+        server_config = replace(server_config, allow_runtime_lora_updating=True)
     from tercet.frontend.http.uvicorn_server import Server
 
     server = Server(None, server_config)

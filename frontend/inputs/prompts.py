@@ -12,6 +12,7 @@ from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import SamplingParams, TokenParams
 from tercet.core.protocol.pooling import require_task
 from tercet.core.protocol.validation import prompt_too_long, resolve
+from tercet.frontend.inputs.adapters import AdapterChoice, read_adapter
 from tercet.frontend.inputs.chat import Messages as Messages
 from tercet.frontend.inputs.chat.reasoning import TAIL, allow_reasoning, reasoning_of
 from tercet.frontend.inputs.chat.syntax import CallSyntaxChoice, ReasoningSyntax
@@ -168,7 +169,13 @@ class Preparer:
         return str(decode(token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False))
 
     def prepare(
-        self, source: Source, params: SamplingParams, priority: int, cache_salt: str, allow_paths: bool
+        self,
+        source: Source,
+        params: SamplingParams,
+        priority: int,
+        cache_salt: str,
+        allow_paths: bool,
+        adapter: AdapterChoice = None,
     ) -> PreparedRequest:
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"The sampling parameters must be a SamplingParams, not {type(params).__name__}.")
@@ -176,6 +183,7 @@ class Preparer:
         if info.speech:
             require_task(info, "generate")
         request = Request(0, params=self._token_params(source, params), priority=priority)
+        request.adapter = read_adapter(adapter)
         request.cache_salt = cache_salt or source.cache_salt
         request = _as_the_core_reads(request)
         tiles = self._read_images(source.images, allow_paths)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]  # documented, but not in its __all__
@@ -16,10 +17,12 @@ from tercet.ops.cpu.memory import Arena, Slabs, reserve
 from tercet.ops.cpu.recording import Recording, ViewsOnly
 from tercet.ops.cpu.weights import FLOATS, PackedGroups, PackedWeight, Packing, for_kernel
 from tercet.ops.interface import (
+    RANK_UNIT,
     Activation,
     GroupedWeight,
     JoinedWeight,
     Layout,
+    LowRank,
     Recurrence,
     Router,
     Routes,
@@ -199,6 +202,25 @@ class CpuOps(Ops):
         self._call(_kernels.grouped_linear, out, rows, *for_kernel(weight), weight.bias, kind, weight.groups, experts)
         return out
 
+    def allocate_low_rank(self, slots: int, rank: int, inputs: int, outputs: tuple[int, ...]) -> LowRank:
+        """Both matrices lie in strips of outputs. The kernel reads only up to a slot's own rank."""
+        down = self._slabs.empty((slots, len(outputs), rank // RANK_UNIT, inputs, RANK_UNIT), torch.float32)
+        up = self._slabs.empty((slots, _first_strips(outputs)[-1], rank, RANK_UNIT), torch.float32)
+        return LowRank(down, up, torch.zeros(len(outputs), slots, dtype=torch.int32), rank, outputs)
+
+    def set_low_rank(self, bank: LowRank, slot: int, part: int, down: Tensor, up: Tensor) -> None:
+        bank.ranks[part, slot] = rank = len(down)
+        if rank:
+            down, up, first = _strips(down), _strips(up), _first_strips(bank.outputs)[part]
+            bank.down[slot, part, : len(down)] = down
+            bank.up[slot, first : first + len(up), :rank] = up
+
+    def add_low_rank(self, y: Tensor, x: Tensor, bank: LowRank, routes: Routes) -> None:
+        ups, slots = bank.up.tensor_split(_first_strips(bank.outputs)[1:-1], dim=1), routes.experts[:, 0]
+        parts = zip(y.split_with_sizes(bank.outputs, 1), bank.down.unbind(1), ups, bank.ranks.unbind(), strict=True)
+        for columns, down, up, ranks in parts:
+            self._call(_kernels.add_low_rank, columns, x, down, up, ranks, slots)
+
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
         out = self._empty(x.shape[0], x.shape[-1])
         self._call(_kernels.weighted_sum, out, x, weights)
@@ -298,3 +320,13 @@ class CpuOps(Ops):
         best, ids = self._empty(logits.shape[0], count), self._empty(logits.shape[0], count, dtype=torch.int64)
         self._call(_kernels.top, best, ids, logits)
         return best, ids
+
+
+def _strips(matrix: Tensor) -> Tensor:
+    """[outputs, inputs] -> [strips, inputs, RANK_UNIT], the last filled up with zeros."""
+    return F.pad(matrix, (0, 0, 0, -len(matrix) % RANK_UNIT)).reshape(-1, RANK_UNIT, matrix.shape[1]).mT
+
+
+def _first_strips(outputs: Sequence[int]) -> list[int]:
+    """Where each part's strips begin, and where the last one's end."""
+    return list(accumulate((math.ceil(count / RANK_UNIT) for count in outputs), initial=0))

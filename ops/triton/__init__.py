@@ -133,6 +133,11 @@ class TritonOps(Ops):
         y = grouped_matmul(x, weight.stacked, weight.groups, routes, self.card)
         return self._finished(y.flatten(0, 1), activation, weight.gated).view(len(x), count, weight.out_features)
 
+    def _as_groups(self, matrices: Tensor) -> GroupedWeight:
+        groups, outputs, inputs = matrices.shape
+        stacked = Weight(matrices.flatten(0, 1), None, inputs, groups * outputs, False)
+        return StackedWeight(stacked.data, None, inputs, outputs, False, groups, stacked=stacked)
+
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
         return rowwise.weighted_sum(x, weights, x.dtype)
 

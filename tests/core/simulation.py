@@ -7,7 +7,7 @@ import msgspec
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import Request
 from tercet.core.protocol.params import TokenParams
-from tercet.core.protocol.steps import CompileConstraint, ConstraintCompiled, DraftCosts, PassCosts, Step
+from tercet.core.protocol.steps import CompileConstraint, ConstraintCompiled, DraftCosts, LoadAdapter, PassCosts, Step
 from tercet.core.scheduling.scheduler import Scheduler
 from tests.core.scripted import ScriptedWorker, make_info
 
@@ -57,6 +57,7 @@ class Simulation:
             assert sum(step.counts) + sum(step.max_drafts.values()) <= budget or is_one_whole_prompt
             for join in step.joins:
                 assert (join.params and join.params.structured_outputs) in (None, *self.compiled.values())
+        self.sent += self.scheduler.take_adapter_loads()
         for message in self.scheduler.take_constraints():
             if isinstance(message, CompileConstraint):
                 self.compiling[message.key] = message.constraint
@@ -71,7 +72,10 @@ class Simulation:
             self.scheduler.compiled(ConstraintCompiled(key, error))
 
     def complete(self):
-        if self.sent:
+        if self.sent and isinstance(self.sent[0], LoadAdapter):
+            self.scheduler.loaded(self.worker.load_adapter(self.sent.popleft()))
+            self.listen()
+        elif self.sent:
             result = self.worker.run(msgspec.msgpack.decode(self.sent.popleft(), type=Step))
             self.counts.update(msgspec.structs.asdict(self.scheduler.apply(result)))
             self.listen()

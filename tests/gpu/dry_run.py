@@ -17,7 +17,7 @@ from tercet.workers.sampling import Sampler
 from tests import gguf_files, pooling_checkpoints
 from tests.checkpoints import tiny_checkpoint
 from tests.gpu.pretend import META, Fault, PretendCard
-from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, kind_of, requests_for, vector_requests
+from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, adapter_styles, kind_of, requests_for, vector_requests
 from tests.workers.loader.formats.make_samples import SAMPLES
 
 KINDS = ["prefill", "mixed", "decoding"]
@@ -41,7 +41,7 @@ def run(model, styles=({}, {}, {}), gigabytes=80, **options):
     with card.plugged_in():
         worker = Worker(model, watch, **{"dtype": "bfloat16"} | options)
         worker.serve(requests_for(worker.info, styles), num_speculative_tokens=options.get("num_speculative_tokens", 0))
-    assert launches.keys() == set(KINDS), launches
+    assert launches.keys() >= set(KINDS), launches
     return card, worker, "".join(f"{launches[kind]:9}" for kind in KINDS)
 
 
@@ -99,6 +99,13 @@ def draft_model():
     return launches
 
 
+def adapters(family, **options):
+    model = tiny_checkpoint(family)
+    _, worker, launches = run(model, adapter_styles(model), enable_lora=True, **options)
+    assert any(shape.adapted for shape in worker.runner._graphs._captures)
+    return launches
+
+
 def llama_8b(gigabytes):
     with tempfile.TemporaryDirectory() as folder:
         transformers.AutoConfig.for_model(**LLAMA_8B).save_pretrained(folder)
@@ -127,6 +134,8 @@ def cases():
     yield "pooling: int8", lambda: run_pooling(embedder(), quantization="int8", num_kv_blocks=None)
     yield "every sampler stage", every_sampler_stage
     yield "a draft model", draft_model
+    yield "adapters", lambda: adapters("llama", num_kv_blocks=None)
+    yield "adapters: int8 encoder-decoder", lambda: adapters("flan-t5", quantization="int8")
     for gigabytes in (24, 80):
         yield f"Llama-3.1-8B, {gigabytes} GB", lambda gigabytes=gigabytes: llama_8b(gigabytes)
 

@@ -2,13 +2,19 @@
 
 import math
 import random
+import re
+import tempfile
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import Pooling, Request
+from tercet.frontend.inputs.adapters import LoRARequest, read_adapter
 from tercet.workers.process.startup import start_runner
 from tests import checkpoints, vision_checkpoints
 from tests.core.simulation import Simulation, request
@@ -56,6 +62,10 @@ class Worker:
             running = self.runner.sample(self.runner.forward(step))
         return running.finish()
 
+    def load_adapter(self, load):
+        with self._watch(None):
+            return self.runner.load_adapter(load)
+
     def serve(self, requests, **options):
         """The first request has a step to itself."""
         simulation = Simulation(self.info, self, **options)
@@ -72,7 +82,29 @@ def vector_requests(info):
     return [Request(key, list(range(6, 6 + length)), pooling=pooling) for key, length in enumerate([9, 1, 12, 45])]
 
 
+def adapter_styles(model):
+    """No adapter, and then two. The second is a DoRA, and has a higher rank than there is room for at first."""
+    paths = _write_adapter(model, rank=4), _write_adapter(model, rank=20, is_dora=True)
+    return [{}, *({"adapter": read_adapter(LoRARequest("a", 1, path))} for path in paths)]
+
+
+def _write_adapter(model, rank, is_dora=False):
+    """In peft's format, since a machine with a card may not have peft."""
+    folder, tensors = Path(tempfile.mkdtemp(dir=Path(model).parent)), {}
+    randn = partial(torch.randn, generator=torch.Generator().manual_seed(rank))
+    for name, weight in load_file(f"{model}/model.safetensors").items():
+        if match := re.fullmatch(r"(.*\.(\w+_proj|[qkvo]|wi_\d|wo))\.weight", name):
+            tensors[f"{match[1]}.lora_A.weight"] = 0.05 * randn(rank, weight.shape[1])
+            tensors[f"{match[1]}.lora_B.weight"] = 0.05 * randn(len(weight), rank)
+            tensors |= {f"{match[1]}.lora_magnitude_vector": 1.1 * weight.norm(dim=1)} if is_dora else {}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 8}')
+    return folder
+
+
 def kind_of(step):
+    if step is None:
+        return "loading"
     decoding = [count == 1 and sampled for count, sampled in zip(step.counts, step.samples, strict=True)]
     return "decoding" if all(decoding) else "mixed" if any(decoding) else "prefill"
 
@@ -91,5 +123,6 @@ def requests_for(info, styles=({}, {}, {})):
         if info.encoder:
             ids, inputs = [*info.decoder_prompt, 7, 8], inputs or {"source": ids}
         defaults = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
-        requests.append(request(key, ids, **inputs, **defaults | style))
+        params = {name: value for name, value in (defaults | style).items() if name != "adapter"}
+        requests.append(replace(request(key, ids, **inputs, **params), adapter=style.get("adapter")))
     return requests

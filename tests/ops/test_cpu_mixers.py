@@ -33,6 +33,25 @@ def test_reduce(ops):
         ops.reduce(x, starts + 1, None)
 
 
+def test_add_low_rank(ops):
+    x, y, slots = strided(70, 37), strided(70, 59), torch.randint(4, (70, 1), dtype=torch.int32)
+    results = []
+    for each in (REFERENCE, ops):
+        bank, generator = each.allocate_low_rank(4, 48, 37, (21, 3, 35)), torch.Generator().manual_seed(0)
+        for slot, part, rank in [(1, 0, 40), (1, 0, 5), (1, 2, 16), (2, 1, 33), (3, 2, 7), (3, 2, 0)]:
+            down, up = (torch.randn(shape, generator=generator) for shape in [(rank, 37), (bank.outputs[part], rank)])
+            each.set_low_rank(bank, slot, part, down, up)
+        each.add_low_rank(result := y.clone(), x, bank, Routes(slots, x))
+        results.append(result)
+    assert_close(*results, atol=1e-3, rtol=1e-4)
+    assert torch.equal((result != y).any(1), (slots[:, 0] == 1) | (slots[:, 0] == 2))
+    for row in range(10):
+        ops.add_low_rank(y[row : row + 1], x[row : row + 1], bank, Routes(slots[row : row + 1], x))
+    assert torch.equal(y[:10], result[:10])
+    with pytest.raises(IndexError, match="a slot does not exist"):
+        ops.add_low_rank(y, x, bank, Routes(slots + 4, x))
+
+
 def test_concatenate_rotate_and_weighted_sum(ops):
     x, angles, weights = strided(5, 3, 37), torch.randn(5, 34), torch.randn(5, 3)
     parts = [x[..., 20:], x[..., :3], strided(5, 3, 1)]

@@ -13,7 +13,7 @@ from tercet.workers.step.graphs import Graphs
 from tests import pooling_checkpoints
 from tests.checkpoints import CORPUS, tiny_checkpoint
 from tests.core.simulation import Simulation, request
-from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, requests_for, vector_requests
+from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, adapter_styles, requests_for, vector_requests
 from tests.ops.test_triton import kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is numpy, which remarks on each inf
@@ -47,7 +47,7 @@ def test_three_processes_equal_transformers(family, settings, monkeypatch):
 def without_waiting(step):
     """On a GPU, a step that waits for the device before its results are fetched is an error."""
     with contextlib.ExitStack() as stack:
-        if ON_GPU:
+        if ON_GPU and step is not None:  # an adapter that needs more room has the graphs captured again, which waits
             torch.cuda.set_sync_debug_mode("error")
             stack.callback(torch.cuda.set_sync_debug_mode, "default")
         yield
@@ -70,6 +70,13 @@ def check_against_the_reference_back_end(model, styles=({}, {}, {}), **options):
 def test_a_family_generates_as_on_the_reference_back_end(family):
     styles = [{}] * 3 if ON_GPU else [{"max_tokens": 2}]
     check_against_the_reference_back_end(CHECKPOINTS[family](), styles)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "flan-t5"] if ON_GPU else ["llama"])
+def test_adapters_generate_as_on_the_reference_back_end(family):
+    model = tiny_checkpoint(family, **{} if ON_GPU else {"num_hidden_layers": 1})
+    styles = [style | {"max_tokens": 8 if ON_GPU else 2} for style in adapter_styles(model)]
+    check_against_the_reference_back_end(model, styles, enable_lora=True)
 
 
 @needs_a_card

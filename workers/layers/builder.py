@@ -11,6 +11,7 @@ from tercet.core.config import EngineConfig
 from tercet.ops import Activation, GroupedWeight, JoinedWeight, Ops, Weight
 from tercet.ops.quantization import QuantizedMatrix, join_rows
 from tercet.workers import progress
+from tercet.workers.layers.linear import AdaptedLinear, Linear, Origin, Part
 from tercet.workers.layers.modules import (
     Branch,
     CrossAttention,
@@ -43,10 +44,11 @@ class Matrix(NamedTuple):
     weight: Tensor | QuantizedMatrix  # [out, in]
     bias: Tensor | None = None
     scale: float = 1.0  # multiplies the weight when it is packed
+    origin: Origin | None = None  # where adapters may change it
 
     def rows(self, part: slice) -> "Matrix":
         weight = self.weight[part] if isinstance(self.weight, Tensor) else self.weight.rows(part)
-        return Matrix(weight, None if self.bias is None else self.bias[part], self.scale)
+        return self._with_rows(weight, part)
 
     def take(self, index: Tensor) -> "Matrix":
         """The rows at `index`, in its order."""
@@ -55,11 +57,16 @@ class Matrix(NamedTuple):
             weight = weight.take(index)
         else:  # a blank matrix stays one that takes no memory
             weight = weight[index] if any(weight.stride()) else weight[:1].expand(len(index), -1)
-        return Matrix(weight, None if self.bias is None else self.bias[index], self.scale)
+        return self._with_rows(weight, index)
+
+    def _with_rows(self, weight: Tensor | QuantizedMatrix, rows: slice | Tensor) -> "Matrix":
+        origin = None if self.origin is None else self.origin._replace(rows=self.origin.rows[rows])
+        return Matrix(weight, None if self.bias is None else self.bias[rows], self.scale, origin)
 
     def columns(self, part: slice) -> "Matrix":
         return self._replace(
-            weight=self.weight[:, part] if isinstance(self.weight, Tensor) else self.weight.columns(part)
+            weight=self.weight[:, part] if isinstance(self.weight, Tensor) else self.weight.columns(part),
+            origin=None if self.origin is None else self.origin._replace(columns=part),
         )
 
     def floats(self) -> Tensor:
@@ -105,6 +112,7 @@ class Builder:
         self.bytes = 0
         self.elements = 0  # of the matrices that a dry run passed over
         self.head_counts: set[tuple[int, int]] = set()  # of queries and of keys, which tensor parallelism divides
+        self.adapted: list[AdaptedLinear] = []
         self._tables: dict[str, Embedding] = {}
         self._element_bytes: dict[object, float] = {}  # by format
 
@@ -120,7 +128,8 @@ class Builder:
 
     def matrix(self, name: str, rows: int, columns: int, *, bias: bool = False, transposed: bool = False) -> Matrix:
         weight = (self.tensors.transposed_matrix if transposed else self.tensors.matrix)(name, rows, columns)
-        return Matrix(weight, self.tensors.read(f"{name}.bias", rows) if bias else None)
+        origin = Origin(name, (rows, columns), transposed, torch.arange(rows)) if self.config.takes_adapters else None
+        return Matrix(weight, self.tensors.read(f"{name}.bias", rows) if bias else None, origin=origin)
 
     def keep(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """A contiguous copy on the device."""
@@ -140,6 +149,15 @@ class Builder:
         self.bytes += packed.nbytes
         progress.tick()
         return packed
+
+    def linear(self, *parts: Matrix, gated: bool = False) -> Linear:
+        """As `pack`, for a layer that adapters may change."""
+        if not self.config.takes_adapters:
+            return Linear(self.ops, self.pack(*parts, gated=gated))
+        biases = (None if part.bias is None or self.dry_run else part.bias.float().cpu().clone() for part in parts)
+        kept = [Part(part.origin, len(part.weight), bias, part.scale) for part, bias in zip(parts, biases, strict=True)]
+        self.adapted.append(AdaptedLinear(self.ops, self.pack(*parts), kept, gated, 1 + self.config.max_loras))
+        return self.adapted[-1]
 
     def pack_groups(self, count: int, parts: Callable[[int], Sequence[Matrix]]) -> GroupedWeight:
         """`count` linear layers of one shape. Each has one part, or a gate and what it multiplies."""
@@ -164,8 +182,8 @@ class Builder:
         self.bytes += packed.nbytes
         return packed
 
-    def pack_columns(self, matrix: Matrix, share: slice) -> Weight:
-        return self.pack(self.columns(matrix, share))
+    def pack_columns(self, matrix: Matrix, share: slice) -> Linear:
+        return self.linear(self.columns(matrix, share))
 
     def columns(self, matrix: Matrix, share: slice) -> Matrix:
         """This worker's part of a layer whose partial sums are added up. They must hold the bias once."""
@@ -193,7 +211,7 @@ class Builder:
     ) -> Embedding:
         """Tables that are `tied` stand in for each other where one is absent, and are packed once where equal."""
         stored = [other for other in (name, *tied) if f"{other}.weight" in self.tensors.names]
-        name = (stored or tied or [name])[0]
+        name = self.tensors.tied_table(name, (stored or tied or [name])[0])
         share = self.parallel.share(rows)
         matrix = Matrix(self.matrix(name, rows, width).weight, bias).rows(share)
         for other in self._tables.keys() & {name, *tied}:
@@ -210,7 +228,7 @@ class Builder:
             parallel=self.parallel,
             norm=norm,
             activation=activation_named(activation),
-            into=self.pack(*(matrix.rows(share) for matrix in into), gated=len(into) == 2),
+            into=self.linear(*(matrix.rows(share) for matrix in into), gated=len(into) == 2),
             out=self.pack_columns(out, share),
         )
 
@@ -224,7 +242,7 @@ class Builder:
             ops=self.ops,
             parallel=self.parallel,
             norm=norm,
-            into=self.pack(*parts),
+            into=self.linear(*parts),
             out=packed_out,
             kv_heads=len(parts[1].weight) // head_size,
             head_size=head_size,
@@ -241,8 +259,8 @@ class Builder:
             ops=self.ops,
             parallel=self.parallel,
             norm=norm,
-            into=self.pack(q),
-            keys_and_values=self.pack(k, v),
+            into=self.linear(q),
+            keys_and_values=self.linear(k, v),
             out=packed_out,
             kv_heads=len(k.weight) // head_size,
             head_size=head_size,
@@ -266,7 +284,7 @@ class Builder:
         self.elements += count * rows * columns
         self.bytes += round(count * rows * columns * self._element_bytes[kind])
 
-    def _share_heads(self, qkv: Sequence[Matrix], out: Matrix, head_size: int) -> tuple[list[Matrix], Weight]:
+    def _share_heads(self, qkv: Sequence[Matrix], out: Matrix, head_size: int) -> tuple[list[Matrix], Linear]:
         heads = [len(matrix.weight) // head_size for matrix in qkv]
         self.share_heads(heads[0], heads[1])
         shares = [self.parallel.share(count, head_size) for count in heads]

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tercet.ops import Activation, GroupedWeight, Router, Weight
+from tercet.ops import Activation, GroupedWeight, Router
 from tercet.workers.layers.builder import Builder, Matrix
+from tercet.workers.layers.linear import Linear
 from tercet.workers.layers.modules import Branch, Context, FeedForward, Norm
 
 MAX_EXPERTS = 4096
@@ -15,23 +16,23 @@ MAX_EXPERTS = 4096
 
 @dataclass(kw_only=True)
 class Experts(Branch):
-    scores: Weight
+    scores: Linear
     router: Router
     into: GroupedWeight
     down: GroupedWeight
     activation: Activation
     shared: FeedForward | None = None  # an expert that every token takes
-    shared_gate: Weight | None = None  # one row, whose sigmoid weighs it
+    shared_gate: Linear | None = None  # one row, whose sigmoid weighs it
 
     def __call__(self, x: Tensor, context: Context, *, routed_by: Tensor | None = None) -> Tensor:
-        ops = self.ops
-        routes = ops.route(ops.linear(x if routed_by is None else routed_by, self.scores), self.router)
+        ops, adapters = self.ops, context.adapters
+        routes = ops.route(self.scores(x if routed_by is None else routed_by, adapters), self.router)
         inner = ops.grouped_linear(x, self.into, routes, self.activation)
         y = ops.weighted_sum(ops.grouped_linear(inner, self.down, routes), routes.weights)
         if self.shared and self.shared.out:
-            common = ops.linear(self.shared(x, context), self.shared.out)
+            common = self.shared.out(self.shared(x, context), adapters)
             if self.shared_gate:
-                common = ops.weighted_sum(common[:, None], ops.linear(x, self.shared_gate, "sigmoid"))
+                common = ops.weighted_sum(common[:, None], self.shared_gate(x, adapters, "sigmoid"))
             y = ops.add(y, common)
         return self.parallel.sum(y)
 
@@ -85,7 +86,7 @@ def routed_experts(
         parallel=build.parallel,
         norm=norm,
         out=None,
-        scores=build.pack(scores),
+        scores=build.linear(scores),
         router=router,
         into=build.pack_groups(count, lambda index: [part.rows(share) for part in stored.into(index)]),
         down=build.pack_groups(count, lambda index: [build.columns(stored.down(index), share)]),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tercet.ops import Activation, Layout, Ops, StateLayout, Weight
 from tercet.workers import progress
+from tercet.workers.layers.linear import AdapterRoutes, Linear
 from tercet.workers.parallel import Parallel
 from tercet.workers.transfer import upload
 
@@ -27,6 +28,14 @@ class Context(NamedTuple):
     state_layout: StateLayout | None = None
     layer_inputs: Tensor | None = None  # [tokens, layers * width], embeddings for each layer's own use
     additions: Sequence[tuple[Tensor, Tensor]] = ()  # tokens, and what is added to their stream after layer 0, 1...
+    adapters: AdapterRoutes | None = None
+
+    def take(self, ops: Ops, rows: Tensor) -> "Context":
+        """For some of the tokens, in branches that do not mix tokens."""
+        return self._replace(
+            layer_inputs=None if self.layer_inputs is None else ops.take(self.layer_inputs, rows),
+            adapters=None if self.adapters is None else self.adapters.take(ops, rows),
+        )
 
 
 @dataclass
@@ -79,7 +88,7 @@ class Branch(ABC):
     ops: Ops
     parallel: Parallel
     norm: Norm | None
-    out: Weight | None  # its columns are shared out, so each worker gets a partial sum
+    out: Linear | None  # its columns are shared out, so each worker gets a partial sum
     out_norm: Norm | None = None
     out_scale: float = 1.0
     stream_scale: float = 1.0  # multiplies the stream once the result is added
@@ -88,26 +97,26 @@ class Branch(ABC):
     @abstractmethod
     def __call__(self, x: Tensor, context: Context) -> Tensor: ...
 
-    def finish(self, inner: Tensor) -> Tensor:
-        y = inner if self.out is None else self.parallel.sum(self.ops.linear(inner, self.out))
+    def finish(self, inner: Tensor, context: Context) -> Tensor:
+        y = inner if self.out is None else self.parallel.sum(self.out(inner, context.adapters))
         y = self.out_norm(y) if self.out_norm else y
         return y if self.out_scale == 1 else self.ops.multiply(y, self.out_scale)
 
 
 @dataclass(kw_only=True)
 class FeedForward(Branch):
-    into: Weight  # its rows are shared out
+    into: Linear  # its rows are shared out
     activation: Activation
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
-        return self.ops.linear(x, self.into, self.activation)
+        return self.into(x, context.adapters, self.activation)
 
 
 @dataclass(kw_only=True)
 class Recurrent(Branch):
     """A branch that keeps states of a fixed size for each sequence."""
 
-    into: Weight
+    into: Linear
     state_shapes: list[tuple[int, ...]]
     first_state: int = 0  # among the context's
     mixes_tokens = True
@@ -115,7 +124,7 @@ class Recurrent(Branch):
 
 @dataclass(kw_only=True)
 class Attention(Branch):
-    into: Weight
+    into: Linear
     kv_heads: int
     head_size: int
     scale: float
@@ -138,7 +147,7 @@ class SelfAttention(Attention):
     query_scales: int | None = None
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
-        ops, projected = self.ops, self.ops.linear(x, self.into).unflatten(1, (-1, self.head_size))
+        ops, projected = self.ops, self.into(x, context.adapters).unflatten(1, (-1, self.head_size))
         heads = (projected.shape[1] - 2 * self.kv_heads) // (1 + self.gated)
         q, k, v, gate = projected.split_with_sizes([heads, self.kv_heads, self.kv_heads, heads * self.gated], dim=1)
         if self.qk_norms:
@@ -166,16 +175,16 @@ class SelfAttention(Attention):
 
 @dataclass(kw_only=True)
 class CrossAttention(Attention):
-    keys_and_values: Weight
+    keys_and_values: Linear
     kv_parts = 0
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         assert context.cross is not None
-        q = self.ops.linear(x, self.into).unflatten(1, (-1, self.head_size))
+        q = self.into(x, context.adapters).unflatten(1, (-1, self.head_size))
         return self.ops.attention(q, context.kv[self.layer], context.cross, self.scale, causal=False)
 
-    def write(self, states: Tensor, slots: Tensor, kv: Tensor) -> None:
-        k, v = self.ops.linear(states, self.keys_and_values).unflatten(1, (2, -1, self.head_size)).unbind(1)
+    def write(self, states: Tensor, slots: Tensor, kv: Tensor, adapters: AdapterRoutes | None) -> None:
+        k, v = self.keys_and_values(states, adapters).unflatten(1, (2, -1, self.head_size)).unbind(1)
         self.ops.write_kv(kv[self.layer], slots, k, v)
 
 
@@ -218,10 +227,8 @@ class Stack:
                 if branch is self._last_mixer and rows is not None:  # from here on no token depends on another
                     if not len(rows):
                         return stream[:0]
-                    inner, stream = ops.take(inner, rows), ops.take(stream, rows)
-                    if context.layer_inputs is not None:
-                        context = context._replace(layer_inputs=ops.take(context.layer_inputs, rows))
-                update = branch.finish(inner)
+                    inner, stream, context = ops.take(inner, rows), ops.take(stream, rows), context.take(ops, rows)
+                update = branch.finish(inner, context)
                 if branch.norm and self.post_norm:
                     stream, update = branch.norm(update, stream), None
                 if branch.stream_scale != 1:
@@ -234,7 +241,9 @@ class Stack:
     def _add(self, stream: Tensor, update: Tensor | None) -> Tensor:
         return stream if update is None else self.ops.add(stream, update)
 
-    def encode(self, embedded: Tensor, lengths: list[int], rows: Tensor | None = None) -> Tensor:
+    def encode(
+        self, embedded: Tensor, lengths: list[int], rows: Tensor | None = None, adapters: AdapterRoutes | None = None
+    ) -> Tensor:
         """Run packed sequences that attend within themselves, on a scratch pool that every layer reuses."""
         starts = np.cumsum([0, *lengths])
         blocks = np.cumsum([0, *(-(-length // SCRATCH_BLOCK_SIZE) for length in lengths)])
@@ -248,13 +257,13 @@ class Stack:
                 1, int(blocks[-1]), shape.kv_heads, SCRATCH_BLOCK_SIZE, shape.head_size
             )
         layout = Layout(arrays[1], arrays[2], arrays[3], max(lengths))
-        return self(embedded, Context(self._scratch, [(self._scratch[0], arrays[0], layout)]), rows)
+        return self(embedded, Context(self._scratch, [(self._scratch[0], arrays[0], layout)], adapters=adapters), rows)
 
-    def write_cross(self, states: Tensor, slots: Tensor, kv: Tensor) -> None:
+    def write_cross(self, states: Tensor, slots: Tensor, kv: Tensor, adapters: AdapterRoutes | None = None) -> None:
         for layer in self.layers:
             for branch in layer:
                 if isinstance(branch, CrossAttention):
-                    branch.write(states, slots, kv)
+                    branch.write(states, slots, kv, adapters)
             progress.tick()
 
 

@@ -30,7 +30,7 @@ class Convolving(Recurrent):
 @dataclass(kw_only=True)
 class ShortConvolution(Convolving):
     def __call__(self, x: Tensor, context: Context) -> Tensor:
-        gate_in, gate_out, x = self.ops.linear(x, self.into).chunk(3, dim=1)
+        gate_in, gate_out, x = self.into(x, context.adapters).chunk(3, dim=1)
         return self.ops.multiply(gate_out, self.convolve(self.ops.multiply(gate_in, x), context))
 
 
@@ -45,7 +45,7 @@ class Scanning(Convolving):
         """[tokens, heads, value_size], and its gate."""
         assert context.state_layout is not None
         (_, channels), (heads, key_size, value_size) = self.state_shapes
-        values, projected = heads * value_size, self.ops.linear(x, self.into)
+        values, projected = heads * value_size, self.into(x, context.adapters)
         mixed, gate, steps, betas = projected.tensor_split([channels, channels + values, channels + values + heads], 1)
         keys = (channels - values) // 2
         q, k, v = self.convolve(mixed, context, self.activation).split_with_sizes([keys, keys, values], dim=1)
@@ -113,7 +113,7 @@ def short_convolution(
         ops=build.ops,
         parallel=build.parallel,
         norm=norm,
-        into=build.pack(*(part.rows(share) for part in into)),
+        into=build.linear(*(part.rows(share) for part in into)),
         out=build.pack_columns(out, share),
         kernel=weight,
         kernel_bias=bias,
@@ -146,7 +146,7 @@ def scanning_fields(
     return {
         "ops": build.ops,
         "parallel": build.parallel,
-        "into": build.pack(*map(Matrix.rows, into, shares)),
+        "into": build.linear(*map(Matrix.rows, into, shares)),
         "out": build.pack_columns(out, values),
         "kernel": weight,
         "kernel_bias": bias,

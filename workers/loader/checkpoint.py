@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
+from tercet.checkpoints.adapters import adapter_files, base_model, is_adapter
 from tercet.checkpoints.config import merged
-from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, file_names, find_file, hub_file
+from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, find_file, hub_file
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.pooling import Recipe, only_listed, read_recipe
 from tercet.core.config import EngineConfig
+from tercet.workers.loader.adapters import StoredAdapter, refusal
 from tercet.workers.loader.tensors import StoredTensors, Tensors
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -23,6 +26,7 @@ class Checkpoint:
         self.folder = folder
         self.commit = commit  # on the hub, so that all files are of one revision
         self.config = merged(config, options.hf_overrides)
+        self.adapter: StoredAdapter | None = None  # to be merged in; `options` then name its base model
 
     @property
     def model_type(self) -> str:
@@ -122,13 +126,28 @@ class GGUFCheckpoint(Checkpoint):
 
 def open_checkpoint(config: EngineConfig) -> Checkpoint:
     """Read the config. Of a model on the hub nothing else is downloaded yet, unless it is all one GGUF file."""
+    if not is_adapter(config.model, config.revision):
+        return _open_model(config)
+    base, revision = base_model(config.model, config.revision)
+    try:
+        adapter = StoredAdapter(*adapter_files(config.model, config.revision))
+        if base != config.model and is_adapter(base, revision):
+            raise ValueError(f"Its base model, {base}, is an adapter too.")
+    except ValueError as error:
+        raise ValueError(f"{refusal(config.model)} {error}") from None
+    try:
+        checkpoint = _open_model(replace(config, model=base, revision=revision))
+    except OSError as error:
+        raise OSError(f"The base model of the adapter {config.model} cannot be found. {error}") from None
+    checkpoint.adapter = adapter
+    if adapter.vocab_size is not None:
+        checkpoint.text_config["vocab_size"] = adapter.vocab_size
+    return checkpoint
+
+
+def _open_model(config: EngineConfig) -> Checkpoint:
     if shards := find_gguf(config.model, config.revision):
         return GGUFCheckpoint(config, shards)
-    if "adapter_config.json" in file_names(config.model, config.revision, enough=WEIGHT_FILES):
-        raise ValueError(
-            f"{config.model} holds an adapter (adapter_config.json), and adapters are not supported. "
-            "Merge it into its base model with PEFT's merge_and_unload(), and save that in a folder of its own."
-        )
     if (path := find_file(config.model, "config.json", config.revision)) is None:
         raise OSError(f"{config.model} has no config.json and no GGUF file, so it is not a checkpoint.")
     commit = None if Path(config.model).expanduser().is_dir() else path.parent.name

@@ -44,6 +44,10 @@ class Tensors(ABC):
         """The same, for a stack that holds each matrix transposed unless it is quantised."""
         return self.read(name, count, columns, rows).mT.__getitem__
 
+    def tied_table(self, name: str, stored: str) -> str:
+        """The layer to read for the table `name`, for which the checkpoint holds the table `stored`."""
+        return stored
+
     def under(self, prefix: str) -> dict[str, Tensor | QuantizedMatrix]:
         """Every tensor whose name begins with `prefix`, by the rest of its name, for transformers' code to load."""
         raise ValueError("A file of this format runs only on Tercet's native code, and this architecture has none.")

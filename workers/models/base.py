@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tercet.core.protocol.messages import SpeechInfo
 from tercet.ops import Layout
+from tercet.workers.layers.adapters import Adapters
 from tercet.workers.layers.pooler import Pooler
 
 
@@ -50,6 +51,7 @@ class Batch(Struct, kw_only=True):
     # tokens, which is zeros at its start, and is updated in place. Padding has a `kv_length` of 0, and row 0.
     states: Sequence[Tensor] = ()
     state_rows: Tensor | None = None  # [sequences] int32
+    adapter_slots: Tensor | None = None  # [tokens] int32, if any token has an adapter
 
     rotary_positions: Tensor | None = None  # [tokens] int32, where they are not `positions`
     # These are for the n tokens of `images`.
@@ -92,6 +94,8 @@ class Model(ABC):
     capturable = True  # whether `Ops.capture` may be given `forward`
     weight_bytes = 0  # of this worker's share; the loader sets it
     pooler: Pooler | None = None  # the loader gives one to a model that embeds or classifies
+    adaptable = False  # whether its layers get each batch's adapters
+    adapters: Adapters | None = None  # with enable_lora
 
     @abstractmethod
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:
@@ -107,6 +111,10 @@ class Model(ABC):
 
     def encode_text(self, sources: list[list[int]]) -> Tensor:
         """The encoder's states for several inputs, packed: [tokens, hidden]."""
+        raise NotImplementedError
+
+    def encode_adapted(self, sources: list[list[int]], slots: Tensor, kv: Tensor, adapter_slots: Tensor) -> None:
+        """`encode_text` and then `write_cross`, with an adapter's slot for each token."""
         raise NotImplementedError
 
     def encode_image(self, pixels: Tensor) -> Tensor:

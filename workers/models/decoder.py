@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tercet.ops import StateLayout
 from tercet.workers.layers import Builder, Embedding, Stack
+from tercet.workers.layers.linear import AdapterRoutes
 from tercet.workers.layers.modules import Context
 from tercet.workers.models.base import Batch, KVSpec, Model, ModelSpec
 
@@ -21,11 +22,13 @@ class Decoder(Model):
     angles: Tensor | None = None  # [positions, rotated], for rotary positions
     more_tables: Sequence[Tensor] = ()  # others of that kind, which some layers read
     first_layer = 0  # this stage's, in the whole model
+    adaptable = True
 
     def __init__(self, build: Builder, hidden_size: int) -> None:
         self.ops = build.ops
         self.parallel = build.parallel
         self.hidden_size = hidden_size
+        self._num_slots = 1 + build.config.max_loras
 
     @abstractmethod
     def embed(self, batch: Batch) -> Tensor:
@@ -67,7 +70,11 @@ class Decoder(Model):
             batch.states,
             None if batch.state_rows is None else StateLayout(batch.layout.query_starts, batch.state_rows),
             additions=[(batch.images[0], rows) for rows in batch.deepstack[self.first_layer :]] if batch.images else (),
+            adapters=self.adapter_routes(batch.adapter_slots),
         )
+
+    def adapter_routes(self, slots: Tensor | None) -> AdapterRoutes | None:
+        return None if slots is None else AdapterRoutes.of(self.ops, slots, self._num_slots)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head.logits(states)

@@ -11,6 +11,8 @@ from tercet.core.config import EngineConfig
 from tercet.ops import Ops
 from tercet.workers.device import free_memory
 from tercet.workers.layers import Builder
+from tercet.workers.layers.adapters import SERVE_ALONE, Adapters
+from tercet.workers.loader.adapters import MergedTensors, refusal
 from tercet.workers.loader.checkpoint import Checkpoint
 from tercet.workers.loader.formats.detect import find_scheme, has_old_config, open_weights
 from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
@@ -37,7 +39,7 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
     quantized = config.load_format != "dummy" and (checkpoint.is_quantized or has_old_config(checkpoint))
     plan = Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, parallel)
     try:
-        spec = family(plan).spec
+        spec = (blank := family(plan)).spec
     except (msgspec.ValidationError, StrictDataclassError) as error:  # the second is from transformers' configs
         cause = " ".join(str(error).replace("$.", "").split())
         raise ValueError(f"The config.json of {config.model} is wrong: {cause}") from None
@@ -47,6 +49,11 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
         raise ValueError(
             f"{checkpoint.model_type!r} has recurrent layers, whose state cannot be taken back after a wrong draft. "
             "Unset speculative_config and num_speculative_tokens."
+        )
+    if config.takes_adapters and (not blank.adaptable or blank.pooler or spec.encoder == "image"):
+        raise ValueError(
+            "enable_lora is for models that generate from text on Tercet's native code. It is not for those that "
+            f"embed, classify, transcribe or only read images, nor for transformers' code. {SERVE_ALONE}"
         )
     for layer in spec.kv_specs:
         if layer.head_size > (most := MAX_HEAD_SIZES[layer.parts]):
@@ -60,6 +67,9 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
         tensors = RandomTensors(checkpoint.dtype, ops.device, config.seed or 0)
     else:
         tensors, scheme = open_weights(checkpoint, scheme)
+        if checkpoint.adapter is not None:
+            log.info("The adapter is merged into %s.", checkpoint.options.model)
+            tensors, checkpoint.adapter = MergedTensors(tensors, checkpoint.adapter, refusal(config.model)), None
     if quantized or scheme:  # only the tensors tell which layers are quantised, and how
         family(plan := Builder(checkpoint, tensors, ops, config, parallel, dry_run=True))
         _check_memory(ops.device, plan.bytes, quantized=True)
@@ -70,6 +80,10 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
     except torch.OutOfMemoryError:
         raise ValueError(f"{ops.device} ran out of memory while the weights loaded.") from None
     model.weight_bytes = build.bytes
+    if config.takes_adapters:
+        unstaged = Parallel(parallel.tensor_rank, parallel.tensor_size)
+        family(whole := Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, unstaged))
+        model.adapters = Adapters(build, whole)
     # A CUDA graph holds NCCL's sums. A CPU's recording holds only the operations of `ops`.
     model.capturable &= parallel.is_alone or (parallel.stages == 1 and ops.device.type != "cpu")
     return model

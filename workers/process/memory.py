@@ -175,7 +175,8 @@ def null_join(runner: Runner, seq_id: int, prompt: list[int], params: TokenParam
     """A sequence that lies wholly in the null block, with the longest input that an encoder takes."""
     cross = _longest_cross(runner.model.spec)
     blocks, cross_blocks = _null_blocks(runner, len(prompt)), _null_blocks(runner, cross)
-    return Join(seq_id, prompt, len(prompt), params, 0, None, 0, blocks, cross_blocks, cross)
+    slot = int(runner.config.takes_adapters)  # an empty one, which takes the same work
+    return Join(seq_id, prompt, len(prompt), params, 0, None, 0, blocks, cross_blocks, cross, adapter_slot=slot)
 
 
 def _longest_cross(spec: ModelSpec) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,7 +35,9 @@ log = logging.getLogger(__name__)
 STEP_TOKENS = {"cpu": 256, "cuda": 8192}
 
 
-def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> tuple[Runner, EngineInfo]:
+def start_runner(
+    config: EngineConfig, rank: int = 0, rendezvous: str = "", folder: str = ""
+) -> tuple[Runner, EngineInfo]:
     torch.set_grad_enabled(False)
     device = choose_device(config.device)
     free_at_start = free_memory(device)
@@ -44,6 +47,9 @@ def start_runner(config: EngineConfig, rank: int = 0, rendezvous: str = "") -> t
     at_load = "int8" if config.quantization == "int8" else None  # any other value names the checkpoint's own format
     ops = load_ops(config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=at_load)
     model = load_model(checkpoint, ops, config, parallel)
+    if model.adapters is not None:
+        model.adapters.start(Path(folder) if folder and rank < config.num_workers - config.num_remote_workers else None)
+        model.weight_bytes += model.adapters.allocated_bytes
     spec, sampler, tokenizer = model.spec, None, None
     plan = PoolPlan(spec, spec if parallel.stages == 1 else _whole_spec(checkpoint, ops, config, parallel))
     if plan.is_recurrent and config.speculation:
@@ -124,6 +130,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         bidirectional_images=spec.bidirectional_images or UNSET,
         speech=spec.speech or UNSET,
         pooling=model.pooler.info if model.pooler else UNSET,
+        adapters=model.adapters.named if model.adapters else UNSET,
     )
 
 

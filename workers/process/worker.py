@@ -17,7 +17,7 @@ class Worker:
         self._running: PendingStep | None = None  # the step that the device is working on
         while not isinstance(load := link.receive(), steps.Load):
             pass
-        self._runner, info = start_runner(load.config, rank, load.rendezvous)
+        self._runner, info = start_runner(load.config, rank, load.rendezvous, load.folder)
         budget = info.max_num_batched_tokens
         costs = measure_costs(self._runner, info.max_model_len, budget) if self._runner.proposer else None
         gc.freeze()  # or each full collection would walk all of torch and transformers, in the middle of a step
@@ -42,6 +42,9 @@ class Worker:
                     forward = self._runner.forward(step)
                     self._report_step()
                     self._running = self._runner.sample(forward)
+                case steps.LoadAdapter() as load:
+                    self._report_step()
+                    self._link.send(self._runner.load_adapter(load))
                 case steps.CompileConstraint(key, constraint) if constraints is not None:
                     constraints.hold(key, constraint)
                 case steps.ReleaseConstraint(key) if constraints is not None:

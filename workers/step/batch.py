@@ -28,6 +28,7 @@ class Inputs(NamedTuple):
     cross_lengths: Tensor  # [rows]
     cross_tables: Tensor  # [rows, blocks]
     state_rows: Tensor  # [rows]
+    adapter_slots: Tensor  # [tokens]
     kv_slots: Tensor  # [groups, tokens or a few more]
 
     def batch(self, max_query_length: int, pools: Pools) -> Batch:
@@ -43,6 +44,7 @@ class Inputs(NamedTuple):
             layer_kv=[LayerKV(cache, slots[group], layouts[group]) for cache, group in pools.layers],
             states=pools.states,
             state_rows=self.state_rows if self.state_rows.numel() else None,
+            adapter_slots=self.adapter_slots if self.adapter_slots.numel() else None,
             rotary_positions=self.rotary_positions if self.rotary_positions.numel() else None,
         )
 
@@ -53,11 +55,12 @@ class Shape(NamedTuple):
     tokens: int
     rows: int
     decoding: bool  # each row has one token
+    adapted: bool = False  # some token has an adapter
 
     @property
     def lengths(self) -> list[int]:
         """Of each of the `Inputs` but the last."""
-        return [self.tokens] * 3 + [self.rows + 1] + [self.rows] * 5
+        return [self.tokens] * 3 + [self.rows + 1] + [self.rows] * 5 + [self.tokens * self.adapted]
 
 
 class StepRows:
@@ -92,7 +95,7 @@ class StepRows:
 
     def inputs(self, table: SequenceTable, shape: Shape | None = None) -> Inputs:
         """Padded to `shape`. Rows of padding have no keys to attend to, and their tokens write to the null block."""
-        shape = shape or Shape(len(self.owners), len(self.seq_ids), self.decoding)
+        shape = shape or Shape(len(self.owners), len(self.seq_ids), self.decoding, table.has_adapters(self.seq_ids))
         if shape.decoding:
             query_starts = np.arange(shape.rows + 1)
         else:  # the first row of padding takes all the tokens that are left
@@ -112,6 +115,7 @@ class StepRows:
             cross_lengths,
             table.cross_tables[self.seq_ids, : math.ceil(cross_lengths.max() / size)],
             self.state_rows,
+            table.adapter_slots[owners if shape.adapted else owners[:0]],
             slots,
         ]
         places, *rest = _upload_together(arrays, [*shape.lengths, len(slots)], table.device)

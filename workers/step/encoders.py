@@ -28,7 +28,12 @@ class Encoders:
         for digest in step.dropped_images:
             del self.embeddings[digest]
         if texts := [encode for encode in step.encodes if encode.image is None]:
-            model.write_cross(model.encode_text([text.token_ids for text in texts]), self._kv_slots(texts), kv)
+            sources, adapter_slots = [text.token_ids for text in texts], [text.adapter_slot for text in texts]
+            if any(adapter_slots):
+                by_token = np.array(adapter_slots, np.int32).repeat(list(map(len, sources)))
+                model.encode_adapted(sources, self._kv_slots(texts), kv, upload(by_token, self._device))
+            else:
+                model.write_cross(model.encode_text(sources), self._kv_slots(texts), kv)
         for encode in step.encodes:
             if encode.image is not None:
                 assert model.spec.image_shape is not None

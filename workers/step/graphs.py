@@ -46,8 +46,11 @@ class Graphs:
             cross_lengths=zeros(most),
             cross_tables=zeros(most, table.cross_tables.shape[1]),
             state_rows=zeros(most if pools.plan.is_recurrent else 0),
+            adapter_slots=zeros(most),
             kv_slots=zeros(groups, aligned(most)),
         )
+        if model.adapters is not None:  # a step without adapters then pays nothing for them
+            shapes = [shape._replace(adapted=adapted) for shape in shapes for adapted in (True, False)]
         # A GPU's capture runs the model, so all must be made while every row is padding. On a CPU they wait until
         # needed, but for one, so that a model that cannot be captured is refused at start-up.
         for shape in shapes[:1] if ops.device.type == "cpu" else sorted(shapes, reverse=True):
@@ -56,7 +59,8 @@ class Graphs:
     def shape_for(self, rows: StepRows) -> Shape | None:
         """The smallest capture that holds the step."""
         tokens = len(rows.owners)
-        return next((s for s in self._shapes if s.tokens >= tokens and (rows.decoding or not s.decoding)), None)
+        shape = next((s for s in self._shapes if s.tokens >= tokens and (rows.decoding or not s.decoding)), None)
+        return shape and shape._replace(adapted=self._table.has_adapters(rows.seq_ids))
 
     def forward(self, rows: StepRows, shape: Shape) -> Tensor:
         """The states of all the step's tokens."""

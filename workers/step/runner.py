@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.steps import Step, StepResult
+from tercet.core.protocol.steps import AdapterLoaded, LoadAdapter, Step, StepResult
 from tercet.ops import Ops
 from tercet.workers import progress
 from tercet.workers.models.base import Model
@@ -82,12 +82,24 @@ class Runner:
         self._graphs = None
         self._table = SequenceTable(self.config.max_num_seqs, max_model_len, spec, self.plan, size, self.ops.device)
         self.pools = Pools(self.plan, self.ops, num_blocks, size, num_states)
-        shapes = [] if self.config.enforce_eager else shapes
-        if shapes and self.model.capturable:
-            self._graphs = Graphs(self.model, self.ops, self.pools, self._table, shapes)
+        self._shapes = [] if self.config.enforce_eager else shapes
+        self._capture()
         self.kv_bytes = self.pools.nbytes
         if self.proposer is not None:
-            self.kv_bytes += self.proposer.allocate(self._table, num_blocks, shapes)
+            self.kv_bytes += self.proposer.allocate(self._table, num_blocks, self._shapes)
+
+    def load_adapter(self, load: LoadAdapter) -> AdapterLoaded:
+        adapters = self.model.adapters
+        assert adapters is not None
+        before, error = adapters.allocated_bytes, adapters.load(load.slot, load.adapter)
+        if adapters.allocated_bytes != before:
+            self._capture()
+        return AdapterLoaded(load.slot, error)
+
+    def _capture(self) -> None:
+        self._graphs = None  # first, for their memory
+        if self._shapes and self.model.capturable:
+            self._graphs = Graphs(self.model, self.ops, self.pools, self._table, self._shapes)
 
     def forward(self, step: Step) -> Forward:
         """If the step has `max_drafts`, the one before must be finished."""

@@ -33,6 +33,7 @@ class SequenceTable:
         self.cross_tables = np.zeros((count, math.ceil(cross / block_size)), np.int32)
         self.cross_lengths = np.zeros(count, np.int32)
         self.score_ends = np.zeros(count, np.int32)  # prompt logprobs are needed before this position
+        self.adapter_slots = np.zeros(count, np.int32)
         # For M-RoPE: where each of a sequence's images ends, and how far it sets the later rotary positions back.
         self.has_mrope = spec.has_mrope
         self._rotary_shifts: dict[int, list[tuple[int, int]]] = {}
@@ -43,6 +44,7 @@ class SequenceTable:
         """The same sequences, for a model whose own pool has a block of all its layers for each block of `group`."""
         view = copy.copy(self)
         view._plan, view._borrowed_group, view._last_token_id, view.has_mrope = plan, group, vocab_size - 1, False
+        view.adapter_slots = np.zeros_like(self.adapter_slots)
         return view
 
     def update(self, step: Step) -> None:
@@ -54,7 +56,13 @@ class SequenceTable:
                 self.sequences[seq_id] = replace(original, seq_id=seq_id, token_ids=list(original.token_ids))
                 self._rotary_shifts[seq_id] = self._rotary_shifts[parent]
             pairs = np.array(step.forks).T
-            for table in (self.block_tables, self.cross_tables, self.cross_lengths, self.score_ends):
+            for table in (
+                self.block_tables,
+                self.cross_tables,
+                self.cross_lengths,
+                self.score_ends,
+                self.adapter_slots,
+            ):
                 table[pairs[0]] = table[pairs[1]]
             length = max(len(self.sequences[seq_id].token_ids) for seq_id, _ in step.forks)
             children, parents = upload(pairs, self.device)
@@ -64,6 +72,9 @@ class SequenceTable:
         self.write(step.token_edits)
         for seq_id, entry, block in step.block_edits:
             self._entries[seq_id, entry] = block
+
+    def has_adapters(self, seq_ids: Array) -> bool:
+        return bool(self.adapter_slots[seq_ids].any())
 
     def write(self, edits: list[tuple[int, int, int]]) -> None:
         """Put each (seq_id, position, token) in the history."""
@@ -117,5 +128,6 @@ class SequenceTable:
         self._entries[seq_id, : len(join.blocks)] = join.blocks
         self.cross_tables[seq_id, : len(join.cross_blocks)] = join.cross_blocks
         self.cross_lengths[seq_id] = join.cross_length
+        self.adapter_slots[seq_id] = join.adapter_slot
         self._rotary_shifts[seq_id] = [(end, rows * columns - max(rows, columns)) for end, rows, columns in join.images]
         self.score_ends[seq_id] = 0 if params.prompt_logprobs is None else join.prompt_length - 1

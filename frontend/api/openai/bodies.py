@@ -35,7 +35,7 @@ class StreamOptions(Struct):
 
 
 class GenerationBody(SamplingParams, kw_only=True, forbid_unknown_fields=False):
-    model: Annotated[str, doc("One of the names that the model is served under. It may be left out.")] = ""
+    model: Annotated[str, doc("A name that the model or an adapter is served under. It may be left out.")] = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
     do_sample: Annotated[bool, doc("If false, decoding is greedy.")] = True

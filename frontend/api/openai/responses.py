@@ -197,7 +197,7 @@ class ResponsesResponder(BlockResponder):
             "id": f"resp_{chat.body.request_id}" if chat.body.request_id else new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": api.names[0],
+            "model": api.reply_name(chat.body.model),
             "status": "in_progress",
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),

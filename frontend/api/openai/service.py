@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
+from tercet.core.protocol.messages import Adapter
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.fields import honoured, present, read
@@ -50,6 +51,10 @@ class OpenAI:
 
     def __init__(self, engine: Engine, config: ApiConfig) -> None:
         self.names = config.served_model_name or [engine.info.model]
+        # By name. It is replaced and never changed, as other threads read it.
+        self.adapters = {adapter.name: adapter for adapter in engine.info.adapters or ()}
+        if taken := self.adapters.keys() & {*ANY_MODEL, *self.names}:
+            raise InvalidRequestError(f"{min(taken)!r} is a name of the plain model, so no adapter can have it.")
         self.engine, self._config = engine, config
         self._own_template = config.read_template()
         self.template = self._own_template or engine.chat_template
@@ -72,20 +77,23 @@ class OpenAI:
                 raise InvalidRequestError("An encoder's input has no logprobs, so echo cannot go with logprobs.")
             params.prompt_logprobs = body.logprobs if body.prompt_logprobs is None else body.prompt_logprobs
         requests: list[PreparedRequest] = []
+        adapter = self.adapter(body.model)
         for place, prompt in enumerate(prompts):
             try:
-                requests.append(self._prepare_prompt(prompt, params, body))
+                requests.append(self._prepare_prompt(prompt, params, body, adapter))
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"prompt[{place}]: {error}" if len(prompts) > 1 else str(error)) from None
             if len(prompts) * (requests[0].resolved.best_of or 1) > (limit := bodies.MAX_REQUEST_SEQUENCES):
                 raise InvalidRequestError(f"Prompts times n or best_of may be at most {limit:,}. Send them in parts.")
-        return CompletionResponder(self.engine, self.names[0], body, requests)
+        return CompletionResponder(self.engine, self.reply_name(body.model), body, requests)
 
     def chat(self, given: Any) -> ChatResponder:
         chat = self.prepare_chat(given, separate_reasoning=bool(self._config.reasoning_parser))
         # Other clients name the model "tgi" too, but only that package always sends both of these fields.
         from_tgi_package = chat.body.model == "tgi" and given.keys() >= {"repetition_penalty", "logit_bias"}
-        return (TgiChatResponder if from_tgi_package else ChatResponder)(self.engine, self.names[0], chat)
+        return (TgiChatResponder if from_tgi_package else ChatResponder)(
+            self.engine, self.reply_name(chat.body.model), chat
+        )
 
     def prepare_chat(self, given: Any, separate_reasoning: bool) -> Chat:
         """Every dialect's chat comes here, in OpenAI's fields. Reasoning in <think> tags may stay in the content."""
@@ -121,6 +129,7 @@ class OpenAI:
             params=params,
             priority=body.priority,
             cache_salt=body.cache_salt,
+            lora_request=self.adapter(body.model),
             reasoning=None if options.continue_final_message and params.thinking_token_budget is None else before,
         )
         if reasoning is None and separate_reasoning and is_free:
@@ -134,7 +143,7 @@ class OpenAI:
 
     def tokenize(self, fields: Any) -> Json:
         body, engine = read(fields, bodies.TokenizeBody), self.engine
-        self._check_model(body.model)
+        self.adapter(body.model)
         if len(msgspec.json.encode(fields)) > bodies.MAX_TOKENIZED_BYTES:
             raise Refusal(413, f"At most {bodies.MAX_TOKENIZED_BYTES:,} bytes are tokenised at once. Send parts.")
         ids = self.chat_ids(fields) if body.prompt is None else engine.tokenize(body.prompt, body.add_special_tokens)
@@ -154,7 +163,7 @@ class OpenAI:
 
     def detokenize(self, fields: Any) -> Json:
         body = read(fields, bodies.DetokenizeBody)
-        self._check_model(body.model)
+        self.adapter(body.model)
         return {"prompt": self.engine.detokenize(body.tokens)}
 
     def tokenizer_info(self) -> Json:
@@ -162,24 +171,38 @@ class OpenAI:
         return {name: getattr(self.engine.tokenizer, name, None) for name in names} | {"chat_template": self.template}
 
     def model(self, name: str) -> Json:
-        self._check_model(name)
+        return self._card(name, self.adapter(name))
+
+    def models(self) -> list[Json]:
+        return [self._card(*entry) for entry in (dict.fromkeys(self.names) | self.adapters).items()]
+
+    def _card(self, name: str, adapter: Adapter | None) -> Json:
         info = self.engine.info
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "tercet"}
-        return card | {"root": info.model, "parent": None, "max_model_len": info.max_model_len, "permission": []}
+        root, parent = (info.model, None) if adapter is None else (adapter.path, self.names[0])
+        return card | {"root": root, "parent": parent, "max_model_len": info.max_model_len, "permission": []}
 
-    def _check_model(self, name: str) -> None:
-        if name not in (*ANY_MODEL, *self.names):
-            raise Refusal(404, f"There is no model {name[:256]!r} here. Ask for {self.names[0]!r}.")
+    def adapter(self, model: str) -> Adapter | None:
+        """None for the plain model. Any other name is refused."""
+        if (adapter := self.adapters.get(model)) is None and model not in (*ANY_MODEL, *self.names):
+            others = ", or for an adapter that /v1/models lists" * bool(self.adapters)
+            raise Refusal(404, f"There is no model {model[:256]!r} here. Ask for {self.names[0]!r}{others}.")
+        return adapter
+
+    def reply_name(self, model: str) -> str:
+        return self.names[0] if model in (*ANY_MODEL, *self.names) else model
 
     def _checked(self, body: bodies.G) -> bodies.G:
-        self._check_model(body.model)
+        self.adapter(body.model)
         if body.stream_options is not None and not body.stream:
             raise InvalidRequestError("stream_options needs stream to be true.")
         return body
 
-    def _prepare_prompt(self, prompt: Any, params: SamplingParams, body: CompletionBody) -> PreparedRequest:
+    def _prepare_prompt(
+        self, prompt: Any, params: SamplingParams, body: CompletionBody, adapter: Adapter | None
+    ) -> PreparedRequest:
         def prepare(params: SamplingParams) -> PreparedRequest:
-            options: Json = {"priority": body.priority, "cache_salt": body.cache_salt}
+            options: Json = {"priority": body.priority, "cache_salt": body.cache_salt, "lora_request": adapter}
             return self.engine.prepare(prompt, params, add_special_tokens=body.add_special_tokens, **options)
 
         info = self.engine.info

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tercet.checkpoints.adapters import source_of
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.frontend.inputs import nemotron_parse
@@ -52,6 +53,7 @@ class ImageProcessor:
 
             revision = info.revision if name == info.model else None
             try:
+                name, revision = source_of("preprocessor_config.json", name, revision)
                 self._processor = AutoImageProcessor.from_pretrained(
                     name, revision=revision, trust_remote_code=trust_remote_code, backend="pil"
                 )

@@ -13,6 +13,8 @@ enum {
     MAX_HEAD_SIZE = 576,
     MAX_EXPERTS = 4096,
     MAX_TAPS = 16,
+    MAX_RANK = 4096,
+    LOW_RANK_STRIP = 16,
     CHUNK = 16,  // a block's keys lie as [block_size / CHUNK, head_size, CHUNK], its values as [block_size, head_size]
     STEP = 6,    // inputs in a turn of winograd.h's loop
 };
@@ -109,6 +111,12 @@ typedef struct {
     long tokens, experts, count, groups, kept_groups;
     int sigmoid, normalize;
 } Route;
+typedef struct {
+    const float *x, *down, *up;
+    const int32_t *chosen, *ranks;
+    float *y;
+    long tokens, slots, capacity, inputs, outputs, stride, y_stride, down_stride, up_stride;
+} LowRank;
 typedef struct { const float *x, *weights; float *out; long tokens, count, width; } WeightedSum;
 typedef struct { const float *x, *weights; const int32_t *starts; float *out; long tokens, sequences, width; } Reduce;
 typedef struct {
@@ -188,7 +196,7 @@ typedef struct {
     MatrixKernels floats;
     const MatrixKernels *quantized;
     Kernel *take, *combine, *place, *norm, *rotate, *write_kv, *attention, *route, *weighted_sum, *convolve, *scan;
-    Kernel *reduce, *log_normalizer, *truncate, *draw, *top;
+    Kernel *reduce, *add_low_rank, *log_normalizer, *truncate, *draw, *top;
 } Variant;
 extern bool processor_has_vnni, processor_has_avx_vnni;  // with AVX-512, and with AVX2
 extern const Variant zen4_variant, avx512_variant, avx2_variant, baseline_variant;

@@ -1,4 +1,4 @@
-// The functions of module.c for experts and recurrent layers.
+// The functions of module.c for experts, adapters and recurrent layers.
 
 static PyObject *route(PyObject *self, PyObject *args) {
     PyObject *chosen, *weights, *logits, *bias, *scales;
@@ -25,6 +25,24 @@ static PyObject *weighted_sum(PyObject *self, PyObject *args) {
     op.out = tensor(&s, out, "out", F32, "Tw").data;
     op.tokens = s.size['T'], op.count = s.size['c'], op.width = s.size['w'];
     return wrap(&s, (Call){variant->weighted_sum, .weighted_sum = op});
+}
+
+static PyObject *add_low_rank(PyObject *self, PyObject *args) {
+    PyObject *y, *x, *down, *up, *ranks, *chosen;
+    PARSE("add_low_rank", "OOOOOO", &y, &x, &down, &up, &ranks, &chosen);
+    Tensor output = tensor(&s, y, "y", F32 | ROW_STRIDE, "To"), input = tensor(&s, x, "x", F32 | ROW_STRIDE, "Ti");
+    Tensor downs = tensor(&s, down, "down", F32 | ROW_STRIDE, "gdiw");
+    Tensor ups = tensor(&s, up, "up", F32 | ROW_STRIDE, "gurw");
+    LowRank op = {input.data, downs.data, ups.data, .y = output.data, .stride = input.stride};
+    op.chosen = tensor(&s, chosen, "slots", I32, "T").data, op.ranks = tensor(&s, ranks, "ranks", I32, "g").data;
+    op.tokens = s.size['T'], op.slots = s.size['g'], op.capacity = s.size['r'];
+    op.inputs = s.size['i'], op.outputs = s.size['o'];
+    op.y_stride = output.stride, op.down_stride = downs.stride, op.up_stride = ups.stride;
+    require(&s, s.size['w'] == LOW_RANK_STRIP, "a strip", "has the wrong width");
+    require(&s, s.size['d'] * LOW_RANK_STRIP == op.capacity, "down", "has the wrong shape");
+    require(&s, s.size['u'] == CEIL_DIV(op.outputs, LOW_RANK_STRIP), "up", "has the wrong shape");
+    require(&s, op.capacity <= MAX_RANK, "the rank", "must be at most 4096");
+    return wrap(&s, (Call){variant->add_low_rank, .low_rank = op});
 }
 
 static PyObject *reduce(PyObject *self, PyObject *args) {

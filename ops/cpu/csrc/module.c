@@ -19,7 +19,8 @@ typedef struct {
     union {
         Pack pack; PackCodes pack_codes; Embed embed; Take take; Combine combine; Linear linear; Norm norm;
         WriteKv write_kv; Attention attention; Sample sample; Top top; Place place; Rotate rotate;
-        GroupedLinear grouped; Route route; WeightedSum weighted_sum; Convolve convolve; Scan scan; Reduce reduce;
+        GroupedLinear grouped; Route route; WeightedSum weighted_sum;
+        LowRank low_rank; Convolve convolve; Scan scan; Reduce reduce;
     };
 } Call;
 
@@ -358,6 +359,7 @@ static PyMethodDef methods[] = {
     {"grouped_linear", grouped_linear_call, METH_VARARGS, NULL},
     {"route", route, METH_VARARGS, NULL},
     {"weighted_sum", weighted_sum, METH_VARARGS, NULL},
+    {"add_low_rank", add_low_rank, METH_VARARGS, NULL},
     {"reduce", reduce, METH_VARARGS, NULL},
     {"convolve", convolve, METH_VARARGS, NULL},
     {"scan", scan, METH_VARARGS, NULL},

@@ -153,7 +153,7 @@ def test_a_batch_whose_flags_the_model_cannot_honour_runs_no_row(tercet):
         ("serve", "Name a model"),
         ("serve m --block-size 8", "one of {16,32,64,128}"),
         ("serve m --hf-overrides {a", "takes JSON"),
-        ("serve m --enable-lora", "no LoRA"),
+        ("serve m --lora-modules mine", "takes name=path"),
         ("serve m --speculative-config {}", "either a model, or the method 'ngram'"),
         ("serve m --kv-cache-dtype fp8", "fp8 is not supported"),
         ("serve m --no-enable-chunked-prefill", "always chunked"),

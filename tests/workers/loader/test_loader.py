@@ -16,6 +16,7 @@ from tercet.core.protocol.params import TokenParams
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.loader.defaults import generation_defaults
 from tercet.workers.parallel import Parallel
+from tests.adapters import logits_of, save_adapter, with_adapter
 from tests.checkpoints import CONTEXT, FAMILIES, tiny_checkpoint
 from tests.pooling_checkpoints import pooling, pooling_checkpoint
 from tests.workers.model_driver import PROMPTS, SOURCES, assert_close, causal_logits, load, run
@@ -224,15 +225,11 @@ def test_faulty_files_are_named(copy):
     refused("has no config.json")
 
 
-@pytest.mark.parametrize("alone", [False, True])
-def test_an_adapter_is_refused_in_a_folder_and_on_the_hub(copy, hub, alone):
-    hub.files = folder = copy(weights=not alone)
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    if alone:
-        (folder / "config.json").unlink()
-    for model in (folder, "some/model"):
-        with pytest.raises(ValueError, match=r"holds an adapter \(adapter_config.json\)"):
-            load(model)
+def test_an_adapter_on_the_hub_is_merged_into_its_base(hub):
+    base = tiny_checkpoint("llama")
+    hub.files = Path(save_adapter(base))
+    expected = [logits_of(with_adapter(base, str(hub.files)), prompt) for prompt in PROMPTS]
+    assert_close(run(*load("some/model")), expected)
 
 
 def test_weights_are_counted_as_the_back_end_packs_them(monkeypatch):

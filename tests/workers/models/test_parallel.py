@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import Pooling, Request
+from tercet.core.protocol.steps import LoadAdapter
 from tercet.core.scheduling.scheduler import Scheduler
 from tercet.workers.parallel import Parallel
 from tercet.workers.process.startup import start_runner
@@ -21,6 +22,7 @@ from tests.checkpoints import DECODER_ONLY, TEXT_TO_TEXT, VOCAB, tiny_checkpoint
 from tests.pooling_checkpoints import CHECKPOINTS
 from tests.workers.loader.formats.make_samples import SAMPLES
 from tests.workers.model_driver import CPU, PROMPTS, SOURCES, assert_close, load, run
+from tests.workers.step.test_adapters import adapter_for, check_in_one_batch
 from tests.workers.step.test_drafts import DRAFTS, STYLES, requests
 from tests.workers.step.test_runner import Worker
 
@@ -133,7 +135,10 @@ def test_shares_of_quantised_checkpoints_give_the_logits_of_one_worker(workers, 
 def replay(options, rank, address, steps):
     torch.set_num_threads(1)
     runner, _ = start_runner(EngineConfig(**options), rank, address)
-    results = [runner.sample(runner.forward(step)).finish() for step in steps]
+    results = [
+        runner.load_adapter(step) if isinstance(step, LoadAdapter) else runner.sample(runner.forward(step)).finish()
+        for step in steps
+    ]
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
     return results
@@ -154,3 +159,24 @@ def test_workers_that_share_a_model_come_to_the_same_drafts(method, split, worke
     jobs = [workers.submit(replay, options, rank, f"file://{tmp_path}/group", simulation.steps) for rank in range(2)]
     results = [job.result(timeout=120) for job in jobs][split == "pipeline"]
     assert [(each.token_ids, each.drafts) for each in results] == [(each.token_ids, each.drafts) for each in expected]
+
+
+@pytest.mark.parametrize(("family", "tensor", "stages"), [("gpt2", 2, 2), ("qwen2", 4, 1), ("flan-t5", 2, 1)])
+@torch.no_grad()
+def test_shares_of_adapters_give_the_results_of_one_worker(family, tensor, stages, workers, tmp_path):
+    folder, parallel = tiny_checkpoint(family), {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
+    worker, sent, expected = Worker(family, enable_lora=True, num_kv_blocks=64), [], []
+
+    def note(message):
+        sent.append(message)
+        expected.append((Worker.load_adapter if isinstance(message, LoadAdapter) else Worker.run)(worker, message))
+        return expected[-1]
+
+    worker.run = worker.load_adapter = note
+    check_in_one_batch(worker, folder, [adapter_for(family), None, adapter_for(family, 1, use_dora=True)], **parallel)
+
+    options = {"model": folder, "device": "cpu", "enable_lora": True, "num_kv_blocks": 64} | parallel
+    options["skip_tokenizer_init"] = True
+    jobs = [workers.submit(replay, options, rank, f"file://{tmp_path}/group", sent) for rank in range(tensor * stages)]
+    for ours, theirs in zip([job.result(timeout=120) for job in jobs][-tensor], expected, strict=True):
+        assert ours == theirs or ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)

@@ -39,6 +39,9 @@ class Worker:
     def hold(self, key, constraint):
         self.runner.sampler.constraints.hold(key, constraint).compiled.result()
 
+    def load_adapter(self, load):
+        return self.runner.load_adapter(load)
+
     def restarted(self):
         """As after a crash, nothing that earlier steps left is of any use."""
         pools = self.runner.pools

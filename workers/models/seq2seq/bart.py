@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tercet.core.config import Count
 from tercet.workers.layers import Branch, Builder, Embedding, Matrix, Norm, Stack
+from tercet.workers.layers.linear import AdapterRoutes
 from tercet.workers.models.base import Batch
 from tercet.workers.models.decoder import Decoder
 from tercet.workers.transfer import upload
@@ -120,13 +121,17 @@ class Bart(BartDecoder):
             decoder_prompt=[build.checkpoint.decoder_start],
         )
 
-    def encode_text(self, sources: list[list[int]]) -> Tensor:
+    def encode_text(self, sources: list[list[int]], adapters: AdapterRoutes | None = None) -> Tensor:
         lengths = list(map(len, sources))
         ids, positions = (
             upload(np.concatenate(parts, dtype=np.int32), self.ops.device)
             for parts in (sources, [np.arange(length) for length in lengths])
         )
-        return self.encoder.stack.encode(self.encoder.embed(ids, positions), lengths)
+        return self.encoder.stack.encode(self.encoder.embed(ids, positions), lengths, None, adapters)
+
+    def encode_adapted(self, sources: list[list[int]], slots: Tensor, kv: Tensor, adapter_slots: Tensor) -> None:
+        adapters = self.adapter_routes(adapter_slots)
+        self.stack.write_cross(self.encode_text(sources, adapters), slots, kv, adapters)
 
 
 def layer_stack(build: Builder, config: BartConfig, name: str, role: Literal["encoder", "decoder"]) -> Stack:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tercet.core.config import Count
 from tercet.workers.layers import Branch, Builder, Matrix, Norm, Stack
+from tercet.workers.layers.linear import AdapterRoutes
 from tercet.workers.models.base import Batch
 from tercet.workers.models.decoder import Decoder
 from tercet.workers.transfer import upload
@@ -66,9 +67,13 @@ class T5(Decoder):
     def embed(self, batch: Batch) -> Tensor:
         return self.tokens.embed(batch.token_ids, self.scale)
 
-    def encode_text(self, sources: list[list[int]]) -> Tensor:
+    def encode_text(self, sources: list[list[int]], adapters: AdapterRoutes | None = None) -> Tensor:
         ids = upload(np.concatenate(sources, dtype=np.int32), self.ops.device)
-        return self.encoder.encode(self.source_tokens.embed(ids, self.scale), list(map(len, sources)))
+        return self.encoder.encode(self.source_tokens.embed(ids, self.scale), list(map(len, sources)), None, adapters)
+
+    def encode_adapted(self, sources: list[list[int]], slots: Tensor, kv: Tensor, adapter_slots: Tensor) -> None:
+        adapters = self.adapter_routes(adapter_slots)
+        self.stack.write_cross(self.encode_text(sources, adapters), slots, kv, adapters)
 
 
 class T5StackBuilder(Struct):

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tercet.core.config import Count
-from tercet.ops import GroupedWeight, Router, Weight
+from tercet.ops import GroupedWeight, Router
 from tercet.workers.layers import Branch, Builder, Matrix, Norm
 from tercet.workers.layers.builder import activation_named
 from tercet.workers.layers.experts import routed_experts, stored_experts
+from tercet.workers.layers.linear import Linear
 from tercet.workers.layers.modules import Attention, Context
 from tercet.workers.loader.tensors import Matrices
 from tercet.workers.models.text.llama import Llama, LlamaConfig
@@ -98,7 +99,7 @@ class LatentAttention(Attention):
     """
 
     query_norm: Norm | None  # this and the next are for queries that pass through a low rank
-    query_up: Weight | None
+    query_up: Linear | None
     latent_norm: Norm
     into_latent: GroupedWeight
     out_of_latent: GroupedWeight
@@ -106,9 +107,9 @@ class LatentAttention(Attention):
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         ops, rank, heads = self.ops, self.into_latent.out_features, self.into_latent.groups
-        q, rotary_key, latent = ops.linear(x, self.into).tensor_split([-self.head_size, -rank], dim=1)
+        q, rotary_key, latent = self.into(x, context.adapters).tensor_split([-self.head_size, -rank], dim=1)
         if self.query_norm and self.query_up:
-            q = ops.linear(self.query_norm(q), self.query_up)
+            q = self.query_up(self.query_norm(q), context.adapters)
         plain, rotary = q.unflatten(1, (heads, -1)).tensor_split([self.into_latent.in_features], dim=2)
         q = ops.concatenate([rotary, ops.grouped_linear(plain, self.into_latent, None)])
         key = ops.concatenate([rotary_key[:, None], self.latent_norm(latent)[:, None]])
@@ -143,9 +144,9 @@ class Deepseek(Glm4Moe):
             ops=build.ops,
             parallel=build.parallel,
             norm=norm,
-            into=build.pack(first, key.take(pairs), latent),
+            into=build.linear(first, key.take(pairs), latent),
             query_norm=build.rms_norm(f"{name}.q_a_layernorm", low_rank, LATENT_EPS) if low_rank else None,
-            query_up=build.pack(q) if low_rank else None,
+            query_up=build.linear(q) if low_rank else None,
             latent_norm=build.rms_norm(f"{name}.kv_a_layernorm", rank, LATENT_EPS),
             into_latent=build.pack_groups(len(own), lambda head: [Matrix(into_latent(own[head]))]),
             out_of_latent=build.pack_groups(len(own), lambda head: [Matrix(out_of_latent(own[head]))]),

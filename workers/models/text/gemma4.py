@@ -8,10 +8,11 @@ from msgspec import Struct
 from torch import Tensor
 
 from tercet.core.config import Count
-from tercet.ops import Activation, Router, Weight
+from tercet.ops import Activation, Router
 from tercet.workers.layers import Branch, Builder, Norm
 from tercet.workers.layers.builder import activation_named
 from tercet.workers.layers.experts import Experts, routed_experts, stored_experts
+from tercet.workers.layers.linear import Linear
 from tercet.workers.layers.modules import Attention, Context, FeedForward, SelfAttention
 from tercet.workers.models.base import Batch
 from tercet.workers.models.text.gemma import Gemma3, GemmaConfig
@@ -64,7 +65,7 @@ class SharedAttention(Attention):
     kv_parts = 0
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
-        q = self.q_norm(self.ops.linear(x, self.into).unflatten(1, (-1, self.head_size)))
+        q = self.q_norm(self.into(x, context.adapters).unflatten(1, (-1, self.head_size)))
         self.ops.rotate(q, context.by_position[self.source.angles])
         cache, _, layout = context.layer_kv[self.source.layer]
         return self.ops.attention(q, cache, layout, self.scale, causal=True, window=self.source.window)
@@ -81,22 +82,23 @@ class DenseAndExperts(Branch):
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         assert self.dense.norm and self.experts.norm
         routed = self.experts(self.experts.norm(x), context, routed_by=self.router_norm(x))
-        return self.ops.add(self.dense.finish(self.dense(self.dense.norm(x), context)), self.experts.finish(routed))
+        dense = self.dense.finish(self.dense(self.dense.norm(x), context), context)
+        return self.ops.add(dense, self.experts.finish(routed, context))
 
 
 @dataclass(kw_only=True)
 class LayerInput(Branch):
     """Lets the layer's own embedding of each token in, through a gate. It is small, so every worker has all of it."""
 
-    gate: Weight
-    projection: Weight
+    gate: Linear
+    projection: Linear
     activation: Activation
     columns: slice
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         assert context.layer_inputs is not None
-        gate = self.ops.linear(x, self.gate, self.activation)
-        return self.ops.linear(self.ops.multiply(gate, context.layer_inputs[:, self.columns]), self.projection)
+        gate = self.gate(x, context.adapters, self.activation)
+        return self.projection(self.ops.multiply(gate, context.layer_inputs[:, self.columns]), context.adapters)
 
 
 class Gemma4(Gemma3):
@@ -116,7 +118,7 @@ class Gemma4(Gemma3):
                 raise ValueError("A vocab_size_per_layer_input below the vocab_size is not supported.")
             name, total = f"{self.prefix}per_layer", width * config.num_hidden_layers
             self._table = build.table(f"{self.prefix}embed_tokens_per_layer", config.vocab_size_per_layer_input, total)
-            self._projection = build.pack(build.matrix(f"{name}_model_projection", total, self.hidden_size))
+            self._projection = build.linear(build.matrix(f"{name}_model_projection", total, self.hidden_size))
             self._projection_norm = build.rms_norm(f"{name}_projection_norm", width, config.rms_norm_eps, 0.5**0.5)
             self._projection_norm.eps *= self.hidden_size  # in place of dividing its input by the root of that
 
@@ -124,7 +126,7 @@ class Gemma4(Gemma3):
         context = super().context(batch, kv, stream)
         if not (width := self.config.hidden_size_per_layer_input):
             return context
-        projected = self._projection_norm(self.ops.linear(stream, self._projection).unflatten(1, (-1, width)))
+        projected = self._projection_norm(self._projection(stream, context.adapters).unflatten(1, (-1, width)))
         embedded = self._table.embed(batch.token_ids, (width / 2) ** 0.5)
         return context._replace(layer_inputs=self.ops.add(projected.flatten(1), embedded))
 
@@ -147,8 +149,8 @@ class Gemma4(Gemma3):
                 norm=None,
                 out=None,
                 out_norm=self.norm(build, f"{name}.post_per_layer_input_norm"),
-                gate=build.pack(build.matrix(f"{name}.per_layer_input_gate", width, hidden)),
-                projection=build.pack(build.matrix(f"{name}.per_layer_projection", hidden, width)),
+                gate=build.linear(build.matrix(f"{name}.per_layer_input_gate", width, hidden)),
+                projection=build.linear(build.matrix(f"{name}.per_layer_projection", hidden, width)),
                 activation=activation_named(config.hidden_act),
                 columns=slice(index * width, (index + 1) * width),
             )
@@ -169,7 +171,7 @@ class Gemma4(Gemma3):
                 ops=build.ops,
                 parallel=build.parallel,
                 norm=norm,
-                into=build.pack(q.rows(share)),
+                into=build.linear(q.rows(share)),
                 out=build.pack_columns(out, share),
                 kv_heads=source.kv_heads,
                 head_size=size,

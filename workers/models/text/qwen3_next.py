@@ -48,7 +48,7 @@ class Qwen3Next(Qwen3Moe):
         branch, name = super().feed_forward(build, norm, layer, index), f"{layer}.mlp.shared_expert"
         if isinstance(branch, Experts):
             branch.shared = self.mlp(build, None, name, self.config.shared_expert_intermediate_size)
-            branch.shared_gate = build.pack(build.matrix(f"{name}_gate", 1, self.hidden_size))
+            branch.shared_gate = build.linear(build.matrix(f"{name}_gate", 1, self.hidden_size))
         return branch
 
     def delta_net_inputs(self, build: Builder, name: str, shape: ScanShape) -> list[Matrix]:

@@ -34,6 +34,7 @@ class VisionLanguageModel(Model):
     """Only the first stage of a pipeline has the tower. Without an image processor, the model takes only text."""
 
     text_settings: ClassVar[dict[str, Any]] = {}  # what makes the config's text model one of a native family
+    adaptable = True
 
     def __init__(self, build: Builder) -> None:
         checkpoint, self.ops = build.checkpoint, build.ops

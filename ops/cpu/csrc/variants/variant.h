@@ -32,6 +32,7 @@ PRAGMA(GCC target(TARGET))
 
 #include "../operations/attention.h"
 #include "../operations/experts.h"
+#include "../operations/low_rank.h"
 #include "../operations/recurrent.h"
 #include "../operations/rows.h"
 #include "../operations/sampling.h"
@@ -64,5 +65,5 @@ const MatrixKernels QUANTIZED = {pack_codes, embed_quantized, plan_quantized, ro
 const Variant VARIANT = {
     NAME, LANES, WINOGRAD, {pack, embed, plan_floats, arrange_tile, multiply_panels}, &QUANTIZED,
     take, combine, place, norm, rotate_queries, write_kv, attention, route, weighted_sum, convolve, scan,
-    reduce, log_normalizer, truncate_logits, draw, top,
+    reduce, add_low_rank, log_normalizer, truncate_logits, draw, top,
 };

@@ -1,0 +1,62 @@
+"""The speed of a workload whose requests are spread over several LoRA adapters, against the plain model's.
+
+    python benchmarks/adapters.py FOLDER [--adapters 8] [--rank 16] [--rounds 3]
+
+peft saves random adapters of all linear layers in FOLDER, unless they are there. With --rounds 0, that is all.
+The plain speed is that of an engine without enable_lora. The two engines take turns.
+"""
+
+import argparse
+import random
+import statistics
+import time
+from pathlib import Path
+
+from tercet import LLM
+from tercet.frontend.bench.workloads import CHAT, COMMON, PRESETS, Workload
+
+
+def save_adapter(folder, rank):
+    import peft
+    import transformers
+
+    config = peft.LoraConfig(r=rank, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(CHAT), config).save_pretrained(folder)
+
+
+def tokens_per_second(llm, names, **changes):
+    workload = Workload(**COMMON | PRESETS["mixed"][1] | changes, seed=random.getrandbits(32))
+    prompts, lengths = zip(*workload.requests(), strict=True)
+    adapters = [names[place % len(names)] for place in range(len(prompts))]
+    began = time.perf_counter()
+    results = llm.generate(prompts, list(map(workload.params, lengths)), lora_request=adapters)
+    return sum(len(result.outputs[0].token_ids) for result in results) / (time.perf_counter() - began)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    for name, default in {"adapters": 8, "rank": 16, "rounds": 3}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    names = [f"rank-{options.rank}-{index}" for index in range(options.adapters)]
+    for name in names:
+        if not (options.folder / name).is_dir():
+            save_adapter(options.folder / name, options.rank)
+    if not options.rounds:
+        return
+    with LLM(CHAT) as plain, LLM(CHAT, lora_modules=[f"{name}={options.folder / name}" for name in names]) as adapted:
+        cases = {"plain": (plain, [None]), f"{len(names)} adapters": (adapted, names), "none asked": (adapted, [None])}
+        for case in cases.values():
+            tokens_per_second(*case, input_len=[4], output_len=[1, 32])
+        speeds = {name: [] for name in cases}
+        for turn in range(options.rounds):
+            for name in reversed(cases) if turn % 2 else cases:
+                speeds[name].append(tokens_per_second(*cases[name]))
+    for name, runs in speeds.items():
+        speed, each = statistics.median(runs), ", ".join(f"{run:.0f}" for run in runs)
+        print(f"{name:12}{speed:6.0f} tokens/s, {speed / statistics.median(speeds['plain']):.0%} of plain ({each})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""Linear layers, and what adapters add to them. Each token of a step may take another adapter, by its slot."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from tercet.ops import Activation, LowRank, Ops, Routes, Weight
+from tercet.ops.interface import RANK_UNIT
+from tercet.ops.quantization import QuantizedMatrix
+from tercet.workers.loader.adapters import Delta
+from tercet.workers.loader.tensors import Tensors
+from tercet.workers.transfer import upload
+
+UNWEIGHTED = torch.empty(0)
+
+
+class AdapterRoutes(NamedTuple):
+    """Each token's slot, which is routed to as an expert is. Slot 0 changes nothing."""
+
+    routes: Routes
+    num_slots: int
+
+    @classmethod
+    def of(cls, ops: Ops, slots: Tensor, num_slots: int) -> Self:
+        return cls(ops.given_routes(slots[:, None], UNWEIGHTED, num_slots), num_slots)
+
+    @property
+    def slots(self) -> Tensor:
+        return self.routes.experts[:, 0]
+
+    def take(self, ops: Ops, rows: Tensor) -> Self:
+        return self.of(ops, self.slots.index_select(0, rows), self.num_slots)
+
+
+class Origin(NamedTuple):
+    """Which values of a stored layer a matrix holds."""
+
+    name: str
+    shape: tuple[int, int]  # of the whole layer
+    transposed: bool  # as it is stored
+    rows: Tensor  # indices
+    columns: slice = slice(None)
+
+    def whole_layer(self, tensors: Tensors) -> Tensor:
+        weight = (tensors.transposed_matrix if self.transposed else tensors.matrix)(self.name, *self.shape)
+        return (weight.dequantize() if isinstance(weight, QuantizedMatrix) else weight).float().cpu()
+
+
+class Part(NamedTuple):
+    """Neighbouring outputs of a layer, which come from one stored layer."""
+
+    origin: Origin | None
+    outputs: int
+    bias: Tensor | None
+    scale: float
+
+
+@dataclass
+class Linear:
+    ops: Ops
+    weight: Weight
+
+    def __call__(self, x: Tensor, adapters: AdapterRoutes | None, activation: Activation | None = None) -> Tensor:
+        return self.ops.linear(x, self.weight, activation)
+
+
+@dataclass
+class AdaptedLinear(Linear):
+    """The activation is not fused with the product, as the adapters' changes come between the two."""
+
+    parts: list[Part]
+    gated: bool
+    num_slots: int
+    low_rank: LowRank | None = None
+    # DoRA's, each [slots, outputs]. The result is multiplied by a gain, and a shift then restores the bias.
+    gains_and_shifts: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, x: Tensor, adapters: AdapterRoutes | None, activation: Activation | None = None) -> Tensor:
+        ops, y = self.ops, self.ops.linear(x, self.weight)
+        if adapters is not None and self.low_rank is not None:
+            ops.add_low_rank(y, x, self.low_rank, adapters.routes)
+            if self.gains_and_shifts is not None:
+                gains, shifts = (ops.take(table, adapters.slots) for table in self.gains_and_shifts)
+                y = ops.add(ops.multiply(y, gains), shifts)
+        if activation is None:
+            return y
+        gate, up = y.chunk(2, dim=1) if self.gated else (y, None)
+        return ops.activate(gate, activation, up)
+
+    def make_room(self, rank: int, *, has_gains: bool = False) -> int:
+        """Returns the bytes that it takes anew. If there are any, whatever captured this layer is out of date."""
+        ops, old, size = self.ops, self.low_rank, 0
+        if rank > (0 if old is None else old.rank):
+            outputs = tuple(part.outputs for part in self.parts)
+            new = ops.allocate_low_rank(self.num_slots, rank + -rank % RANK_UNIT, self.weight.in_features, outputs)
+            for larger, smaller in ((new.down, old.down), (new.up, old.up), (new.ranks, old.ranks)) if old else ():
+                larger[tuple(map(slice, smaller.shape))].copy_(smaller)
+            self.low_rank, size = new, new.nbytes
+        if has_gains and self.gains_and_shifts is None:
+            gains = torch.ones(self.num_slots, self.weight.out_features, dtype=ops.dtype, device=ops.device)
+            self.gains_and_shifts, size = (gains, torch.zeros_like(gains)), size + 2 * gains.nbytes
+        return size
+
+    def fill(self, slot: int, deltas: list[Delta | None], base: Tensors) -> None:
+        """Give a slot the change to each part, or none. There must be room for them."""
+        if self.low_rank is None:
+            return
+        all_gains, all_shifts = [], []
+        for index, (part, delta) in enumerate(zip(self.parts, deltas, strict=True)):
+            down, up = torch.empty(0, self.weight.in_features), torch.empty(part.outputs, 0)
+            gains = torch.ones(part.outputs)
+            if delta is not None and (origin := part.origin) is not None:
+                down, up = delta.down[:, origin.columns], delta.up[origin.rows] * part.scale
+                gains = gains if delta.magnitudes is None else delta.gains(origin.whole_layer(base))[origin.rows]
+            self.ops.set_low_rank(self.low_rank, slot, index, self._on_device(down), self._on_device(up))
+            all_gains.append(gains)
+            all_shifts.append((1 - gains) * (0 if part.bias is None else part.bias))
+        for table, rows in zip(self.gains_and_shifts or (), (all_gains, all_shifts), strict=False):
+            table[slot].copy_(self._on_device(torch.cat(rows)))
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return upload(tensor.numpy(), self.ops.device)
