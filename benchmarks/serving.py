@@ -25,11 +25,6 @@ from tercet import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOCS = Path(__file__).parents[1] / "docs"
-BARE = f"""
-from transformers import AutoModelForCausalLM, AutoTokenizer
-inputs = AutoTokenizer.from_pretrained({MODEL!r})("Hello", return_tensors="pt")
-print(AutoModelForCausalLM.from_pretrained({MODEL!r}).generate(**inputs, max_new_tokens=1), flush=True)
-"""
 
 
 def greedy(count):
@@ -66,15 +61,15 @@ def server():
 
 def start():
     ours, theirs = [], []
-    for _ in range(3):
+    for _ in range(5):
         with server() as (_, _, seconds):
             ours.append(seconds)
         began = time.perf_counter()
-        with subprocess.Popen([sys.executable, "-c", BARE], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as bare:
-            assert bare.stdout.readline()
-            theirs.append(time.perf_counter() - began)
-    ours, theirs = statistics.median(ours), statistics.median(theirs)
-    print(f"first token: tercet serve {ours:.1f} s, transformers {theirs:.1f} s, ratio {ours / theirs:.2f}")
+        subprocess.run([sys.executable, "-c", "import torch"], check=True)
+        theirs.append(time.perf_counter() - began)
+    low, _, middle, _, high = sorted(map(float.__truediv__, ours, theirs))
+    print(f"first token {statistics.median(ours):.1f} s, `python -c 'import torch'` {statistics.median(theirs):.1f} s")
+    print(f"ratio {middle:.2f} ({low:.2f} to {high:.2f})")
 
 
 def idle():
