@@ -22,6 +22,10 @@ def pytest_collection():
     return collected
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report their objects as leaks
+
+
 def _engine(model, **options):
     from tercet import LLM
 

@@ -27,7 +27,7 @@ def test_the_log_says_whose_code_runs(caplog, family, origin):
     [
         ("mamba", "state-space"),
         ("falcon_h1", "state-space"),
-        ("bert", "not causal"),
+        ("electra", "not causal"),
         ("llama4_text", "chunked"),
         ("bloom", "attention interface"),
     ],

@@ -19,7 +19,7 @@ def sized(monkeypatch, free, caches, **options):
     limits = {"max_model_len": 8192, "max_num_seqs": config.max_num_seqs, "max_num_batched_tokens": 256}
     info = make_info(block_size=16, kv_windows=plan.windows.tolist(), **limits)
     monkeypatch.setattr(memory, "free_memory", lambda _: free)
-    return memory.with_pool_sizes(SimpleNamespace(config=config, ops=ops, plan=plan), info, None)
+    return memory.with_pool_sizes(SimpleNamespace(config=config, ops=ops, plan=plan, proposer=None), info, None)
 
 
 @pytest.mark.parametrize(
