@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel wheel-check
+.PHONY: cluster-check compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel wheel-check
 
 install: .venv/installed
 
@@ -39,7 +39,12 @@ lint: install
 	$(BIN)/lint-imports
 
 soak: install
-	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.soak $(ARGS)
+
+# Replicas on three Ray nodes in network namespaces, which are killed and cut off. It needs root and iproute2.
+cluster-check: install
+	$(BIN)/pip install --quiet --constraint constraints.txt 'ray[data]'
+	$(BIN)/python -m tests.cluster
 
 # Builds an sdist in dist/, and a wheel from that. It works on a copy, so that it can run beside `install`.
 wheel:

@@ -117,7 +117,7 @@ def step():
         params = SamplingParams(max_tokens=100_000)
         # Below AsyncLLM, so that all are known to be queued before the clock starts.
         streams = [llm._engine.submit(llm._engine.prepare(prompt, params)) for prompt in prompts]
-        core = psutil.Process(llm._engine._replicas.processes[0].pid)
+        core = psutil.Process(llm._engine._replicas.launcher.processes[0].pid)
         first, used = await llm.stats(), cpu_seconds(core)
         await asyncio.sleep(1)
         last, used = await llm.stats(), cpu_seconds(core) - used

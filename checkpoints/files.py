@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub. What the hub's cache holds is used as it is, however old."""
 
+import hashlib
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 LISTING_SECONDS = 10
+SAMPLE_BYTES = 4096
 
 
 class HubUnreachableError(OSError):
@@ -106,3 +108,14 @@ def _explained(model: str, revision: str | None, wanted: str) -> Iterator[None]:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         message = f"{model} is not a folder, and its {wanted} could not be fetched from the hub: {cause}"
         raise HubUnreachableError(message) from None
+
+
+def sampled_digest(file: Path, samples: int) -> str:
+    """Of a file's size, and of so many evenly spaced pieces of it. Batches' fingerprints depend on its exact value."""
+    size = file.stat().st_size
+    digest = hashlib.sha256(b"%d" % size)
+    with file.open("rb") as source:
+        for offset in range(0, size, max(SAMPLE_BYTES, size // samples)):
+            source.seek(offset)
+            digest.update(source.read(SAMPLE_BYTES))
+    return digest.hexdigest()

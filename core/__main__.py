@@ -12,6 +12,7 @@ import threading
 
 import msgspec
 
+from tercet.core.client.launch import GAVE_UP
 from tercet.core.config import EngineConfig
 from tercet.core.loop import Core
 from tercet.core.protocol.errors import EngineError
@@ -38,7 +39,7 @@ def main(config: str, folder: str, replica: str) -> None:
         core.run()
     except EngineError as error:
         cause = str(error)
-        sys.exit(1)
+        sys.exit(GAVE_UP)
     except SystemExit:
         cause = "The engine was shut down."
     finally:

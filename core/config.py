@@ -206,6 +206,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     data_parallel_size: Annotated[
         Count, doc("Run this many copies of the model, and spread the requests over them.")
     ] = 1
+    data_parallel_backend: Annotated[
+        Literal["mp", "ray"],
+        doc("Where those copies run: as processes on this machine (mp), or wherever a Ray cluster has room (ray)."),
+    ] = "mp"
     worker_endpoint: Annotated[
         str | None, doc("The endpoint at which workers on other machines join, such as tcp://10.0.0.1:5556.")
     ] = None
@@ -238,7 +242,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_queued_bytes: Annotated[Count, doc("The same limit, for the bytes that unfinished requests hold.")] = 2**31
     worker_timeout: Annotated[Seconds, doc("Restart a worker that has made no progress for this many seconds.")] = 120.0
     max_worker_restarts: Annotated[
-        int, Meta(ge=0), doc("Give up after this many worker restarts in a row in which no step completes.")
+        int, Meta(ge=0), doc("Give up after this many restarts in a row, of workers or of a core, that fail.")
     ] = 5
 
     zmq: Annotated[str | None, doc("Accept ZeroMQ clients at this endpoint, such as tcp://127.0.0.1:5555.")] = None
@@ -256,6 +260,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ValueError("zmq and worker_endpoint belong to one core, so they need data_parallel_size 1")
         if len(self.named_adapters) < len(self.lora_modules):
             raise ValueError("lora_modules gives one name to several adapters")
+        if self.data_parallel_backend == "ray":
+            if self.zmq or self.zmq_keys or self.zmq_insecure or self.worker_endpoint:
+                raise ValueError(
+                    "with Ray each replica gets an endpoint and keys, so leave out zmq* and worker_endpoint"
+                )
+            if ":" in self.device:
+                raise ValueError("Ray assigns the GPUs, so device takes no number")
         if (speculation := self.speculation) and speculation.model and self.pipeline_parallel_size > 1:
             raise ValueError(
                 "a draft model needs pipeline_parallel_size 1. Use tensor_parallel_size, or 'ngram' drafts"

@@ -50,7 +50,7 @@ class Core:
         self._info: EngineInfo = workers.info
         # Later workers must hold the pool that the scheduler counts on.
         self._config = msgspec.structs.replace(self._config, num_kv_blocks=self._info.num_kv_blocks)
-        self._scheduler = Scheduler(self._config, self._info, self._replica, workers.draft_costs)
+        self._scheduler = Scheduler(self._config, self._info, workers.draft_costs)
         self._clients = Clients(self._scheduler, self._info, self._stats, allow_pickles=workers.router.private)
 
     def run(self) -> None:

@@ -75,14 +75,17 @@ class _BaseLLM:
     @classmethod
     def connect(
         cls,
-        endpoint: str,
+        endpoint: str | Sequence[str],
         *,
         keys: str | None = None,
         timeout: float = 10.0,
         tokenizer: str | None = None,
         trust_remote_code: bool = False,
     ) -> Self:
-        """Use the core that listens at `endpoint`, if it answers in `timeout` seconds. Closing leaves it running."""
+        """Use the core that listens at `endpoint`, if it answers in `timeout` seconds. Closing leaves it running.
+
+        With a list of endpoints, the cores share the requests, and take over those of one that is lost.
+        """
         return cls._over(
             Engine.connect(
                 endpoint, keys=keys, timeout=timeout, tokenizer=tokenizer, trust_remote_code=trust_remote_code

@@ -1,12 +1,14 @@
-"""Mixed traffic through every entry point of one small engine, while requests are cancelled and workers are killed.
+"""Mixed traffic through every entry point to two small cores, while requests are cancelled and processes are killed.
 
-`python -m tests.soak` runs the long form. Everything stays on loopback, and it stops by itself.
+`python -m tests.soak [REQUESTS KILLS]` runs the long form. Every output is compared with that of an undisturbed run.
+Everything stays on this machine, and it stops by itself.
 """
 
 import contextlib
 import io
 import json
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,14 +21,15 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tercet import LLM, Client, SamplingParams
+from tercet import LLM, EngineError, SamplingParams
 from tercet.core.config import EngineConfig
 from tercet.frontend.batch.config import BatchConfig
 from tercet.frontend.batch.run import run_batch
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
 from tests.checkpoints import tiny_checkpoint
-from tests.helpers import cores, free_port, wait_until, workers
+from tests.helpers import free_port, wait_until
+from tests.machines import Machine
 
 STYLES = [
     {"temperature": 0},
@@ -39,15 +42,16 @@ STYLES = [
 CALLERS = 16
 BATCH_ROWS = 10
 MEMORY_SLACK = 30 << 20  # for an allocator's arenas
+SIZES = {"num_kv_blocks": 40, "max_num_batched_tokens": 64, "max_num_seqs": 24}  # small, so that requests are preempted
 
 
 class Soak:
-    def __init__(self, model, url, endpoint, folder):
-        self.model, self.folder = model, Path(folder)
+    def __init__(self, model, url, machines, folder):
+        self.model, self.machines, self.folder = model, machines, Path(folder)
         self.http = httpx.Client(base_url=url, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
-        self.client, self.engine = Client(endpoint), Engine.connect(endpoint)
-        self.llm = LLM.connect(endpoint)
-        self.done = Counter()
+        endpoints = [machine.endpoint for machine in machines]
+        self.engine, self.llm = Engine.connect(endpoints), LLM.connect(endpoints)
+        self.done, self.kills = Counter(), Counter()
         rng = random.Random(0)
         stems = [rng.choices(range(6, 380), k=40) for _ in range(4)]
         self.cases = [
@@ -60,7 +64,7 @@ class Soak:
         self.solo = [self.llm.generate([ids], SamplingParams(**params))[0].outputs for ids, params in self.cases]
 
     def close(self):
-        for caller in (self.http, self.client, self.engine, self.llm):
+        for caller in (self.http, self.engine, self.llm):
             caller.close()
 
     def one(self, rng):
@@ -71,7 +75,7 @@ class Soak:
             reply = self.http.post("/v1/completions", json={"prompt": ids, **params}).raise_for_status()
             self._check_texts(case, reply.json())
         elif entry_point == "zmq":
-            outputs = self.client.generate(ids, SamplingParams(**params)).outputs
+            outputs = self._direct(rng, lambda client: client.generate(ids, SamplingParams(**params)).outputs)
             assert [output.token_ids for output in outputs] == [output.token_ids for output in self.solo[case]]
         elif entry_point == "python":
             assert self.llm.generate([ids], SamplingParams(**params))[0].outputs == self.solo[case]
@@ -81,9 +85,35 @@ class Soak:
             with self.http.stream("POST", "/v1/completions", json={"prompt": ids, "stream": True, **params}):
                 time.sleep(rng.random() / 50)
         else:
-            with contextlib.closing(self.client.stream(ids, SamplingParams(**params))) as stream:
-                next(stream)
+            self._direct(rng, lambda client: next(client.stream(ids, SamplingParams(**params))))
         self.done[entry_point] += BATCH_ROWS if entry_point == "batch" else 1
+
+    def _direct(self, rng, call):
+        """A direct client ends with its core, so its caller asks the first core, which is never killed."""
+        machine = rng.choice(self.machines)
+        client = machine.client
+        try:
+            return call(client)
+        except EngineError:
+            assert client in machine.killed_clients
+            return call(self.machines[0].client)
+
+    @property
+    def compared(self):
+        return self.done.total() - self.done["cancelled"]
+
+    def replica_states(self):
+        """As each of the three frontends sees them."""
+        served = [(replica["state"], replica["losses"]) for replica in self.http.get("/stats").json()["replicas"]]
+        others = (self.engine.stats().result(), self.llm.stats())
+        return [served, *([(replica.state, replica.losses) for replica in stats.replicas] for stats in others)]
+
+    def kill(self):
+        """In turn the second core, the first's worker, the second core, and its worker."""
+        turn = self.kills.total() % 4
+        self.machines[turn // 2].kill_worker() if turn % 2 else self.machines[1].kill_core()
+        self.kills["workers" if turn % 2 else "cores"] += 1
+        wait_until(lambda: self.replica_states() == [[("ready", 0), ("ready", self.kills["cores"])]] * 3, 120)
 
     def _batch(self, rng):
         cases = rng.sample(range(len(self.cases)), BATCH_ROWS)
@@ -101,9 +131,9 @@ class Soak:
     def _check_texts(self, case, body):
         assert [choice["text"] for choice in body["choices"]] == [output.text for output in self.solo[case]]
 
-    def storm(self, seed, requests, kills, core, deadline):
+    def storm(self, seed, requests, kills, deadline):
         """Each kill waits for its share of the requests, so that all of them fall in the thick of the work."""
-        over, start = threading.Event(), self.done.total()
+        over, start = threading.Event(), self.compared
 
         def call(rng):
             while not over.is_set():
@@ -113,69 +143,65 @@ class Soak:
             callers = [pool.submit(call, random.Random(seed * CALLERS + number)) for number in range(CALLERS)]
             try:
                 for share in range(kills + 1):
-                    restarts = self.client.stats().worker_restarts
-                    goal = max(start + requests * (share + 1) // (kills + 1), self.done.total() + 3 * CALLERS)
-                    while self.done.total() < goal:
+                    goal = max(start + requests * (share + 1) // (kills + 1), self.compared + 3 * CALLERS)
+                    while self.compared < goal:
                         assert time.monotonic() < deadline, f"out of time after {self.done}"
                         for caller in callers:
                             if caller.done():
                                 caller.result()
                         time.sleep(0.01)
                     if share < kills:
-                        workers(core)[0].kill()
-                        wait_until(lambda: self.client.stats().worker_restarts > restarts)  # noqa: B023
+                        self.kill()
             finally:
                 over.set()
             for caller in callers:
                 caller.result()
 
         def at_rest():
-            stats = self.client.stats()
+            stats = self.llm.stats()
             return stats.used_blocks + stats.running_sequences + stats.running + stats.waiting + stats.paused == 0
 
         wait_until(at_rest)
 
 
 def soak(requests, kills, seconds):
-    model, port, endpoint = tiny_checkpoint("llama"), free_port(), f"tcp://127.0.0.1:{free_port()}"
-    command = [
-        sys.executable,
-        "-m",
-        "tercet",
-        "serve",
-        model,
-        "--port",
-        str(port),
-        "--zmq",
-        endpoint,
-        "--device",
-        "cpu",
-    ]
-    command += ["--num-kv-blocks", "40", "--max-num-batched-tokens", "64", "--max-num-seqs", "24"]
-    deadline = time.monotonic() + seconds
+    model, port, deadline = tiny_checkpoint("llama"), free_port(), time.monotonic() + seconds
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
-        stack.callback(server.terminate)
-        assert any(f":{port}" in line for line in server.stderr), "the server did not start"
         folder = stack.enter_context(tempfile.TemporaryDirectory())
+        machines = [stack.enter_context(contextlib.closing(Machine(model, folder, **SIZES))) for _ in range(2)]
+        for machine in machines:
+            machine.wait_ready()
+        command = [sys.executable, "-m", "tercet", "serve", "--port", str(port), "--disable-log-stats", "--connect"]
+        log = Path(folder, "log")
+        server = subprocess.Popen(
+            [*command, *(m.endpoint for m in machines)], stderr=stack.enter_context(log.open("w"))
+        )
+        stack.enter_context(server)
+        stack.callback(server.terminate)
+        wait_until(lambda: "Serving at" in log.read_text() or server.poll() is not None, 120)
+        assert server.poll() is None, log.read_text()
         stack.enter_context(contextlib.redirect_stderr(io.StringIO()))  # each batch's summary
-        run = stack.enter_context(contextlib.closing(Soak(model, f"http://127.0.0.1:{port}", endpoint, folder)))
-        (core,) = cores(server.pid)
+        run = stack.enter_context(contextlib.closing(Soak(model, f"http://127.0.0.1:{port}", machines, folder)))
 
         def measure(what):
-            return [what(process) for process in (psutil.Process(server.pid), core, *workers(core))]
+            return [what(psutil.Process(pid)) for pid in (server.pid, machines[0].core.pid, machines[0].worker.pid)]
 
-        run.storm(0, requests // 5, 0, core, deadline)
+        run.storm(0, min(requests // 5, 2000), 0, deadline)
         descriptors, memory = measure(psutil.Process.num_fds), measure(lambda process: process.memory_info().rss)
-        run.storm(1, requests, kills, core, deadline)
+        run.storm(1, requests, kills, deadline)
         wait_until(lambda: all(map(int.__le__, measure(psutil.Process.num_fds), descriptors)))
         growth = [now - then for now, then in zip(measure(lambda p: p.memory_info().rss), memory, strict=True)]
-        stats = run.client.stats()
-        assert stats.worker_restarts == kills and stats.total.preemptions > 0 and len(run.done) == 5
-        print(f"{run.done.total()} requests {dict(run.done)}, {kills} kills, {stats.total.preemptions} preemptions")
+        stats, moved = run.llm.stats(), sum(map(int, re.findall(r"its (\d+) requests will go on", log.read_text())))
+        assert (
+            stats.worker_restarts == run.kills["workers"] and len(run.done) == 5 and "Traceback" not in log.read_text()
+        )
+        assert requests < 2000 or (stats.total.preemptions and moved), "the run was too gentle to show anything"
+        print(f"{run.compared} outputs compared {dict(run.done)}, kills {dict(run.kills)}")
+        print(f"{stats.total.preemptions} preemptions. The server moved {moved} requests to another core.")
         print("Growth in MB of the frontend, the core and the worker:", [round(each / 1e6, 1) for each in growth])
         return growth
 
 
 if __name__ == "__main__":
-    assert max(soak(requests=5000, kills=20, seconds=900)) < MEMORY_SLACK, "memory has grown"
+    requests, kills = map(int, sys.argv[1:] or (5000, 20))
+    assert max(soak(requests, kills, seconds=900 + requests / 10)) < MEMORY_SLACK, "memory has grown"

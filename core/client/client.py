@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import queue
 import struct
 import weakref
@@ -56,6 +57,7 @@ class Client:
     def __init__(self, endpoint: str, *, keys: str | None = None, timeout: float = 10.0) -> None:
         self._connection = Connection(endpoint, keys=keys, timeout=timeout)
         self.info = self._connection.info
+        self._ids = itertools.count()
         self._close = weakref.finalize(self, self._connection.close)
 
     def generate(self, prompt: Sequence[int], params: SamplingParams | None = None, **options: Any) -> TokenResult:
@@ -143,7 +145,7 @@ class _Call:
         else:
             source, target = (), prompt
         self._request = Request(
-            connection.new_id(), list(target), params.for_core(), list(source), list(images), priority, cache_salt
+            next(client._ids), list(target), params.for_core(), list(source), list(images), priority, cache_salt
         )
         self._request.adapter = None if adapter is None else Adapter(adapter)
         self._n = params.n
@@ -202,6 +204,9 @@ class _Call:
 
     def on_token(self, index: int, token_id: int, logprob: float, details: TokenLogprobs | None) -> None:
         self._add(Tokens(index, [token_id], [logprob], [] if details is None else [details]))
+
+    def on_mirostat(self, index: int, mu: float) -> None:
+        pass
 
     def on_vector(self, values: bytes) -> None:
         self.vector = list(struct.unpack(f"<{len(values) // 4}f", values))

@@ -1,7 +1,6 @@
 """One socket to a core, and the thread that reads it."""
 
 import contextlib
-import itertools
 import logging
 import os
 import threading
@@ -23,6 +22,11 @@ from tercet.core.transport.sockets import open_dealer
 log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.1
+SILENT_SECONDS = 0.5
+
+
+class NoAnswerError(EngineError):
+    """Nothing answers at an endpoint. A core may yet come there."""
 
 
 class Listener(Protocol):
@@ -33,6 +37,8 @@ class Listener(Protocol):
     def on_prompt_logprobs(self, entries: list[wire.TokenLogprobs]) -> None: ...
 
     def on_token(self, index: int, token_id: int, logprob: float, details: wire.TokenLogprobs | None) -> None: ...
+
+    def on_mirostat(self, index: int, mu: float) -> None: ...
 
     def on_vector(self, values: bytes) -> None: ...
 
@@ -52,18 +58,21 @@ class Connection:
         keys: str | None = None,
         timeout: float = 10.0,
         after_outputs: Callable[[], object] = lambda: None,
+        on_end: Callable[[], object] = lambda: None,
         watch: bool = False,
     ) -> None:
         """`after_outputs` runs once the listeners have had a whole step, so that their readers are woken together.
 
-        With `watch`, the core is asked for its state often enough to keep `recovering` true to it.
+        `on_end` runs last of all, when the core is lost or the connection closed. With `watch`, the core is asked for
+        its state often enough to keep `recovering` and `silent` true to it.
         """
         self.pid = os.getpid()
         self.recovering = False  # whether the core was restarting its workers when it last said
         self.error: EngineError | None = None  # set for good when the core is lost or the connection closed
-        self._after_outputs = after_outputs
+        self.silent = False  # whether it is late with an answer, and sends nothing else
+        self._after_outputs, self._on_end = after_outputs, on_end
+        self._heard = time.monotonic()
         self._watch, self._next_watch = watch, 0.0
-        self._ids = itertools.count()
         self._listeners: dict[wire.RequestId, Listener] = {}
         self._stats_replies: deque[Future[wire.Stats]] = deque()
         self._subscribers = Subscribers()
@@ -81,11 +90,8 @@ class Connection:
         self._thread = threading.Thread(target=self._run, name="tercet-connection", daemon=True)
         self._thread.start()
 
-    def new_id(self) -> int:
-        return next(self._ids)
-
     def submit(self, request: wire.Request, listener: Listener) -> None:
-        """Send a request whose id came from `new_id`."""
+        """Send a request whose id no open one has."""
         try:
             frame = msgspec.msgpack.encode(request)
         except (TypeError, OverflowError, UnicodeError) as error:
@@ -142,7 +148,9 @@ class Connection:
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._socket.send(msgspec.msgpack.encode(wire.Hello(wire.VERSION)))
         if not self._socket.poll(int(timeout * 1000)):
-            raise EngineError(f"No core answered at {endpoint} in {timeout:g} s. Is it running, and do the keys match?")
+            raise NoAnswerError(
+                f"No core answered at {endpoint} in {timeout:g} s. Is it running, and do the keys match?"
+            )
         answer: wire.Welcome | wire.Error = msgspec.msgpack.decode(self._socket.recv(), type=wire.Welcome | wire.Error)
         if isinstance(answer, wire.Error):
             raise EngineError(answer.message)
@@ -175,8 +183,11 @@ class Connection:
                     self._flush()
                 if self._socket in ready:
                     self._receive(self._socket.recv())
+                    self._heard, self.silent = time.monotonic(), False
                 elif self._monitor in ready:  # only after its last words are read
                     break
+                elif self._watch:
+                    self.silent = time.monotonic() - self._heard > SILENT_SECONDS
         except EngineError as error:
             cause = str(error)
         except Exception as error:
@@ -219,6 +230,8 @@ class Connection:
         columns = zip(outputs.ids, outputs.indexes, outputs.token_ids, outputs.logprobs, strict=True)
         for entry, (request_id, index, token_id, logprob) in enumerate(columns):
             listeners[request_id].on_token(index, token_id, logprob, details.get(entry))
+        for entry, mu in outputs.mirostat_mus.items():
+            listeners[outputs.ids[entry]].on_mirostat(outputs.indexes[entry], mu)
         for vector in outputs.vectors:
             listeners[vector.id].on_vector(vector.values)
         for ended in outputs.ended:
@@ -239,3 +252,4 @@ class Connection:
         while self._listeners:
             self._listeners.popitem()[1].on_finish(EngineError(*self.error.args))
         self._after_outputs()
+        self._on_end()

@@ -11,7 +11,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import astuple
 
 from tercet.core.protocol.errors import ErrorCode
-from tercet.core.protocol.params import Natural, TokenParams
+from tercet.core.protocol.params import MAX_SEQUENCES, Natural, TokenParams
 
 VERSION = 1
 MAX_FRAME_BYTES = 1 << 29
@@ -54,6 +54,19 @@ class Adapter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     digest: Annotated[str, Meta(max_length=64)] = ""  # SHA-256 in hex, of its config's bytes and then its weights'
 
 
+class SampleSoFar(Struct, array_like=True):
+    index: Natural
+    token_ids: list[int]
+    mirostat_mu: Annotated[float, Meta(ge=-1e30, le=1e30)] | None = None  # as it came with the last of those
+
+
+class Resume(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """What a client already has of a request that another core began. Only the rest is sent to it."""
+
+    samples: Annotated[list[SampleSoFar], Meta(max_length=MAX_SEQUENCES)] = []  # those that go on; none: all begin anew
+    num_prompt_logprobs: Natural = 0
+
+
 class Request(ToCore):
     """Every request is answered by exactly one `Finished`, after all its other outputs."""
 
@@ -69,6 +82,7 @@ class Request(ToCore):
     image_sizes: Annotated[list[tuple[Side, Side]], Meta(max_length=MAX_IMAGES)] = []
     pooling: Pooling | None = None  # in place of `params`
     adapter: Adapter | None = None
+    resume: Resume | None = None
 
 
 class Abort(ToCore):
@@ -163,6 +177,7 @@ class EngineInfo(Struct, kw_only=True):
     # Where images may be of any size, `image_shape` and `image_tokens` are those of one cell of an image's grid.
     max_image_tokens: int | UnsetType = UNSET
     bidirectional_images: bool | UnsetType = UNSET  # an image's tokens all see each other, so one step computes them
+    model_digest: str | UnsetType = UNSET  # equal where config and weights are; a core that has one takes `resume`
     speech: SpeechInfo | UnsetType = UNSET
     pooling: PoolingInfo | UnsetType = UNSET
     adapters: list[Adapter] | UnsetType = UNSET  # with enable_lora, those that were named at the start
@@ -247,6 +262,7 @@ class Outputs(ToClient):
     ended: list[Ended] = []
     finished: list[Finished] = []
     vectors: list[Vector] = []
+    mirostat_mus: dict[int, float] = {}  # by entry: Mirostat's state after that token, for `Resume`
 
 
 class Counts(Struct):
@@ -261,6 +277,24 @@ class Counts(Struct):
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*map(operator.add, astuple(self), astuple(other)))
+
+    def __sub__(self, other: "Counts") -> "Counts":
+        return Counts(*map(operator.sub, astuple(self), astuple(other)))
+
+
+class ReplicaStats(Struct, kw_only=True):
+    """One of the cores behind a frontend. The counts go on across its restarts."""
+
+    endpoint: str
+    state: Literal["ready", "recovering", "unresponsive", "down"]
+    losses: int  # how often it has died or been cut off
+    running: int
+    waiting: int
+    paused: int
+    used_blocks: int
+    free_blocks: int
+    worker_restarts: int
+    total: Counts
 
 
 class Stats(ToClient, kw_only=True):
@@ -280,6 +314,7 @@ class Stats(ToClient, kw_only=True):
     worker_restarts: int
     step: Counts  # of the last step
     total: Counts  # since the start
+    replicas: list[ReplicaStats] = []  # in a frontend's reply, whose other fields are their sums
 
 
 ClientMessage = Hello | Request | Abort | GetStats | Subscribe

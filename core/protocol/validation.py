@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tercet.core.protocol.capacity import cross_length, image_grids, most_blocks, most_output_tokens
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.core.protocol.messages import Adapter, EngineInfo, Request
+from tercet.core.protocol.messages import Adapter, EngineInfo, Request, Resume
 from tercet.core.protocol.params import (
     MAX_BANNED_RUNS,
     MAX_BEAM_END_IDS,
@@ -45,6 +45,7 @@ def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
         require_task(info, request.pooling.task if request.pooling else "generate")
     if request.pooling and info.pooling:
         _check_prompt(request, info)
+        _require(request.resume is None, "A request for a vector has nothing to resume. Send it again as it was.")
         return resolve_pooling(request, request.pooling, info.pooling), TokenParams(max_tokens=1, temperature=0, seed=0)
     if info.encoder and request.prompt_token_ids[:1] != info.decoder_prompt[:1]:
         start = info.decoder_prompt
@@ -58,6 +59,8 @@ def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
     _check_params(params, info)
     if params.structured_outputs is not None:
         _check_constraint(params)
+    if request.resume is not None:
+        _check_resume(request.resume, len(request.prompt_token_ids), params, info)
     return replace(request, params=params), params
 
 
@@ -269,6 +272,19 @@ def _check_params(params: TokenParams, info: EngineInfo) -> None:
         )
     _require(info.tokenizer or params.structured_outputs is None, "structured_outputs needs a tokenizer.")
     _require(info.tokenizer or params.thinking_token_budget is None, "thinking_token_budget needs a tokenizer.")
+
+
+def _check_resume(resume: Resume, prompt: int, params: TokenParams, info: EngineInfo) -> None:
+    entries = 0 if params.prompt_logprobs is None else prompt - 1
+    _require(resume.num_prompt_logprobs <= entries, f"resume has more prompt logprobs than the request's {entries:,}.")
+    _require(not (resume.samples and params.use_beam_search), "A beam search begins anew, so resume takes no samples.")
+    indexes = {sample.index for sample in resume.samples if sample.index < (params.best_of or 1)}
+    _require(len(indexes) == len(resume.samples), "The samples of resume need distinct indexes below best_of.")
+    for sample in resume.samples:
+        _check_ids("resume", sample.token_ids, info)
+        if sample.token_ids:
+            _require(len(sample.token_ids) < (params.max_tokens or 0), "A sample of resume already has max_tokens.")
+            _require(resume.num_prompt_logprobs == entries, "resume has tokens, but not all the prompt logprobs.")
 
 
 def _check_constraint(params: TokenParams) -> None:

@@ -99,6 +99,12 @@ class Job:
         self.sequences = [Sequence(index, list(request.prompt_token_ids)) for index in range(count)]  # the live ones
         self.hypotheses: list[tuple[float, list[Candidate]]] = []  # ended beams and their scores, best first
         self.scored = 0 if params.prompt_logprobs is not None else self.prompt_length - 1  # prompt logprobs delivered
+        if request.resume is not None:  # it is now as if it had been preempted
+            self.scored = max(self.scored, request.resume.num_prompt_logprobs)
+            self.sequences = [
+                Sequence(sample.index, request.prompt_token_ids + sample.token_ids, mirostat_mu=sample.mirostat_mu)
+                for sample in request.resume.samples
+            ] or self.sequences
         self.started = False
         self.running = False
         self.finished = False

@@ -79,6 +79,9 @@ def _take_tokens(queues: Queues, row: PlannedRow, result: StepResult, first: int
         token = result.token_ids[entry]
         sequence.tokens.append(token)
         sequence.mirostat_mu = result.mirostat_mus.get(entry)
+        if sequence.mirostat_mu is not None:
+            outputs = queues.outputs[job.client]
+            outputs.mirostat_mus[len(outputs.ids)] = sequence.mirostat_mu
         _emit(queues, job, sequence.index, token, result.logprobs[entry], result.details.get(entry))
         if token in job.end_ids or len(sequence.tokens) > job.max_positions:
             queues.end(job, sequence, _ending(job, sequence.index, token))

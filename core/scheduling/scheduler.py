@@ -42,9 +42,7 @@ BYTES_PER_TOKEN = 40  # a Python int, and its place in a list
 
 
 class Scheduler:
-    def __init__(
-        self, config: EngineConfig, info: EngineInfo, replica: int = 0, draft_costs: DraftCosts | None = None
-    ) -> None:
+    def __init__(self, config: EngineConfig, info: EngineInfo, draft_costs: DraftCosts | None = None) -> None:
         self._config = config
         self._info = info
         self._stages = config.pipeline_parallel_size
@@ -54,8 +52,7 @@ class Scheduler:
         if config.speculation is not None and draft_costs is not None:
             self._drafts = DraftPolicy(config.speculation.num_speculative_tokens, draft_costs, self._kv)
         self._keys = itertools.count()
-        # Replicas that drew the same seeds would give the same samples.
-        self._seeds = random.Random(f"{config.seed} {replica}" if replica and config.seed is not None else config.seed)
+        self._seeds = random.Random(config.seed)
         self._needs_trial = False
         self.queues = Queues(self._kv, info.max_num_seqs, config.max_loras)
         self._crashes = CrashTracker(self.queues)
@@ -66,6 +63,7 @@ class Scheduler:
         queues, config = self.queues, self._config
         request, params = resolve(request, self._info)
         tokens = len(request.prompt_token_ids) * (1 + (params.best_of or 1)) + len(request.encoder_token_ids)
+        tokens += sum(len(sample.token_ids) for sample in request.resume.samples) if request.resume else 0
         size = frame_bytes + tokens * BYTES_PER_TOKEN
         if queues.num_jobs >= config.max_queued_requests:
             raise QueueFullError(f"The engine already holds {queues.num_jobs:,} requests. Try again later.")

@@ -26,7 +26,7 @@ def spawn(module: str, *arguments: str, env: dict[str, str] | None = None, **opt
     """Start `python -m module`. Its standard input is a lifeline: a pipe that closes when this process ends."""
     # The child imports what this process can, logits processors included.
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    environment = os.environ | {"PYTHONPATH": path} | (env or {})
+    environment = os.environ | (env or {}) | {"PYTHONPATH": path}
     command = [sys.executable, "-P", "-m", module, *arguments]
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, **options)
 

@@ -14,6 +14,7 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from tercet.checkpoints.adapters import CONFIG_FILE, base_model
+from tercet.checkpoints.files import sampled_digest
 from tercet.checkpoints.gguf.locate import local_gguf
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
@@ -52,7 +53,7 @@ CHECKPOINT_FILES = (
 )
 # These count only in a folder that has modules.json, as sentence-transformers saves it.
 MODULE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]*_*/*.*")
-SAMPLES, SAMPLE_BYTES = 64, 4096
+SAMPLES = 64
 
 
 def fingerprint(fields: Mapping[str, Any], model: str) -> str:
@@ -94,25 +95,15 @@ def _checkpoint(model: str) -> str | list[str] | dict[str, str]:
     """A hub's name. A file or a folder counts by its contents, since it may be moved, or overwritten."""
     with contextlib.suppress(OSError, ValueError):  # the engine says what is wrong, once it starts
         if shards := local_gguf(model):
-            return [_sampled(shard) for shard in shards]
+            return [sampled_digest(shard, SAMPLES) for shard in shards]
     patterns = CHECKPOINT_FILES + MODULE_FILES * Path(model, MODULE_FILES[0]).is_file()
     files = [file for pattern in patterns for file in Path(model).glob(pattern)]
-    digests = {file.relative_to(model).as_posix(): _sampled(file) for file in files}
+    digests = {file.relative_to(model).as_posix(): sampled_digest(file, SAMPLES) for file in files}
     if CONFIG_FILE in digests:
         with contextlib.suppress(OSError, ValueError):
             if not Path(base := base_model(model, None)[0], CONFIG_FILE).is_file():
                 digests["base"] = _digest(_checkpoint(base))
     return digests or model
-
-
-def _sampled(file: Path) -> str:
-    size = file.stat().st_size
-    digest = hashlib.sha256(b"%d" % size)
-    with file.open("rb") as source:
-        for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
-            source.seek(offset)
-            digest.update(source.read(SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def _digest(value: Any) -> str:

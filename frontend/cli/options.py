@@ -59,8 +59,9 @@ class TranscribeFlags(Struct, kw_only=True):
 
 class ServeFlags(Struct, kw_only=True):
     connect: Annotated[
-        str | None, doc("Load no model, and serve the one that `tercet core` runs at this ZeroMQ endpoint.")
-    ] = None
+        list[str],
+        doc("Load no model, and use the one that `tercet core` runs at these ZeroMQ endpoints. Several fail over."),
+    ] = []
     log_format: Annotated[
         Literal["text", "json"], doc("Write each line of the log as text with its time and level, or as JSON.")
     ] = "text"

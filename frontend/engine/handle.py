@@ -14,7 +14,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from tercet.checkpoints.files import hub_cache
-from tercet.core.client.launch import CoreProcess
+from tercet.core.client.launchers import Launcher, LocalCores, RayCores, RunningCores
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import Stats
@@ -53,10 +53,8 @@ class Engine:
     def start(cls, config: EngineConfig) -> Self:
         """Start the processes and block until the model is loaded, or raise `EngineError` with the cause."""
         with hub_cache(config.download_dir), contextlib.ExitStack() as undo:
-            processes = []
-            for replica in range(config.data_parallel_size):
-                processes.append(CoreProcess(config, replica))
-                undo.callback(processes[-1].close)
+            launcher: Launcher = RayCores(config) if config.data_parallel_backend == "ray" else LocalCores(config)
+            undo.callback(launcher.close)
             tokenizer, failure = None, None
             if not config.skip_tokenizer_init:  # while the workers load
                 name, revision = (config.tokenizer, None) if config.tokenizer else (config.model, config.revision)
@@ -64,12 +62,10 @@ class Engine:
                     tokenizer = load_tokenizer(name, revision, config.trust_remote_code)
                 except EngineError as error:
                     failure = error
-            for process in processes:
-                process.wait_ready()  # first, because a worker says best what is wrong with a model
-            if failure is not None:
-                raise failure
-            replicas = Replicas([process.endpoint for process in processes], processes)
+            replicas = Replicas(launcher, seed=config.seed)
             undo.callback(replicas.close)
+            if failure is not None:  # only now, because a worker says best what is wrong with a model
+                raise failure
             engine = cls(replicas, tokenizer, None, config.trust_remote_code)
             undo.pop_all()
         return engine
@@ -77,15 +73,15 @@ class Engine:
     @classmethod
     def connect(
         cls,
-        endpoint: str,
+        endpoint: str | Sequence[str],
         *,
         keys: str | None = None,
         tokenizer: str | None = None,
         trust_remote_code: bool = False,
         timeout: float = 10.0,
     ) -> Self:
-        """Join a running core. `tokenizer` replaces the name that it gives, which may be a folder on its machine."""
-        replicas = Replicas([endpoint], keys=keys, timeout=timeout)
+        """Join running cores. `tokenizer` replaces the name that they give, which may be a folder on their machine."""
+        replicas = Replicas(RunningCores([endpoint] if isinstance(endpoint, str) else endpoint, keys), timeout)
         try:
             info = replicas.info
             name = tokenizer or info.tokenizer
@@ -98,8 +94,13 @@ class Engine:
 
     @property
     def error(self) -> EngineError | None:
-        """Set for good once a core is lost or the engine is closed."""
+        """Set for good once no core is left that could return, or the engine is closed."""
         return self._replicas.error
+
+    @property
+    def has_ready_replica(self) -> bool:
+        """Whether, of several replicas, one was ready a moment ago."""
+        return self._replicas.any_ready
 
     def prepare(
         self,
@@ -161,29 +162,24 @@ class Engine:
         `request_id` names it in its outputs and for `abort`, and is refused if an unfinished request has it.
         """
         refuse_fork(self._replicas.pid)
-        replica = self._replicas.choose(prepared.request)
-        route = replica.backlog if wait_for_room else replica.connection
-        connection, streams = replica.connection, self._streams
-        request = replace(prepared.request, id=connection.new_id())
+        backlog, streams = self._replicas.backlog, self._streams
+        request = backlog.new_request(prepared)
         stream = Stream(
             next(self._ids) if request_id is None else request_id,
-            dataclasses.replace(prepared, request=replace(request, images=[])),  # the pixels need not outlive this call
+            dataclasses.replace(prepared, request=replace(request, images=[])),  # the pixels end with the request
             None if request.pooling else self.vocabulary,
-            functools.partial(route.abort, request.id),
-            replica.changed,
+            functools.partial(backlog.abort, request.id),
         )
 
         def forget(stream: Stream) -> None:
-            replica.streams.discard(stream)
             if streams.get(stream.request_id) is stream:
                 del streams[stream.request_id]
 
         if streams.setdefault(stream.request_id, stream) is not stream:
             raise InvalidRequestError(f"An unfinished request already has the id {request_id!r}.")
-        replica.streams.add(stream)
         stream.add_done_callback(forget)
         try:
-            route.submit(request, stream)
+            backlog.submit(request, stream, wait_for_room)
         except BaseException:
             stream.abort()
             forget(stream)
@@ -218,7 +214,7 @@ class Engine:
             stream.abort()
 
     def stats(self) -> Future[Stats]:
-        """The statistics now, summed over the replicas: `.result()`, or `await asyncio.wrap_future(...)`."""
+        """The statistics now, of each replica and summed: `.result()`, or `await asyncio.wrap_future(...)`."""
         return self._replicas.stats()
 
     def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:

@@ -1,152 +1,232 @@
-"""The cores behind one frontend, and which of them takes a request."""
+"""The cores behind one frontend: joining them, noticing that one is lost, and taking it back when it returns."""
 
 import functools
+import logging
 import os
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from tercet.core.client.connection import Connection
-from tercet.core.client.launch import CoreProcess
+from tercet.core.client.connection import Connection, NoAnswerError
+from tercet.core.client.launchers import Launcher
 from tercet.core.protocol.errors import EngineError
-from tercet.core.protocol.messages import Counts, Request, Stats
+from tercet.core.protocol.messages import EngineInfo, Stats
 from tercet.frontend.engine.backlog import Backlog
-from tercet.frontend.engine.stream import Stream, wake
+from tercet.frontend.engine.routing import Replica
+from tercet.frontend.engine.statistics import Statistics
 
-PREFIX_SPAN = 64  # tokens; shorter shared prefixes are not worth a detour
-MAX_PREFIXES = 1 << 16
-SLACK = 4  # the requests by which a replica may lead the idlest and still be chosen for its cache
-SUMMED = (
-    *("iteration", "running", "waiting", "paused", "running_sequences", "worker_restarts"),
-    *("used_blocks", "free_blocks", "weight_bytes", "kv_bytes"),
+log = logging.getLogger(__name__)
+
+REVIEW_SECONDS = 1.0
+GRACE_SECONDS = 0.05  # cores on one machine die together, and should not be handed each other's requests
+RETRY_SECONDS = 2.0  # for an answer from a core that may have returned
+# What decides a request's tokens, and so must be equal in all the cores.
+SAME = (
+    *("model_type", "model_digest", "dtype", "vocab_size", "defaults", "decoder_prompt"),
+    *("image_shape", "max_image_tokens", "mm_processor_kwargs", "pooling", "speech"),
 )
+# Each core has its own, and a request must fit wherever it goes.
+LIMITS = ("max_model_len", "max_encoder_len", "max_num_seqs", "max_logprobs", "max_queued_requests")
 
 
-class Replica:
-    def __init__(self, endpoint: str, keys: str | None, timeout: float, watch: bool) -> None:
-        self.streams: set[Stream] = set()  # unfinished
-        self.changed: set[Stream] = set()  # in this step
-        after_outputs = functools.partial(wake, self.changed)
-        self.connection = Connection(endpoint, keys=keys, timeout=timeout, after_outputs=after_outputs, watch=watch)
-        self.backlog = Backlog(self.connection)
+class OtherModelError(EngineError):
+    """A core would give other tokens than the rest."""
 
 
 class Replicas:
-    def __init__(
-        self,
-        endpoints: Sequence[str],
-        processes: Sequence[CoreProcess] = (),
-        keys: str | None = None,
-        timeout: float = 10.0,
-    ) -> None:
-        self.processes = processes
-        self.pid = os.getpid()
-        self._homes: OrderedDict[int, Replica] = OrderedDict()  # by a prefix's hash, where it last went
-        self._lock = threading.Lock()
-        self._all: list[Replica] = []
+    def __init__(self, launcher: Launcher, timeout: float = 10.0, seed: int | None = None) -> None:
+        """Block until the cores are ready. Of several that others run, one that answers is enough."""
+        self.launcher, self.pid = launcher, os.getpid()
+        self._all = [Replica(index, endpoint) for index, endpoint in enumerate(launcher.wait_ready())]
+        self._fails_over = launcher.restarts or launcher.size > 1
+        self.backlog = Backlog(
+            self._all,
+            self.pid,
+            fails_over=self._fails_over,
+            restarts=launcher.restarts,
+            patience=launcher.patience,
+            seed=seed,
+        )
+        self._statistics = Statistics(self._all, lambda: self.error)
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._lost = {replica: threading.Event() for replica in self._all}
+        self._given_up: set[Replica] = set()
+        self._connections: set[Connection] = set()  # all that are open, in use or not yet
+        self._keepers: list[threading.Thread] = []
         try:
-            for endpoint in endpoints:
-                self._all.append(Replica(endpoint, keys, timeout, watch=len(endpoints) > 1))
+            self._join_all(timeout)
         except BaseException:
             self.close()
             raise
-        # Each sizes its own pool, and a request must fit wherever it goes.
-        self.info = min((replica.connection.info for replica in self._all), key=lambda info: info.num_kv_blocks)
+        if self._fails_over:
+            for replica in self._all:
+                keeper = threading.Thread(target=self._keep, args=(replica,), name="tercet-replica", daemon=True)
+                keeper.start()
+                self._keepers.append(keeper)
 
     def __len__(self) -> int:
         return len(self._all)
 
     @property
     def error(self) -> EngineError | None:
-        return next((replica.connection.error for replica in self._all if replica.connection.error), None)
+        only = None if self._fails_over else self._all[0].connection
+        return self.backlog.error or (only.error if only else None)
 
-    def choose(self, request: Request) -> Replica:
-        """The replica that has seen the longest prefix of the request, unless it is much busier than the idlest.
-
-        One that is restarting its workers is chosen only if all are.
-        """
-        if len(self._all) == 1:
-            return self._all[0]
-        prefixes = _prefix_hashes(request)
-        with self._lock:
-            ready = [replica for replica in self._all if not replica.connection.recovering] or self._all
-            idlest = min(ready, key=lambda replica: len(replica.streams))
-            homes = (self._homes[prefix] for prefix in reversed(prefixes) if self._homes.get(prefix) in ready)
-            chosen = next((home for home in homes if len(home.streams) <= len(idlest.streams) + SLACK), idlest)
-            for prefix in prefixes:
-                self._homes[prefix] = chosen
-                self._homes.move_to_end(prefix)
-            while len(self._homes) > MAX_PREFIXES:
-                self._homes.popitem(last=False)
-        return chosen
+    @property
+    def any_ready(self) -> bool:
+        return len(self._all) > 1 and any(replica.is_ready for replica in self._all)
 
     def stats(self) -> Future[Stats]:
-        replies = [replica.connection.stats() for replica in self._all]
-        total: Future[Stats] = Future()
-        total.set_running_or_notify_cancel()
-
-        def gather(_: object = None) -> None:
-            if waiting := [reply for reply in replies if not reply.done()]:
-                waiting[0].add_done_callback(gather)
-                return
-            try:
-                total.set_result(_sum([reply.result() for reply in replies]))
-            except EngineError as error:
-                total.set_exception(error)
-
-        gather()
-        return total
+        return self._statistics.ask()
 
     def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
-        """Each step of any replica gives its own `step`, and the sums of the latest from all."""
-        latest: dict[Replica, Stats] = {}
-        turn = threading.Lock()
-
-        def on_step(replica: Replica, stats: Stats) -> None:
-            with turn:
-                latest[replica] = stats
-                others = [other for other in list(latest.values()) if other is not stats]
-                callback(replace(_sum([stats, *others]), step=stats.step))
-
-        def on_reply(replica: Replica, reply: Future[Stats]) -> None:
-            if reply.exception() is None:  # without `turn`, which a callback may hold as it waits for this thread
-                latest.setdefault(replica, reply.result())
-
-        for replica in self._all:  # an idle one takes no step, but still counts
-            replica.connection.stats().add_done_callback(functools.partial(on_reply, replica))
-        cancels = [replica.connection.subscribe(functools.partial(on_step, replica)) for replica in self._all]
-
-        def cancel() -> None:
-            for each in cancels:
-                each()
-
-        return cancel
+        return self._statistics.subscribe(callback)
 
     def close(self) -> None:
-        if os.getpid() == self.pid:  # not a fork that is exiting
-            for replica in self._all:
-                replica.connection.close()
-            for process in self.processes:
-                process.close()
+        if os.getpid() != self.pid:  # a fork is exiting
+            return
+        error = EngineError("The engine is closed.")
+        self.backlog.fail(error)
+        with self._lock:
+            self._closed.set()
+            connections = list(self._connections)
+        for connection in connections:
+            connection.close()
+        for replica in self._all:
+            replica.connection = None
+            self._lost[replica].set()
+        self.backlog.fail(error)  # for the requests whose core was lost a moment ago
+        self.launcher.close()
+        for keeper in self._keepers:
+            if keeper is not threading.current_thread():
+                keeper.join(2 * RETRY_SECONDS)
+
+    def _join_all(self, timeout: float) -> None:
+        with ThreadPoolExecutor(len(self._all)) as pool:
+            attempts = {replica: pool.submit(self._connect, replica, timeout) for replica in self._all}
+        answered = {replica: attempt.result() for replica, attempt in attempts.items() if not attempt.exception()}
+        for replica, attempt in attempts.items():
+            if (error := attempt.exception()) is not None:
+                if self.launcher.restarts or not answered or not isinstance(error, NoAnswerError):
+                    raise error
+                log.warning("%s It will be used once it answers.", error)
+                self._lost[replica].set()
+        infos = [connection.info for connection, _ in answered.values()]
+        self.info = replace(
+            min(infos, key=lambda info: info.num_kv_blocks),
+            logits_processors=[
+                name for name in infos[0].logits_processors if all(name in info.logits_processors for info in infos)
+            ],
+            **{name: min(getattr(info, name) for info in infos) for name in LIMITS},
+        )
+        self.backlog.max_queued_requests = self.info.max_queued_requests
+        for replica, (connection, stats) in answered.items():
+            self._admit(replica, connection, stats)
+
+    def _connect(self, replica: Replica, timeout: float) -> tuple[Connection, Stats]:
+        connection = Connection(
+            replica.endpoint,
+            keys=self.launcher.keys,
+            timeout=timeout,
+            after_outputs=functools.partial(self.backlog.after_outputs, replica),
+            on_end=functools.partial(self._on_end, replica),
+            watch=len(self._all) > 1,
+        )
+        with self._lock:
+            self._connections.add(connection)
+        try:
+            if self._closed.is_set():
+                raise EngineError("The engine is closed.")
+            return connection, connection.stats().result()
+        except BaseException:
+            self._drop(connection)
+            raise
+
+    def _admit(self, replica: Replica, connection: Connection, stats: Stats) -> None:
+        if self._fails_over and (fault := _difference(self.info, connection.info, len(self._all))):
+            self._drop(connection)
+            raise OtherModelError(f"The core at {replica.endpoint} cannot stand in for the others: {fault}.")
+        replica.limit = self.info.max_queued_requests
+        self._statistics.join(replica, connection, stats)
+
+    def _drop(self, connection: Connection) -> None:
+        connection.close()
+        with self._lock:
+            self._connections.discard(connection)
+
+    def _on_end(self, replica: Replica) -> None:
+        self._lost[replica].set()
+        if not self._fails_over and (error := self.error) is not None:
+            self.backlog.fail(error)
+
+    def _keep(self, replica: Replica) -> None:
+        """On a thread of its own, for as long as the replica may have a core."""
+        while not self._closed.is_set():
+            if not self._lost[replica].wait(REVIEW_SECONDS):
+                self.backlog.review()
+            elif not self._closed.wait(GRACE_SECONDS):
+                try:
+                    self._lose(replica)
+                    self._regain(replica)
+                except EngineError as error:
+                    self._give_up(replica, error)
+                    return
+
+    def _lose(self, replica: Replica) -> None:
+        if (connection := replica.connection) is not None:
+            self._drop(connection)
+            replica.connection = None
+            self._statistics.lose(replica)
+            count = self.backlog.hand_over(replica)
+            log.warning(
+                "Replica %d is lost, and its %d requests will go on. %s", replica.index, count, connection.error
+            )
+
+    def _regain(self, replica: Replica) -> None:
+        refusal = ""
+        while not self._closed.is_set():
+            replica.endpoint = self.launcher.recover(replica.index)
+            self._lost[replica].clear()
+            try:
+                self._admit(replica, *self._connect(replica, RETRY_SECONDS))
+                log.info("Replica %d is ready at %s.", replica.index, replica.endpoint)
+                return
+            except NoAnswerError:
+                pass
+            except EngineError as error:
+                if self.launcher.restarts and isinstance(error, OtherModelError):  # as its next start would be
+                    raise
+                if refusal != (refusal := str(error)) and not self._closed.is_set():
+                    log.warning("%s", refusal)
+                self._closed.wait(RETRY_SECONDS)
+            finally:
+                self.backlog.review()
+
+    def _give_up(self, replica: Replica, error: EngineError) -> None:
+        with self._lock:
+            self._given_up.add(replica)
+        if len(self._given_up) == len(self._all):
+            self.backlog.fail(error)
+        elif not self._closed.is_set():
+            log.error("Replica %d will not return. %s", replica.index, error)
 
 
-def _prefix_hashes(request: Request) -> list[int]:
-    ids = request.prompt_token_ids
-    state = hash((request.cache_salt, *request.encoder_token_ids, *request.images))
-    hashes = [state] if request.encoder_token_ids or request.images else []
-    for end in range(PREFIX_SPAN, len(ids) + 1, PREFIX_SPAN):
-        hashes.append(state := hash((state, *ids[end - PREFIX_SPAN : end])))
-    return hashes
+def _difference(ours: EngineInfo, theirs: EngineInfo, num_replicas: int) -> str | None:
+    if num_replicas > 1 and not theirs.model_digest:
+        return "it is of a release that cannot take over a request"
+    if (ours.tokenizer is None) != (theirs.tokenizer is None):
+        return "only one of them has a tokenizer"
+    if _adapters(ours) != _adapters(theirs):
+        return "its adapters differ from theirs"
+    name = next((name for name in SAME if getattr(ours, name) != getattr(theirs, name)), None)
+    if name == "model_digest":
+        return f"its model, {theirs.model}, differs from {ours.model} in its weights or its config"
+    return name and f"its {name} is {getattr(theirs, name)}, and theirs is {getattr(ours, name)}"
 
 
-def _sum(parts: list[Stats]) -> Stats:
-    return replace(
-        parts[0],
-        state="ready" if all(part.state == "ready" for part in parts) else "recovering",
-        step=sum((part.step for part in parts), Counts()),
-        total=sum((part.total for part in parts), Counts()),
-        **{name: sum(getattr(part, name) for part in parts) for name in SUMMED},
-    )
+def _adapters(info: EngineInfo) -> dict[str, str] | None:
+    return None if info.adapters is UNSET else {adapter.name: adapter.digest for adapter in info.adapters}

@@ -44,6 +44,7 @@ class Sample:
         self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
         self.sums = [0.0]  # the cumulative logprob before each token, and after the last
         self.token_ids: list[int] = []
+        self.mirostat_mu: float | None = None
         self.num_read = 0  # the tokens that deltas have held
         self.tail = ""  # what was held back until the end
         self.stop_reason: int | str | None = None
@@ -82,7 +83,6 @@ class Stream:
         prepared: PreparedRequest,
         vocabulary: Vocabulary | None,
         abort: Callable[[int | None], None],
-        changed: set["Stream"],
     ) -> None:
         self.request_id = request_id
         self.prepared = prepared
@@ -94,12 +94,13 @@ class Stream:
         self.started_at: float | None = None
         self.first_token_at: float | None = None
         self.finished_at: float | None = None
+        self.replica = 0  # the last that it was sent to
+        self.changed: set[Stream] = set()  # its writer's streams that `wake` has yet to look at
 
         params = prepared.resolved
         self._vocabulary = vocabulary
         self._abort = abort
         self._pid = os.getpid()
-        self._changed = changed  # the connection's streams that `wake` has yet to look at
         self._samples = [Sample(index, prepared, vocabulary) for index in range(params.best_of or 1)]
         self._beams = bool(params.use_beam_search)
         self._ranked = self._beams or len(self._samples) > params.n
@@ -251,11 +252,19 @@ class Stream:
             num_generation_tokens=self.num_generated_tokens,
         )
 
+    def so_far(self) -> wire.Resume | None:
+        """What another core needs to go on, or None if every sample has ended. Call it while nothing writes."""
+        unended = [sample for sample in self._samples if not sample.finish_reason]
+        samples = [wire.SampleSoFar(sample.index, sample.token_ids, sample.mirostat_mu) for sample in unended]
+        scored = len(self._prompt_logprobs or [None]) - 1
+        return wire.Resume([] if self._beams else samples, scored) if unended else None
+
     # The `Listener`, called on the connection's thread.
 
     def on_start(self, num_cached_tokens: int) -> None:
-        self.num_cached_tokens = num_cached_tokens
-        self.started_at = time.monotonic()
+        if self.started_at is None:  # and not again on another core
+            self.num_cached_tokens = num_cached_tokens
+            self.started_at = time.monotonic()
 
     def on_prompt_logprobs(self, entries: list[wire.TokenLogprobs]) -> None:
         if (scored := self._prompt_logprobs) is not None:
@@ -286,7 +295,10 @@ class Stream:
             sample.finish_reason = "stop"
             if not self._beams:
                 self._abort(index)
-        self._changed.add(self)
+        self.changed.add(self)
+
+    def on_mirostat(self, index: int, mu: float) -> None:
+        self._samples[index].mirostat_mu = mu
 
     def on_vector(self, values: bytes) -> None:
         self._vector = values
@@ -295,7 +307,7 @@ class Stream:
         sample = self._samples[ended.index]
         sample.score = ended.score
         sample.end(ended.finish_reason, ended.stop_token_id)
-        self._changed.add(self)
+        self.changed.add(self)
 
     def on_finish(self, error: TercetError | None) -> None:
         if error is None:
@@ -304,7 +316,7 @@ class Stream:
         self.error = error
         self.finished_at = time.monotonic()
         self.done = True
-        self._changed.add(self)
+        self.changed.add(self)
 
     def _logprobs(self, token_id: int, details: wire.TokenLogprobs) -> Logprobs:
         def text(id_: int) -> str | None:
@@ -323,8 +335,11 @@ def wake(changed: set[Stream]) -> None:
     waiters: list[Waiter] = []
     for stream in changed:
         stream._fresh = True
-        while stream._readers:  # only this thread takes from it
-            waiters.append(stream._readers.pop())
+        try:
+            while stream._readers:
+                waiters.append(stream._readers.pop())
+        except IndexError:  # it is between two cores, and the thread that aborted it wakes it too
+            pass
         if stream.done:
             waiters += _drained(stream._finishers)
     changed.clear()

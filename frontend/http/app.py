@@ -73,7 +73,7 @@ class Api:
     def __init__(self, engine: Engine, config: ServerConfig) -> None:
         self._engine, self._config = engine, config
         self._openai = api = openai.OpenAI(engine, config)
-        self._metrics = Metrics(api.names[0])
+        self._metrics = Metrics(api.names[0], engine.num_replicas)
         transcribe = Transcriptions(engine, api, self._metrics).respond
         updates = AdapterUpdates(api, config.allow_runtime_lora_updating)
         self._held_bytes = 0

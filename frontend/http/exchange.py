@@ -114,7 +114,7 @@ class Exchange(Response):
                     await self._write(_framed(responder, events))
             now = time.monotonic()
             if last and (count := len(delta.outputs[0].token_ids) if delta.outputs else 0):
-                self._metrics.observe_gap((now - last) / count)
+                self._metrics.observe_gap(stream, (now - last) / count)
             last = now
 
     async def _write_from_pool(self, pieces: Iterator[bytes]) -> None:

@@ -96,6 +96,8 @@ class Gate:
     async def _state(self) -> str:
         if self.is_closed or self._behind is None:
             return "draining" if self.is_closed else "loading"
+        if self._behind[0].has_ready_replica:  # one is enough to serve
+            return "ready"
         try:
             stats = asyncio.wrap_future(self._behind[0].stats())
             return (await asyncio.wait_for(stats, STATS_SECONDS)).state

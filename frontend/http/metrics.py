@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from tercet.core.protocol.messages import Stats
+from tercet.core.protocol.messages import ReplicaStats, Stats
 from tercet.frontend.engine.stream import Stream
 
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
@@ -31,21 +31,26 @@ COUNTERS = {  # by their fields in `Counts`
     "draft_tokens": ("spec_decode_num_draft_tokens", "Tokens guessed."),
     "accepted_draft_tokens": ("spec_decode_num_accepted_tokens", "Guessed tokens that were right."),
 }
+LABELS = ["model_name", "engine"]  # the second is a replica's number
 
 
 class Metrics:
-    def __init__(self, model: str) -> None:
-        self._labels = labels = {"model_name": model, "engine": "0"}
+    def __init__(self, model: str, num_replicas: int) -> None:
+        self._model = model
         self._registry = registry = CollectorRegistry()
-        self._histograms = {
-            name: Histogram(
-                f"tercet:{name}", text, labels, registry=registry, buckets=TOKENS if "tokens" in name else SECONDS
-            ).labels(**labels)
-            for name, text in HISTOGRAMS.items()
+        self._histograms = {}  # by name, and then by replica
+        for name, text in HISTOGRAMS.items():
+            buckets = TOKENS if "tokens" in name else SECONDS
+            histogram = Histogram(f"tercet:{name}", text, LABELS, registry=registry, buckets=buckets)
+            self._histograms[name] = [histogram.labels(model, replica) for replica in range(num_replicas)]
+        ended = Counter("tercet:request_success", "Outputs ended.", [*LABELS, "finished_reason"], registry=registry)
+        self._ended = {
+            reason: [ended.labels(model, replica, reason) for replica in range(num_replicas)]
+            for reason in ("stop", "length", "abort")
         }
-        ended = Counter("tercet:request_success", "Outputs ended.", [*labels, "finished_reason"], registry=registry)
-        self._ended = {reason: ended.labels(*labels.values(), reason) for reason in ("stop", "length", "abort")}
-        self.observe_gap = self._histograms["inter_token_latency_seconds"].observe
+
+    def observe_gap(self, stream: Stream, seconds: float) -> None:
+        self._histograms["inter_token_latency_seconds"][stream.replica].observe(seconds)
 
     def observe(self, stream: Stream) -> None:
         """Count a request that has ended."""
@@ -53,7 +58,7 @@ class Metrics:
             return
         result = stream.snapshot()
         for output in result.outputs:
-            self._ended[output.finish_reason or "abort"].inc()
+            self._ended[output.finish_reason or "abort"][stream.replica].inc()
         values: dict[str, float] = {
             "request_prompt_tokens": result.num_prompt_tokens,
             "request_generation_tokens": result.num_generated_tokens,
@@ -72,27 +77,33 @@ class Metrics:
         if first and end and steps > 0:
             values["request_time_per_output_token_seconds"] = (end - first) / steps
         for name, value in values.items():
-            self._histograms[name].observe(value)
+            self._histograms[name][stream.replica].observe(value)
 
     def render(self, stats: Stats) -> bytes:
-        return generate_latest(_EngineCollector(stats, self._labels)) + generate_latest(self._registry)
+        return generate_latest(_EngineCollector(stats, self._model)) + generate_latest(self._registry)
 
 
 class _EngineCollector:
-    def __init__(self, stats: Stats, labels: dict[str, str]) -> None:
-        self._stats, self._labels = stats, labels
+    def __init__(self, stats: Stats, model: str) -> None:
+        self._stats, self._model = stats, model
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._stats
-        usage = stats.used_blocks / (stats.used_blocks + stats.free_blocks)
-        rows: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, float]] = [
-            (GaugeMetricFamily, "num_requests_running", "Requests that run.", stats.running),
-            (GaugeMetricFamily, "num_requests_waiting", "Requests queued or paused.", stats.waiting + stats.paused),
-            (GaugeMetricFamily, "kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", usage),
-            (CounterMetricFamily, "worker_restarts", "Times that the workers were replaced.", stats.worker_restarts),
-            *((CounterMetricFamily, *names, getattr(stats.total, field)) for field, names in COUNTERS.items()),
-        ]
-        for kind, name, text, value in rows:
-            family = kind(f"tercet:{name}", text, labels=list(self._labels))
-            family.add_metric(list(self._labels.values()), value)
-            yield family
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        for number, replica in enumerate(self._stats.replicas):
+            for kind, name, text, value in _rows(replica):
+                family = families.setdefault(name, kind(f"tercet:{name}", text, labels=LABELS))
+                family.add_metric([self._model, str(number)], value)
+        yield from families.values()
+
+
+def _rows(stats: ReplicaStats) -> list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, float]]:
+    usage = stats.used_blocks / max(1, stats.used_blocks + stats.free_blocks)
+    return [
+        (GaugeMetricFamily, "replica_ready", "1 if the replica is ready for requests.", stats.state == "ready"),
+        (GaugeMetricFamily, "num_requests_running", "Requests that run.", stats.running),
+        (GaugeMetricFamily, "num_requests_waiting", "Requests queued or paused.", stats.waiting + stats.paused),
+        (GaugeMetricFamily, "kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", usage),
+        (CounterMetricFamily, "replica_losses", "Times that the replica died or was cut off.", stats.losses),
+        (CounterMetricFamily, "worker_restarts", "Times that the workers were replaced.", stats.worker_restarts),
+        *((CounterMetricFamily, *names, getattr(stats.total, field)) for field, names in COUNTERS.items()),
+    ]

@@ -6,7 +6,7 @@ import gc
 import os
 import resource
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -20,8 +20,8 @@ from tercet.frontend.terminal import describe, say, start_engine
 MAX_OPEN_FILES = 1 << 16
 
 
-def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str | None = None) -> None:
-    """Return after SIGTERM or Ctrl-C, or raise `EngineError` if the core dies. `connect` names a running core."""
+def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: Sequence[str] | None = None) -> None:
+    """Return after SIGTERM or Ctrl-C, or raise `EngineError` if the engine ends. `connect` names running cores."""
     server_config.read_template()  # its faults, too, show before the model loads
     if (folder := server_config.allowed_local_media_path) is not None and not (folder and Path(folder).is_dir()):
         raise ValueError(f"allowed_local_media_path {folder!r} is not a folder.")
@@ -39,7 +39,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: str
     with contextlib.suppress(KeyboardInterrupt), listen(server_config) as listeners, server.running(listeners) as wait:
         host, port = listeners[0].getsockname()[:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        if connect is None:
+        if not connect:
             say(f"Loading {engine_config.model}. Meanwhile {address} answers probes.")
             engine = start_engine(engine_config)
         else:

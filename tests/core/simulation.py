@@ -26,12 +26,13 @@ class Heard(msgspec.Struct):
     error: object = None
     finished: bool = False
     vector: bytes | None = None
+    mirostat_mus: dict = {}
 
 
 class Simulation:
-    def __init__(self, info=None, worker=None, replica=0, costs=FREE_DRAFTS, **options):
+    def __init__(self, info=None, worker=None, costs=FREE_DRAFTS, **options):
         self.info = info or make_info()
-        self.scheduler = Scheduler(EngineConfig(model="scripted", **options), self.info, replica, costs)
+        self.scheduler = Scheduler(EngineConfig(model="scripted", **options), self.info, costs)
         self.worker = worker or ScriptedWorker(self.info)
         self.sent = deque()
         self.steps = []
@@ -115,6 +116,8 @@ class Simulation:
             ):
                 assert index not in self._open(key).endings and key in self.cached
                 self.heard[key].tokens.setdefault(index, []).append(tuple(token))
+            for entry, mu in outputs.mirostat_mus.items():
+                self.heard[outputs.ids[entry]].mirostat_mus[outputs.indexes[entry]] = mu
             for vector in outputs.vectors:
                 assert self._open(vector.id).vector is None
                 self.heard[vector.id].vector = vector.values

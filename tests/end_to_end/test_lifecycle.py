@@ -104,7 +104,7 @@ def test_a_replica_restarts_without_its_socket_folder_while_the_other_answers(mo
         worker.kill()
         (worker,) = wait_until(lambda: set(workers(core)) - {worker})
         worker.suspend()
-        wait_until(lambda: llm._engine._replicas._all[0].connection.recovering)
+        wait_until(lambda: llm.stats().replicas[0].state == "recovering")
         assert [result.outputs for result in llm.generate([[5]] * 4, params)] == [expected] * 4
         assert llm.stats().state == "recovering"
         worker.resume()

@@ -229,12 +229,12 @@ def test_replicas_share_the_work_and_keep_a_prefix_together(tiny_llm):
     with LLM(tiny_checkpoint("llama"), device="cpu", data_parallel_size=2, seed=0) as llm:
         results = llm.generate(prompts, params)
         assert [r.outputs for r in results] == [r.outputs for r in tiny_llm.generate(prompts, params)]
-        assert all(replica.connection.stats().result().iteration for replica in llm._engine._replicas._all)
+        assert all(replica.total.generated_tokens for replica in llm.stats().replicas)
         assert llm.stats().total.generated_tokens == 6 * 24
         assert all(llm.generate(prompt, params)[0].num_cached_tokens >= 64 for prompt in prompts)
 
         samples = llm.generate(["Hello"] * 8, SamplingParams(temperature=1, min_tokens=24, max_tokens=24))
-        assert len({tuple(result.outputs[0].token_ids) for result in samples}) == 8  # each replica has its own seeds
+        assert len({tuple(result.outputs[0].token_ids) for result in samples}) == 8  # the replicas share no seed
 
 
 def test_ctrl_c_while_starting_leaves_no_process(monkeypatch):

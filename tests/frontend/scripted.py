@@ -1,7 +1,5 @@
 """An `Engine` whose core is the test: it feeds the listeners chosen tokens."""
 
-import itertools
-import os
 from concurrent.futures import Future
 from functools import cache
 from unittest import mock
@@ -9,7 +7,9 @@ from unittest import mock
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
+from tercet.core.client.launchers import RunningCores
 from tercet.core.protocol import messages as wire
+from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.params import SamplingParams, TokenParams
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.replicas import Replicas
@@ -44,12 +44,11 @@ def byte_fallback_tokenizer():
 class ScriptedCore:
     """Stands where a `Connection` does."""
 
-    def __init__(self, info, after_outputs):
-        self.info, self.after_outputs, self.error = info, after_outputs, None
-        self.new_id = itertools.count().__next__
+    def __init__(self, info, after_outputs, on_end):
+        self.info, self.after_outputs, self.on_end, self.error = info, after_outputs, on_end, None
         self.requests, self.open, self.aborts, self.subscribers = [], {}, [], []
         self.on_submit = lambda request: None
-        self.pid, self.recovering, self.started = os.getpid(), False, set()
+        self.recovering, self.silent, self.started = False, False, set()
 
     def submit(self, request, listener):
         self.requests.append(request)
@@ -81,7 +80,7 @@ class ScriptedCore:
         counts = dict.fromkeys(wire.Stats.__struct_fields__, len(self.open))
         total = wire.Counts(generated_tokens=len(self.requests))
         reply = Future()
-        reply.set_result(wire.Stats(**counts | {"state": "ready", "step": total, "total": total}))
+        reply.set_result(wire.Stats(**counts | {"state": "ready", "step": total, "total": total, "replicas": []}))
         return reply
 
     def subscribe(self, callback):
@@ -91,6 +90,12 @@ class ScriptedCore:
     def close(self):
         pass
 
+    def die(self):
+        self.error = EngineError("It has died.")
+        for request in list(self.open):
+            self.finish(self.error, request)
+        self.on_end()
+
 
 def engine_info(tokenizer, **fields):
     eos = [] if tokenizer is None else [tokenizer.eos_token_id]
@@ -99,20 +104,20 @@ def engine_info(tokenizer, **fields):
     usual |= {"revision": None, "vocab_size": 400 if tokenizer is None else len(tokenizer) + 8, "max_model_len": 512}
     usual |= {"defaults": TokenParams(eos_token_ids=eos), "max_logprobs": 20, "max_num_seqs": 16, "block_size": 16}
     usual |= {"device": "cpu", "dtype": "float32", "ops_backend": "reference", "max_image_pixels": 80_000_000}
-    return wire.EngineInfo(**usual | fields)
+    return wire.EngineInfo(**usual | {"model_digest": "scripted"} | fields)
 
 
 def scripted_engine(tokenizer="tiny", replicas=1, **fields):
     """The engine, and then each of its cores."""
     tokenizer = tokenizer_named(tokenizer) if isinstance(tokenizer, str) else tokenizer
-    info, cores = engine_info(tokenizer, **fields), []
+    info, cores = engine_info(tokenizer, **fields), [None] * replicas
 
-    def connect(endpoint, after_outputs, **_):
-        cores.append(ScriptedCore(info, after_outputs))
-        return cores[-1]
+    def connect(endpoint, after_outputs, on_end, **_):
+        cores[int(endpoint)] = ScriptedCore(info, after_outputs, on_end)
+        return cores[int(endpoint)]
 
     with mock.patch("tercet.frontend.engine.replicas.Connection", connect):
-        return Engine(Replicas(["scripted"] * replicas), tokenizer, None, False), *cores
+        return Engine(Replicas(RunningCores(list(map(str, range(replicas))))), tokenizer, None, False), *cores
 
 
 def play(tokens, tokenizer="tiny", prompt="a", reason="length", info=None, **params):

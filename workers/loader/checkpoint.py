@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the hub. It does without transformers, whose import takes seconds."""
 
+import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from tercet.checkpoints.adapters import adapter_files, base_model, is_adapter
 from tercet.checkpoints.config import merged
-from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, find_file, hub_file
+from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, find_file, hub_file, sampled_digest
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.pooling import Recipe, only_listed, read_recipe
 from tercet.core.config import EngineConfig
@@ -18,6 +19,8 @@ from tercet.workers.loader.adapters import StoredAdapter, refusal
 from tercet.workers.loader.tensors import StoredTensors, Tensors
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+DIGEST_SAMPLES = 1024  # of each file of weights
+ORIGIN_KEYS = ("_name_or_path", "transformers_version")  # these say who saved a config, and nothing of the model
 
 
 class Checkpoint:
@@ -83,6 +86,16 @@ class Checkpoint:
         keys = ("quantization_config", "quantization")
         return any(config.get(key) for config in (self.config, self.text_config) for key in keys)
 
+    def digest(self) -> str:
+        """Equal for copies of one checkpoint that are loaded alike, wherever they lie."""
+        options = self.options
+        is_random = options.load_format == "dummy"
+        weights = options.seed if is_random else [sampled_digest(file, DIGEST_SAMPLES) for file in self.weight_files()]
+        merged_in = self.adapter and self.adapter.digest
+        config = {key: value for key, value in self.config.items() if key not in ORIGIN_KEYS}
+        text = json.dumps([config, weights, merged_in, options.quantization == "int8"], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()
+
     def open_tensors(self) -> Tensors:
         """Downloads the weights, if they are not here yet."""
         return StoredTensors(self.weight_files())
@@ -107,7 +120,7 @@ class GGUFCheckpoint(Checkpoint):
         from tercet.checkpoints.gguf.model import GGUFModel
         from tercet.checkpoints.gguf.vocabulary import check_vocabulary
 
-        self._model = GGUFModel(GGUFFile(shards))
+        self._model, self._shards = GGUFModel(GGUFFile(shards)), shards
         if not (options.tokenizer or options.skip_tokenizer_init):
             check_vocabulary(self._model.file)
         super().__init__(options, shards[0].parent, None, self._model.config)
@@ -117,6 +130,9 @@ class GGUFCheckpoint(Checkpoint):
 
     def file(self, name: str, *, download: bool = True) -> None:
         """What lies beside a GGUF file is no part of it."""
+
+    def weight_files(self) -> list[Path]:
+        return self._shards
 
     def open_tensors(self) -> Tensors:
         from tercet.workers.loader.formats.gguf import GGUFTensors

@@ -128,6 +128,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         kv_windows=UNSET if windows == [0] else windows,
         max_image_tokens=spec.max_image_tokens or UNSET,
         bidirectional_images=spec.bidirectional_images or UNSET,
+        model_digest=checkpoint.digest(),
         speech=spec.speech or UNSET,
         pooling=model.pooler.info if model.pooler else UNSET,
         adapters=model.adapters.named if model.adapters else UNSET,

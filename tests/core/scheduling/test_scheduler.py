@@ -255,15 +255,10 @@ def test_new_workers_first_run_a_trial_step_for_which_no_request_is_blamed(kind)
     assert simulation.run() == Simulation(make_info(**kind)).run(innocent)
 
 
-def test_replicas_draw_different_seeds_and_each_repeats_its_own():
-    def seeds(replica):
-        simulation = Simulation(seed=0, replica=replica)
-        simulation.run(*(request(key, [1], max_tokens=1) for key in range(4)))
-        return [join.params.seed for join in simulation.steps[0].joins]
-
-    assert len({seed for replica in range(3) for seed in seeds(replica)}) == 12
-    assert seeds(1) == seeds(1)
-    assert seeds(0)[0] == random.Random(0).getrandbits(63)
+def test_an_engine_with_a_seed_repeats_the_seeds_that_it_draws():
+    simulation, seeds = Simulation(seed=0), random.Random(0)
+    simulation.run(*(request(key, [1], max_tokens=1) for key in range(4)))
+    assert [join.params.seed for join in simulation.steps[0].joins] == [seeds.getrandbits(63) for _ in range(4)]
 
 
 def test_samples_send_their_settings_and_prompt_once():

@@ -77,8 +77,8 @@ def test_a_vllm_command_line_works(served):
         allowed_origins=["*"],
     )
     assert served("--port", 9, "--model", "m") == (EngineConfig(model="m"), ServerConfig(port=9), None)
-    engine, _, connect = served("--connect", "ipc://core", "--zmq-keys", "k")
-    assert (engine.zmq_keys, connect) == ("k", "ipc://core")
+    engine, _, connect = served("--connect", "ipc://a", "ipc://b", "--zmq-keys", "k")
+    assert (engine.zmq_keys, connect) == ("k", ["ipc://a", "ipc://b"])
 
 
 def test_sampling_flags_keep_their_types():

@@ -17,6 +17,7 @@ A, B, C, STOP = tokenizer_named("tiny").convert_tokens_to_ids(["a", "b", "c", "#
 
 def start(**params):
     engine, core = scripted_engine()
+    core.engine = engine  # or it would be collected, and close
     return engine.submit(engine.prepare("Hello", SamplingParams(**params))), core
 
 
@@ -248,7 +249,6 @@ def test_held_requests_go_by_priority_and_can_be_aborted_or_fail():
     ]
     assert list(core.open) == [0]
     streams[3].abort()
-    core.finish(QueueFullError("full"), request=3)
     assert streams[3].result().outputs[0].finish_reason == "abort"
     core.finish(request=0)
     assert list(core.open) == [2]

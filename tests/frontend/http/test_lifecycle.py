@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 import signal
 import socket
 import ssl
@@ -131,9 +133,10 @@ def test_ctrl_c_waits_for_nobody(server, server_with):
         assert read_all(waiting).startswith(b"HTTP/1.1 503") and read_all(stalled) == b""
 
 
-def test_a_dead_worker_is_survived_and_a_dead_core_is_not(tmp_path):
+def test_a_dead_worker_and_a_dead_core_are_survived_until_the_model_is_gone(tmp_path):
     options = ["--skip-tokenizer-init", "--logits-processors", SLOW]
-    with server_process(tmp_path / "log", tiny_checkpoint("llama"), *options) as caller:
+    model = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "model")
+    with server_process(tmp_path / "log", model, *options, "--max-worker-restarts", "1") as caller:
         (core,) = psutil.Process(caller.process.pid).children()
         reply = caller.open(URL, **IDS | {"max_tokens": 50, "logprobs": 0})
         caller.until(running=1)
@@ -143,16 +146,23 @@ def test_a_dead_worker_is_survived_and_a_dead_core_is_not(tmp_path):
         assert b'"completion_tokens":50' in read_all(reply)
         assert caller.get("/health").json() == {"status": "ready"}
 
+        reply = caller.open(URL, **IDS | {"max_tokens": 50, "logprobs": 0})
+        caller.until(running=1)
+        core.suspend()
+        assert caller.get("/ready").json() == {"status": "unresponsive"}
+        core.kill()
+        assert b'"completion_tokens":50' in read_all(reply)
+        (replica,) = caller.get("/stats").json()["replicas"]
+        assert (replica["state"], replica["losses"], replica["worker_restarts"]) == ("ready", 1, 1)
+        assert re.search(r'replica_losses_total{engine="0",.*} 1.0', caller.get("/metrics").text)
+
         whole, streamed = caller.open(URL, **IDS), caller.open(URL, **IDS, stream=True)
         caller.until(running=2)
         assert streamed.recv(12) == b"HTTP/1.1 200"
-        core.suspend()  # so that the next question is still open when it dies
-        assert caller.get("/ready").json() == {"status": "unresponsive"}
-        health = socket.create_connection(caller.address, timeout=30)
-        health.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
-        caller.get("/v1/models")
-        core.kill()
+        (model / "config.json").unlink()
+        psutil.Process(caller.process.pid).children()[0].kill()
         assert read_all(whole).startswith(b"HTTP/1.1 503") and b'{"error":' in read_all(streamed)
-        assert read_all(health).endswith(b'{"status":"dead"}')
         assert caller.process.wait(10) != 0
-    assert "core has died" in caller.log.read_text() and "Traceback" not in caller.log.read_text()
+    assert (
+        "restarts in a row of its core failed" in caller.log.read_text() and "Traceback" not in caller.log.read_text()
+    )

@@ -1,0 +1,158 @@
+"""Where a frontend's cores come from: its own children, cores that already run, or a Ray cluster."""
+
+import contextlib
+import importlib.util
+import math
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import msgspec
+
+from tercet.core.client.launch import CoreProcess, stop
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import EngineError
+from tercet.core.transport.processes import private_folder, spawn
+from tercet.core.transport.sockets import create_keys
+
+RETURN_SECONDS = 60.0  # how long requests wait for one of the cores that others run
+RAY_STOP_SECONDS = 20.0
+
+
+class Launcher(ABC):
+    """Its constructor returns at once, so that the caller's imports overlap with the cores' start."""
+
+    size: int  # the replicas
+    keys: str | None = None
+    restarts = True  # whether it replaces a core that dies
+    patience = math.inf  # the seconds that a request waits while no core can take it
+
+    @abstractmethod
+    def wait_ready(self) -> list[str]:
+        """Block until the cores have started, and return their endpoints. Or raise `EngineError` with the cause."""
+
+    @abstractmethod
+    def recover(self, replica: int) -> str:
+        """Where to look for a replica that is lost. It may block. `EngineError` says that it will not return."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End the cores that it started. Any thread may call it."""
+
+
+class RunningCores(Launcher):
+    restarts = False
+    patience = RETURN_SECONDS
+
+    def __init__(self, endpoints: Sequence[str], keys: str | None = None) -> None:
+        if not endpoints:
+            raise ValueError("Give the endpoint of at least one core.")
+        self.size, self.keys, self._endpoints = len(endpoints), keys, list(endpoints)
+
+    def wait_ready(self) -> list[str]:
+        return self._endpoints
+
+    def recover(self, replica: int) -> str:
+        return self._endpoints[replica]
+
+    def close(self) -> None:
+        pass
+
+
+class LocalCores(Launcher):
+    def __init__(self, config: EngineConfig) -> None:
+        self.size, self._config = config.data_parallel_size, config
+        self._environment = dict(os.environ)  # as it is now, with the hub's cache and the log's format
+        self._lock, self._closed = threading.Lock(), False
+        self.processes = [CoreProcess(config, replica) for replica in range(self.size)]
+
+    def wait_ready(self) -> list[str]:
+        for process in self.processes:
+            process.wait_ready()
+        return [process.endpoint for process in self.processes]
+
+    def recover(self, replica: int) -> str:
+        if (cause := self.processes[replica].close()) is not None:
+            raise EngineError(cause)  # it has already restarted its workers in vain
+        cause, limit = "The engine's core has died.", self._config.max_worker_restarts
+        for _ in range(limit):
+            with self._lock:
+                if self._closed:
+                    break
+                self.processes[replica] = process = CoreProcess(self._config, replica, self._environment)
+            try:
+                process.wait_ready()
+                return process.endpoint
+            except EngineError as error:
+                cause = str(error)
+        raise EngineError(f"{cause} The engine gives up, as {limit} restarts in a row of its core failed.")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for process in self.processes:
+            process.close()
+
+
+class Placement(msgspec.Struct):
+    """A line from `ray_driver`: where a replica now listens, or why it never will."""
+
+    replica: int
+    endpoint: str = ""
+    failure: str = ""
+
+
+class RayCores(Launcher):
+    """Ray's driver runs in a child. It would take over this process's SIGTERM, and end it if Ray's head died."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise EngineError("data_parallel_backend 'ray' needs Ray. Install it with: pip install 'tercet[ray]'")
+        self.size, self.patience = config.data_parallel_size, config.worker_join_timeout
+        self._placements: dict[int, Placement] = {}
+        self._news = threading.Condition()
+        self._pid, folder = os.getpid(), private_folder()
+        self.keys = f"{folder}/keys"
+        create_keys(self.keys)
+        ray = sys.modules.get("ray")  # a caller that is itself on a cluster stays on that one
+        address = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address} if ray and ray.is_initialized() else {}
+        arguments = msgspec.json.encode(config).decode(), folder
+        process = spawn(
+            "tercet.core.client.ray_driver", *arguments, env=address, stdout=subprocess.PIPE, start_new_session=True
+        )
+        self._stop = weakref.finalize(self, stop, process, folder, self._pid, RAY_STOP_SECONDS)
+        threading.Thread(target=self._read, args=(process,), name="tercet-ray", daemon=True).start()
+
+    def wait_ready(self) -> list[str]:
+        with self._news:
+            placed = self._placements.values()
+            self._news.wait_for(lambda: len(placed) == self.size or any(each.failure for each in placed))
+            for failure in filter(None, (each.failure for each in placed)):
+                raise EngineError(failure)
+            return [self._placements[replica].endpoint for replica in range(self.size)]
+
+    def recover(self, replica: int) -> str:
+        placement = self._placements[replica]
+        if placement.failure:
+            raise EngineError(placement.failure)
+        return placement.endpoint
+
+    def close(self) -> None:
+        self._stop()
+
+    def _read(self, process: subprocess.Popen[bytes]) -> None:
+        with contextlib.suppress(ValueError):  # it was closed
+            for line in process.stdout or ():
+                self._note(msgspec.json.decode(line, type=Placement))
+        for replica in range(self.size):
+            if replica not in self._placements or not self._placements[replica].failure:
+                self._note(Placement(replica, failure="Ray's driver has ended, and its replicas with it."))
+
+    def _note(self, placement: Placement) -> None:
+        with self._news:
+            self._placements[placement.replica] = placement
+            self._news.notify_all()

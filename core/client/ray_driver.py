@@ -1,0 +1,189 @@
+"""`python -m tercet.core.client.ray_driver CONFIG FOLDER`, as `RayCores` starts it: an actor for each replica.
+
+Ray places the actors, gives them GPUs and restarts them. Each runs one core, and ends when that does. Standard output
+tells the parent where each core listens, a `Placement` a line. No request and no token passes through Ray.
+"""
+
+import logging
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tercet.core.client.connection import Connection
+from tercet.core.client.launch import CoreProcess
+from tercet.core.client.launchers import Placement
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.errors import EngineError
+from tercet.core.transport.machine import usable_cpus
+from tercet.core.transport.processes import configure_logging, environment, private_folder, when_parent_ends
+
+log = logging.getLogger("tercet.ray")
+
+# Ray reads these as it is imported. Without the second, it finds this machine's address by the route to a public DNS
+# server, and a cluster of its own listens there. A cluster that already runs keeps its addresses.
+RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+LOG_SETTINGS = ("TERCET_LOG_FORMAT", "TERCET_LOG_LEVEL")
+CORE_KEYS = ("server.key_secret", "client.key")
+OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes, as nothing is stored there
+
+
+class CoreActor:
+    def __init__(self, config: bytes, keys: dict[str, bytes], variables: dict[str, str]) -> None:
+        self._config, self._keys, self._variables = msgspec.json.decode(config, type=EngineConfig), keys, variables
+        self._endpoint = ""
+
+    def is_placed(self) -> bool:
+        return True
+
+    def next_endpoint(self, known: str) -> str:
+        """Start the core if need be. If the caller knows its endpoint, block: Ray will ask the next actor again."""
+        self._endpoint = self._endpoint or self._start()
+        if self._endpoint == known:
+            threading.Event().wait()
+        return self._endpoint
+
+    def _start(self) -> str:
+        import ray
+
+        host = ray.util.get_node_ip_address()
+        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            endpoint = f"tcp://{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
+        folder = private_folder()
+        try:
+            for name, key in self._keys.items():
+                Path(folder, name).write_bytes(key)
+            self._core = CoreProcess(replace(self._config, zmq=endpoint, zmq_keys=folder), env=self._variables)
+            self._core.wait_ready()
+        finally:
+            shutil.rmtree(folder)
+        self._watcher = Connection(self._core.endpoint, on_end=self._end)  # which also notices a core that is stopped
+        return endpoint
+
+    def _end(self) -> None:
+        self._core.close()
+        os._exit(1)
+
+
+def join_cluster(config: EngineConfig, folder: str) -> dict[str, str]:
+    """Join the cluster that runs, or start one on this machine. Returns what its cores' environment must get back."""
+    import ray
+
+    if (address := os.environ.get("RAY_ADDRESS")) != "local":
+        try:
+            ray.init(address or "auto", logging_level=logging.WARNING)
+            return {}
+        except ConnectionError:
+            if address:
+                raise
+    # Unless its home has this file, a head asks the clouds' metadata services where it runs, even with reporting off.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    with environment(HOME=folder):
+        ray.init(
+            "local",
+            num_cpus=max(usable_cpus(), config.data_parallel_size * config.num_workers),
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+        )
+    if config.device != "cpu" and 0 < (gpus := ray.cluster_resources().get("GPU", 0)) < _devices(config):
+        raise EngineError(f"The replicas need {_devices(config)} GPUs, and Ray finds {gpus:g} on this machine.")
+    return {"HOME": os.path.expanduser("~")}
+
+
+def _devices(config: EngineConfig) -> int:
+    return config.data_parallel_size * config.num_workers
+
+
+def resources(config: EngineConfig, nodes: list[dict[str, float]]) -> tuple[int, int]:
+    """The CPUs and GPUs of one replica. Without GPUs, it takes the most threads with which all the replicas fit."""
+    workers = config.num_workers
+    if config.device == "cuda" or (config.device == "auto" and any(node.get("GPU") for node in nodes)):
+        return workers, workers
+    if threads := os.environ.get("OMP_NUM_THREADS"):
+        return workers * int(threads), 0
+    cpus = [int(node.get("CPU", 0)) for node in nodes]
+    sizes = range(workers, max(cpus) + 1, workers)
+    fitting = (size for size in sizes if sum(count // size for count in cpus) >= config.data_parallel_size)
+    return max(fitting, default=workers), 0
+
+
+class Driver:
+    def __init__(self, config: EngineConfig, folder: str) -> None:
+        self._config, self._folder = config, folder
+        self._reports = os.dup(1)
+        os.dup2(2, 1)  # Ray prints its actors' logs
+
+    def start(self) -> None:
+        import ray
+
+        config = self._config
+        variables = join_cluster(config, self._folder)
+        cpus, gpus = resources(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        self._needs = f"{cpus} CPUs and {gpus} GPUs"
+        variables |= {name: os.environ[name] for name in LOG_SETTINGS if name in os.environ}
+        variables |= {"OMP_NUM_THREADS": str(cpus // config.num_workers)}
+        if config.download_dir is not None:
+            variables["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(config.download_dir))
+        alone = replace(config, data_parallel_size=1, data_parallel_backend="mp", device="cuda" if gpus else "cpu")
+        keys = {name: Path(self._folder, "keys", name).read_bytes() for name in CORE_KEYS}
+        actors = ray.remote(
+            num_cpus=cpus, num_gpus=gpus, max_restarts=-1, max_task_retries=-1, scheduling_strategy="SPREAD"
+        )(CoreActor)
+        for replica in range(config.data_parallel_size):
+            actor = actors.remote(msgspec.json.encode(alone), keys, variables)
+            threading.Thread(target=self._follow, args=(replica, actor), daemon=True).start()
+
+    def report(self, placement: Placement) -> None:
+        os.write(self._reports, msgspec.json.encode(placement) + b"\n")
+
+    def _follow(self, replica: int, actor: Any) -> None:
+        import ray
+
+        endpoint, failures, seconds = "", 0, self._config.worker_join_timeout
+        try:
+            ray.get(actor.is_placed.remote(), timeout=seconds)
+            while True:
+                try:
+                    endpoint, failures = ray.get(actor.next_endpoint.remote(endpoint)), 0
+                    self.report(Placement(replica, endpoint))
+                except EngineError as error:
+                    failures += 1
+                    if not endpoint or failures >= self._config.max_worker_restarts:
+                        raise
+                    log.warning("Replica %d did not start: %s", replica, getattr(error, "cause", error))
+        except ray.exceptions.GetTimeoutError:
+            failure = f"In {seconds:g} s Ray found no machine with {self._needs} free for replica {replica}."
+        except (ray.exceptions.RayError, EngineError) as error:
+            failure = str(getattr(error, "cause", None) or error)
+        self.report(Placement(replica, failure=failure))
+        ray.kill(actor)
+
+
+def main(config: str, folder: str) -> None:
+    configure_logging()
+    os.environ.update(RAY_SETTINGS)
+    ended = threading.Event()
+    when_parent_ends(ended.set)
+    driver = Driver(msgspec.json.decode(config, type=EngineConfig), folder)
+    import ray
+
+    try:
+        driver.start()
+    except Exception as error:  # Ray raises every kind
+        driver.report(Placement(0, failure=f"Ray could not start the replicas: {error}"))
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # again, since Ray has put its own handler there
+    ended.wait()
+    ray.shutdown()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
