@@ -72,7 +72,9 @@ def differences(old: str, new: str) -> list[str]:
 
 
 def model_digest(config: EngineConfig) -> str:
-    return _digest(_were_set(MODEL_OPTIONS, config, EngineConfig(model="")) | {"model": _checkpoint(config.model)})
+    generates = config.convert == "none"  # as every folder once did, so it has the digest that it had then
+    options = _were_set(MODEL_OPTIONS, config, EngineConfig(model="", convert="none" if generates else "auto"))
+    return _digest(options | {"model": _checkpoint(config.model, with_modules=not generates)})
 
 
 def adapter_digests(config: EngineConfig, model: str) -> dict[str, str]:
@@ -91,12 +93,12 @@ def _were_set(names: tuple[str, ...], config: object, defaults: object) -> dict[
     return {name: value for name in names if (value := getattr(config, name)) != getattr(defaults, name)}
 
 
-def _checkpoint(model: str) -> str | list[str] | dict[str, str]:
+def _checkpoint(model: str, with_modules: bool = True) -> str | list[str] | dict[str, str]:
     """A hub's name. A file or a folder counts by its contents, since it may be moved, or overwritten."""
     with contextlib.suppress(OSError, ValueError):  # the engine says what is wrong, once it starts
         if shards := local_gguf(model):
             return [sampled_digest(shard, SAMPLES) for shard in shards]
-    patterns = CHECKPOINT_FILES + MODULE_FILES * Path(model, MODULE_FILES[0]).is_file()
+    patterns = CHECKPOINT_FILES + MODULE_FILES * (with_modules and Path(model, MODULE_FILES[0]).is_file())
     files = [file for pattern in patterns for file in Path(model).glob(pattern)]
     digests = {file.relative_to(model).as_posix(): sampled_digest(file, SAMPLES) for file in files}
     if CONFIG_FILE in digests:
