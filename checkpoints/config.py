@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tercet.checkpoints.adapters import base_model
 from tercet.checkpoints.gguf.locate import find_gguf
 
 
@@ -11,6 +12,7 @@ def transformers_config(
 ) -> Any:
     from transformers import AutoConfig
 
+    model, revision = base_model(model, revision)
     if not (shards := find_gguf(model, revision)):
         return AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code, **overrides)
     from tercet.checkpoints.gguf.file import GGUFFile

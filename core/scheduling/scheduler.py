@@ -136,18 +136,10 @@ class Scheduler:
         return plan.counts
 
     def compiled(self, message: ConstraintCompiled) -> None:
-        for job in self.queues.constraints.compiled(message):
-            if message.error is None:
-                self.queues.enqueue(job)
-            else:
-                self.queues.finish(job, Error("invalid_request", message.error))
+        self._end_wait(self.queues.constraints.compiled(message), message.error)
 
     def loaded(self, message: AdapterLoaded) -> None:
-        for job in self.queues.adapters.loaded(message):
-            if message.error is None:
-                self.queues.enqueue(job)
-            else:
-                self.queues.finish(job, Error("invalid_request", message.error))
+        self._end_wait(self.queues.adapters.loaded(message), message.error)
 
     def lose_workers(self) -> None:
         """Start over from the tokens alone."""
@@ -156,6 +148,13 @@ class Scheduler:
         self.in_flight.clear()
         self._images.forget()
         self._needs_trial = True
+
+    def _end_wait(self, jobs: list[Job], error: str | None) -> None:
+        for job in jobs:
+            if error is None:
+                self.queues.enqueue(job)
+            else:
+                self.queues.finish(job, Error("invalid_request", error))
 
     def _has_room(self) -> bool:
         if not self.in_flight:

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tercet.checkpoints import pooling
+from tercet.checkpoints.adapters import is_adapter
 from tercet.checkpoints.config import transformers_config
 from tercet.checkpoints.files import find_file
 from tercet.checkpoints.gguf.locate import find_gguf
@@ -47,6 +48,8 @@ class PoolingReference:
 
     def __init__(self, config: EngineConfig, max_length: int, dtype: str = "float32", device: str = "cpu") -> None:
         name, revision, trusted = config.model, config.revision, config.trust_remote_code
+        if is_adapter(name, revision):
+            raise ValueError("an adapter can be verified only on a model that generates.")
         settings = transformers_config(name, revision, config.hf_overrides, trusted)
         is_gguf = bool(find_gguf(name, revision))
         self._file: pooling.FindFile = lambda file: None if is_gguf else find_file(name, file, revision)

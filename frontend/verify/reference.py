@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tercet.checkpoints.adapters import base_model
 from tercet.checkpoints.config import transformers_config
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.tokenizer import open_tokenizer
@@ -58,9 +59,10 @@ class Reference:
 
         from tercet.frontend.verify.dequantize import dequantized_weights
 
-        hub = {"revision": revision, "trust_remote_code": trust_remote_code}
         config = transformers_config(model, revision, hf_overrides or {}, trust_remote_code)
         self.tokenizer = open_tokenizer(tokenizer or model, None if tokenizer else revision, trust_remote_code)
+        adapter, (model, revision) = (model, revision), base_model(model, revision)
+        hub = {"revision": revision, "trust_remote_code": trust_remote_code}
         self._image_options = dict(mm_processor_kwargs or {})
         self._processor = None
         self._is_nemotron = config.model_type == "nemotron_parse"
@@ -91,6 +93,8 @@ class Reference:
                 self.model.generation_config = hf.GenerationConfig.from_pretrained(model, revision=revision)
         else:
             self.model = auto.from_pretrained(model, config=config, dtype=dtype, **hub)
+        if adapter[0] != model:  # transformers itself applies one that lies beside the weights
+            self._apply_adapter(*adapter)
         self.model.to(device).eval()
         rows = config.get_text_config(decoder=True).vocab_size
         self._padding = range(max(self.tokenizer.get_vocab().values()) + 1, rows)
@@ -98,6 +102,14 @@ class Reference:
         given = [getattr(part, "eos_token_id", None) for part in (self.model.generation_config, config, self.tokenizer)]
         ends = [id_ for ids in given for id_ in (ids if isinstance(ids, list) else [ids]) if id_ in range(rows)]
         self.model.generation_config.eos_token_id = list(dict.fromkeys(ends)) or None
+
+    def _apply_adapter(self, name: str, revision: str | None) -> None:
+        from peft import PeftModel
+
+        try:
+            self.model = PeftModel.from_pretrained(self.model, name, revision=revision).get_base_model()
+        except RuntimeError as error:  # as when it has added tokens
+            raise ValueError(f"peft cannot apply it to its base model. {error}") from None
 
     def _load_gguf(self, shards: list[Path], config: Any, dtype: str) -> Any:
         """On the weights that the `gguf` package dequantises."""

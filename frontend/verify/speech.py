@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tercet.checkpoints.adapters import base_model
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
@@ -52,7 +53,8 @@ class SpeechCheck:
     def comparisons(self, reference: Reference, config: EngineConfig, exact: bool) -> Iterator[Comparison]:
         from transformers import AutoFeatureExtractor
 
-        extractor = AutoFeatureExtractor.from_pretrained(config.model, revision=config.revision)
+        model, revision = base_model(config.model, config.revision)
+        extractor = AutoFeatureExtractor.from_pretrained(model, revision=revision)
         samples = np.concatenate([np.zeros(0, np.float32), *read_samples(self._audio, config.max_audio_seconds)])
         is_long = len(samples) > extractor.n_samples
         whole = {"truncation": False, "padding": "longest"} if is_long else {}

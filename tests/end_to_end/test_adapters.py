@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tercet import LLM, Client, InvalidRequestError, SamplingParams
-from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.batch.config import BatchConfig, BatchError
 from tercet.frontend.batch.run import run_batch
 from tercet.frontend.engine.handle import Engine
 from tercet.lora.request import LoRARequest
+from tercet.testing import Reference, check_outputs_equal
 from tests.adapters import assert_greedy_as_peft, save_adapter, with_adapter
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.command_line import read_records, write_lines
@@ -151,6 +151,6 @@ def test_a_batch_row_names_one_and_a_restart_keeps_it_whatever_became_of_its_fil
     wait_until(lambda: server.llm.stats().worker_restarts == 1)
 
 
-def test_an_adapter_as_the_model_takes_the_tokenizer_of_its_base(paths):
-    ours, theirs = (open_tokenizer(name, None, False) for name in (paths[0], tiny_checkpoint("llama")))
-    assert (ours.get_vocab(), ours.chat_template) == (theirs.get_vocab(), theirs.chat_template)
+def test_the_reference_takes_an_adapter_with_the_tokenizer_of_its_base(server, paths):
+    actual = server.llm.chat([user("Hi")], GREEDY, lora_request="chat")
+    check_outputs_equal(Reference(paths[1]).chat([user("Hi")], GREEDY), actual, tolerance=1e-3, tie=1e-4)

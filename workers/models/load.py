@@ -69,7 +69,7 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
         tensors, scheme = open_weights(checkpoint, scheme)
         if checkpoint.adapter is not None:
             log.info("The adapter is merged into %s.", checkpoint.options.model)
-            tensors, checkpoint.adapter = MergedTensors(tensors, checkpoint.adapter, refusal(config.model)), None
+            tensors = MergedTensors(tensors, checkpoint.adapter, refusal(config.model))
     if quantized or scheme:  # only the tensors tell which layers are quantised, and how
         family(plan := Builder(checkpoint, tensors, ops, config, parallel, dry_run=True))
         _check_memory(ops.device, plan.bytes, quantized=True)

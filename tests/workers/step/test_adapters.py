@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from msgspec.structs import replace
 
 from tercet.frontend.inputs.adapters import LoRARequest, read_adapter
@@ -17,6 +18,7 @@ from tests.checkpoints import VOCAB, tiny_checkpoint
 from tests.core.simulation import request
 from tests.pooling_checkpoints import CHECKPOINTS as POOLING
 from tests.workers import model_driver
+from tests.workers.loader.formats.make_samples import SAMPLES
 from tests.workers.step.test_runner import Worker, prompts, restore_torch  # noqa: F401
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
@@ -128,6 +130,23 @@ def test_a_quantised_model_takes_adapters_in_floats():
     assert (ours - adapted).norm() < 0.1 * (plain - adapted).norm()
 
 
+@pytest.mark.parametrize("sample", ["gptq-act-order", "awq"])
+def test_on_a_quantised_checkpoint_an_adapter_beside_others_equals_a_merged_one(sample, tmp_path):
+    """On the reference back end, since the C kernels round the inputs of quantised layers but not of merged ones."""
+    options = {"ops_backend": "reference", "num_kv_blocks": 32, "skip_tokenizer_init": True}
+    config = transformers.AutoConfig.from_pretrained(SAMPLES / sample)
+    del config.quantization_config
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "f")
+    path = save_adapter(str(tmp_path / "f"), use_dora=True)
+    path = edited(path, tmp_path, base_model_name_or_path=str(SAMPLES / sample))
+    beside, merged = Worker(folder=str(SAMPLES / sample), enable_lora=True, **options), Worker(folder=path, **options)
+    scores = []
+    for worker, adapter in [(beside, path), (merged, None), (beside, None)]:
+        heard = worker.simulation().run(asking(worker, 0, range(6, 40), adapter, prompt_logprobs=0))
+        scores.append([entry.logprob for entry in heard[0].scores])
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4) != scores[2]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -202,5 +221,6 @@ def test_a_folder_that_holds_both_and_an_adapter_without_its_base(tmp_path):
     with pytest.raises(OSError, match=r"base model of the adapter .* cannot be found. /moved is neither"):
         Worker(folder=path)
     worker, (ids,) = Worker(folder=str(shutil.copytree(base, path, dirs_exist_ok=True))), prompts([9])
+    assert worker.info.model_digest != Worker("llama").info.model_digest
     output = worker.simulation().run(asking(worker, 0, ids, None))[0].tokens[0]
     assert_greedy_as_peft(with_adapter(base, adapter_for("llama")), ids, *zip(*output, strict=True))
