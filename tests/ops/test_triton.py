@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 
-import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -31,8 +30,19 @@ def _seed():
 
 @pytest.fixture
 def even_dot(monkeypatch):
-    """The interpreter's `tl.dot` is numpy's matmul, which on some processors sums a row by its place in the tile."""
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(dtype)[..., None] * b[..., None, :, :]).sum(-2))
+    """A card adds 16 products at a time to the total, however deep the tile. The interpreter's `tl.dot` is numpy's
+    matmul, which sums a whole tile first, and on some processors sums a row by its place in the tile."""
+    kernels()
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot(builder, left, right, start, *_):
+        total = start.data
+        products = left.data.astype(total.dtype)[..., None] * right.data[..., None, :, :]
+        for first in range(0, products.shape[-2], 16):
+            total = total + products[..., first : first + 16, :].sum(-2)
+        return TensorHandle(total, start.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
 
 
 def kernels(dtype=torch.float32, **options):

@@ -176,7 +176,7 @@ def test_logs_hold_routes_and_no_text(server):
 
 
 def test_unknown_routes_and_methods(server):
-    assert "openapi.json" in server.refusal("/v1/embeddings", 404)
+    assert "openapi.json" in server.refusal("/v1/moderations", 404)
     assert (server.get(URL).status_code, server.get(URL).headers["Allow"]) == (405, "POST")
 
 
