@@ -7,6 +7,7 @@ and to nothing else, and are removed at the end. The first has Ray's head and th
 import contextlib
 import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -176,6 +177,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.update(RAY_SETTINGS, RAY_TMPDIR=folder, OMP_NUM_THREADS="1", PYTHONPATH=os.getcwd())
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
         os.environ.update(HF_HUB_CACHE=constants.HF_HUB_CACHE, HF_HUB_OFFLINE="1")
         for node in (Node(prefix, number, folder) for number in range(3)):
             node.create()

@@ -1,6 +1,7 @@
 """A replica as the frontend sees it, and which one takes a request."""
 
 from collections import OrderedDict
+from typing import NamedTuple
 
 from tercet.core.client.connection import Connection
 from tercet.core.protocol.messages import Request
@@ -8,8 +9,8 @@ from tercet.frontend.engine.stream import Stream
 
 PREFIX_SPAN = 64  # tokens; shorter shared prefixes are not worth a detour
 MAX_PREFIXES = 1 << 16  # for each replica
-# A replica is still chosen for its cache while it leads the idlest by so many requests, and this share of the idlest's.
-SLACK, SLACK_SHARE = 4, 0.0
+SLACK = 4  # the requests by which a replica may lead the idlest and still be chosen for its cache
+SOLE_SLACK = 0.5  # and further, as a share of the idlest's requests, if no other replica has seen the prefix
 
 
 class Replica:
@@ -32,10 +33,15 @@ class Replica:
         return connection is not None and not (connection.error or connection.recovering or connection.silent)
 
 
+class Home(NamedTuple):
+    replica: Replica  # where a prefix last went
+    is_sole: bool  # whether it has gone nowhere else
+
+
 class Router:
     def __init__(self, num_replicas: int) -> None:
         self._capacity = MAX_PREFIXES * num_replicas if num_replicas > 1 else 0
-        self._homes: OrderedDict[int, Replica] = OrderedDict()  # by a prefix's hash, where it last went
+        self._homes: OrderedDict[int, Home] = OrderedDict()  # by a prefix's hash
 
     def choose(self, request: Request, replicas: list[Replica]) -> Replica:
         """The replica that has seen the longest prefix of the request, unless it is much busier than the idlest.
@@ -47,13 +53,14 @@ class Router:
             return replicas[0]
         ready = [replica for replica in replicas if replica.is_ready] or replicas
         idlest = min(ready, key=lambda replica: replica.load)
-        busiest = idlest.load * (1 + SLACK_SHARE) + SLACK
-        prefixes = _prefix_hashes(request)
-        homes = filter(None, map(self._homes.get, reversed(prefixes)))
-        chosen = next((home for home in homes if home.load <= busiest and home in ready), idlest)
+        prefixes, chosen = _prefix_hashes(request), idlest
+        for replica, is_sole in filter(None, map(self._homes.get, reversed(prefixes))):
+            if replica.load - idlest.load <= SLACK + is_sole * SOLE_SLACK * idlest.load and replica in ready:
+                chosen = replica
+                break
+        sole, shared = Home(chosen, True), Home(chosen, False)
         for prefix in prefixes:
-            self._homes[prefix] = chosen
-            self._homes.move_to_end(prefix)
+            self._homes[prefix] = sole if self._homes.pop(prefix, sole) == sole else shared
         while len(self._homes) > self._capacity:
             self._homes.popitem(last=False)
         return chosen

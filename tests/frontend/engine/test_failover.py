@@ -87,6 +87,14 @@ def test_requests_for_one_adapter_stay_together(cluster):
     assert [cluster.engine.submit(each).replica for each in prepared] == [0, 0, 1, 0, 1, 1]
 
 
+def test_a_chat_stays_at_a_busy_replica_that_alone_has_it(cluster):
+    cluster.start(INFO, INFO)
+    chat = cluster.engine.prepare([A] * 64, SamplingParams())
+    for _ in range(20):
+        cluster.submit()
+    assert [cluster.engine.submit(chat).replica for _ in range(12)] == [0] * 10 + [1] * 2
+
+
 def test_requests_that_were_ending_do_not_move(cluster):
     cluster.start(INFO, None)
     aborted, stopped = cluster.submit(), cluster.submit(stop="#")
