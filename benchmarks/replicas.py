@@ -138,16 +138,15 @@ def cpu_seconds(process):
 
 
 def python(count):
-    """Whole outputs with their text, from cores that step as fast as they can, with 32 requests on each."""
-    params = SamplingParams(max_tokens=256)
-    with scripted_cores(count, 0) as endpoints, LLM.connect(endpoints) as llm:
+    """Whole outputs with their text, from cores that step every 25 ms with 32 requests each."""
+    params = SamplingParams(max_tokens=200)
+    with scripted_cores(count, 0.025) as endpoints, LLM.connect(endpoints) as llm:
         prompts = [WORDS[start : start + 128] for start in range(32 * count)]
-        llm.generate(prompts[:count], params)
-        tokens, began, used = 0, time.monotonic(), cpu_seconds(psutil.Process())
-        while time.monotonic() - began < 4:
-            tokens += sum(result.num_generated_tokens for result in llm.generate(prompts, params))
-        seconds, used = time.monotonic() - began, cpu_seconds(psutil.Process()) - used
-    return f"{tokens / seconds:,.0f} tokens/s, with {used / seconds:.0%} of a CPU"
+        llm.generate(prompts, SamplingParams(max_tokens=20))
+        began, used = time.monotonic(), time.process_time()
+        tokens = sum(result.num_generated_tokens for result in llm.generate(prompts, params))
+        seconds, used = time.monotonic() - began, time.process_time() - used
+    return f"{tokens / used:,.0f} tokens for each second of CPU time, at {tokens / seconds:,.0f} tokens/s"
 
 
 async def read_streams(port, max_tokens):

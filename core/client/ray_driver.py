@@ -4,6 +4,7 @@ Ray places the actors, gives them GPUs and restarts them. Each runs one core, an
 tells the parent where each core listens, a `Placement` a line. No request and no token passes through Ray.
 """
 
+import contextlib
 import logging
 import os
 import shutil
@@ -32,6 +33,7 @@ log = logging.getLogger("tercet.ray")
 RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 LOG_SETTINGS = ("TERCET_LOG_FORMAT", "TERCET_LOG_LEVEL")
 CORE_KEYS = ("server.key_secret", "client.key")
+STOP_SECONDS = 5.0
 OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes, as nothing is stored there
 
 
@@ -118,6 +120,7 @@ def resources(config: EngineConfig, nodes: list[dict[str, float]]) -> tuple[int,
 class Driver:
     def __init__(self, config: EngineConfig, folder: str) -> None:
         self._config, self._folder = config, folder
+        self._followers: list[tuple[Any, threading.Thread]] = []
         self._reports = os.dup(1)
         os.dup2(2, 1)  # Ray prints its actors' logs
 
@@ -139,10 +142,21 @@ class Driver:
         )(CoreActor)
         for replica in range(config.data_parallel_size):
             actor = actors.remote(msgspec.json.encode(alone), keys, variables)
-            threading.Thread(target=self._follow, args=(replica, actor), daemon=True).start()
+            (follower := threading.Thread(target=self._follow, args=(replica, actor), daemon=True)).start()
+            self._followers.append((actor, follower))
+
+    def stop(self) -> None:
+        import ray
+
+        for actor, _ in self._followers:
+            ray.kill(actor)
+        for _, follower in self._followers:  # Ray aborts a process that still waits for a result as it shuts down
+            follower.join(STOP_SECONDS)
+        ray.shutdown()
 
     def report(self, placement: Placement) -> None:
-        os.write(self._reports, msgspec.json.encode(placement) + b"\n")
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._reports, msgspec.json.encode(placement) + b"\n")
 
     def _follow(self, replica: int, actor: Any) -> None:
         import ray
@@ -173,15 +187,13 @@ def main(config: str, folder: str) -> None:
     ended = threading.Event()
     when_parent_ends(ended.set)
     driver = Driver(msgspec.json.decode(config, type=EngineConfig), folder)
-    import ray
-
     try:
         driver.start()
     except Exception as error:  # Ray raises every kind
         driver.report(Placement(0, failure=f"Ray could not start the replicas: {error}"))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # again, since Ray has put its own handler there
     ended.wait()
-    ray.shutdown()
+    driver.stop()
     shutil.rmtree(folder, ignore_errors=True)
 
 
