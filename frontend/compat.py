@@ -93,7 +93,7 @@ RULES: dict[str, Rule] = {
     "disable_cascade_attn": _switch("there is one attention kernel for each device"),
     "disable_custom_all_reduce": _switch("devices always talk through torch.distributed"),
     "distributed_executor_backend": _only(
-        "mp", "uni", reason="workers are processes. See worker_endpoint for more machines"
+        "mp", "uni", reason="workers are processes. For more machines see data_parallel_backend and worker_endpoint"
     ),
     "max_parallel_loading_workers": _any("each worker reads only its own share"),
     "enable_expert_parallel": _switch("tensor_parallel_size divides the experts' work"),

@@ -84,6 +84,7 @@ class LocalCores(Launcher):
                 if self._closed:
                     break
                 self.processes[replica] = process = CoreProcess(self._config, replica, self._environment)
+                process.close.atexit = False  # it would end before the older engine does, and look like a loss
             try:
                 process.wait_ready()
                 return process.endpoint
