@@ -61,7 +61,10 @@ def test_without_a_compiler_it_installs_and_runs_and_says_that_it_is_slower(sdis
 
 
 def test_the_kernels_pass_their_tests_under_address_sanitizer(sdist, tmp_path):
-    wheel_from(sdist, tmp_path, CC="gcc", CFLAGS=SANITIZER).extractall(site := tmp_path / "site")
+    # -Og compiles three times faster. It has to come after the build's own -O2, which CFLAGS do not.
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec gcc "$@" -Og\n')
+    compiler.chmod(0o755)
+    wheel_from(sdist, tmp_path, CC=str(compiler), CFLAGS=SANITIZER).extractall(site := tmp_path / "site")
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     runtime += " libstdc++.so.6"  # loaded later, the sanitizer would not find how to throw torch's exceptions
     tests = Path(__file__).with_name("test_cpu.py")
