@@ -14,6 +14,7 @@ from tercet.core.client.connection import Connection, NoAnswerError
 from tercet.core.client.launchers import Launcher
 from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.messages import EngineInfo, Stats
+from tercet.core.transport.processes import refuse_fork
 from tercet.frontend.engine.backlog import Backlog
 from tercet.frontend.engine.routing import Replica
 from tercet.frontend.engine.statistics import Statistics
@@ -81,9 +82,11 @@ class Replicas:
         return len(self._all) > 1 and any(replica.is_ready for replica in self._all)
 
     def stats(self) -> Future[Stats]:
+        refuse_fork(self.pid)
         return self._statistics.ask()
 
     def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
+        refuse_fork(self.pid)
         return self._statistics.subscribe(callback)
 
     def close(self) -> None:
