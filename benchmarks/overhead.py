@@ -8,9 +8,11 @@ and answers every step at once with words from SmolLM2's vocabulary.
 
 import asyncio
 import contextlib
+import itertools
 import json
 import random
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,7 +29,13 @@ from tercet.workers.process.link import Link
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its tokenizer is loaded
 VOCABULARY = 49_152
 SEQUENCES = 256
+SIZES = (SEQUENCES, 1000), (10 * SEQUENCES, 200)  # sequences, and the tokens of each
 BLOCKS = 50_000
+ROUNDS = 5  # over HTTP, of which the median and the range are given
+ROUTES = {
+    "/v1/completions": {"prompt": "Story:"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Tell a story."}]},
+}
 
 
 def idle_worker(endpoint):
@@ -104,7 +112,7 @@ async def stream_all(llm, sequences, tokens, **params):
 
 
 def throughput():
-    for sequences, tokens in ((SEQUENCES, 1000), (10 * SEQUENCES, 200)):
+    for sequences, tokens in SIZES:
         with engine(max_num_seqs=sequences) as llm:
             asyncio.run(stream_all(llm, SEQUENCES, 200))  # as a server that has met the common words
             rate, merged, _ = asyncio.run(stream_all(llm, sequences, tokens))
@@ -141,40 +149,73 @@ def text():
             print(f"The frontend with 3 stop strings, 16 outputs of {tokens:,} tokens: {seconds * 1e6:.1f} µs a token")
 
 
-def http():
-    async def read(port, tokens):
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        request = {"prompt": "Story:", "max_tokens": tokens, "stream": True, "stream_options": {"include_usage": True}}
-        body = json.dumps(request | {"model": MODEL}).encode()
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\nContent-Length: {len(body)}"
-        writer.write(f"{head}\r\nContent-Type: application/json\r\n\r\n".encode() + body)
-        reply = await reader.read()
-        writer.close()
-        assert f'"completion_tokens":{tokens}'.encode() in reply, reply[-500:]
-        return reply.count(b"data: ") - 2
+async def post(port, route, tokens):
+    """A streamed reply, as its bytes came."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    request = {"model": MODEL, "max_tokens": tokens, "stream": True, "stream_options": {"include_usage": True}}
+    body = json.dumps(request | ROUTES[route]).encode()
+    head = f"POST {route} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\nContent-Length: {len(body)}"
+    writer.write(f"{head}\r\nContent-Type: application/json\r\n\r\n".encode() + body)
+    reply = await reader.read()
+    writer.close()
+    return reply
 
-    async def measure(port, streams, tokens):
-        start = time.perf_counter()
-        events = sum(await asyncio.gather(*(read(port, tokens) for _ in range(streams))))
-        return streams * tokens / (time.perf_counter() - start), streams * tokens / events
 
+async def post_all(port, route, streams, tokens):
+    return await asyncio.gather(*(post(port, route, tokens) for _ in range(streams)))
+
+
+def count_events(reply, tokens):
+    """The events that have text. Together they must have the text of all the tokens."""
+    *chunks, last = [json.loads(line[6:]) for line in reply.split(b"\n") if line.startswith(b"data: {")]
+    choices = [chunk["choices"][0] for chunk in chunks]
+    texts = [choice["delta"].get("content", "") if "delta" in choice else choice["text"] for choice in choices]
+    assert last["usage"]["completion_tokens"] == tokens <= sum(map(len, texts)), reply[-500:]
+    return sum(map(bool, texts))
+
+
+@contextlib.contextmanager
+def server():
+    """`tercet serve`, once it has met the common words. Gives its port, and the processes by their roles."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with worker_options(port=port, max_num_seqs=10 * SEQUENCES) as options:
+        [worker] = psutil.Process().children()
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-        server = subprocess.Popen([sys.executable, "-m", "tercet", "serve", MODEL, *flags], stdout=subprocess.DEVNULL)
+        frontend = psutil.Popen([sys.executable, "-m", "tercet", "serve", MODEL, *flags], stdout=subprocess.DEVNULL)
         try:
-            while server.poll() is None:
+            while frontend.poll() is None:
                 with contextlib.suppress(ConnectionError):
-                    asyncio.run(measure(port, SEQUENCES, 200))
+                    for route in ROUTES:
+                        asyncio.run(post_all(port, route, SEQUENCES, 200))
                     break
                 time.sleep(0.2)
-            for streams, tokens in ((SEQUENCES, 1000), (10 * SEQUENCES, 200)):
-                rate, merged = asyncio.run(measure(port, streams, tokens))
-                print(f"HTTP, {streams:,} streams: {rate:,.0f} tokens/s, {merged:.1f} tokens an event")
+            [core] = frontend.children()
+            yield port, {"frontend": frontend, "core": core, "worker": worker, "client": psutil.Process()}
         finally:
-            server.terminate()
-            server.wait()
+            frontend.terminate()
+            frontend.wait()
+
+
+def http():
+    def measure(route, streams, tokens):
+        """Tokens a second, tokens an event, and the microseconds of a token in each process."""
+        start, before = time.perf_counter(), [cpu_seconds(process) for process in processes.values()]
+        replies = asyncio.run(post_all(port, route, streams, tokens))
+        seconds, total = time.perf_counter() - start, streams * tokens
+        used = [cpu_seconds(process) - old for process, old in zip(processes.values(), before, strict=True)]
+        events = sum(count_events(reply, tokens) for reply in replies)
+        return total / seconds, total / events, *(1e6 * each / total for each in used)
+
+    with server() as (port, processes):
+        for route, (streams, tokens) in itertools.product(ROUTES, SIZES):
+            rates, *others = zip(*(measure(route, streams, tokens) for _ in range(ROUNDS)), strict=True)
+            merged, *used = map(statistics.median, others)
+            shares = ", ".join(f"{role} {each:.1f}" for role, each in zip(processes, used, strict=True))
+            print(
+                f"{route}, {streams:,} streams: {statistics.median(rates):,.0f} tokens/s ({min(rates):,.0f} to "
+                f"{max(rates):,.0f}), {merged:.1f} tokens an event. Processor µs a token: {shares}"
+            )
 
 
 if __name__ == "__main__":
