@@ -105,7 +105,8 @@ class KVCache:
 
     def cost(self, work: list[tuple[Sequence, int]]) -> int:
         """The free blocks that `grow` takes, for sequences that each compute so many more tokens."""
-        blocks, holders = 0, dict[int, int]()
+        blocks = 0
+        holders: dict[int, int] = {}
         for sequence, count in work:
             for _, shared in self._unowned(sequence, count):
                 holders[shared] = holders.get(shared, self.pool.references[shared]) - 1
@@ -192,7 +193,7 @@ class KVCache:
         while len(hashes) <= index:
             start = len(hashes) * self._block_size
             end = start + self._block_size
-            images = (image.digest for image in job.images if start <= image.offset < end)
+            images = [image.digest for image in job.images if start <= image.offset < end]
             hashes.append(digest(hashes[-1] if hashes else job.root, packed(sequence.tokens[start:end]), *images))
         return hashes[index]
 

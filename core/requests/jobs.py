@@ -76,6 +76,7 @@ class Job:
         self.size = size
         self.prompt_length = len(request.prompt_token_ids)
         self.max_tokens = params.max_tokens or 0
+        self.max_positions = self.prompt_length + self.max_tokens - 1  # a sequence never computes its last token
         self.width = params.best_of or 1
         self.end_ids = frozenset(params.end_token_ids)
         self.constraint_digest = constraint_digest(params.structured_outputs) if params.structured_outputs else None
@@ -108,7 +109,6 @@ class Job:
         self.started = False
         self.running = False
         self.finished = False
-        self.steps_in_flight = 0
         self.num_crashes = 0  # the crashes that it was part of since its last token
 
         # What it holds while it runs.
@@ -134,11 +134,6 @@ class Job:
     @property
     def needs_prompt_logprobs(self) -> bool:
         return self.scored < self.prompt_length - 1
-
-    @property
-    def max_positions(self) -> int:
-        """The positions that a sequence may ever compute. Its last token is never one of them."""
-        return self.prompt_length + self.max_tokens - 1
 
     @property
     def worst_blocks(self) -> int:

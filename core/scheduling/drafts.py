@@ -45,9 +45,9 @@ class DraftPolicy:
             hopeful = [each._replace(acceptance=Acceptance(TRIAL_RATE), limit=1) for each in candidates]
             lengths = self._lengths(hopeful, tokens)
         for index, length in lengths.items():
-            job, sequence, start, *_ = plan.rows[index]
-            length = min(length, plan.budget)
-            self._kv.trim(sequence, start)
+            row, length = plan.rows[index], min(length, plan.budget)
+            job, sequence = row.job, row.sequence
+            self._kv.trim(sequence, row.start)
             if length and self._kv.cost([(sequence, sequence.reserved + length)]) <= self._kv.pool.num_free:
                 sequence.reserved += length
                 plan.budget -= length
@@ -59,7 +59,7 @@ class DraftPolicy:
         costs, tokens = self._costs, sum(plan.step.counts)
         drafted = accepted = attended = 0
         for index, (proposed, right) in result.drafts.items():
-            _, sequence, start, *_ = plan.rows[index]
+            sequence, start = plan.rows[index].sequence, plan.rows[index].start
             self._acceptance(sequence).record(proposed, right)
             self._overall.record(proposed, right)
             if proposed:
@@ -115,7 +115,7 @@ class DraftPolicy:
 
     def _repays_catching_up(self, candidate: Candidate, speed: float) -> bool:
         """A draft model must first read all that the sequence has gained without it."""
-        job, sequence, start, *_ = candidate.row
+        job, sequence, start = candidate.row.job, candidate.row.sequence, candidate.row.start
         if self._costs.draft_model is None or (behind := start - sequence.drafted) <= 2 * (self._most + 1):
             return True
         saved = min(job.max_positions - start, EXPECTED_TOKENS) * candidate.acceptance.rate / 2 / speed

@@ -1,6 +1,6 @@
 """One step as it is put together: the message for the workers, and what the core must remember of it."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from tercet.core.cache.images import ImageCache
 from tercet.core.protocol.messages import Counts
@@ -8,7 +8,9 @@ from tercet.core.protocol.steps import Encode, Join, Splice, Step
 from tercet.core.requests.jobs import Image, Job, Sequence
 
 
-class PlannedRow(NamedTuple):
+class PlannedRow(Struct, gc=False):
+    """One is made for every token. Nothing that it holds leads back to it, so the garbage collector need not see it."""
+
     job: Job
     sequence: Sequence
     start: int
@@ -97,8 +99,8 @@ class Plan:
     def add_row(self, job: Job, sequence: Sequence, seq_id: int, count: int) -> None:
         """Compute `count` more of the sequence's tokens."""
         start, known, step = sequence.computed, len(sequence.tokens) + sequence.pending, self.step
-        samples = int(start + count == known)
-        if start < max(job.prompt_length, known - 1):
+        samples = 1 if start + count == known else 0
+        if start < job.prompt_length or start < known - 1:
             self.counts.prompt_tokens += count
         if sequence.reserved:
             step.max_drafts[len(self.rows)] = 0

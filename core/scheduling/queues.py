@@ -57,7 +57,6 @@ class Queues:
         self.constraints = Constraints(self._num_seqs)
         jobs = [job for jobs in self.jobs.values() for job in jobs.values()]
         for job in jobs:
-            job.steps_in_flight = 0
             for sequence in job.sequences:
                 sequence.pending = sequence.reserved = 0
             self.pause(job)

@@ -2,22 +2,26 @@
 
 import math
 
-from tercet.core.protocol.messages import Ended, Error, FinishReason, PromptLogprobs, TokenLogprobs, Vector
+from tercet.core.protocol.messages import Counts, Ended, Error, FinishReason, PromptLogprobs, TokenLogprobs, Vector
 from tercet.core.protocol.steps import StepResult
 from tercet.core.requests.beams import next_beams
 from tercet.core.requests.jobs import Job, Sequence
 from tercet.core.scheduling.plan import Plan, PlannedRow
 from tercet.core.scheduling.queues import Queues
 
+NO_DRAFTS = (0, 0)
+
 
 def apply_result(queues: Queues, plan: Plan, result: StepResult, *, workers_know_samples: bool) -> None:
-    entry = 0
+    for index, reserved in plan.step.max_drafts.items():
+        plan.rows[index].sequence.reserved -= reserved
+    for index, scores in result.prompt_logprobs.items():
+        if not plan.rows[index].job.finished:
+            _take_scores(queues, plan.rows[index], scores)
+    entry, drafts, counts = 0, result.drafts, plan.counts
     for index, row in enumerate(plan.rows):
         job, sequence = row.job, row.sequence
-        proposed, accepted = result.drafts.get(index, (0, 0))
-        sequence.reserved -= plan.step.max_drafts.get(index, 0)
-        if index in result.prompt_logprobs and not job.finished:
-            _take_scores(queues, row, result.prompt_logprobs[index])
+        proposed, accepted = drafts.get(index, NO_DRAFTS)
         # A sequence that has ended may have computed one token too many.
         if row.samples and not job.finished and not sequence.ended:
             if job.request.pooling:
@@ -25,10 +29,13 @@ def apply_result(queues: Queues, plan: Plan, result: StepResult, *, workers_know
             elif job.params.use_beam_search:
                 plan.counts.generated_tokens += _take_candidates(queues, row, result, entry)
             else:
-                taken = _take_tokens(queues, row, result, entry, accepted)
-                plan.counts.generated_tokens += taken
-                plan.counts.draft_tokens += proposed
-                plan.counts.accepted_draft_tokens += max(0, taken - 1)
+                sequence.pending -= 1
+                job.num_crashes = 0
+                if proposed:
+                    _take_drafts(queues, row, result, range(entry, entry + accepted + 1), counts)
+                    counts.draft_tokens += proposed
+                else:
+                    counts.generated_tokens += _take_token(queues, job, sequence, result, entry)
                 if workers_know_samples and sequence.sent:
                     sequence.sent = len(sequence.tokens)
         entry += row.samples + proposed
@@ -65,28 +72,32 @@ def _take_vector(queues: Queues, job: Job, result: StepResult, entry: int) -> No
         end_without_tokens(queues, job, "stop")
 
 
-def _take_tokens(queues: Queues, row: PlannedRow, result: StepResult, first: int, accepted: int) -> int:
-    """Append the sampled token, and one more for each draft that it bore out. Returns how many."""
+def _take_token(queues: Queues, job: Job, sequence: Sequence, result: StepResult, entry: int) -> bool:
+    """Append a sampled token, or fail the job and return False."""
+    if entry in result.failures:
+        fail(queues, job, result.failures[entry])
+        return False
+    token = result.token_ids[entry]
+    sequence.tokens.append(token)
+    if entry in result.mirostat_mus:
+        outputs = queues.outputs[job.client]
+        outputs.mirostat_mus[len(outputs.ids)] = sequence.mirostat_mu = result.mirostat_mus[entry]
+    _emit(queues, job, sequence.index, token, result.logprobs[entry], result.details.get(entry))
+    if token in job.end_ids or len(sequence.tokens) > job.max_positions:
+        queues.end(job, sequence, _ending(job, sequence.index, token))
+    return True
+
+
+def _take_drafts(queues: Queues, row: PlannedRow, result: StepResult, entries: range, counts: Counts) -> None:
+    """Append the sampled token, and one more for each draft that it bore out."""
     job, sequence = row.job, row.sequence
-    sequence.pending -= 1
-    job.num_crashes = 0
     if job.running:
-        sequence.computed += accepted
-    for entry in range(first, first + accepted + 1):
-        if entry in result.failures:
-            fail(queues, job, result.failures[entry])
-            return entry - first
-        token = result.token_ids[entry]
-        sequence.tokens.append(token)
-        sequence.mirostat_mu = result.mirostat_mus.get(entry)
-        if sequence.mirostat_mu is not None:
-            outputs = queues.outputs[job.client]
-            outputs.mirostat_mus[len(outputs.ids)] = sequence.mirostat_mu
-        _emit(queues, job, sequence.index, token, result.logprobs[entry], result.details.get(entry))
-        if token in job.end_ids or len(sequence.tokens) > job.max_positions:
-            queues.end(job, sequence, _ending(job, sequence.index, token))
+        sequence.computed += len(entries) - 1
+    for entry in entries:
+        if sequence.ended or not _take_token(queues, job, sequence, result, entry):
             break
-    return entry - first + 1
+        counts.generated_tokens += 1
+        counts.accepted_draft_tokens += entry > entries.start
 
 
 def _take_candidates(queues: Queues, row: PlannedRow, result: StepResult, entry: int) -> int:

@@ -120,16 +120,12 @@ class Scheduler:
                 self._drafts.offer(plan)
         if not plan.jobs and not plan.step.seq_ids:
             return None
-        for job in plan.jobs:
-            job.steps_in_flight += 1
         self.in_flight.append(plan)
         return plan.step
 
     def apply(self, result: StepResult) -> Counts:
         """Take the result of the oldest step in flight."""
         plan = self.in_flight.popleft()
-        for job in plan.jobs:
-            job.steps_in_flight -= 1
         if self._drafts is not None:
             self._drafts.record(plan, result)
         apply_result(self.queues, plan, result, workers_know_samples=self._stages == 1)
@@ -177,11 +173,12 @@ class Scheduler:
         index, preemptions = 0, queues.num_preemptions
         priority = None  # of the jobs being served
         while index < len(running) and plan.budget > 0 and len(plan.rows) < share:
-            if running[index].priority != priority:  # waiting jobs that are more urgent come first
-                priority = running[index].priority
+            job = running[index]
+            if job.priority != priority:  # waiting jobs that are more urgent come first
+                priority = job.priority
                 self._admit_waiting(plan, more_urgent_than=priority)
-                index = bisect_left(running, priority, key=lambda job: job.priority)
-            elif self._schedule(running[index], plan):
+                index = bisect_left(running, priority, key=lambda other: other.priority)
+            elif self._only_decode(job, plan) or self._schedule(job, plan):
                 index += 1
             else:
                 self._preempt_last()
@@ -202,7 +199,7 @@ class Scheduler:
             job = queues.waiting.peek()
             if job is None or job.priority >= more_urgent_than:
                 return
-            if not self._crashes.may_start(job) or job.steps_in_flight:
+            if not self._crashes.may_start(job) or any(job in earlier.jobs for earlier in self.in_flight):
                 return
             if not (queues.adapters.acquire(job) and queues.constraints.acquire(job)):
                 queues.waiting.discard(job)
@@ -244,10 +241,6 @@ class Scheduler:
     def _schedule(self, job: Job, plan: Plan) -> bool:
         """Add the job's next tokens to the plan; or add nothing and return False, if blocks are short."""
         kv, first = self._kv, job.sequences[0]
-        if first.seq_id is not None and self._only_decodes(job, first):  # most rows, at a third of the cost below
-            plan.jobs.add(job)
-            plan.add_row(job, first, first.seq_id, 1)
-            return True
         if not job.forked and first.computed == job.prompt_length - 1:
             job.forked = True
             for sibling in job.sequences[1:]:
@@ -278,15 +271,23 @@ class Scheduler:
                 kv.publish(job, sequence)
         return True
 
-    def _only_decodes(self, job: Job, sequence: Sequence) -> bool:
-        """Whether it is the job's one sequence, and its next token needs no new block and no edit."""
-        if len(job.sequences) > 1 or self._stages > 1 or sequence.reserved:
+    def _only_decode(self, job: Job, plan: Plan) -> bool:
+        """Add the next token of a job with one sequence, if it needs no new block and no edit. Otherwise return False.
+
+        Most rows are of this kind, and `_schedule` would take several times as long over each.
+        """
+        sequence = job.sequences[0]
+        if len(job.sequences) > 1 or self._stages > 1 or sequence.reserved or sequence.seq_id is None:
             return False
         known, position = len(sequence.tokens), sequence.computed
         at_last_token = position == known + sequence.pending - 1
         generating = job.prompt_length <= position < job.max_positions
         block_has_room = position % self._info.block_size > 0
-        return at_last_token and generating and block_has_room and sequence.sent == known
+        if not (at_last_token and generating and block_has_room and sequence.sent == known):
+            return False
+        plan.jobs.add(job)
+        plan.add_row(job, sequence, sequence.seq_id, 1)
+        return True
 
     def _next_chunk(self, job: Job, sequence: Sequence, plan: Plan, budget: int) -> int:
         """How many of its own tokens the sequence computes in this step."""
