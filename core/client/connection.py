@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.1
 SILENT_SECONDS = 0.5
+TURN_SECONDS = 0.005  # for reading steps, before their readers are woken
 
 
 class NoAnswerError(EngineError):
@@ -61,7 +62,7 @@ class Connection:
         on_end: Callable[[], object] = lambda: None,
         watch: bool = False,
     ) -> None:
-        """`after_outputs` runs once the listeners have had a whole step, so that their readers are woken together.
+        """`after_outputs` runs once the listeners have had whole steps, so that their readers are woken together.
 
         `on_end` runs last of all, when the core is lost or the connection closed. With `watch`, the core is asked for
         its state often enough to keep `recovering` and `silent` true to it.
@@ -182,8 +183,7 @@ class Connection:
                 if self._wake_read in ready:
                     self._flush()
                 if self._socket in ready:
-                    self._receive(self._socket.recv())
-                    self._heard, self.silent = time.monotonic(), False
+                    self._read()
                 elif self._monitor in ready:  # only after its last words are read
                     break
                 elif self._watch:
@@ -202,6 +202,16 @@ class Connection:
         for frame in frames:
             self._socket.send(frame, copy=False)
 
+    def _read(self) -> None:
+        """Take the steps that have arrived, and wait for none. Readers that lag then catch up with one delta."""
+        began = time.monotonic()
+        while True:
+            self._receive(self._socket.recv())
+            self._heard, self.silent = time.monotonic(), False
+            if self._heard - began > TURN_SECONDS or not self._socket.poll(0):
+                break
+        self._after_outputs()
+
     def _receive(self, frame: bytes) -> None:
         try:
             message = self._decoder.decode(frame)
@@ -212,7 +222,6 @@ class Connection:
         match message:
             case wire.Outputs():
                 self._dispatch(message)
-                self._after_outputs()
             case wire.Stats(reply=True):
                 self.recovering = message.state == "recovering"
                 self._stats_replies.popleft().set_result(message)
@@ -222,14 +231,15 @@ class Connection:
                 raise EngineError(message.message)
 
     def _dispatch(self, outputs: wire.Outputs) -> None:
-        listeners, details = self._listeners, outputs.details
+        listeners = self._listeners
         for started in outputs.started:
             listeners[started.id].on_start(started.num_cached_tokens)
         for scored in outputs.prompt_logprobs:
             listeners[scored.id].on_prompt_logprobs(scored.entries)
-        columns = zip(outputs.ids, outputs.indexes, outputs.token_ids, outputs.logprobs, strict=True)
-        for entry, (request_id, index, token_id, logprob) in enumerate(columns):
-            listeners[request_id].on_token(index, token_id, logprob, details.get(entry))
+        details = map(outputs.details.get, range(len(outputs.ids)))
+        columns = zip(outputs.ids, outputs.indexes, outputs.token_ids, outputs.logprobs, details, strict=True)
+        for request_id, index, token_id, logprob, detail in columns:
+            listeners[request_id].on_token(index, token_id, logprob, detail)
         for entry, mu in outputs.mirostat_mus.items():
             listeners[outputs.ids[entry]].on_mirostat(outputs.indexes[entry], mu)
         for vector in outputs.vectors:

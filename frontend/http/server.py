@@ -18,6 +18,9 @@ from tercet.frontend.http.logs import logging_stats
 from tercet.frontend.terminal import describe, say, start_engine
 
 MAX_OPEN_FILES = 1 << 16
+# New objects between collections. An open request holds hundreds, so at Python's default a burst of requests would
+# spend a fifth of its time in collections that find nothing.
+GC_THRESHOLD = 20_000
 
 
 def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: Sequence[str] | None = None) -> None:
@@ -49,6 +52,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: Seq
         with engine, logging_stats(engine, server_config):
             server.attach(engine)
             gc.freeze()  # or a large body would set off full collections, each through all of transformers
+            gc.set_threshold(GC_THRESHOLD)
             wait(lambda: say(f"Serving at http{'s' * bool(server_config.ssl_certfile)}://{address}"))
 
 
