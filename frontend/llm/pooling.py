@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.pooling import PoolingCall
-from tercet.frontend.engine.stream import Stream
 from tercet.frontend.inputs.pooling import Pair, PoolingOptions, PoolingParams
 from tercet.frontend.inputs.prompts import Prompt
+from tercet.frontend.llm.base import (
+    as_list,
+    with_progress,
+)
 from tercet.frontend.outputs import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
 
 T = TypeVar("T")
@@ -41,7 +44,7 @@ class PoolingMethods:
     def _pool(
         self, task: Task[T], inputs: list[Any], params: PoolingParams | None, use_tqdm: bool = False, **options: Any
     ) -> list[PoolingRequestOutput[T]]:
-        call = task(*map(_as_list, inputs), PoolingOptions.of(params, options))
+        call = task(*map(as_list, inputs), PoolingOptions.of(params, options))
         with contextlib.closing(self._engine.as_completed(call.requests)) as ended:
             counted = with_progress(ended, len(call.requests), "Reading") if use_tqdm else ended
             results = {index: stream.snapshot() for index, stream in counted}
@@ -69,20 +72,7 @@ class AsyncPoolingMethods:
     async def _pool(
         self, task: Task[T], inputs: list[Any], params: PoolingParams | None, options: Mapping[str, Any]
     ) -> list[PoolingRequestOutput[T]]:
-        call = await asyncio.to_thread(task, *map(_as_list, inputs), PoolingOptions.of(params, options))
+        call = await asyncio.to_thread(task, *map(as_list, inputs), PoolingOptions.of(params, options))
         with contextlib.ExitStack() as running:
             streams = [running.enter_context(self._engine.submit(each, wait_for_room=True)) for each in call.requests]
             return call.results([await stream.wait() for stream in streams])
-
-
-def with_progress(items: Iterable[tuple[int, Stream]], total: int, label: str) -> Iterable[tuple[int, Stream]]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, label, total, console=Console(stderr=True))
-
-
-def _as_list(inputs: Iterable[Any]) -> list[Any]:
-    """A text, a dict or a list of ids is one input."""
-    many = [inputs] if isinstance(inputs, str | bytes | Mapping) else list(inputs)
-    return [many] if many and all(isinstance(item, int) for item in many) else many
