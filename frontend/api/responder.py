@@ -67,7 +67,9 @@ class Responder(ABC):
 
     def weight(self, result: RequestOutput, with_prompt: bool) -> int:
         """The tokens and logprobs that an output or a delta adds to the reply: a measure of the work of writing it."""
-        weight = sum([len(output.token_ids) for output in result.outputs]) * (1 + self._logprobs_per_output_token)
+        weight = 0
+        for output in result.outputs:
+            weight += len(output.token_ids) * (1 + self._logprobs_per_output_token)
         if with_prompt:
             weight += result.num_prompt_tokens * self.prompt_copies * (1 + self._logprobs_per_prompt_token)
         return weight

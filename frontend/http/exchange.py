@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -31,6 +32,7 @@ STREAM_HEADERS = [
 STATUS_SECONDS = 1.0  # a stream's status waits this long for a first token, so that a refusal can still set it
 MAX_INLINE_WEIGHT = 4096  # more tokens and logprobs than this are turned into JSON off the event loop
 WRITE_BYTES = 1 << 18
+SEND_BODY = "tercet.send"  # in a request's scope: the server's own `send`, as the layers above it change only headers
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -51,10 +53,10 @@ class Exchange(Response):
         self._responder, self._error_reply = responder, error_reply
         self._engine, self._metrics, self._pool = engine, metrics, pool
         self._opened = False
-        self._turn = asyncio.Lock()  # one request at a time builds and writes its events, so they stay in order
+        self._turn = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, self._streams = send, scope.get(STREAMS, [])
+        self._send, self._send_body, self._streams = send, scope[SEND_BODY], scope[STREAMS]
         # The body has been read, so the next message can only be the disconnection.
         gone = asyncio.ensure_future(receive())
         work = asyncio.create_task(self._run())
@@ -84,14 +86,11 @@ class Exchange(Response):
         """The whole reply, or None once it has been written."""
         responder = self._responder
         with contextlib.ExitStack() as cleanup:
-            readers = []
-            for place, request in enumerate(responder.requests):
-                stream = cleanup.enter_context(self._engine.submit(request))
-                self._streams.append(stream)
+            for request in responder.requests:
+                self._streams.append(stream := cleanup.enter_context(self._engine.submit(request)))
                 stream.add_done_callback(self._metrics.observe)
-                readers.append(asyncio.create_task(self._forward(place, stream) if responder.stream else stream.wait()))
-                cleanup.callback(readers[-1].cancel)
-            outputs: list[Any] = await asyncio.gather(*readers)
+            read = self._forward if responder.stream else lambda _, stream: stream.wait()
+            outputs = await _all(list(itertools.starmap(read, enumerate(self._streams))))
         if responder.stream:
             return None
         if sum(responder.weight(output, with_prompt=True) for output in outputs) <= MAX_INLINE_WEIGHT:
@@ -103,19 +102,28 @@ class Exchange(Response):
         """While a slow caller holds up `_write`, tokens gather in the stream, and come as one larger delta."""
         responder, last = self._responder, 0.0
         begun: set[int] = set()  # an output's first event may repeat the prompt
+        write = self._write_events if len(responder.requests) == 1 else self._write_events_in_turn
         async for delta in stream:
             before = len(begun)
             if responder.prompt_copies:
                 begun.update(output.index for output in delta.outputs)
-            async with self._turn:
-                if responder.weight(delta, with_prompt=len(begun) > before) > MAX_INLINE_WEIGHT:
-                    await self._write_from_pool(_large_events(responder, place, delta))
-                elif events := responder.events(place, delta):
-                    await self._write(_framed(responder, events))
+            await write(place, delta, len(begun) > before)
             now = time.monotonic()
             if last and (count := len(delta.outputs[0].token_ids) if delta.outputs else 0):
                 self._metrics.observe_gap(stream, (now - last) / count)
             last = now
+
+    async def _write_events(self, place: int, delta: RequestOutput, with_prompt: bool) -> None:
+        responder = self._responder
+        if responder.weight(delta, with_prompt) > MAX_INLINE_WEIGHT:
+            await self._write_from_pool(_large_events(responder, place, delta))
+        elif events := responder.events(place, delta):
+            await self._write(_framed(responder, events))
+
+    async def _write_events_in_turn(self, place: int, delta: RequestOutput, with_prompt: bool) -> None:
+        """One request at a time builds and writes its events, so they stay in order."""
+        async with self._turn:
+            await self._write_events(place, delta, with_prompt)
 
     async def _write_from_pool(self, pieces: Iterator[bytes]) -> None:
         """The pieces are made on another thread, and only as fast as the caller reads them."""
@@ -127,7 +135,19 @@ class Exchange(Response):
             self._opened = True
             headers = STREAM_HEADERS if self._responder.stream else JSON_HEADERS
             await self._send({"type": "http.response.start", "status": 200, "headers": list(headers)})
-        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        await self._send_body({"type": "http.response.body", "body": data, "more_body": more})
+
+
+async def _all(coroutines: Sequence[Coroutine[Any, Any, Any]]) -> list[Any]:
+    """Their results. When one fails, or the caller is cancelled, the rest are cancelled."""
+    if len(coroutines) == 1:  # which needs no task of its own
+        return [await coroutines[0]]
+    tasks = list(map(asyncio.create_task, coroutines))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _framed(responder: Responder, events: Iterable[Any]) -> bytes:

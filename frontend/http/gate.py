@@ -15,7 +15,7 @@ from tercet.frontend.api.openai import service as openai
 from tercet.frontend.compat import UNLOGGED_PATHS
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.http.exchange import error_response, json_response
+from tercet.frontend.http.exchange import SEND_BODY, error_response, json_response
 from tercet.frontend.http.logs import STATS_SECONDS, STREAMS, log_request
 
 PROBES = {
@@ -52,7 +52,7 @@ class Gate:
         if USABLE_ID.fullmatch(given):
             scope[CALLERS_ID] = given.decode()
         request_id, status = scope.get(CALLERS_ID) or uuid.uuid4().hex, CALLER_LEFT
-        scope[STREAMS] = []
+        scope[STREAMS], scope[SEND_BODY] = [], send
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
