@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ BAR_SECONDS = 0.2
 
 class ByteProgress(tqdm):  # type: ignore[misc]
     monitor_interval = 0  # no thread of tqdm's own
+    _lock = threading.RLock()  # tqdm's is a semaphore, which Python 3.14 reports as leaked when a worker is stopped
 
     def __init__(self, **options: Any) -> None:
         self._is_bar = sys.stderr.isatty() and os.environ.get("TERCET_LOG_FORMAT") != "json"

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import pickle
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -148,6 +149,17 @@ def test_loading_shows_lines_in_a_log_and_a_bar_on_a_terminal(monkeypatch, caplo
     screen.isatty = lambda: True
     with progress.watched("Loading", 9_000_000, lambda: 4_000_000, shown=True):
         wait_until(lambda: "4.00M/9.00M" in screen.getvalue())
+
+
+def test_a_process_that_showed_progress_can_be_stopped_without_a_warning():
+    program = """
+import multiprocessing, os
+from tercet.checkpoints.progress import ByteProgress
+multiprocessing.set_start_method("forkserver")  # the default from Python 3.14 on
+ByteProgress(total=1).close()
+os._exit(0)
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stderr == b""
 
 
 def test_a_script_for_vllm_runs(tiny_llm):
