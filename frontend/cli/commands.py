@@ -35,7 +35,13 @@ from tercet.frontend.cli.options import (
     VerifyFlags,
 )
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.speech.options import REQUEST_OPTIONS, SAMPLING_SETTINGS, SpeechOptions, check_sampling
+from tercet.frontend.speech.options import (
+    REQUEST_OPTIONS,
+    SAMPLING_SETTINGS,
+    SpeechOptions,
+    check_audio_extra,
+    check_sampling,
+)
 from tercet.frontend.terminal import VISIBLE, say, show, start_engine
 
 if TYPE_CHECKING:
@@ -76,6 +82,7 @@ def transcribe(values: Values) -> int:
 
     options, params = _build(TranscribeFlags, values), check_sampling(_params(values))
     _check_files([options.audio] * (options.audio != "-"))
+    check_audio_extra()
     audio = sys.stdin.buffer.read() if options.audio == "-" else options.audio
     with start_engine(_engine_config(values)) as engine:
         talk.transcribe(engine, audio, options.response_format, params, _build(SpeechOptions, values))

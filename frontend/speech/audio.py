@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.frontend.speech.options import Audio
+from tercet.frontend.speech.options import Audio, check_audio_extra
 
 RATE = 16_000
 RATES = range(1000, 768_001)
@@ -28,10 +28,9 @@ Samples = NDArray[np.float32]  # from -1 to 1
 
 
 def read_samples(audio: Audio, max_seconds: float) -> Iterator[Samples]:
-    try:
-        import av
-    except ImportError:
-        raise InvalidRequestError("Reading recordings needs PyAV: pip install 'tercet[audio]'") from None
+    check_audio_extra()
+    import av
+
     try:
         frames = _array_frames(audio, max_seconds) if isinstance(audio, tuple) else _file_frames(audio, max_seconds)
         yield from _resampled(_within_limits(frames, max_seconds))

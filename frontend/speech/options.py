@@ -1,5 +1,6 @@
 """A transcription's own settings. How its tokens are chosen is in `SamplingParams`."""
 
+import importlib.util
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypedDict
@@ -66,6 +67,11 @@ class SpeechKeywords(TypedDict, total=False):
     skip_silence: bool
     priority: int
     cache_salt: str
+
+
+def check_audio_extra() -> None:
+    if importlib.util.find_spec("av") is None:
+        raise InvalidRequestError("Reading recordings needs PyAV: pip install 'tercet[audio]'")
 
 
 def check_sampling(params: SamplingParams) -> SamplingParams:

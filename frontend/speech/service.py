@@ -15,7 +15,7 @@ from tercet.core.protocol.errors import TercetError
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.outputs import Segment, Transcription
-from tercet.frontend.speech.options import Audio, SpeechOptions, check_sampling
+from tercet.frontend.speech.options import Audio, SpeechOptions, check_audio_extra, check_sampling
 from tercet.frontend.speech.tokens import SpeechTokens
 
 if TYPE_CHECKING:
@@ -41,7 +41,9 @@ class Speech:
         """Raises `InvalidRequestError` for bad settings. The recording is not read yet."""
         from tercet.frontend.speech.transcriber import Transcriber  # and numpy, which would delay an engine's start
 
-        return Transcriber(self._engine, self._tokens, audio, check_sampling(params), options)
+        transcriber = Transcriber(self._engine, self._tokens, audio, check_sampling(params), options)
+        check_audio_extra()  # here it stops a batch, whose rows would otherwise each be recorded as failed
+        return transcriber
 
     def run(self, transcribers: list[Transcriber]) -> list[Transcription]:
         """The results in order. The first failure ends them all."""

@@ -104,8 +104,10 @@ class Reference:
         self.model.generation_config.eos_token_id = list(dict.fromkeys(ends)) or None
 
     def _apply_adapter(self, name: str, revision: str | None) -> None:
-        from peft import PeftModel
-
+        try:
+            from peft import PeftModel
+        except ImportError:
+            raise ValueError("To verify an adapter, run: pip install peft") from None
         try:
             self.model = PeftModel.from_pretrained(self.model, name, revision=revision).get_base_model()
         except RuntimeError as error:  # as when it has added tokens

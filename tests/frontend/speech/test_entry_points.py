@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import sys
 from pathlib import Path
 
 import openai
@@ -178,6 +179,15 @@ def test_a_folder_of_recordings_resumes_and_a_bad_file_fails_alone(tercet, expec
     assert "its settings changed" in tercet.refusal(*words, "--language", "de")
     Path("in/a.WAV").write_bytes(LONG)
     assert "its prompt changed" in tercet.refusal(*words)
+
+
+def test_without_the_audio_extra_no_row_is_recorded_as_failed(tercet, monkeypatch):
+    words = "batch", "m", "-i", "short.wav", "-o", "out", "--no-temperature-fallback"
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "av", None)
+        assert "tercet[audio]" in tercet.refusal("transcribe", "m", "short.wav")
+        assert tercet(*words) == 1 and "tercet[audio]" in tercet.err
+    assert tercet(*words) == 0
 
 
 def test_lines_name_recordings(tercet, expected):
