@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: cluster-check compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel wheel-check
+.PHONY: cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel wheel-check
 
 install: .venv/installed
 
@@ -37,6 +37,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+combinations: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.combinations $(ARGS)
 
 soak: install
 	$(BIN)/python -m tests.soak $(ARGS)
