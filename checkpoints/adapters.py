@@ -23,9 +23,8 @@ def adapter_files(path: str, revision: str | None = None) -> tuple[Path, Path]:
     """The config and the weights. Those of an adapter on the hub are downloaded."""
     if (config := find_file(path, CONFIG_FILE, revision)) is None:
         raise OSError(f"{path} has no {CONFIG_FILE}, so it is not an adapter.")
-    if (
-        weights := next(filter(None, (find_file(path, name, revision) for name in ADAPTER_WEIGHT_FILES)), None)
-    ) is None:
+    found = (find_file(path, name, revision) for name in ADAPTER_WEIGHT_FILES)
+    if (weights := next(filter(None, found), None)) is None:
         raise OSError(f"{path} has no weights: found neither {' nor '.join(ADAPTER_WEIGHT_FILES)}.")
     return config, weights
 

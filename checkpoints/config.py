@@ -1,5 +1,6 @@
 """A checkpoint's config, with the values that `hf_overrides` replaces."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +13,12 @@ def transformers_config(
 ) -> Any:
     from transformers import AutoConfig
 
-    model, revision = base_model(model, revision)
+    model, revision = base_model(os.path.expanduser(model), revision)
     if not (shards := find_gguf(model, revision)):
         return AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code, **overrides)
-    from tercet.checkpoints.gguf.file import GGUFFile
     from tercet.checkpoints.gguf.model import GGUFModel
 
-    return AutoConfig.for_model(**merged(GGUFModel(GGUFFile(shards)).config, overrides))
+    return AutoConfig.for_model(**merged(GGUFModel(shards).config, overrides))
 
 
 def merged(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -116,6 +116,7 @@ CHECKPOINTS = {
     ),
     "mistral averages": lambda: pooling_checkpoint("mistral", modules=[pooling(pooling_mode="weightedmean")]),
     "a hybrid embeds": lambda: pooling_checkpoint("qwen3_next", modules=[pooling(pooling_mode="lasttoken")]),
+    "granite scales no state": lambda: pooling_checkpoint("granite", modules=[pooling(pooling_mode="mean")]),
     "llama classifies": lambda: classifier("llama", pad_token_id=EOS),
     "gpt2 scores": lambda: classifier("gpt2", labels=1),
     "qwen3 answers yes or no": lambda: pooling_checkpoint(

@@ -36,9 +36,9 @@ class Keys:
         self.asked.add(key)
         return as_written(self.file.get(f"{self.architecture}.{key}", kind, default))
 
-    def by_layer(self, key: str, kind: Any = int, default: Any = ...) -> list[Any]:
+    def by_layer(self, key: str, kind: Any = int) -> list[Any]:
         """A key may have one value for all layers."""
-        value = self(key, kind | list[kind], default)
+        value = self(key, kind | list[kind])
         if isinstance(value, list) and len(value) < self.layers:
             raise ValueError(f"The key {self.architecture}.{key} of {self.file.path} lacks a value for some layers.")
         return value[: self.layers] if isinstance(value, list) else [value] * self.layers

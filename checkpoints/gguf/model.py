@@ -1,6 +1,7 @@
 """A GGUF file in transformers' terms: its config, its generation config and the names of its tensors."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from gguf import GGMLQuantizationType
@@ -55,8 +56,8 @@ EXACT_TYPES |= {"IQ4_NL", "IQ4_XS", "MXFP4"}
 class GGUFModel:
     """Refuses a file of an unknown architecture, or with a key or a tensor that would be passed over."""
 
-    def __init__(self, file: GGUFFile) -> None:
-        self.file = file
+    def __init__(self, shards: list[Path]) -> None:
+        self.file = file = GGUFFile(shards)
         self.architecture = _architecture(file)
         if (embedding := file.tensors.get("token_embd.weight")) is None:
             raise ValueError(f"{file.path} lacks the tensor token_embd.weight.")

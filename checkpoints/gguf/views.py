@@ -43,5 +43,5 @@ def transposed(*shape: int) -> Order:
     return lambda indices: indices.reshape(shape).swapaxes(-3, -2).ravel()
 
 
-def within(part: slice, order: Order | None = None) -> Order:
-    return lambda indices: order(indices[part]) if order else indices[part]
+def within(part: slice, order: Order) -> Order:
+    return lambda indices: order(indices[part])

@@ -1,11 +1,12 @@
 """The same requests through transformers. With the engine it shares only its types and `tercet.checkpoints`."""
 
 import itertools
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tercet.checkpoints.adapters import base_model
 from tercet.checkpoints.config import transformers_config
@@ -39,6 +40,47 @@ def still_image_processor(model: str, config: Any, **hub: Any) -> Any:
     return reduced.from_pretrained(model, backend="pil", **hub)
 
 
+class LoadedModel(NamedTuple):
+    model: Any
+    is_quantized: bool = False
+    engine_rounds_weights: bool = False  # whatever its back end
+
+
+def load_weights(auto: Any, name: str, config: Any, dtype: str, **hub: Any) -> LoadedModel:
+    """The model of an auto class. Quantised weights are dequantised first, and a GGUF file is always a causal model."""
+    import transformers as hf
+
+    from tercet.frontend.verify.dequantize import dequantized_weights
+
+    revision = hub["revision"]
+    if shards := find_gguf(name, revision):
+        return _load_gguf(shards, config, dtype)
+    if (weights := dequantized_weights(name, revision, config)) is None:
+        return LoadedModel(auto.from_pretrained(name, config=config, dtype=dtype, **hub))
+    family = getattr(auto, "_model_mapping", {}).get(type(config), auto)
+    model = family.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+    with suppress(OSError):  # it may have no such file
+        model.generation_config = hf.GenerationConfig.from_pretrained(name, revision=revision)
+    return LoadedModel(model, is_quantized=True)
+
+
+def _load_gguf(shards: list[Path], config: Any, dtype: str) -> LoadedModel:
+    """On the weights that the `gguf` package dequantises."""
+    import torch
+    import transformers as hf
+
+    from tercet.checkpoints.gguf.model import EXACT_TYPES, FLOAT_TYPES, GGUFModel
+
+    stored = GGUFModel(shards)
+    weights = {name: torch.from_numpy(view.floats(stored.file.tensors)) for name, view in stored.views.items()}
+    family = hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model = family.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+    model.generation_config.update(do_sample=True, **stored.generation_config)
+    if divisors := getattr(config, "rope_frequency_divisors", None):
+        model.model.rotary_emb.inv_freq /= torch.tensor(divisors)
+    return LoadedModel(model, bool(stored.types - FLOAT_TYPES), bool(stored.types - EXACT_TYPES))
+
+
 class Reference:
     """`generate` and `chat` as `LLM` has them, greedy or with beams, one prompt at a time. Images are Pillow's."""
 
@@ -57,8 +99,7 @@ class Reference:
     ) -> None:
         import transformers as hf
 
-        from tercet.frontend.verify.dequantize import dequantized_weights
-
+        model = os.path.expanduser(model)
         config = transformers_config(model, revision, hf_overrides or {}, trust_remote_code)
         self.tokenizer = open_tokenizer(tokenizer or model, None if tokenizer else revision, trust_remote_code)
         adapter, (model, revision) = (model, revision), base_model(model, revision)
@@ -81,18 +122,7 @@ class Reference:
                 self._processor = still_image_processor(model, config, **hub)
         else:
             auto = hf.AutoModelForCausalLM
-        self.is_quantized = False
-        self.engine_rounds_weights = False  # whatever its back end
-        if shards := find_gguf(model, revision):
-            self.model = self._load_gguf(shards, config, dtype)
-        elif (weights := dequantized_weights(model, revision, config)) is not None:
-            self.is_quantized = True
-            family = getattr(auto, "_model_mapping", {}).get(type(config), auto)
-            self.model = family.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
-            with suppress(OSError):  # it may have no such file
-                self.model.generation_config = hf.GenerationConfig.from_pretrained(model, revision=revision)
-        else:
-            self.model = auto.from_pretrained(model, config=config, dtype=dtype, **hub)
+        self.model, self.is_quantized, self.engine_rounds_weights = load_weights(auto, model, config, dtype, **hub)
         if adapter[0] != model:  # transformers itself applies one that lies beside the weights
             self._apply_adapter(*adapter)
         self.model.to(device).eval()
@@ -112,25 +142,6 @@ class Reference:
             self.model = PeftModel.from_pretrained(self.model, name, revision=revision).get_base_model()
         except RuntimeError as error:  # as when it has added tokens
             raise ValueError(f"peft cannot apply it to its base model. {error}") from None
-
-    def _load_gguf(self, shards: list[Path], config: Any, dtype: str) -> Any:
-        """On the weights that the `gguf` package dequantises."""
-        import torch
-        import transformers as hf
-
-        from tercet.checkpoints.gguf.file import GGUFFile
-        from tercet.checkpoints.gguf.model import EXACT_TYPES, FLOAT_TYPES, GGUFModel
-
-        stored = GGUFModel(GGUFFile(shards))
-        self.is_quantized = bool(stored.types - FLOAT_TYPES)
-        self.engine_rounds_weights = bool(stored.types - EXACT_TYPES)
-        weights = {name: torch.from_numpy(view.floats(stored.file.tensors)) for name, view in stored.views.items()}
-        family = hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        model = family.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
-        model.generation_config.update(do_sample=True, **stored.generation_config)
-        if divisors := getattr(config, "rope_frequency_divisors", None):
-            model.model.rotary_emb.inv_freq /= torch.tensor(divisors)
-        return model
 
     def generate(self, prompts: Any, sampling_params: SamplingParams) -> list[RequestOutput]:
         many = [prompts] if isinstance(prompts, str | Mapping) else prompts

@@ -23,7 +23,7 @@ from tercet.workers.layers.modules import (
     Stack,
 )
 from tercet.workers.loader.checkpoint import Checkpoint
-from tercet.workers.loader.tensors import BlankTensors, Tensors
+from tercet.workers.loader.tensors import AnyMatrix, BlankTensors, Tensors, as_floats
 from tercet.workers.parallel import Parallel
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -41,7 +41,7 @@ SAMPLE_ROWS = 128
 class Matrix(NamedTuple):
     """A linear layer as it is stored. These are views of the file, so only what is packed is read."""
 
-    weight: Tensor | QuantizedMatrix  # [out, in]
+    weight: AnyMatrix  # [out, in]
     bias: Tensor | None = None
     scale: float = 1.0  # multiplies the weight when it is packed
     origin: Origin | None = None  # where adapters may change it
@@ -59,7 +59,7 @@ class Matrix(NamedTuple):
             weight = weight[index] if any(weight.stride()) else weight[:1].expand(len(index), -1)
         return self._with_rows(weight, index)
 
-    def _with_rows(self, weight: Tensor | QuantizedMatrix, rows: slice | Tensor) -> "Matrix":
+    def _with_rows(self, weight: AnyMatrix, rows: slice | Tensor) -> "Matrix":
         origin = None if self.origin is None else self.origin._replace(rows=self.origin.rows[rows])
         return Matrix(weight, None if self.bias is None else self.bias[rows], self.scale, origin)
 
@@ -71,9 +71,9 @@ class Matrix(NamedTuple):
 
     def floats(self) -> Tensor:
         """The weight, for a use that is no matrix product."""
-        return self.weight if isinstance(self.weight, Tensor) else self.weight.dequantize()
+        return as_floats(self.weight)
 
-    def scaled(self) -> Tensor | QuantizedMatrix:
+    def scaled(self) -> AnyMatrix:
         if self.scale == 1:
             return self.weight
         return self.weight * self.scale if isinstance(self.weight, Tensor) else self.weight.scaled(self.scale)
@@ -127,7 +127,7 @@ class Builder:
         return optional if any(name.startswith(optional) for name in self.tensors.names) else ""
 
     def matrix(self, name: str, rows: int, columns: int, *, bias: bool = False, transposed: bool = False) -> Matrix:
-        weight = (self.tensors.transposed_matrix if transposed else self.tensors.matrix)(name, rows, columns)
+        weight = self.tensors.matrix(name, rows, columns, transposed)
         origin = Origin(name, (rows, columns), transposed, torch.arange(rows)) if self.config.takes_adapters else None
         return Matrix(weight, self.tensors.read(f"{name}.bias", rows) if bias else None, origin=origin)
 
@@ -144,7 +144,8 @@ class Builder:
             return Weight(torch.empty(0), None, 0, 0, gated)
         if (merged := _joined(parts)) is None:
             return JoinedWeight.of([self.pack(part) for part in parts], gated=gated)
-        merged = _narrowed(merged) if self.narrows_floats else merged
+        if self.narrows_floats and isinstance(merged, Tensor) and merged.dtype == torch.float32:
+            merged = narrowed(merged, torch.float16)
         packed = self.ops.pack(merged, _joined_bias(parts), gated=gated)
         self.bytes += packed.nbytes
         progress.tick()
@@ -167,7 +168,7 @@ class Builder:
                 self._measure(part.weight, count)
             return GroupedWeight(torch.empty(0), None, 0, 0, False, count)
 
-        def group(index: int) -> tuple[Tensor | QuantizedMatrix, Tensor | None]:
+        def group(index: int) -> tuple[AnyMatrix, Tensor | None]:
             own = parts(index) if index else first
             merged = _joined(own)
             if merged is None or not _same_format(merged, first[0].weight):
@@ -196,7 +197,8 @@ class Builder:
         self.head_counts.add((heads, key_heads))
 
     def layer_norm(self, name: str, width: int, eps: float = 1e-5) -> Norm:
-        weight, bias = (self.keep(self.tensors.read(f"{name}.{part}", width)) for part in ("weight", "bias"))
+        parts = ("gamma", "beta") if f"{name}.gamma" in self.tensors.names else ("weight", "bias")  # TensorFlow's
+        weight, bias = (self.keep(self.tensors.read(f"{name}.{part}", width)) for part in parts)
         return Norm(self.ops, weight, bias, eps)
 
     def rms_norm(self, name: str, width: int, eps: float, scale: float = 1.0, *, offset: float = 0.0) -> Norm:
@@ -270,12 +272,12 @@ class Builder:
     def stack(self, layers: list[list[Branch]], final_norm: Norm | None, *, post_norm: bool = False) -> Stack:
         return Stack(self.ops, layers, final_norm, post_norm)
 
-    def _measure(self, weight: Tensor | QuantizedMatrix, count: int = 1) -> None:
+    def _measure(self, weight: AnyMatrix, count: int = 1) -> None:
         """Only the back end knows how wide it packs, so it is given a sample of each format."""
         rows, columns = weight.shape
         if isinstance(weight, Tensor):
             kind: object = weight.dtype
-            sample: Tensor | QuantizedMatrix = torch.zeros((), dtype=weight.dtype).expand(SAMPLE_ROWS, SAMPLE_ROWS)
+            sample: AnyMatrix = torch.zeros((), dtype=weight.dtype).expand(SAMPLE_ROWS, SAMPLE_ROWS)
         else:
             sample, row = weight.rows(slice(SAMPLE_ROWS)), weight.read(0, 1)
             kind = sample.shape, row.codes.shape, row.format
@@ -297,7 +299,13 @@ def activation_named(name: str) -> Activation:
     return ACTIVATIONS[name]
 
 
-def _joined(parts: Sequence[Matrix]) -> Tensor | QuantizedMatrix | None:
+def narrowed(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `dtype` if that loses nothing, since decoding waits for the bytes that it reads."""
+    narrow = weight.to(dtype)
+    return narrow if torch.equal(narrow.to(weight.dtype), weight) else weight
+
+
+def _joined(parts: Sequence[Matrix]) -> AnyMatrix | None:
     """One matrix with the rows of all, or None if they differ in format."""
     weights = [part.scaled() for part in parts]
     if len(weights) == 1:
@@ -309,13 +317,6 @@ def _joined(parts: Sequence[Matrix]) -> Tensor | QuantizedMatrix | None:
     return join_rows(quantized) if not floats and all(map(quantized[0].can_join, quantized[1:])) else None
 
 
-def _narrowed(weight: Tensor | QuantizedMatrix) -> Tensor | QuantizedMatrix:
-    """In float16 if that loses nothing, since decoding waits for the bytes that it reads."""
-    if isinstance(weight, Tensor) and weight.dtype == torch.float32 and torch.equal(half := weight.half(), weight):
-        return half
-    return weight
-
-
 def _joined_bias(parts: Sequence[Matrix]) -> Tensor | None:
     """Zeros stand for the bias of a part that has none."""
     if (some := next((part.bias for part in parts if part.bias is not None), None)) is None:
@@ -323,7 +324,7 @@ def _joined_bias(parts: Sequence[Matrix]) -> Tensor | None:
     return torch.cat([some.new_zeros(len(part.weight)) if part.bias is None else part.bias for part in parts])
 
 
-def _same_format(one: Tensor | QuantizedMatrix, other: Tensor | QuantizedMatrix) -> bool:
+def _same_format(one: AnyMatrix, other: AnyMatrix) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         return one.dtype == other.dtype
     return isinstance(one, QuantizedMatrix) and isinstance(other, QuantizedMatrix) and one.can_join(other)

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from tercet.ops import Activation, LowRank, Ops, Routes, Weight
 from tercet.ops.interface import RANK_UNIT
-from tercet.ops.quantization import QuantizedMatrix
 from tercet.workers.loader.adapters import Delta
-from tercet.workers.loader.tensors import Tensors
+from tercet.workers.loader.tensors import Tensors, as_floats
 from tercet.workers.transfer import upload
 
 UNWEIGHTED = torch.empty(0)
@@ -44,8 +43,7 @@ class Origin(NamedTuple):
     columns: slice = slice(None)
 
     def whole_layer(self, tensors: Tensors) -> Tensor:
-        weight = (tensors.transposed_matrix if self.transposed else tensors.matrix)(self.name, *self.shape)
-        return (weight.dequantize() if isinstance(weight, QuantizedMatrix) else weight).float().cpu()
+        return as_floats(tensors.matrix(self.name, *self.shape, self.transposed)).float().cpu()
 
 
 class Part(NamedTuple):

@@ -12,20 +12,20 @@ from torch import Tensor, nn
 from tercet.ops import Ops
 from tercet.ops.quantization import QuantizedMatrix
 from tercet.workers import progress
-from tercet.workers.layers.builder import ACTIVATIONS, Builder, Matrix
+from tercet.workers.layers.builder import ACTIVATIONS, Builder, Matrix, narrowed
 from tercet.workers.layers.experts import StoredExperts
-from tercet.workers.loader.tensors import BlankTensors, RandomTensors, unwrapped
+from tercet.workers.loader.tensors import AnyMatrix, BlankTensors, RandomTensors, unwrapped
 
-Stored = dict[str, Tensor | QuantizedMatrix]
 EXPERT_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.(\w+)\.weight")
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, build: Builder, weight: Tensor | QuantizedMatrix, bias: Tensor | None) -> None:
+    def __init__(self, build: Builder, weight: AnyMatrix, bias: Tensor | None) -> None:
         super().__init__()
         self.ops = build.ops
-        self.packed = build.pack(Matrix(_narrowed(build, weight) if isinstance(weight, Tensor) else weight, bias))
+        weight = narrowed(weight, build.checkpoint.dtype) if isinstance(weight, Tensor) else weight
+        self.packed = build.pack(Matrix(weight, bias))
         self.weight = torch.empty(0, dtype=build.ops.dtype, device=build.ops.device)  # some models ask for its type
 
     def forward(self, x: Tensor) -> Tensor:
@@ -40,8 +40,8 @@ class PackedExperts(nn.Module):
         super().__init__()
         into, down = plain.gate_up_proj.data, plain.down_proj.data
         stored = stored or StoredExperts(
-            lambda index: Matrix(_narrowed(build, into[index])).chunks(2),
-            lambda index: Matrix(_narrowed(build, down[index])),
+            lambda index: Matrix(narrowed(into[index], build.checkpoint.dtype)).chunks(2),
+            lambda index: Matrix(narrowed(down[index], build.checkpoint.dtype)),
         )
         self.ops, self.activation = build.ops, ACTIVATIONS[plain.config.hidden_act]
         self.into = build.pack_groups(len(into), stored.into)
@@ -73,13 +73,7 @@ def _experts(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")}
 
 
-def _narrowed(build: Builder, weight: Tensor) -> Tensor:
-    """Back in the checkpoint's type, if nothing is lost."""
-    stored = weight.to(build.checkpoint.dtype)
-    return stored if torch.equal(stored.to(weight.dtype), weight) else weight
-
-
-def _take_experts(tensors: Stored, dtype: torch.dtype) -> dict[int, StoredExperts]:
+def _take_experts(tensors: dict[str, AnyMatrix], dtype: torch.dtype) -> dict[int, StoredExperts]:
     """Replaces each layer's experts with empty stacks, which transformers need not copy. The key is their address."""
     found = {}
     for name, first in [match.groups() for match in map(FIRST_EXPERT.fullmatch, tensors) if match]:

@@ -15,8 +15,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from tercet.checkpoints.adapters import CONFIG_FILE, adapter_digest, read_adapter_config
-from tercet.ops.quantization import QuantizedMatrix
-from tercet.workers.loader.tensors import Matrices, Tensors, unwrapped
+from tercet.workers.loader.tensors import AnyMatrix, Matrices, Tensors, as_floats, unwrapped
 
 # Settings that change what an adapter computes, in ways that are not implemented.
 UNSUPPORTED = (
@@ -98,8 +97,7 @@ class StoredAdapter:
     @property
     def vocab_size(self) -> int | None:
         """That of its own embeddings, which have more rows than the base model's if it has added tokens."""
-        tables = (tensor for name, tensor in self.replaced.items() if is_table(name.removesuffix(".weight")))
-        return next(map(len, tables), None)
+        return next((len(tensor) for name, tensor in self.replaced.items() if _is_table(name)), None)
 
     def _delta(self, layer: str, parts: dict[str, Tensor]) -> Delta:
         is_embedding = "embedding_A" in parts
@@ -122,8 +120,7 @@ class MergedTensors(Tensors):
         self._stand_ins: dict[str, str] = {}
         self.names = base.names
         self._changed = {*adapter.replaced, *(f"{name}.weight" for name in adapter.deltas)}
-        self._absent = self._changed - set(map(plain_name, base.names))
-        if unknown := [name for name in self._absent if not is_table(name.removesuffix(".weight"))]:
+        if unknown := [name for name in self._changed - set(map(plain_name, base.names)) if not _is_table(name)]:
             raise ValueError(f"{title} It changes {min(unknown)}, which its base model does not have.")
 
     def read(self, name: str, *shape: int) -> Tensor:
@@ -133,21 +130,13 @@ class MergedTensors(Tensors):
             raise ValueError(f"{self._title} Its {name} has the shape {[*tensor.shape]}, not {[*shape]}.")
         return tensor
 
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
+    def matrix(self, name: str, rows: int, columns: int, transposed: bool = False) -> AnyMatrix:
         if self._replaces(f"{name}.weight"):
-            return self._merged(name, super().matrix(name, rows, columns))
-        return self._merged(name, self._base.matrix(self._stand_ins.get(name, name), rows, columns))
+            return self._merged(name, super().matrix(name, rows, columns, transposed))
+        return self._merged(name, self._base.matrix(self._stand_ins.get(name, name), rows, columns, transposed))
 
-    def transposed_matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
-        read = super().transposed_matrix if self._replaces(f"{name}.weight") else self._base.transposed_matrix
-        return self._merged(name, read(name, rows, columns))
-
-    def stacked(self, name: str, count: int, rows: int, columns: int) -> Matrices:
-        return (super().stacked if self._replaces(name) else self._base.stacked)(name, count, rows, columns)
-
-    def transposed_stack(self, name: str, count: int, rows: int, columns: int) -> Matrices:
-        read = super().transposed_stack if self._replaces(name) else self._base.transposed_stack
-        return read(name, count, rows, columns)
+    def stacked(self, name: str, count: int, rows: int, columns: int, transposed: bool = False) -> Matrices:
+        return (super().stacked if self._replaces(name) else self._base.stacked)(name, count, rows, columns, transposed)
 
     def tied_table(self, name: str, stored: str) -> str:
         """An adapter unties the tables that it changes."""
@@ -156,16 +145,15 @@ class MergedTensors(Tensors):
         self._stand_ins[name] = stored
         return name
 
-    def under(self, prefix: str) -> dict[str, Tensor | QuantizedMatrix]:
+    def under(self, prefix: str) -> dict[str, AnyMatrix]:
         tensors = self._base.under(prefix)
-        changes_tables = any(is_table(name.removesuffix(".weight")) for name in self._changed)
-        if changes_tables and not prefix and "lm_head.weight" not in tensors:
+        if any(map(_is_table, self._changed)) and not prefix and "lm_head.weight" not in tensors:
             raise ValueError(f"{self._title} It changes tied embeddings, which takes a family with native code.")
         for short, tensor in tensors.items():
             name = prefix + short
             tensor = self._adapter.replaced.get(plain_name(name), tensor)
             if name.endswith(".weight") and (delta := self._adapter.deltas.get(plain_name(name[:-7]))):
-                flips = self._adapter.config.fan_in_fan_out and not (is_table(name[:-7]) or delta.is_embedding)
+                flips = self._adapter.config.fan_in_fan_out and not (_is_table(name) or delta.is_embedding)
                 turn: Callable[[Any], Any] = torch.t if flips and isinstance(tensor, Tensor) else lambda same: same
                 tensor = turn(self._merged(name[:-7], turn(tensor)))
             tensors[short] = tensor
@@ -174,11 +162,11 @@ class MergedTensors(Tensors):
     def _replaces(self, name: str) -> bool:
         return plain_name(name) in self._adapter.replaced
 
-    def _merged(self, name: str, weight: Tensor | QuantizedMatrix) -> Tensor | QuantizedMatrix:
+    def _merged(self, name: str, weight: AnyMatrix) -> AnyMatrix:
         if (delta := self._adapter.deltas.get(plain_name(name))) is None:
             return weight
         try:
-            return delta.merged(weight if isinstance(weight, Tensor) else weight.dequantize())
+            return delta.merged(as_floats(weight))
         except ValueError as error:
             raise ValueError(f"{self._title} {error}") from None
 
@@ -189,8 +177,8 @@ def plain_name(name: str) -> str:
     return ".".join(word for word in words if word not in CONTAINERS)
 
 
-def is_table(layer: str) -> bool:
-    return layer.rpartition(".")[2] in TABLES
+def _is_table(weight: str) -> bool:
+    return weight.removesuffix(".weight").rpartition(".")[2] in TABLES
 
 
 def refusal(name: str) -> str:
@@ -218,8 +206,7 @@ def _tensors_in(data: bytes, path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load(data)
-        return {
-            str(name): value.detach() for name, value in torch.load(io.BytesIO(data), "cpu", weights_only=True).items()
-        }
+        stored = torch.load(io.BytesIO(data), "cpu", weights_only=True)
+        return {str(name): value.detach() for name, value in stored.items()}
     except Exception:  # a damaged pickle raises every kind
         raise ValueError(f"Its {path.name} is damaged or incomplete, or holds more than weights.") from None

@@ -54,7 +54,7 @@ class Checkpoint:
             path = self.file("generation_config.json", download=not dummy)
         except HubUnreachableError:  # so that a cached model without one loads offline
             path = None
-        return _read_json(path) if path else _legacy_generation_config(self.config, self.text_config)
+        return read_json(path) if path else _legacy_generation_config(self.config, self.text_config)
 
     @cached_property
     def recipe(self) -> Recipe | None:
@@ -82,9 +82,13 @@ class Checkpoint:
         return hub_file(self.options.model, name, self.commit) if self.commit and download else None
 
     @property
+    def quantization_config(self) -> Any:
+        keys, configs = ("quantization_config", "quantization"), (self.config, self.text_config)
+        return next(filter(None, (config.get(key) for key in keys for config in configs)), None)
+
+    @property
     def is_quantized(self) -> bool:
-        keys = ("quantization_config", "quantization")
-        return any(config.get(key) for config in (self.config, self.text_config) for key in keys)
+        return bool(self.quantization_config)
 
     def digest(self) -> str:
         """Equal for copies of one checkpoint that are loaded alike, wherever they lie."""
@@ -106,7 +110,7 @@ class Checkpoint:
             raise OSError(f"{self.options.model} has no weights: found none of {', '.join(WEIGHT_FILES)}.")
         if path.suffix != ".json":
             return [path]
-        shards = {name: self.file(name) for name in sorted(set(_read_json(path).get("weight_map", {}).values()))}
+        shards = {name: self.file(name) for name in sorted(set(read_json(path).get("weight_map", {}).values()))}
         if missing := [name for name, shard in shards.items() if shard is None]:
             raise OSError(f"{self.options.model} lacks {missing[0]}, which {path.name} lists.")
         return list(filter(None, shards.values()))
@@ -116,11 +120,10 @@ class GGUFCheckpoint(Checkpoint):
     is_quantized = True
 
     def __init__(self, options: EngineConfig, shards: list[Path]) -> None:
-        from tercet.checkpoints.gguf.file import GGUFFile
         from tercet.checkpoints.gguf.model import GGUFModel
         from tercet.checkpoints.gguf.vocabulary import check_vocabulary
 
-        self._model, self._shards = GGUFModel(GGUFFile(shards)), shards
+        self._model, self._shards = GGUFModel(shards), shards
         if not (options.tokenizer or options.skip_tokenizer_init):
             check_vocabulary(self._model.file)
         super().__init__(options, shards[0].parent, None, self._model.config)
@@ -167,7 +170,7 @@ def _open_model(config: EngineConfig) -> Checkpoint:
     if (path := find_file(config.model, "config.json", config.revision)) is None:
         raise OSError(f"{config.model} has no config.json and no GGUF file, so it is not a checkpoint.")
     commit = None if Path(config.model).expanduser().is_dir() else path.parent.name
-    checkpoint = Checkpoint(config, path.parent, commit, _read_json(path))
+    checkpoint = Checkpoint(config, path.parent, commit, read_json(path))
     if "model_type" not in checkpoint.config:
         raise ValueError(f"The config.json of {config.model} names no model_type.")
     return checkpoint
@@ -179,7 +182,7 @@ def _legacy_generation_config(config: dict[str, Any], text_config: dict[str, Any
     return {key: value for key, value in given.items() if (key, value) not in [("max_length", 20), ("top_k", 50)]}
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:

@@ -18,7 +18,8 @@ from tercet.ops.quantization import QuantizedMatrix
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to the names of tensors.
 WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
-Matrices = Callable[[int], Tensor | QuantizedMatrix]  # each of a stack, by its index
+AnyMatrix = Tensor | QuantizedMatrix
+Matrices = Callable[[int], AnyMatrix]  # each of a stack, by its index
 
 
 class Tensors(ABC):
@@ -28,27 +29,24 @@ class Tensors(ABC):
     def read(self, name: str, *shape: int) -> Tensor:
         """A tensor that must not be written to, on any device."""
 
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
-        """The [rows, columns] weight of the layer `name`, in the format that it is stored in."""
-        return self.read(f"{name}.weight", rows, columns)
+    def matrix(self, name: str, rows: int, columns: int, transposed: bool = False) -> AnyMatrix:
+        """The [rows, columns] weight of the layer `name`, in the format that it is stored in.
 
-    def transposed_matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
-        """The same, for a layer that stores its weight as [columns, rows]."""
-        return self.read(f"{name}.weight", columns, rows).T
+        `transposed` says that it is stored as [columns, rows]. The tools that quantise such a layer turn it round.
+        """
+        name = f"{name}.weight"
+        return self.read(name, columns, rows).T if transposed else self.read(name, rows, columns)
 
-    def stacked(self, name: str, count: int, rows: int, columns: int) -> Matrices:
-        """So many [rows, columns] matrices in one tensor."""
-        return self.read(name, count, rows, columns).__getitem__
-
-    def transposed_stack(self, name: str, count: int, rows: int, columns: int) -> Matrices:
-        """The same, for a stack that holds each matrix transposed unless it is quantised."""
-        return self.read(name, count, columns, rows).mT.__getitem__
+    def stacked(self, name: str, count: int, rows: int, columns: int, transposed: bool = False) -> Matrices:
+        """As `matrix`, for so many of them in one tensor."""
+        stack = self.read(name, count, columns, rows).mT if transposed else self.read(name, count, rows, columns)
+        return stack.__getitem__
 
     def tied_table(self, name: str, stored: str) -> str:
         """The layer to read for the table `name`, for which the checkpoint holds the table `stored`."""
         return stored
 
-    def under(self, prefix: str) -> dict[str, Tensor | QuantizedMatrix]:
+    def under(self, prefix: str) -> dict[str, AnyMatrix]:
         """Every tensor whose name begins with `prefix`, by the rest of its name, for transformers' code to load."""
         raise ValueError("A file of this format runs only on Tercet's native code, and this architecture has none.")
 
@@ -86,12 +84,12 @@ class StoredTensors(Tensors):
             raise ValueError(f"The tensor {name} has the shape {[*tensor.shape]}, but the config implies {[*shape]}.")
         return _unquantized(name, tensor)
 
-    def stacked(self, name: str, count: int, rows: int, columns: int) -> Matrices:
+    def stacked(self, name: str, count: int, rows: int, columns: int, transposed: bool = False) -> Matrices:
         """Qwen3-VL's checkpoints hold the experts transposed, and transformers too goes by the shape."""
-        is_transposed = rows != columns and self.raw(name).shape == (count, columns, rows)
-        return (self.transposed_stack if is_transposed else super().stacked)(name, count, rows, columns)
+        transposed |= rows != columns and self.raw(name).shape == (count, columns, rows)
+        return super().stacked(name, count, rows, columns, transposed)
 
-    def under(self, prefix: str, names: Collection[str] | None = None) -> dict[str, Tensor | QuantizedMatrix]:
+    def under(self, prefix: str, names: Collection[str] | None = None) -> dict[str, AnyMatrix]:
         """Only among `names`, if they are given."""
         paths = {place for place in self._places.values() if isinstance(place, Path)}
         tensors = self._places | {name: tensor for path in paths for name, tensor in load_file(path).items()}
@@ -126,6 +124,10 @@ class BlankTensors(Tensors):
 
     def read(self, name: str, *shape: int) -> Tensor:
         return self._zero.expand(shape)
+
+
+def as_floats(matrix: AnyMatrix) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
 
 
 def unwrapped(name: str) -> str:

@@ -12,7 +12,7 @@ NATIVE = {
     "bart": "seq2seq.bart:Bart",
     "deepseek_v3": "text.deepseek:Deepseek",
     "gemma2": "text.gemma:Gemma2",
-    "gemma3": "vision.llava:Gemma3",
+    "gemma3": "vision.llava:Gemma3VL",
     "gemma3_text": "text.gemma:Gemma3",
     "gemma4": "text.gemma4:Gemma4",
     "gemma4_text": "text.gemma4:Gemma4",
@@ -39,8 +39,8 @@ NATIVE = {
     "qwen2": "text.llama:Llama",
     "qwen2_5_vl": "vision.qwen_vl:Qwen2_5VL",
     "qwen3": "text.llama:Llama",
-    "qwen3_5": "vision.qwen_vl:Qwen3_5",
-    "qwen3_5_moe": "vision.qwen_vl:Qwen3_5",
+    "qwen3_5": "vision.qwen_vl:Qwen3_5VL",
+    "qwen3_5_moe": "vision.qwen_vl:Qwen3_5VL",
     "qwen3_5_moe_text": "text.qwen3_next:Qwen3_5Moe",
     "qwen3_5_text": "text.qwen3_next:Qwen3_5",
     "qwen3_moe": "text.qwen3_moe:Qwen3Moe",
@@ -58,8 +58,5 @@ def find_family(model_type: str) -> tuple[Callable[[Builder], Model], str]:
     """The family's constructor, and whose code it is. An installed package's comes first."""
     for entry in entry_points(group=ENTRY_POINT_GROUP, name=model_type):
         return entry.load(), f"the code of {entry.value}"
-    if model_type in NATIVE:
-        return resolve_name(f"{__name__}.{NATIVE[model_type]}"), "Tercet's native code"
-    return resolve_name(
-        f"{__name__}.transformers_backend:TransformersModel"
-    ), "transformers' code, with paged attention"
+    origin = "Tercet's native code" if model_type in NATIVE else "transformers' code, with paged attention"
+    return resolve_name(f"{__name__}.{NATIVE.get(model_type, 'transformers_backend:TransformersModel')}"), origin

@@ -149,9 +149,7 @@ class Bert(Model):
         return [attention, feed_forward]
 
     def _norm(self, build: Builder, name: str) -> Norm:
-        parts = ("gamma", "beta") if f"{name}.gamma" in build.tensors.names else ("weight", "bias")  # TensorFlow's
-        weight, bias = (build.keep(build.tensors.read(f"{name}.{part}", self.config.hidden_size)) for part in parts)
-        return Norm(self.ops, weight, bias, self.config.layer_norm_eps)
+        return build.layer_norm(name, self.config.hidden_size, self.config.layer_norm_eps)
 
     def _relative_bias(self, build: Builder, name: str) -> Tensor:
         heads = self.config.num_attention_heads

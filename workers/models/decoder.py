@@ -64,7 +64,7 @@ class Decoder(Model):
             by_position[0].index_copy_(0, batch.images[0], batch.image_angles)
         return Context(
             kv,
-            batch.layer_kv or [(cache, batch.slots, batch.layout) for cache in kv],
+            batch.layer_kv,
             batch.cross,
             by_position,
             batch.states,

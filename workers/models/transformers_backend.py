@@ -60,7 +60,7 @@ class TransformersModel(Model):
             raise UnsupportedError(self.model_type, cause) from error
 
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:
-        states = self._run(batch, _Attention(self.ops, self.model_type, batch.layer_kv))
+        states = self._run(batch, _PagedPass(self.ops, self.model_type, batch.layer_kv))
         return states if batch.output_rows is None else states[batch.output_rows]
 
     def logits(self, states: Tensor) -> Tensor:
@@ -69,14 +69,14 @@ class TransformersModel(Model):
         logits: Tensor = self.model(inputs_embeds=self._states, use_cache=False).logits[0]
         return logits.float().contiguous()
 
-    def _run(self, batch: Batch, attention: "_Attention") -> Tensor:
+    def _run(self, batch: Batch, attention: "_PagedPass") -> Tensor:
         ids, positions = batch.token_ids[None].long(), batch.positions[None].long()
         # Without a mask, transformers would look for packed sequences in the positions, and wait for a GPU to do so.
         mask = torch.ones_like(ids, dtype=torch.bool)
-        _Attention.current = attention
+        _PagedPass.current = attention
         with torch_threads(self.ops, self._has_experts):  # their matrices are the only ones that torch multiplies
             output = self._body(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False)
-        _Attention.current = None
+        _PagedPass.current = None
         self._output_type = type(output)
         states: Tensor = output.last_hidden_state[0]
         return states
@@ -87,7 +87,7 @@ class TransformersModel(Model):
         body = getattr(self.model.base_model, "decoder", self.model.base_model)
         self._body = body.forward
         body.forward = lambda *_, **__: self._output_type(last_hidden_state=self._states)
-        self._run(_trial_batch(ids, range(4)), survey := _Attention(self.ops, self.model_type, None))
+        self._run(_trial_batch(ids, range(4)), survey := _PagedPass(self.ops, self.model_type, None))
         return survey.specs
 
     def _survey_without_weights(self) -> None:
@@ -122,10 +122,10 @@ class TransformersModel(Model):
             raise UnsupportedError(self.model_type, "results that change under paged attention")
 
 
-class _Attention:
+class _PagedPass:
     """One forward pass. Layers take the caches in the order in which they call. Without any, it is a survey."""
 
-    current: "_Attention | None" = None  # not every model passes keyword arguments down to its attention
+    current: "_PagedPass | None" = None  # not every model passes keyword arguments down to its attention
 
     def __init__(self, ops: Ops, model_type: str, layer_kv: Sequence[LayerKV] | None) -> None:
         self.ops, self.model_type = ops, model_type
@@ -157,8 +157,8 @@ class _Attention:
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    assert _Attention.current is not None
-    return _Attention.current(module, query, key, value, attention_mask, options), None
+    assert _PagedPass.current is not None
+    return _PagedPass.current(module, query, key, value, attention_mask, options), None
 
 
 def _mask(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> int | str | None:
@@ -197,11 +197,9 @@ def _skeleton(build: Builder) -> Any:
     if config.is_encoder_decoder or not (own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         raise UnsupportedError(checkpoint.model_type, "no native code here, and is not a decoder-only language model")
     with torch.device("meta"):
-        return (
-            own._from_config(config)
-            if own
-            else transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        )
+        if own:
+            return own._from_config(config)
+        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
 
 def _check_config(build: Builder, skeleton: Any, config: Any) -> None:

@@ -1,8 +1,6 @@
 """Finds out how a checkpoint is quantised, and opens its tensors accordingly."""
 
-import json
-
-from tercet.workers.loader.checkpoint import Checkpoint
+from tercet.workers.loader.checkpoint import Checkpoint, read_json
 from tercet.workers.loader.formats.quantized_tensors import QuantizedTensors
 from tercet.workers.loader.formats.schemes import Scheme, read_scheme
 from tercet.workers.loader.tensors import StoredTensors, Tensors
@@ -12,10 +10,8 @@ OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # fr
 
 def find_scheme(checkpoint: Checkpoint) -> Scheme | None:
     """From the config alone, so that what is unsupported is refused before any weight is downloaded."""
-    configs, keys = (checkpoint.config, checkpoint.text_config), ("quantization_config", "quantization")
-    given = next(filter(None, (config.get(key) for key in keys for config in configs)), None)
     model, named = checkpoint.options.model, str(checkpoint.options.quantization).removesuffix("_marlin")
-    scheme = read_scheme(model, given) if given else None
+    scheme = read_scheme(model, given) if (given := checkpoint.quantization_config) else None
     if checkpoint.options.quantization in (None, "int8"):
         return scheme
     scheme = scheme or (None if checkpoint.is_quantized else _old_scheme(checkpoint))
@@ -46,9 +42,5 @@ def open_weights(checkpoint: Checkpoint, scheme: Scheme | None) -> tuple[Tensors
 def _old_scheme(checkpoint: Checkpoint) -> Scheme | None:
     for name, method in OLD_CONFIGS.items():
         if path := checkpoint.file(name):
-            try:
-                given = {"quant_method": method} | json.loads(path.read_bytes())
-            except (ValueError, TypeError):
-                raise ValueError(f"{path} is not a JSON object.") from None
-            return read_scheme(checkpoint.options.model, given)
+            return read_scheme(checkpoint.options.model, {"quant_method": method} | read_json(path))
     return None

@@ -18,7 +18,7 @@ from tercet.checkpoints.gguf.views import Indices, View
 from tercet.ops.quantization import CHUNK_WEIGHTS, Quantized, QuantizedMatrix
 from tercet.workers import progress
 from tercet.workers.loader.formats.gguf_blocks import READERS, Bytes
-from tercet.workers.loader.tensors import Matrices, Tensors
+from tercet.workers.loader.tensors import AnyMatrix, Matrices, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +38,12 @@ class GGUFTensors(Tensors):
             _require(values.shape == shape)
         return torch.from_numpy(values)
 
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
+    def matrix(self, name: str, rows: int, columns: int, transposed: bool = False) -> AnyMatrix:
+        """GGUF holds no matrix transposed."""
         return self._matrices(f"{name}.weight", (rows, columns))(0)
 
-    def stacked(self, name: str, count: int, rows: int, columns: int) -> Matrices:
+    def stacked(self, name: str, count: int, rows: int, columns: int, transposed: bool = False) -> Matrices:
         return self._matrices(name, (count, rows, columns))
-
-    def transposed_stack(self, name: str, count: int, rows: int, columns: int) -> Matrices:
-        return self.stacked(name, count, rows, columns)
 
     def _matrices(self, name: str, shape: tuple[int, ...]) -> Matrices:
         view, (*count, rows, columns) = self._view(name), shape
@@ -88,7 +86,7 @@ def _require(has_shape: bool) -> None:
         raise ValueError
 
 
-def _matrix(parts: list[GGUFTensor], rows: Indices, inputs: Tensor | None, index: int) -> Tensor | QuantizedMatrix:
+def _matrix(parts: list[GGUFTensor], rows: Indices, inputs: Tensor | None, index: int) -> AnyMatrix:
     """The `rows` of each part's matrix `index`, one part below another. `inputs` is as `QuantizedMatrix.order`."""
     kind, shape = parts[0].type, (len(rows), parts[0].shape[-1])
     stored = partial(_stored_rows, parts, index)

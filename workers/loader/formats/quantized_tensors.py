@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tercet.ops.quantization import RUN, Encoding, Quantized, QuantizedMatrix
 from tercet.workers.loader.formats.schemes import Scheme
-from tercet.workers.loader.tensors import Matrices, StoredTensors, Tensors
+from tercet.workers.loader.tensors import AnyMatrix, Matrices, StoredTensors, Tensors
 
 # A layer that has one of these tensors is quantised.
 MARKS = {"qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
@@ -51,26 +51,19 @@ class QuantizedTensors(Tensors):
             raise ValueError(f"The tensor {name} is quantised, but only linear layers and embeddings may be.")
         return self._stored.read(name, *shape)
 
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
+    def matrix(self, name: str, rows: int, columns: int, transposed: bool = False) -> AnyMatrix:
         if name not in self._layers:
-            return super().matrix(name, rows, columns)
+            return super().matrix(name, rows, columns, transposed)
         matrix = self._layer(name)
         if matrix.shape != (rows, columns):
             implied = [rows, columns]
             raise ValueError(f"The layer {name} has the shape {[*matrix.shape]}, but the config implies {implied}.")
         return matrix
 
-    def transposed_matrix(self, name: str, rows: int, columns: int) -> Tensor | QuantizedMatrix:
-        """The tools turn such a layer into an ordinary one when they quantise it."""
-        return (self.matrix if name in self._layers else super().transposed_matrix)(name, rows, columns)
-
-    def stacked(self, name: str, count: int, rows: int, columns: int) -> Matrices:
-        return self._stored.stacked(name, count, rows, columns)
-
-    def transposed_stack(self, name: str, count: int, rows: int, columns: int) -> Matrices:
+    def stacked(self, name: str, count: int, rows: int, columns: int, transposed: bool = False) -> Matrices:
         """MXFP4 has two codes in a byte, the first in its low half, and an exponent for each run."""
         if f"{name}_blocks" not in self.names:
-            return super().transposed_stack(name, count, rows, columns)
+            return self._stored.stacked(name, count, rows, columns, transposed)
         blocks = self.read(f"{name}_blocks", count, rows, columns // RUN, RUN // 2)
         exponents = self.read(f"{name}_scales", count, rows, columns // RUN)
         if columns % RUN or not blocks.dtype == exponents.dtype == torch.uint8:
@@ -82,7 +75,7 @@ class QuantizedTensors(Tensors):
 
         return lambda index: QuantizedMatrix((rows, columns), partial(read, index))
 
-    def under(self, prefix: str) -> dict[str, Tensor | QuantizedMatrix]:
+    def under(self, prefix: str) -> dict[str, AnyMatrix]:
         layers = {f"{name}.weight": self._layer(name) for name in self._layers if name.startswith(prefix)}
         plain = self._stored.under(prefix, self._plain)
         return plain | {name.removeprefix(prefix): matrix for name, matrix in layers.items()}

@@ -88,16 +88,9 @@ class Gemma3(Gemma2):
     def set_positions(self, build: Builder, settings: dict[str, Any]) -> int:
         by_kind, context = settings.get("rope_parameters") or {}, self.config.max_position_embeddings
         older = {"rope_theta": settings.get("rope_theta", 1e6), "rope_scaling": settings.get("rope_scaling")}
-        ropes = [
-            Rope.of(older | {"rope_parameters": by_kind.get("full_attention")}, context),
-            Rope.of(
-                {
-                    "rope_theta": settings.get("rope_local_base_freq"),
-                    "rope_parameters": by_kind.get("sliding_attention"),
-                },
-                context,
-            ),
-        ]
+        local = {"rope_theta": settings.get("rope_local_base_freq")}
+        kinds = {"full_attention": older, "sliding_attention": local}
+        ropes = [Rope.of(given | {"rope_parameters": by_kind.get(kind)}, context) for kind, given in kinds.items()]
         length = build.max_model_len(context)
         self.angles, *self.more_tables = (
             rope.table(1 if build.dry_run else length, size, build.ops.device)

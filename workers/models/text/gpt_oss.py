@@ -55,6 +55,6 @@ class GptOss(Llama):
 
     def _stack(self, build: Builder, name: str, rows: int, columns: int) -> Callable[[int], Matrix]:
         count = self.config.num_local_experts
-        weights = build.tensors.transposed_stack(name, count, rows, columns)
+        weights = build.tensors.stacked(name, count, rows, columns, transposed=True)
         biases = build.tensors.read(f"{name}_bias", count, rows)
         return lambda expert: Matrix(weights(expert), biases[expert])

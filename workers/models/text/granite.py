@@ -44,7 +44,7 @@ class Granite(Llama):
         if self.config.position_embedding_type != "rope":
             self.angles = None
         self.embedding_scale = self.config.embedding_multiplier
-        if self.stack.final_norm:
+        if self.stack.final_norm and build.checkpoint.needs_logits:  # a pooler takes the states as they are
             self.stack.final_norm.weight /= self.config.logits_scaling
         for layer in self.stack.layers:
             for branch in layer:

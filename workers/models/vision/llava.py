@@ -68,7 +68,7 @@ class Mistral3(Llava):
         return self._project(self.ops.linear(cells.flatten(2).flatten(0, 1).contiguous(), self._merger))
 
 
-class Gemma3(VisionLanguageModel):
+class Gemma3VL(VisionLanguageModel):
     """An image's tokens attend to each other in both directions."""
 
     def describe_images(self, build: Builder) -> dict[str, Any]:
@@ -79,8 +79,7 @@ class Gemma3(VisionLanguageModel):
     def load_tower(self, build: Builder) -> None:
         vision, name = self.config.vision_config, _projector(build)
         self.tower = self.vision_model(build, "vision_tower")
-        self._norm = build.rms_norm(f"{name}mm_soft_emb_norm", vision.hidden_size, vision.layer_norm_eps)
-        self._norm.weight += 1
+        self._norm = build.rms_norm(f"{name}mm_soft_emb_norm", vision.hidden_size, vision.layer_norm_eps, offset=1)
         projection = build.tensors.read(f"{name}mm_input_projection_weight", vision.hidden_size, self.text.hidden_size)
         self._projection = build.pack(Matrix(projection.T))
 

@@ -98,5 +98,5 @@ class Qwen3VLMoe(Qwen3VL):
     text_settings: ClassVar = {"model_type": "qwen3_moe", "norm_topk_prob": True}
 
 
-class Qwen3_5(QwenVL):
+class Qwen3_5VL(QwenVL):
     default_sections, interleaved = (11, 11, 10), True

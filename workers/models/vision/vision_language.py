@@ -92,7 +92,7 @@ class VisionLanguageModel(Model):
             skeleton = (make or transformers.AutoModel.from_config)(self.config.vision_config)
         tower = load_module(build, skeleton, stored_prefix(build, f"{name}.", f"model.{name}."))
         tower.set_attn_implementation(ATTENTION)
-        attention = _Attention(self.ops)
+        attention = _TowerAttention(self.ops)
         for place, module in list(tower.named_modules()):
             module.tercet_attention = attention
             if isinstance(module, GELUTanh):  # torch's takes a tenth of a tower's time on a CPU
@@ -117,7 +117,7 @@ class _Gelu(torch.nn.Module):
         return self.ops.activate(x.flatten(0, -2), "gelu_tanh").view(x.shape)
 
 
-class _Attention:
+class _TowerAttention:
     """Among the patches of one image, or of one window of it, so nothing is masked."""
 
     def __init__(self, ops: Ops) -> None:
