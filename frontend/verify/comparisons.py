@@ -3,20 +3,10 @@
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from tercet.frontend.outputs import CompletionOutput, Logprobs, RequestOutput
 
 Results = Sequence[RequestOutput]
-
-
-class Comparison(NamedTuple):
-    """A row of verify's table."""
-
-    name: str
-    text: str
-    expected: RequestOutput
-    actual: RequestOutput
 
 
 def check_outputs_equal(

@@ -1,16 +1,13 @@
 """`tercet verify` for a model that embeds or classifies: transformers' model, and its head in plain torch."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers as hf
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -25,8 +22,8 @@ from tercet.core.protocol.messages import EngineInfo, PoolingInfo
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.pooling import Vector, vector_of
 from tercet.frontend.inputs.pooling import Pair, PoolingOptions
-from tercet.frontend.verify.dequantize import dequantized_weights
-from tercet.frontend.verify.reference import Reference
+from tercet.frontend.verify.reference import load_weights
+from tercet.frontend.verify.report import report, shortened
 
 TOLERANCE = 1e-4  # in float32, and relative to the largest value where that is above 1
 ROUNDED_TOLERANCE = 0.1  # on the length of the difference, relative to the vector's own, or to 1 for a classifier's
@@ -47,29 +44,21 @@ class PoolingReference:
     """One input at a time. With the engine it shares only `tercet.checkpoints`, which reads the folder's settings."""
 
     def __init__(self, config: EngineConfig, max_length: int, dtype: str = "float32", device: str = "cpu") -> None:
-        name, revision, trusted = config.model, config.revision, config.trust_remote_code
+        name, revision, trusted = os.path.expanduser(config.model), config.revision, config.trust_remote_code
         if is_adapter(name, revision):
             raise ValueError("an adapter can be verified only on a model that generates.")
         settings = transformers_config(name, revision, config.hf_overrides, trusted)
         is_gguf = bool(find_gguf(name, revision))
         self._file: pooling.FindFile = lambda file: None if is_gguf else find_file(name, file, revision)
-        if not Path(name).expanduser().exists():
+        if not os.path.exists(name):
             self._file = pooling.only_listed(self._file, name, revision, settings.to_dict())
         recipe = pooling.read_recipe(settings.to_dict(), self._file, config.convert)
         assert recipe is not None
         self._recipe, self._max_length = recipe, max_length
         self.tokenizer = open_tokenizer(config.tokenizer or name, None if config.tokenizer else revision, trusted)
         auto = getattr(hf, AUTO_CLASSES.get(recipe.head, "AutoModelForCausalLM"))
-        if is_gguf:
-            whole = Reference(name, dtype=dtype)
-            self.model, self.is_quantized = whole.model.base_model, whole.is_quantized
-        elif (weights := dequantized_weights(name, revision, settings)) is not None:
-            family, self.is_quantized = auto._model_mapping[type(settings)], True
-            self.model = family.from_pretrained(None, config=settings, state_dict=weights, dtype=dtype)
-        else:
-            self.model = auto.from_pretrained(name, config=settings, dtype=dtype, revision=revision)
-            self.is_quantized = False
-        self.model.to(device).eval()
+        model, self.is_quantized, _ = load_weights(auto, name, settings, dtype, revision=revision)
+        self.model = (model.base_model if is_gguf else model).to(device).eval()
 
     @torch.no_grad()
     def run(self, texts: str | Pair, prompt_name: str | None = None) -> tuple[list[int], Vector]:
@@ -158,7 +147,7 @@ def compare_cases(
 ) -> bool:
     """Print a table and a verdict, and return whether the two agree."""
     exact = info.dtype == "float32" and not config.quantization and not reference.is_quantized
-    table, failures = Table("Case", "Text", "Tokens", "Error", "Result"), 0
+    rows: list[Sequence[str]] = []
     for case in cases:
         ids, expected = reference.run(case.texts, case.prompt_name)
         difference = np.array(case.vector) - expected
@@ -170,12 +159,7 @@ def compare_cases(
         verdict = "equal" if exact and error <= TOLERANCE else "DIFFERENT"
         verdict = "close" if not exact and error <= ROUNDED_TOLERANCE else verdict
         verdict = verdict if list(case.ids) == ids else "DIFFERENT tokens"
-        failures += verdict.startswith("DIFFERENT")
-        shown = repr(case.texts if isinstance(case.texts, str) else " | ".join(case.texts))[1:-1]
-        table.add_row(*map(Text, (case.name, shown[:40], str(len(case.ids)), f"{error:.1e}", verdict)))
+        shown = shortened(case.texts if isinstance(case.texts, str) else " | ".join(case.texts))
+        rows.append((case.name, shown, str(len(case.ids)), f"{error:.1e}", verdict))
     rule = f"each value within {TOLERANCE:g}" if exact else f"each vector within {ROUNDED_TOLERANCE:.0%} of its length"
-    outcome = f"DISAGREES with transformers in {failures}" if failures else f"agrees with transformers in {len(cases)}"
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(table)
-    console.print(f"{config.model} in {info.dtype} {outcome} of {len(cases)} cases ({rule}).", soft_wrap=True)
-    return not failures
+    return report(f"{config.model} in {info.dtype}", ("Case", "Text", "Tokens", "Error"), rows, (), rule)

@@ -8,9 +8,6 @@ from typing import Any
 
 from msgspec.structs import replace
 from PIL import Image, ImageDraw, ImageFont
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
@@ -20,15 +17,20 @@ from tercet.frontend.inputs.images import load_image
 from tercet.frontend.inputs.tokenizer import first_line
 from tercet.frontend.outputs import RequestOutput
 from tercet.frontend.terminal import start_engine
-from tercet.frontend.verify.comparisons import Comparison, check_logprobs_close, check_outputs_equal
+from tercet.frontend.verify.comparisons import check_logprobs_close, check_outputs_equal
 from tercet.frontend.verify.pooling import PoolingReference, compare_cases, run_cases
 from tercet.frontend.verify.reference import Reference
+from tercet.frontend.verify.report import Comparison, report, shortened
 from tercet.frontend.verify.speech import SpeechCheck, speech_cases
 
 TOLERANCE = 1e-3  # on a logprob in float32
 TIE = 1e-4  # candidates this close may be taken in either order
 TOP_K = 5
 MAX_TOKENS = 32
+EXACT_RULE = f"the same tokens and text, logprobs within {TOLERANCE:g}"
+ROUNDED_RULE = f"each within the other's top {TOP_K}"
+COLUMNS = ("Case", "Prompt", "Output", "Tokens", "Logprob error")
+REFERENCE_OPTIONS = ("model", "tokenizer", "revision", "trust_remote_code", "hf_overrides", "mm_processor_kwargs")
 COORDINATE = r"<[xy]_[\d.]+>"
 PROMPTS = (
     "The capital of France is",
@@ -66,36 +68,27 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
             prepare: Any = engine.prepare_chat if isinstance(case.prompt, list) else engine.prepare
             streams.append(engine.submit(prepare(case.prompt, case.params)))
         ours = [stream.result() for stream in streams]
+    dtype = "float32" if info.device == "cpu" else info.dtype
     if pooled:
         with _loading_transformers(config):
-            dtype = "float32" if info.device == "cpu" else info.dtype
             pooler = PoolingReference(config, info.max_model_len, dtype, info.device)
         return compare_cases(config, info, pooled, pooler)
-    reference = _load_reference(config, info)
+    with _loading_transformers(config):
+        options = {name: getattr(config, name) for name in REFERENCE_OPTIONS}
+        reference = Reference(dtype=dtype, device=info.device, with_images=info.image_shape is not None, **options)
     rounded = _what_is_rounded(config, info, reference)
     exact = not rounded
-
-    table = Table("Case", "Prompt", "Output", "Tokens", "Logprob error", "Result")
-    notes, failures = [], 0
-    rows = list(speech.comparisons(reference, config, exact) if speech else _comparisons(reference, cases, ours, exact))
-    for name, text, expected, actual in rows:
+    compared = speech.comparisons(reference, config, exact) if speech else _comparisons(reference, cases, ours, exact)
+    rows: list[Sequence[str]] = []
+    notes: list[str] = []
+    for name, text, expected, actual in compared:
         verdict, said = _compare(expected, actual, exact)
-        failures += verdict == "DIFFERENT"
-        notes += [f"{name}, {_short(text)!r}: {note}" for note in said]
-        output = actual.outputs[0]
-        cells = name, _short(text), _short(output.text), str(len(output.token_ids))
-        table.add_row(*map(Text, (*cells, f"{_largest_error(expected, actual):.1e}", verdict)))
-
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(table, *notes, sep="\n")
+        notes += [f"{name}, {shortened(text)!r}: {note}" for note in said]
+        output, error = actual.outputs[0], f"{_largest_error(expected, actual):.1e}"
+        rows.append((name, shortened(text), shortened(output.text), str(len(output.token_ids)), error, verdict))
     if reference.is_quantized:
-        console.print("transformers ran on the same weights, dequantised.", rounded, soft_wrap=True)
-    rule = (
-        f"the same tokens and text, logprobs within {TOLERANCE:g}" if exact else f"each within the other's top {TOP_K}"
-    )
-    outcome = f"DISAGREES with transformers in {failures}" if failures else f"agrees with transformers in {len(rows)}"
-    console.print(f"{config.model} in {info.dtype} {outcome} of {len(rows)} cases ({rule}).", soft_wrap=True)
-    return not failures
+        notes.append(f"transformers ran on the same weights, dequantised. {rounded}")
+    return report(f"{config.model} in {info.dtype}", COLUMNS, rows, notes, EXACT_RULE if exact else ROUNDED_RULE)
 
 
 def _comparisons(
@@ -164,21 +157,6 @@ def _loading_transformers(config: EngineConfig) -> Iterator[None]:
         raise EngineError(f"transformers cannot load {config.model}: {first_line(error)}") from None
 
 
-def _load_reference(config: EngineConfig, info: EngineInfo) -> Reference:
-    with _loading_transformers(config):
-        return Reference(
-            config.model,
-            dtype="float32" if info.device == "cpu" else info.dtype,
-            device=info.device,
-            tokenizer=config.tokenizer,
-            revision=config.revision,
-            trust_remote_code=config.trust_remote_code,
-            hf_overrides=config.hf_overrides,
-            mm_processor_kwargs=config.mm_processor_kwargs,
-            with_images=info.image_shape is not None,
-        )
-
-
 def _compare(expected: RequestOutput, actual: RequestOutput, exact: bool) -> tuple[str, list[str]]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -196,15 +174,9 @@ def _largest_error(expected: RequestOutput, actual: RequestOutput) -> float:
     """Among the logprobs of the tokens before the two part."""
     left, right = expected.outputs[0], actual.outputs[0]
     largest = 0.0
-    for a, b, want, got in zip(
-        left.token_ids, right.token_ids, left.logprobs or (), right.logprobs or (), strict=False
-    ):
+    tokens = zip(left.token_ids, right.token_ids, left.logprobs or (), right.logprobs or (), strict=False)
+    for a, b, want, got in tokens:
         if a != b:
             break
         largest = max(largest, abs(want[a].logprob - got[a].logprob))
     return largest
-
-
-def _short(text: str) -> str:
-    line = " ".join("".join(character if character.isprintable() else " " for character in text).split())
-    return line if len(line) <= 40 else line[:39] + "…"

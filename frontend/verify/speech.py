@@ -1,5 +1,6 @@
 """A recording through the engine and through transformers, with one result for each window of it."""
 
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -19,8 +20,8 @@ from tercet.frontend.speech.options import Audio, SpeechOptions
 from tercet.frontend.speech.spectrogram import FRAME_RATE
 from tercet.frontend.speech.tokens import SpeechTokens
 from tercet.frontend.speech.transcriber import Transcriber
-from tercet.frontend.verify.comparisons import Comparison
 from tercet.frontend.verify.reference import Reference
+from tercet.frontend.verify.report import Comparison
 
 BEAMS = 3
 NO_WINDOW = RequestOutput("", None, [], None, None, 0, [CompletionOutput(0, "", [], [])], True)
@@ -53,7 +54,7 @@ class SpeechCheck:
     def comparisons(self, reference: Reference, config: EngineConfig, exact: bool) -> Iterator[Comparison]:
         from transformers import AutoFeatureExtractor
 
-        model, revision = base_model(config.model, config.revision)
+        model, revision = base_model(os.path.expanduser(config.model), config.revision)
         extractor = AutoFeatureExtractor.from_pretrained(model, revision=revision)
         samples = np.concatenate([np.zeros(0, np.float32), *read_samples(self._audio, config.max_audio_seconds)])
         is_long = len(samples) > extractor.n_samples

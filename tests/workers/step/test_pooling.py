@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.frontend.engine.pooling import PoolingTasks
@@ -16,6 +17,7 @@ from tercet.frontend.inputs.pooling import PoolingOptions
 from tercet.frontend.inputs.tokenizer import TextEncoder
 from tercet.frontend.verify.pooling import PoolingReference
 from tests.checkpoints import CORPUS, tiny_checkpoint
+from tests.gguf_files import QWEN3, write
 from tests.pooling_checkpoints import CHECKPOINTS, LIMIT, classifier, dense, pooling, pooling_checkpoint
 from tests.workers.step.test_runner import Worker, restore_torch  # noqa: F401
 
@@ -135,6 +137,15 @@ def test_convert_chooses_between_generating_and_embedding():
     np.testing.assert_allclose(worker.vectors([request])[0], expected / np.linalg.norm(expected), atol=1e-5)
     assert not Worker(folder=folder_of("qwen3 answers yes or no"), convert="none").info.pooling
     assert Pooled(folder_of("bert classifies"), convert="embed").info.pooling.size == 64
+
+
+def test_a_gguf_files_reference_takes_the_tokenizer_that_is_named(tmp_path):
+    stored = GGUFFile([QWEN3])
+    tensors = {name: tensor.floats() for name, tensor in stored.tensors.items()}
+    write(path := tmp_path / "model.gguf", stored.metadata | {"tokenizer.ggml.model": "novel"}, tensors)
+    worker = Worker(folder=str(path), tokenizer=str(QWEN3), convert="embed")
+    ids, vector = PoolingReference(worker.runner.config, 512).run("Hello")
+    assert ids == open_tokenizer(str(QWEN3), None, False).encode("Hello") and len(vector) == worker.info.pooling.size
 
 
 def test_tensorflows_names_load_and_a_result_that_is_not_finite_fails_alone():
