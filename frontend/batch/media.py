@@ -24,10 +24,10 @@ class AllPages(NamedTuple):
 
 
 def documents_in(value: Any) -> list[AllPages]:
-    if isinstance(value, dict | list):
-        return [
-            found for item in (value.values() if isinstance(value, dict) else value) for found in documents_in(item)
-        ]
+    if isinstance(value, dict):
+        return documents_in(list(value.values()))
+    if isinstance(value, list):
+        return [found for item in value for found in documents_in(item)]
     return [value] if isinstance(value, AllPages) else []
 
 

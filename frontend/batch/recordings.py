@@ -10,7 +10,7 @@ from tercet.frontend.api.responder import new_id
 from tercet.frontend.batch import records
 from tercet.frontend.batch.config import Format
 from tercet.frontend.batch.media import is_recording
-from tercet.frontend.batch.rows import Row
+from tercet.frontend.batch.rows import Row, route_of
 from tercet.frontend.speech.options import SAMPLING_SETTINGS
 from tercet.frontend.speech.service import Speech
 
@@ -20,15 +20,11 @@ FIELDS = {*TranscriptionBody.__struct_fields__, *SAMPLING_SETTINGS}
 def prepare(api: OpenAI, speech: Speech, fields: Json) -> TranscriptionReply:
     if not is_recording(fields):
         raise InvalidRequestError('This model only transcribes speech. Give it a recording, like {"audio": "a.mp3"}.')
-    if fields.get("stream"):
-        raise InvalidRequestError("A batch cannot stream. Leave stream out.")
     task = None
     if (url := fields.pop("url", None)) is None:
         records.refuse_unknown(fields, FIELDS)
-    else:
-        path = url.partition("?")[0].rstrip("/")
-        if (task := next((task for route, task in ROUTES.items() if path.endswith(route)), None)) is None:
-            raise InvalidRequestError(f"The url must be /v1/{' or /v1/'.join(ROUTES)}, not {url[:200]!r}.")
+    elif (task := ROUTES.get(route_of(url, ROUTES) or "")) is None:
+        raise InvalidRequestError(f"The url must be /v1/{' or /v1/'.join(ROUTES)}, not {url[:200]!r}.")
     format = "verbose_json" if fields.get("timestamps") else "json"
     return TranscriptionReply(api, speech, {"response_format": format} | fields, task)
 

@@ -17,7 +17,6 @@ from tercet.frontend.api.responder import Responder
 from tercet.frontend.batch.config import Format
 from tercet.frontend.batch.media import is_recording
 from tercet.frontend.batch.rows import Row, route_of
-from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.outputs import RequestOutput
 
@@ -33,7 +32,7 @@ FINGERPRINTED_NAMES = {"max_completion_tokens": "max_tokens"} | dict.fromkeys(
 )
 
 
-def with_defaults(row: Row, defaults: Json, other_names: Mapping[str, str]) -> Json:
+def with_defaults(row: Row, defaults: Json, other_names: Mapping[str, str] = OTHER_NAMES) -> Json:
     overridden = {other_names.get(name) for name in row.fields}
     match row.fields:
         case {"input": _, "text": {"format": dict()}}:  # where a Responses body has its constraint
@@ -41,14 +40,12 @@ def with_defaults(row: Row, defaults: Json, other_names: Mapping[str, str]) -> J
     return {name: value for name, value in defaults.items() if name not in overridden} | row.fields
 
 
-def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Format) -> Responder:
+def prepare(api: OpenAI, fields: Json, as_chat: bool, format: Format) -> Responder:
     """`as_chat` makes a user's message of a prompt. Raises `InvalidRequestError`."""
     if is_recording(fields):
-        require_task(engine.info, "transcribe")
-    if fields.get("stream"):
-        raise InvalidRequestError("A batch cannot stream. Leave stream out.")
-    if (route := route_of(fields.get("url"))) in pooling.ROUTES or (engine.info.pooling and "url" not in fields):
-        return _pooling_row(engine, api, fields, route)
+        require_task(api.engine.info, "transcribe")
+    if (route := route_of(fields.get("url"))) in pooling.ROUTES or (api.engine.info.pooling and "url" not in fields):
+        return _pooling_row(api, fields, route)
     if as_chat:
         fields["messages"] = [user_message(fields.pop("prompt"), fields.pop("image", []))]
     if (url := fields.pop("url", None)) is None:
@@ -56,13 +53,13 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Fo
             raise _lacks("either prompt or messages", fields)
         refuse_unknown(fields, CHAT_FIELDS if "messages" in fields else COMPLETION_FIELDS)
         if "messages" not in fields:
-            return _plain_prompt(engine, api, fields)
+            return _plain_prompt(api, fields)
     elif route == "completions":
         return api.completion(fields)
     elif route == "responses":  # a flat record is the same for every route
         chat = responses.prepare(api, fields)
         if format == "flat":
-            return ChatResponder(engine, api.reply_name(chat.body.model), chat)
+            return ChatResponder(api.engine, api.reply_name(chat.body.model), chat)
         return responses.ResponsesResponder(api, chat, fields)
     elif route is None:
         raise InvalidRequestError(
@@ -74,16 +71,16 @@ def prepare(engine: Engine, api: OpenAI, fields: Json, as_chat: bool, format: Fo
     return api.chat(fields)
 
 
-def _pooling_row(engine: Engine, api: OpenAI, fields: Json, route: str | None) -> Responder:
+def _pooling_row(api: OpenAI, fields: Json, route: str | None) -> Responder:
     """A plain line's fields say which route it is for. Its text may be named prompt."""
-    if fields.pop("url", None) is None and engine.info.pooling:
+    if fields.pop("url", None) is None and api.engine.info.pooling:
         if fields.keys() & {"messages", "image"}:
             raise InvalidRequestError("This model reads plain text, and takes no messages and no images.")
         if "prompt" in fields and "input" not in fields:
             fields["input"] = fields.pop("prompt")
         if not fields.keys() & {"input", "query", "queries", "text_1"}:
             raise _lacks("input, or a query and documents", fields)
-        route = "embeddings" if engine.info.pooling.task == "embed" else "classify"
+        route = "embeddings" if api.engine.info.pooling.task == "embed" else "classify"
         route = "rerank" if "query" in fields else "score" if fields.keys() & {"queries", "text_1"} else route
         refuse_unknown(fields, {*pooling.ROUTES[route].body.__struct_fields__, *pooling.OTHER_NAMES})
     return pooling.ROUTES[str(route)].respond(api, fields)
@@ -103,14 +100,14 @@ def refuse_unknown(fields: Json, known: set[str]) -> None:
         raise InvalidRequestError(f"There is no field {name[:100]!r}. {hint}")
 
 
-def _plain_prompt(engine: Engine, api: OpenAI, fields: Json) -> Responder:
+def _plain_prompt(api: OpenAI, fields: Json) -> Responder:
     """Unlike OpenAI's completions, it may have images, and has no limit of 16 tokens."""
     body = read({"prompt": ""} | fields, CompletionBody)
     options: Json = {"priority": body.priority, "lora_request": api.adapter(body.model)}
     key = "prompt" if isinstance(body.prompt, str) else "prompt_token_ids"
     prompt = {key: body.prompt, "multi_modal_data": {"image": fields.get("image")}, "cache_salt": body.cache_salt}
-    request = engine.prepare(prompt, body.params(), add_special_tokens=body.add_special_tokens, **options)
-    return CompletionResponder(engine, api.reply_name(body.model), body, [request])
+    request = api.engine.prepare(prompt, body.params(), add_special_tokens=body.add_special_tokens, **options)
+    return CompletionResponder(api.engine, api.reply_name(body.model), body, [request])
 
 
 def success(format: Format, row: Row, responder: Responder, outputs: Sequence[RequestOutput], model_type: str) -> Json:

@@ -8,13 +8,14 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.api.json_text import MAX_DEPTH, too_deep
@@ -25,6 +26,7 @@ from tercet.frontend.inputs.documents import pages_if_document
 MAX_ROW_BYTES = 1 << 26  # of a line, in characters, and of a file that is a row or that a row names
 MAX_ID_LENGTH = 4096
 IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+TEXT_ROUTES = ("chat/completions", "completions", "responses", "embeddings", "rerank", "score", "classify")
 SYSTEM_FILES = {"desktop.ini", "thumbs.db", "__macosx"}
 SINGLE_SUFFIXES = {".pdf", ".tif", ".tiff", *AUDIO_SUFFIXES}  # as the input, such a file is like a folder of one
 
@@ -38,7 +40,7 @@ class Row(Struct):
     fault: str | None = None  # why it cannot run
     metadata: Any = None  # the user's own, copied to the record
     page: int | None = None  # of a document, from 1
-    is_text: bool = False  # a table's: its prompt is what a user would say, as a file's in a folder is
+    is_text: bool = False  # its prompt is what a user would say, as in a table or a folder
 
     @property
     def place(self) -> str:
@@ -51,7 +53,6 @@ class Input:
         self._file: io.TextIOWrapper | None = None
         name = config.input_file
         self.name = "Standard input" if name == "-" else name
-        self.stat = os.fstat(sys.stdin.fileno()) if name == "-" else os.stat(name)
         self._single = [Path(name)] if os.path.isfile(name) and Path(name).suffix.lower() in SINGLE_SUFFIXES else []
         if name != "-" and (self._single or os.path.isdir(name)):
             self._folder = Path(name).parent if self._single else Path(name)
@@ -140,32 +141,35 @@ class Input:
 
     def _file_row(self, path: Path) -> Row:
         name = os.fsencode(path.relative_to(self._folder)).decode(errors="backslashreplace")
-        template = self._config.prompt
+        row = Row(name, None, is_text=True)
         try:
-            if path.suffix.lower() in AUDIO_SUFFIXES:
-                return Row(name, None, {"file": _existing(path, name)})
-            if path.suffix.lower() in (*IMAGE_SUFFIXES, ".pdf"):
-                image = _read_image(path, name)
-                return Row(name, None, {"prompt": (template or "").replace("{text}", ""), "image": [image]})
-            content = _read(path, name)
-            if template is not None and "{text}" not in template:
-                raise InvalidRequestError("It is not an image, and --prompt has no {text} to put its text in.")
-            text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read().strip()
-            if "\0" in text:
-                raise UnicodeError
-            if not text:
-                raise InvalidRequestError("It is empty.")
-            return Row(name, None, {"prompt": (template or "{text}").replace("{text}", text)})
+            row.fields = _file_fields(path, name, self._config.prompt)
         except UnicodeError:
-            return Row(name, None, fault="It is neither UTF-8 text, nor named as an image, a PDF or a recording is.")
+            row.fault = "It is neither UTF-8 text, nor named as an image, a PDF or a recording is."
         except InvalidRequestError as error:
-            return Row(name, None, fault=str(error))
+            row.fault = str(error)
+        return row
 
 
-def route_of(url: Any) -> str | None:
+def _file_fields(path: Path, name: str, template: str | None) -> dict[str, Any]:
+    if path.suffix.lower() in AUDIO_SUFFIXES:
+        return {"file": _existing(path, name)}
+    if path.suffix.lower() in (*IMAGE_SUFFIXES, ".pdf"):
+        return {"prompt": (template or "").replace("{text}", ""), "image": [_read_image(path, name)]}
+    content = _read(path, name)
+    if template is not None and "{text}" not in template:
+        raise InvalidRequestError("It is not an image, and --prompt has no {text} to put its text in.")
+    text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read().strip()
+    if "\0" in text:
+        raise UnicodeError
+    if not text:
+        raise InvalidRequestError("It is empty.")
+    return {"prompt": (template or "{text}").replace("{text}", text)}
+
+
+def route_of(url: Any, routes: Iterable[str] = TEXT_ROUTES) -> str | None:
     """Only the path's end counts: Azure leaves out the /v1, or puts a deployment in its place."""
     path = "/" + str(url).partition("?")[0].strip("/")
-    routes = ("chat/completions", "completions", "responses", "embeddings", "rerank", "score", "classify")
     return next((route for route in routes if path.endswith(f"/{route}")), None)
 
 
@@ -200,8 +204,7 @@ def _for_each_page(row: Row) -> Iterator[Row]:
         yield row
         return
     for page in documents[0].pages:
-        id_ = f"{row.id}#page={page.number}"
-        yield Row(id_, row.line, with_page(row.fields, page), metadata=row.metadata, page=page.number)
+        yield replace(row, id=f"{row.id}#page={page.number}", fields=with_page(row.fields, page), page=page.number)
 
 
 def _existing(path: Path, name: str) -> Path:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 
@@ -35,6 +35,7 @@ from tercet.frontend.speech.options import SpeechOptions
 from tercet.frontend.speech.service import Speech
 from tercet.frontend.terminal import progress_bar, say, start_engine
 
+T = TypeVar("T")
 Start = Callable[[EngineConfig], AbstractContextManager[Engine]]
 Write = Callable[[Row, Stamp, Json], None]
 
@@ -48,8 +49,8 @@ def run_batch(
     speech: SpeechOptions | None = None,
 ) -> bool:
     """Return whether every row has a result."""
+    _refuse_to_overwrite(config.input_file, config.output_file)
     with contextlib.closing(open_input(config)) as rows:
-        _refuse_to_overwrite(rows, config.output_file)
         batch = BatchRun(config, rows, engine, api_config, params, speech or SpeechOptions())
         with contextlib.closing(Output(config.output_file, config.format)) as output:
             output.read()
@@ -63,10 +64,11 @@ def run_batch(
             return not batch.count(output.failed)
 
 
-def _refuse_to_overwrite(rows: Input | TableInput, name: str) -> None:
+def _refuse_to_overwrite(source: str, name: str) -> None:
+    read = os.fstat(sys.stdin.fileno()) if source == "-" else os.stat(source)
     with contextlib.suppress(OSError):  # there is no such file yet
         written = os.fstat(sys.stdout.fileno()) if name == "-" else os.stat(name)
-        if stat.S_ISREG(written.st_mode) and os.path.samestat(written, rows.stat):
+        if stat.S_ISREG(written.st_mode) and os.path.samestat(written, read):
             raise BatchError("The output is the same file as the input. Choose another output.")
 
 
@@ -144,25 +146,18 @@ class BatchRun:
         # The old errors go before any new record comes, so that no id is ever there twice.
         if stale := {id_ for id_ in output.failed if id_ in self._pending or id_ not in self._stamps}:
             output.drop(stale)
-        running: dict[int, OpenRow] = {}
         with progress_bar(engine, len(self._stamps), len(self._stamps) - len(self._pending)) as advance:
 
             def write(row: Row, stamp: Stamp, record: Json) -> None:
                 output.append(record | ({} if row.metadata is None else {"metadata": row.metadata}), stamp)
                 advance()
 
-            requests = self._requests(engine, running, write)
             if engine is None:  # only faults are left
-                list(requests)
+                list(self._prepared_rows(lambda _: None, write))
             elif engine.info.speech:
                 self._transcribe(engine, write)
             else:
-                with contextlib.closing(engine.as_completed(requests)) as ended:
-                    for place, stream in ended:
-                        item = running.pop(place)
-                        item.streams[place] = stream
-                        if len(item.streams) == len(item.responder.requests):
-                            write(item.row, item.stamp, self._record(item, engine))
+                self._generate(engine, write)
         if self._pending:
             raise BatchError(f"{self._rows.name} changed while it ran. Run the same command again.")
 
@@ -192,7 +187,7 @@ class BatchRun:
     def _add(self, id_: str, row: Row) -> None:
         if other := self._stamps.get(id_):
             hint = " A line without a custom_id has its number as one." * (id_ in (str(row.line), str(other.line)))
-            if row.is_text:
+            if isinstance(self._rows, TableInput):
                 hint = " Name another --id-column, or give it '' to number the rows."
             raise BatchError(f"Lines {other.line} and {row.line} have the same id, {id_!r}. Each needs its own.{hint}")
         self._stamps[id_] = self._stamp(row)
@@ -200,12 +195,7 @@ class BatchRun:
             self._faults[id_] = row.fault
 
     def _stamp(self, row: Row) -> Stamp:
-        is_chat = (
-            "messages" in row.fields
-            or row.line is None
-            or row.is_text
-            or route_of(row.fields.get("url")) == "responses"
-        )
+        is_chat = row.is_text or "messages" in row.fields or route_of(row.fields.get("url")) == "responses"
         chat = self._chat_settings if is_chat else {}
         defaults = self._speech_defaults if is_recording(row.fields) else self._defaults
         fields = records.with_defaults(row, defaults, records.FINGERPRINTED_NAMES)
@@ -224,33 +214,35 @@ class BatchRun:
             "Undo the change, delete that record to run it again, or choose another output."
         )
 
-    def _pending_rows(self, write: Write) -> Iterator[tuple[Row, Stamp]]:
-        """Those that can run. One with a fault is written."""
+    def _prepared_rows(self, prepare: Callable[[Row], T], write: Write) -> Iterator[tuple[Row, Stamp, T]]:
+        """The pending rows that can run, each with what `prepare` makes of it. The others are written as failures."""
         for row in self._rows if self._pending else ():
             row.id = row.id or self._nameless.get(row.line)
             if row.id not in self._pending or self._stamp(row) != (stamp := self._stamps[row.id]):
                 continue
             self._pending.remove(row.id)
-            if row.fault:
-                write(row, stamp, records.failure(self._config.format, row, InvalidRequestError(row.fault)))
+            try:
+                if row.fault:
+                    raise InvalidRequestError(row.fault)
+                if row.fields.get("stream"):
+                    raise InvalidRequestError("A batch cannot stream. Leave stream out.")
+                prepared = prepare(row)
+            except InvalidRequestError as error:
+                write(row, stamp, records.failure(self._config.format, row, error))
             else:
-                yield row, stamp
+                row.fields = {}  # its images are large, and no longer needed
+                yield row, stamp, prepared
 
     def _transcribe(self, engine: Engine, write: Write) -> None:
         api, speech, format = OpenAI(engine, self._api_config), Speech(engine), self._config.format
         speech.open(b"", self._params, self._speech)  # a wrong flag would fail each row by itself
 
-        def transcribers() -> Iterator[tuple[tuple[Row, Stamp, TranscriptionReply], Any]]:
-            for row, stamp in self._pending_rows(write):
-                try:
-                    fields = records.with_defaults(row, self._speech_defaults, records.OTHER_NAMES)
-                    reply = recordings.prepare(api, speech, fields)
-                except InvalidRequestError as error:
-                    write(row, stamp, records.failure(format, row, error))
-                else:
-                    yield (row, stamp, reply), reply.transcriber
+        def prepare(row: Row) -> TranscriptionReply:
+            return recordings.prepare(api, speech, records.with_defaults(row, self._speech_defaults))
 
-        with contextlib.closing(speech.as_completed(transcribers())) as ended:
+        rows = self._prepared_rows(prepare, write)
+        transcribers = (((row, stamp, reply), reply.transcriber) for row, stamp, reply in rows)
+        with contextlib.closing(speech.as_completed(transcribers)) as ended:
             for (row, stamp, reply), outcome in ended:
                 try:
                     result = outcome.result()
@@ -260,24 +252,26 @@ class BatchRun:
                     self._tokens, stamp.cut_off = self._tokens + result.num_generated_tokens, result.cut_off
                     write(row, stamp, recordings.success(format, row, reply))
 
-    def _requests(self, engine: Engine | None, running: dict[int, OpenRow], write: Write) -> Iterator[PreparedRequest]:
-        """The requests of the pending rows, each entered in `running` at its place. A row that has none is written."""
-        api = None if engine is None else OpenAI(engine, self._api_config)
-        places = itertools.count()
-        for row, stamp in self._pending_rows(write):
-            try:
-                assert engine is not None and api is not None
-                as_chat = (row.line is None or row.is_text) and bool(api.template) and not self._config.raw
-                fields = records.with_defaults(row, self._defaults, records.OTHER_NAMES)
-                responder = records.prepare(engine, api, fields, as_chat, self._config.format)
-            except InvalidRequestError as error:
-                write(row, stamp, records.failure(self._config.format, row, error))
-                continue
-            row.fields = fields = {}  # its images are large, and no longer needed
-            item = OpenRow(row, stamp, responder)
-            for request in responder.requests:
-                running[next(places)] = item
-                yield request
+    def _generate(self, engine: Engine, write: Write) -> None:
+        api, places = OpenAI(engine, self._api_config), itertools.count()
+        running: dict[int, OpenRow] = {}  # by the place of each of its requests
+
+        def prepare(row: Row) -> Responder:
+            as_chat = row.is_text and bool(api.template) and not self._config.raw
+            return records.prepare(api, records.with_defaults(row, self._defaults), as_chat, self._config.format)
+
+        def requests() -> Iterator[PreparedRequest]:
+            for item in itertools.starmap(OpenRow, self._prepared_rows(prepare, write)):
+                for request in item.responder.requests:
+                    running[next(places)] = item
+                    yield request
+
+        with contextlib.closing(engine.as_completed(requests())) as ended:
+            for place, stream in ended:
+                item = running.pop(place)
+                item.streams[place] = stream
+                if len(item.streams) == len(item.responder.requests):
+                    write(item.row, item.stamp, self._record(item, engine))
 
     def _record(self, item: OpenRow, engine: Engine) -> Json:
         try:

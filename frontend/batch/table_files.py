@@ -49,7 +49,7 @@ def open_table(file: BinaryIO, name: str, expected: Collection[str]) -> Table:
     return CsvTable(io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig"), name, expected)
 
 
-class Layout(NamedTuple):
+class CsvForm(NamedTuple):
     """One way to read a CSV file. Of two, the greater is the likelier."""
 
     num_expected: int  # names in its header
@@ -65,25 +65,25 @@ class CsvTable:
     def __init__(self, text: io.TextIOWrapper, name: str, expected: Collection[str]) -> None:
         csv.field_size_limit(max(MAX_ROW_BYTES, csv.field_size_limit()))
         self._text, self._name = text, name
-        self._layout = max(self._layout_with(delimiter, expected) for delimiter in DELIMITERS)
-        self.columns = [cell.strip() for cell in self._layout.header]
+        self._form = max(self._form_with(delimiter, expected) for delimiter in DELIMITERS)
+        self.columns = [cell.strip() for cell in self._form.header]
 
     def rows(self, wanted: Collection[str]) -> Iterator[TableRow]:
-        layout = self._layout
-        is_padded = any(cell.startswith(" ") for cell in layout.header[1:])  # as people type: a, "b"
-        for line, cells in self._records(layout.delimiter, strict=True, skipinitialspace=is_padded):
+        form = self._form
+        is_padded = any(cell.startswith(" ") for cell in form.header[1:])  # as people type: a, "b"
+        for line, cells in self._records(form.delimiter, strict=True, skipinitialspace=is_padded):
             is_header = len(cells) > 1 and [cell.lstrip("\ufeff").strip() for cell in cells] == self.columns
-            if line <= layout.header_line or is_header:  # files that were joined have a header each
+            if line <= form.header_line or is_header:  # files that were joined have a header each
                 continue
             fault = None
             if _width(cells) > len(self.columns):
                 fault = (
                     f"It has {_width(cells)} cells, and the header has {len(self.columns)}. "
-                    f"Put quotes around a cell that holds {layout.delimiter!r}."
+                    f"Put quotes around a cell that holds {form.delimiter!r}."
                 )
             yield TableRow(line, dict(zip(self.columns, cells, strict=False)), fault)
 
-    def _layout_with(self, delimiter: str, expected: Collection[str]) -> Layout:
+    def _form_with(self, delimiter: str, expected: Collection[str]) -> CsvForm:
         """A title is narrower than the header below it, or an empty row stands between the two.
 
         A row may have more cells than its header too: by a stray delimiter, or under pandas' nameless first column.
@@ -101,7 +101,7 @@ class CsvTable:
             widest, next_line = max(widest, len(filled)), line + 1 + "".join(cells).count("\n")
         num_expected, width, negated_line, header = max(candidates)
         num_fitting = sum(_width(cells) <= len(header) for _, cells in sample)
-        return Layout(num_expected, width, num_fitting, -DELIMITERS.index(delimiter), delimiter, -negated_line, header)
+        return CsvForm(num_expected, width, num_fitting, -DELIMITERS.index(delimiter), delimiter, -negated_line, header)
 
     def _records(self, delimiter: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
         """Each record that is not empty, with the line on which it begins."""
@@ -140,13 +140,11 @@ class JsonTable:
         for number, line in enumerate(self._text, 1):
             if line := line.lstrip("\ufeff").strip():
                 try:
-                    cells = decode(line.encode(errors="surrogateescape"), "It")
+                    if not isinstance(cells := decode(line.encode(errors="surrogateescape"), "It"), dict):
+                        raise InvalidRequestError("It is no object.")
+                    yield TableRow(number, cells)
                 except InvalidRequestError as error:
                     yield TableRow(number, {}, str(error))
-                else:
-                    yield (
-                        TableRow(number, cells) if isinstance(cells, dict) else TableRow(number, {}, "It is no object.")
-                    )
 
 
 class ParquetTable:

@@ -3,7 +3,6 @@
 import difflib
 import os
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,12 +25,10 @@ NO_COLUMN_HINT = "If those are a title, put an empty row under it. If the braces
 
 def open_input(config: BatchConfig) -> "Input | TableInput":
     name, suffix = config.input_file, Path(config.input_file).suffix.lower()
-    has_prompt = config.prompt is not None
-    is_table = (
-        suffix in TABLE_SUFFIXES | TEXT_SUFFIXES
-        if has_prompt
-        else suffix in TABLE_SUFFIXES and not _holds_requests(name)
-    )
+    if config.prompt is not None:
+        is_table = suffix in TABLE_SUFFIXES | TEXT_SUFFIXES
+    else:
+        is_table = suffix in TABLE_SUFFIXES and not _holds_requests(name)
     if is_table and not os.path.isdir(name):
         return TableInput(config)
     if config.id_column is not None or config.keep_columns:
@@ -51,7 +48,6 @@ class TableInput:
     def __init__(self, config: BatchConfig) -> None:
         name, self._prompt = config.input_file, config.prompt or ""
         self.name = "Standard input" if name == "-" else name
-        self.stat = os.fstat(sys.stdin.fileno()) if name == "-" else os.stat(name)
         self._file = rereadable(name)
         try:
             self._choose_columns(config)
