@@ -169,9 +169,8 @@ class GenerateResponder(Responder):
             request = with_default_length(prepare, params, DEFAULT_MAX_NEW_TOKENS)
             super().__init__([request], stream, asked.best_of if asked.decoder_input_details else 0)
         except InvalidRequestError as error:
-            raise InvalidRequestError(
-                re.sub(r"\w+", lambda word: FIELD_NAMES.get(word[0], word[0]), str(error))
-            ) from None
+            respelled = re.sub(r"\w+", lambda word: FIELD_NAMES.get(word[0], word[0]), str(error))
+            raise InvalidRequestError(respelled) from None
         self._stops = tuple(filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop))
         assert engine.vocabulary is not None  # text cannot be prepared without one
         self._vocabulary = engine.vocabulary

@@ -18,7 +18,7 @@ from tercet.core.protocol.errors import EngineError
 from tercet.frontend.bench.workloads import Requests, Timing, Workload
 from tercet.frontend.engine.handle import Engine
 
-KNOWN_SHAPES = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "t5", "mt5", "bart", "mbart"}
+COUNTED_TYPES = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "t5", "mt5", "bart", "mbart"}
 
 Report = dict[str, Any]
 Run = Callable[[Workload, Requests], list[Timing]]
@@ -34,11 +34,11 @@ def bench_engine(engine: Engine, config: EngineConfig, workload: Workload) -> Re
     after = engine.stats().result()
     report = {"model": info.model, "device": info.device, "ops_backend": info.ops_backend} | report
     report["steps"] = after.iteration - before.iteration
-    if info.model_type in KNOWN_SHAPES:  # only weights count; attention reads and sums on top of this
-        shape = shape_of(config)
-        products = (after.total.prompt_tokens - before.total.prompt_tokens) * (shape.encoder or shape.decoder)
-        products += report["output_tokens"] * workload.beams * (shape.decoder + shape.output)
-        step_bytes = info.weight_bytes * (shape.decoder + shape.output) / sum(shape)
+    if info.model_type in COUNTED_TYPES:  # only weights count; attention reads and sums on top of this
+        counts = count_weights(config)
+        products = (after.total.prompt_tokens - before.total.prompt_tokens) * (counts.encoder or counts.decoder)
+        products += report["output_tokens"] * workload.beams * (counts.decoder + counts.output)
+        step_bytes = info.weight_bytes * (counts.decoder + counts.output) / sum(counts)
         report["gb_per_second"] = report["steps"] * step_bytes / report["seconds"] / 1e9
         report["gflop_per_second"] = 2 * products / report["seconds"] / 1e9
     return report
@@ -114,7 +114,7 @@ def _percentiles(seconds: list[float]) -> dict[str, float] | None:
     return {f"p{p}": 1000 * ordered[math.ceil(p * len(ordered) / 100) - 1] for p in (50, 99)} if ordered else None
 
 
-class Shape(NamedTuple):
+class WeightCounts(NamedTuple):
     """A model's weights, by the tokens that are multiplied by them."""
 
     encoder: int  # with the cross-attention keys and values, which are computed once for each of its tokens
@@ -123,8 +123,8 @@ class Shape(NamedTuple):
     embeddings: int  # which are only looked up; 0 if the output layer is the same table
 
 
-def shape_of(engine: EngineConfig) -> Shape:
-    """Of a model whose type is among `KNOWN_SHAPES`."""
+def count_weights(engine: EngineConfig) -> WeightCounts:
+    """Of a model whose type is among `COUNTED_TYPES`."""
     config = transformers_config(engine.model, engine.revision, engine.hf_overrides, engine.trust_remote_code)
 
     def first(*names: str, default: int = 0) -> int:
@@ -142,9 +142,9 @@ def shape_of(engine: EngineConfig) -> Shape:
     layers, output = first("num_decoder_layers", "decoder_layers", "num_hidden_layers"), width * config.vocab_size
     tied = config.tie_word_embeddings and not getattr(config, "is_gated_act", False)  # T5 v1.1 only says that it is
     if not config.is_encoder_decoder:
-        return Shape(0, layers * layer("decoder_ffn_dim"), output, 0 if tied else output)
+        return WeightCounts(0, layers * layer("decoder_ffn_dim"), output, 0 if tied else output)
     encoder = config.num_hidden_layers * layer("encoder_ffn_dim") + layers * 2 * keys
-    return Shape(encoder, layers * (layer("decoder_ffn_dim") + 2 * queries), output, 0 if tied else output)
+    return WeightCounts(encoder, layers * (layer("decoder_ffn_dim") + 2 * queries), output, 0 if tied else output)
 
 
 def table(report: Report) -> str:

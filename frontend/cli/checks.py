@@ -7,10 +7,10 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import Constraint, SamplingParams, TokenParams
 from tercet.core.protocol.validation import resolve
-from tercet.frontend.cli.flags import UsageError
+from tercet.frontend.cli.flags import UsageError, as_flag
+from tercet.frontend.inputs.settings import TEXT_SETTINGS
 
 UNLIMITED = 2**31
-TEXT_SETTINGS = ("stop", "bad_words", "dry_sequence_breakers")
 
 
 def check_settings(params: SamplingParams, config: EngineConfig, loaded: EngineInfo | None = None) -> None:
@@ -24,7 +24,7 @@ def check_settings(params: SamplingParams, config: EngineConfig, loaded: EngineI
             """Schema, or '{"regex": ...}', '{"choice": [...]}', '{"grammar": ...}' or '{"json_object": true}'."""
         )
     if config.skip_tokenizer_init and (given := [name for name in TEXT_SETTINGS if getattr(params, name)]):
-        raise UsageError(f"--{given[0].replace('_', '-')} needs a tokenizer, which --skip-tokenizer-init leaves out.")
+        raise UsageError(f"{as_flag(given[0])} needs a tokenizer, which --skip-tokenizer-init leaves out.")
     info, errors = _any_model(config), []
     if loaded is not None:
         info = replace(info, vocab_size=loaded.vocab_size, max_model_len=loaded.max_model_len)

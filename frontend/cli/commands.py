@@ -68,7 +68,7 @@ def generate(values: Values) -> int:
     if not options.json and (params.logprobs, params.prompt_logprobs) != (None, None):
         raise UsageError("Logprobs are printed only with --json.")
     if options.prompt == "-":
-        options.prompt = _text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
+        options.prompt = _read_text(None).removesuffix("\n")
     _check_files(options.image)
     document = talk.find_document(options.image)
     with start_engine(_engine_config(values)) as engine:
@@ -138,7 +138,7 @@ def batch(values: Values) -> int:
     if (path := values.get("prompt_file")) is not None:
         if "prompt" in values:
             raise UsageError("Give only one of --prompt and --prompt-file.")
-        values["prompt"] = _text(Path(path).read_bytes(), path).removesuffix("\n")
+        values["prompt"] = _read_text(path).removesuffix("\n")
 
     @contextlib.contextmanager
     def start(config: EngineConfig) -> Iterator["Engine"]:
@@ -154,9 +154,7 @@ def verify(values: Values) -> int:
     """Check that a model gives the same answers here as in transformers."""
     options, prompts = _build(VerifyFlags, values), None
     if options.prompts is not None:
-        prompts = [
-            line for line in _text(Path(options.prompts).read_bytes(), options.prompts).split("\n") if line.strip()
-        ]
+        prompts = [line for line in _read_text(options.prompts).split("\n") if line.strip()]
         if not prompts:
             raise UsageError(f"{options.prompts} has no prompts.")
     _check_files([options.audio] if options.audio else [])
@@ -232,8 +230,7 @@ COMMANDS = {
         generate, lambda: _groups("generate", GenerateFlags, sampling=_sampling_flags()), ("model", "prompt")
     ),
     "chat": Command(
-        chat,
-        lambda: _groups("chat", ChatFlags, sampling=_sampling_flags("n", "logprobs", "prompt_logprobs")),
+        chat, lambda: _groups("chat", ChatFlags, sampling=_sampling_flags("n", "logprobs", "prompt_logprobs"))
     ),
     "transcribe": Command(transcribe, _transcribe_groups, ("model", "audio")),
     "serve": Command(serve, lambda: _groups("serve", ServeFlags, server=flags_of(ServerConfig))),
@@ -327,8 +324,10 @@ def _check_files(paths: list[str]) -> None:
         os.stat(path)
 
 
-def _text(content: bytes, name: str) -> str:
+def _read_text(path: str | None) -> str:
+    """Of a file, or else of standard input."""
     try:
+        content = sys.stdin.buffer.read() if path is None else Path(path).read_bytes()
         return content.decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:
-        raise UsageError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+        raise UsageError(f"{path or 'Standard input'} is not UTF-8 text. Save it as UTF-8.") from None

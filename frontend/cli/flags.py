@@ -42,7 +42,7 @@ class Flag:
     def __init__(self, field: FieldInfo, optional: bool = False) -> None:
         self.field = field
         self.required = field.required and not optional
-        self.spelling = "--" + field.name.replace("_", "-")
+        self.spelling = as_flag(field.name)
         info = inspect.type_info(field.type)
         self.help = (info.extra_json_schema or {})["description"] if isinstance(info, inspect.Metadata) else ""
         self.default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
@@ -134,6 +134,10 @@ def _reader(kinds: list[inspect.Type]) -> tuple[str, Callable[[str], Any]]:
     return "{" + ",".join(choices) + "}", lambda word: choices[word.lower()]
 
 
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def flags_of(struct: type[Struct], without: Collection[str] = (), optional: bool = False) -> list[Flag]:
     return [Flag(field, optional) for field in msgspec.structs.fields(struct) if field.name not in without]
 
@@ -166,13 +170,13 @@ def parse(
     if "config" in flags and "config" in given:
         given = _from_file(flags["config"].value(given["config"]), flags) | given
 
-    translation = compat.Translation(flags.keys() - {*positional}, lambda name: "--" + name.replace("_", "-"))
+    translation = compat.Translation(flags.keys() - {*positional}, as_flag)
     for name, each in given.items():
         try:
             if name in flags and (value := flags[name].value(each)) is not None:
                 translation.values[name] = value
             elif name not in flags and not translation.add_foreign(name, _foreign_value(each)):
-                unknown.append("--" + name.replace("_", "-"))
+                unknown.append(as_flag(name))
         except UsageError as error:
             translation.problems.append(str(error))
     negated = [f"no_{name}" for name, flag in flags.items() if flag.switch]
@@ -210,7 +214,7 @@ def _parser(
             options: dict[str, Any] = {"nargs": "*"} if name in VLLM_LISTS else {"nargs": "?", "const": True}
             if name in compat.RULES and compat.RULES[name].is_switch:
                 options = {"action": argparse.BooleanOptionalAction}
-            parser.add_argument("--" + name.replace("_", "-"), help=argparse.SUPPRESS, **options)
+            parser.add_argument(as_flag(name), help=argparse.SUPPRESS, **options)
     shown = [name.upper() if flags[name].required else f"[{name.upper()}]" for name in positional]
     parser.usage = f"%(prog)s {' '.join(shown)} [flags]"
     return parser, flags

@@ -17,7 +17,7 @@ from tercet.frontend.inputs.chat import Messages as Messages
 from tercet.frontend.inputs.chat.reasoning import TAIL, allow_reasoning, reasoning_of
 from tercet.frontend.inputs.chat.syntax import CallSyntaxChoice, ReasoningSyntax
 from tercet.frontend.inputs.chat.template import ChatTemplate, load_template, without_template
-from tercet.frontend.inputs.settings import to_token_params
+from tercet.frontend.inputs.settings import checked_params, to_token_params
 from tercet.frontend.inputs.tokenizer import TextEncoder, first_line
 
 if TYPE_CHECKING:
@@ -77,10 +77,10 @@ class Preparer:
         if (info.image_shape is not None and not info.speech) or info.image_token_id is not None:
             from tercet.frontend.inputs.images import ImageProcessor, Placeholders
 
-            self._image_processor = (
-                ImageProcessor(info, processor_name, trust_remote_code) if info.image_shape else None
-            )
-            self._placeholders = None if info.image_token_id is None else Placeholders(info, self._text)
+            if info.image_shape is not None:
+                self._image_processor = ImageProcessor(info, processor_name, trust_remote_code)
+            if info.image_token_id is not None:
+                self._placeholders = Placeholders(info, self._text)
 
     def from_prompt(self, prompt: Prompt, add_special_tokens: bool) -> Source:
         if isinstance(prompt, Mapping) and "encoder_prompt" in prompt:
@@ -137,15 +137,15 @@ class Preparer:
             if alone is None or tools or documents or chat_template_kwargs or continue_final_message:
                 raise InvalidRequestError("This model has no chat template, so it takes one user message and no more.")
             return Source(alone[0], True, alone[1])
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
         text, images = template.render(
             messages,
             tools or (),
-            self._image_token,
+            self._placeholders.marker if self._placeholders else None,
             chat_template_kwargs or {},
             documents=documents or None,
-            add_generation_prompt=not continue_final_message
-            if add_generation_prompt is None
-            else add_generation_prompt,
+            add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
         return Source(
@@ -177,9 +177,7 @@ class Preparer:
         allow_paths: bool,
         adapter: AdapterChoice = None,
     ) -> PreparedRequest:
-        if not isinstance(params, SamplingParams):
-            raise InvalidRequestError(f"The sampling parameters must be a SamplingParams, not {type(params).__name__}.")
-        info, params = self._info, params.checked()
+        info, params = self._info, checked_params(params)
         if info.speech:
             require_task(info, "generate")
         request = Request(0, params=self._token_params(source, params), priority=priority)
@@ -218,10 +216,6 @@ class Preparer:
                 text = self.detokenize(text[-TAIL:], skip_special_tokens=False)
             allow_reasoning(result, text, syntax, self._text.added_tokens)
         return result
-
-    @property
-    def _image_token(self) -> str | None:
-        return self._placeholders.marker if self._placeholders else None
 
     def _read_images(self, sources: list[Any], allow_paths: bool) -> list["Tiles"]:
         if not sources:

@@ -6,10 +6,18 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.params import MAX_RUN_LENGTH, SamplingParams, TokenParams
 from tercet.frontend.inputs.tokenizer import TextEncoder
 
+TEXT_SETTINGS = ("stop", "bad_words", "dry_sequence_breakers")  # which need a tokenizer
+
+
+def checked_params(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        raise InvalidRequestError(f"The sampling parameters must be a SamplingParams, not {type(params).__name__}.")
+    return params.checked()
+
 
 def to_token_params(params: SamplingParams, text: TextEncoder) -> TokenParams:
     """Turn the settings that are given as text into ids."""
-    for field in ("stop", "bad_words", "dry_sequence_breakers"):
+    for field in TEXT_SETTINGS:
         if getattr(params, field) and not text.has_tokenizer:
             raise InvalidRequestError(f"{field} needs a tokenizer, which skip_tokenizer_init leaves out.")
     result = params.for_core()

@@ -12,6 +12,7 @@ from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Int64
 from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.inputs.settings import checked_params
 
 # The other settings are about one output of text, or would break Whisper's rules for its tokens.
 SAMPLING_SETTINGS = (
@@ -75,9 +76,7 @@ def check_audio_extra() -> None:
 
 
 def check_sampling(params: SamplingParams) -> SamplingParams:
-    if not isinstance(params, SamplingParams):
-        raise InvalidRequestError(f"The sampling parameters must be a SamplingParams, not {type(params).__name__}.")
-    params, defaults = params.checked(), SamplingParams()
+    params, defaults = checked_params(params), SamplingParams()
     for name in params.__struct_fields__:
         if name not in SAMPLING_SETTINGS and getattr(params, name) != getattr(defaults, name):
             raise InvalidRequestError(f"A transcription cannot honour {name}. It takes {', '.join(SAMPLING_SETTINGS)}.")

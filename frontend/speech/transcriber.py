@@ -29,8 +29,8 @@ MAX_NO_SPEECH_PROB = 0.6
 MAX_CONTEXT_TEMPERATURE = 0.5  # text that was drawn at a higher one would mislead the next window
 
 
-class Reading(NamedTuple):
-    """One attempt at a window."""
+class Attempt(NamedTuple):
+    """One try at a window."""
 
     token_ids: list[int]
     cut_off: bool
@@ -85,12 +85,12 @@ class Transcriber:
             window, frames = spectrogram.window(start), min(size, spectrogram.num_frames - start)
             spans, advance = list[Span](), frames
             if not (options.skip_silence and is_steady(window[:, :frames])):
-                reading = self._read(window.tobytes(), timestamps)
-                if not (options.skip_silence and reading.is_silence):
-                    spans = [Span(0, frames, reading.token_ids)]
+                attempt = self._read(window.tobytes(), timestamps)
+                if not (options.skip_silence and attempt.is_silence):
+                    spans = [Span(0, frames, attempt.token_ids)]
                     if timestamps:
-                        spans, advance = self._tokens.split(reading.token_ids, frames)
-            yield self._accept(spans, start, reading) if spans else []
+                        spans, advance = self._tokens.split(attempt.token_ids, frames)
+            yield self._accept(spans, start, attempt) if spans else []
             start += advance
 
     def _samples(self) -> Iterator[Samples]:
@@ -99,7 +99,7 @@ class Transcriber:
             self._stop_if_aborted()
             yield piece
 
-    def _read(self, window: bytes, timestamps: bool) -> Reading:
+    def _read(self, window: bytes, timestamps: bool) -> Attempt:
         """Every request here has the same encoder input, so the cache runs the encoder once for all."""
         tokens, result = self._tokens, self.result
         if result.language is None:
@@ -109,25 +109,24 @@ class Transcriber:
         prompt = opening + tokens.instructions(result.language, self.options.task, timestamps)
         request = self._request(window, prompt, self._params)
         output, no_speech = self._run(request, self._choice(window, opening, [tokens.no_speech]))
-        reading = self._reading(output, request, math.exp(no_speech.cumulative_logprob))
-        for temperature in (
-            FALLBACK_TEMPERATURES if self.options.temperature_fallback and not reading.temperature else ()
-        ):
-            if not reading.is_doubtful or (reading.is_silence and self.options.skip_silence):
+        attempt = self._attempt(output, request, math.exp(no_speech.cumulative_logprob))
+        may_retry = self.options.temperature_fallback and not attempt.temperature
+        for temperature in FALLBACK_TEMPERATURES if may_retry else ():
+            if not attempt.is_doubtful or (attempt.is_silence and self.options.skip_silence):
                 break
             search = dict.fromkeys(("best_of", "length_penalty", "early_stopping"))
             params = replace(self._params, temperature=temperature, use_beam_search=False, **search)
             (output,) = self._run(request := self._request(window, prompt, params))
-            reading = self._reading(output, request, reading.no_speech_prob)
-        return reading
+            attempt = self._attempt(output, request, attempt.no_speech_prob)
+        return attempt
 
-    def _reading(self, output: CompletionOutput, request: PreparedRequest, no_speech_prob: float) -> Reading:
+    def _attempt(self, output: CompletionOutput, request: PreparedRequest, no_speech_prob: float) -> Attempt:
         self.on_reading(self._streams[0])
         self.result.num_generated_tokens += len(output.token_ids)
         cut_off = output.finish_reason == "length"
         token_ids = output.token_ids if cut_off else output.token_ids[:-1]
         text = self._tokens.text(token_ids).lstrip().encode()
-        return Reading(
+        return Attempt(
             token_ids,
             cut_off,
             temperature=request.resolved.temperature or 0.0,
@@ -136,18 +135,18 @@ class Transcriber:
             no_speech_prob=no_speech_prob,
         )
 
-    def _accept(self, spans: list[Span], offset: int, reading: Reading) -> list[Segment]:
+    def _accept(self, spans: list[Span], offset: int, attempt: Attempt) -> list[Segment]:
         result, first = self.result, len(self.result.segments)
         for span in spans:
             if text := self._tokens.text(span.token_ids):
                 start, end = (min((offset + frame) / FRAME_RATE, result.duration) for frame in (span.start, span.end))
-                scores = reading.temperature, reading.avg_logprob, reading.compression_ratio, reading.no_speech_prob
+                scores = attempt.temperature, attempt.avg_logprob, attempt.compression_ratio, attempt.no_speech_prob
                 result.segments.append(Segment(len(result.segments), offset, start, end, text, span.token_ids, *scores))
                 result.text += text if result.text else text.lstrip()
-        result.cut_off |= reading.cut_off and spans[-1].token_ids == reading.token_ids
+        result.cut_off |= attempt.cut_off and spans[-1].token_ids == attempt.token_ids
         if self.options.condition_on_previous_text:
             context = self._context + [id_ for span in spans for id_ in span.token_ids]
-            self._context = context[-self._tokens.max_context :] * (reading.temperature <= MAX_CONTEXT_TEMPERATURE)
+            self._context = context[-self._tokens.max_context :] * (attempt.temperature <= MAX_CONTEXT_TEMPERATURE)
         return result.segments[first:]
 
     def _choice(self, window: bytes, prompt: list[int], token_ids: list[int]) -> PreparedRequest:

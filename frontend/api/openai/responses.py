@@ -81,9 +81,8 @@ def prepare(api: OpenAI, given: Any) -> Chat:
     if "messages" in given:
         raise unsupported("messages")
     messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    for place, item in enumerate(
-        [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    ):
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    for place, item in enumerate(items):
         _add_item(messages, item, f"input[{place}]")
     if not messages:
         raise InvalidRequestError("input must hold at least one message.")
@@ -279,14 +278,12 @@ class ResponsesResponder(BlockResponder):
 
     def _count_reasoning_tokens(self) -> int:
         """Those up to the end of the reasoning, with its tags."""
-        form = self._chat.form
-        pieces = list(map(self._token_bytes, self._token_ids)) if form.reasoning else []
-        text = b"".join(pieces)
-        if not form.reasoning or not (
-            form.reasoning_is_open or text.lstrip().startswith(form.reasoning.start.encode())
-        ):
+        if (reasoning := self._chat.form.reasoning) is None:
             return 0
-        thought, end, _ = text.partition(form.reasoning.end.encode())
+        text = b"".join(pieces := list(map(self._token_bytes, self._token_ids)))
+        if not (self._chat.form.reasoning_is_open or text.lstrip().startswith(reasoning.start.encode())):
+            return 0
+        thought, end, _ = text.partition(reasoning.end.encode())
         return bisect.bisect_left([0, *itertools.accumulate(map(len, pieces))], len(thought + end))
 
     def _event(self, kind: str, /, **fields: Any) -> Json:

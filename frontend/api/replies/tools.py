@@ -41,14 +41,13 @@ def plan_calls(
             return form, constraint
         schemas = {name: schema if name in strict else _without_rules(schema) for name, schema in schemas.items()}
     lenient = not strict and (mode != "auto" or _is_lenient(constraint))
-    grammar = CallGrammar(
-        syntax, schemas, added_tokens, parallel=form.parallel, lenient=lenient, layout=_layout(options)
-    )
+    layout = _layout(options)
+    grammar = CallGrammar(syntax, schemas, added_tokens, parallel=form.parallel, lenient=lenient, layout=layout)
     if mode != "auto":
         return form, {"grammar": grammar.only_calls()}
-    return form, {
-        "grammar": grammar.text_with_calls(reasoning) if is_free else grammar.calls_or_answer(answer, reasoning)
-    }
+    if is_free:
+        return form, {"grammar": grammar.text_with_calls(reasoning)}
+    return form, {"grammar": grammar.calls_or_answer(answer, reasoning)}
 
 
 def read_choice(choice: str | Json) -> tuple[str, set[str]]:

@@ -21,14 +21,11 @@ UNSUPPORTED_MESSAGE_KEYS = {
     "tools": "Give tools beside the messages.",
 }
 UNSUPPORTED_IMAGE_KEYS = {"min_pixels", "max_pixels", "resized_width", "resized_height", "max_dynamic_patch"}
-REASONING_KEYS = (
-    "reasoning_content",
-    "reasoning",
-    "thinking",
-)  # each is what some client sends and some template reads
+# Each is what some client sends and some template reads.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
-class Image(Struct):
+class ImagePart(Struct):
     source: Any
 
 
@@ -43,13 +40,13 @@ class Turn(Struct):
     """One message."""
 
     role: str
-    parts: list[str | Image]
+    parts: list[str | ImagePart]
     calls: list[ToolCall] = []
     fields: dict[str, Any] = {}  # all its others, such as name and tool_call_id
 
     @property
     def has_content(self) -> bool:
-        return any(isinstance(part, Image) or part.strip() for part in self.parts)
+        return any(isinstance(part, ImagePart) or part.strip() for part in self.parts)
 
 
 def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
@@ -83,7 +80,7 @@ def _read_turn(message: Any, place: int, template: str) -> Turn:
     return Turn(role, parts, [_read_call(call, place) for call in calls], fields)
 
 
-def _read_part(part: Any, place: int) -> str | Image:
+def _read_part(part: Any, place: int) -> str | ImagePart:
     match part:
         case str(text) | {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
@@ -91,7 +88,7 @@ def _read_part(part: Any, place: int) -> str | Image:
             details = image if isinstance(image, Mapping) else {"url": image}
             if keys := UNSUPPORTED_IMAGE_KEYS & {*part, *details}:
                 raise InvalidRequestError(f"An image's {min(keys)} is not supported. Resize the image itself.")
-            return Image(details.get("url"))
+            return ImagePart(details.get("url"))
         case {"type": str(kind)} if kind not in ("text", "refusal", *IMAGE_PARTS):
             raise InvalidRequestError(
                 f"The content of messages[{place}] has a part of type {kind[:64]!r}. Only text and image_url are read."
@@ -121,8 +118,7 @@ def _with_results_in_order(turns: list[Turn]) -> list[Turn]:
         if len(turn.calls) > 1:
             end = next((place for place in range(start, len(turns)) if turns[place].role != "tool"), len(turns))
             places = {call.given.get("id"): place for place, call in enumerate(turn.calls)}
-            if all(result.fields.get("tool_call_id") in places for result in turns[start:end]):
-                turns[start:end] = sorted(
-                    turns[start:end], key=lambda result: places[result.fields.get("tool_call_id")]
-                )
+            results = turns[start:end]
+            if all(result.fields.get("tool_call_id") in places for result in results):
+                turns[start:end] = sorted(results, key=lambda result: places[result.fields.get("tool_call_id")])
     return turns

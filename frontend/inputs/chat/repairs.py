@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.frontend.inputs.chat.messages import REASONING_KEYS, Image, ToolCall, Turn
+from tercet.frontend.inputs.chat.messages import REASONING_KEYS, ImagePart, ToolCall, Turn
 from tercet.frontend.inputs.chat.syntax import CallSyntax, write_calls
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ INSTRUCTIONS = (
 )
 RESULT = "The function {name}returned:"
 FILLERS = {"user": "Continue.", "assistant": "OK."}  # some templates refuse an empty turn
-NO_PARAMETERS = {"type": "object", "properties": {}}
+EMPTY_SCHEMA = {"type": "object", "properties": {}}
 
 
 class Conversation(Struct):
@@ -71,7 +71,7 @@ def complete_tools(conversation: Conversation) -> Conversation:
             return tool
         function = {**function, "description": function.get("description") or ""}
         if isinstance(parameters := function.get("parameters") or {}, Mapping):
-            function["parameters"] = NO_PARAMETERS | dict(parameters)
+            function["parameters"] = EMPTY_SCHEMA | dict(parameters)
         return {"type": "function", **tool, "function": function}
 
     return replace(conversation, tools=list(map(completed, conversation.tools)))
@@ -121,9 +121,9 @@ def stray_results_as_text(turns: list[Turn]) -> Iterator[Turn]:
 @_of_turns
 def images_apart_from_results(turns: list[Turn]) -> Iterator[Turn]:
     for are_results, group in _runs(turns, lambda turn: turn.role == "tool"):
-        images: list[str | Image] = []
+        images: list[str | ImagePart] = []
         for turn in group:
-            if are_results and (own := [part for part in turn.parts if isinstance(part, Image)]):
+            if are_results and (own := [part for part in turn.parts if isinstance(part, ImagePart)]):
                 images += own
                 turn = replace(turn, parts=[part for part in turn.parts if isinstance(part, str)] or ["See the image."])
             yield turn
@@ -260,8 +260,8 @@ def _merged(turns: list[Turn]) -> Turn:
     return replace(turns[0], parts=parts, calls=[call for turn in turns for call in turn.calls])
 
 
-def _joined(parts: Sequence[str | Image], between: str) -> list[str | Image]:
-    joined: list[str | Image] = []
+def _joined(parts: Sequence[str | ImagePart], between: str) -> list[str | ImagePart]:
+    joined: list[str | ImagePart] = []
     for are_texts, group in _runs(filter(None, parts), lambda part: isinstance(part, str)):
         joined += [between.join(map(str, group))] if are_texts else group
     return joined or [""]
@@ -273,8 +273,7 @@ def _tool_text(tool: Any) -> str:
             shown = {key: value for key, value in function.items() if key != "strict" and value is not None}
             if isinstance(schema := shown.get("parameters"), Mapping):
                 # Pydantic sorts the keywords. If "properties" comes first, a small model takes it for an argument.
-                shown["parameters"] = {key: schema[key] for key in ("type", "properties") if key in schema} | dict(
-                    schema
-                )
+                first = {key: schema[key] for key in ("type", "properties") if key in schema}
+                shown["parameters"] = first | dict(schema)
             return json.dumps(shown, ensure_ascii=False, default=str)
     raise InvalidRequestError('Each tool must be like {"type": "function", "function": {"name": ...}}.')

@@ -12,13 +12,13 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.inputs.chat import repairs
-from tercet.frontend.inputs.chat.messages import Image, Messages, ToolCall, Turn, read_turns
+from tercet.frontend.inputs.chat.messages import ImagePart, Messages, ToolCall, Turn, read_turns
 from tercet.frontend.inputs.chat.repairs import REPAIRS, Conversation, Repair, repaired
 from tercet.frontend.inputs.chat.syntax import (
     CALL_SYNTAXES,
@@ -42,6 +42,7 @@ SAMPLE_TURNS = [
     Turn("assistant", [""], [ToolCall(FUNCTION, {KEY: 1}, f'{{"{KEY}": 1}}', {"id": "call_1", "type": "function"})]),
     Turn("tool", [RESULT], fields={"tool_call_id": "call_1"}),
 ]
+IdStyle = Literal["given", "nine_characters", "with_name"]  # the last two are Mistral's and Kimi's
 
 
 class FieldStyle(NamedTuple):
@@ -51,7 +52,7 @@ class FieldStyle(NamedTuple):
     tools_as_list: bool = False  # even if there are none
     arguments_as_text: bool = False
     null_content: bool = False  # for a turn that has only calls
-    ids: Literal["given", "nine_characters", "with_name"] = "given"  # the last two are Mistral's and Kimi's
+    ids: IdStyle = "given"
 
 
 @functools.lru_cache(maxsize=16)
@@ -116,10 +117,10 @@ class ChatTemplate:
         given = Conversation(read_turns(messages, self.text), tools, self.calls)
         if not tools and all(turn.role in ("user", "assistant") and not turn.calls for turn in given.turns):
             with contextlib.suppress(Exception):  # a template that drops such turns means to
-                return apply(given), _images(given)
+                return apply(given), _images(given.turns)
         conversation = repaired(given, self._find_repairs(given, apply, image_token))
         try:
-            return apply(conversation), _images(conversation)
+            return apply(conversation), _images(conversation.turns)
         except Exception as error:  # a template may raise anything
             raise InvalidRequestError(f"The chat template refused the messages: {first_line(error)}") from None
 
@@ -128,10 +129,9 @@ class ChatTemplate:
     ) -> frozenset[Repair]:
         """Add repairs until the template writes everything, and then take back those that it does not need."""
         marked, owners = _marked(given)
-        has_result_images = any(
-            isinstance(it, Image) for turn in given.turns if turn.role == "tool" for it in turn.parts
-        )
-        images_due = len(_images(given)) if has_result_images and image_token else 0
+        results = (part for turn in given.turns if turn.role == "tool" for part in turn.parts)
+        has_result_images = any(isinstance(part, ImagePart) for part in results)
+        images_due = len(_images(given.turns)) if has_result_images and image_token else 0
         tool_name = _name_of(given.tools[-1]) if given.tools else ""
         tried: list[tuple[Conversation, list[int] | None]] = []
 
@@ -166,10 +166,9 @@ class ChatTemplate:
 
     def _learn_style(self, sample: Conversation) -> str:
         """Find the style in which the template writes a call. Returns what follows the question, or nothing."""
-        ids: tuple[Literal["given", "nine_characters", "with_name"], ...] = ("given", "nine_characters", "with_name")
         as_python = ""
-        for choice in itertools.product(ids, (False, True), (False, True)):
-            style = self._style._replace(ids=choice[0], null_content=choice[1], arguments_as_text=choice[2])
+        for ids, null_content, as_text in itertools.product(get_args(IdStyle), (False, True), (False, True)):
+            style = self._style._replace(ids=ids, null_content=null_content, arguments_as_text=as_text)
             written = self._try(sample, style).rpartition(QUESTION)[2]
             if FUNCTION in written.partition(KEY)[0] and KEY in written:
                 if f"{{'{KEY}'" not in written:  # or else it has printed a Python dict where JSON belongs
@@ -185,17 +184,10 @@ class ChatTemplate:
             return ""
 
     def _apply(self, conversation: Conversation, style: FieldStyle, image_token: str | None, **options: Any) -> str:
-        messages, tools = list(_spelled(conversation.turns, style, image_token)), list(conversation.tools)
+        messages = list(_spelled(conversation.turns, style, image_token))
+        tools = list(conversation.tools) if conversation.tools or style.tools_as_list else None
         apply = self._tokenizer.apply_chat_template
-        return str(
-            apply(
-                messages,
-                tools if tools or style.tools_as_list else None,
-                chat_template=self.text,
-                tokenize=False,
-                **options,
-            )
-        )
+        return str(apply(messages, tools, chat_template=self.text, tokenize=False, **options))
 
 
 def without_template(messages: Messages) -> tuple[str, list[Any]] | None:
@@ -203,7 +195,7 @@ def without_template(messages: Messages) -> tuple[str, list[Any]] | None:
     first, *others = read_turns(messages, "")
     if others or first.role != "user" or first.calls:
         return None
-    return _text(first), [part.source for part in first.parts if isinstance(part, Image)]
+    return _text(first), _images([first])
 
 
 def _recognise(candidates: list[CallSyntax], written_call: str, template: str) -> CallSyntax | None:
@@ -326,5 +318,5 @@ def _text(turn: Turn) -> str:
     return "\n".join(part for part in turn.parts if isinstance(part, str))
 
 
-def _images(conversation: Conversation) -> list[Any]:
-    return [part.source for turn in conversation.turns for part in turn.parts if isinstance(part, Image)]
+def _images(turns: list[Turn]) -> list[Any]:
+    return [part.source for turn in turns for part in turn.parts if isinstance(part, ImagePart)]

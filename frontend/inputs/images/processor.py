@@ -1,6 +1,7 @@
 """An image to the tiles that a model reads, by the checkpoint's own image processor."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +54,7 @@ class ImageProcessor:
 
             revision = info.revision if name == info.model else None
             try:
-                name, revision = source_of("preprocessor_config.json", name, revision)
+                name, revision = source_of("preprocessor_config.json", os.path.expanduser(name), revision)
                 self._processor = AutoImageProcessor.from_pretrained(
                     name, revision=revision, trust_remote_code=trust_remote_code, backend="pil"
                 )

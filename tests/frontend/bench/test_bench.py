@@ -60,16 +60,15 @@ def test_percentiles_are_times_that_occurred():
 def test_the_shape_counts_the_weights_of_every_linear_layer(family):
     model = transformers.AutoModel.from_pretrained(tiny_checkpoint(family))
     layers = [m for m in model.modules() if type(m).__name__ in ("Linear", "Conv1D")]
-    shape = bench.shape_of(EngineConfig(model=tiny_checkpoint(family)))
+    shape = bench.count_weights(EngineConfig(model=tiny_checkpoint(family)))
     assert shape.encoder + shape.decoder == sum(layer.weight.numel() for layer in layers)
     assert shape.output == model.get_input_embeddings().weight.numel()
 
 
 def test_a_gguf_file_has_the_shape_of_its_checkpoint(tmp_path):
     folder = convert(tmp_path / "model.gguf")
-    assert bench.shape_of(EngineConfig(model=str(tmp_path / "model.gguf"))) == bench.shape_of(
-        EngineConfig(model=str(folder))
-    )
+    of_file, of_folder = (bench.count_weights(EngineConfig(model=str(it))) for it in (tmp_path / "model.gguf", folder))
+    assert of_file == of_folder
 
 
 def test_a_model_is_measured_with_its_work(tercet):

@@ -104,6 +104,15 @@ def test_the_processors_options_are_followed(family, options):
     assert ids != engine.request(0, CHATS[1]).prompt_token_ids
 
 
+def test_a_folder_may_be_named_from_the_home_folder(monkeypatch):
+    engine = engine_of("gemma3")
+    monkeypatch.setenv("HOME", engine.folder)
+    preparer = Preparer(engine.info, engine.tokenizer, "~", False)
+    prepared = preparer.prepare(engine.source(CHATS[0]), SamplingParams(), 0, "", False)
+    assert prepared.request.images == engine.request(0, CHATS[0]).images
+    assert Reference("~").model.config.model_type == "gemma3"
+
+
 @pytest.mark.parametrize("family", ["mistral3", "gemma3", "qwen3_vl"])
 def test_a_prompt_may_be_text_or_ids_with_markers_or_with_all_image_tokens(family):
     engine = engine_of(family)
