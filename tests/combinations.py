@@ -1,7 +1,8 @@
 """Features combined at random on tiny models. Each combination is right, or is refused for a cause that is listed here.
 
-`python -m tests.combinations [COUNT [FIRST_SEED]]` runs many. transformers and peft are the oracle, with the dequantised
-weights of a quantised model. On the C kernels, the outputs also have the bits of lone requests to an undisturbed engine.
+`python -m tests.combinations [COUNT [FIRST_SEED]]` runs many. transformers and peft are the oracle, with the
+dequantised weights of a quantised model. On the C kernels, the outputs also have the bits of lone requests to an
+undisturbed engine.
 """
 
 import contextlib
