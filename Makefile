@@ -20,7 +20,7 @@ run: export PROMPT := $(value PROMPT)
 serve: install
 	$(BIN)/tercet serve '$(MODEL)'
 
-# Most of the time goes to starting processes, so files run side by side, on one thread each.
+# The models are too small to gain from threads, so files run side by side, on one thread each.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 

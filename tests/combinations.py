@@ -23,6 +23,7 @@ import transformers
 
 from tercet import LLM, EngineError, SamplingParams
 from tercet.core.client.connection import Connection
+from tests import forks
 from tests.adapters import base_of, logits_of, save_adapter, with_adapter
 from tests.checkpoints import EOS, ON_TRANSFORMERS, SPECIAL_TOKENS, VOCAB, tiny_checkpoint
 from tests.helpers import start_watched
@@ -239,6 +240,7 @@ def check(seed, folder):
 
 
 def main(count=100, first=0):
+    forks.install()
     seen = Counter()
     for seed in range(first, first + count):
         combination = Combination.draw(random.Random(seed))

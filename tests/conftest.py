@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import signal
@@ -5,9 +6,12 @@ import signal
 import pytest
 
 from tercet.core.transport.processes import collector_paused
+from tests import forks
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
+forks.install()
+pytest.register_assert_rewrite("tests.combinations")
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -19,11 +23,14 @@ def pytest_collection():
     with collector_paused():
         collected = yield
         gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings would report their objects as leaks
     return collected
 
 
-def pytest_unconfigure():
-    gc.unfreeze()  # or Triton's bindings would report their objects as leaks
+@pytest.fixture(autouse=True)
+def _fresh_processes(request, monkeypatch):
+    if request.node.get_closest_marker("fresh"):
+        monkeypatch.setattr(forks, "enabled", False)
 
 
 def _engine(model, **options):

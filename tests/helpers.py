@@ -45,6 +45,6 @@ def start_watched(model, **options):
 
 def _runs(process, module):
     try:
-        return module in process.cmdline()
+        return module in (process.name(), *process.cmdline())
     except psutil.NoSuchProcess:
         return False

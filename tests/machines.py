@@ -1,31 +1,21 @@
-"""Real cores whose workers start in a moment, for tests that need many."""
+"""A core with a worker that joins it from outside, for tests that kill either."""
 
-import multiprocessing
+import contextlib
 import os
 import signal
+import subprocess
+import sys
 import threading
-
-import psutil
-import torch
 
 from tercet import Client
 from tercet.core.client.launch import CoreProcess
 from tercet.core.config import EngineConfig
-from tercet.workers.process.link import Link
-from tercet.workers.process.worker import Worker
+from tests import forks
 from tests.helpers import free_port, wait_until
-
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload([__name__, "transformers.models.auto.tokenization_auto"])
-
-
-def work(endpoint):
-    torch.set_num_threads(1)
-    Worker(Link(endpoint, 0, None, rejoin=False), 0).run()
 
 
 class Machine:
-    """A core and its worker, each started again when it dies. Workers are forked, to spare them seconds of imports."""
+    """A core and its worker, each started again when it dies."""
 
     def __init__(self, model, folder, **options):
         self.endpoint, workers = f"tcp://127.0.0.1:{free_port()}", f"ipc://{folder}/workers-{id(self)}"
@@ -38,13 +28,13 @@ class Machine:
         self.keeper.start()
 
     def _keep_worker(self):
+        command = [sys.executable, "-m", "tercet.workers", self.config.worker_endpoint, "0", "--child"]
         while not self.closed:
-            (worker := FORKS.Process(target=work, args=(self.config.worker_endpoint,), daemon=True)).start()
-            self.worker = psutil.Process(worker.pid)
-            while worker.is_alive() and not self.closed:
-                worker.join(0.2)
-            worker.kill()
-            worker.join()
+            with forks.Popen(command, stdin=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}) as self.worker:
+                while self.worker.poll() is None and not self.closed:
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        self.worker.wait(0.2)
+                self.worker.kill()
 
     def wait_ready(self):
         self.core.wait_ready()

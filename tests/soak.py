@@ -9,7 +9,6 @@ import io
 import json
 import random
 import re
-import subprocess
 import sys
 import tempfile
 import threading
@@ -27,6 +26,7 @@ from tercet.frontend.batch.config import BatchConfig
 from tercet.frontend.batch.run import run_batch
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
+from tests import forks
 from tests.checkpoints import tiny_checkpoint
 from tests.helpers import free_port, wait_until
 from tests.machines import Machine
@@ -173,9 +173,7 @@ def soak(requests, kills, seconds):
             machine.wait_ready()
         command = [sys.executable, "-m", "tercet", "serve", "--port", str(port), "--disable-log-stats", "--connect"]
         log = Path(folder, "log")
-        server = subprocess.Popen(
-            [*command, *(m.endpoint for m in machines)], stderr=stack.enter_context(log.open("w"))
-        )
+        server = forks.Popen([*command, *(m.endpoint for m in machines)], stderr=stack.enter_context(log.open("w")))
         stack.enter_context(server)
         stack.callback(server.terminate)
         wait_until(lambda: "Serving at" in log.read_text() or server.poll() is not None, 120)

@@ -15,11 +15,13 @@ import pytest
 import safetensors.torch
 
 from tercet import LLM, EngineError, GenerationError, SamplingParams
+from tests import forks
 from tests.checkpoints import tiny_checkpoint
 from tests.helpers import cores, is_gone, start_watched, wait_until, workers
 
 
 def holdings():
+    forks.start_template()
     gc.collect()
     me = psutil.Process()
     folders = set(Path(tempfile.gettempdir()).iterdir())
@@ -34,6 +36,7 @@ def model(tmp_path, monkeypatch):
         yield copy
 
 
+@pytest.mark.fresh
 def test_three_engines_in_turn_give_everything_back(model):
     before = holdings()
     for ending in ("close", "with", "collect"):
@@ -94,11 +97,12 @@ def test_logits_that_are_not_finite_fail_only_their_request(model):
 def test_a_replica_restarts_without_its_socket_folder_while_the_other_answers(model, tmp_path, monkeypatch):
     (long := tmp_path / ("t" * 100)).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(long))
-    before, params = set(cores()), SamplingParams(temperature=0, max_tokens=4)
+    params = SamplingParams(temperature=0, max_tokens=4)
     with LLM(model, device="cpu", skip_tokenizer_init=True, data_parallel_size=2) as llm:
         expected = llm.generate([[5]], params)[0].outputs
-        core = min(set(cores()) - before, key=lambda core: core.cmdline()[-1])
-        folder = Path(core.cmdline()[-2])
+        path = llm.stats().replicas[0].endpoint.removeprefix("ipc://")
+        (core,) = (each for each in cores() if path in (link.laddr for link in each.net_connections("unix")))
+        folder = Path(path).parent
         shutil.rmtree(folder)
         (worker,) = workers(core)
         worker.kill()

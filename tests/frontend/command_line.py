@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from tercet.frontend import cli
+from tests import forks
 from tests.helpers import is_gone, wait_until
 
 TERCET = [sys.executable, "-m", "tercet"]
@@ -56,7 +57,7 @@ def process(*words, **options):
     """Once it has children, `family()` notes them. None may outlive it."""
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     children = []
-    with subprocess.Popen([*TERCET, *map(str, words)], **options) as running:
+    with forks.Popen([*TERCET, *map(str, words)], **options) as running:
 
         def family():
             children[:] = psutil.Process(running.pid).children(recursive=True)

@@ -26,6 +26,7 @@ def terminate_all(running):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.fresh
 def test_a_signal_while_the_model_loads_leaves_nothing(number):
     with process("generate", tiny_checkpoint("llama"), "Hello") as running:
         wait_until(lambda: len(running.family()) == 2)
@@ -33,6 +34,7 @@ def test_a_signal_while_the_model_loads_leaves_nothing(number):
         assert (running.communicate(timeout=20), running.returncode) == ((b"", b""), 128 + number)
 
 
+@pytest.mark.fresh
 def test_a_folder_without_a_model_gets_one_line(tmp_path):
     with process("core", tmp_path, "--zmq", f"ipc://{tmp_path}/core") as running:
         wait_until(lambda: len(running.family()) == 2)
@@ -41,6 +43,7 @@ def test_a_folder_without_a_model_gets_one_line(tmp_path):
     assert b"config.json" in said
 
 
+@pytest.mark.fresh
 def test_a_closed_pipe_ends_generate_quietly():
     model = tiny_checkpoint("llama")
     with process(
@@ -85,6 +88,7 @@ def test_ctrl_c_cuts_an_answer_and_the_chat_goes_on():
     os.close(theirs)
 
 
+@pytest.mark.fresh
 def test_a_core_is_served_and_measured_by_other_commands_and_drains(no_model, tmp_path):
     endpoint = f"ipc://{tmp_path}/core"
     options = "--zmq", endpoint, "--shutdown-timeout", 2, "--logits-processors", processors.SLOW

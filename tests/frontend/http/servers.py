@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import resource
 import signal
 import socket
-import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -15,6 +16,7 @@ import openai
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.server import listen
 from tercet.frontend.http.uvicorn_server import Server
+from tests import forks
 from tests.frontend.http.processors import MARK, SAY, SLOW
 from tests.helpers import wait_until
 
@@ -92,9 +94,10 @@ def user(content):
 @contextlib.contextmanager
 def server_process(log, *arguments):
     """`tercet serve`, begun with a usual limit of open files."""
-    command = ["sh", "-c", 'ulimit -Sn 512 && exec "$@"', "sh", sys.executable, "-m", "tercet", "serve", *arguments]
+    command = [sys.executable, "-m", "tercet", "serve", *arguments, "--port", "0"]
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (512, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     with log.open("w") as file:
-        process = subprocess.Popen([*command, "--port", "0"], cwd=Path(__file__).parents[3], stdout=file, stderr=file)
+        process = forks.Popen(command, cwd=Path(__file__).parents[3], stdout=file, stderr=file, preexec_fn=limit)
     try:
         wait_until(lambda: " at http://" in log.read_text() or process.poll() is not None, 120)
         assert process.poll() is None, log.read_text()
