@@ -1,6 +1,7 @@
 """A reference for Nemotron Parse, assembled from transformers' RADIO and mBART layers, and a tiny checkpoint of it."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -13,13 +14,14 @@ from transformers.models.mbart.modeling_mbart import MBartDecoderLayer
 from tests.checkpoints import BART_DECODER, IDS, VOCAB, randomize, tiny_tokenizer
 
 RADIO = "encoder.model_encoder.radio_model"
-# The checkpoint's names, and those of transformers' RADIO.
+# The checkpoint's names, and patterns for those of transformers' RADIO, which differ between its releases.
 RENAMED = {
     "model.patch_generator.embedder": "embeddings.patch_projection",
     "model.patch_generator.pos_embed": "embeddings.position_embedding",
     "model.patch_generator.cls_token.token": "embeddings.cls_register_token",
     "model.blocks": "encoder.layer",
-    "attn.proj": "attention.o_proj",
+    "attn.proj": "attention.(o_proj|output.dense)",
+    "attn.qkv": "attention.([qkv]_proj|attention.(query|key|value))",
 }
 CONTROLS = "output_plain output_markdown output_no_text output_ocr predict_bbox no_bbox bbox no_classes predict_classes"
 TEACHERS = [{"name": name, "use_summary": name != "sam"} for name in ("clip", "siglip", "dino_v2", "sam")]
@@ -83,10 +85,8 @@ class Reference(nn.Module):
         found = {}
         for name, tensor in self.state_dict().items():
             if name.startswith("radio."):
-                for theirs, ours in RENAMED.items():
-                    name = name.replace(ours, theirs)
-                for part in "qkv":
-                    name = name.replace(f"attention.{part}_proj", "attn.qkv")
+                for stored, pattern in RENAMED.items():
+                    name = re.sub(pattern, stored, name)
                 name = RADIO + name.removeprefix("radio")
             if "layer_scale" not in name:  # the real model has none; they stay at 1
                 found.setdefault(name, []).append(tensor)
