@@ -8,12 +8,14 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionEmbeddings
 
 from tercet.core.config import EngineConfig
 from tercet.ops import Ops
 from tercet.workers.layers import Builder
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.loader.tensors import BlankTensors
+from tercet.workers.models.vision.idefics3 import patch_positions
 from tercet.workers.models.vision.nemotron_parse import NemotronParse
 from tercet.workers.parallel import Parallel
 from tests import nemotron_parse
@@ -221,6 +223,15 @@ def test_images_in_a_prompt(model_type, backend, tmp_path):
         for prompt, part in zip(prompts, tiles.split(2), strict=True)
     ]
     assert_close(run(model, ops, prompts, images=tiles), expected)
+
+
+@pytest.mark.parametrize("side", [19, 25, 26, 27, 32])
+def test_a_tiles_patches_have_transformers_positions(side):
+    theirs = Idefics3VisionEmbeddings(transformers.Idefics3VisionConfig(hidden_size=4, image_size=side, patch_size=1))
+    looked_up = []
+    theirs.position_embedding.register_forward_pre_hook(lambda _, inputs: looked_up.append(inputs[0].tolist()))
+    theirs(torch.zeros(1, 3, side, side), torch.ones(1, side, side, dtype=torch.bool))
+    assert looked_up == [[patch_positions(side).tolist()]]
 
 
 @pytest.mark.parametrize("family", ["llama", "bart", "mbart", "olmo2", "gemma4"])

@@ -19,12 +19,22 @@ class Idefics3(VisionLanguageModel):
 
     def load_tower(self, build: Builder) -> None:
         self.tower = self.vision_model(build, "vision_model")
+        self._positions = patch_positions(self._side).to(build.ops.device)
         width = self.config.vision_config.hidden_size * self.config.scale_factor**2
         projection = build.matrix("model.connector.modality_projection.proj", self.text.hidden_size, width)
         self._projection = build.pack(projection)
 
     def embed_image(self, pixels: Tensor) -> Tensor:
-        side, merged = self._side, self.config.scale_factor
-        every_patch = pixels.new_ones(1, side, side, dtype=torch.bool)
-        patches = self.tower(pixels[None], every_patch).last_hidden_state
+        """A tile is never padded, so this leaves out the tower's mask, for which transformers may wait for a GPU."""
+        side, merged, embeddings = self._side, self.config.scale_factor, self.tower.embeddings
+        patches = embeddings.patch_embedding(pixels[None]).flatten(2).mT
+        patches = patches + embeddings.position_embedding(self._positions)
+        patches = self.tower.post_layernorm(self.tower.encoder(patches).last_hidden_state)
         return self.ops.linear(tiles(patches.view(side, side, -1), merged, merged), self._projection)
+
+
+def patch_positions(side: int) -> Tensor:
+    """Each patch's row in the table of positions. For some sides, transformers' rounding gives two patches one row."""
+    fractions = torch.arange(side) * (1 / torch.tensor(side))
+    places = torch.bucketize(fractions, torch.arange(1 / side, 1, 1 / side), right=True)
+    return (places[:, None] * side + places).flatten()
