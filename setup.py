@@ -20,6 +20,10 @@ class BuildSideBySide(build_ext):
         self.compiler.compile = compile_each
         super().build_extension(extension)
 
+    def get_ext_filename(self, fullname):
+        """Python 3.15 would add the platform to the name, and the older ones that a wheel serves would miss it."""
+        return fullname.replace(".", "/") + ".abi3.so"
+
 
 kernels = Extension(
     "tercet.ops.cpu._kernels",
