@@ -149,11 +149,10 @@ def text():
             print(f"The frontend with 3 stop strings, 16 outputs of {tokens:,} tokens: {seconds * 1e6:.1f} µs a token")
 
 
-async def post(port, route, tokens):
+async def post(port, route, request):
     """A streamed reply, as its bytes came."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    request = {"model": MODEL, "max_tokens": tokens, "stream": True, "stream_options": {"include_usage": True}}
-    body = json.dumps(request | ROUTES[route]).encode()
+    body = json.dumps(request | {"stream": True}).encode()
     head = f"POST {route} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\nContent-Length: {len(body)}"
     writer.write(f"{head}\r\nContent-Type: application/json\r\n\r\n".encode() + body)
     reply = await reader.read()
@@ -162,7 +161,8 @@ async def post(port, route, tokens):
 
 
 async def post_all(port, route, streams, tokens):
-    return await asyncio.gather(*(post(port, route, tokens) for _ in range(streams)))
+    request = ROUTES[route] | {"model": MODEL, "max_tokens": tokens, "stream_options": {"include_usage": True}}
+    return await asyncio.gather(*(post(port, route, request) for _ in range(streams)))
 
 
 def count_events(reply, tokens):

@@ -9,7 +9,6 @@ SmolLM2's vocabulary. A core remembers the prefixes that it has seen, as a real 
 import asyncio
 import contextlib
 import itertools
-import json
 import multiprocessing
 import random
 import socket
@@ -22,7 +21,7 @@ from unittest import mock
 import msgspec
 import psutil
 import zmq
-from overhead import MODEL, VOCABULARY
+from overhead import MODEL, VOCABULARY, cpu_seconds, post
 
 from tercet import LLM, AsyncLLM, SamplingParams
 from tercet.core.protocol import messages as wire
@@ -133,10 +132,6 @@ def scripted_cores(count, step_seconds):
         process.kill()
 
 
-def cpu_seconds(process):
-    return sum(process.cpu_times()[:2])
-
-
 def python(count):
     """Whole outputs with their text, from cores that step every 25 ms with 32 requests each."""
     params = SamplingParams(max_tokens=200)
@@ -150,17 +145,10 @@ def python(count):
 
 
 async def read_streams(port, max_tokens):
-    async def read(start):
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        body = json.dumps({"prompt": WORDS[start : start + 128], "max_tokens": max_tokens, "stream": True})
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
-        writer.write(f"{head}\r\nContent-Type: application/json\r\n\r\n{body}".encode())
-        reply = await reader.read()
-        writer.close()
-        assert b"data: [DONE]" in reply, reply[-300:]
-        return reply.count(b"data: {")
-
-    return sum(await asyncio.gather(*map(read, range(SEQUENCES))))
+    requests = ({"prompt": WORDS[start : start + 128], "max_tokens": max_tokens} for start in range(SEQUENCES))
+    replies = await asyncio.gather(*(post(port, "/v1/completions", request) for request in requests))
+    assert all(b"data: [DONE]" in reply for reply in replies)
+    return sum(reply.count(b"data: {") for reply in replies)
 
 
 def http(count, max_tokens=200):
