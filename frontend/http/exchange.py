@@ -73,6 +73,7 @@ class Exchange(Response):
             else:
                 await self._write(self._responder.terminator if self._responder.stream else b"", more=False)
         except TercetError as error:
+            error.__traceback__ = None  # a cycle, which would hold the request's pixels until the next collection
             if self._opened:
                 events = self._responder.failure_events(self._error_reply(error)[1])
                 await self._write(_framed(self._responder, events) + self._responder.terminator, more=False)

@@ -1,6 +1,7 @@
 """Keys, origins, limits and malformed bodies."""
 
 import contextlib
+import gc
 import json
 import random
 import socket
@@ -9,7 +10,9 @@ import jsonschema
 import openai
 import pytest
 
+from tercet.core.transport.processes import collector_paused
 from tercet.frontend.http import app
+from tercet.frontend.http.exchange import Exchange
 from tests.frontend.http.servers import ENDLESS, read_all, user
 from tests.helpers import wait_until
 
@@ -141,6 +144,15 @@ def test_a_full_queue_is_a_429_that_leaves_nothing_behind(server):
         reply = server.post(URL, json=ENDLESS | {"prompt": [[7]] * 1101, "stream": stream})
         assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
         server.idle()
+
+
+def test_a_refused_request_is_freed_without_the_garbage_collector(server_with):
+    with server_with() as caller, collector_paused():
+        gc.collect()
+        for stream in (False, True):
+            assert caller.post(URL, json=ENDLESS | {"prompt": [[7]] * 1101, "stream": stream}).status_code == 429
+            caller.idle()
+        wait_until(lambda: not any(type(each) is Exchange for each in gc.get_objects()), 10)
 
 
 PUBLIC_PATHS = ("/", "/page/{name}", "/health", "/live", "/ready", "/ping", "/version", "/metrics", "/openapi.json")
