@@ -29,8 +29,8 @@ from tercet.workers.process.link import Link
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its tokenizer is loaded
 VOCABULARY = 49_152
 SEQUENCES = 256
-SIZES = (SEQUENCES, 1000), (10 * SEQUENCES, 200)  # sequences, and the tokens of each
-BLOCKS = 50_000
+SIZES = (SEQUENCES, 1000), (10 * SEQUENCES, 1000), (10 * SEQUENCES, 200)  # sequences, and the tokens of each
+BLOCKS = 200_000
 ROUNDS = 5  # over HTTP, of which the median and the range are given
 ROUTES = {
     "/v1/completions": {"prompt": "Story:"},
@@ -116,7 +116,7 @@ def throughput():
         with engine(max_num_seqs=sequences) as llm:
             asyncio.run(stream_all(llm, SEQUENCES, 200))  # as a server that has met the common words
             rate, merged, _ = asyncio.run(stream_all(llm, sequences, tokens))
-        print(f"AsyncLLM.stream, {sequences:,} sequences: {rate:,.0f} tokens/s, {merged:.1f} tokens a delta")
+        print(f"AsyncLLM.stream, {sequences:,} x {tokens:,} tokens: {rate:,.0f} tokens/s, {merged:.1f} tokens a delta")
 
 
 def step():
@@ -134,7 +134,7 @@ def step():
             stream.abort()
         return used / (last.iteration - first.iteration)
 
-    for waiting, blocks in ((1000, 2 * BLOCKS), (10_000, 2 * BLOCKS), (1000, 20 * BLOCKS)):
+    for waiting, blocks in ((1000, BLOCKS), (10_000, BLOCKS), (1000, 10 * BLOCKS)):
         with engine(num_kv_blocks=blocks, skip_tokenizer_init=True) as llm:
             seconds = asyncio.run(measure(llm, waiting))
         print(f"The core's step of {SEQUENCES}, {waiting:,} waiting, {blocks:,} blocks: {seconds * 1e6:,.0f} µs")
@@ -213,7 +213,7 @@ def http():
             merged, *used = map(statistics.median, others)
             shares = ", ".join(f"{role} {each:.1f}" for role, each in zip(processes, used, strict=True))
             print(
-                f"{route}, {streams:,} streams: {statistics.median(rates):,.0f} tokens/s ({min(rates):,.0f} to "
+                f"{route}, {streams:,} x {tokens:,}: {statistics.median(rates):,.0f} tokens/s ({min(rates):,.0f} to "
                 f"{max(rates):,.0f}), {merged:.1f} tokens an event. Processor µs a token: {shares}"
             )
 
