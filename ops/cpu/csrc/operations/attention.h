@@ -40,6 +40,23 @@ typedef struct {
 // Fewer queries leave registers for a wider tile, which reads more chunks at once.
 INLINE int tile_vectors(int count) { return MIN(SPAN / LANES, TILE_VECTORS * (count == 1 ? 4 : count <= 3 ? 2 : 1)); }
 
+// sums[r][v] += scalars[r] * vectors[v], where each query's scalar lies as `scalar` does in the first. The smaller
+// side is held in registers, since there are too few for both.
+INLINE void add_outer(Floats sums[][SPAN / LANES], const float *scalar, int count, const float **from, int vectors) {
+    enum { APART = sizeof(Query) / sizeof(float) };
+    Floats held[MAX(TILE_LIMIT, SPAN / LANES)];
+    if (vectors < count) {
+        UNROLLED for (int v = 0; v < vectors; v++) held[v] = load(from[v]);
+        UNROLLED for (int r = 0; r < count; r++)
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[r][v] = mul_add(splat(scalar[r * APART]), held[v], sums[r][v]);
+    } else {
+        UNROLLED for (int r = 0; r < count; r++) held[r] = splat(scalar[r * APART]);
+        UNROLLED for (int v = 0; v < vectors; v++)
+            UNROLLED for (int r = 0; r < count; r++) sums[r][v] = mul_add(held[r], load(from[v]), sums[r][v]);
+    }
+}
+
 INLINE void score_tile(Query *queries, int count, const Span *span, long first) {
     int vectors = tile_vectors(count);
     Floats sums[TILE_LIMIT][SPAN / LANES];
@@ -51,12 +68,14 @@ INLINE void score_tile(Query *queries, int count, const Span *span, long first) 
         ahead[v] = span->after_keys[chunk];
         UNROLLED for (int r = 0; r < count; r++) sums[r][v] = splat(0);
     }
-    for (long i = 0; i < span->head_size; i++)
+    _Pragma("GCC unroll 2") for (long i = 0; i < span->head_size; i++) {
+        const float *from[SPAN / LANES];
         UNROLLED for (int v = 0; v < vectors; v++) {
             if (v * LANES % CHUNK == 0) __builtin_prefetch(ahead[v] + i * CHUNK * 4, 0, 2);
-            Floats key = load(keys[v] + i * CHUNK);
-            UNROLLED for (int r = 0; r < count; r++) sums[r][v] = mul_add(splat(queries[r].q[i]), key, sums[r][v]);
+            from[v] = keys[v] + i * CHUNK;
         }
+        add_outer(sums, queries->q + i, count, from, vectors);
+    }
     UNROLLED for (int r = 0; r < count; r++)
         UNROLLED for (int v = 0; v < vectors; v++) store(queries[r].shares + first + v * LANES, sums[r][v]);
 }
@@ -101,13 +120,14 @@ INLINE void value_tile(Query *queries, int count, const Span *span, long first, 
     for (long key = span->begin, stride = span->value_stride; key < span->end;) {
         long chunk = key / CHUNK, end = MIN(span->end, (chunk + 1) * CHUNK), at = key % CHUNK * stride + first;
         const float *values = span->values[chunk] + at, *ahead = (const float *)span->after_values[chunk] + at;
-        for (; key < end; key++, values += stride, ahead += stride)
+        for (; key < end; key++, values += stride, ahead += stride) {
+            const float *from[SPAN / LANES];
             UNROLLED for (int v = 0; v < vectors; v++) {
                 if (v * LANES % 16 == 0) __builtin_prefetch(ahead + v * LANES, 0, 2);
-                Floats value = load(values + v * LANES);
-                UNROLLED for (int r = 0; r < count; r++)
-                    sums[r][v] = mul_add(splat(queries[r].shares[key]), value, sums[r][v]);
+                from[v] = values + v * LANES;
             }
+            add_outer(sums, queries->shares + key, count, from, vectors);
+        }
     }
     UNROLLED for (int r = 0; r < count; r++)
         UNROLLED for (int v = 0; v < vectors; v++) {
