@@ -4,7 +4,7 @@
     python -m benchmarks.cpu_kernels --models large --formats q4_0 q4_k
 
 The limits are measured by two small C loops, which need `cc`. The arithmetic limit is that of fused
-multiply-adds; the zen4 kernels, which use the adders as well, and products of integers can pass it.
+multiply-adds; the zen4 kernels, which use the adders as well, and products in bfloat16 or integers can pass it.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from functools import partial
 import torch
 
 from tercet.ops import Layout
-from tercet.ops.cpu import CpuOps
+from tercet.ops.cpu import CpuOps, _kernels
 from tercet.ops.cpu.memory import reserve
 from tests.ops.quantized import FORMATS, random_matrix
 
@@ -204,10 +204,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=["smollm2", "t5", "gpt2"])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[None], help="quantised weights")
-    parser.add_argument("--variant", help="zen4, avx512, avx2 or baseline; by default the best that this processor has")
+    parser.add_argument("--variant", choices=_kernels.variants(True), help="by default the best for the dtype")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--quantization", choices=["int8"])
     options = parser.parse_args()
-    ops = CpuOps(torch.device("cpu"), torch.float32, options.quantization, variant=options.variant)
+    ops = CpuOps(torch.device("cpu"), getattr(torch, options.dtype), options.quantization, variant=options.variant)
     bandwidth, peak = limits(ops.threads, {"avx2": 32, "baseline": 16}.get(ops.variant, 64))
     print(f"{ops.variant}, {ops.threads} threads: memory {bandwidth:.1f} GB/s, float32 peak {peak:.0f} GFLOP/s")
     for name, quantized_format in itertools.product(options.models, options.formats):

@@ -100,7 +100,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Literal["auto", "float32", "bfloat16", "float16"],
         doc(
             "The number type of the weights and the KV cache. auto is float32 on a CPU, and the checkpoint's 16-bit "
-            "type on a GPU."
+            "type on a GPU. On a CPU with AMX, or AMD's with AVX-512, bfloat16 also makes products in that type, which "
+            "is faster for prompts and crowds."
         ),
     ] = "auto"
     quantization: Annotated[

@@ -108,7 +108,7 @@ class Ops:
         return x[rows]
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        """The sum of two [tokens, width] tensors, with any stride between tokens."""
+        """The sum of two [tokens, width] tensors, with any stride between tokens. `y` may have one column."""
         return x + y
 
     def multiply(self, x: Tensor, y: Tensor | float) -> Tensor:

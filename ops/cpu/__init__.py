@@ -40,6 +40,7 @@ ACTIVATIONS: tuple[Activation | None, ...] = (None, *get_args(Activation))  # as
 
 class CpuOps(Ops):
     """Activations and sums are float32. `dtype` is the type of the KV cache; if it has 16 bits, of the weights too.
+    With bfloat16, a processor that multiplies that type also rounds the inputs of products to it.
 
     Takes over torch's threads: they become `threads`, and torch keeps one, so that its pool never spins against ours.
     """
@@ -61,7 +62,7 @@ class CpuOps(Ops):
         super().__init__(device, torch.float32)
         self.kv_dtype = dtype
         self.quantization = quantization
-        self.variant = variant or _kernels.variants()[0]
+        self.variant = variant or _kernels.variants(dtype == torch.bfloat16)[0]
         self.threads = torch.get_num_threads()
         torch.set_num_threads(1)
         self._slabs = Slabs()
@@ -122,8 +123,8 @@ class CpuOps(Ops):
         return torch.from_numpy(reserve(math.prod(shape) * self.kv_dtype.itemsize)).view(self.kv_dtype).view(shape)
 
     def copy_blocks(self, kv: Tensor, copies: Tensor, originals: Tensor) -> None:
-        for copy, original in zip(copies.tolist(), originals.tolist(), strict=True):  # indexing would copy twice
-            kv[:, copy] = kv[:, original]
+        blocks = kv.view(*kv.shape[:2], -1).view(torch.uint8)
+        self._call(_kernels.copy_blocks, blocks, copies.int().contiguous(), originals.int().contiguous())
 
     def graph_sizes(self, max_rows: int) -> Sequence[int]:
         return range(1, max_rows + 1)  # a row of padding costs as much as a real one

@@ -412,6 +412,15 @@ def test_copy_blocks(ops):
     ops.copy_blocks(actual, *pairs)
     REFERENCE.copy_blocks(expected, *pairs)
     assert torch.equal(actual, expected)
+    with pytest.raises(IndexError, match="outside the cache"):
+        ops.copy_blocks(actual, ints([1]), ints([6]))
+
+
+def test_add_takes_a_column(ops):
+    x, y = strided(300, 37), strided(300, 1)
+    assert torch.equal(ops.add(x, y), x + y)
+    with pytest.raises(ValueError, match="wrong shape"):
+        ops.add(x, strided(300, 2))
 
 
 class Decoder:

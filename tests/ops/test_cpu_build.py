@@ -1,4 +1,4 @@
-"""The C extension as it is built: from an sdist under AddressSanitizer, and without a compiler."""
+"""The C extension as it is built: from an sdist under AddressSanitizer with AMX emulated, and without a compiler."""
 
 import os
 import shutil
@@ -21,9 +21,10 @@ SANITIZED_RUN = """
 import sys, numpy, pytest, torch
 from tercet.ops import cpu
 assert cpu._kernels.__file__.startswith(sys.argv[1]) and b"__asan_load" in open(cpu._kernels.__file__, "rb").read()
+assert ("amx" in cpu._kernels.variants(True)) == ("avx512" in cpu._kernels.variants())
 cpu.reserve = lambda size: numpy.empty(size, numpy.uint8)
 cpu.Slabs.empty = lambda self, shape, dtype: torch.empty(shape, dtype=dtype)
-sys.exit(pytest.main(["-qxs", "--noconftest", "-p", "no:cacheprovider", "-k", "not resident", sys.argv[2]]))
+sys.exit(pytest.main(["-qxs", "--noconftest", "-p", "no:cacheprovider", "-k", "not resident", *sys.argv[2:]]))
 """
 
 
@@ -62,10 +63,11 @@ def test_without_a_compiler_it_installs_and_runs_and_says_that_it_is_slower(sdis
 
 def test_the_kernels_pass_their_tests_under_address_sanitizer(sdist, tmp_path):
     # -Og compiles three times faster. It has to come after the build's own -O2, which CFLAGS do not.
-    (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec gcc "$@" -Og\n')
+    here = Path(__file__).parent
+    (compiler := tmp_path / "cc").write_text(f'#!/bin/sh\nexec gcc "$@" -Og -include "{here}/emulated_amx.h"\n')
     compiler.chmod(0o755)
     wheel_from(sdist, tmp_path, CC=str(compiler), CFLAGS=SANITIZER).extractall(site := tmp_path / "site")
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     runtime += " libstdc++.so.6"  # loaded later, the sanitizer would not find how to throw torch's exceptions
-    tests = Path(__file__).with_name("test_cpu.py")
-    python(site, "-c", SANITIZED_RUN, site, tests, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
+    tests = here / "test_cpu.py", here / "test_cpu_bfloat16.py"
+    python(site, "-c", SANITIZED_RUN, site, *tests, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")

@@ -84,7 +84,8 @@ class Sampler:
 
         scores = logits  # which stay raw
         if used & BEAM:  # stages act on a beam's logprobs, as in transformers
-            scores = logits - torch.where(rows.column(features & BEAM, np.bool_), normalizers[:, None], 0.0)
+            shifts = torch.where(rows.column(features & BEAM, np.bool_), -normalizers[:, None], 0.0)
+            scores = self._ops.add(logits, shifts)
         elif used & STAGE_BITS:
             scores = logits.clone()
         pending = PendingSamples(rows, logits, normalizers, self._draw(scores, rows, features))

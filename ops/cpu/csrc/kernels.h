@@ -5,6 +5,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#if defined(__x86_64__) && (__has_include(<amxintrin.h>) || __has_include(<amxtileintrin.h>))
+#define COMPILER_KNOWS_BFLOAT16  // from GCC 11 and Clang 11
+#endif
+
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -16,7 +20,6 @@ enum {
     MAX_RANK = 4096,
     LOW_RANK_STRIP = 16,
     CHUNK = 16,  // a block's keys lie as [block_size / CHUNK, head_size, CHUNK], its values as [block_size, head_size]
-    STEP = 6,    // inputs in a turn of winograd.h's loop
 };
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, INT32, INT64, TYPE_COUNT } Type;
@@ -90,8 +93,9 @@ typedef struct {
     const float *x, *y;
     float *out, number;
     long tokens, width, stride, y_stride;
-    int multiply, activation;
+    int multiply, activation, y_is_column;
 } Combine;
+typedef struct { char *pool; const int32_t *copies, *originals; long layers, blocks, bytes, count; } CopyBlocks;
 typedef struct { const float *x; float *out; long tokens, heads, width, stride, head_stride, out_width; } Place;
 typedef struct {
     Matrix matrix;
@@ -186,20 +190,24 @@ static inline float *output_row(const Linear *op, long row) {
 
 typedef void Task(const void *context, long index);
 typedef struct MatrixKernels { Kernel *pack, *embed; void (*plan)(Product *); Task *prepare, *multiply; } MatrixKernels;
-extern const MatrixKernels avx512_quantized;
+typedef struct {
+    MatrixKernels kernels;
+    long (*panel_bytes)(long inputs, Type type);
+    bool rounds_inputs;  // to bfloat16, which must also be the type of the weights
+} FloatKernels;
+extern const FloatKernels zen4_floats, zen4_bfloat16_floats, amx_floats;
 Kernel linear, grouped_linear;
 
 typedef struct {
     const char *name;
     long lanes;
-    bool winograd;
-    MatrixKernels floats;
+    const FloatKernels *floats;
     const MatrixKernels *quantized;
     Kernel *take, *combine, *place, *norm, *rotate, *write_kv, *attention, *route, *weighted_sum, *convolve, *scan;
-    Kernel *reduce, *add_low_rank, *log_normalizer, *truncate, *draw, *top;
+    Kernel *copy_blocks, *reduce, *add_low_rank, *log_normalizer, *truncate, *draw, *top;
 } Variant;
 extern bool processor_has_vnni, processor_has_avx_vnni;  // with AVX-512, and with AVX2
-extern const Variant zen4_variant, avx512_variant, avx2_variant, baseline_variant;
+extern const Variant avx512_variant, avx2_variant, baseline_variant;
 
 // The pool serves one caller at a time, between `pool_enter` and `pool_leave`.
 void pool_enter(int threads);

@@ -33,9 +33,9 @@ static Matrix describe_matrix(Shapes *s, const Variant *variant, PyObject *packi
     long panel = 2 * variant->lanes;
     matrix.type = type, matrix.inputs = inputs, matrix.outputs = outputs;
     matrix.panels = CEIL_DIV(matrix.outputs, matrix.gated ? panel / 2 : panel);
-    if (encoding == PLAIN) {  // a balanced panel has padding, and two floats for each output
-        long depth = variant->winograd ? CEIL_DIV(matrix.inputs, STEP) * STEP + 8 / type_size(type) : inputs;
-        matrix.panel_bytes = depth * panel * type_size(type);
+    if (encoding == PLAIN) {
+        require(s, type == BFLOAT16 || !variant->floats->rounds_inputs, "weight", "must be bfloat16");
+        matrix.panel_bytes = variant->floats->panel_bytes(inputs, type);
         return matrix;
     }
     require(s, (long)groups * group >= inputs, "the groups", "must hold every input");
@@ -64,5 +64,5 @@ static Matrix matrix(Shapes *s, const Variant *variant, PyObject *packed, PyObje
 }
 
 static const MatrixKernels *kernels_for(const Variant *variant, const Matrix *matrix) {
-    return matrix->format.encoding == PLAIN ? &variant->floats : variant->quantized;
+    return matrix->format.encoding == PLAIN ? &variant->floats->kernels : variant->quantized;
 }

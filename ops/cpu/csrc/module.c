@@ -3,16 +3,9 @@
 #include "tensors.h"
 
 #include "matrices.h"
+#include "processor.h"
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
-bool processor_has_vnni, processor_has_avx_vnni;
 const char OUT_OF_MEMORY[] = "out of memory";
-
-static const Variant *variants[4];  // those that this processor can run, best first
-static int variant_count;
 
 typedef struct {
     Kernel *kernel;
@@ -20,7 +13,7 @@ typedef struct {
         Pack pack; PackCodes pack_codes; Embed embed; Take take; Combine combine; Linear linear; Norm norm;
         WriteKv write_kv; Attention attention; Sample sample; Top top; Place place; Rotate rotate;
         GroupedLinear grouped; Route route; WeightedSum weighted_sum;
-        LowRank low_rank; Convolve convolve; Scan scan; Reduce reduce;
+        LowRank low_rank; Convolve convolve; Scan scan; Reduce reduce; CopyBlocks copy_blocks;
     };
 } Call;
 
@@ -38,8 +31,8 @@ static PyObject *wrap(const Shapes *shapes, Call call) {
 
 static int to_variant(PyObject *name, void *result) {
     for (int i = 0; i < variant_count && PyUnicode_Check(name); i++)
-        if (PyUnicode_CompareWithASCIIString(name, variants[i]->name) == 0) {
-            *(const Variant **)result = variants[i];
+        if (PyUnicode_CompareWithASCIIString(name, variants[i].name) == 0) {
+            *(const Variant **)result = variants + i;
             return 1;
         }
     PyErr_Format(PyExc_ValueError, "This processor cannot run the %R kernels", name);
@@ -86,7 +79,7 @@ static PyObject *pack(PyObject *self, PyObject *args) {
     bool fits = s.size['o'] == op.matrix.outputs << op.matrix.gated && s.size['i'] == op.matrix.inputs;
     require(&s, fits, "weight", "has the wrong shape");
     require(&s, op.matrix.format.encoding == PLAIN && op.matrix.type == source.type, "weight", "has the wrong dtype");
-    return wrap(&s, (Call){variant->floats.pack, .pack = op});
+    return wrap(&s, (Call){variant->floats->kernels.pack, .pack = op});
 }
 
 static PyObject *pack_codes(PyObject *self, PyObject *args) {
@@ -142,11 +135,24 @@ static PyObject *combine(PyObject *self, PyObject *args) {
     PARSE("combine", "OOOfpi", &out, &x, &y, &op.number, &op.multiply, &op.activation);
     check_activation(&s, op.activation, y != Py_None);
     Tensor left = tensor(&s, x, "x", F32 | ROW_STRIDE, "Tw");
-    Tensor right = tensor(&s, y, "y", F32 | ROW_STRIDE | OPTIONAL, "Tw");
+    Tensor right = tensor(&s, y, "y", F32 | ROW_STRIDE | OPTIONAL, "Tv");
+    op.y_is_column = right.data && s.size['v'] == 1;
+    require(&s, y == Py_None || s.size['v'] == 1 || s.size['v'] == s.size['w'], "y", "has the wrong shape");
     op.out = tensor(&s, out, "out", F32, "Tw").data;
     op.x = left.data, op.stride = left.stride, op.y = right.data, op.y_stride = right.stride;
     op.tokens = s.size['T'], op.width = s.size['w'];
     return wrap(&s, (Call){variant->combine, .combine = op});
+}
+
+static PyObject *copy_blocks(PyObject *self, PyObject *args) {
+    PyObject *pool, *copies, *originals;
+    PARSE("copy_blocks", "OOO", &pool, &copies, &originals);
+    CopyBlocks op;
+    op.pool = tensor(&s, pool, "kv", BYTES, "lbw").data;
+    op.copies = tensor(&s, copies, "copies", I32, "n").data;
+    op.originals = tensor(&s, originals, "originals", I32, "n").data;
+    op.layers = s.size['l'], op.blocks = s.size['b'], op.bytes = s.size['w'], op.count = s.size['n'];
+    return wrap(&s, (Call){variant->copy_blocks, .copy_blocks = op});
 }
 
 static PyObject *place(PyObject *self, PyObject *args) {
@@ -338,11 +344,15 @@ static PyObject *run(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *list_variants(PyObject *self, PyObject *unused) {
-    PyObject *names = PyList_New(variant_count);
+static PyObject *list_variants(PyObject *self, PyObject *args) {
+    int bfloat16 = false;
+    if (!PyArg_ParseTuple(args, "|p:variants", &bfloat16)) return NULL;
+    PyObject *names = PyList_New(0);
     for (int i = 0; names && i < variant_count; i++) {
-        PyObject *name = PyUnicode_FromString(variants[i]->name);
-        if (!name || PyList_SetItem(names, i, name)) Py_CLEAR(names);
+        if (variants[i].floats->rounds_inputs && !bfloat16) continue;
+        PyObject *name = PyUnicode_FromString(variants[i].name);
+        if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+        Py_XDECREF(name);
     }
     return names;
 }
@@ -354,6 +364,7 @@ static PyMethodDef methods[] = {
     {"embed", embed, METH_VARARGS, NULL},
     {"take", take, METH_VARARGS, NULL},
     {"combine", combine, METH_VARARGS, NULL},
+    {"copy_blocks", copy_blocks, METH_VARARGS, NULL},
     {"place", place, METH_VARARGS, NULL},
     {"linear", linear_call, METH_VARARGS, NULL},
     {"grouped_linear", grouped_linear_call, METH_VARARGS, NULL},
@@ -372,24 +383,12 @@ static PyMethodDef methods[] = {
     {"draw", draw, METH_VARARGS, NULL},
     {"top", top, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
-    {"variants", list_variants, METH_NOARGS, NULL},
+    {"variants", list_variants, METH_VARARGS, NULL},
     {0},
 };
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};
-    variant_count = 0;
-#ifdef __x86_64__
-#define HAS __builtin_cpu_supports
-    bool avx2 = HAS("avx2") && HAS("fma");  // every such processor has F16C
-    bool avx512 = avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-    unsigned features, unused;
-    processor_has_vnni = HAS("avx512vnni");  // Skylake has not
-    processor_has_avx_vnni = __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;
-    if (avx512 && __builtin_cpu_is("amd")) variants[variant_count++] = &zen4_variant;
-    if (avx512) variants[variant_count++] = &avx512_variant;
-    if (avx2) variants[variant_count++] = &avx2_variant;
-#endif
-    variants[variant_count++] = &baseline_variant;
+    find_variants();
     return PyModule_Create(&module);
 }

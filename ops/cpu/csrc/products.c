@@ -3,12 +3,15 @@
 
 #include "kernels.h"
 
+// Vectors and tiles are read fastest from whole cache lines.
+static char *allocate_rows(long count, long bytes) { return aligned_alloc(64, CEIL_DIV(count * bytes, 64) * 64); }
+
 const char *linear(const void *arguments) {
     Product product = {.op = *(const Linear *)arguments};
     const MatrixKernels *kernels = product.op.kernels;
     if (!product.op.tokens) return NULL;
     kernels->plan(&product);
-    if (!(product.prepared = malloc(product.op.tokens * product.row_bytes))) return OUT_OF_MEMORY;
+    if (!(product.prepared = allocate_rows(product.op.tokens, product.row_bytes))) return OUT_OF_MEMORY;
     parallel_for(product.tiles, kernels->prepare, &product);
     parallel_for(product.blocks * product.tasks, kernels->multiply, &product);
     free(product.prepared);
@@ -62,7 +65,7 @@ const char *grouped_linear(const void *arguments) {
     if (!products) return OUT_OF_MEMORY;
     long *starts = (long *)(products + most);
     long count = plan_groups(op, (int32_t *)(starts + op->groups + 1), starts, products);
-    char *prepared = malloc(total * products->row_bytes);
+    char *prepared = allocate_rows(total, products->row_bytes);
     if (!prepared) return free(products), OUT_OF_MEMORY;
     for (long i = 0, row = 0; i < count; row += products[i++].op.tokens)
         products[i].prepared = prepared + row * products->row_bytes;

@@ -2,12 +2,14 @@
 //
 // A tile's rows of x lie as [steps, rows, PAIR], in the order of their use. Read where they were, rows whose length
 // is a power of two would compete for the same sets of L1.
-enum { PAIR = 2, TILE_ROWS = REGISTERS == 32 ? 8 : 6 };
+enum { PAIR = 2, TILE_ROWS = REGISTERS == 32 ? 8 : 6, STREAMED_ROWS = TILE_ROWS / STREAMS, ROUNDS_INPUTS = false };
+#define weight_offset offset_by_input
 
-static long arranged_width(long inputs) { return CEIL_DIV(inputs, PAIR) * PAIR; }
+static long panel_bytes(long inputs, Type type) { return inputs * PANEL * type_size(type); }
+static long arranged_bytes(long inputs) { return CEIL_DIV(inputs, PAIR) * PAIR * sizeof(float); }
 
-static void arrange_row(const float *x, long inputs, float *out, long row, long rows) {
-    out += row * PAIR;
+static void arrange_row(const float *x, long inputs, void *tile, long row, long rows) {
+    float *out = (float *)tile + row * PAIR;
     _Pragma("GCC unroll 4") for (; inputs >= PAIR; inputs -= PAIR, x += PAIR, out += rows * PAIR)
         memcpy(out, x, PAIR * sizeof(float));
     if (inputs) *out = *x;
@@ -35,4 +37,8 @@ INLINE void float_tile(const float *x, int rows, long inputs, Panels panels, Typ
     }
     if (inputs % PAIR) add_input(sums, rows, x, &panels, type);
     UNROLLED for (int i = 0; i < panels.count * rows; i++) out[i][0] = sums[i][0], out[i][1] = sums[i][1];
+}
+
+static void multiply_tile(const void *x, long rows, long inputs, Type type, Panels panels, Floats out[][2]) {
+    WITH_TYPE_AND_TILE(float_tile(x, R, inputs, panels, T, out))
 }

@@ -5,22 +5,8 @@ static void arrange_tile(const void *context, long tile) {
     const Product *product = context;
     const Linear *op = &product->op;
     long first = first_row(product, tile), rows = first_row(product, tile + 1) - first, inputs = op->matrix.inputs;
-    float *out = (float *)(product->prepared + first * product->row_bytes);
+    char *out = product->prepared + first * product->row_bytes;
     for (long r = 0; r < rows; r++) arrange_row(input_row(op, first + r), inputs, out, r, rows);
-}
-
-// Runs `call` with R rows, and with a count of panels that the compiler knows.
-#define WITH_TILE(limit, call)                                                           \
-    if (panels.count > 1) WITH_ROWS(rows, limit / STREAMS, panels.count = STREAMS; call) \
-    else WITH_ROWS(rows, limit, panels.count = 1; call)
-
-static void multiply_tile(const Product *product, long first, long rows, Panels panels, Floats out[][2]) {
-    Type type = product->op.matrix.type;
-    long inputs = product->op.matrix.inputs;
-    const float *x = (const float *)(product->prepared + first * product->row_bytes);
-    if (type == FLOAT32) { WITH_TILE(TILE_ROWS, float_tile(x, R, inputs, panels, FLOAT32, out)) }
-    else if (type == BFLOAT16) { WITH_TILE(TILE_ROWS, float_tile(x, R, inputs, panels, BFLOAT16, out)) }
-    else { WITH_TILE(TILE_ROWS, float_tile(x, R, inputs, panels, FLOAT16, out)) }
 }
 
 // One block of rows by one panel or, for few rows, by one panel of each stream. The panels left over come last.
@@ -39,8 +25,9 @@ static void multiply_panels(const void *context, long index) {
         long rows = first_row(product, t + 1) - first;
         for (long r = 0; r < rows; r++)
             for (long i = 0; i < width; i += 16) __builtin_prefetch(output_row(op, first + r) + panel * width + i, 1);
-        Floats sums[TILE_LIMIT][2];
-        multiply_tile(product, first, rows, panels, sums);
+        Floats sums[MAX((int)TILE_ROWS, TILE_LIMIT)][2];
+        const char *x = product->prepared + first * product->row_bytes;
+        multiply_tile(x, rows, op->matrix.inputs, op->matrix.type, panels, sums);
         for (long p = 0; p < panels.count; p++)
             finish_tile(op, sums + p * rows, first, rows, (panel + p * length) * width);
         first += rows;
@@ -50,9 +37,9 @@ static void multiply_panels(const void *context, long index) {
 static void plan_floats(Product *product) {
     const Matrix *matrix = &product->op.matrix;
     long tokens = product->op.tokens;
-    product->row_bytes = arranged_width(matrix->inputs) * sizeof(float);
+    product->row_bytes = arranged_bytes(matrix->inputs);
     product->tiles = CEIL_DIV(tokens, TILE_ROWS);
-    product->streams = tokens * STREAMS <= TILE_ROWS ? STREAMS : 1;
+    product->streams = tokens <= STREAMED_ROWS ? STREAMS : 1;
     product->tasks = matrix->panels / product->streams + matrix->panels % product->streams;
-    product->blocks = CEIL_DIV(tokens, MAX(BLOCK_BYTES / (4 * matrix->inputs), 48));
+    product->blocks = CEIL_DIV(tokens, MAX(BLOCK_BYTES / product->row_bytes, MAX(2 * TILE_ROWS, 48)));
 }

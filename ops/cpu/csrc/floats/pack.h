@@ -7,11 +7,6 @@ static long source_row(const Matrix *matrix, long panel, long column) {
     return matrix->gated && column >= LANES ? matrix->outputs + output : output;
 }
 
-// The bytes from a panel's start to a weight.
-INLINE long weight_offset(Type type, unsigned long input, unsigned long column) {
-    return (input * PANEL + (type == BFLOAT16 ? column % LANES * 2 + column / LANES : column)) * type_size(type);
-}
-
 enum { STRIP = 64 };  // inputs that are packed at a time, so that both sides of the transposition stay in L1
 
 INLINE void pack_as(const Pack *op, long panel, Type type) {
@@ -26,7 +21,7 @@ INLINE void pack_as(const Pack *op, long panel, Type type) {
             _Pragma("GCC unroll 4") for (long input = strip * STRIP; input < end; input++)
                 memcpy(to + weight_offset(type, input, column), from + input * step, size);
         }
-#if WINOGRAD
+#ifdef BALANCED
     balance_panel(&op->matrix, to, type);
 #endif
 }
@@ -50,8 +45,10 @@ static void embed_token(const void *context, long token) {
     Type type = op->matrix.type;
     long column = op->ids[token] % PANEL, inputs = op->matrix.inputs;
     const char *panel = op->matrix.data + op->ids[token] / PANEL * op->matrix.panel_bytes;
-    float unscale = 1;  // the end of a balanced panel
-    if (WINOGRAD) unscale = ((const float *)(panel + op->matrix.panel_bytes))[column - PANEL];
+    float unscale = 1;
+#ifdef BALANCED
+    unscale = ((const float *)(panel + op->matrix.panel_bytes))[column - PANEL];  // the end of its Balance
+#endif
     for (long first = 0; first < inputs; first += LANES) {
         Floats row = {0};
         Halves halves = {0};

@@ -9,11 +9,19 @@
 // The additions round away the smaller term, so each row of x and of the matrix is first brought to the same
 // length, exactly, by a power of two. The error is then that of a plain float32 sum, relative to |x| |w|.
 //
+// On Zen 3 the 16 registers of AVX2 make a tile too small for this to pay.
+//
 // A panel's inputs are padded with zeros to whole STEPs, and followed by a Balance for its outputs.
 
-enum { TILE_ROWS = 11 };
+#define BALANCED
+#define weight_offset offset_by_input
+enum { STEP = 6, TILE_ROWS = 11, STREAMED_ROWS = TILE_ROWS / STREAMS, ROUNDS_INPUTS = false };
 
 typedef struct { Floats offset[2], unscale[2]; } Balance;
+
+static long panel_bytes(long inputs, Type type) {
+    return CEIL_DIV(inputs, STEP) * STEP * PANEL * type_size(type) + sizeof(Balance);
+}
 
 // The power of two that brings a row's root mean square near 128, which float16 has room for.
 INLINE Floats balancing_scale(Floats squares, long count) {
@@ -57,9 +65,9 @@ INLINE void balance_panel(const Matrix *matrix, char *panel, Type type) {
 
 // A tile's rows of x lie as [steps + 1, rows, STEP], in the order of their use. The last step has a row's offset
 // and unscale.
-static long arranged_width(long inputs) { return (CEIL_DIV(inputs, STEP) + 1) * STEP; }
+static long arranged_bytes(long inputs) { return (CEIL_DIV(inputs, STEP) + 1) * STEP * sizeof(float); }
 
-static void arrange_row(const float *x, long inputs, float *out, long row, long rows) {
+static void arrange_row(const float *x, long inputs, void *tile, long row, long rows) {
     static const Floats signs = {1, 0, 0, -1, 0, 0, 1, 0, 0, -1};
     Floats squares = {0}, offset = {0};
     for (long i = 0; i < inputs; i += LANES) {
@@ -68,7 +76,7 @@ static void arrange_row(const float *x, long inputs, float *out, long row, long 
     }
     squares = splat(sum_of(squares));
     Floats scale = balancing_scale(squares, inputs);
-    out += row * STEP;
+    float *out = (float *)tile + row * STEP;
     for (long i = 0; i < inputs; i += 2 * STEP) {
         Floats v = load_up_to(x + i, inputs - i, 0) * scale;
         offset = mul_add(v * signs, (Floats)_mm512_alignr_epi32((__m512i)v, (__m512i)v, 1), offset);
@@ -122,4 +130,8 @@ INLINE void float_tile(const float *x, int rows, long inputs, Panels panels, Typ
         UNROLLED for (int v = 0; v < 2; v++)
             out[i][v] = (sums[i][v] - balance.offset[v] - last[0]) * balance.unscale[v] * last[1];
     }
+}
+
+static void multiply_tile(const void *x, long rows, long inputs, Type type, Panels panels, Floats out[][2]) {
+    WITH_TYPE_AND_TILE(float_tile(x, R, inputs, panels, T, out))
 }

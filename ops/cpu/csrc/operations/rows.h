@@ -1,4 +1,4 @@
-// Operations on whole rows: take, combine, place, reduce, norm, rotate and write_kv.
+// Operations on whole rows: take, combine, copy_blocks, place, reduce, norm, rotate and write_kv.
 enum { TASK_FLOATS = 4096 };  // less work than this is not worth handing to another thread
 
 static const char *take(const void *arguments) {
@@ -12,17 +12,34 @@ static const char *take(const void *arguments) {
 static void combine_tokens(const void *context, long index) {
     const Combine *op = context;
     long count = CEIL_DIV(TASK_FLOATS, op->width);
-    for (long token = index * count; token < MIN(op->tokens, (index + 1) * count); token++)
+    for (long token = index * count; token < MIN(op->tokens, (index + 1) * count); token++) {
+        Floats y = splat(op->y_is_column ? op->y[token * op->y_stride] : op->number);
         for (long i = 0, left = op->width; left > 0; i += LANES, left -= LANES) {
             Floats x = activate(load_up_to(op->x + token * op->stride + i, left, 0), op->activation);
-            Floats y = op->y ? load_up_to(op->y + token * op->y_stride + i, left, 0) : splat(op->number);
+            if (op->y && !op->y_is_column) y = load_up_to(op->y + token * op->y_stride + i, left, 0);
             store_up_to(op->out + token * op->width + i, left, op->multiply ? gate(x, y, op->activation) : x + y);
         }
+    }
 }
 
 static const char *combine(const void *arguments) {
     const Combine *op = arguments;
     parallel_for(CEIL_DIV(op->tokens, CEIL_DIV(TASK_FLOATS, op->width)), combine_tokens, op);
+    return NULL;
+}
+
+static void copy_in_layer(const void *context, long layer) {
+    const CopyBlocks *op = context;
+    char *blocks = op->pool + layer * op->blocks * op->bytes;
+    for (long i = 0; i < op->count; i++)
+        memmove(blocks + op->copies[i] * op->bytes, blocks + op->originals[i] * op->bytes, op->bytes);
+}
+
+static const char *copy_blocks(const void *arguments) {
+    const CopyBlocks *op = arguments;
+    if (!all_below(op->copies, op->count, op->blocks) || !all_below(op->originals, op->count, op->blocks))
+        return "copy_blocks: a block id lies outside the cache";
+    parallel_for(op->layers, copy_in_layer, op);
     return NULL;
 }
 

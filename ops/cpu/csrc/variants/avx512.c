@@ -1,7 +1,7 @@
 // The kernels for AVX-512: 32 registers of 16 floats.
 #ifdef __x86_64__
 #define VARIANT avx512_variant
-#define QUANTIZED avx512_quantized
+#define FLOATS avx512_floats
 #define NAME "avx512"
 #define TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
 #define LANES 16

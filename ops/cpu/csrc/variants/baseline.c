@@ -1,6 +1,6 @@
 // The kernels for what every processor of an architecture has: SSE2 on x86-64, NEON on Arm.
 #define VARIANT baseline_variant
-#define QUANTIZED baseline_quantized
+#define FLOATS baseline_floats
 #define NAME "baseline"
 #define LANES 4
 #ifdef __x86_64__

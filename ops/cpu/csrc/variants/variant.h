@@ -1,4 +1,5 @@
-// Compiles every kernel for the instruction set that the including file describes.
+// Compiles the kernels for the instruction set that the including file describes. If that file names no VARIANT, it
+// gets only the products with floats, and processor.h takes the other kernels from the variant for plain AVX-512.
 //
 // A row's bits never depend on its batch, because each result is summed by one thread, in one lane, in one order.
 // Tiles only decide which sums advance together. The compiler must not fuse arithmetic (-ffp-contract=off).
@@ -14,8 +15,8 @@
 
 #include "../kernels.h"
 
-#ifndef WINOGRAD
-#define WINOGRAD 0
+#ifndef INNER_PRODUCT
+#define INNER_PRODUCT "../floats/direct.h"
 #endif
 
 #define PRAGMA_TEXT(...) _Pragma(#__VA_ARGS__)
@@ -30,6 +31,15 @@ PRAGMA(GCC target(TARGET))
 
 #include "../operations/product.h"
 
+#include "../floats/panel.h"
+#include INNER_PRODUCT
+
+#include "../floats/linear.h"
+#include "../floats/pack.h"
+
+const FloatKernels FLOATS = {{pack, embed, plan_floats, arrange_tile, multiply_panels}, panel_bytes, ROUNDS_INPUTS};
+
+#ifdef VARIANT
 #include "../operations/attention.h"
 #include "../operations/experts.h"
 #include "../operations/low_rank.h"
@@ -37,16 +47,6 @@ PRAGMA(GCC target(TARGET))
 #include "../operations/rows.h"
 #include "../operations/sampling.h"
 
-#include "../floats/panel.h"
-#if WINOGRAD
-#include "../floats/winograd.h"
-#else
-#include "../floats/direct.h"
-#endif
-#include "../floats/linear.h"
-#include "../floats/pack.h"
-
-#if !WINOGRAD  // that variant shares the quantised kernels of plain AVX-512
 #include "integers.h"
 
 #include "../quantized/codes.h"
@@ -55,15 +55,15 @@ PRAGMA(GCC target(TARGET))
 #include "../quantized/linear.h"
 #include "../quantized/pack.h"
 
-const MatrixKernels QUANTIZED = {pack_codes, embed_quantized, plan_quantized, round_tile, multiply_quantized};
+static const MatrixKernels quantized = {pack_codes, embed_quantized, plan_quantized, round_tile, multiply_quantized};
+
+const Variant VARIANT = {
+    NAME, LANES, &FLOATS, &quantized,
+    take, combine, place, norm, rotate_queries, write_kv, attention, route, weighted_sum, convolve, scan,
+    copy_blocks, reduce, add_low_rank, log_normalizer, truncate_logits, draw, top,
+};
 #endif
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop
 #endif
-
-const Variant VARIANT = {
-    NAME, LANES, WINOGRAD, {pack, embed, plan_floats, arrange_tile, multiply_panels}, &QUANTIZED,
-    take, combine, place, norm, rotate_queries, write_kv, attention, route, weighted_sum, convolve, scan,
-    reduce, add_low_rank, log_normalizer, truncate_logits, draw, top,
-};

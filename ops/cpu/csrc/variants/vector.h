@@ -1,4 +1,4 @@
-// Vectors of LANES floats. Only this folder, panel.h and winograd.h know the instruction set.
+// Vectors of LANES floats. Only this folder and floats/ know the instruction set.
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 

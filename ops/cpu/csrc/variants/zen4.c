@@ -1,11 +1,9 @@
-// The kernels for AMD's processors with AVX-512, whose adders can work beside their multipliers (see winograd.h).
+// Products for AMD's processors with AVX-512, whose adders can work beside their multipliers.
 #ifdef __x86_64__
-#define VARIANT zen4_variant
-#define QUANTIZED avx512_quantized
-#define NAME "zen4"
+#define FLOATS zen4_floats
 #define TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
 #define LANES 16
 #define REGISTERS 32
-#define WINOGRAD 1
+#define INNER_PRODUCT "../floats/winograd.h"
 #include "variant.h"
 #endif

@@ -1,0 +1,27 @@
+// What the products in bfloat16 share. x is rounded to that type, and the sums are float32.
+//
+// The instructions multiply pairs of inputs, so a panel lies as [pairs, PANEL, 2], padded with zeros to whole STEPs.
+// A tile's rows of x lie as [steps, rows, STEP].
+enum { STEP = 32, ROUNDS_INPUTS = true };
+
+static long arranged_bytes(long inputs) { return CEIL_DIV(inputs, STEP) * STEP * sizeof(uint16_t); }
+static long panel_bytes(long inputs, Type type) { return arranged_bytes(inputs) * PANEL; }
+
+INLINE long weight_offset(Type type, unsigned long input, unsigned long column) {
+    return ((input / 2 * PANEL + column) * 2 + input % 2) * sizeof(uint16_t);
+}
+
+// To the nearest, ties to even.
+INLINE Halves round_to_bfloat16(Floats x) {
+    Bits rounded = (Bits)x + 0x7FFF + ((Bits)x >> 16 & 1);
+    return __builtin_convertvector((Bits)choose(x != x, splat(NAN), (Floats)rounded) >> 16, Halves);
+}
+
+static void arrange_row(const float *x, long inputs, void *tile, long row, long rows) {
+    uint16_t *out = (uint16_t *)tile + row * STEP;
+    for (long first = 0; first < inputs; first += STEP, out += rows * STEP)
+        UNROLLED for (long i = 0; i < STEP; i += LANES) {
+            Halves halves = round_to_bfloat16(load_up_to(x + first + i, inputs - first - i, 0));
+            memcpy(out + i, &halves, sizeof halves);
+        }
+}

@@ -1,0 +1,60 @@
+// Which variants of the kernels this processor can run.
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+bool processor_has_vnni, processor_has_avx_vnni;
+
+static Variant variants[6];  // best first
+static int variant_count;
+
+#ifdef __x86_64__
+// A variant that differs from plain AVX-512 only in its products with floats.
+static void offer_floats(const char *name, const FloatKernels *floats) {
+    Variant variant = avx512_variant;
+    variant.name = name, variant.floats = floats;
+    variants[variant_count++] = variant;
+}
+
+// Linux lets a process use AMX's registers only once it has asked, since they enlarge its signal frames.
+static inline bool may_use_amx(void) {
+#ifdef __linux__
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+    return false;
+#endif
+}
+
+static void offer_x86_variants(void) {
+#define HAS __builtin_cpu_supports
+    bool amd = __builtin_cpu_is("amd"), avx2 = HAS("avx2") && HAS("fma");  // every such processor has F16C
+    bool avx512 = avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+    unsigned eax = 0, edx = 0, unused;  // the extended features
+    __get_cpuid_count(7, 0, &unused, &unused, &unused, &edx);
+    __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);
+    processor_has_vnni = HAS("avx512vnni");  // Skylake has not
+    processor_has_avx_vnni = eax >> 4 & 1;
+#ifdef COMPILER_KNOWS_BFLOAT16
+    bool avx512_bfloat16 = eax >> 5 & 1, amx_bfloat16 = edx >> 22 & 1 && edx >> 24 & 1;
+    if (avx512 && amx_bfloat16 && may_use_amx()) offer_floats("amx", &amx_floats);
+    // On Intel's processors AVX-512 multiplies bfloat16 no faster than float32.
+    if (avx512 && avx512_bfloat16 && amd) offer_floats("zen4-bfloat16", &zen4_bfloat16_floats);
+#endif
+    if (avx512 && amd) offer_floats("zen4", &zen4_floats);
+    if (avx512) variants[variant_count++] = avx512_variant;
+    if (avx2) variants[variant_count++] = avx2_variant;
+}
+#endif
+
+static void find_variants(void) {
+    variant_count = 0;
+#ifdef __x86_64__
+    offer_x86_variants();
+#endif
+    variants[variant_count++] = baseline_variant;
+}
