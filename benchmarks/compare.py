@@ -3,12 +3,13 @@
     python benchmarks/compare.py mixed tercet=http://127.0.0.1:8000 llama.cpp=http://127.0.0.1:8081 openvino=FOLDER
 
 An engine is NAME=URL for an OpenAI-compatible server, or one of the libraries, which run in this process:
-openvino=FOLDER, openvino-int4=FOLDER, ctranslate2=FOLDER, transformers=MODEL. The engines take turns, each round on
-new prompts.
+openvino=FOLDER, openvino-float32=FOLDER, openvino-int4=FOLDER, ctranslate2=FOLDER, transformers=MODEL. The engines
+take turns, each round on new prompts. Each whose name begins with "tercet" is compared with those after it.
 """
 
 import argparse
 import itertools
+import operator
 import os
 import random
 import statistics
@@ -77,6 +78,10 @@ class OpenVino(Library):
         return [len(result.m_generation_ids[0]) for result in results]
 
 
+class OpenVinoFloat32(OpenVino):
+    PROPERTIES = (*OpenVino.PROPERTIES, ("INFERENCE_PRECISION_HINT", "f32"))  # or it takes bfloat16 where it can
+
+
 class OpenVinoInt4(OpenVino):
     PROPERTIES = ()  # beside 4-bit weights, it may round whatever it likes
 
@@ -116,6 +121,7 @@ class Transformers(Library):
 
 LIBRARIES = {
     "openvino": OpenVino,
+    "openvino-float32": OpenVinoFloat32,
     "openvino-int4": OpenVinoInt4,
     "ctranslate2": CTranslate2,
     "transformers": Transformers,
@@ -126,7 +132,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", choices=PRESETS)
     parser.add_argument("engines", nargs="+", metavar="NAME=WHERE")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     model, sizes = PRESETS[options.workload]
     seeds = itertools.count(random.getrandbits(32))
@@ -140,16 +146,21 @@ def main():
         engines[name] = kind(where, model)
         engines[name].speed(replace(workload, num_prompts=2, output_len=[4]))
 
-    rounds = []
+    speeds = {name: [] for name in engines}
     for seed in itertools.islice(seeds, options.rounds):
-        rounds.append([engine.speed(replace(workload, seed=seed)) for engine in engines.values()])
+        for name, engine in engines.items():
+            speeds[name].append(engine.speed(replace(workload, seed=seed)))
     # Where a request has one token of output, all the work is in its prompt.
     unit, tokens = ("prompt", statistics.fmean(workload.input_len)) if workload.output_len == [1] else ("output", 1)
-    for index, name in enumerate(engines):
-        speed = tokens * statistics.median(speeds[index] for speeds in rounds)
-        ratios = sorted(speeds[0] / speeds[index] for speeds in rounds)
-        spread = f"{statistics.median(ratios):.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"{options.workload:14}{name:14}{speed:7.1f} {unit} tokens/s", f"  the first is {spread}" * bool(index))
+    for name in engines:
+        print(f"{options.workload:14}{name:18}{spread([tokens * speed for speed in speeds[name]], 1)} {unit} tokens/s")
+    for ours, theirs in itertools.combinations(engines, 2):
+        if ours.startswith("tercet"):
+            print(f"  {ours} to {theirs}: {spread(list(map(operator.truediv, speeds[ours], speeds[theirs])), 2)}")
+
+
+def spread(values, digits):
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 if __name__ == "__main__":
