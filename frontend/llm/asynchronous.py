@@ -3,14 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterable,
-    Awaitable,
-    Coroutine,
-    Generator,
-    Iterable,
-)
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Coroutine, Generator, Iterable
 from typing import Any, Self, Unpack
 
 from tercet.core.protocol.messages import Stats

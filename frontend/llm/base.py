@@ -2,12 +2,7 @@
 
 import functools
 import os
-from collections.abc import (
-    Callable,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypedDict
 
 from tercet.core.protocol.errors import InvalidRequestError

@@ -3,12 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import (
-    Generator,
-    Iterable,
-    Iterator,
-    Sequence,
-)
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
 from tercet.core.protocol.errors import InvalidRequestError

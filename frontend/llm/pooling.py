@@ -9,10 +9,7 @@ from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.pooling import PoolingCall
 from tercet.frontend.inputs.pooling import Pair, PoolingOptions, PoolingParams
 from tercet.frontend.inputs.prompts import Prompt
-from tercet.frontend.llm.base import (
-    as_list,
-    with_progress,
-)
+from tercet.frontend.llm.base import as_list, with_progress
 from tercet.frontend.outputs import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
 
 T = TypeVar("T")
