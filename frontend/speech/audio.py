@@ -70,7 +70,9 @@ def _file_frames(audio: object, max_seconds: float) -> Iterator[Any]:
         if not file.read(1):
             raise InvalidRequestError("The recording's file is empty.")
         file.seek(0)
-        with av.open(file, "r", container_options=FFMPEG_OPTIONS, metadata_errors="ignore") as container:
+        # Before version 19, PyAV must be told to bear with tags that are not UTF-8. Since then it has no such option.
+        tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+        with av.open(file, "r", container_options=FFMPEG_OPTIONS, **tags) as container:
             if not container.streams.audio:
                 raise InvalidRequestError("The file has no sound.")
             _check_duration((container.duration or 0) / av.time_base, max_seconds)

@@ -54,6 +54,12 @@ def test_every_format_rate_and_layout_gives_the_same_sound(form):
     assert_is_the_tone(samples_of(encoded(TONE, *form)))
 
 
+def test_a_tag_need_not_be_utf_8():
+    wav = encoded(TONE, "wav", "pcm_s16le", 8000, "mono")
+    assert b"Lavf" in wav  # the tag that names its writer
+    assert_is_the_tone(samples_of(wav.replace(b"Lavf", b"Caf\xe9")))
+
+
 def test_a_videos_sound_is_read():
     def video(with_sound):
         with av.open(file := io.BytesIO(), "w", "mp4") as container:
