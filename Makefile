@@ -21,8 +21,10 @@ serve: install
 	$(BIN)/tercet serve '$(MODEL)'
 
 # The models are too small to gain from threads, so files run side by side, on one thread each.
+# Bytecode is kept, or each of the many processes would compile the source again.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The server's page in a real browser. It needs chromium on the PATH.
 test-page: install

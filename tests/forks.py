@@ -29,7 +29,7 @@ from typing import NamedTuple
 
 from tercet.core.transport import processes
 
-FORKED = ("tercet", "tercet.core", "tercet.workers")
+FORKED = ("tercet", "tercet.core", "tercet.workers", "benchmarks.gpu_check")
 PRELOADED = (
     *("tercet.core.loop", "tercet.workers.process.worker", "tercet.frontend.cli.commands"),
     *("tercet.frontend.http.uvicorn_server", "transformers.models.auto.processing_auto"),
@@ -38,8 +38,9 @@ PRELOADED = (
 READ_AT_IMPORT = ("HF_", "TRANSFORMERS_", "OMP_", "CUDA_", "HOME")  # so a template serves only one setting of these
 SIGNALS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL, signal.SIGUSR2: signal.SIG_DFL}
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg")  # CUDA fails in the fork of a process whose imports have looked for it
 
-enabled = sys.platform == "linux"
+enabled = sys.platform == "linux" and not any(map(os.path.exists, GPU_DRIVERS))
 _own_settings = None  # in a template and its forks
 _lock = threading.Lock()
 

@@ -33,8 +33,9 @@ def prompts(*lengths):
     return [rng.choices(range(6, 380), k=length) for length in lengths]
 
 
-@pytest.mark.fresh
-@pytest.mark.parametrize("family, settings", [("qwen3", {}), ("flan-t5", {"num_heads": 2})])
+@pytest.mark.parametrize(
+    "family, settings", [pytest.param("qwen3", {}, marks=pytest.mark.fresh), ("flan-t5", {"num_heads": 2})]
+)
 def test_three_processes_equal_transformers(family, settings, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # the worker must see to that itself
     model, inputs = tiny_checkpoint(family, **settings), ["Hello", CORPUS[:90], CORPUS[110:140]]

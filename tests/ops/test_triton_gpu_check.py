@@ -6,13 +6,16 @@ import sys
 from pathlib import Path
 
 from benchmarks.gpu_check.__main__ import USUAL, run_part, table
+from tests import forks
 
 
 def test_the_usual_parts_pass_on_the_cpu():
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--small"]
-    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert re.findall(r"^(\w+): passed", run.stdout, re.MULTILINE) == [part.__name__ for part in USUAL]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with forks.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as run:
+        printed, said = run.communicate()
+    assert run.returncode == 0, printed + said
+    assert re.findall(r"^(\w+): passed", printed, re.MULTILINE) == [part.__name__ for part in USUAL]
 
 
 def test_a_failing_part_is_reported_and_not_raised():
