@@ -35,6 +35,7 @@ typedef struct {
     const char *after_keys[SPAN_CHUNKS], *after_values[SPAN_CHUNKS];
     long begin, end;  // the part of the span that some query sees
     long head_size, value_stride;
+    long stored_size;  // of an element in that memory
 } Span;
 
 // Fewer queries leave registers for a wider tile, which reads more chunks at once.
@@ -71,7 +72,7 @@ INLINE void score_tile(Query *queries, int count, const Span *span, long first) 
     _Pragma("GCC unroll 2") for (long i = 0; i < span->head_size; i++) {
         const float *from[SPAN / LANES];
         UNROLLED for (int v = 0; v < vectors; v++) {
-            if (v * LANES % CHUNK == 0) __builtin_prefetch(ahead[v] + i * CHUNK * 4, 0, 2);
+            if (v * LANES % CHUNK == 0) __builtin_prefetch(ahead[v] + i * CHUNK * span->stored_size, 0, 2);
             from[v] = keys[v] + i * CHUNK;
         }
         add_outer(sums, queries->q + i, count, from, vectors);
@@ -117,13 +118,14 @@ INLINE void value_tile(Query *queries, int count, const Span *span, long first, 
     Floats sums[TILE_LIMIT][SPAN / LANES];
     UNROLLED for (int r = 0; r < count; r++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
-    for (long key = span->begin, stride = span->value_stride; key < span->end;) {
+    for (long key = span->begin, stride = span->value_stride, size = span->stored_size; key < span->end;) {
         long chunk = key / CHUNK, end = MIN(span->end, (chunk + 1) * CHUNK), at = key % CHUNK * stride + first;
-        const float *values = span->values[chunk] + at, *ahead = (const float *)span->after_values[chunk] + at;
-        for (; key < end; key++, values += stride, ahead += stride) {
+        const float *values = span->values[chunk] + at;
+        const char *ahead = span->after_values[chunk] + at * size;
+        for (; key < end; key++, values += stride, ahead += stride * size) {
             const float *from[SPAN / LANES];
             UNROLLED for (int v = 0; v < vectors; v++) {
-                if (v * LANES % 16 == 0) __builtin_prefetch(ahead + v * LANES, 0, 2);
+                if (v * LANES % 16 == 0) __builtin_prefetch(ahead + v * LANES * size, 0, 2);
                 from[v] = values + v * LANES;
             }
             add_outer(sums, queries->shares + key, count, from, vectors);
@@ -166,14 +168,21 @@ static void transpose_latent(const float *from, float *to, long size, long strid
         UNROLLED for (long key = 0; key < CHUNK; key++) to[key * stride + i] = from[i * CHUNK + key];
 }
 
+static void widen_all(const char *from, Type type, float *to, long count) {
+    if (type == BFLOAT16) for (long i = 0; i < count; i += LANES) store(to + i, widen(from + 2 * i, BFLOAT16));
+    else if (type == FLOAT16) for (long i = 0; i < count; i += LANES) store(to + i, widen(from + 2 * i, FLOAT16));
+    else memcpy(to, from, count * sizeof(float));
+}
+
 // Copies a chunk that cannot be read where it lies: it has 16-bit floats, or its values are a part of its keys or do
 // not fill whole vectors.
 static void stage_chunk(const Cache *cache, const char *keys, const char *values, float *to, long value_size,
                         long value_stride) {
     long size = type_size(cache->type), head_size = cache->head_size;
-    for (long i = 0; i < CHUNK * head_size; i += LANES) store(to + i, widen(keys + i * size, cache->type));
+    widen_all(keys, cache->type, to, CHUNK * head_size);
     to += CHUNK * head_size;
     if (cache->parts == 1) return transpose_latent(to - CHUNK * value_size, to, value_size, value_stride);
+    if (value_stride == head_size) return widen_all(values, cache->type, to, CHUNK * head_size);
     for (long key = 0; key < CHUNK; key++)
         for (long i = 0; i < head_size; i += LANES) {
             const void *from = values + (key * head_size + i) * size;
@@ -193,7 +202,7 @@ static void attend_span(const Attention *op, Query *queries, long count, long he
         begin = MIN(begin, queries[i].begin);
     }
     Span span = {.begin = MAX(begin - start, 0), .end = MIN(longest->end - start, SPAN), .head_size = cache->head_size,
-                 .value_stride = CEIL_DIV(op->value_size, LANES) * LANES};
+                 .value_stride = CEIL_DIV(op->value_size, LANES) * LANES, .stored_size = type_size(cache->type)};
     if (span.begin >= span.end) return;
     bool in_place = cache->type == FLOAT32 && cache->parts == 2 && span.value_stride == span.head_size;
     Floats staged[SPAN_CHUNKS][in_place ? 1 : CHUNK * (span.head_size + span.value_stride) / LANES];
@@ -201,13 +210,15 @@ static void attend_span(const Attention *op, Query *queries, long count, long he
         // A chunk past the end repeats the last one, and its scores are masked.
         long last = (longest->end - 1) / CHUNK * CHUNK, position = MIN(start + c * CHUNK, last);
         const char *keys = chunk_keys(cache, longest->table, head, position);
-        const char *values = keys + (cache->parts - 1) * values_offset(cache) * type_size(cache->type);
+        const char *values = keys + (cache->parts - 1) * values_offset(cache) * span.stored_size;
         span.keys[c] = (const float *)keys;
         span.values[c] = (const float *)values;
         span.after_keys[c] = values;
         span.after_values[c] = upcoming[c];
         if (position + SPAN <= last) span.after_values[c] = chunk_keys(cache, longest->table, head, position + SPAN);
         if (in_place) continue;
+        span.after_keys[c] = span.after_values[c];  // staging reads keys and values at once, so both are fetched ahead
+        span.after_values[c] += values - keys;
         stage_chunk(cache, keys, values, (float *)staged[c], op->value_size, span.value_stride);
         span.keys[c] = (const float *)staged[c];
         span.values[c] = span.keys[c] + CHUNK * span.head_size;

@@ -20,9 +20,15 @@ INLINE Ints lane_numbers(void) {
 }
 
 INLINE Floats widen_bfloat16(const void *from) {
+#if LANES == 16  // GCC would widen each half apart
+    return (Floats)((Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+#elif LANES == 8
+    return (Floats)((Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+#else
     Halves halves;
     memcpy(&halves, from, sizeof halves);
     return (Floats)(__builtin_convertvector(halves, Bits) << 16);
+#endif
 }
 
 // mul_add: a * b + c.  larger: b if either is NaN.
