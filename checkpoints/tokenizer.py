@@ -3,11 +3,12 @@
 import json
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from tercet.checkpoints.adapters import source_of
-from tercet.checkpoints.files import file_names, find_file
+from tercet.checkpoints.files import cached_names, file_names, find_file
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.core.transport.processes import collector_paused
 
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 ADVICE = "Name the model's own tokenizer with --tokenizer."
 PROCESSOR_TEMPLATES = ("processor_config.json", "chat_template.json")  # in the order in which a processor prefers them
 FEWEST_TOKENS = 8  # without its files, transformers makes up a tokenizer of special tokens and one or two others
+TOKENIZER_FILE = re.compile(r"[^/]*(token|vocab|merges|tekken|\.model$|\.spm$|\.py$)|[^/]*chat_template")
 CLASS_HINTS = ("model_type", "model_name", "tokenizer_class")  # what AutoTokenizer reads of a model's config
 
 
@@ -68,6 +70,10 @@ def _from_files(name: str, revision: str | None, trust_remote_code: bool) -> Any
     if (own := read("tokenizer_config.json")).get("tokenizer_class") and "auto_map" not in own:
         hints = {key: value for key, value in read("config.json").items() if key in CLASS_HINTS}
         options["config"] = PreTrainedConfig(name_or_path=name, **hints)
+    # transformers would ask the hub, one round trip at a time, for each file that a tokenizer might have.
+    if "tokenizer.json" in present and "config" in options and not Path(name).expanduser().is_dir():
+        missing = set(present) - set(cached_names(name, revision))  # none, if the hub gave no list
+        options["local_files_only"] = bool(missing) and not any(map(TOKENIZER_FILE.match, missing))
     tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), **options)
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) < FEWEST_TOKENS:
         raise ValueError("it has no vocabulary, as when its files are missing.")
