@@ -61,7 +61,12 @@ class StoredTensors(Tensors):
                 places |= _index(path)
             except (SafetensorError, RuntimeError, EOFError) as error:
                 raise OSError(f"{path} is damaged or incomplete: {str(error).partition('.')[0]}") from None
-            except pickle.UnpicklingError:
+            except pickle.UnpicklingError as error:
+                if "not in the zipfile format" in str(error):  # as torch 2.16 says of any file that is no zip file
+                    raise OSError(
+                        f"{path} is damaged, or has the format from before PyTorch 1.6, which this torch cannot load "
+                        "safely. Use a copy of the model in safetensors files."
+                    ) from None
                 raise OSError(f"{path} is damaged, or holds more than weights and so is not safe to load.") from None
         self._places, self._stored_names = places, {unwrapped(name): name for name in places}
         for name in places.keys() - self._stored_names.values():
