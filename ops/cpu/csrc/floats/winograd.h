@@ -80,8 +80,11 @@ static void arrange_row(const float *x, long inputs, void *tile, long row, long 
     for (long i = 0; i < inputs; i += 2 * STEP) {
         Floats v = load_up_to(x + i, inputs - i, 0) * scale;
         offset = mul_add(v * signs, (Floats)_mm512_alignr_epi32((__m512i)v, (__m512i)v, 1), offset);
-        UNROLLED for (int j = 0; j < 2 * STEP; j += STEP)
-            if (i + j < inputs) memcpy(out, (float *)&v + j, STEP * sizeof(float)), out += rows * STEP;
+        UNROLLED for (int j = 0; j < 2 * STEP; j += STEP) {  // through memory, each step would wait for its own store
+            if (i + j >= inputs) break;
+            _mm256_mask_storeu_ps(out, (1 << STEP) - 1, _mm512_castps512_ps256(v));
+            v = (Floats)_mm512_alignr_epi32((__m512i)v, (__m512i)v, STEP), out += rows * STEP;
+        }
     }
     out[0] = sum_of(offset);
     out[1] = unscale_of(scale, squares)[0];
