@@ -1,6 +1,6 @@
 """The speed of a workload whose requests are spread over several LoRA adapters, against the plain model's.
 
-    python benchmarks/adapters.py FOLDER [--adapters 8] [--rank 16] [--rounds 3]
+    python -m benchmarks.adapters FOLDER [--adapters 8] [--rank 16] [--rounds 5]
 
 peft saves random adapters of all linear layers in FOLDER, unless they are there. With --rounds 0, that is all.
 The plain speed is that of an engine without enable_lora. The two engines take turns.
@@ -8,10 +8,10 @@ The plain speed is that of an engine without enable_lora. The two engines take t
 
 import argparse
 import random
-import statistics
 import time
 from pathlib import Path
 
+from benchmarks.rounds import ratios, spread
 from tercet import LLM
 from tercet.frontend.bench.workloads import CHAT, COMMON, PRESETS, Workload
 
@@ -36,7 +36,7 @@ def tokens_per_second(llm, names, **changes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    for name, default in {"adapters": 8, "rank": 16, "rounds": 3}.items():
+    for name, default in {"adapters": 8, "rank": 16, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     names = [f"rank-{options.rank}-{index}" for index in range(options.adapters)]
@@ -54,8 +54,7 @@ def main():
             for name in reversed(cases) if turn % 2 else cases:
                 speeds[name].append(tokens_per_second(*cases[name]))
     for name, runs in speeds.items():
-        speed, each = statistics.median(runs), ", ".join(f"{run:.0f}" for run in runs)
-        print(f"{name:12}{speed:6.0f} tokens/s, {speed / statistics.median(speeds['plain']):.0%} of plain ({each})")
+        print(f"{name:12}{spread(runs, 0)} tokens/s, {ratios(runs, speeds['plain'])} of plain")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Tercet beside other engines on one of `tercet bench`'s workloads. docs/performance.md says how to set them up.
 
-    python benchmarks/compare.py mixed tercet=http://127.0.0.1:8000 llama.cpp=http://127.0.0.1:8081 openvino=FOLDER
+    python -m benchmarks.compare mixed tercet=http://127.0.0.1:8000 llama.cpp=http://127.0.0.1:8081 openvino=FOLDER
 
 An engine is NAME=URL for an OpenAI-compatible server, or one of the libraries, which run in this process:
 openvino=FOLDER, openvino-float32=FOLDER, openvino-int4=FOLDER, ctranslate2=FOLDER, transformers=MODEL. The engines
@@ -9,7 +9,6 @@ take turns, each round on new prompts. Each whose name begins with "tercet" is c
 
 import argparse
 import itertools
-import operator
 import os
 import random
 import statistics
@@ -17,6 +16,7 @@ import time
 
 from msgspec.structs import replace
 
+from benchmarks.rounds import ratios, spread
 from tercet.frontend.bench.run import bench_server
 from tercet.frontend.bench.workloads import COMMON, PRESETS, Workload
 
@@ -156,11 +156,7 @@ def main():
         print(f"{options.workload:14}{name:18}{spread([tokens * speed for speed in speeds[name]], 1)} {unit} tokens/s")
     for ours, theirs in itertools.combinations(engines, 2):
         if ours.startswith("tercet"):
-            print(f"  {ours} to {theirs}: {spread(list(map(operator.truediv, speeds[ours], speeds[theirs])), 2)}")
-
-
-def spread(values, digits):
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+            print(f"  {ours} to {theirs}: {ratios(speeds[ours], speeds[theirs])}")
 
 
 if __name__ == "__main__":

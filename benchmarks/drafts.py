@@ -1,6 +1,6 @@
 """Servers of SmolLM2-1.7B with and without drafts, taking turns. docs/performance.md says how to start them.
 
-    python benchmarks/drafts.py plain=http://127.0.0.1:8000 drafts=http://127.0.0.1:8001 [--cases prose code]
+    python -m benchmarks.drafts plain=http://127.0.0.1:8000 drafts=http://127.0.0.1:8001 [--cases prose code]
 
 Times are those of whole requests, prompts included.
 """
@@ -12,15 +12,31 @@ import time
 from functools import partial
 from urllib.request import Request, urlopen
 
+import numpy as np
+
+from benchmarks.rounds import ratios, spread
 from tercet.frontend.bench.run import bench_server
 from tercet.frontend.bench.workloads import COMMON, LARGE, Workload
 
 MAX_TOKENS = 128
-QUESTIONS = {
-    "prose": ["Explain why the sky is blue.", "Write a short story about a lighthouse keeper."],
-    "code": ["Write a Python function that merges two sorted lists.", "Write a C function that reverses a string."],
+ROUNDS = 5
+QUESTIONS = {  # one for each round
+    "prose": [
+        "Explain why the sky is blue.",
+        "Write a short story about a lighthouse keeper.",
+        "Describe how bread is made.",
+        "What were the causes of the French Revolution?",
+        "Give advice to someone who is moving to a new city.",
+    ],
+    "code": [
+        "Write a Python function that merges two sorted lists.",
+        "Write a C function that reverses a string.",
+        "Write a JavaScript function that counts the words in a text.",
+        "Write a Python class for a queue.",
+        "Write a Java method for binary search.",
+    ],
 }
-RANDOM_PROMPTS = {  # each runs twice
+RANDOM_PROMPTS = {
     "random": {"num_prompts": 1, "input_len": [64], "output_len": [96], "max_concurrency": 1},
     "crowd": {"num_prompts": 32, "input_len": [4], "output_len": [16]},
 }
@@ -44,15 +60,15 @@ def complete(workload, url):
 def tasks(case):
     if case in QUESTIONS:
         return [partial(answer, question) for question in QUESTIONS[case]]
-    workloads = (Workload(**COMMON | RANDOM_PROMPTS[case], seed=random.getrandbits(32)) for _ in range(2))
+    workloads = (Workload(**COMMON | RANDOM_PROMPTS[case], seed=random.getrandbits(32)) for _ in range(ROUNDS))
     return [partial(complete, workload) for workload in workloads]
 
 
 def report(title, results):
-    speeds = {name: sum(tokens for tokens, _ in runs) / sum(s for _, s in runs) for name, runs in results.items()}
-    first = next(iter(speeds.values()))
-    for name, speed in speeds.items():
-        print(f"{title:16}{name:20}{speed:6.1f} tokens/s, {speed / first:.2f} times the first", flush=True)
+    speeds = {name: [tokens / seconds for tokens, seconds in runs] for name, runs in results.items()}
+    for name, own in speeds.items():
+        ratio = ratios(own, next(iter(speeds.values())))
+        print(f"{title:16}{name:20}{spread(own, 1)} tokens/s, {ratio} times the first", flush=True)
 
 
 def main():
@@ -61,16 +77,16 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=[*QUESTIONS, *RANDOM_PROMPTS], default=[*QUESTIONS])
     options = parser.parse_args()
     urls = dict(server.split("=", 1) for server in options.servers)
-    answers = {name: [] for name in urls}
+    by_case = {}
     for case in options.cases:
-        results = {name: [] for name in urls}
+        results = by_case[case] = {name: [] for name in urls}
         for turn, task in enumerate(tasks(case)):
             for name in reversed(urls) if turn % 2 else urls:
                 results[name].append(task(urls[name]))
         report(case, results)
-        answers = {name: runs + results[name] * (case in QUESTIONS) for name, runs in answers.items()}
-    if QUESTIONS.keys() <= set(options.cases):
-        report(" and ".join(QUESTIONS), answers)
+    if QUESTIONS.keys() <= by_case.keys():  # the tokens and the seconds of each round, summed
+        sums = {name: np.sum([by_case[case][name] for case in QUESTIONS], axis=0) for name in urls}
+        report(" and ".join(QUESTIONS), sums)
 
 
 if __name__ == "__main__":

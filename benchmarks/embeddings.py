@@ -1,6 +1,6 @@
 """Tercet beside ONNX Runtime and OpenVINO, on all-MiniLM-L6-v2. docs/retrieval.md has the figures.
 
-    python benchmarks/embeddings.py tercet=http://127.0.0.1:8000 onnxruntime openvino onnxruntime-int8
+    python -m benchmarks.embeddings tercet=http://127.0.0.1:8000 onnxruntime openvino onnxruntime-int8
 
 An engine is NAME=URL for a server, or one of those libraries, which run in this process. They take turns. Each round
 has 256 new passages of 10 to 150 words, cut from this project's documentation.
@@ -10,7 +10,6 @@ import argparse
 import base64
 import json
 import random
-import statistics
 import time
 import urllib.request
 from functools import partial
@@ -19,6 +18,8 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
+
+from benchmarks.rounds import ratios, spread
 
 MODEL, EXPORT = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 LIMIT, BATCH = 256, 16
@@ -71,7 +72,7 @@ class Library:
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engines", nargs="+")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     engines = {}
     for name, _, url in (engine.partition("=") for engine in options.engines):
@@ -88,9 +89,8 @@ def main():
             cosines[name].append((results[-1] * results[0]).sum(1).min())
     first = next(iter(speeds.values()))
     for name, own in speeds.items():
-        ratio = statistics.median(ours / theirs for ours, theirs in zip(first, own, strict=True))
         print(
-            f"{name:18}{statistics.median(own):7.1f} texts/s   the first is {ratio:.2f} times as fast   "
+            f"{name:18}{spread(own, 1)} texts/s   the first is {ratios(first, own)} times as fast   "
             f"lowest cosine to the first {min(cosines[name]):.5f}"
         )
 
