@@ -10,7 +10,6 @@ as a GGUF file of 4 GB with Q4_K matrices. transformers needs 14 or 28 GB for it
 
 import argparse
 import itertools
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -23,6 +22,7 @@ from msgspec.structs import replace
 from benchmarks.compare import Library
 from benchmarks.cpu_kernels import limits
 from benchmarks.random_gguf import Q4_K, Q6_K, random_blocks
+from benchmarks.rounds import spread
 from tercet import LLM
 from tercet.checkpoints.config import transformers_config
 from tercet.checkpoints.gguf.file import GGUFFile
@@ -108,10 +108,6 @@ def decoding_speed(llm, workload):
     return sum(count for count, _ in counts[1:]) / (counts[-1][1] - counts[0][1])
 
 
-def spread(values, form):
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
-
-
 def measure(llm, active_bytes, others, rounds):
     workloads = (replace(CROWD, seed=seed) for seed in itertools.count())
     speeds, shares = [], []
@@ -119,8 +115,8 @@ def measure(llm, active_bytes, others, rounds):
         bandwidth = max(limits(torch.get_num_threads(), width)[0] for width in (32, 64))
         speeds.append(decoding_speed(llm, workload))
         shares.append(speeds[-1] * active_bytes / 1e9 / bandwidth)
-    print(f"One request: {spread(speeds, '.1f')} tokens/s, each of which reads {active_bytes / 1e9:.2f} GB of weights.")
-    print(f"That is {spread(shares, '.0%')} of the memory's bandwidth, which last was {bandwidth:.1f} GB/s.")
+    print(f"One request: {spread(speeds, 1)} tokens/s, each of which reads {active_bytes / 1e9:.2f} GB of weights.")
+    print(f"That is {spread(shares)} of the memory's bandwidth, which last was {bandwidth:.1f} GB/s.")
     for workload in itertools.islice(workloads, rounds):
         ours = crowd_speed(llm, workload)
         theirs = {dtype: other.speed(workload) for dtype, other in others.items()}
