@@ -8,9 +8,9 @@ WIDTH, BARS_LEFT, LONGEST_BAR, LINE, GAP = 720, 290, 380, 19, 14
 
 
 def read_table():
-    """{workload: {engine: tokens/s}}. The last column is a ratio."""
+    """{workload: {engine: tokens/s}}. The last two columns are ratios."""
     table = re.search(r"(^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
-    header, _, *rows = ([cell.strip(" `*") for cell in line.split("|")[1:-2]] for line in table.splitlines())
+    header, _, *rows = ([cell.strip(" `*") for cell in line.split("|")[1:-3]] for line in table.splitlines())
     return {row[0]: {name: float(n) for name, n in zip(header[1:], row[1:], strict=True) if n} for row in rows}
 
 
