@@ -32,7 +32,7 @@ static inline void amx_move(int tile, char *memory, long stride, int stores) {
     }
 }
 
-static inline float amx_widen(uint16_t half) { return (union { uint32_t bits; float value; }){(uint32_t)half << 16}.value; }
+static inline float amx_widen(uint32_t half) { return (union { uint32_t bits; float value; }){half << 16}.value; }
 
 static inline void amx_multiply(int sums, int left, int right) {
     int rows = amx.shapes.rows[sums], pairs = amx.shapes.rows[right], columns = amx.shapes.bytes[sums] / 4;
