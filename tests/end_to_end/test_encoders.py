@@ -228,6 +228,11 @@ def test_verify_passes_a_right_model_and_fails_a_wrong_one(flan, monkeypatch, ca
     assert "DIFFERENT" in capsys.readouterr().out
 
 
+def test_verify_knows_that_bfloat16_rounds_on_a_cpu_too(capsys):
+    assert verify(EngineConfig(model=tiny_checkpoint("llama"), device="cpu", dtype="bfloat16"))
+    assert "in bfloat16 agrees with transformers" in capsys.readouterr().out
+
+
 def test_real_mt0():
     with LLM(served("bigscience/mt0-small"), dtype="float32") as llm:
         whole, cut = llm.generate(["Test"] * 2, [SamplingParams(max_tokens=limit) for limit in (10, 5)])

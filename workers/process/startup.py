@@ -121,7 +121,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         block_size=config.block_size,
         num_kv_blocks=0,
         device=str(ops.device),
-        dtype=str(ops.dtype).removeprefix("torch."),
+        dtype=str(ops.kv_dtype).removeprefix("torch."),  # the C kernels sum in float32 whatever it is
         ops_backend=ops.name,
         weight_bytes=model.weight_bytes + (runner.proposer.weight_bytes if runner.proposer else 0),
         kv_bytes=0,
