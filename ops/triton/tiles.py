@@ -56,7 +56,7 @@ ATTENTION: dict[Phase, dict[int, tuple[Tile, Tile]]] = {
     },
 }
 ATTENTION_WITHOUT_TENSOR_CORES = {128: Tile(16, 32, 8, 1), 576: Tile(16, 16, 8, 1)}
-MAX_HEAD_SIZE, MAX_HEAD_SIZE_IN_64_KB = 576, 512
+MAX_HEAD_SIZE, MAX_HEAD_BYTES_IN_64_KB = 576, 1024
 MAX_DECODE_QUERIES = 8  # a sequence with no more queries is decoding: drafts count
 PROGRAMS_PER_PROCESSOR = 2  # that share a step's keys; a sequence with more than one share is split
 MAX_SHARES = 64
@@ -92,7 +92,7 @@ GRAPH_SIZES = (1, 2, 4, 8, *range(16, 64, 8), *range(64, 256, 16), *range(256, 5
 
 
 def attention_tile(card: Card, dtype: torch.dtype, phase: Phase, head_size: int) -> Tile:
-    most = MAX_HEAD_SIZE if card.capability >= 80 else MAX_HEAD_SIZE_IN_64_KB
+    most = MAX_HEAD_SIZE if card.capability >= 80 else MAX_HEAD_BYTES_IN_64_KB // dtype.itemsize
     if head_size > most:
         raise ValueError(
             f"On this card the Triton kernels take attention heads of up to {most} elements, and this model's have "

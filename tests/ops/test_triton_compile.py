@@ -162,7 +162,8 @@ def all_cases(capability):
         yield dtype, {}, recur, {"delta": False, "value_size": 64}, 3
         for options in ({}, {"deterministic": True}):
             for head_size, extras in itertools.product((8, 64, 80, 128, 256, 512), (False, True)):
-                yield dtype, options, attend, {"head_size": head_size, "extras": extras}, 3
+                if (capability, dtype, head_size) != (75, torch.float32, 512):  # which is refused
+                    yield dtype, options, attend, {"head_size": head_size, "extras": extras}, 3
             for group in (16, 128) if capability >= 80 else ():
                 yield dtype, options, attend, {"head_size": 576, "value_size": 512, "group": group}, 3
         for group, block_size in [(1, 128), (7, 48), (48, 16)]:
