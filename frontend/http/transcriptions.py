@@ -30,7 +30,7 @@ class Transcriptions:
 
     def respond(self, task: Task, fields: Json) -> Response:
         reply = TranscriptionReply(self._api, self._speech, fields, task)
-        reply.transcriber.on_reading = self._metrics.observe
+        reply.transcriber.on_attempt = self._metrics.observe
         return _Exchange(self, reply)
 
     async def run(self, reply: TranscriptionReply, send: Send) -> Response | None:

@@ -56,7 +56,7 @@ class Transcriber:
     ) -> None:
         self.result = Transcription("", tokens.language(options.language, options.task), 0.0, [])
         self.options = options
-        self.on_reading: Callable[[Stream], object] = lambda stream: None  # as each attempt at a window ends
+        self.on_attempt: Callable[[Stream], object] = lambda stream: None  # as each attempt at a window ends
         self._engine, self._tokens, self._audio = engine, tokens, audio
         self._params = replace(params, best_of=params.best_of or DEFAULT_BEAMS) if params.use_beam_search else params
         self._context = tokens.context(options.prompt)
@@ -121,7 +121,7 @@ class Transcriber:
         return attempt
 
     def _attempt(self, output: CompletionOutput, request: PreparedRequest, no_speech_prob: float) -> Attempt:
-        self.on_reading(self._streams[0])
+        self.on_attempt(self._streams[0])
         self.result.num_generated_tokens += len(output.token_ids)
         cut_off = output.finish_reason == "length"
         token_ids = output.token_ids if cut_off else output.token_ids[:-1]

@@ -78,7 +78,7 @@ class SpeechCheck:
             params.use_beam_search, params.best_of = True, BEAMS
         options = SpeechOptions(**case.options, temperature_fallback=False, skip_silence=False)
         transcriber, windows = Transcriber(engine, tokens, self._audio, params, options), []
-        transcriber.on_reading = lambda stream: windows.append(stream.snapshot())
+        transcriber.on_attempt = lambda stream: windows.append(stream.snapshot())
         transcriber.finish()
         for output in (window.outputs[0] for window in windows):
             output.text, output.score = tokens.text(output.token_ids).strip(), None

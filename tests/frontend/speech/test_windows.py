@@ -133,7 +133,7 @@ def test_settings_are_honoured_or_refused_by_name():
 def test_an_aborted_transcription_asks_for_no_more():
     llm, attempts = whisper(*[([at(0), *words(" cat"), END], SURE)] * 3)
     transcriber = llm._speech.open((babble(6), RATE), SamplingParams(), SpeechOptions())
-    transcriber.on_reading = lambda _: transcriber.abort()
+    transcriber.on_attempt = lambda _: transcriber.abort()
     with pytest.raises(GenerationError, match="aborted"):
         transcriber.finish()
     assert len(attempts) == 1
