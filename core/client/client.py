@@ -205,7 +205,7 @@ class _Call:
     def on_token(self, index: int, token_id: int, logprob: float, details: TokenLogprobs | None) -> None:
         self._add(Tokens(index, [token_id], [logprob], [] if details is None else [details]))
 
-    def on_mirostat(self, index: int, mu: float) -> None:
+    def on_sampler_state(self, index: int, state: float) -> None:
         pass
 
     def on_vector(self, values: bytes) -> None:

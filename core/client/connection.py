@@ -39,7 +39,7 @@ class Listener(Protocol):
 
     def on_token(self, index: int, token_id: int, logprob: float, details: wire.TokenLogprobs | None) -> None: ...
 
-    def on_mirostat(self, index: int, mu: float) -> None: ...
+    def on_sampler_state(self, index: int, state: float) -> None: ...
 
     def on_vector(self, values: bytes) -> None: ...
 
@@ -240,8 +240,8 @@ class Connection:
         columns = zip(outputs.ids, outputs.indexes, outputs.token_ids, outputs.logprobs, details, strict=True)
         for request_id, index, token_id, logprob, detail in columns:
             listeners[request_id].on_token(index, token_id, logprob, detail)
-        for entry, mu in outputs.mirostat_mus.items():
-            listeners[outputs.ids[entry]].on_mirostat(outputs.indexes[entry], mu)
+        for entry, state in outputs.sampler_states.items():
+            listeners[outputs.ids[entry]].on_sampler_state(outputs.indexes[entry], state)
         for vector in outputs.vectors:
             listeners[vector.id].on_vector(vector.values)
         for ended in outputs.ended:

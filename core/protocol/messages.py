@@ -7,7 +7,7 @@ out. A client ignores types and fields that it does not know; the core refuses t
 import operator
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 from msgspec.structs import astuple
 
 from tercet.core.protocol.errors import ErrorCode
@@ -57,7 +57,7 @@ class Adapter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 class SampleSoFar(Struct, array_like=True):
     index: Natural
     token_ids: list[int]
-    mirostat_mu: Annotated[float, Meta(ge=-1e30, le=1e30)] | None = None  # as it came with the last of those
+    sampler_state: Annotated[float, Meta(ge=-1e30, le=1e30)] | None = None  # as it came with the last of those
 
 
 class Resume(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -262,7 +262,8 @@ class Outputs(ToClient):
     ended: list[Ended] = []
     finished: list[Finished] = []
     vectors: list[Vector] = []
-    mirostat_mus: dict[int, float] = {}  # by entry: Mirostat's state after that token, for `Resume`
+    # By entry: what the sampler remembers after that token, for `Resume`. Only the worker knows its meaning.
+    sampler_states: dict[int, float] = field(default={}, name="mirostat_mus")
 
 
 class Counts(Struct):

@@ -61,7 +61,7 @@ class Join(Struct, array_like=True):
     prompt_length: int
     params: TokenParams | None  # with defaults and a seed filled in
     index: int  # which of its request's samples
-    mirostat_mu: float | None
+    sampler_state: float | None  # its last entry of `StepResult.sampler_states`
     score_from: int  # the first position whose logits are still needed for prompt logprobs
     blocks: list[int]  # its table: for each block of tokens, an entry for each group of layers
     cross_blocks: list[int]
@@ -195,7 +195,7 @@ class StepResult(WorkerMessage):
     logprobs: list[float] = []  # raw
     details: dict[int, TokenLogprobs] = {}
     candidates: dict[int, list[Candidate]] = {}  # a beam's best, best first, without banned ones
-    mirostat_mus: dict[int, float] = {}  # after this token
+    sampler_states: dict[int, float] = {}  # what the sampler remembers after this token, if anything
     failures: dict[int, str] = {}
     vectors: list[bytes] = []  # from a model that pools, in place of the other columns
     # By row. A logprob of NaN means that the model's logits were not finite.

@@ -42,7 +42,7 @@ class Sequence:
     tokens: list[int]  # the prompt, and the output so far
     pending: int = 0  # tokens that steps in flight will add, besides drafts
     reserved: int = 0  # the draft tokens that they may add
-    mirostat_mu: float | None = None
+    sampler_state: float | None = None
     hashes: list[bytes] = field(default_factory=list)  # of its first full blocks
     acceptance: Acceptance | None = None  # of its drafts
     ended: bool = False
@@ -103,7 +103,7 @@ class Job:
         if request.resume is not None:  # it is now as if it had been preempted
             self.scored = max(self.scored, request.resume.num_prompt_logprobs)
             self.sequences = [
-                Sequence(sample.index, request.prompt_token_ids + sample.token_ids, mirostat_mu=sample.mirostat_mu)
+                Sequence(sample.index, request.prompt_token_ids + sample.token_ids, sampler_state=sample.sampler_state)
                 for sample in request.resume.samples
             ] or self.sequences
         self.started = False

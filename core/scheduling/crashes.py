@@ -55,7 +55,7 @@ def trial_step(info: EngineInfo) -> Step:
         prompt_length=1,
         params=TokenParams(max_tokens=1, temperature=0, seed=0),
         index=0,
-        mirostat_mu=None,
+        sampler_state=None,
         score_from=0,
         blocks=list(range(1, groups + 1)),
         cross_blocks=cross_blocks,

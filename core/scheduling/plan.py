@@ -78,7 +78,7 @@ class Plan:
                 prompt_length=job.prompt_length,
                 params=None if repeats else job.params,
                 index=sequence.index,
-                mirostat_mu=sequence.mirostat_mu,
+                sampler_state=sequence.sampler_state,
                 score_from=job.scored,
                 blocks=list(sequence.blocks),
                 cross_blocks=job.cross_blocks,

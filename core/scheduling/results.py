@@ -79,9 +79,9 @@ def _take_token(queues: Queues, job: Job, sequence: Sequence, result: StepResult
         return False
     token = result.token_ids[entry]
     sequence.tokens.append(token)
-    if entry in result.mirostat_mus:
+    if entry in result.sampler_states:
         outputs = queues.outputs[job.client]
-        outputs.mirostat_mus[len(outputs.ids)] = sequence.mirostat_mu = result.mirostat_mus[entry]
+        outputs.sampler_states[len(outputs.ids)] = sequence.sampler_state = result.sampler_states[entry]
     _emit(queues, job, sequence.index, token, result.logprobs[entry], result.details.get(entry))
     if token in job.end_ids or len(sequence.tokens) > job.max_positions:
         queues.end(job, sequence, _ending(job, sequence.index, token))

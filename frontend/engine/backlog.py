@@ -42,7 +42,9 @@ class Ticket:
         self.held_since = 0.0
         self._backlog = backlog
         self.on_start, self.on_prompt_logprobs, self.on_end = stream.on_start, stream.on_prompt_logprobs, stream.on_end
-        self.on_token, self.on_mirostat, self.on_vector = stream.on_token, stream.on_mirostat, stream.on_vector
+        self.on_token = stream.on_token
+        self.on_sampler_state = stream.on_sampler_state
+        self.on_vector = stream.on_vector
 
     @property
     def has_advanced(self) -> bool:

@@ -44,7 +44,7 @@ class Sample:
         self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
         self.sums = [0.0]  # the cumulative logprob before each token, and after the last
         self.token_ids: list[int] = []
-        self.mirostat_mu: float | None = None
+        self.sampler_state: float | None = None
         self.num_read = 0  # the tokens that deltas have held
         self.tail = ""  # what was held back until the end
         self.stop_reason: int | str | None = None
@@ -255,7 +255,7 @@ class Stream:
     def so_far(self) -> wire.Resume | None:
         """What another core needs to go on, or None if every sample has ended. Call it while nothing writes."""
         unended = [sample for sample in self._samples if not sample.finish_reason]
-        samples = [wire.SampleSoFar(sample.index, sample.token_ids, sample.mirostat_mu) for sample in unended]
+        samples = [wire.SampleSoFar(sample.index, sample.token_ids, sample.sampler_state) for sample in unended]
         scored = len(self._prompt_logprobs or [None]) - 1
         return wire.Resume([] if self._beams else samples, scored) if unended else None
 
@@ -297,8 +297,8 @@ class Stream:
                 self._abort(index)
         self.changed.add(self)
 
-    def on_mirostat(self, index: int, mu: float) -> None:
-        self._samples[index].mirostat_mu = mu
+    def on_sampler_state(self, index: int, state: float) -> None:
+        self._samples[index].sampler_state = state
 
     def on_vector(self, values: bytes) -> None:
         self._vector = values

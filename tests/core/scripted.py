@@ -231,10 +231,10 @@ class ScriptedWorker:
         if params.seed == FAILING_SEED and length == join.prompt_length + 2:
             result.failures[entry] = "scripted failure"
         if params.mirostat_mode:  # the running value must survive preemption
-            join.mirostat_mu = result.mirostat_mus[entry] = math.sin((join.mirostat_mu or 0) + token)
+            join.sampler_state = result.sampler_states[entry] = math.sin((join.sampler_state or 0) + token)
         sequence.tokens[length:] = [token]
         result.token_ids.append(token)
-        result.logprobs.append(result.mirostat_mus.get(entry, -draw.random()))
+        result.logprobs.append(result.sampler_states.get(entry, -draw.random()))
 
 
 class RemoteWorker:

@@ -26,7 +26,7 @@ class Heard(msgspec.Struct):
     error: object = None
     finished: bool = False
     vector: bytes | None = None
-    mirostat_mus: dict = {}
+    sampler_states: dict = {}
 
 
 class Simulation:
@@ -116,8 +116,8 @@ class Simulation:
             ):
                 assert index not in self._open(key).endings and key in self.cached
                 self.heard[key].tokens.setdefault(index, []).append(tuple(token))
-            for entry, mu in outputs.mirostat_mus.items():
-                self.heard[outputs.ids[entry]].mirostat_mus[outputs.indexes[entry]] = mu
+            for entry, state in outputs.sampler_states.items():
+                self.heard[outputs.ids[entry]].sampler_states[outputs.indexes[entry]] = state
             for vector in outputs.vectors:
                 assert self._open(vector.id).vector is None
                 self.heard[vector.id].vector = vector.values

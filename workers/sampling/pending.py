@@ -71,9 +71,9 @@ class PendingSamples:
         if self._mirostat:
             rows, scores = self._mirostat
             surprises = scores.numpy()[rows.entries, 0].astype(float) / -math.log(2)
-            mus = rows.tables.mirostat_mus[rows.seq_ids] - rows["mirostat_eta"] * (surprises - rows["mirostat_tau"])
-            rows.tables.mirostat_mus[rows.seq_ids] = mus
-            result.mirostat_mus.update(zip(rows.entries.tolist(), mus.tolist(), strict=True))
+            mus = rows.tables.sampler_states[rows.seq_ids] - rows["mirostat_eta"] * (surprises - rows["mirostat_tau"])
+            rows.tables.sampler_states[rows.seq_ids] = mus
+            result.sampler_states.update(zip(rows.entries.tolist(), mus.tolist(), strict=True))
         if min(drawn) < 0 or math.isnan(sum(logprobs)):
             _mark_failures(result)
         return result
@@ -87,7 +87,7 @@ def _mark_failures(result: StepResult) -> None:
             result.failures.setdefault(entry, NO_TOKEN)
         if token < 0 or entry in result.failures:
             result.token_ids[entry] = 0
-            result.mirostat_mus.pop(entry, None)
+            result.sampler_states.pop(entry, None)
 
 
 class PendingScores:

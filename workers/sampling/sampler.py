@@ -53,7 +53,7 @@ class Sampler:
         self._tables = Tables(num_seqs, len(self._stages))
         self._last_joined: tuple[TokenParams, int, list[object]] | None = None  # and what `_prepare` made of them
 
-    def join(self, sequence: WorkerSequence, mirostat_mu: float | None) -> None:
+    def join(self, sequence: WorkerSequence, sampler_state: float | None) -> None:
         """A sequence takes its seq_id, perhaps with output already. `constraints` must hold its constraint."""
         tables, seq_id, params = self._tables, sequence.seq_id, sequence.params
         if self._last_joined is None or self._last_joined[0] is not params:  # a request's samples join in a row
@@ -64,7 +64,7 @@ class Sampler:
         tables.assign(sequence)
         tables.set_params(seq_id, params)
         tables.beam_candidates[seq_id] = beam_candidates(params)
-        tables.mirostat_mus[seq_id] = 2 * params.mirostat_tau if mirostat_mu is None else mirostat_mu
+        tables.sampler_states[seq_id] = 2 * params.mirostat_tau if sampler_state is None else sampler_state
 
     def fork(self, sequence: WorkerSequence, parent: WorkerSequence) -> None:
         """A sequence takes its seq_id as a copy of `parent`."""

@@ -137,7 +137,7 @@ class Runner:
         sampler, sequences, history = self.sampler, self._table.sequences, self._table.history
         if sampler is not None:
             for join in step.joins:
-                sampler.join(sequences[join.seq_id], join.mirostat_mu)
+                sampler.join(sequences[join.seq_id], join.sampler_state)
             for seq_id, parent in step.forks:
                 sampler.fork(sequences[seq_id], sequences[parent])
 

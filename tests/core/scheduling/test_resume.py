@@ -22,7 +22,7 @@ def test_a_request_can_move_after_any_step(kind, style):
     first.add(asked)
     while not (had := first.heard[0]).finished:
         samples = [
-            SampleSoFar(index, [token for token, _ in had.tokens.get(index, [])], had.mirostat_mus.get(index))
+            SampleSoFar(index, [token for token, _ in had.tokens.get(index, [])], had.sampler_states.get(index))
             for index in range(style.get("n", 1))
             if index not in had.endings and "use_beam_search" not in style
         ]

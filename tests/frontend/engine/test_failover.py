@@ -70,7 +70,7 @@ def test_another_core_gets_the_seed_and_the_samples_that_go_on(cluster):
     stream, (first, second) = cluster.submit(n=3, stop="#"), (cluster.cores[0], cluster.cores[1])
     first.emit([A, A], index=0)
     first.emit([B, STOP], index=1)
-    stream.on_mirostat(0, 2.5)
+    stream.on_sampler_state(0, 2.5)
     cluster.kill(0)
     (before,), (after,) = first.requests, second.requests
     assert after.params == before.params and before.params.seed == random.Random(7).getrandbits(63)

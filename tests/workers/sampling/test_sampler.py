@@ -159,7 +159,7 @@ def random_request(rng):
 
 
 def entry(result, number):
-    extras = (result.details, result.candidates, result.mirostat_mus, result.failures)
+    extras = (result.details, result.candidates, result.sampler_states, result.failures)
     return result.token_ids[number], result.logprobs[number], *(extra.get(number) for extra in extras)
 
 
@@ -171,7 +171,7 @@ def test_greedy_picks_the_argmax(ops, rows):
     result = batch.sample(logits)
     assert result.token_ids == logits.argmax(-1).tolist()
     assert result.logprobs == pytest.approx(logits.double().log_softmax(-1).amax(-1).tolist(), abs=1e-5)
-    assert not (result.details or result.candidates or result.mirostat_mus or result.failures)
+    assert not (result.details or result.candidates or result.sampler_states or result.failures)
 
 
 @pytest.mark.parametrize("n", range(1, 11))
@@ -317,8 +317,10 @@ def test_mirostat_moves_mu_and_resumes_from_it(ops):
         resumed.join(output=sequence.token_ids[1:], seq_id=0, mu=mu, **settings)
         result = batch.step(logits)
         assert result == resumed.sample(logits)
-        assert result.mirostat_mus[0] == pytest.approx(mu - 0.3 * (surprises[result.token_ids[0]].item() - 3), abs=1e-5)
-        mu = result.mirostat_mus[0]
+        assert result.sampler_states[0] == pytest.approx(
+            mu - 0.3 * (surprises[result.token_ids[0]].item() - 3), abs=1e-5
+        )
+        mu = result.sampler_states[0]
 
 
 def check_details(details, logits, token, count):
@@ -405,7 +407,7 @@ def test_a_row_with_no_token_left_fails(ops):
     result = batch.sample(random_logits(0, 1))
     assert len(result.failures) == len(batch.sequences)
     assert all("No token is left" in message for message in result.failures.values())
-    assert not result.mirostat_mus
+    assert not result.sampler_states
 
 
 def pickled(*processors):

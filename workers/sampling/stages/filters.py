@@ -110,5 +110,5 @@ def xtc(logits: Tensor, rows: SamplingRows) -> None:
 def mirostat(logits: Tensor, rows: SamplingRows) -> None:
     """Leaves logprobs from before the cut, so the drawn token's logit is what moves μ."""
     logits.copy_(logits.log_softmax(-1))
-    floor = rows.column(-math.log(2) * rows.tables.mirostat_mus[rows.seq_ids])
+    floor = rows.column(-math.log(2) * rows.tables.sampler_states[rows.seq_ids])
     logits.masked_fill_(logits < torch.minimum(floor, logits.amax(-1, keepdim=True)), -math.inf)
