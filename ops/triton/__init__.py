@@ -16,6 +16,7 @@ from tercet.ops.triton import recurrent, rowwise, sampling
 from tercet.ops.triton.attention.paged import attention
 from tercet.ops.triton.capture import Replay
 from tercet.ops.triton.linear import routing
+from tercet.ops.triton.linear.embedding import embed
 from tercet.ops.triton.linear.matmul import grouped_matmul, matmul
 from tercet.ops.triton.linear.products import FP8Weight, Int4Weight, for_torch, product_works
 from tercet.ops.triton.linear.vector import vector_product
@@ -86,7 +87,7 @@ class TritonOps(Ops):
         return Replay(forward) if self.device.type == "cuda" else forward
 
     def embed(self, ids: Tensor, table: Weight, scale: float = 1.0) -> Tensor:
-        return rowwise.embed(ids, table, scale, self.dtype)
+        return embed(ids, table, scale, self.dtype)
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
@@ -107,7 +108,7 @@ class TritonOps(Ops):
         if isinstance(weight, Int4Weight | FP8Weight) and weight.suits(len(x)):
             return weight.product(weight.in_column_order(x))
         if not self.deterministic and len(x) > dequantize_tokens(self.card, self.dtype):
-            return F.linear(x, rowwise.embed(None, weight, 1.0, self.dtype), weight.bias)
+            return F.linear(x, embed(None, weight, 1.0, self.dtype), weight.bias)
         return matmul(weight.in_column_order(x), weight, self.card, deterministic=self.deterministic)
 
     def _finished(self, y: Tensor, activation: Activation | None, gated: bool) -> Tensor:

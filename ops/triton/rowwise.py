@@ -1,14 +1,13 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""The kernels that pass over each token's row once: embedding, norm, rope with the KV write, activation and sums."""
+"""The kernels that pass over each token's row once: norm, rope with the KV write, activation and sums."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tercet.ops.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Weight
+from tercet.ops.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 from tercet.ops.triton.launch import options, wait_for_inputs
-from tercet.ops.triton.linear.weights import STEP, QuantizedWeight, kernel_arguments, load_tile
 from tercet.ops.triton.tiles import ELEMENTS, cdiv, next_power_of_2
 
 ALPHA, LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
@@ -18,38 +17,6 @@ def _tile(width: int) -> tuple[int, int]:
     """Rows and columns that cover `width`. Narrow rows share a program."""
     columns = next_power_of_2(width)
     return max(1, ELEMENTS // columns), columns
-
-
-def embed(ids: Tensor | None, table: Weight, scale: float, dtype: torch.dtype) -> Tensor:
-    """Without `ids`, the whole table."""
-    inputs, arguments = table.in_features, kernel_arguments(table)
-    tokens = arguments["height"] if ids is None else ids.shape[0]
-    out = table.data.new_empty((tokens, inputs), dtype=dtype)
-    order = table.order if isinstance(table, QuantizedWeight) else None
-    rows = 4 * ELEMENTS // STEP
-    _embed[cdiv(tokens, rows), cdiv(arguments["width"], STEP)](
-        ids, order, out, tokens, float(scale), inputs, **arguments, ROWS=rows, **options()
-    )
-    return out
-
-
-@triton.jit(do_not_specialize=["ids", "count"])
-def _embed(
-    ids, order, out, count, scale, inputs, data, high, scales, zeros, offsets, subscales, submins, height, width,
-    ENCODING: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr, SUBGROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-):  # fmt: skip
-    wait_for_inputs()
-    tokens, start = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * 64
-    chosen = tokens if ids is None else tl.load(ids + tokens, tokens < count, 0).to(tl.int64)
-    x = load_tile(
-        data, high, scales, zeros, offsets, subscales, submins, chosen, tokens < count, start, height, width,
-        ENCODING, ZERO, STRIDE, GROUP, SUBGROUP, 64,
-    )  # fmt: skip
-    features = start + tl.arange(0, 64)[None, :]
-    if order is not None:
-        features = tl.load(order + features, features < width, inputs)
-    tl.store(out + tokens * inputs + features, x.to(tl.float32) * scale, (tokens < count) & (features < inputs))
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool, residual: Tensor | None) -> Tensor:
