@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tercet.checkpoints.adapters import base_model
+from tercet.checkpoints.files import hub_options
 from tercet.checkpoints.gguf.locate import find_gguf
 
 
@@ -15,7 +16,8 @@ def transformers_config(
 
     model, revision = base_model(os.path.expanduser(model), revision)
     if not (shards := find_gguf(model, revision)):
-        return AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code, **overrides)
+        hub = hub_options(model, revision)
+        return AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code, **hub, **overrides)
     from tercet.checkpoints.gguf.model import GGUFModel
 
     return AutoConfig.for_model(**merged(GGUFModel(shards).config, overrides))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tercet.checkpoints.adapters import source_of
-from tercet.checkpoints.files import cached_names, file_names, find_file
+from tercet.checkpoints.files import cached_names, file_names, find_file, hub_options
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.core.transport.processes import collector_paused
 
@@ -58,8 +58,9 @@ def _from_files(name: str, revision: str | None, trust_remote_code: bool) -> Any
 
     logging.getLogger("transformers.configuration_utils").addFilter(_is_news)
     # Where mistral-common is installed, transformers would return its tokenizer, which has another interface.
-    options = {"revision": revision, "trust_remote_code": trust_remote_code, "mistral_format": False}
-    present = file_names(name, revision)
+    options = hub_options(name, revision) | {"trust_remote_code": trust_remote_code, "mistral_format": False}
+    revision = options["revision"]
+    present = cached_names(name, revision) if options["local_files_only"] else file_names(name, revision)
 
     def read(file: str) -> dict[str, Any]:
         path = find_file(name, file, revision) if file in present else None
@@ -73,7 +74,7 @@ def _from_files(name: str, revision: str | None, trust_remote_code: bool) -> Any
     # transformers would ask the hub, one round trip at a time, for each file that a tokenizer might have.
     if "tokenizer.json" in present and "config" in options and not Path(name).expanduser().is_dir():
         missing = set(present) - set(cached_names(name, revision))  # none, if the hub gave no list
-        options["local_files_only"] = bool(missing) and not any(map(TOKENIZER_FILE.match, missing))
+        options["local_files_only"] |= bool(missing) and not any(map(TOKENIZER_FILE.match, missing))
     tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), **options)
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) < FEWEST_TOKENS:
         raise ValueError("it has no vocabulary, as when its files are missing.")

@@ -4,9 +4,14 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from tercet.checkpoints.files import WEIGHT_FILES, cached_names, file_names, hub_file, hub_names
+from tercet.checkpoints import files
+from tercet.checkpoints.files import WEIGHT_FILES
 
-DEFAULT_TAG = "Q4_K_M"  # as in llama.cpp
+PREFERRED_TAGS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
+# What is published beside a model: image projectors, importance matrices, heads that draft tokens, and vocabularies.
+COMPANION = re.compile(
+    r"mmproj|(^|[._-])imatrix[^-]*$|^(imatrix|mtp|eagle3|dflash|dspark|ggml-vocab)-|\.vision\.gguf$", re.IGNORECASE
+)
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
@@ -20,9 +25,10 @@ def find_gguf(model: str, revision: str | None) -> list[Path]:
     repository, _, tag = model.partition(":")
     if _is_gguf(repository) and not tag:
         raise OSError(f"{model} does not exist. For a file on the hub, write owner/repo:FILE or owner/repo:Q4_K_M.")
-    if (name := _name_on_hub(repository, tag, revision)) is None:
+    name, commit = _tagged_on_hub(repository, tag, revision) if tag else _default_on_hub(repository, revision)
+    if name is None:
         return []
-    return _complete({shard: hub_file(repository, shard, revision) for shard in _shards(name)}, repository)
+    return _complete({shard: files.hub_file(repository, shard, commit) for shard in _shards(name)}, repository)
 
 
 def local_gguf(model: str) -> list[Path]:
@@ -40,16 +46,25 @@ def local_gguf(model: str) -> list[Path]:
     return _complete({name: path.with_name(name) for name in _shards(path.name)}, str(path.parent))
 
 
-def _name_on_hub(repository: str, tag: str, revision: str | None) -> str | None:
-    if not tag:
-        names = file_names(repository, revision, enough=WEIGHT_FILES)
-        models = [] if _has_other_weights(names) else _models(names)
-        return _tagged(models, DEFAULT_TAG) or next(iter(models), None)
-    if name := _tagged(_models(cached_names(repository, revision)), tag):
-        return name
-    models = _models(hub_names(repository, revision))
+def _default_on_hub(repository: str, revision: str | None) -> tuple[str | None, str | None]:
+    """The name of the first shard, if the repository is one of GGUF files, and its commit."""
+    commit = files.commit_of(repository, revision)
+    names = files.file_names(repository, commit, enough=WEIGHT_FILES)
+    models = [] if _has_other_weights(names) else _models(names)
+    preferred = (_tagged(models, tag) for tag in PREFERRED_TAGS)
+    return next(filter(None, [*preferred, *models]), None), commit
+
+
+def _tagged_on_hub(repository: str, tag: str, revision: str | None) -> tuple[str, str | None]:
+    """Quantisations are added to a repository one by one, and each is whole by itself. So any commit's will do."""
+    commits = [revision] if revision else [None, *files.cached_commits(repository)]
+    for commit in commits:
+        if name := _tagged(_models(files.cached_names(repository, commit)), tag):
+            return name, files.commit_of(repository, commit)
+    commit = files.newest_commit(repository, revision) if revision is None else files.commit_of(repository, revision)
+    models = _models(files.hub_names(repository, commit))
     if name := _tagged(models, tag):
-        return name
+        return name, commit
     raise ValueError(f"{repository} has no GGUF file for {tag!r}. It has: {', '.join(models) or 'none'}.")
 
 
@@ -62,9 +77,9 @@ def _is_gguf(name: str) -> bool:
 
 
 def _models(names: Collection[str]) -> list[str]:
-    """The first shard of each model, without the image projectors and importance matrices that come with some."""
-    files = (name for name in names if _is_gguf(name))
-    return sorted({_shards(name)[0] for name in files if not re.search(r"mmproj|(^|[/._-])imatrix[^/-]*$", name)})
+    """The first shard of each model, without its companions."""
+    models = (name for name in names if _is_gguf(name) and not COMPANION.search(name.rpartition("/")[2]))
+    return sorted({_shards(name)[0] for name in models})
 
 
 def _tagged(models: list[str], tag: str) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tercet.checkpoints.adapters import base_model
 from tercet.checkpoints.config import transformers_config
+from tercet.checkpoints.files import commit_of, hub_options
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.params import SamplingParams
@@ -52,9 +53,10 @@ def load_weights(auto: Any, name: str, config: Any, dtype: str, **hub: Any) -> L
 
     from tercet.frontend.verify.dequantize import dequantized_weights
 
-    revision = hub["revision"]
-    if shards := find_gguf(name, revision):
+    if shards := find_gguf(name, hub["revision"]):
         return _load_gguf(shards, config, dtype)
+    hub |= hub_options(name, hub["revision"])
+    revision = hub["revision"]
     if (weights := dequantized_weights(name, revision, config)) is None:
         return LoadedModel(auto.from_pretrained(name, config=config, dtype=dtype, **hub))
     family = getattr(auto, "_model_mapping", {}).get(type(config), auto)
@@ -103,7 +105,7 @@ class Reference:
         config = transformers_config(model, revision, hf_overrides or {}, trust_remote_code)
         self.tokenizer = open_tokenizer(tokenizer or model, None if tokenizer else revision, trust_remote_code)
         adapter, (model, revision) = (model, revision), base_model(model, revision)
-        hub = {"revision": revision, "trust_remote_code": trust_remote_code}
+        hub = hub_options(model, revision) | {"trust_remote_code": trust_remote_code}
         self._image_options = dict(mm_processor_kwargs or {})
         self._processor = None
         self._is_nemotron = config.model_type == "nemotron_parse"
@@ -139,7 +141,9 @@ class Reference:
         except ImportError:
             raise ValueError("To verify an adapter, run: pip install peft") from None
         try:
-            self.model = PeftModel.from_pretrained(self.model, name, revision=revision).get_base_model()
+            self.model = PeftModel.from_pretrained(
+                self.model, name, revision=commit_of(name, revision)
+            ).get_base_model()
         except RuntimeError as error:  # as when it has added tokens
             raise ValueError(f"peft cannot apply it to its base model. {error}") from None
 

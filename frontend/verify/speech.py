@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tercet.checkpoints.adapters import base_model
+from tercet.checkpoints.files import hub_options
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
@@ -55,7 +56,7 @@ class SpeechCheck:
         from transformers import AutoFeatureExtractor
 
         model, revision = base_model(os.path.expanduser(config.model), config.revision)
-        extractor = AutoFeatureExtractor.from_pretrained(model, revision=revision)
+        extractor = AutoFeatureExtractor.from_pretrained(model, **hub_options(model, revision))
         samples = np.concatenate([np.zeros(0, np.float32), *read_samples(self._audio, config.max_audio_seconds)])
         is_long = len(samples) > extractor.n_samples
         whole = {"truncation": False, "padding": "longest"} if is_long else {}

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tercet.checkpoints.adapters import adapter_files, base_model, is_adapter
 from tercet.checkpoints.config import merged
-from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, find_file, hub_file, sampled_digest
+from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, file_names, find_file, hub_file, sampled_digest
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.pooling import Recipe, only_listed, read_recipe
 from tercet.core.config import EngineConfig
@@ -53,6 +53,8 @@ class Checkpoint:
         try:
             path = self.file("generation_config.json", download=not dummy)
         except HubUnreachableError:  # so that a cached model without one loads offline
+            if "generation_config.json" in file_names(self.options.model, self.commit):
+                raise
             path = None
         return read_json(path) if path else _legacy_generation_config(self.config, self.text_config)
 
@@ -60,7 +62,7 @@ class Checkpoint:
     def recipe(self) -> Recipe | None:
         """How the model embeds or classifies. None for one that generates."""
         options, file = self.options, self.file
-        finder = only_listed(file, options.model, options.revision, self.config) if self.commit else file
+        finder = only_listed(file, options.model, self.commit, self.config) if self.commit else file
         return read_recipe(self.config, finder, options.convert)
 
     @property

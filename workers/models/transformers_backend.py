@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from tercet.checkpoints.files import hub_options
 from tercet.ops import Layout, Ops
 from tercet.workers.layers import Builder
 from tercet.workers.layers.rope import check_rope_type
@@ -189,11 +190,12 @@ def _skeleton(build: Builder) -> Any:
             f"Neither Tercet nor this transformers has the architecture {checkpoint.model_type!r}. {way_out}"
         )
     source = build.config.model if checkpoint.commit else str(checkpoint.folder)
-    hub = {"revision": checkpoint.commit, "trust_remote_code": trusted}
+    hub = hub_options(source, checkpoint.commit)
     stored, _ = transformers.PreTrainedConfig.get_config_dict(checkpoint.folder)
     overrides = {key: checkpoint.config[key] for key in build.config.hf_overrides} | {"name_or_path": source}
-    config = type(transformers.AutoConfig.from_pretrained(source, **hub)).from_dict(stored | overrides)
-    own = get_class_from_dynamic_module(remote, source, revision=checkpoint.commit) if remote and trusted else None
+    config_class = type(transformers.AutoConfig.from_pretrained(source, trust_remote_code=trusted, **hub))
+    config = config_class.from_dict(stored | overrides)
+    own = get_class_from_dynamic_module(remote, source, **hub) if remote and trusted else None
     if config.is_encoder_decoder or not (own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         raise UnsupportedError(checkpoint.model_type, "no native code here, and is not a decoder-only language model")
     with torch.device("meta"):

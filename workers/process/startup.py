@@ -9,6 +9,7 @@ import torch
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from tercet.checkpoints.files import commit_of
 from tercet.checkpoints.tokenizer import check_tokenizer_fits, open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo
@@ -99,7 +100,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         model=config.model,
         model_type=checkpoint.model_type,
         tokenizer=None if config.skip_tokenizer_init else config.tokenizer or config.model,
-        revision=config.revision,
+        revision=commit_of(config.model, config.revision),  # so that every frontend takes the same files
         vocab_size=spec.vocab_size,
         max_model_len=spec.max_model_len,
         encoder=spec.encoder,

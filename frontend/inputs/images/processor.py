@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.checkpoints.adapters import source_of
+from tercet.checkpoints.files import hub_options
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.frontend.inputs import nemotron_parse
@@ -56,7 +57,7 @@ class ImageProcessor:
             try:
                 name, revision = source_of("preprocessor_config.json", os.path.expanduser(name), revision)
                 self._processor = AutoImageProcessor.from_pretrained(
-                    name, revision=revision, trust_remote_code=trust_remote_code, backend="pil"
+                    name, trust_remote_code=trust_remote_code, backend="pil", **hub_options(name, revision)
                 )
             except Exception as error:  # its loaders raise every kind
                 raise EngineError(f"The image processor of {name} cannot be loaded: {first_line(error)}") from None

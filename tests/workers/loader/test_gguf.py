@@ -7,7 +7,6 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import errors
 
 from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.checkpoints.gguf.locate import find_gguf
@@ -283,6 +282,14 @@ ON_HUB = [
     [
         (ON_HUB, "", ["m.q4_k_m"]),
         (ON_HUB[:3], "", ["m-BF16"]),
+        (ON_HUB[:3] + ON_HUB[4:], "", ON_HUB[-2:]),
+        (["eagle3-m-BF16", "eagle3-m-Q8_0", "m-mxfp4"], "", ["m-mxfp4"]),
+        (
+            ["MTP/mtp-m-Q8_0", "dflash-m-Q8_0", "DSpark-m-Q8_0", "imatrix-m", "my-model-Q8_0"],
+            ":Q8_0",
+            ["my-model-Q8_0"],
+        ),
+        (["m-MTP-Q4_K_M", "m-BF16"], "", ["m-MTP-Q4_K_M"]),  # a whole model, with its MTP layers
         (ON_HUB, ":f16", ["m-F16"]),
         (ON_HUB, ":m-Q4_K_S.gguf", ["m-Q4_K_S"]),
         (ON_HUB, ":Q8_0", ON_HUB[-2:]),
@@ -290,11 +297,11 @@ ON_HUB = [
 )
 def test_only_the_chosen_files_are_downloaded_and_then_work_offline(hub, tmp_path, stored, tag, expected):
     hub.files = tmp_path / "hub"
-    (hub.files / "Q8_0").mkdir(parents=True)
     for name in ["config.json", *(f"{stem}.gguf" for stem in stored)]:
-        (hub.files / name).touch()
+        (hub.files / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(LLAMA if "-of-" not in name else QWEN2 if "00001-of" in name else QWEN2_SECOND, hub.files / name)
     found = find_gguf(f"some/model{tag}", None)
-    hub.error = errors.OfflineModeIsEnabled
+    hub.go_offline()
     assert find_gguf(f"some/model{tag}", None) == found
     assert hub.asked == [f"{stem}.gguf" for stem in expected]
     assert [path.name for path in found] == [name.rpartition("/")[2] for name in hub.asked]
@@ -306,7 +313,7 @@ def test_a_repository_with_both_formats_gives_gguf_only_for_a_tag(hub, tmp_path)
     assert [opened(name).model_type for name in ("some/model:Q4_K_M", "some/model")] == ["llama", "qwen3"]
     with pytest.raises(ValueError, match=f"no GGUF file for 'Q4_K'. It has: {LLAMA.name}"):
         opened("some/model:Q4_K")
-    hub.error = errors.GatedRepoError
+    hub.error = 403, "GatedRepo"
     with pytest.raises(OSError, match="some/model is gated"):
         opened("some/model:Q8_0")
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from tercet.core.config import EngineConfig
@@ -255,19 +254,19 @@ def test_an_encoder_asks_only_for_listed_files_and_then_loads_offline(hub):
     hub.files = Path(pooling_checkpoint("bert", modules=[pooling(pooling_mode="max")]))
     (hub.files / "config_sentence_transformers.json").unlink()
     assert load("some/model")[0].pooler.modes == ["max"]
-    assert all((hub.files / name).exists() for name in hub.asked)
-    hub.error = errors.LocalEntryNotFoundError
+    assert not any(path.endswith("config_sentence_transformers.json") for path in hub.requests)
+    hub.go_offline()
     assert load("some/model")[0].pooler.modes == ["max"]
 
 
 @pytest.mark.parametrize(
     ("error", "message"),
     [
-        (errors.GatedRepoError, "some/model is gated"),
-        (errors.RepositoryNotFoundError, "neither a folder nor a model on the hub"),
-        (errors.RevisionNotFoundError, "has no revision 'v2'"),
-        (errors.LocalEntryNotFoundError, "config.json could not be fetched"),
-        (errors.HfHubHTTPError, "config.json could not be fetched"),
+        ((403, "GatedRepo"), "some/model is gated"),
+        ((404, "RepoNotFound"), "neither a folder nor a model on the hub"),
+        ((404, "RevisionNotFound"), "has no revision 'v2'"),
+        ((404, None), "config.json could not be fetched"),
+        ((400, None), "config.json could not be fetched"),
     ],
 )
 def test_the_hubs_refusals(hub, error, message):

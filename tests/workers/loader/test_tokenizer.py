@@ -3,7 +3,6 @@
 import base64
 import json
 import shutil
-import socket
 
 import huggingface_hub
 import pytest
@@ -217,16 +216,13 @@ def test_a_folder_with_a_gguf_file_and_tokenizer_files_gives_the_latter(tmp_path
 
 
 @pytest.mark.parametrize("lacking", ["chat_template.jinja", "additional_chat_templates/tools.jinja", "tokenizer.json"])
-def test_the_hub_is_asked_for_a_tokenizer_only_while_the_cache_lacks_a_part_of_it(hub, tmp_path, lacking, monkeypatch):
+def test_the_hub_is_asked_for_a_tokenizer_only_while_the_cache_lacks_a_part_of_it(hub, tmp_path, lacking):
     hub.files = shutil.copytree(hub.files, tmp_path / "files")
     (hub.files / "additional_chat_templates").mkdir()
     (hub.files / "additional_chat_templates/tools.jinja").write_text("tools")
     for name in {"tokenizer.json", "chat_template.jinja", "additional_chat_templates/tools.jinja"} - {lacking}:
-        hub.download("some/model", name, None, None)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)  # which has a request of its own
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: pytest.fail("The network was used."))
-    huggingface_hub.close_session()  # an open connection would go unnoticed
-    with pytest.raises(pytest.fail.Exception, match="network was used"):
-        open_tokenizer("some/model", None, False)
-    hub.download("some/model", lacking, None, None)
-    assert open_tokenizer("some/model", None, False).chat_template == {"default": CHAT_TEMPLATE, "tools": "tools"}
+        huggingface_hub.hf_hub_download("some/model", name)
+    for is_whole in (False, True):
+        hub.requests.clear()
+        assert open_tokenizer("some/model", None, False).chat_template == {"default": CHAT_TEMPLATE, "tools": "tools"}
+        assert any("/resolve/" in path for path in hub.requests) != is_whole

@@ -1,0 +1,98 @@
+"""Models on the hub and on its mirrors, through the hub's own library."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import save_file
+
+from tercet.checkpoints import files
+from tercet.checkpoints.config import transformers_config
+from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.checkpoints.tokenizer import open_tokenizer
+from tercet.core.config import EngineConfig
+from tercet.workers.loader.checkpoint import open_checkpoint
+from tercet.workers.process.startup import start_runner
+from tests.checkpoints import CHAT_TEMPLATE, tiny_checkpoint
+from tests.gguf_files import LLAMA, QWEN3
+from tests.workers.loader.test_loader import save_shards, take_tensors
+from tests.workers.model_driver import assert_close, causal_logits, load, run
+
+MODEL = "some/model"
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return lambda name, family="llama": Path(shutil.copytree(tiny_checkpoint(family), tmp_path / name))
+
+
+def started():
+    return start_runner(EngineConfig(model=MODEL, device="cpu", num_kv_blocks=40, max_num_seqs=1))[1]
+
+
+@pytest.mark.parametrize(("status", "lists_files"), [(404, True), (403, True), (404, False)])
+def test_a_sharded_model_loads_through_a_mirror_and_then_offline(hub, copy, status, lists_files):
+    hub.files, hub.is_mirror, hub.missing_status = copy("hub"), True, status
+    hub.routes = hub.routes if lists_files else {"file"}
+    save_shards(take_tensors(hub.files), hub.files, "model.safetensors", save_file)
+    (hub.files / "generation_config.json").unlink()
+    assert_close(run(*load(MODEL)), causal_logits(tiny_checkpoint("llama")))
+    online = started()
+    hub.go_offline()
+    assert started().model_digest == online.model_digest
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "generation_config.json"])
+def test_a_listed_file_that_a_mirror_does_not_give_is_not_taken_for_absent(hub, name):
+    hub.is_mirror, hub.failing = True, {name}
+    with pytest.raises(OSError, match=f"{name} could not be fetched"):
+        started()
+
+
+@pytest.mark.parametrize("keeps_history", [True, False])
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_a_cached_model_keeps_to_its_commit_when_the_repository_changes(hub, copy, family, keeps_history):
+    hub.files, newer = copy("old", family), copy("new", "qwen2")
+    for folder in (hub.files, newer):
+        (folder / "example.py").touch()  # which might be a tokenizer's code, so the hub is asked about it
+    (newer / "chat_template.jinja").write_text("newer")
+    first = started()
+    assert first.revision == hub.commit
+    hub.push(newer)
+    if not keeps_history:
+        hub.earlier.clear()
+    for _ in ("online", "offline"):
+        files._listings.clear()  # as in a new process
+        assert open_tokenizer(MODEL, None, False).chat_template == CHAT_TEMPLATE
+        assert transformers_config(MODEL, None, {}).model_type == family
+        assert started() == first
+        hub.go_offline()
+
+
+def test_a_push_during_the_first_download_changes_nothing(hub, copy):
+    checkpoint, newer = open_checkpoint(EngineConfig(model=MODEL)), copy("new", "qwen2")
+    (newer / "chat_template.jinja").write_text("newer")
+    hub.push(newer)
+    assert open_tokenizer(MODEL, None, False).chat_template == CHAT_TEMPLATE
+    assert checkpoint.digest() == open_checkpoint(EngineConfig(model=tiny_checkpoint("llama"))).digest()
+
+
+def test_a_part_of_a_commit_that_the_hub_has_lost_says_what_to_do(hub, copy):
+    open_checkpoint(EngineConfig(model=MODEL))
+    hub.push(copy("new"))
+    hub.earlier.clear()
+    with pytest.raises(OSError, match="hf download some/model"):
+        load(MODEL)
+
+
+def test_a_quantisation_that_was_added_later_leaves_the_cached_one_usable(hub, tmp_path):
+    for folder, names in {"old": [LLAMA], "new": [LLAMA, QWEN3]}.items():
+        (tmp_path / folder).mkdir()
+        for name in names:
+            shutil.copy(name, tmp_path / folder)
+    hub.files = tmp_path / "old"
+    first = find_gguf(MODEL, None)
+    hub.push(tmp_path / "new")
+    second = find_gguf(f"{MODEL}:mixed", None)
+    hub.go_offline()
+    assert [find_gguf(MODEL + tag, None) for tag in ("", ":Q4_K_M", ":mixed")] == [first, first, second]
