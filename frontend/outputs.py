@@ -84,7 +84,7 @@ class RequestOutput:
 
 @dataclass(slots=True)
 class Segment:
-    """A stretch of speech, with the fields of OpenAI's API. The last four are those of its whole window."""
+    """A stretch of speech, with the fields of OpenAI's API. Its four scores are those of its whole window."""
 
     id: int
     seek: int  # where its window begins, in hundredths of a second
@@ -96,6 +96,7 @@ class Segment:
     avg_logprob: float
     compression_ratio: float  # a high one means that the text repeats itself
     no_speech_prob: float
+    cut_off: bool = False  # the model ran out of tokens here, so the speech that follows may be missing
 
 
 @dataclass(slots=True)

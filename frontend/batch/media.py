@@ -12,8 +12,11 @@ from tercet.frontend.api.json_text import Json
 from tercet.frontend.inputs.documents import DocumentPage
 
 AUDIO_SUFFIXES = {
-    *(".wav", ".w64", ".mp3", ".mpga", ".m4a", ".m4b", ".mp4", ".mov", ".aac", ".flac"),
-    *(".ogg", ".oga", ".opus", ".webm", ".weba", ".mka", ".mkv", ".aif", ".aiff"),
+    *(".wav", ".wave", ".w64", ".bwf", ".rf64", ".aif", ".aiff", ".aifc", ".caf", ".flac"),
+    *(".mp3", ".mp2", ".mpa", ".mpga", ".mpeg", ".mpg", ".aac", ".adts", ".amr", ".awb"),
+    *(".m4a", ".m4b", ".m4r", ".m4v", ".mp4", ".mov", ".qta", ".3gp", ".3gpp", ".3g2", ".3ga"),
+    *(".ogg", ".oga", ".ogv", ".opus", ".spx", ".webm", ".weba", ".mka", ".mkv"),
+    *(".wma", ".wmv", ".asf", ".avi"),
 }
 
 

@@ -5,7 +5,7 @@ import msgspec
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.service import OpenAI
-from tercet.frontend.api.openai.transcriptions import ROUTES, TranscriptionBody, TranscriptionReply
+from tercet.frontend.api.openai.transcriptions import ROUTES, TranscriptionBody, TranscriptionReply, ending
 from tercet.frontend.api.responder import new_id
 from tercet.frontend.batch import records
 from tercet.frontend.batch.config import Format
@@ -31,7 +31,7 @@ def prepare(api: OpenAI, speech: Speech, fields: Json) -> TranscriptionReply:
 
 def success(format: Format, row: Row, reply: TranscriptionReply) -> Json:
     result, response = reply.transcriber.result, reply.response()
-    body = {"text": response} if isinstance(response, str) else msgspec.to_builtins(response)
+    body = {"text": response} | ending(result) if isinstance(response, str) else msgspec.to_builtins(response)
     if format == "openai":
         return records.answered(row, new_id("transcription"), body)
     record = {"id": row.id, "text": body["text"], "language": result.language, "duration": result.duration}

@@ -10,7 +10,7 @@ import msgspec
 
 from tercet.core.protocol.errors import GenerationError, InvalidRequestError
 from tercet.core.protocol.params import SamplingParams
-from tercet.frontend.api.openai.transcriptions import TIMED_FORMATS, formatted
+from tercet.frontend.api.openai.transcriptions import CUT_OFF, TIMED_FORMATS, formatted
 from tercet.frontend.cli.options import ChatFlags, GenerateFlags
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.pages import read_in_order
@@ -80,6 +80,8 @@ def transcribe(
     else:
         reply = formatted(transcriber.finish(), format, options.task)
         show(reply if isinstance(reply, str) else msgspec.json.encode(reply).decode() + "\n")
+    if transcriber.result.cut_off:
+        say(CUT_OFF)
 
 
 def chat(engine: Engine, options: ChatFlags, params: SamplingParams) -> None:

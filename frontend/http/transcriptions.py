@@ -59,7 +59,9 @@ class Transcriptions:
             await write([reply.last_event()], last=True)
             return None
         if isinstance(content := reply.response(), str):
-            return Response(content, 200, {"X-Content-Type-Options": "nosniff"}, MEDIA_TYPES[reply.format])
+            finish_reason = "length" if reply.transcriber.result.cut_off else "stop"
+            headers = {"X-Content-Type-Options": "nosniff", "X-Finish-Reason": finish_reason}
+            return Response(content, 200, headers, MEDIA_TYPES[reply.format])
         return json_response(content)
 
 

@@ -12,15 +12,17 @@ from numpy.typing import NDArray
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.speech.options import Audio, check_audio_extra
+from tercet.frontend.speech.track import Pause, Track
 
 RATE = 16_000
 RATES = range(1000, 768_001)
-FORMATS = "WAV, MP3, M4A, MP4, AAC, FLAC, Ogg, WebM and AIFF"
+FORMATS = "WAV, MP3, M4A, MP4, AAC, FLAC, Ogg, WebM, Matroska, AIFF, CAF, AMR, WMA, AVI and MPEG"
 # FFmpeg also reads playlists, which name other files and hosts, and has parsers for rare formats that few have audited.
 FFMPEG_OPTIONS = {
-    "format_whitelist": "wav,w64,mp3,mov,aac,flac,ogg,matroska,aiff",
+    "format_whitelist": "wav,w64,mp3,mov,aac,flac,ogg,matroska,aiff,caf,amr,asf,avi,mpeg",
     "protocol_whitelist": "none",
-    "codec_whitelist": "aac,mp3float,flac,opus,vorbis",  # as it opens a file, it would also decode a video's pictures
+    # As it opens a file, it would also decode a video's pictures.
+    "codec_whitelist": "aac,mp2,mp3float,ac3,flac,opus,vorbis",
 }
 ARRAY_PIECE = 1 << 16
 
@@ -76,16 +78,7 @@ def _file_frames(audio: object, max_seconds: float) -> Iterator[Any]:
             if not container.streams.audio:
                 raise InvalidRequestError("The file has no sound.")
             _check_duration((container.duration or 0) / av.time_base, max_seconds)
-            decoded, failure = False, None
-            for packet in container.demux(container.streams.audio[0]):
-                try:
-                    frames = packet.decode()
-                except av.FFmpegError as error:  # as players do, go on past a torn packet or a tag between two files
-                    frames, failure = [], error
-                decoded |= bool(frames)
-                yield from frames
-            if failure and not decoded:
-                raise failure
+            yield from Track(container, file).frames()
 
 
 def _array_frames(audio: tuple[Any, ...], max_seconds: float) -> Iterator[Any]:
@@ -111,16 +104,22 @@ def _within_limits(frames: Iterable[Any], max_seconds: float) -> Iterator[Any]:
     """A header may lack the duration, as a browser's recording does, or be wrong."""
     seconds = 0.0
     for frame in frames:
-        _check_rate(frame.sample_rate)
-        _check_duration(seconds := seconds + frame.samples / frame.sample_rate, max_seconds, exact=False)
+        if isinstance(frame, Pause):
+            seconds += frame.seconds
+        else:
+            _check_rate(frame.sample_rate)
+            seconds += frame.samples / frame.sample_rate
+        _check_duration(seconds, max_seconds, exact=False)
         yield frame
 
 
 def _resampled(frames: Iterable[Any]) -> Iterator[Samples]:
     import av
 
-    # Files that were joined may change their form on the way.
-    for _, run in itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name)):
+    for form, run in itertools.groupby(frames, _form):
+        if form is None:
+            yield from _silence(sum(pause.seconds for pause in run))
+            continue
         resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
         for frame in itertools.chain(run, [None]):  # None asks for what it has held back
             for resampled in resampler.resample(frame):
@@ -128,3 +127,16 @@ def _resampled(frames: Iterable[Any]) -> Iterator[Samples]:
                 if not np.isfinite(samples).all():
                     raise InvalidRequestError("The recording has samples that are not finite numbers.")
                 yield np.einsum("tc->t", samples) / samples.shape[1]  # `mean` is slow over so short an axis
+
+
+def _form(frame: Any) -> tuple[int, str, str] | None:
+    """Files that were joined may change their form on the way. A pause has none."""
+    if isinstance(frame, Pause):
+        return None
+    return frame.sample_rate, frame.format.name, frame.layout.name
+
+
+def _silence(seconds: float) -> Iterator[Samples]:
+    length = round(seconds * RATE)
+    for start in range(0, length, ARRAY_PIECE):
+        yield np.zeros(min(ARRAY_PIECE, length - start), np.float32)

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import os
 from collections.abc import AsyncGenerator, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, TypeVar
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from tercet.frontend.speech.transcriber import Transcriber
 
 K = TypeVar("K")
+CPUS_PER_READER = 4
 
 
 class Speech:
@@ -32,6 +34,8 @@ class Speech:
         blocks = most_blocks(1, info.max_model_len, 1, info.image_tokens, info)
         self._room = max(1, min(info.max_num_seqs, pool_size(info) // blocks)) * engine.num_replicas
         self._threads = ThreadPoolExecutor(self._room, "tercet-speech")
+        # Hours of sound take seconds to read. Here they wait for each other, and leave the model its threads and CPUs.
+        self._readers = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // CPUS_PER_READER), "tercet-audio")
 
     @functools.cached_property
     def _tokens(self) -> SpeechTokens:
@@ -75,9 +79,13 @@ class Speech:
 
     async def windows(self, transcriber: Transcriber) -> AsyncGenerator[list[Segment], None]:
         """As `Transcriber.windows`. Recordings take turns, a window at a time. Leaving early aborts it."""
-        loop, windows = asyncio.get_running_loop(), transcriber.windows()
+        loop, steps, threads = asyncio.get_running_loop(), transcriber.steps(), self._threads
         try:
-            while (segments := await loop.run_in_executor(self._threads, next, windows, None)) is not None:
-                yield segments
+            while (step := await loop.run_in_executor(threads, next, steps, None)) is not None:
+                if step == "reading":
+                    threads = self._readers
+                else:
+                    threads = self._threads
+                    yield step
         finally:
             transcriber.abort()

@@ -25,16 +25,31 @@ class Spectrogram:
     """Its floor depends on the peak of the whole recording. So a long one is read twice, and never held whole."""
 
     def __init__(self, read: Callable[[], Iterator[Samples]], bins: int, window_frames: int) -> None:
-        self._window_frames, self._num_samples = window_frames, 0
-        peak = -np.inf
-        for frames in _log_mels(self._counted(read()), bins, window_frames):
-            peak = max(peak, frames.max(initial=peak))
-        self._floor = np.float32(peak - DYNAMIC_RANGE)
-        self.seconds = self._num_samples / RATE
-        self.num_frames = self._num_samples // HOP
-        self.is_long = self._num_samples > window_frames * HOP
-        self._unread = _log_mels(read(), bins, window_frames) if self.is_long else iter([frames])
+        self._read, self._bins, self._window_frames = read, bins, window_frames
+        self._num_samples = 0
         self._start, self._held = 0, np.zeros((bins, 0), np.float32)
+
+    @property
+    def seconds(self) -> float:
+        return self._num_samples / RATE
+
+    @property
+    def num_frames(self) -> int:
+        return self._num_samples // HOP
+
+    @property
+    def is_long(self) -> bool:
+        return self._num_samples > self._window_frames * HOP
+
+    def scan(self) -> Iterator[None]:
+        """The first reading, which comes before all else. It yields after each window of a long recording."""
+        peak = -np.inf
+        for frames in _log_mels(self._counted(self._read()), self._bins, self._window_frames):
+            peak = max(peak, frames.max(initial=peak))
+            if self.is_long:
+                yield
+        self._floor = np.float32(peak - DYNAMIC_RANGE)
+        self._unread = _log_mels(self._read(), self._bins, self._window_frames) if self.is_long else iter([frames])
 
     def window(self, start: int) -> Frames:
         """The model's input from the frame `start`, which lies in the last window or at its end."""
@@ -52,8 +67,10 @@ class Spectrogram:
 
 def is_steady(frames: Frames) -> bool:
     """Whether no band of frequencies ever rises above its usual level: silence, hiss or hum, but not speech."""
+    if np.ptp(frames) == 0:
+        return True
     if frames.shape[1] < FRAME_RATE:  # one syllable could fill it
-        return bool(np.ptp(frames) == 0)
+        return False
     inner = frames[:, 2:-2]  # a sound that is cut off clicks
     bands = np.stack([band.mean(0) for band in np.array_split(inner, BANDS)])
     levels = sliding_window_view(bands, SMOOTHED_FRAMES, axis=1).mean(2)
@@ -87,6 +104,8 @@ def _blocks(pieces: Iterable[Samples], size: int) -> Iterator[Samples]:
 
 def _log_mel(samples: Samples, bins: int) -> Frames:
     frames = sliding_window_view(samples, FRAME)[::HOP]
+    if not samples.any():
+        return np.full((bins, len(frames)), np.log10(LEAST_POWER), np.float32)
     sounding = np.flatnonzero(frames.any(1))
     spectrum = np.fft.rfft(frames[sounding] * HANN)
     power = np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T)

@@ -22,6 +22,7 @@ TIMED_FORMATS = ("srt", "vtt", "verbose_json")
 MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}  # the others are JSON
 TEXT_FIELDS = ("model", "language", "prompt", "cache_salt")  # in a form, any other value may be a number or the like
 MAX_FIELD_BYTES = 1 << 16
+CUT_OFF = "The model ran out of tokens, so some speech may be missing."
 # Settings of OpenAI, of faster-whisper's servers and of whisper.cpp's, whose names do not show that they are settings.
 UNSUPPORTED = (
     *("include", "keywords", "languages", "known_speaker_names", "known_speaker_references"),
@@ -69,35 +70,48 @@ class TranscriptionReply:
         body.timestamps |= body.response_format in TIMED_FORMATS
         self.format, self.stream = body.response_format, body.stream
         self.num_bytes = len(audio) if isinstance(audio, bytes) else 0
+        self._has_sent_text = False
         self.transcriber = speech.open(audio, params, body)
 
     def response(self) -> Json | str:
         return formatted(self.transcriber.result, self.format, self.transcriber.options.task)
 
     def events(self, segments: list[Segment]) -> list[Json]:
-        deltas = [segment.text if segment.id else segment.text.lstrip() for segment in segments]
-        return [{"type": "transcript.text.delta", "delta": delta} for delta in deltas]
+        events = []
+        for segment in segments:
+            delta = segment.text if self._has_sent_text else segment.text.lstrip()
+            self._has_sent_text |= bool(delta)
+            events.append({"type": "transcript.text.delta", "delta": delta} | ending(segment))
+        return events
 
     def last_event(self) -> Json:
-        return {"type": "transcript.text.done", "text": self.transcriber.result.text}
+        result = self.transcriber.result
+        return {"type": "transcript.text.done", "text": result.text} | ending(result)
+
+
+def ending(result: Transcription | Segment) -> Json:
+    """OpenAI's replies have no field for this, so only one that was cut off gets it."""
+    return {"finish_reason": "length"} if result.cut_off else {}
 
 
 def formatted(result: Transcription, format: ResponseFormat, task: Task) -> Json | str:
     usage = {"type": "duration", "seconds": math.ceil(result.duration)}
+    spoken = [segment for segment in result.segments if segment.text]
     match format:
         case "text":
             return result.text + "\n"
         case "srt":
-            return "".join(f"{each.id + 1}\n{_cue(each, ',')}\n\n" for each in result.segments)
+            return "".join(f"{number}\n{_cue(each, ',')}\n\n" for number, each in enumerate(spoken, 1))
         case "vtt":
-            return "WEBVTT\n\n" + "".join(f"{_cue(each, '.')}\n\n" for each in result.segments)
+            note = f"NOTE {CUT_OFF}\n\n" if result.cut_off else ""
+            return "WEBVTT\n\n" + "".join(f"{_cue(each, '.')}\n\n" for each in spoken) + note
         case "verbose_json":
             from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
             code = result.language or ""
             about = {"task": task, "language": LANGUAGES.get(code, code), "duration": result.duration}
-            return about | {"text": result.text, "segments": result.segments, "usage": usage}
-    return {"text": result.text, "usage": usage}
+            return about | {"text": result.text, "segments": result.segments, "usage": usage} | ending(result)
+    return {"text": result.text, "usage": usage} | ending(result)
 
 
 def _cue(segment: Segment, decimal_mark: str) -> str:

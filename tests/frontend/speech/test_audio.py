@@ -22,7 +22,9 @@ def samples_of(audio, limit=60):
 
 
 def spectrogram_of(samples, bins=80, frames=3000):
-    return Spectrogram(lambda: iter(np.array_split(samples, 7)), bins, frames)
+    spectrogram = Spectrogram(lambda: iter(np.array_split(samples, 7)), bins, frames)
+    list(spectrogram.scan())
+    return spectrogram
 
 
 def assert_is_the_tone(samples, seconds=1):
@@ -47,6 +49,9 @@ def assert_is_the_tone(samples, seconds=1):
         ("ogg", "libopus", 48_000, "mono"),
         ("webm", "libopus", 48_000, "stereo", True),
         ("aiff", "pcm_s16be", 44_100, "mono"),
+        ("mpeg", "mp2", 44_100, "stereo"),
+        ("caf", "pcm_s16le", 44_100, "mono"),
+        ("avi", "libmp3lame", 44_100, "mono"),
     ],
     ids=str,
 )
@@ -145,6 +150,7 @@ def test_a_long_recording_is_never_held_whole():
     tracemalloc.start()
     try:
         spectrogram = Spectrogram(lambda: (piece.copy() for _ in range(100)), 80, 200)
+        list(spectrogram.scan())
         for start in range(0, spectrogram.num_frames, 200):
             window = spectrogram.window(start)
         assert tracemalloc.get_traced_memory()[1] < 100 * window.nbytes / 2

@@ -108,6 +108,20 @@ def test_openais_client_gets_every_format(server, engine, expected):
     assert "multipart/form-data" in server.get("/openapi.json").json()["paths"][ROUTE]["post"]["requestBody"]["content"]
 
 
+def test_a_reply_that_ran_out_of_tokens_says_so_in_every_format(server, tercet):
+    def ask(**fields):
+        return server.post(ROUTE, data={"max_tokens": 2, **ONCE, **fields}, files={"file": ("a.wav", SHORT)})
+
+    assert {ask(response_format=name).json()["finish_reason"] for name in ("json", "verbose_json")} == {"length"}
+    assert {ask(response_format=name).headers["X-Finish-Reason"] for name in ("text", "srt", "vtt")} == {"length"}
+    *_, delta, done = (json.loads(line[6:]) for line in ask(stream=True).text.splitlines() if "{" in line)
+    assert delta["finish_reason"] == done["finish_reason"] == "length"
+    assert tercet("transcribe", "m", "short.wav", "--max-tokens", 2) == 0 and "ran out of tokens" in tercet.err
+    write_lines("in", {"audio": "short.wav", "response_format": "srt", "max_tokens": 2})
+    assert tercet("batch", "m", "-i", "in", "-o", "out") == 0
+    assert read_records()["1"]["response"]["body"]["finish_reason"] == "length"
+
+
 @pytest.mark.parametrize(
     ("fields", "status", "cause"),
     [
@@ -169,12 +183,12 @@ def test_the_command_prints_text_or_subtitles(tercet, expected):
 
 def test_a_folder_of_recordings_resumes_and_a_bad_file_fails_alone(tercet, expected):
     Path("in/sub").mkdir(parents=True)
-    for name, content in {"a.WAV": SHORT, "sub/b.mp3": LONG, "c.m4a": b"broken", "notes.txt": b"Hi"}.items():
+    for name, content in {"a.WAV": SHORT, "sub/b.mpeg": LONG, "c.m4a": b"broken", "notes.txt": b"Hi"}.items():
         Path("in", name).write_bytes(content)
     words = "batch", "m", "-i", "in", "-o", "out", "--format", "flat", "--no-temperature-fallback"
     assert tercet(*words) == tercet(*words) == 3 and len(tercet.started) == 1
     records = read_records()
-    assert [records[name]["text"] for name in ("a.WAV", "sub/b.mp3")] == [each.text for each in expected]
+    assert [records[name]["text"] for name in ("a.WAV", "sub/b.mpeg")] == [each.text for each in expected]
     assert "damaged" in records["c.m4a"]["error"]["message"] and "only transcribes" in str(records["notes.txt"])
     assert "its settings changed" in tercet.refusal(*words, "--language", "de")
     Path("in/a.WAV").write_bytes(LONG)

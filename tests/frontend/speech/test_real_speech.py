@@ -52,6 +52,15 @@ def test_a_compressed_file_with_long_silences_gives_its_words_and_no_others(llm,
     assert 30 <= segment.start < segment.end <= 35
 
 
+def test_ringing_or_a_tune_before_the_speech_decides_no_language_and_gives_no_words(llm, clips):
+    times = np.arange(32 * RATE) / RATE
+    ringing = (np.sin(2 * np.pi * 400 * times) + np.sin(2 * np.pi * 450 * times)) * (times % 3 < 1)
+    notes = np.random.default_rng(1).choice([262, 294, 330, 349, 392, 440], 64)[(2 * times).astype(int)]
+    tune = np.sin(2 * np.pi * notes * times) * np.exp(-3 * (times % 0.5))
+    for result in llm.transcribe([(np.concatenate([sound / 5, clips[1]]), RATE) for sound in (ringing, tune)]):
+        assert result.language == "en" and result.text.startswith("He was not")
+
+
 def test_the_example_prints_timed_text(llm, capsys, monkeypatch):
     monkeypatch.setattr(tercet, "LLM", lambda model: contextlib.nullcontext(llm), raising=False)
     monkeypatch.setattr("sys.argv", ["", str(sorted(SENTENCES.glob("*.wav"))[1])])

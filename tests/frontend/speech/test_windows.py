@@ -1,16 +1,19 @@
 """What is done with each window's output. The test plays the model."""
 
+import asyncio
 import math
+import threading
 from functools import cache
 
 import numpy as np
 import pytest
 
-from tercet import LLM, GenerationError, InvalidRequestError, SamplingParams
+from tercet import LLM, AsyncLLM, GenerationError, InvalidRequestError, SamplingParams
 from tercet.core.protocol.messages import SpeechInfo
 from tercet.core.protocol.params import TokenParams
 from tercet.frontend.api.openai.transcriptions import formatted
 from tercet.frontend.outputs import Segment, Transcription
+from tercet.frontend.speech import transcriber as transcriber_module
 from tercet.frontend.speech.options import SpeechOptions
 from tests.checkpoints import VOCAB, tiny_checkpoint
 from tests.frontend.scripted import scripted_engine, tokenizer_named
@@ -29,8 +32,11 @@ def at(seconds):
     return NO_TIMESTAMPS + 1 + round(seconds * 50)
 
 
-def whisper(*answers, no_speech=0.01, multilingual=True):
-    """An `LLM` that answers attempts with these (tokens, logprob), and the list of those attempts."""
+def whisper(*answers, no_speech=0.01, multilingual=True, languages=()):
+    """An `LLM` that answers attempts with these (tokens, logprob), and the list of those attempts.
+
+    It hears these (language, probability) in turn, and after them German.
+    """
     fixed = {"max_initial_timestamp": 10, "begin_suppress_token_ids": [], "language": None, "max_audio_seconds": 60}
     engine, core = scripted_engine(
         tiny_checkpoint("whisper"),
@@ -44,11 +50,14 @@ def whisper(*answers, no_speech=0.01, multilingual=True):
         max_model_len=128,
         defaults=TokenParams(eos_token_ids=[END], temperature=0),
     )
-    unused, attempts = list(answers), []
+    unused, unheard, attempts = list(answers), list(languages), []
 
     def answer(request):
-        if allowed := request.params.allowed_token_ids:
-            tokens, logprob = [DE if DE in allowed else NO_SPEECH], math.log(no_speech)
+        if request.params.allowed_token_ids == [NO_SPEECH]:
+            tokens, logprob = [NO_SPEECH], math.log(no_speech)
+        elif request.params.allowed_token_ids:
+            language, prob = unheard.pop(0) if unheard else (DE, 0.9)
+            tokens, logprob = [language], math.log(prob)
         else:
             attempts.append(request)
             if not unused:
@@ -97,6 +106,59 @@ def test_silence_gives_no_text(text, logprob):
     assert (silent.text, silent.segments, silent.language, noisy.text, len(attempts)) == ("", [], None, "", 1)
     (kept,) = llm.transcribe((np.zeros(RATE), RATE), skip_silence=False, temperature_fallback=False)
     assert kept.text == text.strip() and kept.segments[0].no_speech_prob == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize(
+    ("prob", "logprob", "no_speech", "text"),
+    [(0.6, UNSURE, 0.7, "cat cat"), (0.1, SURE, 0.5, "cat cat"), (0.3, SURE, 0.1, "la cat cat")],
+    ids=["silence", "no language", "a doubtful language"],
+)
+def test_the_language_comes_from_a_window_with_speech(prob, logprob, no_speech, text):
+    tune, speech = ([at(0), *words(" la"), END], logprob), ([at(0), *words(" cat"), END], SURE)
+    heard = [(DE, prob), (EN, 0.9), (DE, 1)]
+    llm, attempts = whisper(tune, speech, speech, no_speech=no_speech, languages=heard)
+    (result,) = llm.transcribe((babble(6), RATE))
+    assert (result.language, result.text) == ("en", text)
+    assert attempts[1].prompt_token_ids == [START, EN, TRANSCRIBE] and attempts[2].prompt_token_ids[-2] == EN
+
+
+@pytest.mark.parametrize(
+    ("tokens", "flags"),
+    [
+        (lambda: [at(0)], [True, False]),
+        (lambda: [at(0), *words(" the")], [True, False]),
+        (lambda: [at(0), *words(" the"), at(0.5), at(0.5), *words(" cat"), at(1)], [False, True, False]),
+        (lambda: [at(0), *words(" the"), at(1), at(1), *words(" cat")], [False, False]),
+    ],
+    ids=["before any text", "in a segment", "after a segment", "where the next window takes it up"],
+)
+def test_a_segment_after_which_speech_is_lost_says_so(tokens, flags):
+    llm, _ = whisper((tokens(), SURE), ([at(0), *words(" lived"), END], SURE))
+    (result,) = llm.transcribe((babble(3), RATE))
+    assert [segment.cut_off for segment in result.segments] == flags and result.cut_off == any(flags)
+    assert ("NOTE The model ran out of tokens" in formatted(result, "vtt", "transcribe")) == any(flags)
+    assert formatted(result, "srt", "transcribe").startswith("1\n") and result.text.endswith("lived")
+
+
+def test_long_recordings_that_are_being_read_hold_up_no_clip(monkeypatch):
+    llm, _ = whisper(([*words(" cat"), END], SURE))
+    read_samples, clip_is_done = transcriber_module.read_samples, threading.Event()
+
+    def slow_after_ten_seconds(audio, limit):
+        for second, piece in enumerate(read_samples(audio, limit)):
+            assert second < 10 or clip_is_done.wait(30)
+            yield piece
+
+    async def run(llm):
+        silence = np.zeros(20 * RATE, np.float32), RATE
+        long = [asyncio.create_task(llm.transcribe(silence)) for _ in range(llm._speech._room)]
+        await asyncio.sleep(0.2)
+        clip = await llm.transcribe((babble(1), RATE))
+        clip_is_done.set()
+        return clip.text, {(each.text, each.duration) for each in await asyncio.gather(*long)}
+
+    monkeypatch.setattr(transcriber_module, "read_samples", slow_after_ten_seconds)
+    assert asyncio.run(run(AsyncLLM._over(llm._engine))) == ("cat", {("", 20)})
 
 
 def test_an_english_model_is_given_no_language_and_no_task():
