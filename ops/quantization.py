@@ -7,6 +7,7 @@ A weight's level is what its code stands for. The other five are shared by neigh
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -15,16 +16,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-# The level of an integer's code is the code, from 0 up. Those of nl4 and fp4 are in LEVELS. fp8 is E4M3.
-Encoding = Literal["int4", "int5", "int6", "int8", "nl4", "fp4", "fp8"]
+# The level of an integer's code is the code, from 0 up. Those of nl4, fp4 and nvfp4 are in LEVELS. fp8 is E4M3.
+# nvfp4 has one scale for a whole row, and its subscales are the bits of E4M3 numbers.
+Encoding = Literal["int4", "int5", "int6", "int8", "nl4", "fp4", "fp8", "nvfp4"]
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice E2M1's values, so halve its scales
 LEVELS: dict[Encoding, tuple[int, ...]] = {
     "nl4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),  # GGUF's IQ4_NL
-    "fp4": (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),  # twice E2M1's values, so halve its scales
+    "fp4": FP4_LEVELS,
+    "nvfp4": FP4_LEVELS,
 }
+FP8_MAX = 448.0  # E4M3's largest value
 RUN = 32  # the fewest inputs that share a scale; every group is a multiple of it
 INT8_GROUP = 64  # inputs that share a scale under quantization="int8"
-CHUNK_WEIGHTS = 1 << 20  # read at once, so that a chunk's copies stay in the cache
+CHUNK_WEIGHTS = 1 << 20  # read at once on the host, so that a chunk's copies stay in the cache
+DEVICE_CHUNK_WEIGHTS = 1 << 26  # the same on a card, where each copy and each launch has a fixed cost
 FACTORS = ("scales", "zeros", "mins", "subscales", "submins")
+HOST = torch.device("cpu")
 
 
 class Quantized(Struct, frozen=True, kw_only=True):
@@ -36,8 +43,9 @@ class Quantized(Struct, frozen=True, kw_only=True):
     zero: int = 0  # of every group, unless there are `zeros`
     zeros: Tensor | None = None  # [rows, groups] uint8
     mins: Tensor | None = None  # [rows, groups], of the scales' type
-    subscales: Tensor | None = None  # [rows, columns / 32] int8; [rows, columns / 16] for int6
+    subscales: Tensor | None = None  # [rows, columns / 32] int8; [rows, columns / 16] for int6 and nvfp4
     submins: Tensor | None = None  # [rows, columns / 32] int8
+    fp8_inputs: bool = False  # the makers of these FP8 weights meant their inputs to be rounded to FP8 too
 
     @property
     def group(self) -> int:
@@ -50,27 +58,36 @@ class Quantized(Struct, frozen=True, kw_only=True):
     @property
     def format(self) -> tuple[object, ...]:
         """Equal for rows that can stand in one matrix."""
-        return self.encoding, self.zero, *((name, f.dtype, f.shape[1]) for name, f in self.factors.items())
+        factors = [(name, factor.dtype, factor.shape[1]) for name, factor in self.factors.items()]
+        return self.encoding, self.zero, self.fp8_inputs, *factors
+
+    def apply(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        """With the same change to the codes and to each factor."""
+        return replace(self, codes=change(self.codes), **{name: change(f) for name, f in self.factors.items()})
 
     def dequantize(self) -> Tensor:
         """[rows, columns] float32."""
         if self.encoding == "fp8":
             levels = self.codes.view(torch.float8_e4m3fn).float()
         elif self.encoding in LEVELS:
-            levels = torch.tensor(LEVELS[self.encoding], dtype=torch.float32)[self.codes.int()]
+            table = torch.tensor(LEVELS[self.encoding], dtype=torch.float32, device=self.codes.device)
+            levels = table[self.codes.int()]
         else:
             levels = self.codes.float()
-        columns = levels.shape[1]
-        each = {name: f.float().repeat_interleave(columns // f.shape[1], 1) for name, f in self.factors.items()}
+        columns, factors = levels.shape[1], self.factors
+        if self.encoding == "nvfp4":
+            factors["subscales"] = factors["subscales"].view(torch.float8_e4m3fn)
+        each = {name: f.float().repeat_interleave(columns // f.shape[1], 1) for name, f in factors.items()}
         scales = each["scales"] * each.get("subscales", 1.0)
         return scales * (levels - each.get("zeros", self.zero)) - each.get("mins", 0.0) * each.get("submins", 1.0)
 
 
-class QuantizedMatrix(Struct, frozen=True):
+class QuantizedMatrix(Struct, frozen=True, dict=True):
     """A quantised [out, in] matrix that is read a few rows at a time. It is cut and joined without being read."""
 
     shape: tuple[int, int]
-    read: Callable[[int, int], Quantized]  # the rows from one up to another
+    # The rows from one up to another, on a device. It moves their stored bytes there first, and unpacks them there.
+    source: Callable[[int, int, torch.device], Quantized]
     # [columns] int32: the input that each column of codes multiplies, or -1 for padding. Without it the columns are
     # the inputs in order, and then padding. Padding has finite weights.
     order: Tensor | None = None
@@ -78,10 +95,20 @@ class QuantizedMatrix(Struct, frozen=True):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def chunks(self) -> Iterator[tuple[int, Quantized]]:
-        """All the rows, as each chunk's first row and the chunk."""
-        step = max(CHUNK_WEIGHTS // self.shape[1] // 64, 1) * 64
-        return ((first, self.read(first, min(first + step, len(self)))) for first in range(0, len(self), step))
+    def read(self, first: int, end: int, device: torch.device = HOST) -> Quantized:
+        return self.source(first, end, device)
+
+    @cached_property
+    def sample(self) -> Quantized:
+        """The first row, which shows the format of all."""
+        return self.read(0, 1)
+
+    def chunks(self, device: torch.device = HOST) -> Iterator[tuple[int, Quantized]]:
+        """All the rows, as each chunk's first row and the chunk. Chunks begin at multiples of 64."""
+        weights = CHUNK_WEIGHTS if device == HOST else DEVICE_CHUNK_WEIGHTS
+        step = max(weights // self.shape[1] // 64, 1) * 64
+        for first in range(0, len(self), step):
+            yield first, self.read(first, min(first + step, len(self)), device)
 
     def dequantize(self) -> Tensor:
         """[out, in] float32."""
@@ -92,15 +119,21 @@ class QuantizedMatrix(Struct, frozen=True):
 
     def rows(self, part: slice) -> "QuantizedMatrix":
         start, stop, _ = part.indices(len(self))
-        return QuantizedMatrix((stop - start, self.shape[1]), lambda a, b: self.read(start + a, start + b), self.order)
+        if stop - start == len(self):
+            return self
+
+        def read(first: int, end: int, device: torch.device) -> Quantized:
+            return self.read(start + first, start + end, device)
+
+        return QuantizedMatrix((stop - start, self.shape[1]), read, self.order)
 
     def take(self, index: Tensor) -> "QuantizedMatrix":
         """The rows at `index`. Reading is cheap while neighbours in it lie near each other."""
 
-        def read(first: int, end: int) -> Quantized:
-            low = int(index[first:end].min())
-            rows, wanted = self.read(low, int(index[first:end].max()) + 1), index[first:end] - low
-            return replace(rows, **{name: getattr(rows, name)[wanted] for name in ("codes", *rows.factors)})
+        def read(first: int, end: int, device: torch.device) -> Quantized:
+            low, high = map(int, index[first:end].aminmax())
+            wanted = (index[first:end] - low).to(device)
+            return self.read(low, high + 1, device).apply(lambda tensor: tensor[wanted])
 
         return QuantizedMatrix((len(index), self.shape[1]), read, self.order)
 
@@ -109,47 +142,54 @@ class QuantizedMatrix(Struct, frozen=True):
         start, stop, _ = part.indices(self.shape[1])
         if stop - start == self.shape[1]:
             return self
-        sample = self.read(0, 1)
-        inputs = torch.arange(sample.codes.shape[1], dtype=torch.int32) if self.order is None else self.order
-        inputs = torch.where((start <= inputs) & (inputs < stop), inputs - start, -1).view(-1, sample.group)
+        sample = self.sample
+        columns = sample.codes.shape[1]
+        group = sample.group
+        if sample.encoding == "nvfp4":  # its scale holds for any part of the row
+            group = RUN
+        inputs = torch.arange(columns, dtype=torch.int32) if self.order is None else self.order
+        inputs = torch.where((start <= inputs) & (inputs < stop), inputs - start, -1).view(-1, group)
         groups = (inputs >= 0).any(1).nonzero().view(-1)
         inputs = inputs[groups]
-        places = groups[:, None] * sample.group + torch.arange(sample.group)  # [kept groups, group], among the columns
+        places = groups[:, None] * group + torch.arange(group)  # [kept groups, group], among the columns
         if sample.subscales is None and sample.submins is None:  # a group's columns are alike, so it can shrink
             width = -(-int((inputs >= 0).sum(1).max()) // RUN) * RUN
             kept_first = (inputs < 0).int().argsort(dim=1, stable=True)[:, :width]
             inputs, places = inputs.gather(1, kept_first), places.gather(1, kept_first)
 
-        def read(first: int, end: int) -> Quantized:
-            whole = self.read(first, end)
-            by_group = {name: f.unflatten(1, (whole.scales.shape[1], -1)) for name, f in whole.factors.items()}
-            factors = {name: f.index_select(1, groups).flatten(1) for name, f in by_group.items()}
-            return replace(whole, codes=whole.codes.index_select(1, places.view(-1)), **factors)
+        def read(first: int, end: int, device: torch.device) -> Quantized:
+            whole, kept = self.read(first, end, device), groups.to(device)
+            factors = {
+                name: factor.unflatten(1, (columns // group, -1)).index_select(1, kept).flatten(1)
+                for name, factor in whole.factors.items()
+                if factor.shape[1] > 1
+            }
+            return replace(whole, codes=whole.codes.index_select(1, places.view(-1).to(device)), **factors)
 
         order = inputs.view(-1)
         in_order = torch.equal(order[: stop - start], torch.arange(stop - start, dtype=torch.int32))
         return QuantizedMatrix((len(self), stop - start), read, None if in_order else order)
 
     def scaled(self, factor: float) -> "QuantizedMatrix":
-        def read(first: int, end: int) -> Quantized:
-            rows = self.read(first, end)
+        def read(first: int, end: int, device: torch.device) -> Quantized:
+            rows = self.read(first, end, device)
             mins = None if rows.mins is None else rows.mins.float() * factor
             return replace(rows, scales=rows.scales.float() * factor, mins=mins)
 
-        return replace(self, read=read)
+        return QuantizedMatrix(self.shape, read, self.order)
 
     def can_join(self, other: "QuantizedMatrix") -> bool:
         orders = [None if matrix.order is None else matrix.order.tolist() for matrix in (self, other)]
-        return orders[0] == orders[1] and self.read(0, 1).format == other.read(0, 1).format
+        return orders[0] == orders[1] and self.sample.format == other.sample.format
 
 
 def join_rows(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
     """One below another. Each `can_join` the first."""
     starts = [0, *itertools.accumulate(map(len, matrices))]
 
-    def read(first: int, end: int) -> Quantized:
+    def read(first: int, end: int, device: torch.device) -> Quantized:
         spans = [(m, max(first - at, 0), min(end - at, len(m))) for m, at in zip(matrices, starts, strict=False)]
-        parts = [matrix.read(low, high) for matrix, low, high in spans if low < high]
+        parts = [matrix.read(low, high, device) for matrix, low, high in spans if low < high]
         if len(parts) == 1:
             return parts[0]
         names = ("codes", *parts[0].factors)
@@ -161,12 +201,33 @@ def join_rows(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
 def quantize_int8(weight: Tensor) -> QuantizedMatrix:
     """What quantization="int8" makes of a float matrix: levels within ±127 of the zero, and float32 scales."""
 
-    def read(first: int, end: int) -> Quantized:
-        groups = F.pad(weight[first:end].float(), (0, -weight.shape[1] % INT8_GROUP)).unflatten(1, (-1, INT8_GROUP))
-        scales = groups.abs().amax(-1, keepdim=True) / 127
-        steps = (groups / scales.clamp(min=torch.finfo(torch.float32).tiny)).round_().to(torch.int8)
-        return Quantized(
-            encoding="int8", codes=steps.flatten(1).view(torch.uint8) ^ 128, scales=scales[..., 0], zero=128
-        )
+    def read(first: int, end: int, device: torch.device) -> Quantized:
+        steps, scales = _in_steps(weight[first:end].to(device), INT8_GROUP, 127)
+        codes = steps.round_().to(torch.int8).view(torch.uint8) ^ 128
+        return Quantized(encoding="int8", codes=codes, scales=scales, zero=128)
 
     return QuantizedMatrix((weight.shape[0], weight.shape[1]), read)
+
+
+def quantize_fp8(weight: Tensor) -> QuantizedMatrix:
+    """What quantization="fp8" makes of a float matrix: a float32 scale for each row, and inputs in FP8 too."""
+    rows, inputs = weight.shape
+
+    def read(first: int, end: int, device: torch.device) -> Quantized:
+        codes, scales = round_to_fp8(weight[first:end].to(device), inputs + -inputs % RUN)
+        return Quantized(encoding="fp8", codes=codes.view(torch.uint8), scales=scales, fp8_inputs=True)
+
+    return QuantizedMatrix((rows, inputs), read)
+
+
+def round_to_fp8(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """[rows, any] -> the nearest E4M3 numbers, padded with zeros to whole groups, and [rows, groups] scales."""
+    steps, scales = _in_steps(x, group, FP8_MAX)
+    return steps.to(torch.float8_e4m3fn), scales
+
+
+def _in_steps(x: Tensor, group: int, largest: float) -> tuple[Tensor, Tensor]:
+    """`x` over float32 scales that bring each group's largest magnitude to `largest`, and those scales."""
+    groups = F.pad(x.float(), (0, -x.shape[1] % group)).unflatten(1, (-1, group))
+    scales = groups.abs().amax(-1, keepdim=True) / largest
+    return (groups / scales.clamp(min=torch.finfo(torch.float32).tiny)).flatten(1), scales[..., 0]

@@ -15,7 +15,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]  # docume
 from tercet.ops.cpu import _kernels
 from tercet.ops.cpu.memory import Arena, Slabs, reserve
 from tercet.ops.cpu.recording import Recording, ViewsOnly
-from tercet.ops.cpu.weights import FLOATS, PackedGroups, PackedWeight, Packing, for_kernel
+from tercet.ops.cpu.weights import FLOATS, PackedGroups, PackedWeight, Packing, for_kernel, in_short_groups
 from tercet.ops.interface import (
     RANK_UNIT,
     Activation,
@@ -108,6 +108,8 @@ class CpuOps(Ops):
             return quantize_int8(weight)
         if isinstance(weight, Tensor) and (self.kv_dtype != torch.float32 or weight.dtype not in FLOATS):
             return weight.to(self.kv_dtype)
+        if isinstance(weight, QuantizedMatrix) and weight.sample.encoding == "nvfp4":
+            return in_short_groups(weight)
         return weight
 
     def _pack_into(self, data: Tensor, packing: Packing, weight: Tensor | QuantizedMatrix) -> None:

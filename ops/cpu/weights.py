@@ -1,14 +1,17 @@
 """A matrix as the C kernels hold it."""
 
+import math
 from typing import NamedTuple, Self, get_args
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from tercet.ops.interface import GroupedWeight, Weight
-from tercet.ops.quantization import Encoding, QuantizedMatrix
+from tercet.ops.quantization import Encoding, Quantized, QuantizedMatrix
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # as in kernels.h
+SHORT_GROUP = 256
 
 
 class Packing(NamedTuple):
@@ -35,7 +38,7 @@ class Packing(NamedTuple):
         outputs = rows // 2 if gated else rows
         if isinstance(weight, Tensor):
             return cls(inputs, outputs, gated, FLOATS.index(weight.dtype))
-        sample = weight.read(0, 1)
+        sample = weight.sample
         return cls(
             inputs,
             outputs,
@@ -62,6 +65,18 @@ class PackedGroups(GroupedWeight, frozen=True):
 
     packing: Packing
     order: Tensor | None
+
+
+def in_short_groups(matrix: QuantizedMatrix) -> QuantizedMatrix:
+    """Repeats each row's one scale. A group's subscales lie before all its codes, and are best read near them."""
+    columns = matrix.sample.codes.shape[1]
+    groups = columns // math.gcd(columns, SHORT_GROUP)
+
+    def read(first: int, end: int, device: torch.device) -> Quantized:
+        rows = matrix.read(first, end, device)
+        return replace(rows, scales=rows.scales.expand(-1, groups))
+
+    return QuantizedMatrix(matrix.shape, read, matrix.order)
 
 
 def for_kernel(weight: Weight) -> tuple[Tensor, Packing, Tensor | None]:

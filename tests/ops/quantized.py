@@ -5,7 +5,7 @@ import torch
 from tercet.ops.quantization import Quantized, QuantizedMatrix
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
-# encoding, group, the scales' type, the zero, and the factors beside the scales
+# encoding, group (None for a whole row), the scales' type, the zero, and the factors beside the scales
 FORMATS = {
     "q4_0": ("int4", 32, HALF, 8, ()),
     "q4_1": ("int4", 32, HALF, 0, ("mins",)),
@@ -20,14 +20,16 @@ FORMATS = {
     "awq": ("int4", 128, HALF, 0, ("zeros",)),
     "gptq8": ("int8", 128, BRAIN, 0, ("zeros",)),
     "fp8": ("fp8", 128, SINGLE, 0, ()),
+    "nvfp4": ("nvfp4", None, SINGLE, 0, ("subscales",)),
 }
-CODES = {"int4": 16, "int5": 32, "int6": 64, "int8": 256, "nl4": 16, "fp4": 16, "fp8": 256}
+CODES = {"int4": 16, "int5": 32, "int6": 64, "int8": 256, "nl4": 16, "fp4": 16, "fp8": 256, "nvfp4": 16}
 LARGEST_LEVELS = CODES | {"nl4": 127, "fp8": 448}
 
 
 def random_matrix(name, rows, inputs, shuffled=False):
     """Its weights are at most about 1 / sqrt(inputs)."""
     encoding, group, dtype, zero, extras = FORMATS[name]
+    group = group or inputs + -inputs % 32
     groups = -(-inputs // group)
     columns = groups * group
     codes = torch.randint(CODES[encoding], (rows, columns), dtype=torch.uint8)
@@ -40,12 +42,18 @@ def random_matrix(name, rows, inputs, shuffled=False):
         "subscales": torch.randint(-64, 64, (rows, columns // (16 if encoding == "int6" else 32)), dtype=torch.int8),
         "submins": torch.randint(64, (rows, columns // 32), dtype=torch.int8),
     }
+    if encoding == "nvfp4":
+        factors["subscales"] = (torch.rand(rows, columns // 16) ** 4 * 64).to(torch.float8_e4m3fn).view(torch.int8)
     factors = {name: factors[name] for name in extras}
     factors["scales"] = ((torch.rand(rows, groups) * 2 - 1) * size / LARGEST_LEVELS[encoding]).to(dtype)
 
-    def read(first, end):
-        cut = {name: factor[first:end] for name, factor in factors.items()}
-        return Quantized(encoding=encoding, codes=codes[first:end], zero=zero, **cut)
-
+    whole = Quantized(encoding=encoding, codes=codes, zero=zero, **factors)
     order = torch.randperm(columns, dtype=torch.int32) if shuffled else None
-    return QuantizedMatrix((rows, inputs), read, None if order is None else order.where(order < inputs, -1))
+    return matrix_of(whole, inputs, None if order is None else order.where(order < inputs, -1))
+
+
+def matrix_of(whole, inputs=None, order=None):
+    def read(first, end, device):
+        return whole.apply(lambda tensor: tensor[first:end].to(device))
+
+    return QuantizedMatrix((len(whole.codes), inputs or whole.codes.shape[1]), read, order)

@@ -181,7 +181,7 @@ def test_a_quantized_row_is_rounded_by_itself(ops, name):
         assert same_bits(ops.linear(x[rows + 2 : 2 * rows + 2], packed), whole[rows + 2 : 2 * rows + 2])
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q5_0", "q6_k", "mxfp4", "iq4_nl", "gptq8"])
+@pytest.mark.parametrize("name", ["q4_0", "q5_0", "q6_k", "mxfp4", "nvfp4", "iq4_nl", "gptq8"])
 def test_the_largest_codes_and_inputs_overflow_no_sum(ops, name):
     matrix = random_matrix(name, 4, 256)
     matrix.read(0, 4).codes.copy_(torch.tensor([0, 7, 15, CODES[FORMATS[name][0]] - 1])[:, None])

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 from tercet.ops import JoinedWeight
-from tercet.ops.quantization import Quantized, QuantizedMatrix
-from tests.ops.quantized import FORMATS, random_matrix
+from tercet.ops.quantization import Quantized
+from tests.ops.quantized import FORMATS, matrix_of, random_matrix
 from tests.ops.test_triton import DEVICE, HALF, ON_GPU, REFERENCE, assert_close, even_dot, ints, kernels, randn, strided
 from tests.ops.test_triton_engine import check_against_the_reference_back_end
 from tests.workers.loader.formats.make_samples import SAMPLES
@@ -32,7 +32,7 @@ def products():
 def fp8_by_row(rows, inputs):
     codes = (torch.randn(rows, inputs) * 100).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
     scales = (torch.rand(rows, 1) / 100 / inputs**0.5).bfloat16()
-    return QuantizedMatrix((rows, inputs), lambda a, b: Quantized(encoding="fp8", codes=codes[a:b], scales=scales[a:b]))
+    return matrix_of(Quantized(encoding="fp8", codes=codes, scales=scales))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_every_format(name, shuffled):
 def test_every_fp8_code():
     codes = torch.arange(256, dtype=torch.uint8).view(2, 128)
     rows = Quantized(encoding="fp8", codes=codes.where(codes & 127 != 127, 0), scales=torch.ones(2, 1))
-    table = kernels().pack(QuantizedMatrix((2, 128), lambda first, end: rows))
+    table = kernels().pack(matrix_of(rows))
     assert torch.equal(kernels().embed(ints([0, 1]), table).cpu(), rows.dequantize())
 
 

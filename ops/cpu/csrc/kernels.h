@@ -36,7 +36,7 @@ static inline bool all_below(const int32_t *indices, long count, long limit) {
 }
 
 // As in ops/quantization.py, after PLAIN for a matrix of floats.
-typedef enum { PLAIN, U4, U5, U6, U8, NL4, FP4, FP8, ENCODING_COUNT } Encoding;
+typedef enum { PLAIN, U4, U5, U6, U8, NL4, FP4, FP8, NVFP4, ENCODING_COUNT } Encoding;
 typedef enum { SCALES, ZEROS, MINS, SUBSCALES, SUBMINS, FACTOR_COUNT } Factor;
 
 static inline long code_bits(Encoding encoding) {

@@ -3,8 +3,11 @@
 static Format lay_out(Shapes *s, long lanes, Format format, long group, const int present[FACTOR_COUNT]) {
     require(s, group > 0 && group % 32 == 0 && format.groups > 0, "a group", "must be a multiple of 32 inputs");
     require(s, present[MINS] || !present[SUBMINS], "submins", "need mins");
+    require(s, present[SUBSCALES] || format.encoding != NVFP4, "nvfp4", "needs subscales");
     bool uniform = !present[SUBSCALES] && !present[SUBMINS];
-    format.span = format.encoding == U6 ? 16 : format.encoding == U8 && uniform && group % 64 == 0 ? 64 : 32;
+    format.span = 32;
+    if (format.encoding == U6 || format.encoding == NVFP4) format.span = 16;
+    if (format.encoding == U8 && uniform && group % 64 == 0) format.span = 64;
     format.spans = group / format.span;
     long size = type_size(format.scale_type), bytes = 0;
     long sizes[FACTOR_COUNT] = {size, 1, size, format.spans, format.spans};  // for one output

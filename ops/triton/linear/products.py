@@ -76,7 +76,7 @@ def product_works(encoding: Encoding, device: torch.device) -> bool:
     codes = torch.randint(16 if encoding == "int4" else 120, (32, 192), dtype=torch.uint8, generator=generator)
     scales = torch.rand(32, 3 if encoding == "int4" else 1, generator=generator)
     rows = Quantized(encoding=encoding, codes=codes, scales=scales, zero=5 if encoding == "int4" else 0)
-    matrix = QuantizedMatrix((32, 192), lambda first, end: rows)
+    matrix = QuantizedMatrix((32, 192), lambda first, end, device: rows.apply(lambda tensor: tensor.to(device)))
     x = torch.randn(3, 192, generator=generator).bfloat16()
     weight, expected = for_torch(pack_quantized(matrix, None, False, device)), x.float() @ rows.dequantize().T
     try:

@@ -171,7 +171,8 @@ def _dequantize(
     zero = ZERO if zeros is None else _factor(zeros, rows, real, start, columns, height, width, GROUP, 1)
     scale = _factor(scales, rows, real, start, columns, height, width, GROUP, STRIDE)
     if subscales is not None:
-        scale = scale * _factor(subscales, rows, real, start, columns, height, width, SUBGROUP, 1)
+        subscale = _factor(subscales, rows, real, start, columns, height, width, SUBGROUP, 1)
+        scale = scale * (_levels(subscale.to(tl.int32), 0, "fp8") if ENCODING == "nvfp4" else subscale)
     if offsets is not None:
         offset = _factor(offsets, rows, real, start, columns, height, width, GROUP, STRIDE)
         if submins is not None:
@@ -198,7 +199,7 @@ def _levels(codes, zero, ENCODING: tl.constexpr):
     if ENCODING == "fp8":  # as the top of a float16, whose exponent's bias is 8 more: sm_80 has no FP8 type
         halves = ((codes & 127) << 7 | (codes & 128) << 8).to(tl.uint16)
         levels = halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
-    elif ENCODING == "nl4" or ENCODING == "fp4":
+    elif ENCODING == "nl4" or ENCODING == "fp4" or ENCODING == "nvfp4":
         low = tl.full([1, 1], NL4_LOW if ENCODING == "nl4" else FP4_LOW, tl.int64)
         top = tl.full([1, 1], NL4_HIGH if ENCODING == "nl4" else FP4_HIGH, tl.int64)
         levels = (tl.where(codes < 8, low, top) >> (codes & 7) * 8).to(tl.int8).to(tl.float32)

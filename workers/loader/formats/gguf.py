@@ -91,8 +91,9 @@ def _matrix(parts: list[GGUFTensor], rows: Indices, inputs: Tensor | None, index
     kind, shape = parts[0].type, (len(rows), parts[0].shape[-1])
     stored = partial(_stored_rows, parts, index)
 
-    def read(first: int, end: int) -> Quantized:
-        return READERS[kind](stored(rows[first:end]).reshape(end - first, -1, GGML_QUANT_SIZES[kind][1]))
+    def read(first: int, end: int, device: torch.device) -> Quantized:
+        blocks = stored(rows[first:end]).reshape(end - first, -1, GGML_QUANT_SIZES[kind][1])
+        return READERS[kind](blocks).apply(lambda tensor: tensor.to(device))
 
     if kind in READERS:
         return QuantizedMatrix(shape, read, inputs)

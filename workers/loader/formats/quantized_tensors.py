@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tercet.ops.quantization import RUN, Encoding, Quantized, QuantizedMatrix
+from tercet.ops.quantization import HOST, RUN, Encoding, Quantized, QuantizedMatrix
 from tercet.workers.loader.formats.schemes import Scheme
 from tercet.workers.loader.tensors import AnyMatrix, Matrices, StoredTensors, Tensors
 
@@ -22,10 +22,8 @@ UNUSED_PARTS = {"input_scale", "input_zero_point", "output_scale", "output_zero_
 BIASES = {"bias", "e_score_correction_bias"}  # these stand beside a quantised weight as they are
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
-AWQ_BYTES = (0, 2, 0, 2, 1, 3, 1, 3)  # where each of a word's eight outputs lies
-AWQ_SHIFTS = (0, 0, 4, 4, 0, 0, 4, 4)
 
-ReadCodes = Callable[[int, int], Tensor]  # the rows from one up to another, as [rows, inputs] uint8
+ReadCodes = Callable[[int, int, torch.device], Tensor]  # the rows from one up to another, as [rows, inputs] uint8
 
 
 class QuantizedTensors(Tensors):
@@ -69,9 +67,10 @@ class QuantizedTensors(Tensors):
         if columns % RUN or not blocks.dtype == exponents.dtype == torch.uint8:
             raise ValueError(f"The tensors {name}_blocks and {name}_scales are not MXFP4.")
 
-        def read(index: int, first: int, end: int) -> Quantized:
-            pairs, scales = blocks[index, first:end], (exponents[index, first:end].float() - 128).exp2().bfloat16()
-            return Quantized(encoding="fp4", codes=torch.stack([pairs & 15, pairs >> 4], -1).flatten(1), scales=scales)
+        def read(index: int, first: int, end: int, device: torch.device) -> Quantized:
+            codes = _nibbles(blocks[index, first:end].flatten(1).to(device))
+            scales = (exponents[index, first:end].to(device).float() - 128).exp2().bfloat16()
+            return Quantized(encoding="fp4", codes=codes, scales=scales)
 
         return lambda index: QuantizedMatrix((rows, columns), partial(read, index))
 
@@ -136,18 +135,18 @@ def _read_gptq_or_awq(layer: StoredLayer, scheme: Scheme) -> QuantizedMatrix:
     bits = _bits(layer, "qzeros", rows, scheme)
     if scheme.packing == "awq":
         words = layer.take("qweight", [torch.int32], None, zero_words.shape[1])
-        inputs, zeros = len(words), _awq_rows(zero_words, 0, rows)
+        inputs, zeros = len(words), _awq_rows(zero_words, 0, rows, HOST)
 
-        def codes(first: int, end: int) -> Tensor:
-            return _awq_rows(words, first, end)
+        def codes(first: int, end: int, device: torch.device) -> Tensor:
+            return _awq_rows(words, first, end, device)
     else:
         words = layer.take("qweight", [torch.int32], None, rows)
         if scheme.packing == "gptq":  # to whole words, so that a carry undoes the writer's borrow from a zero of 0
             zero_words = zero_words + (0x11111111 if bits == 4 else 0x01010101)
         inputs, zeros = len(words) * 32 // bits, _unpack(zero_words, bits)[:, :rows].T
 
-        def codes(first: int, end: int) -> Tensor:
-            return _unpack(words[:, first:end].T, bits)
+        def codes(first: int, end: int, device: torch.device) -> Tensor:
+            return _unpack(words[:, first:end].to(device).T, bits)
 
     block = layer.block("scales", scales.T.shape, (rows, inputs), scheme)
     order = layer.order("g_idx", inputs, block[1])
@@ -163,15 +162,15 @@ def _read_rows(layer: StoredLayer, scheme: Scheme) -> QuantizedMatrix:
         bits = _bits(layer, "weight_packed", inputs, scheme)
         encoding = "int4" if bits == 4 else "int8"
 
-        def codes(first: int, end: int) -> Tensor:
-            return _unpack(words[first:end], bits)[:, :inputs]
+        def codes(first: int, end: int, device: torch.device) -> Tensor:
+            return _unpack(words[first:end].to(device), bits)[:, :inputs]
     else:
         weight = layer.take("weight", [torch.int8, torch.float8_e4m3fn], None, None)
         (rows, inputs), bits = weight.shape, 8
         encoding = "int8" if weight.dtype == torch.int8 else "fp8"
 
-        def codes(first: int, end: int) -> Tensor:
-            stored = weight[first:end].view(torch.uint8)
+        def codes(first: int, end: int, device: torch.device) -> Tensor:
+            stored = weight[first:end].view(torch.uint8).to(device)
             return stored if encoding == "fp8" else stored ^ 128
 
     part = "weight_scale_inv" if "weight_scale_inv" in layer.parts else "weight_scale"  # both multiply
@@ -210,18 +209,23 @@ def _matrix(
     padding = scales.shape[1] * _ceil(block[1], RUN) * RUN - shape[1]
     sources = None if order is None else order.clamp(min=0).long()
 
-    def read(first: int, end: int) -> Quantized:
-        rows, blocks = codes(first, end), torch.arange(first, end) // block[0]
+    def read(first: int, end: int, device: torch.device) -> Quantized:
+        def for_each_row(factor: Tensor) -> Tensor:
+            if block[0] == 1:
+                return factor[first:end].to(device).contiguous()
+            return factor.to(device)[torch.arange(first, end, device=device) // block[0]].contiguous()
+
+        rows = codes(first, end, device)
         if sources is not None:
-            rows = rows.gather(1, sources.expand(len(rows), -1))
+            rows = rows.gather(1, sources.to(device).expand(len(rows), -1))
         elif padding:
             rows = F.pad(rows, (0, padding))
         return Quantized(
             encoding=encoding,
             codes=rows.contiguous(),
-            scales=scales[blocks].contiguous(),
+            scales=for_each_row(scales),
             zero=middle if zeros is None else 0,
-            zeros=None if zeros is None else zeros[blocks].to(torch.uint8).contiguous(),
+            zeros=None if zeros is None else for_each_row(zeros).to(torch.uint8),
         )
 
     return QuantizedMatrix(shape, read, order)
@@ -237,19 +241,23 @@ def _bits(layer: StoredLayer, part: str, count: int, scheme: Scheme) -> int:
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
     """[rows, words] int32 -> the uint8 values in each row's words, from the lowest bits."""
-    packed = torch.empty(words.shape, dtype=torch.int32).copy_(words).view(torch.uint8)
-    if bits == 8:
-        return packed
-    pairs = packed.to(torch.int16)
+    packed = words.new_empty(words.shape).copy_(words).view(torch.uint8)
+    return packed if bits == 8 else _nibbles(packed)
+
+
+def _nibbles(packed: Tensor) -> Tensor:
+    """[rows, bytes] -> [rows, 2 * bytes]: the low half of each byte, and then its high half."""
+    pairs = packed.to(torch.int16, memory_format=torch.contiguous_format)
     return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
-def _awq_rows(words: Tensor, first: int, end: int) -> Tensor:
+def _awq_rows(words: Tensor, first: int, end: int, device: torch.device) -> Tensor:
     """[inputs, outputs / 8] int32 -> the [end - first, inputs] codes of those outputs."""
-    packed = _unpack(words[:, first // 8 : _ceil(end, 8)].T, 8).unflatten(1, (-1, 4)).transpose(1, 2).contiguous()
-    shifts = torch.tensor(AWQ_SHIFTS, dtype=torch.uint8)[:, None]
-    rows: Tensor = packed.index_select(1, torch.tensor(AWQ_BYTES)).bitwise_right_shift_(shifts).bitwise_and_(15)
-    return rows.flatten(0, 1)[first % 8 :][: end - first]
+    own = words[:, first // 8 : _ceil(end, 8)].to(device)
+    # [words, byte of a half, half of the word, inputs]. A half holds the even or the odd outputs.
+    packed = _unpack(own.T, 8).unflatten(1, (-1, 2, 2)).permute(0, 3, 2, 1).contiguous()
+    rows = torch.stack([packed & 15, packed >> 4], 2)  # [words, byte, nibble, half, inputs]
+    return rows.flatten(0, 3)[first % 8 :][: end - first]
 
 
 def _ceil(count: int, size: int) -> int:

@@ -9,23 +9,26 @@ enum { VECTOR = 4 * LANES, FP8_SCALE = 256 };
     switch (encoding) {                                                                               \
         ENCODING_CASE(U4, call) ENCODING_CASE(U5, call) ENCODING_CASE(U6, call)                       \
         ENCODING_CASE(U8, call) ENCODING_CASE(NL4, call) ENCODING_CASE(FP4, call)                     \
-        default: ENCODING_CASE(FP8, call)                                                             \
+        ENCODING_CASE(NVFP4, call) default: ENCODING_CASE(FP8, call)                                  \
     }
 
 static const int8_t NL4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 static const int8_t FP4_LEVELS[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};  // plus 16
 
+INLINE bool is_fp4(Encoding encoding) { return encoding == FP4 || encoding == NVFP4; }
+INLINE bool has_short_spans(Encoding encoding) { return encoding == U6 || encoding == NVFP4; }
+
 // The bytes of a level as it is multiplied, and of the input that it meets: int8, int16 or float.
 INLINE long step_size(Encoding encoding) { return encoding == FP8 ? 4 : encoding == U8 || encoding == NL4 ? 2 : 1; }
 INLINE long span_inputs(const Format *format, Encoding encoding) {
-    return encoding == U8 ? format->span : encoding == U6 ? 16 : 32;
+    return encoding == U8 ? format->span : has_short_spans(encoding) ? 16 : 32;
 }
 INLINE long code_bytes(const Format *format, Encoding encoding) {
     return span_inputs(format, encoding) * code_bits(encoding) * PANEL / 8;
 }
 // What is taken from a code to centre it. The levels of nl4, fp4 and fp8 are centred already.
 INLINE int centre_of(Encoding encoding) { return encoding <= U8 ? 1 << (code_bits(encoding) - 1) : 0; }
-INLINE int unsigned_excess(Encoding encoding) { return encoding == FP4 ? 16 : centre_of(encoding); }
+INLINE int unsigned_excess(Encoding encoding) { return is_fp4(encoding) ? 16 : centre_of(encoding); }
 
 // The codes of a span lie as vectors, those of a panel's two halves in turn.
 //   4 bits: vector j has the inputs 8j to 8j + 3 in the low halves of a lane's bytes, and the next four in the high.
@@ -33,7 +36,8 @@ INLINE int unsigned_excess(Encoding encoding) { return encoding == FP4 ? 16 : ce
 //   int8: [inputs / 2, PANEL, 2], centred.    fp8: [inputs, PANEL].
 INLINE Ints load_quad(const char *codes, Encoding encoding, int quad, int half) {
     Bits low = (Bits)load(codes + (quad / 2 * 2 + half) * VECTOR) >> quad % 2 * 4 & 0x0F0F0F0F;
-    if (encoding == NL4 || encoding == FP4) return look_up(encoding == NL4 ? NL4_LEVELS : FP4_LEVELS, (Ints)low);
+    if (encoding == NL4) return look_up(NL4_LEVELS, (Ints)low);
+    if (is_fp4(encoding)) return look_up(FP4_LEVELS, (Ints)low);
     if (encoding == U4) return (Ints)low;
     int extra = code_bits(encoding) - 4, shift = 4 - quad * extra;
     Bits high = (Bits)load(codes + (8 / extra + half) * VECTOR);
@@ -88,12 +92,21 @@ INLINE void refine(const Floats coarse[2], const char *group, long at, long span
     UNROLLED for (int half = 0; half < 2; half++) out[half] *= widen_bytes(group + at + span * PANEL + half * LANES);
 }
 
+// A span's scale. The subscales of nvfp4 are E4M3 numbers, and lie as the codes of fp8 do.
+INLINE void load_scale(const Format *format, Encoding encoding, const Factors *factors, const char *group, long span,
+                       Floats out[2]) {
+    if (encoding != NVFP4) return refine(factors->scale, group, format->at[SUBSCALES], span, out);
+    Ints subscales[2];
+    load_levels(group + format->at[SUBSCALES], FP8, span, subscales);
+    UNROLLED for (int half = 0; half < 2; half++) out[half] = factors->scale[half] * FP8_SCALE * (Floats)subscales[half];
+}
+
 typedef struct { Floats scale[2], offset[2]; } Affine;
 
-INLINE void load_affine(const Format *format, bool offsets, const Factors *factors, const char *group, long span,
-                        Affine *out) {
+INLINE void load_affine(const Format *format, Encoding encoding, bool offsets, const Factors *factors,
+                        const char *group, long span, Affine *out) {
     Floats scale[2], min[2];
-    refine(factors->scale, group, format->at[SUBSCALES], span, scale);
+    load_scale(format, encoding, factors, group, span, scale);
     out->scale[0] = scale[0], out->scale[1] = scale[1];
     if (!offsets) return;
     refine(factors->min, group, format->at[SUBMINS], span, min);

@@ -33,7 +33,7 @@ INLINE void stream_as(const Format *given, Encoding encoding, bool vnni, const c
                 const char *group = weights + p * gap, *codes = group + format.codes_at + span * bytes;
                 fetch(group + span * share + ahead, (encoding == U8 ? 64 * PANEL : bytes) + 2 * VECTOR);  // unrolled
                 if (span == 0) load_factors(&format, offsets, group, factors + p);
-                load_affine(&format, offsets, factors + p, group, span, &affine);
+                load_affine(&format, encoding, offsets, factors + p, group, span, &affine);
                 __asm__("" : : "r"(factors), "r"(&affine) : "memory");  // leaves the registers to the sums
                 Floats sums[TILE_LIMIT][2];
                 span_sums(&format, encoding, false, vnni, x, rows, codes, sums);
@@ -61,7 +61,7 @@ INLINE void stream_row_as(const Format *given, Encoding encoding, bool vnni, con
                 Floats sums[TILE_LIMIT][2];
                 Affine affine;
                 span_sums(&format, encoding, false, vnni, x, 1, group + format.codes_at + span * bytes, sums);
-                load_affine(&format, offsets, factors + p, group, span, &affine);
+                load_affine(&format, encoding, offsets, factors + p, group, span, &affine);
                 add_span(sums, &affine, offsets, x, stride, 1, totals + p);
             }
     }
@@ -78,7 +78,7 @@ INLINE void unpack_strip_as(const Format *given, Encoding encoding, const char *
         Unpacked *out = (Unpacked *)strip;
         const char *codes = group + format.codes_at + span * code_bytes(&format, encoding);
         if (i == 0 || span == 0) load_factors(&format, offsets, group, &factors);
-        load_affine(&format, offsets, &factors, group, span, &out->affine);
+        load_affine(&format, encoding, offsets, &factors, group, span, &out->affine);
         UNROLLED for (long index = 0; index < lanes_in_span(&format, encoding); index++)
             load_levels(codes, encoding, index, out->levels[index]);
         if (++span == format.spans) span = 0, group += format.group_bytes;
@@ -128,7 +128,7 @@ static void multiply_strip(const Format *format, const char *x, int rows, const 
     switch (format->encoding) {  // once unpacked, several encodings are alike
     case U5: case FP4: ENCODING_CASE(U4, TILE)
     case NL4: ENCODING_CASE(U8, TILE)
-    ENCODING_CASE(U6, TILE)
+    case NVFP4: ENCODING_CASE(U6, TILE)
     default: ENCODING_CASE(FP8, TILE)
     }
 #undef TILE

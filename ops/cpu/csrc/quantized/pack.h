@@ -75,7 +75,7 @@ static void embed_quantized_token(const void *context, long token) {
         load_factors(format, true, group, &factors);
         for (long span = 0; span < format->spans; span++) {
             Floats scale[2], min[2];
-            refine(factors.scale, group, format->at[SUBSCALES], span, scale);
+            load_scale(format, format->encoding, &factors, group, span, scale);
             refine(factors.min, group, format->at[SUBMINS], span, min);
             const char *codes = group + format->codes_at + span * code_bytes(format, format->encoding);
             for (long i = 0; i < format->span; i++, next++) {

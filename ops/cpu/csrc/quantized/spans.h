@@ -68,7 +68,7 @@ static void round_row(const Matrix *matrix, const float *x, char *out, long row,
 // The products of one span, before any scale. `from` is its codes, or its levels if they are `unpacked`.
 INLINE void span_sums(const Format *format, Encoding encoding, bool unpacked, bool vnni, const char *x, int rows,
                       const char *from, Floats out[][2]) {
-    long turn = encoding == U6 ? 4 : 8;  // lanes' worth in a turn of the loop
+    long turn = has_short_spans(encoding) ? 4 : 8;  // lanes' worth in a turn of the loop
     long size = step_size(encoding), count = lanes_in_span(format, encoding), stride = rounded_bytes(format, encoding);
     Ints sums[TILE_LIMIT][2];
     UNROLLED for (int r = 0; r < rows; r++)
