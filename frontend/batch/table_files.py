@@ -1,9 +1,11 @@
 """Reading a table a row at a time, from CSV as spreadsheets save it, from Parquet, or from JSON Lines."""
 
 import codecs
+import contextlib
 import csv
 import io
 import itertools
+import re
 import statistics
 from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO, NamedTuple, Protocol
@@ -17,6 +19,7 @@ DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 50
 SAMPLE_ROWS = 1000  # that are read to tell the delimiter
 PARQUET_ROWS = 256  # that are decoded at once
+KEY = re.compile(r"[^\s\d\"]*\d[^\s\"]*")  # a first cell that looks like an id or a date, and not like prose
 
 
 class TableRow(NamedTuple):
@@ -49,6 +52,12 @@ def open_table(file: BinaryIO, name: str, expected: Collection[str]) -> Table:
     return CsvTable(io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig"), name, expected)
 
 
+class CsvRecord(NamedTuple):
+    line: int  # on which it begins
+    cells: list[str]
+    source: list[str]  # its lines
+
+
 class CsvForm(NamedTuple):
     """One way to read a CSV file. Of two, the greater is the likelier."""
 
@@ -67,14 +76,21 @@ class CsvTable:
         self._text, self._name = text, name
         self._form = max(self._form_with(delimiter, expected) for delimiter in DELIMITERS)
         self.columns = [cell.strip() for cell in self._form.header]
+        is_padded = any(cell.startswith(" ") for cell in self._form.header[1:])  # as people type: a, "b"
+        self._dialect: dict[str, Any] = {"strict": True, "skipinitialspace": is_padded}
+        if self._form.delimiter == "\t" and self._has_quotes_as_text():
+            self._dialect["quoting"] = csv.QUOTE_NONE
 
     def rows(self, wanted: Collection[str]) -> Iterator[TableRow]:
-        form = self._form
-        is_padded = any(cell.startswith(" ") for cell in form.header[1:])  # as people type: a, "b"
-        for line, cells in self._records(form.delimiter, strict=True, skipinitialspace=is_padded):
+        form, previous = self._form, self._form.header
+        for record in self._records(form.delimiter, **self._dialect):
+            line, cells, _ = record
             is_header = len(cells) > 1 and [cell.lstrip("\ufeff").strip() for cell in cells] == self.columns
             if line <= form.header_line or is_header:  # files that were joined have a header each
                 continue
+            self._refuse_joined_rows(record)
+            self._refuse_broken_row(record, previous)
+            previous = cells
             fault = None
             if _width(cells) > len(self.columns):
                 fault = (
@@ -83,12 +99,61 @@ class CsvTable:
                 )
             yield TableRow(line, dict(zip(self.columns, cells, strict=False)), fault)
 
+    def _has_quotes_as_text(self) -> bool:
+        """Most programs do not quote a TSV file's cells as spreadsheets do. True if only their reading works."""
+        with contextlib.suppress(BatchError):
+            for _ in self._records("\t", **self._dialect):
+                pass
+            return False
+        for line, cells, _ in self._records("\t", quoting=csv.QUOTE_NONE):
+            if line == self._form.header_line and cells != self._form.header:
+                return False
+            is_quoted = any(cell.startswith('"') and cell.endswith('"') and '""' in cell for cell in cells)
+            if line > self._form.header_line and (is_quoted or len(cells) != len(self.columns)):
+                return False
+        return True
+
+    def _refuse_joined_rows(self, record: CsvRecord) -> None:
+        """A quote that begins a cell as text is closed by any later one, such as that of 55", with all rows between."""
+        if len(record.source) == 1:
+            return
+        delimiter = self._form.delimiter
+        rows = [line.split(delimiter) for line in record.source if line.strip()]
+        num_whole = sum(len(row) == len(self.columns) for row in rows)
+        if num_whole < 2 or not all(len(row) > 1 and row[0].strip() for row in rows):
+            return
+        if delimiter == "\t" or all(KEY.fullmatch(row[0]) for row in rows):  # prose has commas, but no tabs
+            raise BatchError(
+                f"{self._name} has a quote on line {record.line:,} that ends on line "
+                f"{record.line + len(record.source) - 1:,}, and those lines look like rows of their own. If they are, "
+                'put quotes around that cell and double the quote inside it, as "". If they are one row, '
+                "save the table as Parquet or JSON Lines."
+            )
+
+    def _refuse_broken_row(self, record: CsvRecord, previous: list[str]) -> None:
+        """A row may leave out its last cells. But if it is a piece of another, that one is wrong too, so all stops."""
+        cells, width = record.cells, _width(self.columns)
+        if len(cells) >= width:
+            return
+        if len(cells) == 1:
+            is_piece = True
+        elif KEY.fullmatch(previous[0].strip()):
+            is_piece = not KEY.fullmatch(cells[0].strip())
+        else:
+            is_piece = len(previous) + len(cells) - 1 == len(self.columns)
+        if is_piece:
+            raise BatchError(
+                f"{self._name} has only {len(cells)} of its {width} cells on line {record.line:,}, which may be "
+                "a piece of the row before or after it. Put quotes around a cell that holds a line break. If the line "
+                f"is a row, give it a {self._form.delimiter!r} for each missing cell. If it is a note, delete it."
+            )
+
     def _form_with(self, delimiter: str, expected: Collection[str]) -> CsvForm:
         """A title is narrower than the header below it, or an empty row stands between the two.
 
         A row may have more cells than its header too: by a stray delimiter, or under pandas' nameless first column.
         """
-        sample = list(itertools.islice(self._records(delimiter), SAMPLE_ROWS))
+        sample = [(line, cells) for line, cells, _ in itertools.islice(self._records(delimiter), SAMPLE_ROWS)]
         if not sample:
             raise BatchError(f"{self._name} has no rows.")
         candidates, widest, next_line = [], 0, 0
@@ -103,14 +168,16 @@ class CsvTable:
         num_fitting = sum(_width(cells) <= len(header) for _, cells in sample)
         return CsvForm(num_expected, width, num_fitting, -DELIMITERS.index(delimiter), delimiter, -negated_line, header)
 
-    def _records(self, delimiter: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
-        """Each record that is not empty, with the line on which it begins."""
+    def _records(self, delimiter: str, **dialect: Any) -> Iterator[CsvRecord]:
+        """Each record that is not empty."""
         self._text.seek(0)
-        reader, line = csv.reader(self._text, delimiter=delimiter, **dialect), 1
+        lines, behind = itertools.tee(self._text)
+        reader, line = csv.reader(lines, delimiter=delimiter, **dialect), 1
         try:
             for cells in reader:
+                source = list(itertools.islice(behind, reader.line_num + 1 - line))
                 if _width(cells) and not (line == 1 and cells[0].startswith("sep=")):  # Excel's hint
-                    yield line, cells
+                    yield CsvRecord(line, cells, source)
                 line = reader.line_num + 1
         except csv.Error as error:
             if dialect:  # otherwise this is only a trial of the delimiter
@@ -156,14 +223,27 @@ class ParquetTable:
         self._name, self._errors = name, (pyarrow.ArrowException, OSError, ValueError)
         try:
             # With a buffer, a large group of rows is read a page at a time.
-            self._file = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            # Spark's times would wrap around as nanoseconds, from the year 2262.
+            self._file = pyarrow.parquet.ParquetFile(
+                file, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us"
+            )
         except self._errors as error:
             raise BatchError(f"{name} is damaged: {error}") from None
         self.columns: list[str] = self._file.schema_arrow.names
 
     def rows(self, wanted: Collection[str]) -> Iterator[TableRow]:
-        batches = self._file.iter_batches(PARQUET_ROWS, columns=list(wanted), use_threads=False)
+        from tercet.frontend.batch.parquet_cells import Unreadable, cells_of
+
+        numbers = itertools.count(1)
         try:
-            yield from itertools.starmap(TableRow, enumerate((row for it in batches for row in it.to_pylist()), 1))
+            for batch in self._file.iter_batches(PARQUET_ROWS, columns=list(wanted), use_threads=False):
+                for values in zip(*map(cells_of, batch.columns, batch.schema), strict=True):
+                    cells, fault = {}, None
+                    for name, cell in zip(batch.schema.names, values, strict=True):
+                        if isinstance(cell, Unreadable):
+                            fault = f"Its cell under {name!r} cannot be read: {cell.reason}."
+                        else:
+                            cells[name] = cell
+                    yield TableRow(next(numbers), cells, fault)
         except self._errors as error:
             raise BatchError(f"{self._name} cannot be read: {error}") from None

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -97,13 +98,9 @@ class TableInput:
     def _row(self, number: int, given: TableRow) -> Row:
         row = Row(str(number), given.line, fault=given.fault, is_text=True)
         row.metadata = {name: _as_json(given.cells.get(name)) for name in self._kept} or None
-        try:
-            texts = {name: _text(given.cells.get(name)) for name in self._used}
-            if self._id_column:
-                row.id = _text(given.cells.get(self._id_column)).strip()
-        except UnicodeError:
-            row.id, row.fault = None if self._id_column else row.id, "A cell holds bytes that are not UTF-8 text."
-            return row
+        texts = {name: self._text_under(name, given, row) for name in self._used}
+        if self._id_column:
+            row.id = self._text_under(self._id_column, given, row).strip()
 
         def filled(braces: re.Match[str]) -> str:
             if braces[1]:  # doubled braces keep a name from being filled in
@@ -117,20 +114,43 @@ class TableInput:
             row.fault = row.fault or f"It has nothing under {' or '.join(map(repr, texts))}."
         return row
 
+    @staticmethod
+    def _text_under(column: str, given: TableRow, row: Row) -> str:
+        try:
+            return _text(given.cells.get(column))
+        except UnicodeError:
+            row.fault = row.fault or f"Its cell under {column!r} holds bytes that are not UTF-8 text."
+            return ""
+
 
 def _as_json(cell: Any) -> Any:
-    """Where pandas is installed, Parquet's times come in its classes."""
     return msgspec.to_builtins(cell, enc_hook=str)
+
+
+def _decoded(cell: Any) -> Any:
+    """With its bytes as text. JSON would have them in base64, and a picture's bytes are no prompt."""
+    if isinstance(cell, dict):
+        return {name: _decoded(item) for name, item in cell.items()}
+    if isinstance(cell, list):
+        return [_decoded(item) for item in cell]
+    if isinstance(cell, bytes):
+        if b"\0" in cell:
+            raise UnicodeError
+        return cell.decode()
+    return cell
 
 
 def _text(cell: Any) -> str:
     """The same for a value in any format. A data frame writes whole numbers as 12.0 if their column has a gap."""
-    if isinstance(cell, str | bytes):
-        return (cell.decode() if isinstance(cell, bytes) else cell).replace("\r\n", "\n")
+    cell = _decoded(cell)
+    if isinstance(cell, str):
+        return cell.replace("\r\n", "\n")
     if cell is None or cell != cell:  # NaN
         return ""
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
         return str(int(cell))
     if isinstance(cell, bool | list | dict):
         return msgspec.json.format(msgspec.json.encode(_as_json(cell)), indent=0).decode()
+    if isinstance(cell, Decimal):
+        return f"{cell:f}"  # and not 0E-8
     return str(cell)

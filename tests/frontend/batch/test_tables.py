@@ -1,7 +1,9 @@
 """CSV, Parquet and plain JSON Lines as a batch's input."""
 
 import contextlib
+import datetime
 import json
+from decimal import Decimal
 from pathlib import Path
 
 import pyarrow
@@ -68,6 +70,65 @@ def test_times_as_a_data_frame_saves_them_can_be_kept_and_prompted(tmp_path):
     assert prompt.startswith('1970-01-02 00:00:00 ["1970-01-02') and json.dumps(kept).startswith('{"at": "1970-01-02')
 
 
+FLOAT, NANOSECONDS = pyarrow.float32(), 86_400 * 10**9 + 5
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "text"),
+    [
+        (19.99, FLOAT, "19.99"),
+        ({"a": [0.1, None]}, pyarrow.struct({"a": pyarrow.list_(FLOAT)}), '{"a": [0.1, null]}'),
+        ([("a", 0.3)], pyarrow.map_(pyarrow.string(), FLOAT), '{"a": 0.3}'),
+        (NANOSECONDS, pyarrow.timestamp("ns"), "1970-01-02 00:00:00.000000005"),
+        ([NANOSECONDS], pyarrow.list_(pyarrow.timestamp("ns", "+01:00")), '["1970-01-02 01:00:00.000000005+01:00"]'),
+        (NANOSECONDS, pyarrow.duration("ns"), "1 day, 0:00:00.000000005"),
+        (1_000_001_005, pyarrow.time64("ns"), "00:00:01.000001005"),
+        (datetime.date(2024, 2, 1), pyarrow.date32(), "2024-02-01"),
+        (Decimal(0), pyarrow.decimal128(12, 8), "0.00000000"),
+        ("a", pyarrow.dictionary(pyarrow.int8(), pyarrow.string()), "a"),
+        (["é".encode()], pyarrow.list_(pyarrow.binary()), '["é"]'),
+    ],
+    ids=str,
+)
+def test_a_parquet_cell_reaches_the_model_as_what_it_is(tmp_path, value, kind, text):
+    pyarrow.parquet.write_table(pyarrow.table({"a": pyarrow.array([value], kind)}), path := tmp_path / "t.parquet")
+    ((_, prompt, kept, fault),) = rows_of(path, "{a}", keep_columns=["a"])
+    assert (prompt, fault) == (text, None) and json.dumps(kept)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pyarrow.array([b"\x89PNG", b"text"]),
+        pyarrow.array([b"\1\0\0\0", b"text"]),
+        pyarrow.array([b"caf\xe9", b"text"]).view(pyarrow.string()),
+        pyarrow.array([{"bytes": b"\x89PNG", "path": "a.png"}, {"bytes": None, "path": "b.png"}]),
+        pyarrow.array([10**15, 0], pyarrow.timestamp("ms")),
+    ],
+    ids=["a picture", "a number's bytes", "Latin-1", "a data set's picture", "the year 33,658"],
+)
+def test_a_parquet_cell_that_is_no_text_fails_its_row_by_name(tmp_path, column):
+    pyarrow.parquet.write_table(pyarrow.table({"it": column}), path := tmp_path / "t.parquet")
+    bad, good = (fault for *_, fault in rows_of(path, "{it}"))
+    assert "cell under 'it'" in bad and good is None
+
+
+@pytest.mark.parametrize(
+    ("data", "texts"),
+    [
+        ('id\ttext\n1\t"Big" TV\n2\t"so\n3\tof 55"\n', ['"Big" TV', '"so', 'of 55"']),
+        ('id\ttext\n1\t"if a:\n\tb"\n2\t"a ""b"""\n', ["if a:\n\tb", 'a "b"']),
+        ('id,text\n1,"Dear Ann,\nyes, please"\n', ["Dear Ann,\nyes, please"]),
+        ("id,text,note\n1,a\n2,b\n3,c,d\n", ["a", "b", "c"]),
+        ("name,text,note\nAnn,a,x\nBo,b\n", ["a", "b"]),
+    ],
+    ids=["quotes as text", "quoted tabs", "quoted commas", "short rows", "a short row without an id"],
+)
+def test_quotes_and_short_rows_that_leave_no_doubt(tmp_path, data, texts):
+    (path := tmp_path / "t.tsv").write_text(data)
+    assert [(prompt, fault) for _, prompt, _, fault in rows_of(path, "{text}")] == [(text, None) for text in texts]
+
+
 def test_one_column_may_hold_commas_and_a_bad_row_fails_alone(tmp_path):
     (path := tmp_path / "t.csv").write_text("Notes\n\ntext\nOne, two\n\nThree\n")
     assert [row[:2] for row in rows_of(path, "{text}")] == [("1", "One, two"), ("2", "Three")]
@@ -93,6 +154,15 @@ def test_one_column_may_hold_commas_and_a_bad_row_fails_alone(tmp_path):
         (b"text,text\na,b", ["{text}"], "two columns named 'text'"),
         (b"id,text\n1,a\n1,b", ["{text}"], "Lines 2 and 3 have the same id, '1'. Each needs its own. Name another"),
         (b'id,text\n1,"a\n2,b', ["{text}"], "from line 2 on"),
+        (b'id\ttext\na\t"Big\nb\tTV\nc\tof 55"\nd\tend', ["{text}"], "a quote on line 2 that ends on line 4"),
+        (b'text\tn\n"Big\t1\nof 55"\t2', ["{text}"], "a quote on line 2 that ends on line 3"),
+        (b'id,text,n\n1,"Big,a\n2,of 55",b', ["{text}"], "a quote on line 2 that ends on line 3"),
+        (b'"id"\t"text"\n"1"\t"a \\"b\\" c"', ["{text}"], "from line 2 on"),
+        (b"id,text\n1,One\nand two\n2,b", ["{text}"], "only 1 of its 2 cells on line 3"),
+        (b"text,n\nOne\nand two,1\nb,2", ["{text}"], "only 1 of its 2 cells on line 2"),
+        (b"id,text,n\n1,One\nand two,a\n2,b,c", ["{text}"], "only 2 of its 3 cells on line 3"),
+        (b"id,n,text\n1,a,One\ntwo, three\n2,b,c", ["{text}"], "only 2 of its 3 cells on line 3"),
+        (b"name,text,n\nAnn,One\nand two,a\nBo,b,c", ["{text}"], "only 2 of its 3 cells on line 3"),
         (b"id,text\n1,caf\xe9", ["{text}"], "not UTF-8"),
         (b"id,text\n", ["{text}"], "has no rows"),
         (b"PK\x03\x04", ["{text}"], "workbook"),
