@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -29,15 +28,19 @@ def adapter_files(path: str, revision: str | None = None) -> tuple[Path, Path]:
     return config, weights
 
 
-def copied_files(path: str, copy: Path) -> tuple[Path, Path]:
-    """As `adapter_files`, from a folder that is filled only once, even if several processes ask at the same time."""
-    if not copy.is_dir():
-        with tempfile.TemporaryDirectory(dir=copy.parent) as unfinished:
-            for file in adapter_files(path):
-                shutil.copy(file, unfinished)
-            with contextlib.suppress(OSError):  # another was first
-                Path(unfinished).rename(copy)
-    return adapter_files(str(copy))
+def copy_adapter(path: str, store: Path, name: str | None = None) -> str:
+    """Copy an adapter to a folder in `store`, which is named by its digest unless it has a `name`. Returns the digest.
+
+    That folder is filled only once, even if several processes do this at the same time.
+    """
+    contents = {file.name: file.read_bytes() for file in adapter_files(path)}
+    digest = adapter_digest(*contents.values())
+    with tempfile.TemporaryDirectory(dir=store) as unfinished:
+        for file_name, data in contents.items():
+            Path(unfinished, file_name).write_bytes(data)
+        with contextlib.suppress(OSError):  # it is there already
+            Path(unfinished).rename(store / (name or digest))
+    return digest
 
 
 def adapter_digest(config: bytes, weights: bytes) -> str:

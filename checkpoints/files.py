@@ -22,6 +22,8 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 LISTING_SECONDS = 10
 SAMPLE_BYTES = 4096
 
+_kept_commits: dict[str, str] | None = None
+
 _listings: dict[tuple[Path, str | None], list[str]] = {}  # by repository and commit, whose files never change
 
 
@@ -72,6 +74,25 @@ def commit_of(model: str, revision: str | None) -> str | None:
     """
     if Path(model).expanduser().exists() or COMMIT.fullmatch(revision or ""):
         return revision
+    if _kept_commits is None:
+        return _look_up_commit(model, revision)
+    key = f"{model}@{revision or 'main'}"
+    commit = _kept_commits.get(key) or _look_up_commit(model, revision)
+    if commit and COMMIT.fullmatch(commit):
+        _kept_commits[key] = commit
+    return commit
+
+
+def keep_commits(commits: dict[str, str]) -> None:
+    """From now on, this process keeps to these commits, by "name@revision", and adds the others that it uses.
+
+    A worker thus finds the files that the one before it found, even if another program has updated the cache.
+    """
+    global _kept_commits
+    _kept_commits = commits
+
+
+def _look_up_commit(model: str, revision: str | None) -> str | None:
     if commit := _cached_commit(model, revision):
         return commit
     try:

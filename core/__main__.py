@@ -1,7 +1,4 @@
-"""`python -m tercet.core CONFIG FOLDER REPLICA`, as `CoreProcess` starts it.
-
-Standard output reports to the parent, a line of JSON each: null once the engine is ready, and the cause when it ends.
-"""
+"""`python -m tercet.core ARGUMENTS`, as `CoreProcess` starts it. Each line of standard output is a `CoreReport`."""
 
 import contextlib
 import os
@@ -12,42 +9,46 @@ import threading
 
 import msgspec
 
-from tercet.core.client.launch import GAVE_UP
-from tercet.core.config import EngineConfig
+from tercet.core.client.launch import GAVE_UP, CoreArguments, CoreReport
 from tercet.core.loop import Core
-from tercet.core.protocol.errors import EngineError
-from tercet.core.transport.processes import configure_logging, when_parent_ends
+from tercet.core.protocol.errors import CheckpointChangedError, EngineError
+from tercet.core.transport.processes import configure_logging, was_told_to_stop, when_parent_ends
 
 STOP = signal.SIGUSR2  # how the thread that watches the parent interrupts the main one
 
 
-def report(cause: str | None) -> None:
+def send(report: CoreReport) -> None:
     with contextlib.suppress(BrokenPipeError):
-        os.write(1, msgspec.json.encode(cause) + b"\n")
+        os.write(1, msgspec.json.encode(report) + b"\n")
 
 
-def main(config: str, folder: str, replica: str) -> None:
+def main(arguments: CoreArguments) -> None:
     configure_logging()
     signal.signal(STOP, lambda *_: sys.exit())
     main_thread = threading.get_ident()
     when_parent_ends(lambda: signal.pthread_kill(main_thread, STOP))
-    core = Core(msgspec.json.decode(config, type=EngineConfig), folder, int(replica))
-    cause = "The engine's core has crashed."
+    core = Core(arguments)
+    ending = CoreReport(cause="The engine's core has crashed.")
+    is_orphan = False
     try:
         core.start()
-        report(None)
+        send(CoreReport(core.provenance))
         core.run()
     except EngineError as error:
-        cause = str(error)
+        ending.cause = str(error)
+        ending.checkpoint_changed = isinstance(error, CheckpointChangedError)
         sys.exit(GAVE_UP)
     except SystemExit:
-        cause = "The engine was shut down."
+        ending.cause = "The engine was shut down."
+        is_orphan = not was_told_to_stop()
     finally:
         signal.signal(STOP, lambda *_: None)
-        core.close(cause)
-        shutil.rmtree(folder, ignore_errors=True)
-        report(cause)
+        core.close(ending.cause)
+        shutil.rmtree(arguments.folder, ignore_errors=True)
+        if is_orphan and arguments.adapter_store:  # a parent that lives needs it for the next core
+            shutil.rmtree(arguments.adapter_store, ignore_errors=True)
+        send(ending)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(msgspec.json.decode(sys.argv[1], type=CoreArguments))

@@ -7,8 +7,8 @@ import time
 import msgspec
 import zmq
 
+from tercet.core.client.launch import CoreArguments
 from tercet.core.clients import Clients
-from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.messages import Counts, EngineInfo, Error, Stats
 from tercet.core.protocol.steps import AdapterLoaded, StepResult
@@ -22,10 +22,10 @@ RETRY_MS = 10  # for a client whose socket was full
 
 
 class Core:
-    def __init__(self, config: EngineConfig, folder: str, replica: int) -> None:
-        self._config = config
-        self._folder = folder
-        self._replica = replica
+    def __init__(self, arguments: CoreArguments) -> None:
+        self._arguments = arguments
+        self._config = arguments.config
+        self.provenance = arguments.provenance
         self._generations = itertools.count()
         self._routers: list[Router] = []
         self._workers: Workers | None = None
@@ -36,7 +36,7 @@ class Core:
 
     def start(self) -> None:
         """Bind the sockets and wait for the model. Clients that connect meanwhile are answered afterwards."""
-        self._routers.append(Router(f"ipc://{self._folder}/clients"))
+        self._routers.append(Router(f"ipc://{self._arguments.folder}/clients"))
         if self._config.zmq is not None:
             self._routers.append(Router(self._config.zmq, self._config))
         workers = self._replace_workers()
@@ -48,7 +48,8 @@ class Core:
         except WorkerLostError as error:
             raise EngineError(str(error)) from None
         self._info: EngineInfo = workers.info
-        # Later workers must hold the pool that the scheduler counts on.
+        # Later workers must load the same model, and hold the pool that the scheduler counts on.
+        self.provenance = workers.provenance
         self._config = msgspec.structs.replace(self._config, num_kv_blocks=self._info.num_kv_blocks)
         self._scheduler = Scheduler(self._config, self._info, workers.draft_costs)
         self._clients = Clients(self._scheduler, self._info, self._stats, allow_pickles=workers.router.private)
@@ -115,7 +116,8 @@ class Core:
         old, self._workers = self._workers, None
         if old is not None:
             old.close()
-        self._workers = Workers(self._config, self._folder, self._replica, next(self._generations))
+        arguments = msgspec.structs.replace(self._arguments, config=self._config, provenance=self.provenance)
+        self._workers = Workers(arguments, next(self._generations))
         return self._workers
 
     def _count(self, step: Counts) -> None:

@@ -7,9 +7,11 @@ import time
 
 import msgspec
 
-from tercet.core.config import EngineConfig
+from tercet.core.client.launch import CoreArguments
 from tercet.core.protocol import steps
+from tercet.core.protocol.errors import CheckpointChangedError, EngineError
 from tercet.core.protocol.messages import EngineInfo
+from tercet.core.protocol.provenance import Provenance
 from tercet.core.transport.processes import private_folder, spawn
 from tercet.core.transport.router import Router
 
@@ -25,11 +27,15 @@ class WorkerMissingError(WorkerLostError):
 
 
 class Workers:
-    def __init__(self, config: EngineConfig, folder: str, replica: int, generation: int) -> None:
+    def __init__(self, arguments: CoreArguments, generation: int) -> None:
+        config, folder, replica = arguments.config, arguments.folder, arguments.replica
+        self.provenance = arguments.provenance  # what they must load, and what they have
+        self._earlier_provenance = arguments.provenance
         self.info: EngineInfo | None = None  # set once all are ready
         self.draft_costs: steps.DraftCosts | None = None
         self._config = config
         self._core_folder, self._folder = folder, private_folder(folder)
+        self._adapter_store = private_folder(arguments.adapter_store or self._folder)
         self._rendezvous = f"file://{self._folder}/group-{generation}"
         self._sampler = config.num_workers - config.tensor_parallel_size  # the last stage's first rank
         self._ranks: dict[bytes, int] = {}  # by identity
@@ -76,6 +82,7 @@ class Workers:
                     self._pulses[message.rank] = time.monotonic(), message.counter
                 case steps.Ready() if rank is not None:
                     self.draft_costs = message.draft_costs if rank == self._sampler else self.draft_costs
+                    self._check_provenance(rank, message.provenance)
                     self._ready(rank, message.info)
                 case steps.Failed() if rank is not None:
                     raise WorkerLostError(message.message)
@@ -143,7 +150,17 @@ class Workers:
         if message.rank == 0 and message.address is not None:
             self._rendezvous = f"tcp://{message.address}"
         if len(self._ranks) == count:
-            self.send(steps.Load(self._config, self._rendezvous, self._folder))
+            self.send(steps.Load(self._config, self._rendezvous, self._adapter_store, self.provenance.commits))
+
+    def _check_provenance(self, rank: int, loaded: Provenance) -> None:
+        if part := self._earlier_provenance.difference(loaded):
+            raise CheckpointChangedError(
+                f"The checkpoint has changed since the engine started, in {part}. The engine ends, so that no reply "
+                "mixes two models. Start it again to serve the new files."
+            )
+        if part := self.provenance.difference(loaded):
+            raise EngineError(f"The checkpoint that worker {rank} has loaded differs from the others' in {part}.")
+        self.provenance |= loaded
 
     def _ready(self, rank: int, info: EngineInfo) -> None:
         self._infos[rank] = info

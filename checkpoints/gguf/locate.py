@@ -55,12 +55,19 @@ def _default_on_hub(repository: str, revision: str | None) -> tuple[str | None, 
     return next(filter(None, [*preferred, *models]), None), commit
 
 
-def _tagged_on_hub(repository: str, tag: str, revision: str | None) -> tuple[str, str | None]:
-    """Quantisations are added to a repository one by one, and each is whole by itself. So any commit's will do."""
+def tagged_in_cache(repository: str, tag: str, revision: str | None) -> tuple[str, str | None] | None:
+    """The name of a downloaded file that has the tag, and its commit."""
     commits = [revision] if revision else [None, *files.cached_commits(repository)]
     for commit in commits:
         if name := _tagged(_models(files.cached_names(repository, commit)), tag):
             return name, files.commit_of(repository, commit)
+    return None
+
+
+def _tagged_on_hub(repository: str, tag: str, revision: str | None) -> tuple[str, str | None]:
+    """Quantisations are added to a repository one by one, and each is whole by itself. So any commit's will do."""
+    if cached := tagged_in_cache(repository, tag, revision):
+        return cached
     commit = files.newest_commit(repository, revision) if revision is None else files.commit_of(repository, revision)
     models = _models(files.hub_names(repository, commit))
     if name := _tagged(models, tag):

@@ -8,12 +8,32 @@ import subprocess
 import weakref
 
 import msgspec
+from msgspec import Struct
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.errors import EngineError
-from tercet.core.transport.processes import private_folder, spawn
+from tercet.core.protocol.errors import CheckpointChangedError, EngineError
+from tercet.core.protocol.provenance import Provenance
+from tercet.core.transport.processes import STOP_WORD, private_folder, spawn
 
 GAVE_UP = 3  # the exit status of a core that ended because its workers cannot run
+
+
+class CoreArguments(Struct):
+    """What a core's process is started with."""
+
+    config: EngineConfig
+    folder: str  # for its sockets
+    replica: int
+    adapter_store: str | None
+    provenance: Provenance
+
+
+class CoreReport(Struct):
+    """A line that a core writes to its parent: once when it is ready, and once when it ends."""
+
+    provenance: Provenance | None = None  # if it is ready
+    cause: str = ""  # of its end
+    checkpoint_changed: bool = False
 
 
 class CoreProcess:
@@ -23,52 +43,75 @@ class CoreProcess:
     `close` returns the cause if the core had given up by itself.
     """
 
-    def __init__(self, config: EngineConfig, replica: int = 0, env: dict[str, str] | None = None) -> None:
-        """`replica` says which of `data_parallel_size` copies this is, and so which devices it takes."""
+    def __init__(
+        self,
+        config: EngineConfig,
+        replica: int = 0,
+        env: dict[str, str] | None = None,
+        *,
+        adapter_store: str | None = None,
+        provenance: Provenance | None = None,
+    ) -> None:
+        """`replica` says which of `data_parallel_size` copies this is, and so which devices it takes.
+
+        A core that replaces another is given that one's `adapter_store` and `provenance`.
+        """
         folder = private_folder()
         self.endpoint = f"ipc://{folder}/clients"
-        arguments = msgspec.json.encode(config).decode(), folder, str(replica)
-        # In a session of its own, Ctrl-C reaches only the caller, which decides what to stop.
-        self._process = spawn("tercet.core", *arguments, env=env, stdout=subprocess.PIPE, start_new_session=True)
+        self.provenance = provenance or Provenance()
+        arguments = CoreArguments(config, folder, replica, adapter_store, self.provenance)
+        self._process = spawn(
+            "tercet.core",
+            msgspec.json.encode(arguments).decode(),
+            env=env,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # so Ctrl-C reaches only the caller, which decides what to stop
+        )
         self.pid = self._process.pid
         self.close = weakref.finalize(self, stop, self._process, folder, os.getpid())
 
     def wait_ready(self) -> None:
         """Block until the model is loaded. Otherwise close, and raise `EngineError` with the cause."""
         try:
-            if (failure := self._report()) is not None:
-                raise EngineError(failure)
+            report = self._next_report()
+            if report.checkpoint_changed:
+                raise CheckpointChangedError(report.cause)
+            if report.provenance is None:
+                raise EngineError(report.cause)
+            self.provenance = report.provenance
         except BaseException:
             self.close()
             raise
 
     def wait(self) -> str:
         """Once it is ready: block until the core fails, and return the cause."""
-        return self._report() or ""
+        return self._next_report().cause
 
-    def _report(self) -> str | None:
+    def _next_report(self) -> CoreReport:
         assert self._process.stdout is not None
         try:
             line = self._process.stdout.readline()
         except ValueError:  # another thread has closed it
             line = b""
-        cause: str | None = msgspec.json.decode(line) if line else "The engine's core process has died."
-        return cause
+        if not line:
+            return CoreReport(cause="The engine's core process has died.")
+        return msgspec.json.decode(line, type=CoreReport)
 
 
 def stop(process: subprocess.Popen[bytes], folder: str, owner: int, seconds: float = 3) -> str | None:
+    """End a child and its children. Returns the cause, if it is a core that had given up."""
     if os.getpid() != owner:  # a fork of the owner is exiting
         return None
     assert process.stdin is not None and process.stdout is not None
     with contextlib.suppress(BrokenPipeError), process.stdin:
-        process.stdin.write(b"stop")  # closing it would not do while a fork holds it open
+        process.stdin.write(STOP_WORD)  # closing it would not do while a fork holds it open
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(timeout=seconds)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)  # whatever is left of the core and its workers
     process.wait()
-    with process.stdout:
-        last_words = process.stdout.readline() if process.returncode == GAVE_UP else b""
     shutil.rmtree(folder, ignore_errors=True)
-    cause: str | None = msgspec.json.decode(last_words or b"null")
-    return cause
+    with process.stdout:
+        if process.returncode == GAVE_UP and (last_words := process.stdout.readline()):
+            return msgspec.json.decode(last_words, type=CoreReport).cause
+    return None

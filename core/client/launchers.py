@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import math
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ import msgspec
 
 from tercet.core.client.launch import CoreProcess, stop
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.errors import EngineError
+from tercet.core.protocol.errors import CheckpointChangedError, EngineError
 from tercet.core.transport.processes import private_folder, spawn
 from tercet.core.transport.sockets import create_keys
 
@@ -28,6 +29,7 @@ class Launcher(ABC):
 
     size: int  # the replicas
     keys: str | None = None
+    adapter_store: str | None = None  # a folder in which the workers look for copies of adapters
     restarts = True  # whether it replaces a core that dies
     patience = math.inf  # the seconds that a request waits while no core can take it
 
@@ -68,7 +70,12 @@ class LocalCores(Launcher):
         self.size, self._config = config.data_parallel_size, config
         self._environment = dict(os.environ)  # as it is now, with the hub's cache and the log's format
         self._lock, self._closed = threading.Lock(), False
-        self.processes = [CoreProcess(config, replica) for replica in range(self.size)]
+        if config.takes_adapters:
+            self.adapter_store = private_folder()
+        self._remove_store = weakref.finalize(self, _remove_folder, self.adapter_store, os.getpid())
+        self.processes = [
+            CoreProcess(config, replica, adapter_store=self.adapter_store) for replica in range(self.size)
+        ]
 
     def wait_ready(self) -> list[str]:
         for process in self.processes:
@@ -79,15 +86,21 @@ class LocalCores(Launcher):
         if (cause := self.processes[replica].close()) is not None:
             raise EngineError(cause)  # it has already restarted its workers in vain
         cause, limit = "The engine's core has died.", self._config.max_worker_restarts
+        provenance = self.processes[replica].provenance
         for _ in range(limit):
             with self._lock:
                 if self._closed:
                     break
-                self.processes[replica] = process = CoreProcess(self._config, replica, self._environment)
+                process = CoreProcess(
+                    self._config, replica, self._environment, adapter_store=self.adapter_store, provenance=provenance
+                )
+                self.processes[replica] = process
                 process.close.atexit = False  # it would end before the older engine does, and look like a loss
             try:
                 process.wait_ready()
                 return process.endpoint
+            except CheckpointChangedError:
+                raise
             except EngineError as error:
                 cause = str(error)
         raise EngineError(f"{cause} The engine gives up, as {limit} restarts in a row of its core failed.")
@@ -97,6 +110,12 @@ class LocalCores(Launcher):
             self._closed = True
         for process in self.processes:
             process.close()
+        self._remove_store()
+
+
+def _remove_folder(folder: str | None, owner: int) -> None:
+    if folder is not None and os.getpid() == owner:  # and not a fork that exits
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class Placement(msgspec.Struct):

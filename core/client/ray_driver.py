@@ -1,6 +1,6 @@
 """`python -m tercet.core.client.ray_driver CONFIG FOLDER`, as `RayCores` starts it: an actor for each replica.
 
-Ray places the actors, gives them GPUs and restarts them. Each runs one core, and ends when that does. Standard output
+Ray places the actors, gives them GPUs and restarts them. Each runs one core, and restarts that. Standard output
 tells the parent where each core listens, a `Placement` a line. No request and no token passes through Ray.
 """
 
@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from tercet.core.client.connection import Connection
 from tercet.core.client.launch import CoreProcess
 from tercet.core.client.launchers import Placement
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.errors import EngineError
+from tercet.core.protocol.errors import CheckpointChangedError, EngineError
+from tercet.core.protocol.provenance import Provenance
 from tercet.core.transport.machine import usable_cpus
 from tercet.core.transport.processes import configure_logging, environment, private_folder, when_parent_ends
 
@@ -31,28 +33,59 @@ log = logging.getLogger("tercet.ray")
 # Ray reads these as it is imported. Without the second, it finds this machine's address by the route to a public DNS
 # server, and a cluster of its own listens there. A cluster that already runs keeps its addresses.
 RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-LOG_SETTINGS = ("TERCET_LOG_FORMAT", "TERCET_LOG_LEVEL")
+# The beginnings of the names of variables that go from the caller to the cores. They travel as an actor's argument,
+# which Ray does not print, and not in a `runtime_env`, which its logs and its dashboard show.
+SHARED_VARIABLES = (
+    *("TERCET_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_", "TRANSFORMERS_", "TOKENIZERS_"),
+    *("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "TRITON_", "CUBLAS_", "UCX_", "FI_", "OFI_NCCL_"),
+)
+# These name a place on the caller's machine, and stay there.
+MACHINE_VARIABLES = (
+    *("HF_HOME", "HF_HUB_CACHE", "HF_ASSETS_CACHE", "HF_XET_CACHE", "HF_MODULES_CACHE", "HF_TOKEN_PATH"),
+    *("HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "TORCH_HOME", "TRITON_HOME", "TRITON_CACHE_DIR"),
+)
+# These describe a machine's network, so a machine that has a value of its own keeps it.
+DEFAULT_VARIABLES = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "GLOO_SOCKET_IFNAME", "UCX_NET_DEVICES")
 CORE_KEYS = ("server.key_secret", "client.key")
 STOP_SECONDS = 5.0
 OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes, as nothing is stored there
 
 
+def core_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those of the caller's environment variables that a core on another machine gets."""
+    return {
+        name: value
+        for name, value in variables.items()
+        if name.startswith(SHARED_VARIABLES) and name not in MACHINE_VARIABLES
+    }
+
+
 class CoreActor:
+    """Runs one core at a time. The adapters that one has copied stay for the next."""
+
     def __init__(self, config: bytes, keys: dict[str, bytes], variables: dict[str, str]) -> None:
-        self._config, self._keys, self._variables = msgspec.json.decode(config, type=EngineConfig), keys, variables
+        self._config = msgspec.json.decode(config, type=EngineConfig)
+        self._keys = keys
+        self._variables = {name: value for name, value in variables.items() if not _is_set_here(name)}
+        self._adapter_store = private_folder() if self._config.takes_adapters else None
         self._endpoint = ""
+        self._lost = threading.Event()
 
     def is_placed(self) -> bool:
         return True
 
-    def next_endpoint(self, known: str) -> str:
-        """Start the core if need be. If the caller knows its endpoint, block: Ray will ask the next actor again."""
-        self._endpoint = self._endpoint or self._start()
-        if self._endpoint == known:
-            threading.Event().wait()
-        return self._endpoint
+    def next_core(self, known_endpoint: str, provenance: Provenance) -> tuple[str, Provenance]:
+        """Start a core, once the one that the caller knows is lost. If this actor dies, Ray asks the next one."""
+        if self._endpoint and self._endpoint == known_endpoint:
+            self._lost.wait()
+            self._lost.clear()
+            self._endpoint = ""
+            self._core.close()
+        if not self._endpoint:
+            self._endpoint = self._start(provenance)
+        return self._endpoint, self._core.provenance
 
-    def _start(self) -> str:
+    def _start(self, provenance: Provenance) -> str:
         import ray
 
         host = ray.util.get_node_ip_address()
@@ -62,16 +95,21 @@ class CoreActor:
         try:
             for name, key in self._keys.items():
                 Path(folder, name).write_bytes(key)
-            self._core = CoreProcess(replace(self._config, zmq=endpoint, zmq_keys=folder), env=self._variables)
+            self._core = CoreProcess(
+                replace(self._config, zmq=endpoint, zmq_keys=folder),
+                env=self._variables,
+                adapter_store=self._adapter_store,
+                provenance=provenance,
+            )
             self._core.wait_ready()
         finally:
             shutil.rmtree(folder)
-        self._watcher = Connection(self._core.endpoint, on_end=self._end)  # which also notices a core that is stopped
+        self._watcher = Connection(self._core.endpoint, on_end=self._lost.set)  # it also notices a stopped core
         return endpoint
 
-    def _end(self) -> None:
-        self._core.close()
-        os._exit(1)
+
+def _is_set_here(name: str) -> bool:
+    return name.startswith(DEFAULT_VARIABLES) and name in os.environ
 
 
 def join_cluster(config: EngineConfig, folder: str) -> dict[str, str]:
@@ -131,7 +169,7 @@ class Driver:
         variables = join_cluster(config, self._folder)
         cpus, gpus = resources(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
         self._needs = f"{cpus} CPUs and {gpus} GPUs"
-        variables |= {name: os.environ[name] for name in LOG_SETTINGS if name in os.environ}
+        variables |= core_variables(os.environ)
         variables |= {"OMP_NUM_THREADS": str(cpus // config.num_workers)}
         if config.download_dir is not None:
             variables["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(config.download_dir))
@@ -162,12 +200,16 @@ class Driver:
         import ray
 
         endpoint, failures, seconds = "", 0, self._config.worker_join_timeout
+        provenance = Provenance()
         try:
             ray.get(actor.is_placed.remote(), timeout=seconds)
             while True:
                 try:
-                    endpoint, failures = ray.get(actor.next_endpoint.remote(endpoint)), 0
+                    endpoint, provenance = ray.get(actor.next_core.remote(endpoint, provenance))
+                    failures = 0
                     self.report(Placement(replica, endpoint))
+                except CheckpointChangedError:
+                    raise
                 except EngineError as error:
                     failures += 1
                     if not endpoint or failures >= self._config.max_worker_restarts:

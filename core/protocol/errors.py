@@ -33,4 +33,8 @@ class EngineError(TercetError, RuntimeError):
     code = "engine_failed"
 
 
+class CheckpointChangedError(EngineError):
+    """New workers have loaded another model than the engine began with. Starting them again would not help."""
+
+
 ERRORS = {error.code: error for error in TercetError.__subclasses__()}

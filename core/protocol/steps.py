@@ -16,6 +16,7 @@ from msgspec import Struct
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import Adapter, EngineInfo, Pooling, TokenLogprobs
 from tercet.core.protocol.params import MAX_BEAM_END_IDS, TokenParams
+from tercet.core.protocol.provenance import Provenance
 
 NULL_BLOCK = 0  # takes the writes of padding; the pool's blocks, and its rows of recurrent state, count from 1
 NO_ADAPTER = 0  # the slot of the plain model; those of adapters count from 1
@@ -30,7 +31,8 @@ class Load(WorkerMessage):
 
     config: EngineConfig
     rendezvous: str  # torch.distributed's init_method
-    folder: str = ""  # the core's own, which outlasts the workers
+    adapter_store: str = ""  # a folder on the core's machine for copies of adapters, which outlasts the workers
+    commits: dict[str, str] = {}  # those of the earlier workers' `Provenance`
 
 
 class CompileConstraint(WorkerMessage):
@@ -153,6 +155,7 @@ class DraftCosts(Struct):
 class Ready(WorkerMessage):
     info: EngineInfo
     draft_costs: DraftCosts | None = None  # if it has a proposer
+    provenance: Provenance = Provenance()
 
 
 class Failed(WorkerMessage):

@@ -20,6 +20,7 @@ from tercet.core.protocol.errors import EngineError
 
 MAX_TEMP_PATH_BYTES = 64  # a socket's whole path has at most 103 bytes on macOS, and 107 on Linux
 PARENT_CHECK_SECONDS = 0.5
+STOP_WORD = b"stop"
 
 
 def spawn(module: str, *arguments: str, env: dict[str, str] | None = None, **options: Any) -> subprocess.Popen[bytes]:
@@ -48,6 +49,12 @@ def when_parent_ends(action: Callable[[], object]) -> None:
         action()
 
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def was_told_to_stop() -> bool:
+    """After `when_parent_ends` has acted: whether the parent wrote to the lifeline, and so has not died."""
+    readable, _, _ = select.select([0], [], [], 0)
+    return bool(readable) and os.read(0, len(STOP_WORD)) == STOP_WORD
 
 
 def private_folder(earlier: str | None = None) -> str:

@@ -1,21 +1,26 @@
 """What a result came from: its prompt, its model and its settings.
 
 Outputs on users' disks hold these digests. Whatever changes one for the same inputs needs a new record version.
+A part may be added at the end, since a record is compared only by the parts that it has.
 """
 
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import msgspec
 from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from tercet.checkpoints.adapters import CONFIG_FILE, base_model
-from tercet.checkpoints.files import sampled_digest
-from tercet.checkpoints.gguf.locate import local_gguf
+from tercet.checkpoints.digests import content_digest
+from tercet.checkpoints.files import cached_names, commit_of, hub_cache, sampled_digest
+from tercet.checkpoints.gguf.locate import local_gguf, tagged_in_cache
+from tercet.checkpoints.pooling import Module
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.batch.config import CHAT_OPTIONS
@@ -24,7 +29,7 @@ from tercet.frontend.batch.rows import route_of
 from tercet.frontend.inputs.adapters import LoRARequest, read_adapter
 from tercet.frontend.inputs.documents import DocumentPage
 
-PARTS = ("prompt", "model", "settings")
+CONTEXT_MARK = "len"  # which no digest in hex begins with
 PROMPT_FIELDS = ("url", "prompt", "messages", "image")
 POOLING_FIELDS = ("input", "query", "queries", "documents", "text_1", "text_2")
 # The engine's options that make it another model. The rest decide where and how fast it runs, or what it admits.
@@ -54,6 +59,50 @@ CHECKPOINT_FILES = (
 # These count only in a folder that has modules.json, as sentence-transformers saves it.
 MODULE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]*_*/*.*")
 SAMPLES = 64
+# Whatever is read of a folder. A log, a trainer's state or the batch's own files may lie there too, and do not count.
+TOKENIZER_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "normalizer.json", "tekken.json"),
+    *("*vocab*.json", "vocab.txt", "merges.txt", "bpe.codes", "*.model", "*.spm", "*.tiktoken"),
+    *("chat_template.*", "additional_chat_templates/*", "*processor_config.json"),
+)
+MODEL_FILES = (
+    *CHECKPOINT_FILES,
+    *TOKENIZER_FILES,
+    *("*.index.json", "hf_quant_config.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+)
+FILES_OF_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
+
+
+class Fingerprint(Struct, frozen=True):
+    prompt: str
+    model: str = ""
+    settings: str = ""
+    files: str | None = None  # from `files_digest`
+    max_model_len: int | None = None  # if that limit had a say in the result
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        text, _, limit = text.partition(f"-{CONTEXT_MARK}")
+        parts: list[Any] = text.split("-")[:4]
+        return replace(cls(*parts), max_model_len=int(limit) if limit.isdecimal() else None)
+
+    def __str__(self) -> str:
+        parts = [self.prompt, self.model, self.settings]
+        if self.files is not None:
+            parts.append(self.files)
+        if self.max_model_len is not None:
+            parts.append(f"{CONTEXT_MARK}{self.max_model_len}")
+        return "-".join(parts)
+
+    def differences(self, other: "Fingerprint") -> list[str]:
+        """The names of the parts that both know, and that are not the same."""
+        names = [name for name in ("prompt", "model", "settings") if getattr(self, name) != getattr(other, name)]
+        if self.files and other.files and self.files != other.files and "model" not in names:
+            names.append("model's files (weights, config, tokenizer or chat template)")
+        if self.max_model_len and other.max_model_len and self.max_model_len != other.max_model_len:
+            names.append(f"--max-model-len (it was {self.max_model_len})")
+        return names
 
 
 def fingerprint(fields: Mapping[str, Any], model: str) -> str:
@@ -64,17 +113,58 @@ def fingerprint(fields: Mapping[str, Any], model: str) -> str:
         of_prompt.update(POOLING_FIELDS)
     prompt = {name: value for name, value in fields.items() if name in of_prompt}
     settings = {name: value for name, value in fields.items() if name not in of_prompt}
-    return f"{_digest(prompt)}-{model}-{_digest(settings)}"
-
-
-def differences(old: str, new: str) -> list[str]:
-    return [part for part, a, b in zip(PARTS, old.split("-"), new.split("-"), strict=False) if a != b]
+    return str(Fingerprint(_digest(prompt), model, _digest(settings)))
 
 
 def model_digest(config: EngineConfig) -> str:
     generates = config.convert == "none"  # as every folder once did, so it has the digest that it had then
     options = _were_set(MODEL_OPTIONS, config, EngineConfig(model="", convert="none" if generates else "auto"))
     return _digest(options | {"model": _checkpoint(config.model, with_modules=not generates)})
+
+
+def files_digest(config: EngineConfig) -> str | None:
+    """Of every byte that the model and its tokenizer are read from. None while some are yet to be downloaded."""
+    code = ("*.py",) if config.trust_remote_code else ()
+    with hub_cache(config.download_dir):
+        sources = {"model": _contents(config.model, config.revision, MODEL_FILES + code)}
+        if config.tokenizer:
+            sources["tokenizer"] = _contents(config.tokenizer, None, TOKENIZER_FILES + code)
+        if sources["model"] is not None:
+            with contextlib.suppress(OSError, ValueError):  # the engine says what is wrong, once it starts
+                base, revision = base_model(config.model, config.revision)
+                if base != config.model:
+                    sources["base"] = _contents(base, revision, MODEL_FILES + code)
+    if None in sources.values():
+        return None
+    return _digest(sources)
+
+
+def hub_commit(name: str, revision: str | None) -> str | None:
+    """The commit of a model that has been downloaded. It asks no server."""
+    if Path(name).expanduser().exists():
+        return None
+    repository, _, tag = name.partition(":")
+    if tag:
+        cached = tagged_in_cache(repository, tag, revision)
+        return None if cached is None else cached[1]
+    return commit_of(name, revision) if cached_names(name, revision) else None
+
+
+def _contents(name: str, revision: str | None, patterns: tuple[str, ...]) -> object:
+    path = Path(name).expanduser()
+    if not path.exists():
+        return hub_commit(name, revision)
+    shards = []
+    with contextlib.suppress(OSError, ValueError):
+        shards = local_gguf(name)
+    digests: dict[str, object] = {"gguf": [content_digest(shard) for shard in shards]}
+    if shards and not (path / "tokenizer_config.json").is_file():
+        return digests
+    files = {file for pattern in patterns for file in path.glob(pattern)}
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        for module in msgspec.json.decode((path / "modules.json").read_bytes(), type=list[Module]):
+            files.update(path / module.path / file for file in FILES_OF_A_MODULE)
+    return digests | {os.path.relpath(file, path): content_digest(file) for file in files if file.is_file()}
 
 
 def adapter_digests(config: EngineConfig, model: str) -> dict[str, str]:

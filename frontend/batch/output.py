@@ -31,6 +31,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     line: int | None = None  # of the input; None for a file in a folder
     truncated: bool = False  # its prompt was
     cut_off: bool = False  # an output ended for length
+    commit: str | None = None  # of a model on the hub
 
 
 class Record(Struct):

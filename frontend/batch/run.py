@@ -12,9 +12,12 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
+from tercet.checkpoints.files import hub_cache
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, GenerationError, InvalidRequestError, QueueFullError, TercetError
+from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import Json
@@ -23,7 +26,15 @@ from tercet.frontend.api.openai.transcriptions import TranscriptionReply
 from tercet.frontend.api.responder import Responder
 from tercet.frontend.batch import recordings, records
 from tercet.frontend.batch.config import BatchConfig, BatchError
-from tercet.frontend.batch.fingerprint import adapter_digests, chat_settings, differences, fingerprint, model_digest
+from tercet.frontend.batch.fingerprint import (
+    Fingerprint,
+    adapter_digests,
+    chat_settings,
+    files_digest,
+    fingerprint,
+    hub_commit,
+    model_digest,
+)
 from tercet.frontend.batch.media import is_recording
 from tercet.frontend.batch.output import VERSION, Output, Stamp
 from tercet.frontend.batch.rows import Input, Row, route_of
@@ -31,9 +42,13 @@ from tercet.frontend.batch.tables import TableInput, open_input
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.inputs.prompts import PreparedRequest
+from tercet.frontend.outputs import RequestOutput
 from tercet.frontend.speech.options import SpeechOptions
 from tercet.frontend.speech.service import Speech
 from tercet.frontend.terminal import progress_bar, say, start_engine
+
+# With one of these, a text that is too long is cut and not refused. The routes that take a query always cut.
+TRUNCATING_FIELDS = ("truncate_prompt_tokens", "truncate", "truncation", "query")
 
 T = TypeVar("T")
 Start = Callable[[EngineConfig], AbstractContextManager[Engine]]
@@ -55,7 +70,9 @@ def run_batch(
         with contextlib.closing(Output(config.output_file, config.format)) as output:
             output.read()
             batch.plan(output)
-            with start(engine) if batch.needs_model else contextlib.nullcontext() as running:
+            with start(batch.engine_config) if batch.needs_model else contextlib.nullcontext() as running:
+                if running is not None:
+                    batch.check_engine(running, output)
                 began = time.monotonic()
                 try:
                     batch.run(running, output)
@@ -70,6 +87,14 @@ def _refuse_to_overwrite(source: str, name: str) -> None:
         written = os.fstat(sys.stdout.fileno()) if name == "-" else os.stat(name)
         if stat.S_ISREG(written.st_mode) and os.path.samestat(written, read):
             raise BatchError("The output is the same file as the input. Choose another output.")
+
+
+def _met_the_limit(request: PreparedRequest, output: RequestOutput, info: EngineInfo) -> bool:
+    """Whether `max_model_len` shortened a generation's prompt, or ended it."""
+    prompt_length = len(output.prompt_token_ids)
+    if output.num_truncated_tokens and not info.encoder and prompt_length != request.params.truncate_prompt_tokens:
+        return True
+    return any(prompt_length + len(each.token_ids) >= info.max_model_len for each in output.outputs)
 
 
 @dataclass(slots=True)
@@ -93,6 +118,12 @@ class BatchRun:
         speech: SpeechOptions,
     ):
         self.needs_model = False
+        self.engine_config = engine
+        # These hold for all rows. Of a model on the hub, the first two are known only once it is downloaded.
+        self._files: str | None = None
+        self._commit: str | None = None
+        self._max_model_len = engine.max_model_len
+        self._may_be_cut: set[str] = set()  # the ids of rows to embed or rank that are cut to fit the model
         self._config, self._rows, self._model, self._api_config = config, rows, model_digest(engine), api_config
         self._adapters = adapter_digests(engine, self._model)
         self._defaults: Json = msgspec.to_builtins(params, str_keys=True)  # only those that were set
@@ -133,14 +164,57 @@ class BatchRun:
             )
 
     def plan(self, output: Output) -> None:
-        for id_, stamp in self._stamps.items():
-            if old := output.finished.get(id_):
+        self._keep_to_commit(output)
+        self._files = files_digest(self.engine_config)
+        self._check_results(output)
+        for id_ in self._stamps:
+            if id_ in output.finished:
                 self._earlier += 1
-                if old.fingerprint != stamp.fingerprint:
-                    raise BatchError(self._why_refused(id_, old))
-            elif self._config.retry_errors or id_ not in output.failed or output.failed[id_] != stamp:
+            elif id_ not in output.failed or self._runs_again(id_, output.failed[id_]):
                 self._pending.add(id_)
         self.needs_model = any(id_ not in self._faults for id_ in self._pending)
+
+    def check_engine(self, engine: Engine, output: Output) -> None:
+        """Before any row runs: the engine has what was planned for, and what only it knows fits the old results."""
+        config, planned = self.engine_config, self._files
+        self._files = files_digest(config)
+        if planned not in (None, self._files) or adapter_digests(config, self._model) != self._adapters:
+            raise BatchError("The model's files changed while it loaded. Run the same command again.")
+        with hub_cache(config.download_dir):
+            self._commit = hub_commit(config.model, config.revision)
+        self._max_model_len = engine.info.max_model_len
+        self._check_results(output)
+
+    def _keep_to_commit(self, output: Output) -> None:
+        """A run goes on with the commit that it began with, even if the branch on the hub has moved since."""
+        for id_, old in output.finished.items():
+            if old.commit and id_ in self._stamps and not self._changes(id_, old):
+                self.engine_config = replace(self.engine_config, revision=old.commit)
+                return
+
+    def _runs_again(self, id_: str, failure: Stamp) -> bool:
+        has_moved = failure.line != self._stamps[id_].line
+        return self._config.retry_errors or has_moved or bool(self._changes(id_, failure))
+
+    def _check_results(self, output: Output) -> None:
+        for id_, old in output.finished.items():
+            if id_ in self._stamps and (changes := self._changes(id_, old)):
+                raise BatchError(self._why_refused(id_, changes))
+
+    def _changes(self, id_: str, old: Stamp) -> list[str]:
+        """What a row's record came from that is no longer the same."""
+        now = Fingerprint.parse(self._stamps[id_].fingerprint)
+        now = replace(now, files=self._files, max_model_len=self._max_model_len)
+        return Fingerprint.parse(old.fingerprint).differences(now)
+
+    def _completed(self, stamp: Stamp) -> Stamp:
+        """With what holds for all rows."""
+        whole = replace(Fingerprint.parse(stamp.fingerprint), files=self._files)
+        return replace(stamp, fingerprint=str(whole), commit=self._commit)
+
+    def _note_limit(self, stamp: Stamp) -> None:
+        """For a result that another `max_model_len` would change."""
+        stamp.fingerprint = str(replace(Fingerprint.parse(stamp.fingerprint), max_model_len=self._max_model_len))
 
     def run(self, engine: Engine | None, output: Output) -> None:
         # The old errors go before any new record comes, so that no id is ever there twice.
@@ -149,7 +223,9 @@ class BatchRun:
         with progress_bar(engine, len(self._stamps), len(self._stamps) - len(self._pending)) as advance:
 
             def write(row: Row, stamp: Stamp, record: Json) -> None:
-                output.append(record | ({} if row.metadata is None else {"metadata": row.metadata}), stamp)
+                output.append(
+                    record | ({} if row.metadata is None else {"metadata": row.metadata}), self._completed(stamp)
+                )
                 advance()
 
             if engine is None:  # only faults are left
@@ -193,6 +269,8 @@ class BatchRun:
         self._stamps[id_] = self._stamp(row)
         if row.fault:
             self._faults[id_] = row.fault
+        if any(map((self._defaults | row.fields).get, TRUNCATING_FIELDS)):
+            self._may_be_cut.add(id_)
 
     def _stamp(self, row: Row) -> Stamp:
         is_chat = row.is_text or "messages" in row.fields or route_of(row.fields.get("url")) == "responses"
@@ -202,9 +280,9 @@ class BatchRun:
         model = self._adapters.get(str(fields.get("model")), self._model)
         return Stamp(VERSION, fingerprint(chat | fields, model), row.line)
 
-    def _why_refused(self, id_: str, old: Stamp) -> str:
+    def _why_refused(self, id_: str, changes: list[str]) -> str:
         new = self._stamps[id_]
-        cause = f"its {' and '.join(differences(old.fingerprint, new.fingerprint))} changed."
+        cause = f"its {' and '.join(changes)} changed."
         if id_ in self._faults:
             cause = f"its row has broken since: {self._faults[id_]}"
         elif id_ == str(new.line) and "prompt" in cause:
@@ -250,6 +328,8 @@ class BatchRun:
                     write(row, stamp, records.failure(format, row, error))
                 else:
                     self._tokens, stamp.cut_off = self._tokens + result.num_generated_tokens, result.cut_off
+                    if result.cut_off:
+                        self._note_limit(stamp)
                     write(row, stamp, recordings.success(format, row, reply))
 
     def _generate(self, engine: Engine, write: Write) -> None:
@@ -283,4 +363,10 @@ class BatchRun:
         self._tokens += sum(output.num_generated_tokens for output in outputs)
         item.stamp.truncated = any(output.num_truncated_tokens for output in outputs)
         item.stamp.cut_off = any(each.finish_reason == "length" for output in outputs for each in output.outputs)
+        if engine.info.pooling:
+            is_limited = item.stamp.truncated or item.row.id in self._may_be_cut
+        else:
+            is_limited = any(map(_met_the_limit, item.responder.requests, outputs, itertools.repeat(engine.info)))
+        if is_limited:
+            self._note_limit(item.stamp)
         return records.success(self._config.format, item.row, item.responder, outputs, engine.info.model_type)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tercet import LLM, Client, EngineError, SamplingParams
-from tercet.core.client.ray_driver import resources
+from tercet.core.client.ray_driver import CoreActor, core_variables, resources
 from tercet.core.config import EngineConfig
 from tests.checkpoints import tiny_checkpoint
 from tests.end_to_end.test_examples import EXAMPLES
@@ -52,6 +52,18 @@ def test_ray_starts_by_itself_and_restarts_a_core_in_mid_stream(monkeypatch):
 def test_a_replica_asks_for_its_share_of_the_cluster(monkeypatch, options, nodes, expected):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert resources(EngineConfig(model="any", **options), nodes) == expected
+
+
+def test_a_core_gets_the_callers_token_and_settings_but_not_its_places(monkeypatch):
+    shared = {"HF_TOKEN": "secret", "HF_ENDPOINT": "http://127.0.0.1:1", "NCCL_DEBUG": "INFO", "TERCET_LOG_LEVEL": "x"}
+    network = {"NCCL_SOCKET_IFNAME": "eth0", "GLOO_SOCKET_IFNAME": "eth0"}
+    local = {"HF_HOME": "/home/me/hf", "CUDA_VISIBLE_DEVICES": "3", "PATH": "/bin", "AWS_SECRET_ACCESS_KEY": "other"}
+    variables = core_variables(shared | network | local)
+    assert variables == shared | network
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "ib0")  # on the actor's machine
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    actor = CoreActor(b'{"model": "any"}', {}, variables)
+    assert actor._variables == shared | {"GLOO_SOCKET_IFNAME": "eth0"}
 
 
 def test_the_stage_for_ray_data_answers_a_batch(monkeypatch, tiny_llm):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from tercet.checkpoints.adapters import CONFIG_FILE, adapter_files, copied_files
+from tercet.checkpoints.adapters import CONFIG_FILE, adapter_files, copy_adapter
+from tercet.checkpoints.digests import WatchedFiles
 from tercet.core.config import MAX_RANK, EngineConfig
 from tercet.core.protocol.messages import Adapter
 from tercet.workers import progress
@@ -25,52 +26,79 @@ FORMAT = re.compile(r"[-_.:](hf|gguf|awq|gptq|bnb|unsloth|autoround|quantized|(i
 
 
 class Adapters:
-    def __init__(self, build: Builder, whole: Builder) -> None:
+    def __init__(self, build: Builder, whole: Builder, base_files: WatchedFiles) -> None:
         """`whole` has built every stage of a pipeline, so that all stages refuse the same adapters."""
         self._layers, self._tensors, self._checkpoint = build.adapted, build.tensors, build.checkpoint
         self._config = build.config
         self._shapes = {plain_name(origin.name): origin.shape for origin in _origins(whole.adapted)}
-        self._copies: dict[str, tuple[Path, Path]] = {}  # by digest
+        self._base_files = base_files
+        self._store: Path | None = None
+        self._named_copies: dict[str, Path] = {}  # by digest
+        self._accepted: set[str] = set()  # digests; a check may read the files of a base model, which may change
         self.named: list[Adapter] = []
         self.allocated_bytes = 0  # all that the layers have taken, so it changes whenever their tensors do
 
-    def start(self, folder: Path | None) -> None:
+    def start(self, store: Path | None) -> None:
         """Check the `lora_modules`, and make room before the KV pool takes the rest of the memory.
 
-        Their files are copied to `folder`, so that later workers find them as they were.
+        Their files are copied to `store`, so that later workers find them as they were.
         """
         config = self._config
+        self._store = store
         if config.max_lora_rank or not config.lora_modules:
             self.allocated_bytes += sum(layer.make_room(config.max_lora_rank or DEFAULT_RANK) for layer in self._layers)
         for index, (name, path) in enumerate(config.named_adapters.items()):
             try:
-                files = adapter_files(path) if folder is None else copied_files(path, folder / f"adapter-{index}")
-                stored = StoredAdapter(*files)
+                stored = self._read_named(path, f"named-{index}")
                 self._make_room(stored)
             except (ValueError, OSError) as error:
                 raise ValueError(f"{refusal(repr(name))} {error}") from None
-            self._copies[stored.digest] = files
             self.named.append(Adapter(name, path, stored.digest))
 
     def load(self, slot: int, adapter: Adapter) -> str | None:
         """Returns what is wrong, if the adapter cannot be used."""
         try:
-            files = self._copies.get(adapter.digest)
-            stored = StoredAdapter(*(files if files and all(map(Path.exists, files)) else adapter_files(adapter.path)))
-            if stored.digest != adapter.digest:
-                raise ValueError("Its files have changed since it was asked for. Load it again.")
+            stored = self._read(adapter)
+            reads_base = any(delta.magnitudes is not None for delta in stored.deltas.values())  # as DoRA does
+            if reads_base:
+                self._base_files.check()
             self._make_room(stored)
             for layer in self._layers:
                 layer.fill(slot, _deltas_for(layer, stored), self._tensors)
                 progress.tick()
+            if reads_base:
+                self._base_files.check()
         except (ValueError, OSError) as error:
             return f"{refusal(repr(adapter.name))} {error}"
         except (MemoryError, torch.OutOfMemoryError):
             return f"{refusal(repr(adapter.name))} There is no memory left for it. Set max_lora_rank at the start."
         return None
 
+    def _read_named(self, path: str, copy_name: str) -> StoredAdapter:
+        if self._store is None:
+            return StoredAdapter(*adapter_files(path))
+        copy = self._store / copy_name
+        if not (copy / CONFIG_FILE).is_file():
+            copy_adapter(path, self._store, copy_name)
+        stored = StoredAdapter(*adapter_files(str(copy)))
+        self._named_copies[stored.digest] = copy
+        return stored
+
+    def _read(self, adapter: Adapter) -> StoredAdapter:
+        path = adapter.path
+        if self._store is not None:
+            copy = self._named_copies.get(adapter.digest, self._store / adapter.digest)
+            if (copy / CONFIG_FILE).is_file():
+                path = str(copy)
+        stored = StoredAdapter(*adapter_files(path))
+        if stored.digest != adapter.digest:
+            raise ValueError("Its files have changed since it was asked for. Load it again.")
+        return stored
+
     def _make_room(self, stored: StoredAdapter) -> None:
-        self._check(stored)
+        if stored.digest not in self._accepted:
+            self._check(stored)
+            self._accepted.add(stored.digest)
         for layer in self._layers:
             deltas = [delta for delta in _deltas_for(layer, stored) if delta is not None]
             rank = max((len(delta.down) for delta in deltas), default=0)

@@ -137,6 +137,9 @@ def load_module(build: Builder, skeleton: Any, prefix: str = "") -> Any:
             "layers may be. Load the original model."
         )
     build.bytes += sum(parameter.nbytes for parameter in module.parameters())
+    if build.ops.device.type == "cpu":  # or they would stay views of a mapped file, and change when that does
+        for tensor in (*module.parameters(), *module.buffers()):
+            tensor.data = tensor.data.clone()
     return module.to(build.ops.device).eval().requires_grad_(False)
 
 

@@ -1,25 +1,28 @@
 """A checkpoint's files, in a folder or on the hub. It does without transformers, whose import takes seconds."""
 
 import hashlib
+import itertools
 import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from msgspec.structs import replace
 
 from tercet.checkpoints.adapters import adapter_files, base_model, is_adapter
 from tercet.checkpoints.config import merged
-from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, file_names, find_file, hub_file, sampled_digest
+from tercet.checkpoints.digests import content_digest
+from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, file_names, find_file, hub_file
 from tercet.checkpoints.gguf.locate import find_gguf
-from tercet.checkpoints.pooling import Recipe, only_listed, read_recipe
+from tercet.checkpoints.pooling import Normalize, Recipe, only_listed, read_recipe
 from tercet.core.config import EngineConfig
 from tercet.workers.loader.adapters import StoredAdapter, refusal
 from tercet.workers.loader.tensors import StoredTensors, Tensors
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
-DIGEST_SAMPLES = 1024  # of each file of weights
+LAYER_FILES = ("model.safetensors", "pytorch_model.bin")  # one of them is in the folder of each of a recipe's layers
 ORIGIN_KEYS = ("_name_or_path", "transformers_version")  # these say who saved a config, and nothing of the model
 
 
@@ -95,12 +98,26 @@ class Checkpoint:
     def digest(self) -> str:
         """Equal for copies of one checkpoint that are loaded alike, wherever they lie."""
         options = self.options
-        is_random = options.load_format == "dummy"
-        weights = options.seed if is_random else [sampled_digest(file, DIGEST_SAMPLES) for file in self.weight_files()]
-        merged_in = self.adapter and self.adapter.digest
-        config = {key: value for key, value in self.config.items() if key not in ORIGIN_KEYS}
-        text = json.dumps([config, weights, merged_in, options.quantization == "int8"], sort_keys=True, default=str)
-        return hashlib.sha256(text.encode()).hexdigest()
+        parts = {
+            "config": {key: value for key, value in self.config.items() if key not in ORIGIN_KEYS},
+            "files": [content_digest(file) for file in self.model_files()],
+            "seed": options.seed if options.load_format == "dummy" else None,
+            "adapter": self.adapter and self.adapter.digest,
+            "int8": options.quantization == "int8",
+            "recipe": msgspec.to_builtins(self.recipe),
+        }
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+    def model_files(self) -> list[Path]:
+        """Those that the model's numbers come from. Downloads them, if they are not here yet."""
+        if self.options.load_format == "dummy":
+            return []
+        files = self.weight_files()
+        for layer in self.recipe.layers if self.recipe else ():
+            if not isinstance(layer, Normalize):
+                stored = (self.file(f"{layer.path}/{name}") for name in LAYER_FILES)
+                files = [*files, *itertools.islice(filter(None, stored), 1)]
+        return files
 
     def open_tensors(self) -> Tensors:
         """Downloads the weights, if they are not here yet."""

@@ -93,6 +93,7 @@ class Model(ABC):
     spec: ModelSpec
     capturable = True  # whether `Ops.capture` may be given `forward`
     weight_bytes = 0  # of this worker's share; the loader sets it
+    digest = ""  # of its checkpoint; likewise
     pooler: Pooler | None = None  # the loader gives one to a model that embeds or classifies
     adaptable = False  # whether its layers get each batch's adapters
     adapters: Adapters | None = None  # with enable_lora

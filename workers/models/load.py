@@ -6,6 +6,7 @@ import msgspec
 import torch
 from huggingface_hub.errors import StrictDataclassError
 
+from tercet.checkpoints.digests import WatchedFiles
 from tercet.checkpoints.progress import watched
 from tercet.core.config import EngineConfig
 from tercet.ops import Ops
@@ -62,6 +63,7 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
     _check_memory(ops.device, plan.elements * FEWEST_BITS // 8 if quantized else plan.bytes, quantized)
 
     log.info("%s runs on %s.", checkpoint.model_type, origin)
+    files = WatchedFiles(checkpoint.model_files())
     tensors: Tensors
     if config.load_format == "dummy":
         tensors = RandomTensors(checkpoint.dtype, ops.device, config.seed or 0)
@@ -80,10 +82,12 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
     except torch.OutOfMemoryError:
         raise ValueError(f"{ops.device} ran out of memory while the weights loaded.") from None
     model.weight_bytes = build.bytes
+    model.digest = checkpoint.digest()  # now, while the system still has the files in memory
+    files.check()
     if config.takes_adapters:
         unstaged = Parallel(parallel.tensor_rank, parallel.tensor_size)
         family(whole := Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, unstaged))
-        model.adapters = Adapters(build, whole)
+        model.adapters = Adapters(build, whole, files)
     # A CUDA graph holds NCCL's sums. A CPU's recording holds only the operations of `ops`.
     model.capturable &= parallel.is_alone or (parallel.stages == 1 and ops.device.type != "cpu")
     return model

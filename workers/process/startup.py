@@ -1,10 +1,12 @@
 """From the engine's options to a runner that is ready for steps."""
 
+import hashlib
 import logging
 import os
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -29,6 +31,7 @@ from tercet.workers.sampling import Sampler
 from tercet.workers.step.graphs import graph_shapes
 from tercet.workers.step.pooling import PoolingRunner
 from tercet.workers.step.pools import PoolPlan
+from tercet.workers.step.proposers import ModelProposer
 from tercet.workers.step.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -37,7 +40,7 @@ STEP_TOKENS = {"cpu": 256, "cuda": 8192}
 
 
 def start_runner(
-    config: EngineConfig, rank: int = 0, rendezvous: str = "", folder: str = ""
+    config: EngineConfig, rank: int = 0, rendezvous: str = "", adapter_store: str = ""
 ) -> tuple[Runner, EngineInfo]:
     torch.set_grad_enabled(False)
     device = choose_device(config.device)
@@ -49,7 +52,8 @@ def start_runner(
     ops = load_ops(config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=at_load)
     model = load_model(checkpoint, ops, config, parallel)
     if model.adapters is not None:
-        model.adapters.start(Path(folder) if folder and rank < config.num_workers - config.num_remote_workers else None)
+        is_local = rank < config.num_workers - config.num_remote_workers
+        model.adapters.start(Path(adapter_store) if adapter_store and is_local else None)
         model.weight_bytes += model.adapters.allocated_bytes
     spec, sampler, tokenizer = model.spec, None, None
     plan = PoolPlan(spec, spec if parallel.stages == 1 else _whole_spec(checkpoint, ops, config, parallel))
@@ -79,6 +83,25 @@ def start_runner(
         advice = "Lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs."
         raise ValueError(f"{device} has too little memory for this model's steps. {advice}") from None
     return runner, replace(info, kv_bytes=runner.kv_bytes)
+
+
+def loaded_parts(runner: Runner, info: EngineInfo) -> dict[str, str]:
+    """The digests for this worker's `Provenance`."""
+    parts = {
+        "the model's weights or config": runner.model.digest,
+        "the generation config": _digest([info.defaults, info.decoder_prompt, info.speech or None]),
+    }
+    if runner.sampler is not None and runner.sampler.tokenizer is not None:
+        parts["the tokenizer's vocabulary"] = _digest(runner.sampler.tokenizer.get_vocab())
+    if isinstance(runner.proposer, ModelProposer):
+        parts["the draft model's weights or config"] = runner.proposer.model.digest
+    for adapter in info.adapters or ():
+        parts[f"the adapter {adapter.name!r}"] = adapter.digest
+    return parts
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(value, order="sorted")).hexdigest()
 
 
 def _step_tokens(config: EngineConfig, ops: Ops) -> int:
@@ -129,7 +152,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         kv_windows=UNSET if windows == [0] else windows,
         max_image_tokens=spec.max_image_tokens or UNSET,
         bidirectional_images=spec.bidirectional_images or UNSET,
-        model_digest=checkpoint.digest(),
+        model_digest=model.digest,
         speech=spec.speech or UNSET,
         pooling=model.pooler.info if model.pooler else UNSET,
         adapters=model.adapters.named if model.adapters else UNSET,

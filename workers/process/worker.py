@@ -2,10 +2,12 @@
 
 import gc
 
+from tercet.checkpoints.files import keep_commits
 from tercet.core.protocol import steps
+from tercet.core.protocol.provenance import Provenance
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.link import Link
-from tercet.workers.process.startup import start_runner
+from tercet.workers.process.startup import loaded_parts, start_runner
 from tercet.workers.step.runner import PendingStep
 
 COMPILING_POLL_MS = 2
@@ -17,12 +19,14 @@ class Worker:
         self._running: PendingStep | None = None  # the step that the device is working on
         while not isinstance(load := link.receive(), steps.Load):
             pass
-        self._runner, info = start_runner(load.config, rank, load.rendezvous, load.folder)
+        keep_commits(load.commits)
+        self._runner, info = start_runner(load.config, rank, load.rendezvous, load.adapter_store)
+        provenance = Provenance(load.commits, loaded_parts(self._runner, info))
         budget = info.max_num_batched_tokens
         costs = measure_costs(self._runner, info.max_model_len, budget) if self._runner.proposer else None
         gc.freeze()  # or each full collection would walk all of torch and transformers, in the middle of a step
         link.loading = False
-        link.send(steps.Ready(info, costs))
+        link.send(steps.Ready(info, costs, provenance))
 
     def run(self) -> None:
         constraints = self._runner.sampler.constraints if self._runner.sampler else None

@@ -45,6 +45,7 @@ class Sampler:
         speech: SpeechInfo | None = None,  # whose timestamps its tokenizer may lack
     ) -> None:
         self._ops = ops
+        self.tokenizer = tokenizer
         self._num_tokens = vocab_size if tokenizer is None or speech else max(tokenizer.get_vocab().values()) + 1
         self.constraints = ConstraintProcesses(tokenizer, max(vocab_size, self._num_tokens))
         named = {name: import_processor(name) for name in named_processors}

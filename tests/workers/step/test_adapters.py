@@ -172,6 +172,8 @@ def test_other_bases_and_what_cannot_share_a_step_are_refused_by_name(llama, tmp
     with_adapter.__wrapped__(tiny_checkpoint("llama"), adapter_for("llama")).merge_and_unload().save_pretrained(
         retrained
     )
+    assert llama.simulation().run(asking(llama, 0, [7], for_it))[0].error is None  # it has been accepted
+    for_it = edited(for_it, tmp_path / "again", lora_dropout=0.5)
     assert f"another base model, {retrained}" in refusal_of(llama, for_it)
     assert "modules_to_save" in refusal_of(llama, adapter_for("llama", modules_to_save=("lm_head",)))
     assert "It changes lm_head" in refusal_of(llama, adapter_for("llama", target_modules=("lm_head",)))
