@@ -71,6 +71,7 @@ class RerankBody(PoolingBody, kw_only=True):
     documents: Annotated[list[str | Document], Meta(min_length=1, max_length=MAX_PROMPTS)]
     top_n: Annotated[Count | Literal[0], doc("Return only so many of the best documents. 0 returns all.")] = 0
     return_documents: Annotated[bool, doc("Repeat each document's text in its result.")] = True
+    truncate: Annotated[bool, doc("Cut a document that is over the model's limit, as Jina and Cohere do.")] = True
 
 
 class PoolingResponder(Responder):

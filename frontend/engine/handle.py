@@ -43,6 +43,8 @@ class Engine:
         self._preparer = Preparer(self.info, tokenizer, processor or self.info.model, trust_remote_code)
         self.chat_template = self._preparer.chat_template  # empty if the model has none
         self.template = self._preparer.template
+        self.render_chat = self._preparer.from_chat
+        self.token_spans = self._preparer.text_encoder.spans
         self.pooling = PoolingTasks(self.info, self._preparer.text_encoder)
         self._replicas = replicas
         self._streams: dict[str, Stream] = {}
@@ -112,13 +114,15 @@ class Engine:
         add_special_tokens: bool = True,
         allow_paths: bool = False,
         lora_request: AdapterChoice = None,
+        stop_at_context: bool = False,
     ) -> PreparedRequest:
         """Tokenise, decode images, truncate and validate, or raise `InvalidRequestError`.
 
         An image is a Pillow image, bytes or a data URL. Only with `allow_paths` is any other string a file's path.
+        With `stop_at_context`, a `max_tokens` that the context cannot hold is lowered, and not refused.
         """
         source = self._preparer.from_prompt(prompt, add_special_tokens)
-        return self._preparer.prepare(source, params, priority, cache_salt, allow_paths, lora_request)
+        return self._preparer.prepare(source, params, priority, cache_salt, allow_paths, lora_request, stop_at_context)
 
     def prepare_chat(
         self,
@@ -129,6 +133,7 @@ class Engine:
         cache_salt: str = "",
         allow_paths: bool = False,
         lora_request: AdapterChoice = None,
+        stop_at_context: bool = False,
         **template_options: Any,
     ) -> PreparedRequest:
         """As `prepare`, for OpenAI's messages as dicts. The `url` of an image part may be any image.
@@ -136,7 +141,7 @@ class Engine:
         The template's options are those of `Preparer.from_chat`.
         """
         source = self._preparer.from_chat(messages, **template_options)
-        return self._preparer.prepare(source, params, priority, cache_salt, allow_paths, lora_request)
+        return self._preparer.prepare(source, params, priority, cache_salt, allow_paths, lora_request, stop_at_context)
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A text's ids, even if the model's context cannot hold them."""

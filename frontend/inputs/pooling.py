@@ -13,11 +13,14 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Int64, Pooling, PoolingInfo, Request, Side
 from tercet.core.protocol.params import SamplingParams
 from tercet.core.protocol.validation import prompt_too_long, resolve
+from tercet.frontend.inputs.chat.shield import Shield
+from tercet.frontend.inputs.markers import markers_of, unbroken
 from tercet.frontend.inputs.prompts import PreparedRequest, Prompt, Text, read_prompt
-from tercet.frontend.inputs.tokenizer import TextEncoder, first_line, refuse_surrogates
+from tercet.frontend.inputs.tokenizer import Encoded, TextEncoder, first_line, refuse_surrogates, unread_text
 
 Pair = tuple[str, str]
 NO_SAMPLING = SamplingParams()
+TRUNCATE_ADVICE = "With truncate set to true, every input is cut to fit."
 # Every model has these two prompts. Each is the first of its names that the folder gives, or else empty.
 ROLES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
@@ -36,9 +39,10 @@ class PoolingParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_defau
         Annotated[str, Meta(max_length=256)] | None,
         doc("Which of the model's instructions goes before each text. Every model takes query and document."),
     ] = None
-    truncate: Annotated[bool, doc("Cut a text that is over the model's limit. If false, it is refused.")] = True
+    truncate: Annotated[bool, doc("Cut a text that is over the model's limit. Without this, it is refused.")] = True
     truncate_prompt_tokens: Annotated[
-        Literal[-1] | Annotated[int, Meta(ge=1)] | None, doc("Cut each input to this many tokens, or fewer.")
+        Annotated[int, Meta(ge=-1)] | None,
+        doc("Cut each input to this many tokens. -1 cuts it to what the model takes."),
     ] = None
     truncation_side: Annotated[Literal["left", "right"], doc("Which end of a text is cut.")] = "right"
 
@@ -47,6 +51,9 @@ class PoolingOptions(PoolingParams, kw_only=True):
     """With those that every request has."""
 
     add_special_tokens: bool = True
+    split_special_tokens: Annotated[
+        bool, doc("Where a chat template frames the texts, a control token that one of them spells stays text.")
+    ] = True
     priority: Annotated[Int64, doc("A request with a lower number runs earlier.")] = 0
     cache_salt: Annotated[
         str, Meta(max_length=1024), doc("Requests share cached prefixes only if their salts are equal.")
@@ -86,13 +93,15 @@ class PoolingPreparer:
 
     def prepare(self, inputs: Sequence[Prompt | Pair], options: PoolingOptions, name: str) -> list[PreparedRequest]:
         """`name` is what an error calls the inputs."""
+        if options.truncate_prompt_tokens == 0:
+            raise InvalidRequestError("truncate_prompt_tokens must be at least 1, or -1 for what the model takes.")
         instruction, place = self._instruction(options.prompt_name), 0
         asked = Pooling(self._model.task, options.dimensions, options.use_activation)
         skipped = self._skipped_tokens(instruction, options.add_special_tokens)
         try:
             contents = []
             for place, item in enumerate(inputs):  # noqa: B007
-                contents.append(self._read(item, instruction))
+                contents.append(self._read(item, instruction, options.split_special_tokens))
             texts = dict.fromkeys(text for parts in contents for text in parts if isinstance(text, str))
             known = self._text.encode_many(texts, self._info.max_model_len, options.truncation_side)
             requests = []
@@ -102,7 +111,7 @@ class PoolingPreparer:
                 pooling.skipped_tokens = max(0, min(skipped, len(ids) - 1))
                 request = Request(0, ids, priority=options.priority, cache_salt=options.cache_salt, pooling=pooling)
                 full, resolved = resolve(request, self._info)
-                text = parts[0] if len(parts) == 1 and isinstance(parts[0], str) else None
+                text = unbroken(parts[0]) if len(parts) == 1 and isinstance(parts[0], str) else None
                 requests.append(
                     PreparedRequest(request, NO_SAMPLING, resolved, text, full.prompt_token_ids, None, truncated)
                 )
@@ -126,7 +135,7 @@ class PoolingPreparer:
         ids = self._text.encode(self._cased(instruction), add_special_tokens)
         return len(ids) - (ids[-1] in self._text.tokenizer.all_special_ids)
 
-    def _read(self, item: Prompt | Pair, instruction: str) -> list[Text]:
+    def _read(self, item: Prompt | Pair, instruction: str, split_special_tokens: bool) -> list[Text]:
         """Ids as they were given, one text, or the two texts of a pair."""
         if isinstance(item, tuple | list) and item and all(isinstance(text, str) for text in item):
             if len(item) != 2 or self._model.task == "embed":
@@ -144,29 +153,43 @@ class PoolingPreparer:
         for text in texts:
             refuse_surrogates(text)
         if self._model.message_format:
-            return [self._cased(self._render(texts, instruction))]
+            if split_special_tokens:
+                texts = [self._shield.text(self._cased(text)) for text in texts]
+            return [markers_of(self._text.tokenizer).settled(self._cased(self._render(texts, instruction)))]
         return [self._cased(text) for text in (instruction + texts[0], *texts[1:])]
 
     def _cased(self, text: str) -> str:
         return text.lower() if self._model.lower_case else text
 
-    def _tokenize(self, parts: list[Text], known: Mapping[str, Sequence[int]], options: PoolingOptions) -> Tokenized:
+    def _tokenize(self, parts: list[Text], known: Mapping[str, Encoded], options: PoolingOptions) -> Tokenized:
         limit, side = self._info.max_model_len, options.truncation_side
         length = min(limit, max(options.truncate_prompt_tokens or 0, 0) or limit)
-        bodies = [known[part] if isinstance(part, str) else part for part in parts]
+        bodies = [known[part].ids if isinstance(part, str) else part for part in parts]
+        complete = all(known[part].complete for part in parts if isinstance(part, str))
         if not isinstance(parts[0], str):
             ids = self._text.truncate(parts[0], length, side)
             result = Tokenized(ids, len(bodies[0]) - len(ids))
         elif self._model.message_format:
-            suffix = self._template_suffix[-length:] if len(bodies[0]) > length and side == "right" else []
+            is_cut = len(bodies[0]) > length or not complete
+            suffix = self._template_suffix[-length:] if is_cut and side == "right" else []
             ids = _cut(bodies[0], length - len(suffix), side) + suffix
             result = Tokenized(ids, len(bodies[0]) - len(ids))
         else:
             frame = self._pair_frame if len(parts) == 2 else PairFrame(self._text.head, [], self._text.tail)
             result = _framed(bodies, frame if options.add_special_tokens else PairFrame(), length, side)
-        if result.num_truncated and not options.truncate and options.truncate_prompt_tokens is None:
-            raise prompt_too_long(len(result.ids) + result.num_truncated, limit)
+        if not options.truncate and options.truncate_prompt_tokens is None:
+            tokens = len(result.ids) + result.num_truncated
+            if not complete:
+                raise InvalidRequestError(f"{unread_text(tokens, limit)} {TRUNCATE_ADVICE}")
+            if result.num_truncated:
+                raise InvalidRequestError(f"{prompt_too_long(tokens, limit)} {TRUNCATE_ADVICE}")
+        if not complete:  # what was not read has not been counted
+            return result._replace(num_truncated=max(1, result.num_truncated))
         return result
+
+    @functools.cached_property
+    def _shield(self) -> Shield:
+        return Shield(markers_of(self._text.tokenizer), str(self._text.tokenizer.chat_template))
 
     @functools.cached_property
     def _pair_frame(self) -> PairFrame:
@@ -188,7 +211,7 @@ class PoolingPreparer:
                 self._text.tokenizer.apply_chat_template(messages, tokenize=False, **self._model.template_options)
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise InvalidRequestError(f"The model's chat template failed: {first_line(error)}") from None
+            raise InvalidRequestError(f"The model's chat template failed: {unbroken(first_line(error))}") from None
 
     @functools.cached_property
     def _template_suffix(self) -> list[int]:

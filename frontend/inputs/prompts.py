@@ -6,19 +6,21 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import SamplingParams, TokenParams
 from tercet.core.protocol.pooling import require_task
-from tercet.core.protocol.validation import prompt_too_long, resolve
+from tercet.core.protocol.validation import resolve
 from tercet.frontend.inputs.adapters import AdapterChoice, read_adapter
 from tercet.frontend.inputs.chat import Messages as Messages
 from tercet.frontend.inputs.chat.reasoning import TAIL, allow_reasoning, reasoning_of
 from tercet.frontend.inputs.chat.syntax import CallSyntaxChoice, ReasoningSyntax
 from tercet.frontend.inputs.chat.template import ChatTemplate, load_template, without_template
+from tercet.frontend.inputs.markers import markers_of, unbroken
 from tercet.frontend.inputs.settings import checked_params, to_token_params
-from tercet.frontend.inputs.tokenizer import TextEncoder, first_line
+from tercet.frontend.inputs.tokenizer import TextEncoder, first_line, most_characters, unread_text
 
 if TYPE_CHECKING:
     from tercet.frontend.inputs.images import Tiles
@@ -32,7 +34,7 @@ MAX_TOKENIZED = 1_500_000  # tokens, which a tokenizer makes within 1 GB
 
 @dataclass(slots=True)
 class Source:
-    """A prompt or a chat in one form."""
+    """A prompt or a chat in one form. In a chat's text, the markers that its caller typed have breaks in them."""
 
     text: Text  # a text encoder's input if the model has one, and otherwise the decoder's
     add_special_tokens: bool
@@ -124,6 +126,7 @@ class Preparer:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         add_special_tokens: bool = False,
+        split_special_tokens: bool = True,
         reasoning: ReasoningSyntax | None = None,
     ) -> Source:
         """`reasoning` is given by a caller that will take the reasoning out of the reply."""
@@ -136,7 +139,11 @@ class Preparer:
             alone = without_template(messages)
             if alone is None or tools or documents or chat_template_kwargs or continue_final_message:
                 raise InvalidRequestError("This model has no chat template, so it takes one user message and no more.")
-            return Source(alone[0], True, alone[1])
+            text, images = alone
+            if split_special_tokens and self._info.encoder == "text":  # beside an image, markers name the task
+                markers = markers_of(self._text.tokenizer)
+                text = markers.settled(markers.as_text(text))
+            return Source(text, True, images)
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
         text, images = template.render(
@@ -144,6 +151,7 @@ class Preparer:
             tools or (),
             self._placeholders.marker if self._placeholders else None,
             chat_template_kwargs or {},
+            split_special_tokens,
             documents=documents or None,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -157,9 +165,13 @@ class Preparer:
         ids = self._placeholders.widen(source.text, tiles) if self._placeholders and tiles else source.text
         if isinstance(ids, str):
             special = source.add_special_tokens and self._info.encoder != "image"
-            ids, _ = self._text.encode_up_to(ids, special, MAX_TOKENIZED, "right")
+            ids, complete = self._text.encode_up_to(ids, special, MAX_TOKENIZED, "right")
             if len(ids) > MAX_TOKENIZED:
                 raise InvalidRequestError(f"The text has over {MAX_TOKENIZED:,} tokens. Send it in parts.")
+            if not complete:
+                raise InvalidRequestError(
+                    f"The text has over {most_characters(MAX_TOKENIZED):,} characters. Send it in parts."
+                )
         return ids
 
     def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
@@ -176,6 +188,7 @@ class Preparer:
         cache_salt: str,
         allow_paths: bool,
         adapter: AdapterChoice = None,
+        stop_at_context: bool = False,
     ) -> PreparedRequest:
         info, params = self._info, checked_params(params)
         if info.speech:
@@ -191,21 +204,40 @@ class Preparer:
         ids, truncated = self._fit(source, tiles, params)
         if info.encoder == "text":
             request.encoder_token_ids = ids
-            request.prompt_token_ids = self._ids(source.decoder_text, False, info.max_model_len)
+            request.prompt_token_ids, _ = self._ids(source.decoder_text, False, info.max_model_len)
         else:
             request.prompt_token_ids = ids
+        if stop_at_context:
+            request = self._within_context(request, params)
         full, resolved = resolve(request, info)
         return PreparedRequest(
             request=request,
             params=params,
             resolved=resolved,
-            prompt=source.text if isinstance(source.text, str) else None,
+            prompt=unbroken(source.text) if isinstance(source.text, str) else None,
             prompt_token_ids=full.prompt_token_ids,
             encoder_prompt_token_ids=request.encoder_token_ids or None,
             num_truncated_tokens=truncated,
             image_size=tiles[0].image_size if tiles else None,
             model_image_size=tiles[0].size[::-1] if tiles else None,
         )
+
+    def _within_context(self, request: Request, asked: SamplingParams) -> Request:
+        """Lower `max_tokens` to the room that the prompt leaves."""
+        info = self._info
+        if request.params is None or asked.max_tokens is None:
+            return request
+        if asked.truncate_prompt_tokens == -1:  # the prompt was cut to leave room, and may be cut to nothing
+            return request
+        if len(info.decoder_prompt) + len(request.prompt_token_ids) + asked.max_tokens <= info.max_model_len:
+            return request
+        shortest = replace(request.params, max_tokens=None, min_tokens=None)
+        full, _ = resolve(replace(request, params=shortest), info)  # with the tokens that begin a decoder's prompt
+        room = min(asked.max_tokens, info.max_model_len - len(full.prompt_token_ids))
+        params = replace(request.params, max_tokens=room)
+        if params.min_tokens is not None and params.min_tokens <= asked.max_tokens:
+            params.min_tokens = min(params.min_tokens, room)
+        return replace(request, params=params)
 
     def _token_params(self, source: Source, params: SamplingParams) -> TokenParams:
         result = to_token_params(params, self._text)
@@ -239,21 +271,24 @@ class Preparer:
             text = "</s><s>" + text.removeprefix("</s>").removeprefix("<s>")
         special = source.add_special_tokens and info.encoder != "image"
         places = self._placeholders
-        whole = self._ids(places.widen(text, tiles) if places else text, special, limit, length, side)
+        whole, complete = self._ids(places.widen(text, tiles) if places else text, special, limit, length, side)
         ids = whole if length is None else self._text.truncate(whole, length, side)
         if places and length is not None and ids.count(places.token_id) != places.count(tiles):
             raise InvalidRequestError("truncate_prompt_tokens would cut an image. Shorten the prompt's text.")
-        return ids, len(whole) - len(ids)
+        return ids, max(len(whole) - len(ids), 0 if complete else 1)
 
-    def _ids(self, text: Text, special: bool, limit: int, length: int | None = None, side: str = "left") -> list[int]:
+    def _ids(
+        self, text: Text, special: bool, limit: int, length: int | None = None, side: str = "left"
+    ) -> tuple[list[int], bool]:
+        """The ids, and whether they are those of the whole text. If not, the caller has asked for a cut."""
         if not isinstance(text, str):
-            return text
+            return text, True
         if not text and not special:
-            return []
+            return [], True
         ids, complete = self._text.encode_up_to(text, special, limit, side)
         if not complete and (length is None or length > limit):
-            raise prompt_too_long(len(ids), limit, counted_all=False)
-        return ids
+            raise unread_text(len(ids), limit)
+        return ids, complete
 
 
 def read_prompt(prompt: Any, add_special_tokens: bool) -> Source:

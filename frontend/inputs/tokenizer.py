@@ -6,17 +6,38 @@ import threading
 from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tercet.checkpoints.tokenizer import first_line as first_line
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
+from tercet.core.protocol.validation import prompt_too_long
+from tercet.frontend.inputs.markers import BREAK, Span, markers_of
 
 PIECE = 1 << 16  # characters; a longer text is tokenised only as far as it takes to know that it is too long
 TORN_TOKENS = 1024  # so many that a word torn at an edge cannot matter
 MIN_SEGMENT = 256  # characters; a shorter one takes less time to tokenise than a call to the tokenizer does
 MAX_REMEMBERED = 1 << 23  # characters, in the segments whose ids are kept
 MAX_BOUNDARY_TOKENS = 32
+# One endless word or run of spaces may make few tokens or none, but each character costs a tokenizer some 100 bytes.
+# So a text is read only as far as these allow. Prose and code have about four characters for each token.
+CHARACTERS_PER_TOKEN = 16
+SPARE_CHARACTERS = 1 << 19
+
+
+def most_characters(limit: int) -> int:
+    """How much of a text is read for a model that takes `limit` tokens."""
+    return SPARE_CHARACTERS + CHARACTERS_PER_TOKEN * limit
+
+
+def unread_text(tokens: int, limit: int) -> InvalidRequestError:
+    """The error for a text that `encode_up_to` left unfinished after so many tokens."""
+    if tokens > limit:
+        return prompt_too_long(tokens, limit, counted_all=False)
+    return InvalidRequestError(
+        f"The text has over {most_characters(limit):,} characters, which is the most that is read for a model that "
+        f"takes {limit:,} tokens. Shorten it or set truncate_prompt_tokens."
+    )
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
@@ -24,6 +45,11 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
         return open_tokenizer(name, revision, trust_remote_code)
     except ValueError as error:
         raise EngineError(str(error)) from None
+
+
+class Encoded(NamedTuple):
+    ids: Sequence[int]
+    complete: bool  # whether they are those of the whole text
 
 
 class SegmentCache:
@@ -72,12 +98,29 @@ class TextEncoder:
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         refuse_surrogates(text)
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return ids
+        if BREAK in text:
+            ids = markers_of(self.tokenizer).encode(text)
+            return self.head + ids + self.tail if add_special_tokens else ids
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def spans(self, text: str, add_special_tokens: bool) -> list[Span]:
+        """Each token with its place, which only a fast tokenizer knows."""
+        if BREAK in text:
+            spans = markers_of(self.tokenizer).spans(text)
+            head, tail = ([Span(token, 0, 0) for token in ids] for ids in (self.head, self.tail))
+            return head + spans + tail if add_special_tokens else spans
+        found = self.tokenizer(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False)
+        return [Span(token, *place) for token, place in zip(found["input_ids"], found["offset_mapping"], strict=True)]
 
     def encode_up_to(self, text: str, add_special_tokens: bool, limit: int, side: str) -> tuple[list[int], bool]:
-        """The ids, and whether they are all. If not, `side` is missing and they are well over `limit`."""
+        """The ids, and whether they are all. If not, `side` is missing.
+
+        Then either they are well over `limit`, or the text is over `most_characters`.
+        """
         refuse_surrogates(text)
+        if len(text) > (most := most_characters(limit)):
+            kept = text[-most:] if side == "left" else text[:most]
+            return self.encode_up_to(kept, add_special_tokens, limit, side)[0], False
         if add_special_tokens or len(segments := self._split(text)) == 1:
             return self._encode_up_to(text, add_special_tokens, limit, side)
         # A chat comes again with every turn, so only its new segments are tokenised.
@@ -93,20 +136,22 @@ class TextEncoder:
             count += len(ids)
         return list(itertools.chain.from_iterable(reversed(encoded) if side == "left" else encoded)), complete
 
-    def encode_many(self, texts: Iterable[str], limit: int, side: str) -> dict[str, Sequence[int]]:
+    def encode_many(self, texts: Iterable[str], limit: int, side: str) -> dict[str, Encoded]:
         """As `encode_up_to` without special tokens. Short texts go to the tokenizer together, which uses every core."""
-        ids: dict[str, Sequence[int]] = {}
+        known: dict[str, Encoded] = {}
         groups: dict[int, list[str]] = defaultdict(list)
         size = 0
         for text in texts:
-            if len(text) > PIECE:
-                ids[text] = array("I", self._encode_up_to(text, False, limit, side)[0])
+            if len(text) > PIECE or BREAK in text:
+                ids, complete = self.encode_up_to(text, False, limit, side)
+                known[text] = Encoded(array("I", ids), complete)
             else:
                 groups[(size := size + len(text)) // PIECE].append(text)
         for group in groups.values():
             encoded = self.tokenizer(group, add_special_tokens=False, return_attention_mask=False, verbose=False)
-            ids.update((text, array("I", own)) for text, own in zip(group, encoded["input_ids"], strict=True))
-        return ids
+            for text, ids in zip(group, encoded["input_ids"], strict=True):
+                known[text] = Encoded(array("I", ids), True)
+        return known
 
     def _split(self, text: str) -> list[str]:
         """Segments whose ids join to those of the text. Text that is added at the end changes only the last."""

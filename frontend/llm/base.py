@@ -44,6 +44,7 @@ class ChatOptions(Options, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool | None
     continue_final_message: bool
+    split_special_tokens: bool
 
 
 class BaseLLM:
@@ -124,7 +125,8 @@ class BaseLLM:
         if unknown := options.keys() - (known := (ChatOptions if chat else Options).__optional_keys__):
             raise TypeError(f"A {'chat' if chat else 'prompt'} takes {', '.join(sorted(known))}, not {min(unknown)}.")
         prepare: Callable[..., PreparedRequest] = self._engine.prepare_chat if chat else self._engine.prepare
-        return functools.partial(prepare, prompt, params or SamplingParams(), allow_paths=True, **options)
+        params = params or SamplingParams()
+        return functools.partial(prepare, prompt, params, allow_paths=True, stop_at_context=True, **options)
 
 
 def _is_chat(prompt: Any) -> bool:

@@ -1,11 +1,14 @@
 """A constraint as llguidance's matcher."""
 
 import json
+import re
+import secrets
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, regex_to_lark
 
 from tercet.core.protocol.params import Constraint
-from tercet.workers.constraints.schema import simplify_lark_schemas, simplify_schema
+from tercet.workers.constraints.schema import LARK_PARTS, simplify_lark_schemas, simplify_schema
 
 WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"  # between JSON tokens: room to indent, but not to run on for ever
 
@@ -21,15 +24,52 @@ class GrammarTokenizer:
             unmark = {"type": "Replace", "pattern": {"String": spec["decoder"]["replacement"]}, "content": " "}
             spec["normalizer"], spec["pre_tokenizer"] = None, spec["decoder"] | {"prepend_scheme": "never"}
             spec["decoder"] = {"type": "Sequence", "decoders": [unmark, {"type": "ByteFallback"}]}
+        self._special_ids = _rename_special_tokens(spec)
         self.tables = LLTokenizer(json.dumps(spec), vocab_size, eos_id)
         self.unknown_id = unknown_id
+
+    def with_token_ids(self, lark: str) -> str:
+        """A Lark grammar in which each special token goes by its id, as the tables lack its name."""
+
+        def by_id(part: re.Match[str]) -> str:
+            token_id = self._special_ids.get(part["token"])
+            return part[0] if token_id is None else f"<[{token_id}]>"
+
+        return LARK_PARTS.sub(by_id, lark)
+
+
+def _rename_special_tokens(spec: dict[str, Any]) -> dict[str, int]:
+    """Give the special tokens names that no text has. Returns their ids, by their true names.
+
+    llguidance has the tokenizer encode the text that a constraint forces. If that spelled a special token, it would
+    get that token, which matches no text.
+    """
+    secret = secrets.token_hex(8)
+    ids, names = {}, {}
+    for token in spec["added_tokens"]:
+        name = token["content"]
+        if token["special"] or (name.startswith("<") and name.endswith(">")):  # llguidance's rule
+            ids[name] = token["id"]
+            names[name] = token["content"] = f"<{secret}{token['id']}>"
+    model = spec["model"]
+    if isinstance(model["vocab"], list):  # Unigram's pieces, with their scores
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+    else:
+        for name in names.keys() & model["vocab"].keys():
+            model["vocab"][names[name]] = model["vocab"].pop(name)
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [pair for pair in pairs if names.keys().isdisjoint((*pair, "".join(pair)))]
+    return ids
 
 
 def compile_constraint(constraint: Constraint, tokenizer: GrammarTokenizer) -> LLMatcher:
     """A matcher at the start of the text. Raises `ValueError` for a bad constraint."""
-    text = _grammar_text(constraint)
+    text = _grammar_text(constraint, tokenizer)
     if constraint.prefix is not None:
-        text = _after(constraint.prefix, text, "prefix")
+        text = _after(tokenizer.with_token_ids(constraint.prefix), text, "prefix")
     if tokenizer.opens_with_space:
         text = _after('start: " "', text, "space")
     matcher = LLMatcher(tokenizer.tables, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -44,12 +84,12 @@ def matcher_error(matcher: LLMatcher) -> str:
     return " ".join(lines)[:350]
 
 
-def _grammar_text(constraint: Constraint) -> str:
+def _grammar_text(constraint: Constraint, tokenizer: GrammarTokenizer) -> str:
     if constraint.regex is not None:  # \d is 0 to 9, not the digits of every script
         return grammar_from("lark", f"start: /{regex_to_lark(constraint.regex, 'd')}/")
     if constraint.grammar is not None:
         lark = grammar_from("grammar", constraint.grammar.removeprefix("\ufeff"))  # converts GBNF
-        return simplify_lark_schemas(lark, lenient=constraint.lenient)
+        return tokenizer.with_token_ids(simplify_lark_schemas(lark, lenient=constraint.lenient))
     if constraint.choice is not None:  # as one terminal, since a rule takes only so many alternatives
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in constraint.choice)
         choices = choices.replace("\x7f", r"\u007f")  # the one character that JSON leaves bare and Lark does not

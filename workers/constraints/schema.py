@@ -12,8 +12,8 @@ HOLD_SCHEMAS_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 CONTENT_ANNOTATIONS = {"contentEncoding", "contentMediaType", "contentSchema"}
 
-# In Lark, `%json` starts a schema unless it stands in a string, a comment or a regex.
-LARK_PARTS = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|(?P<schema>%json\s*)')
+# In Lark, `%json` starts a schema and <name> is a token, unless they stand in a string, a comment or a regex.
+LARK_PARTS = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|(?P<schema>%json\s*)|(?P<token><[^<>\s]+>)')
 
 
 def simplify_schema(schema: Any, *, lenient: bool) -> Any:

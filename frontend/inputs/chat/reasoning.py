@@ -1,13 +1,28 @@
-"""Leaving room for a model's reasoning before a constraint, and bounding it."""
+"""Switching a model's reasoning, leaving room for it before a constraint, and bounding it."""
 
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from tercet.core.protocol.params import TokenParams
 from tercet.frontend.inputs.chat.lark import LarkWriter, without
 from tercet.frontend.inputs.chat.syntax import THINK, ReasoningSyntax
 
 TAIL = 256  # characters at a prompt's end, in which its last tag lies
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+NO_EFFORT = ("none", "no_think")  # the words of templates in which an effort turns reasoning off
+
+
+def with_thinking_switch(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """A template's variables, in which an effort also says whether to think, unless `enable_thinking` does."""
+    effort = variables.get("reasoning_effort")
+    if not isinstance(effort, str):
+        return dict(variables)
+    return {"enable_thinking": effort not in NO_EFFORT, **variables}
+
+
+def nearest_effort(effort: str, taken: Sequence[str]) -> str:
+    """Of two that are as near, the higher."""
+    return min(reversed(taken), key=lambda other: abs(EFFORTS.index(other) - EFFORTS.index(effort)), default=effort)
 
 
 def reasoning_state(prompt: str, syntax: ReasoningSyntax) -> Literal["open", "possible", "over"]:

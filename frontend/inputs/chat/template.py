@@ -19,15 +19,20 @@ from msgspec.structs import replace
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.inputs.chat import repairs
 from tercet.frontend.inputs.chat.messages import ImagePart, Messages, ToolCall, Turn, read_turns
+from tercet.frontend.inputs.chat.reasoning import EFFORTS, NO_EFFORT, nearest_effort, with_thinking_switch
 from tercet.frontend.inputs.chat.repairs import REPAIRS, Conversation, Repair, repaired
+from tercet.frontend.inputs.chat.shield import Shield
 from tercet.frontend.inputs.chat.syntax import (
     CALL_SYNTAXES,
     REASONING_SYNTAXES,
+    THINK,
     CallSyntax,
     CallSyntaxChoice,
     Spelling,
+    marks_of,
     write_calls,
 )
+from tercet.frontend.inputs.markers import markers_of, unbroken
 from tercet.frontend.inputs.tokenizer import first_line
 
 MARK = re.compile(r"mark(\d+)end", re.IGNORECASE)
@@ -92,6 +97,8 @@ class ChatTemplate:
             repairs.complete_turns: not knows_results or self._style.ids != "given",
         }
         self._always = frozenset(repair for repair, is_needed in needed.items() if is_needed)
+        self._markers = markers_of(tokenizer)
+        self._shield = Shield(self._markers, text, self._reply_marks())
 
     def render(
         self,
@@ -99,22 +106,34 @@ class ChatTemplate:
         tools: Sequence[Any],
         image_token: str | None,
         variables: Mapping[str, Any],
+        split_special_tokens: bool = True,
         **options: Any,
     ) -> tuple[str, list[Any]]:
-        """The prompt and its images. `options` are those of transformers' `apply_chat_template`."""
+        """The prompt and its images. `options` are those of transformers' `apply_chat_template`.
+
+        With `split_special_tokens`, each marker that came from the caller has a break in it.
+        """
         if options["add_generation_prompt"] and options["continue_final_message"]:
             raise InvalidRequestError("Only one of continue_final_message and add_generation_prompt may be true.")
         if taken := variables.keys() & self._reserved:
             raise InvalidRequestError(f"chat_template_kwargs may not set {min(taken)}.")
         if options["documents"] and "documents" not in self.text:
             raise InvalidRequestError("The chat template has no place for documents. Put them in a message.")
-        if "enable_thinking" in variables and "enable_thinking" not in self.text:  # DeepSeek's and Kimi's name for it
-            variables = {"thinking": variables["enable_thinking"], **variables}
+        variables = self._with_thinking(variables)
+        turns = read_turns(messages, self.text)
+        if split_special_tokens:
+            try:
+                turns = list(map(self._shield.turn, turns))
+                tools = list(map(self._shield.tool, tools))
+                options["documents"] = self._shield.value(options["documents"])
+                variables = {name: self._shield.value(value) for name, value in variables.items()}
+            except RecursionError:
+                raise InvalidRequestError("A value in the messages or the tools is nested too deeply.") from None
 
         def apply(conversation: Conversation) -> str:
-            return self._apply(conversation, self._style, image_token, **options, **variables)
+            return self._markers.settled(self._apply(conversation, self._style, image_token, **options, **variables))
 
-        given = Conversation(read_turns(messages, self.text), tools, self.calls)
+        given = Conversation(turns, tools, self.calls)
         if not tools and all(turn.role in ("user", "assistant") and not turn.calls for turn in given.turns):
             with contextlib.suppress(Exception):  # a template that drops such turns means to
                 return apply(given), _images(given.turns)
@@ -122,7 +141,40 @@ class ChatTemplate:
         try:
             return apply(conversation), _images(conversation.turns)
         except Exception as error:  # a template may raise anything
-            raise InvalidRequestError(f"The chat template refused the messages: {first_line(error)}") from None
+            cause = unbroken(first_line(error))
+            raise InvalidRequestError(f"The chat template refused the messages: {cause}") from None
+
+    def _with_thinking(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The variables, with the switch for thinking and its effort as this template takes them."""
+        variables = with_thinking_switch(given)
+        if "enable_thinking" in variables and "enable_thinking" not in self.text:  # DeepSeek's and Kimi's name for it
+            variables.setdefault("thinking", variables["enable_thinking"])
+        effort = variables.get("reasoning_effort")
+        if effort in EFFORTS:
+            variables["reasoning_effort"] = nearest_effort(effort, self._efforts)
+        elif effort in NO_EFFORT:
+            own_words = [word for word in NO_EFFORT if re.search(f"['\"]{word}['\"]", self.text) and self._takes(word)]
+            if own_words:
+                variables["reasoning_effort"] = own_words[0]
+            elif re.search(r"enable_thinking|\bthinking is\b", self.text):
+                del variables["reasoning_effort"]
+            else:  # gpt-oss always reasons
+                variables["reasoning_effort"] = nearest_effort("low", self._efforts)
+        return variables
+
+    @functools.cached_property
+    def _efforts(self) -> list[str]:
+        return list(filter(self._takes, EFFORTS))
+
+    def _takes(self, effort: str) -> bool:
+        question = Conversation(SAMPLE_TURNS[:1], (), self.calls)
+        return bool(self._try(question, self._style, reasoning_effort=effort, enable_thinking=True, thinking=True))
+
+    def _reply_marks(self) -> list[str]:
+        reasoning = self.reasoning or THINK
+        if reasoning.framing:  # the same tokens divide its turns, and no reply's content holds them
+            return []
+        return [reasoning.start, reasoning.end, *marks_of(self.calls.spellings, self.calls.arguments)]
 
     def _find_repairs(
         self, given: Conversation, apply: Callable[[Conversation], str], image_token: str | None
@@ -159,7 +211,7 @@ class ChatTemplate:
         for place in lost(self._always) or ():
             if (turn := given.turns[place]).role not in ("user", "assistant") or turn.calls:
                 raise InvalidRequestError(
-                    f"The chat template leaves out messages[{place}], which has the role {turn.role[:64]!r}, "
+                    f"The chat template leaves out messages[{place}], which has the role {unbroken(turn.role)[:64]!r}, "
                     "however it is written."
                 )
         return self._always
@@ -177,9 +229,9 @@ class ChatTemplate:
                 as_python = written
         return as_python
 
-    def _try(self, conversation: Conversation, style: FieldStyle) -> str:
+    def _try(self, conversation: Conversation, style: FieldStyle, **variables: Any) -> str:
         try:
-            return self._apply(conversation, style, None, add_generation_prompt=True)
+            return self._apply(conversation, style, None, add_generation_prompt=True, **variables)
         except Exception:
             return ""
 
@@ -293,7 +345,7 @@ def _spelled_call(call: ToolCall, style: FieldStyle) -> dict[str, Any]:
 
 
 def _nine_characters(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
+    return hashlib.sha256(unbroken(text).encode(errors="replace")).hexdigest()[:9]
 
 
 def _content(turn: Turn, style: FieldStyle, image_token: str | None) -> str | list[dict[str, str]] | None:
@@ -310,7 +362,7 @@ def _content(turn: Turn, style: FieldStyle, image_token: str | None) -> str | li
 
 
 def _untyped(text: str, image_token: str) -> str:
-    """A word joiner shows as nothing, and keeps a typed image token from being read as a picture's place."""
+    """Even without split_special_tokens, a typed image token is no picture's place. A word joiner shows as nothing."""
     return text.replace(image_token, image_token[0] + "\u2060" + image_token[1:])
 
 

@@ -2,9 +2,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from tokenizers import normalizers
 
-from tercet import InvalidRequestError, SamplingParams
-from tests.checkpoints import BOS, EOS
+from tercet import LLM, InvalidRequestError, SamplingParams
+from tests.checkpoints import BOS, CHAT_TEMPLATE, EOS, tiny_tokenizer
 from tests.frontend.scripted import scripted_engine, tokenizer_named
 
 PLAIN = SamplingParams()
@@ -191,6 +192,33 @@ def test_a_text_that_turns_dense_is_tokenised_little_past_the_limit(engine):
         with pytest.raises(InvalidRequestError, match="surrogate pair at character 1200000"):
             engine.tokenize(sparse + "\ud800" + sparse)
     assert max(len(call.args[0]) for call in encode.call_args_list) < len(sparse) + 150_000
+
+
+def test_a_text_of_few_tokens_is_read_only_so_far():
+    tokenizer = tiny_tokenizer(chat_template=CHAT_TEMPLATE)
+    tokenizer.backend_tokenizer.normalizer = normalizers.Replace("~", "")
+    engine, sparse = scripted_engine(tokenizer)[0], "~" * 30_000_000 + "Hello"
+    with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
+        with pytest.raises(InvalidRequestError, match=r"over 532,480 characters.* truncate_prompt_tokens"):
+            engine.prepare_chat([{"role": "user", "content": sparse}], PLAIN)
+        cut = engine.prepare(sparse, SamplingParams(truncate_prompt_tokens=-1))
+    assert cut.prompt_token_ids == engine.tokenize("Hello") and cut.num_truncated_tokens > 0
+    assert sum(len(call.args[0]) for call in encode.call_args_list) < len(sparse) / 10
+
+
+def test_in_python_an_output_stops_at_the_end_of_the_context(engine, seq2seq):
+    def lengths(engine, prompt, **params):
+        prepared = LLM._over(engine)._preparation(prompt, SamplingParams(**params), {})()
+        assert prepared.request.params.max_tokens == prepared.resolved.max_tokens
+        return len(prepared.prompt_token_ids) + prepared.resolved.max_tokens
+
+    for prompt in ("Hello", [5] * 511, HELLO):
+        assert lengths(engine, prompt, max_tokens=10**6) == 512
+    assert lengths(seq2seq, "Hello", max_tokens=512, min_tokens=512) == 512
+    assert lengths(engine, [5] * 10, max_tokens=501) == 511
+    for prompt, params in [([5] * 512, {}), ("Hello there", {"truncate_prompt_tokens": -1})]:
+        with pytest.raises(InvalidRequestError, match="maximum context length is 512"):
+            lengths(engine, prompt, max_tokens=512, **params)
 
 
 def test_without_a_tokenizer_only_ids_are_taken():
