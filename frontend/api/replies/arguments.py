@@ -6,14 +6,13 @@ They are not checked against the function's schema: a client sees what the model
 import contextlib
 import json
 import re
-from typing import Any
 
 import msgspec
 
-from tercet.frontend.api.replies.reader import Emit, Reader, Reading
-from tercet.frontend.api.replies.schemas import Schema
-from tercet.frontend.inputs.chat.syntax import GEMMA_QUOTE, Pattern, Slot, json_type_of
+from tercet.frontend.api.replies.reader import MAX_NAME_LENGTH, Emit, Reader, Reading
+from tercet.frontend.inputs.chat.syntax import GEMMA_QUOTE, json_type_of
 
+BRACKETS = {"(": ")", "[": "]", "{": "}"}
 WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.|\Z)", re.DOTALL)
@@ -23,18 +22,19 @@ ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\n": "", "": 
 def copy_json(reader: Reader, emit: Emit) -> Reading[None]:
     """Pass on the text of one JSON value."""
     yield from reader.skip_space()
-    depth, quoted, escaped = 0, False, False
+    depth, in_string, escaped = 0, False, False
     while char := (yield from reader.peek()):
-        if not quoted and (char in "<`" or (not depth and char in ",:]} \t\r\n")):
+        if not in_string and (char in "<`" or (not depth and char in ",:]} \t\r\n")):
             return
         reader.at += 1
         emit(char)
-        if quoted:
-            quoted, escaped = escaped or char != '"', char == "\\" and not escaped
+        if in_string:
+            in_string = escaped or char != '"'
+            escaped = char == "\\" and not escaped
         else:
-            quoted = char == '"'
+            in_string = char == '"'
             depth += (char in "{[") - (char in "]}")
-        if not depth and not quoted and char in '"]}':
+        if not depth and not in_string and char in '"]}':
             return
 
 
@@ -48,8 +48,21 @@ def json_arguments(reader: Reader, emit: Emit) -> Reading[None]:
     yield from reader.skip_space()
     if (yield from reader.peek()) == "{":
         yield from copy_json(reader, emit)
-    elif (text := (yield from whole_json(reader))) or not reader.is_cut_here:  # "{}" would make it look complete
+    elif text := (yield from whole_json(reader)):
         emit(unquoted_arguments(text))
+    elif not reader.is_cut_here:  # "{}" would make it look complete
+        # A function without parameters may get nothing. But arguments that come after a stray mark are not none.
+        emit("{" if (yield from _brace_follows(reader)) else "{}")
+
+
+def _brace_follows(reader: Reader) -> Reading[bool]:
+    """Whether an object stands behind the one mark that is here."""
+    start = reader.at
+    yield from reader.take_until(">{}", MAX_NAME_LENGTH)
+    yield from reader.take(">")
+    follows = yield from reader.take("{")
+    reader.at = start
+    return follows
 
 
 def unquoted_arguments(text: str) -> str:
@@ -68,11 +81,14 @@ def json_string(text: str) -> str | None:
 def literal_as_json(reader: Reader, emit: Emit, keywords: bool = False) -> Reading[None]:
     """One value in Python's notation or Gemma's. With `keywords`, its outer round brackets hold name=value."""
     closers: list[str] = []  # in JSON, of the brackets that are open
+    expected: list[str] = []  # the same, as the model must write them
     separator = ""  # held back, since a comma may turn out to be the last thing in its brackets
     while True:
         yield from reader.skip_space()
         char = yield from reader.peek()
         if char and char in ")]}" and closers:
+            if char != expected.pop():
+                return
             reader.at += 1
             emit(closers.pop())
             separator = ""
@@ -84,6 +100,7 @@ def literal_as_json(reader: Reader, emit: Emit, keywords: bool = False) -> Readi
             is_object = char == "{" or (keywords and not closers)
             emit(separator + ("{" if is_object else "["))
             closers.append("}" if is_object else "]")
+            expected.append(BRACKETS[char])
             separator = ""
         else:
             is_key = closers[-1:] == ["}"] and separator != ": "
@@ -97,19 +114,19 @@ def literal_as_json(reader: Reader, emit: Emit, keywords: bool = False) -> Readi
 def _scalar(reader: Reader, emit: Emit, before: str, is_key: bool) -> Reading[bool]:
     if (yield from reader.take_exactly(GEMMA_QUOTE)):
         emit(before)
-        yield from _raw_string(reader, emit, (GEMMA_QUOTE,))
+        yield from _gemma_string(reader, emit)
         return True
     for quote in ('"""', "'''", '"', "'"):
         if (yield from reader.take_exactly(quote)):
             emit(before)
             yield from _python_string(reader, emit, quote)
             return True
-    stops = "<,()[]{}" + (":=" if is_key else "")
-    word = (yield from reader.take_while(lambda char: char not in stops)).strip()
+    stops = "<,()[]{}\"'" + (":=" if is_key else "")
+    word = (yield from reader.take_until(stops)).strip()
     if not word or reader.is_cut_here:
         return False
     is_json = not is_key and (word.lower() in WORDS or NUMBER.fullmatch(word))
-    emit(before + (WORDS.get(word.lower(), word) if is_json else _quoted(word)))
+    emit(before + (WORDS.get(word.lower(), word) if is_json else quoted(word)))
     return True
 
 
@@ -119,49 +136,22 @@ def _python_string(reader: Reader, emit: Emit, quote: str) -> Reading[None]:
         reader.at += 2 if char == "\\" and (yield from reader.has(2)) else 1
     text = ESCAPE.sub(_unescaped, reader.text[start : reader.at - len(quote) * closed])
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # joins JSON's pairs of escapes
-    emit(_quoted(text) if closed else _quoted(text)[:-1])
+    emit(quoted(text) if closed else quoted(text)[:-1])
 
 
 def _unescaped(escape: re.Match[str]) -> str:
     return chr(int(escape[1][1:], 16)) if len(escape[1]) > 1 else ESCAPED.get(escape[1], escape[0])
 
 
-def _raw_string(reader: Reader, emit: Emit, closers: tuple[str, ...]) -> Reading[None]:
+def _gemma_string(reader: Reader, emit: Emit) -> Reading[None]:
     emit('"')
-    closer = yield from reader.copy(lambda text: emit(_quoted(text)[1:-1]), closers, must_end=True)
+    closer = yield from reader.copy(lambda text: emit(quoted(text)[1:-1]), (GEMMA_QUOTE,), must_end=True)
     reader.at += len(closer)
-    if not reader.is_cut_here:
+    if closer:
         emit('"')
 
 
-def tagged_arguments(reader: Reader, emit: Emit, pattern: Pattern, schema: Schema) -> Reading[None]:
-    """Each argument stands between tags, and only a tag or the function's schema tells a string from other values."""
-    at = pattern.index(Slot.VALUE)
-    closer = next(part for part in pattern[at + 1 :] if isinstance(part, str) and part.strip())
-    on_own_lines = pattern[at - 1] == "\n"
-    closers = ("\n" + closer, closer) if on_own_lines else (closer,)
-    slots: dict[Slot, str] = {}
-    separator = "{"
-    while (yield from reader.match(pattern[:at], slots)):
-        if on_own_lines:
-            yield from reader.take_exactly("\n")
-        emit(f"{separator}{_quoted(slots[Slot.KEY])}: ")
-        separator, types = ", ", schema.member(slots[Slot.KEY]).types()
-        if said := slots.get(Slot.IS_STRING) or slots.get(Slot.TYPE):
-            types = {"string"} if said in ("true", "string") else None
-        if types == {"string"}:
-            yield from _raw_string(reader, emit, closers)
-        else:
-            pieces: list[str] = []
-            found = yield from reader.copy(pieces.append, closers)
-            reader.at += len(found)
-            if not reader.is_cut_here:
-                emit(_typed("".join(pieces), types))
-    if not reader.is_cut_here:
-        emit("{}" if separator == "{" else "}")
-
-
-def _typed(text: str, types: set[str] | None) -> str:
+def typed(text: str, types: set[str] | None) -> str:
     """`text` as a value of one of the types, and else as a string."""
     for candidate in (text.strip(), from_literal(text)):
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
@@ -171,7 +161,7 @@ def _typed(text: str, types: set[str] | None) -> str:
                     return candidate
             elif kind != "string" or text.lstrip().startswith('"'):
                 return candidate
-    return _quoted(text)
+    return quoted(text)
 
 
 def from_literal(text: str) -> str:
@@ -182,5 +172,5 @@ def from_literal(text: str) -> str:
     return "".join(pieces) if reader.at == len(reader.text) else ""
 
 
-def _quoted(text: Any) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)

@@ -166,7 +166,7 @@ class CallGrammar:
             kind = branch.fields.get("type")
             for each in [kind] if kind else ALL_TYPES if Slot.TYPE in head or Slot.IS_STRING in head else ["string"]:
                 if each == "string":
-                    value = self._lark.until(self._raw_string(branch, closer), line_end + closer)
+                    value = self._lark.until(self._raw_string(branch, closer, str(head[0])), line_end + closer)
                 else:
                     typed = self._json(self._standalone(branch.child(branch.fields | {"type": each})))
                     value = f"{typed} {self._lark.literal(line_end + closer)}"
@@ -215,11 +215,11 @@ class CallGrammar:
                 return '"[" "]"' if most == 0 else f'"[" ({item} {more}){"" if least else "?"} "]"'
         return self._json(self._standalone(schema))
 
-    def _raw_string(self, schema: Schema, closer: str) -> str:
-        """A terminal for a string that is written without quotes or escapes."""
+    def _raw_string(self, schema: Schema, *marks: str) -> str:
+        """A terminal for a string that is written without quotes or escapes, and so cannot hold `marks`."""
         from llguidance import regex_to_lark
 
-        fields, conditions = self._checked(schema).fields, [without(closer)]
+        fields, conditions = self._checked(schema).fields, [without(*marks)]
         if "const" in fields:
             return quoted(fields["const"])
         if (bounds := _bounds(fields, "Length")) != (0, None):

@@ -47,6 +47,11 @@ class Schema(Struct):
                 return self.child(properties[name])
         return self.child(self.fields.get("additionalProperties"))
 
+    def member_names(self) -> set[str]:
+        """The members that any branch names."""
+        every = (branch.fields.get("properties") for branch in (self, *self.branches()))
+        return {name for properties in every if isinstance(properties, dict) for name in properties}
+
     def branches(self) -> list["Schema"]:
         """Schemas that together allow what this one does, each of one type or one value, or else of no known type."""
         found: list[Schema] = []

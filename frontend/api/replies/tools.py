@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.api.json_text import Json, decode
 from tercet.frontend.api.openai.bodies import ChatBody, Tool
@@ -40,6 +42,7 @@ def plan_calls(
         if not strict and not allowed:
             return form, constraint
         schemas = {name: schema if name in strict else _without_rules(schema) for name, schema in schemas.items()}
+    form = replace(form, is_constrained=True)
     lenient = not strict and (mode != "auto" or _is_lenient(constraint))
     layout = _layout(options)
     grammar = CallGrammar(syntax, schemas, added_tokens, parallel=form.parallel, lenient=lenient, layout=layout)

@@ -44,6 +44,7 @@ class Spelling(Struct, frozen=True):
     opening: Pattern = ()
     separator: Pattern | None = ("",)  # None if a reply holds only one call
     closing: Pattern = ()
+    is_slip: bool = False  # the first tag is left out, so only an offered function's name makes it a call
 
     @property
     def trigger(self) -> str:
@@ -59,6 +60,7 @@ class CallSyntax(Struct, frozen=True):
     num_forced: int = 1  # how many of the first spellings a forced call may use
     arguments_key: str = "arguments"  # in an OBJECT
     end_token: str = ""  # ends a turn of calls, though not every checkpoint lists it as an end of sequence
+    has_headers: bool = False  # Harmony's, which are parsed, so the spellings serve only to write and force calls
 
 
 class ReasoningSyntax(Struct, frozen=True):
@@ -67,6 +69,7 @@ class ReasoningSyntax(Struct, frozen=True):
     answer_start: str = ""  # what must stand before the answer
     framing: tuple[str, ...] = ()  # other marks that divide a reply, and are no part of its text
     signs: tuple[str, ...] = ()  # a template that holds any of these is of this family
+    has_headers: bool = False  # Harmony's
 
 
 OBJECT, NAME, ARGUMENTS, ID, INDEX, KEY, VALUE, TYPE, IS_STRING = Slot
@@ -83,14 +86,23 @@ def _listed(call: Pattern, before: str = "", after: str = "") -> Spelling:
 
 
 def _qwen_xml(tag: str) -> CallSyntax:
-    call = (f"<{tag}>", "\n", "<function=", NAME, ">", "\n", ARGUMENTS, "</function>", "\n", f"</{tag}>")
-    return CallSyntax((Spelling(call, separator=("\n",)),), QWEN_PARAMETER, signs=(f"<{tag}>", "<function="))
+    function = ("<function=", NAME, ">", "\n", ARGUMENTS, "</function>")
+    whole = Spelling((f"<{tag}>", "\n", *function, "\n", f"</{tag}>"), separator=("\n",))
+    slip = Spelling((*function, Maybe((f"\n</{tag}>",))), separator=("\n",), is_slip=True)
+    return CallSyntax((whole, slip), QWEN_PARAMETER, signs=(f"<{tag}>", "<function="))
+
+
+def _or_unopened(spelling: Spelling, *others: Spelling) -> tuple[Spelling, ...]:
+    """These spellings, and the first one without its opening."""
+    closing = tuple(Maybe((part,)) if isinstance(part, str) else part for part in spelling.closing)
+    return spelling, *others, Spelling(spelling.call, (), spelling.separator, closing, is_slip=True)
 
 
 def _invocations(section: str, prefix: str, *attributes: str | Slot, signs: tuple[str, ...]) -> CallSyntax:
     call = (f'<{prefix}invoke name="', NAME, '">', "\n", ARGUMENTS, f"</{prefix}invoke>", "\n")
     parameter = (f'<{prefix}parameter name="', KEY, *attributes, '">', VALUE, f"</{prefix}parameter>", "\n")
-    return CallSyntax((Spelling(call, (f"<{section}>", "\n"), (), (f"</{section}>",)),), parameter, signs)
+    spelling = Spelling(call, (f"<{section}>", "\n"), (), (f"</{section}>",))
+    return CallSyntax(_or_unopened(spelling), parameter, signs)
 
 
 def _dsml(section: str, prefix: str = "｜DSML｜") -> CallSyntax:
@@ -143,13 +155,13 @@ CALL_SYNTAXES: dict[CallSyntaxName, CallSyntax] = {
         signs=("[TOOL_CALLS]",),
     ),
     "minimax_m2": _invocations("minimax:tool_call", "", signs=("<minimax:tool_call>",)),
-    "deepseek_v3": CallSyntax((DEEPSEEK_V3, DEEPSEEK_V31), signs=("<｜tool▁calls▁begin｜>", "```json")),
-    "deepseek_v31": CallSyntax((DEEPSEEK_V31,), signs=("<｜tool▁calls▁begin｜>",)),
+    "deepseek_v3": CallSyntax(_or_unopened(DEEPSEEK_V3, DEEPSEEK_V31), signs=("<｜tool▁calls▁begin｜>", "```json")),
+    "deepseek_v31": CallSyntax(_or_unopened(DEEPSEEK_V31), signs=("<｜tool▁calls▁begin｜>",)),
     "deepseek_v32": _dsml("function_calls"),
     "deepseek_v4": _dsml("tool_calls"),
     "deepseek_v41": _dsml("calls", "｜DSML｜ "),
     "kimi_k2": CallSyntax(
-        (
+        _or_unopened(
             Spelling(
                 (
                     *("<|tool_call_begin|>", "functions.", NAME, ":", INDEX),
@@ -162,7 +174,7 @@ CALL_SYNTAXES: dict[CallSyntaxName, CallSyntax] = {
         signs=("<|tool_calls_section_begin|>",),
     ),
     "kimi_k3": CallSyntax(
-        (_kimi_k3("<|open|>tools<|sep|>"), _kimi_k3("<|close|>response<|sep|><|open|>tools<|sep|>")),
+        _or_unopened(_kimi_k3("<|open|>tools<|sep|>"), _kimi_k3("<|close|>response<|sep|><|open|>tools<|sep|>")),
         ('<|open|>argument key="', KEY, '" type="', TYPE, '"<|sep|>', VALUE, "<|close|>argument<|sep|>"),
         signs=("<|open|>", "<|sep|>"),
         num_forced=2,
@@ -183,6 +195,7 @@ CALL_SYNTAXES: dict[CallSyntaxName, CallSyntax] = {
         signs=("<|channel|>commentary",),
         num_forced=2,
         end_token="<|call|>",
+        has_headers=True,
     ),
     "lfm2": CallSyntax(
         (_listed(PYTHON_CALL, "<|tool_call_start|>", "<|tool_call_end|>"),), "python", signs=("List of tools: ",)
@@ -243,6 +256,7 @@ REASONING_SYNTAXES: dict[ReasoningSyntaxName, ReasoningSyntax] = {
             *("<|start|>assistant", "<|end|>", "<|call|>", "<|return|>"),
         ),
         signs=("<|channel|>analysis", "<|channel|>final"),
+        has_headers=True,
     ),
     "gemma4": ReasoningSyntax("<|channel>thought", "<channel|>", signs=("<|channel>",)),
     "kimi_k3": ReasoningSyntax(

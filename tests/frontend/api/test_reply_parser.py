@@ -106,6 +106,23 @@ CASES = [
     ),
 ]
 
+HEADERS = [
+    ("<|channel|>commentary to=functions.g code<|message|>{}", "", "", [("g", "{}")]),
+    ("<|channel|>commentary to=functions.g <|constrain|> json<|message|>{}<|call|>", "", "", [("g", "{}")]),
+    (" to=functions.g<|channel|>commentary to=functions.g<|constrain|>json<|message|> {}", "", "", [("g", "{}")]),
+    ("<|channel|>commentary to=g json<|message|>{}", "", "", [("g", "{}")]),
+    ('<|channel|>commentary to=functions.f json{"x": "<|end|>"}', "", "", [("f", '{"x": "<|end|>"}')]),
+    ("<|channel|>final code<|message|>Yes.<|return|>", "", "Yes.", []),
+    ("<|channel|>finalYes.\nNo.", "", "Yes.\nNo.", []),
+    ("<|channel|>commentary to=assistant<|channel|>analysis<|message|>Hm.<|end|>", "Hm.", "", []),
+    ("<|channel|> analysis<|message|>Hm.<|start|> assistant<|channel|> final<|message|>Yes.", "Hm.", "Yes.", []),
+    ("<|channel|>analysis<|message|>Say to=functions.g now.\nOr not.", "Say to=functions.g now.\nOr not.", "", []),
+    ("<|channel|>analysis to=python code<|message|>print(1)<|call|>", "print(1)", "", []),
+    ("<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant to=functions.g<|channel|>comm", "Hm.", "", []),
+    ("It goes on.", "", "It goes on.", []),
+]
+CASES += [(HARMONY, *case) for case in HEADERS]
+
 
 @pytest.mark.parametrize(("form", "text", "reasoning", "content", "calls"), CASES)
 def test_every_split_gives_the_same_message(form, text, reasoning, content, calls):
