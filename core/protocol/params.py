@@ -147,6 +147,10 @@ class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_default
         Annotated[float, Meta(ge=1e-6, le=1e6)] | None,
         doc("Above 1, tokens that are already in the prompt or the output become less likely."),
     ] = None
+    repeat_last_n: Annotated[
+        Annotated[int, Meta(ge=-1, le=2**31 - 1)],
+        doc("Those three penalties see only this many of the latest tokens. -1 sees all, and 0 turns them off."),
+    ] = -1
     no_repeat_ngram_size: Annotated[
         Annotated[int, Meta(ge=0, le=64)] | None, doc("Never generate a run of this many tokens that occurred before.")
     ] = None

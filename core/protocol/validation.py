@@ -99,18 +99,28 @@ def image_runs(request: Request, info: EngineInfo) -> list[list[int]]:
     return runs
 
 
-def prompt_too_long(tokens: int, limit: int, *, counted_all: bool = True) -> InvalidRequestError:
+class ContextLengthError(InvalidRequestError):
+    """The context cannot hold the request. Agents shorten their history when their API says so in its own words."""
+
+    tokens: int  # at least so many are needed
+    limit: int
+
+
+def prompt_too_long(tokens: int, limit: int, *, counted_all: bool = True) -> ContextLengthError:
     """The error for a prompt of `tokens` tokens, or of more than that if they were not all counted."""
     count = f"{tokens:,}" if counted_all else f"over {tokens:,}"
     return _over_context(
         f"The prompt has {count} tokens but this model takes {limit:,}. Shorten it or set truncate_prompt_tokens.",
+        tokens,
         limit,
     )
 
 
-def _over_context(message: str, limit: int) -> InvalidRequestError:
+def _over_context(message: str, tokens: int, limit: int) -> ContextLengthError:
     # LiteLLM and agents look for OpenAI's words, and then shorten the prompt or fall back to another model.
-    return InvalidRequestError(f"{message} (This model's maximum context length is {limit} tokens.)")
+    error = ContextLengthError(f"{message} (This model's maximum context length is {limit} tokens.)")
+    error.tokens, error.limit = tokens, limit
+    return error
 
 
 def _require(holds: object, message: str) -> None:
@@ -228,6 +238,7 @@ def _with_lengths(params: TokenParams, asked: TokenParams, request: Request, inf
         raise _over_context(
             f"The prompt has {prompt:,} tokens and max_tokens is {max_tokens:,}, but this model takes "
             f"{info.max_model_len:,} in all. Shorten the prompt, lower max_tokens or set truncate_prompt_tokens.",
+            prompt + max_tokens,
             info.max_model_len,
         )
     blocks = math.ceil(most_blocks(prompt, max_tokens, width, cross, info) / len(info.windows))

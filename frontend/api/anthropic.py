@@ -10,12 +10,14 @@ from msgspec import Meta, Struct
 from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.params import Natural
+from tercet.core.protocol.validation import ContextLengthError
 from tercet.frontend.api.fields import present, read, unsupported
 from tercet.frontend.api.json_text import Json, decode, one_line
+from tercet.frontend.api.media import Unreadable
 from tercet.frontend.api.openai.bodies import MAX_MESSAGES, MAX_TOOLS, Label
 from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.api.replies.blocks import Block, BlockResponder, Chat, chat_call, chat_tool, joined_fields
-from tercet.frontend.api.responder import new_id, status_of
+from tercet.frontend.api.responder import new_id, packed_reasoning, status_of, unpacked_reasoning
 from tercet.frontend.outputs import RequestOutput
 
 # Claude Code begins its system text with such a block. It differs between requests, so no prefix would be reused.
@@ -47,7 +49,9 @@ class ToolChoice(Struct):
 class Thinking(Struct):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     budget_tokens: Natural | None = None
-    display: Literal["summarized", "omitted"] | None = None
+    display: Annotated[
+        Label | None, doc("summarized shows the reasoning. With any other value, only the block's signature holds it.")
+    ] = None
 
 
 class OutputConfig(Struct):
@@ -78,19 +82,17 @@ class NoThreads(InvalidRequestError):
 def error_reply(error: TercetError) -> tuple[int, Json]:
     kind = ERROR_TYPES.get(status := status_of(error), "invalid_request_error")
     details = {"details": {"error_code": "thread_unsupported_request"}} if isinstance(error, NoThreads) else {}
-    return status, {"type": "error", "error": {"type": kind, "message": str(error), **details}}
+    message = str(error)
+    if isinstance(error, ContextLengthError):  # Claude Code reads from this how much of its history must go
+        message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum. {message}"
+    return status, {"type": "error", "error": {"type": kind, "message": message, **details}}
 
 
 def respond(api: OpenAI, given: Any) -> "MessagesResponder":
     body = read(given, MessagesBody)
-    fields = _chat_fields(api, body, present(given))
-    try:
-        chat = api.prepare_chat(fields | {"max_tokens": body.max_tokens}, separate_reasoning=True)
-    except InvalidRequestError:  # the field is required, so clients ask for more than a small context holds
-        chat = api.prepare_chat(fields, separate_reasoning=True)
-        if (chat.request.resolved.max_tokens or 0) > body.max_tokens:  # so that was not the cause
-            raise
-    return MessagesResponder(api.reply_name(chat.body.model), chat, body.max_tokens)
+    fields = _chat_fields(api, body, present(given)) | {"max_tokens": body.max_tokens}
+    chat = api.prepare_dialect(fields, MessagesBody)
+    return MessagesResponder(api.reply_name(chat.body.model), chat, body)
 
 
 def count_tokens(api: OpenAI, given: Any) -> Json:
@@ -119,7 +121,6 @@ def _chat_fields(api: OpenAI, body: Prompt, given: Json) -> Json:
         "reasoning_effort": body.output_config.effort,
         "enable_thinking": thinking.type != "disabled" if api.template else None,
         "thinking_token_budget": thinking.budget_tokens,
-        "include_reasoning": thinking.display != "omitted",
         "continue_final_message": (last.get("role") == "assistant" and not last.get("tool_calls")) or None,
     }
     return joined_fields(fields, given, MessagesBody)
@@ -135,7 +136,8 @@ def _tool(tool: ClientTool) -> Json:
 
 def _turns(role: str, content: str | list[Json], where: str) -> Iterator[Json]:
     """The chat's messages for one of Anthropic's: its results of calls first, and then the rest."""
-    parts, calls, thoughts = [], [], []
+    parts: list[Json | Unreadable] = []
+    calls, thoughts = [], []
     for block in _blocks(content):
         match block:
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
@@ -145,7 +147,7 @@ def _turns(role: str, content: str | list[Json], where: str) -> Iterator[Json]:
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
                 calls.append(chat_call(call_id, name, arguments))
             case {"type": "thinking", "thinking": str(text)}:
-                thoughts.append(text)
+                thoughts.append(text or unpacked_reasoning(block.get("signature")))
             case {"type": "redacted_thinking"}:  # only Anthropic can read it
                 pass
             case {"type": "text", "text": str(text)} if role == "system" and text.startswith(BILLING_HEADER):
@@ -158,7 +160,7 @@ def _turns(role: str, content: str | list[Json], where: str) -> Iterator[Json]:
             "role": role,
             "content": parts or "",
             "tool_calls": calls or None,
-            "reasoning": "\n".join(thoughts) or None,
+            "reasoning": "\n".join(filter(None, thoughts)) or None,
         }
 
 
@@ -166,12 +168,15 @@ def _blocks(content: Any) -> list[Any]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
 
 
-def _part(block: Any, where: str) -> Json:
+def _part(block: Any, where: str) -> Json | Unreadable:
     match block:
         case {"type": "text", "text": str(text)} | {"type": "tool_reference", "tool_name": str(text)}:
             return {"type": "text", "text": text}
         case {"type": "document", "citations": {"enabled": True}}:
-            raise InvalidRequestError(f"{where} has a document that asks for citations, which are not supported.")
+            return Unreadable(f"{where} has a document that asks for citations, which are not supported.")
+        case {"type": "search_result", "title": str(title), "source": str(source), "content": list(passages)}:
+            texts = (str(passage.get("text", "")) for passage in passages if isinstance(passage, dict))
+            return {"type": "text", "text": "\n\n".join([title, source, *texts])}
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             about = (str(block[name]) for name in ("title", "context") if block.get(name))
             return {"type": "text", "text": "\n\n".join([*about, text])}
@@ -180,18 +185,22 @@ def _part(block: Any, where: str) -> Json:
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
             return {"type": "image_url", "image_url": {"url": url}}
     kind = str(block.get("type"))[:64] if isinstance(block, dict) else None
-    raise InvalidRequestError(
+    return Unreadable(
         f"{where} has a block of type {kind!r} that cannot be read. Blocks are text, image (base64 or url), document "
         "(plain text), thinking, tool_use and tool_result, each with its required fields."
     )
 
 
 class MessagesResponder(BlockResponder):
-    def __init__(self, model: str, chat: Chat, max_tokens: int) -> None:
+    def __init__(self, model: str, chat: Chat, body: MessagesBody) -> None:
         super().__init__(chat)
-        self._max_tokens = max_tokens
+        self._max_tokens = body.max_tokens
+        self._shows_reasoning = body.thinking.display in (None, "summarized")
         self.reply = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model, "content": []}
         self.reply |= {"stop_reason": None, "stop_sequence": None}
+
+    def ping_events(self) -> list[Json]:
+        return [{"type": "ping"}]
 
     def _begin(self, first: RequestOutput) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.reply | {"content": [], "usage": _usage(first, 0)}}
@@ -208,9 +217,10 @@ class MessagesResponder(BlockResponder):
     def _extend(self, block: Block, text: str) -> Iterator[Json]:
         if block.kind == "call":  # its input is sent whole, since clients fail on a piece that is not JSON
             yield {"type": "ping"}
+        elif block.kind == "content":
+            yield _delta(block, {"type": "text_delta", "text": text})
         else:
-            key = "text" if block.kind == "content" else "thinking"
-            yield _delta(block, {"type": f"{key}_delta", key: text})
+            yield _delta(block, {"type": "thinking_delta", "thinking": text if self._shows_reasoning else ""})
 
     def _close(self, block: Block, is_cut: bool) -> Iterator[Json]:
         whole = self.reply["content"][-1]
@@ -218,8 +228,12 @@ class MessagesResponder(BlockResponder):
             whole["input"] = _input(block.text)
             text = msgspec.json.encode(whole["input"]).decode()
             yield _delta(block, {"type": "input_json_delta", "partial_json": text})
+        elif block.kind == "content":
+            whole["text"] = block.text
         else:
-            whole[whole["type"]] = block.text
+            whole["thinking"] = block.text if self._shows_reasoning else ""
+            whole["signature"] = packed_reasoning(block.text)
+            yield _delta(block, {"type": "signature_delta", "signature": whole["signature"]})
         yield {"type": "content_block_stop", "index": block.index}
 
     def _end(self, last: RequestOutput) -> Iterator[Json]:

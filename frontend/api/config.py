@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from msgspec import Struct
 
 from tercet.core.config import Count, doc
+from tercet.core.protocol.params import Natural
 from tercet.frontend.inputs.chat.syntax import CallSyntaxChoice, ReasoningSyntaxName
 
 
@@ -35,8 +36,8 @@ class ApiConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     reasoning_parser: Annotated[
         ReasoningSyntaxName | None,
         doc(
-            "The syntax of the model's reasoning, which the chat template usually shows. With qwen3, deepseek_r1 or "
-            "another name for <think> tags, a chat's reasoning moves from its content to a field of its own."
+            "The syntax of the model's reasoning, for a chat template that does not show it. When the syntax is known, "
+            "a chat's reasoning has a field of its own."
         ),
     ] = None
 
@@ -49,6 +50,10 @@ class ApiConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_body_bytes: Annotated[
         Count, doc("The largest request body, and the largest image that is fetched or read for one, in bytes.")
     ] = 2**25
+    max_stored_response_bytes: Annotated[
+        Natural,
+        doc("The memory, for each API key, that holds its latest replies of /v1/responses. With 0, none are stored."),
+    ] = 2**27
 
     def read_template(self) -> str | None:
         """The text of `chat_template`."""

@@ -1,39 +1,110 @@
-"""Images that a request names by URL. Nothing is fetched or read unless the operator has allowed it."""
+"""The images and files in a chat. Nothing is fetched or read unless the operator has allowed it.
+
+A user who sends what the model cannot read gets an error. An agent cannot take back what a tool has returned, and would
+get that error on every later turn, so there a note takes its place.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.core.protocol.messages import EngineInfo
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import Json
+from tercet.frontend.inputs.chat.messages import IMAGE_PARTS
 
 FETCH_SECONDS = 10.0  # for one image, redirects included
 MAX_REDIRECTS = 3
 
 
-def with_images(messages: list[Json], config: ApiConfig, max_images: int) -> list[Json]:
-    """The messages with bytes in place of http, https and file URLs. Whatever else is wrong is the engine's to say."""
-    count = 0
+@dataclass(frozen=True)
+class Unreadable:
+    """In a message's content, a part of another API that a chat has no form for."""
 
-    def loaded(part: Any) -> Any:
-        nonlocal count
-        match part:
-            case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
-                count += 1
-                if count <= max_images and url[:6].lower().startswith(("http:", "https:", "file:")):
-                    return {"type": "image_url", "image_url": {"url": _load(url, config)}}
-        return part
+    error: str
 
+
+def with_media(messages: list[Json], config: ApiConfig, info: EngineInfo, decode_tools_images: bool) -> list[Json]:
+    """The messages with bytes in place of URLs, and with notes. Whatever else is wrong is the engine's to say."""
+    contents = [list(parts) if isinstance(parts := each.get("content"), list) else [] for each in messages]
+    from_tools = _from_tools(messages)
+    room = info.max_images
+    for parts in (parts for place, parts in enumerate(contents) if place not in from_tools):
+        for place, part in enumerate(parts):
+            if isinstance(part, Unreadable):
+                raise InvalidRequestError(part.error)
+            if _kind(part) in IMAGE_PARTS:
+                room -= 1
+                parts[place] = _loaded(part, config) if room >= 0 else part
+    for parts in (contents[place] for place in sorted(from_tools, reverse=True)):  # the latest images get the room
+        for place, part in reversed(list(enumerate(parts))):
+            if _kind(part) in IMAGE_PARTS and room > 0:
+                room -= 1
+                parts[place] = _tools_image(part, config, info, decode_tools_images)
+            elif _kind(part) in IMAGE_PARTS and info.max_images:
+                parts[place] = _note("An image", "the conversation has more images than this model takes")
+            elif _kind(part) in IMAGE_PARTS:
+                parts[place] = _note("An image", "this model cannot see images")
+            elif isinstance(part, Unreadable) or _kind(part) not in (None, "text", "refusal"):
+                parts[place] = _note("A file", "this model cannot read files of its kind")
     return [
-        message | {"content": list(map(loaded, parts))}
-        if isinstance(parts := message.get("content"), list)
-        else message
-        for message in messages
+        message | {"content": parts} if parts else message for message, parts in zip(messages, contents, strict=True)
     ]
+
+
+def has_tools_images(messages: list[Json]) -> bool:
+    contents = (messages[place].get("content") for place in _from_tools(messages))
+    return any(_kind(part) in IMAGE_PARTS for parts in contents if isinstance(parts, list) for part in parts)
+
+
+def _from_tools(messages: list[Json]) -> set[int]:
+    """The places of tools' results, and of users' messages right after them, where many agents put a tool's files."""
+    places = set()
+    for place, message in enumerate(messages):
+        if message.get("role") == "tool" or (message.get("role") == "user" and place - 1 in places):
+            places.add(place)
+    return places
+
+
+def _kind(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None
+
+
+def _note(what: str, reason: str) -> Json:
+    return {"type": "text", "text": f"[{what} was left out here: {reason}.]"}
+
+
+def _tools_image(part: Json, config: ApiConfig, info: EngineInfo, decode: bool) -> Any:
+    from tercet.frontend.inputs.images import load_image
+
+    try:
+        loaded = _loaded(part, config)
+        if decode:
+            load_image(_source(loaded), info.max_image_pixels, allow_paths=False)
+    except InvalidRequestError:
+        return _note("An image", "it could not be read")
+    return loaded
+
+
+def _source(part: Json) -> Any:
+    image = part.get(part["type"], part.get("url"))
+    return image.get("url") if isinstance(image, dict) else image
+
+
+def _loaded(part: Json, config: ApiConfig) -> Json:
+    url = _source(part)
+    if (
+        part["type"] == "image_url"
+        and isinstance(url, str)
+        and url[:6].lower().startswith(("http:", "https:", "file:"))
+    ):
+        return {"type": "image_url", "image_url": {"url": _load(url, config)}}
+    return part
 
 
 def _load(url: str, config: ApiConfig) -> bytes:

@@ -1,11 +1,12 @@
 """What every dialect turns a body into, and what their replies and errors have in common."""
 
+import base64
 import contextlib
 import dataclasses
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,14 +19,21 @@ MIN_LOGPROB = -9999.0  # JSON has no -inf
 MAX_PROMPTS = 2048
 MAX_LOGPROBS = 1 << 20  # computed for one body: each is an object in memory until the reply is sent
 MAX_REPLY_WEIGHT = 1 << 23  # the tokens and logprobs in a reply, which may give a prompt's once for each choice
+PACKED = "tercet-1:"  # begins reasoning that a client holds for the server, and tells it from another server's
 
 
 class Refusal(InvalidRequestError):
-    """A bad request that has a status of its own."""
+    """A bad request that has a status of its own, and perhaps the `code` and `param` that OpenAI gives it."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.openai_code, self.param = status, code, param
+
+
+class ShortStream(NamedTuple):
+    """A stream of named events that is complete without the engine."""
+
+    events: Sequence[Any]
 
 
 def status_of(error: TercetError, invalid: int = 400) -> int:
@@ -41,6 +49,19 @@ def status_of(error: TercetError, invalid: int = 400) -> int:
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex[:24]}"
+
+
+def packed_reasoning(text: str) -> str:
+    """For a field that clients return unread, such as a thinking block's signature. It is encoded, and not secret."""
+    return PACKED + base64.b64encode(text.encode()).decode()
+
+
+def unpacked_reasoning(packed: Any) -> str:
+    """Empty for whatever `packed_reasoning` did not make."""
+    if isinstance(packed, str) and packed.startswith(PACKED):
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(packed.removeprefix(PACKED), validate=True).decode()
+    return ""
 
 
 def floored(entry: Logprob) -> float:
@@ -103,6 +124,10 @@ class Responder(ABC):
     @abstractmethod
     def events(self, place: int, delta: RequestOutput) -> Sequence[Any]:
         """The stream's next events, from a delta of the request at `place`."""
+
+    def ping_events(self) -> Sequence[Any]:
+        """What shows that a silent stream is alive. If there are none, it gets a comment."""
+        return []
 
     def failure_events(self, error: Any) -> Sequence[Any]:
         """The last events of a stream that has failed. `error` is the body that a whole reply would have had."""

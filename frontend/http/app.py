@@ -2,8 +2,6 @@
 
 import asyncio
 import functools
-import hmac
-import itertools
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -26,14 +24,17 @@ from tercet.frontend.api import anthropic, pooling, tgi
 from tercet.frontend.api.adapters import AdapterUpdates, LoadBody, UnloadBody
 from tercet.frontend.api.fields import read
 from tercet.frontend.api.json_text import Json, decode
+from tercet.frontend.api.keys import KeyScope
 from tercet.frontend.api.openai import bodies, responses
 from tercet.frontend.api.openai import service as openai
 from tercet.frontend.api.openai.completions import Completion
+from tercet.frontend.api.openai.llama_cpp import LlamaCppFields
+from tercet.frontend.api.openai.store import ResponseStore
 from tercet.frontend.api.openai.transcriptions import ROUTES, TranscriptionBody, read_form
-from tercet.frontend.api.responder import Refusal, Responder
+from tercet.frontend.api.responder import Refusal, Responder, ShortStream
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.http.exchange import ErrorReply, Exchange, error_response, json_response
+from tercet.frontend.http.exchange import ErrorReply, Exchange, error_response, json_response, stream_response
 from tercet.frontend.http.gate import CALLERS_ID, PROBES
 from tercet.frontend.http.metrics import Metrics
 from tercet.frontend.http.transcriptions import Transcriptions
@@ -43,6 +44,7 @@ MIN_BODY_RATE = 4096  # bytes a second: a body gets `BODY_SECONDS`, and then mus
 LIGHT_THREADS, HEAVY_THREADS = 2, 4
 MAX_HELD_BODIES = 32  # in units of the largest: what is being read or waits to be prepared
 LIGHT_BODY_BYTES = 1 << 16
+HEAVY_MARKS = (b'"image', b'"previous_response_id":', b'"item_reference"')  # in a body that may stand for much more
 PAGE = files("tercet.frontend.http") / "page"
 PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 PAGE_HEADERS = {
@@ -61,12 +63,20 @@ class Operation:
 
     path: str
     summary: str
-    handler: Callable[[Any], Any]
+    handler: Callable[..., Any]
     body: tuple[type, ...] = ()  # the structs whose fields a POST takes
     reply: Any = Json
     error_reply: ErrorReply = openai.error_reply
     public: bool = False  # needs no API key
     form: bool = False  # its body is a multipart form, and not JSON
+    uses_store: bool = False  # its handler also takes the stored responses of the caller's key
+    deletes: bool = False
+
+    @property
+    def method(self) -> str:
+        if self.deletes:
+            return "DELETE"
+        return "POST" if self.body else "GET"
 
 
 class Api:
@@ -76,6 +86,10 @@ class Api:
         self._metrics = Metrics(api.names[0], engine.num_replicas)
         transcribe = Transcriptions(engine, api, self._metrics).respond
         updates = AdapterUpdates(api, config.allow_runtime_lora_updating)
+        self._scopes = [
+            KeyScope(key, ResponseStore(config.max_stored_response_bytes, config.max_body_bytes))
+            for key in config.api_key or [None]
+        ]
         self._held_bytes = 0
         # Long texts and images have threads of their own, so that no short prompt waits behind them.
         self._light, self._heavy = ThreadPoolExecutor(LIGHT_THREADS), ThreadPoolExecutor(HEAVY_THREADS)
@@ -88,16 +102,21 @@ class Api:
         def messages(path: str, summary: str, handler: Callable[[openai.OpenAI, Any], Any], body: type) -> Operation:
             return Operation(path, summary, functools.partial(handler, api), (body,), Json, anthropic.error_reply)
 
-        chat = bodies.ChatBody, bodies.ChatInput
+        completion = bodies.CompletionBody, LlamaCppFields
+        chat = bodies.ChatBody, bodies.ChatInput, LlamaCppFields
+        stored = "/v1/responses/{name}"
         self.operations = [
-            Operation("/v1/completions", "Continue prompts", api.completion, (bodies.CompletionBody,), Completion),
+            Operation("/v1/completions", "Continue prompts", api.completion, completion, Completion),
             Operation("/v1/chat/completions", "Answer a chat", api.chat, chat, Completion),
             Operation(
                 "/v1/responses",
-                "Answer a chat, statelessly",
+                "Answer a chat, and store the response",
                 functools.partial(responses.respond, api),
                 (responses.ResponsesBody,),
+                uses_store=True,
             ),
+            Operation(stored, "A stored response", _stored_response, uses_store=True),
+            Operation(stored, "Forget a stored response", _delete_response, uses_store=True, deletes=True),
             messages("/v1/messages", "Anthropic: answer a chat", anthropic.respond, anthropic.MessagesBody),
             messages(
                 "/v1/messages/count_tokens",
@@ -155,9 +174,12 @@ class Api:
 
     async def handle(self, operation: Operation, request: Request) -> Response:
         try:
-            if self._config.api_key and not operation.public:
-                self._check_key(request)
-            result = await (self._post(operation, request) if operation.body else operation.handler(request))
+            if operation.public:
+                result = await operation.handler(request)
+            elif operation.body:
+                result = await self._post(operation, request, self._scope(request))
+            else:
+                result = await _handled(operation, request, self._scope(request))
         except TercetError as error:
             return error_response(error, operation.error_reply)
         except ClientDisconnect:
@@ -166,14 +188,18 @@ class Api:
             return Exchange(reply, operation.error_reply, self._engine, self._metrics, self._replies)
         return reply
 
-    def _check_key(self, request: Request) -> None:
+    def _scope(self, request: Request) -> KeyScope:
+        """That of the caller's key."""
+        if not self._config.api_key:
+            return self._scopes[0]
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        given = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-        pairs = itertools.product(given, self._config.api_key)
-        if not any(hmac.compare_digest(theirs.encode("latin-1"), ours.encode()) for theirs, ours in pairs):
-            raise Refusal(401, "This server needs its API key, in the header Authorization: Bearer KEY or x-api-key.")
+        for given in (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")):
+            for scope in self._scopes:
+                if scope.has_key(given):
+                    return scope
+        raise Refusal(401, "This server needs its API key, in the header Authorization: Bearer KEY or x-api-key.")
 
-    async def _post(self, operation: Operation, request: Request) -> Any:
+    async def _post(self, operation: Operation, request: Request, scope: KeyScope) -> Any:
         limit, loop = self._config.max_body_bytes, asyncio.get_running_loop()
         began, size, chunks = loop.time(), 0, []
         too_large = f"The body has over {limit:,} bytes, which is --max-body-bytes."
@@ -191,11 +217,13 @@ class Api:
                         raise Refusal(429, "The server is reading too many large bodies. Try again later.")
                     patience.reschedule(min(loop.time(), began + size / MIN_BODY_RATE) + BODY_SECONDS)
             chunks = [data := b"".join(chunks)]
-            is_heavy = size > LIGHT_BODY_BYTES or b'"image' in data or LoadBody in operation.body
+            is_heavy = (
+                size > LIGHT_BODY_BYTES or any(mark in data for mark in HEAVY_MARKS) or LoadBody in operation.body
+            )
             pool = self._heavy if is_heavy else self._light
             parse = functools.partial(read_form, request.headers.get("content-type", "")) if operation.form else decode
             request_id = request.scope.get(CALLERS_ID)
-            return await loop.run_in_executor(pool, lambda: _answer(operation, parse(data), request_id))
+            return await loop.run_in_executor(pool, lambda: _answer(operation, parse(data), request_id, scope))
         except TimeoutError:
             raise Refusal(
                 408, f"The body paused for {BODY_SECONDS:g} seconds, or came at under {MIN_BODY_RATE:,} bytes a second."
@@ -272,7 +300,7 @@ class Api:
                 entry["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
             if self._config.api_key and not each.public:
                 entry["security"] = [{"key": []}]
-            paths.setdefault(each.path.replace(":path", ""), {})["post" if each.body else "get"] = entry
+            paths.setdefault(each.path.replace(":path", ""), {})[each.method.lower()] = entry
         return {
             "openapi": "3.1.0",
             "info": {"title": "Tercet", "version": version("tercet")},
@@ -282,29 +310,49 @@ class Api:
         }
 
 
-def _answer(operation: Operation, fields: Any, request_id: str | None) -> Response | Responder:
+def _answer(operation: Operation, fields: Any, request_id: str | None, scope: KeyScope) -> Response | Responder:
     if request_id and isinstance(fields, dict) and operation.path.endswith(("/completions", "/responses")):
         fields.setdefault("request_id", request_id)  # as in vLLM, it goes into the reply's id
-    return _encoded(operation.handler(fields))
+    if operation.form and isinstance(own_salt := fields.get("cache_salt", ""), str):
+        fields["cache_salt"] = scope.cache_salt(own_salt)  # a transcription makes its requests as it goes
+    result = _handled(operation, fields, scope)
+    if isinstance(result, Responder):
+        result.requests = list(map(scope.salted, result.requests))
+    return _encoded(result)
+
+
+def _handled(operation: Operation, given: Any, scope: KeyScope) -> Any:
+    if operation.uses_store:
+        return operation.handler(given, scope.responses)
+    return operation.handler(given)
+
+
+async def _stored_response(request: Request, store: ResponseStore) -> Any:
+    if request.query_params.get("stream", "false") != "false":
+        raise Refusal(400, "A stored response cannot be streamed. Leave stream out.")
+    return store.reply(request.path_params["name"])
+
+
+async def _delete_response(request: Request, store: ResponseStore) -> Any:
+    return store.delete(request.path_params["name"])
 
 
 def _encoded(result: Any) -> Response | Responder:
+    if isinstance(result, ShortStream):
+        return stream_response(result)
     return result if isinstance(result, Response | Responder) else json_response(result)
 
 
 def build_app(engine: Engine, config: ServerConfig) -> ASGIApp:
     api = Api(engine, config)
-    routes = [
-        Route(each.path, functools.partial(api.handle, each), methods=["POST" if each.body else "GET"])
-        for each in api.operations
-    ]
+    routes = [Route(each.path, functools.partial(api.handle, each), methods=[each.method]) for each in api.operations]
     app = Starlette(routes=routes, exception_handlers={404: _no_route, 405: _no_route})
     if not config.allowed_origins:
         return app
     return CORSMiddleware(
         app,
         config.allowed_origins,
-        ["GET", "POST"],
+        ["GET", "POST", "DELETE"],
         ["*"],
         allow_credentials=config.allow_credentials,
         expose_headers=["Retry-After", "X-Request-Id"],

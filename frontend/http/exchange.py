@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from tercet.core.protocol.errors import TercetError
 from tercet.frontend.api.json_text import in_pieces, one_line
-from tercet.frontend.api.responder import Responder
+from tercet.frontend.api.responder import Responder, ShortStream
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.http.logs import STREAMS
@@ -30,6 +30,8 @@ STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 STATUS_SECONDS = 1.0  # a stream's status waits this long for a first token, so that a refusal can still set it
+PING_SECONDS = 5.0  # a stream that has been silent from one look to the next gets a sign of life
+PING = b": ping\n\n"
 MAX_INLINE_WEIGHT = 4096  # more tokens and logprobs than this are turned into JSON off the event loop
 WRITE_BYTES = 1 << 18
 SEND_BODY = "tercet.send"  # in a request's scope: the server's own `send`, as the layers above it change only headers
@@ -44,6 +46,11 @@ def error_response(error: TercetError, error_reply: ErrorReply) -> Response:
     return json_response(content, status)
 
 
+def stream_response(stream: ShortStream) -> Response:
+    headers = {name.decode(): value.decode() for name, value in STREAM_HEADERS}
+    return Response(_framed(stream.events, named=True), headers=headers)
+
+
 class Exchange(Response):
     """Submits the requests when it is called, and aborts whatever is left of them when it ends in any way."""
 
@@ -53,6 +60,8 @@ class Exchange(Response):
         self._responder, self._error_reply = responder, error_reply
         self._engine, self._metrics, self._pool = engine, metrics, pool
         self._opened = False
+        self._is_silent = True  # since the last look
+        self._in_pool = False  # another thread is using the responder
         self._turn = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,7 +74,8 @@ class Exchange(Response):
             patience = STATUS_SECONDS if self._responder.stream else None
             if not (await asyncio.wait(either, timeout=patience, return_when=asyncio.FIRST_COMPLETED))[0]:
                 await self._write(b"")
-                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                while not (await asyncio.wait(either, timeout=PING_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    await self._ping_if_silent()
             if not work.done():
                 return
             if (response := work.result()) is not None:
@@ -76,12 +86,19 @@ class Exchange(Response):
             error.__traceback__ = None  # a cycle, which would hold the request's pixels until the next collection
             if self._opened:
                 events = self._responder.failure_events(self._error_reply(error)[1])
-                await self._write(_framed(self._responder, events) + self._responder.terminator, more=False)
+                data = _framed(events, self._responder.names_events)
+                await self._write(data + self._responder.terminator, more=False)
             else:
                 await error_response(error, self._error_reply)(scope, receive, send)
         finally:
             gone.cancel()
             work.cancel()
+
+    async def _ping_if_silent(self) -> None:
+        """Clients and proxies give up on a silent stream, and a long prompt may take minutes."""
+        if self._is_silent and not self._in_pool:
+            await self._write(_framed(self._responder.ping_events(), self._responder.names_events) or PING)
+        self._is_silent = True
 
     async def _run(self) -> Response | None:
         """The whole reply, or None once it has been written."""
@@ -119,7 +136,7 @@ class Exchange(Response):
         if responder.weight(delta, with_prompt) > MAX_INLINE_WEIGHT:
             await self._write_from_pool(_large_events(responder, place, delta))
         elif events := responder.events(place, delta):
-            await self._write(_framed(responder, events))
+            await self._write(_framed(events, responder.names_events))
 
     async def _write_events_in_turn(self, place: int, delta: RequestOutput, with_prompt: bool) -> None:
         """One request at a time builds and writes its events, so they stay in order."""
@@ -128,10 +145,13 @@ class Exchange(Response):
 
     async def _write_from_pool(self, pieces: Iterator[bytes]) -> None:
         """The pieces are made on another thread, and only as fast as the caller reads them."""
+        self._in_pool = True
         while data := await asyncio.wrap_future(self._pool.submit(_next_write, pieces)):
             await self._write(data)
+        self._in_pool = False
 
     async def _write(self, data: bytes, more: bool = True) -> None:
+        self._is_silent = False
         if not self._opened:
             self._opened = True
             headers = STREAM_HEADERS if self._responder.stream else JSON_HEADERS
@@ -151,12 +171,12 @@ async def _all(coroutines: Sequence[Coroutine[Any, Any, Any]]) -> list[Any]:
             task.cancel()
 
 
-def _framed(responder: Responder, events: Iterable[Any]) -> bytes:
-    return b"".join([b"%b%b\n\n" % (_opening(responder, event), one_line(event)) for event in events])
+def _framed(events: Iterable[Any], named: bool) -> bytes:
+    return b"".join([b"%b%b\n\n" % (_opening(event, named), one_line(event)) for event in events])
 
 
-def _opening(responder: Responder, event: Any) -> bytes:
-    return b"event: %b\ndata: " % event["type"].encode() if responder.names_events else b"data: "
+def _opening(event: Any, named: bool) -> bytes:
+    return b"event: %b\ndata: " % event["type"].encode() if named else b"data: "
 
 
 def _large_reply(responder: Responder, outputs: list[RequestOutput]) -> Iterator[bytes]:
@@ -166,7 +186,7 @@ def _large_reply(responder: Responder, outputs: list[RequestOutput]) -> Iterator
 def _large_events(responder: Responder, place: int, delta: RequestOutput) -> Iterator[bytes]:
     """Each event is one piece, so that an error can follow any write."""
     for event in responder.events(place, delta):
-        yield b"".join([_opening(responder, event), *in_pieces(event), b"\n\n"])
+        yield b"".join([_opening(event, responder.names_events), *in_pieces(event), b"\n\n"])
 
 
 def _next_write(pieces: Iterable[bytes]) -> bytes:

@@ -135,6 +135,7 @@ class ChatBody(GenerationBody, kw_only=True):
     tool_choice: Annotated[str | Json, doc("none, auto, required, one function, or allowed_tools.")] = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    separate_reasoning: Annotated[bool, doc("If false, reasoning stays in an unconstrained content.")] = True
 
 
 class TokenizeBody(Struct, kw_only=True):

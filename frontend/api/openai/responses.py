@@ -1,4 +1,4 @@
-"""OpenAI's Responses API without its stored state, as a chat."""
+"""OpenAI's Responses API, as a chat."""
 
 import bisect
 import contextlib
@@ -12,22 +12,27 @@ from msgspec import Meta, Struct
 
 from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.core.protocol.validation import ContextLengthError
 from tercet.frontend.api.fields import present, read, unsupported
 from tercet.frontend.api.json_text import Json, decode
 from tercet.frontend.api.openai.bodies import MAX_MESSAGES, MAX_TOOLS, Label
-from tercet.frontend.api.openai.service import OpenAI
-from tercet.frontend.api.replies.blocks import Block, BlockResponder, Chat, chat_call, chat_tool, joined_fields
-from tercet.frontend.api.responder import new_id
+from tercet.frontend.api.openai.items import add_item, full_name, resolved
+from tercet.frontend.api.openai.service import CONTEXT_IS_FULL, OpenAI
+from tercet.frontend.api.openai.store import ResponseStore
+from tercet.frontend.api.replies.blocks import Block, BlockResponder, Chat, chat_tool, joined_fields
+from tercet.frontend.api.responder import ShortStream, new_id, packed_reasoning
 from tercet.frontend.outputs import RequestOutput
 
-NOT_STORED = "This server stores no responses. Send the whole conversation in input, and leave store false."
-STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "background", "store", "context_management")
+NOT_STORED = "This server stores only recent responses. Use previous_response_id, or send the whole conversation."
+STATEFUL_FIELDS = ("conversation", "prompt", "background", "context_management")
 STATEFUL_PATHS = ("/v1/responses/", "/v1/conversations")
+UNASKED_TOOLS = ("web_search", "image_generation", "tool_search")  # OpenAI's own, which Codex adds to any request
+NO_STORE = ResponseStore(0, 0)
 CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class ResponseTool(Struct):
-    type: Annotated[str, doc("function, custom or namespace. web_search is taken, but not offered to the model.")]
+    type: Annotated[str, doc("function, custom or namespace. Those that clients add unasked are passed over.")]
     name: Label | None = None
     description: str | None = None
     parameters: Json | None = None
@@ -42,14 +47,15 @@ class ReasoningOptions(Struct):
 
 class TextOptions(Struct):
     format: Json | None = None
-    verbosity: Literal["medium"] | None = None
 
 
 class ResponsesBody(Struct, kw_only=True):
     """A chat's other fields go with these: model, stream, max_output_tokens and every sampling setting."""
 
-    input: str | Annotated[list[Json], Meta(max_length=MAX_MESSAGES)]
+    input: str | Annotated[list[Json], Meta(max_length=MAX_MESSAGES)] = []
     instructions: str | None = None
+    previous_response_id: Annotated[str | None, doc("A stored response, whose conversation goes before input.")] = None
+    store: Annotated[bool, doc("Keep the response in memory for a while, so that later requests can name it.")] = True
     tools: Annotated[list[ResponseTool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: str | Json = "auto"
     reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
@@ -68,11 +74,29 @@ class Callee(Struct):
     namespace: str | None
 
 
-def respond(api: OpenAI, given: Any) -> "ResponsesResponder":
-    return ResponsesResponder(api, prepare(api, given), given)
+class AdditionalTools(Struct):
+    tools: Annotated[list[ResponseTool], Meta(max_length=MAX_TOOLS)]
 
 
-def prepare(api: OpenAI, given: Any) -> Chat:
+class Prepared(Chat):
+    own_body: ResponsesBody
+    items: list[Json]  # the whole conversation
+    callees: dict[str, Callee]
+
+
+def respond(api: OpenAI, given: Any, store: ResponseStore) -> "ResponsesResponder | ShortStream":
+    try:
+        return ResponsesResponder(api, prepare(api, given, store), given, store)
+    except ContextLengthError as error:
+        if not given.get("stream"):
+            raise
+        # Codex shortens its history only if it hears of this in the stream.
+        reply = _new_reply(read(given, ResponsesBody), given, api.reply_name(given.get("model") or ""))
+        failed = reply | {"status": "failed", "error": {"code": CONTEXT_IS_FULL, "message": str(error)}}
+        return ShortStream([_event("created", 0, response=reply), _event("failed", 1, response=failed)])
+
+
+def prepare(api: OpenAI, given: Any, store: ResponseStore = NO_STORE) -> Prepared:
     if stateful := [name for name in STATEFUL_FIELDS if present(given).get(name)]:
         raise InvalidRequestError(f"{stateful[0]} is not supported. {NOT_STORED}")
     body = read(given, ResponsesBody)
@@ -80,39 +104,45 @@ def prepare(api: OpenAI, given: Any) -> Chat:
         raise InvalidRequestError("A response has no logprobs here. Ask /v1/chat/completions for them.")
     if "messages" in given:
         raise unsupported("messages")
-    messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    for place, item in enumerate(items):
-        _add_item(messages, item, f"input[{place}]")
-    if not messages:
+    earlier, items = resolved(items, body.previous_response_id, store)
+    if not (earlier or items or (body.instructions and "input" in given)):
         raise InvalidRequestError("input must hold at least one message.")
-    effort, callees = body.reasoning.effort, list(_callees(body.tools))
+    messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    callees = list(_callees(body.tools))
+    for place, item in enumerate(earlier + items, -len(earlier)):
+        where = f"input[{place}]" if place >= 0 else "An earlier response's item"
+        add_item(messages, item, where)
+        if item.get("type") == "additional_tools":
+            added = dict(_callees(read(item, AdditionalTools, f"{where}.").tools))
+            callees = [entry for entry in callees if entry[0] not in added] + list(added.items())
+            if len(callees) > MAX_TOOLS:
+                raise InvalidRequestError(f"With those of {where}, the request has over {MAX_TOOLS} tools.")
     fields = {
         "messages": messages,
         "tools": [_function(name, callee.tool) for name, callee in callees] or None,
         "tool_choice": _choice(body.tool_choice),
         "response_format": body.text.format,
-        "reasoning_effort": None if effort == "none" else effort,
-        "enable_thinking": None if effort is None else effort != "none",
+        "reasoning_effort": None if body.reasoning.effort == "none" else body.reasoning.effort,
+        "enable_thinking": None if body.reasoning.effort is None else body.reasoning.effort != "none",
     }
-    return api.prepare_chat(joined_fields(fields, present(given), ResponsesBody), separate_reasoning=True)
+    chat = api.prepare_dialect(joined_fields(fields, present(given), ResponsesBody), ResponsesBody)
+    prepared = Prepared(*chat)
+    prepared.own_body, prepared.items, prepared.callees = body, earlier + items, dict(callees)
+    return prepared
 
 
 def _callees(tools: list[ResponseTool], namespace: str | None = None) -> Iterator[tuple[str, Callee]]:
     for tool in tools:
         if tool.type in ("function", "custom") and tool.name:
-            yield _full_name(namespace, tool.name), Callee(tool, namespace)
+            yield full_name(namespace, tool.name), Callee(tool, namespace)
         elif tool.type == "namespace" and tool.name and namespace is None:
             yield from _callees(tool.tools, tool.name)
-        elif not tool.type.startswith("web_search"):  # Codex sends it unasked
+        elif not tool.type.startswith(UNASKED_TOOLS):
             raise InvalidRequestError(
                 f"A tool of type {tool.type[:64]!r} is not supported. Tools are of type function, custom or "
                 "namespace, with the name beside the type."
             )
-
-
-def _full_name(namespace: Any, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
 
 
 def _function(name: str, tool: ResponseTool) -> Json:
@@ -127,102 +157,77 @@ def _function(name: str, tool: ResponseTool) -> Json:
 def _choice(choice: Any) -> Any:
     match choice:
         case {"type": "function" | "custom", "name": str(name)}:
-            return {"type": "function", "name": _full_name(choice.get("namespace"), name)}
+            return {"type": "function", "name": full_name(choice.get("namespace"), name)}
         case {"type": "allowed_tools", "tools": list(tools)}:
             return choice | {"tools": list(map(_choice, tools))}
     return choice
 
 
-def _add_item(messages: list[Json], item: Json, where: str) -> None:
-    """The reasoning, the text and the calls of one reply come as items in a row, and make one message."""
-
-    def reply_without(*keys: str) -> Json:
-        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, keys)):
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    def add_call(call_id: str, name: str, arguments: str | Json) -> None:
-        call = chat_call(call_id, _full_name(item.get("namespace"), name), arguments)
-        reply_without().setdefault("tool_calls", []).append(call)
-
-    match {"type": "message"} | present(item):
-        case {"type": "message", "role": "assistant", "content": content}:
-            reply_without("content")["content"] = _content(content, where)
-        case {"type": "message", "role": str(role), "content": content}:
-            messages.append({"role": role, "content": _content(content, where)})
-        case {"type": "reasoning"}:
-            if parts := _content(item.get("content") or item.get("summary") or [], where):
-                text = parts if isinstance(parts, str) else "\n".join(part.get("text", "") for part in parts)
-                reply_without("content", "reasoning", "tool_calls")["reasoning"] = text
-        case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
-            add_call(call_id, name, arguments)
-        case {"type": "custom_tool_call", "call_id": str(call_id), "name": str(name), "input": str(text)}:
-            add_call(call_id, name, {"input": text})
-        case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id), "output": output}:
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(output, where)})
-        case {"type": "item_reference"} | {"type": "message", "id": _} if "role" not in item:
-            raise InvalidRequestError(f"{where} refers to an earlier item by its id. {NOT_STORED}")
-        case other:
-            raise InvalidRequestError(
-                f"{where}, of type {str(other['type'])[:64]!r}, cannot be read. Items are message, reasoning, "
-                "function_call, custom_tool_call and their outputs, each with its required fields."
-            )
+def _new_reply(body: ResponsesBody, given: Json, model: str) -> Json:
+    return {
+        "id": new_id("resp"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "status": "in_progress",
+        "output": [],
+        **dict.fromkeys(("error", "incomplete_details", "usage")),
+        **{name: getattr(body, name) for name in ("instructions", "tool_choice", "metadata", "truncation")},
+        "previous_response_id": body.previous_response_id,
+        "tools": [tool for tool in given.get("tools") or () if not tool["type"].startswith(UNASKED_TOOLS)],
+        "parallel_tool_calls": given.get("parallel_tool_calls") is not False,
+        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "text": {"format": body.text.format or {"type": "text"}},
+        "store": False,
+    }
 
 
-def _content(content: Any, where: str) -> str | list[Json]:
-    def part(given: Any) -> Json:
-        match given:
-            case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
-                return {"type": "text", "text": text}
-            case {"type": "refusal", "refusal": str(text)}:
-                return {"type": "text", "text": text}
-            case {"type": "input_image", "image_url": url} if url:
-                return {"type": "image_url", "image_url": {"url": url}}
-        raise InvalidRequestError(f"{where} may hold only text, and images by their image_url. No files are stored.")
-
-    return content if isinstance(content, str) else list(map(part, content if isinstance(content, list) else [content]))
+def _event(kind: str, number: int, /, **fields: Any) -> Json:
+    return {"type": f"response.{kind}", "sequence_number": number, **fields}
 
 
 class ResponsesResponder(BlockResponder):
-    def __init__(self, api: OpenAI, chat: Chat, given: Json) -> None:
+    def __init__(self, api: OpenAI, prepared: Prepared, given: Json, store: ResponseStore = NO_STORE) -> None:
+        body, chat, items, self._callees = prepared.own_body, prepared, prepared.items, prepared.callees
         super().__init__(chat)
-        body = read({**given, "input": ""}, ResponsesBody)
         self._token_bytes = api.engine.token_bytes
-        self._callees = dict(_callees(body.tools))
+        self._packs_reasoning = "reasoning.encrypted_content" in body.include
         self._numbers = itertools.count()
         self._token_ids: list[int] = []
         self._item: Json = {}
-        self.reply = {
-            "id": f"resp_{chat.body.request_id}" if chat.body.request_id else new_id("resp"),
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": api.reply_name(chat.body.model),
-            "status": "in_progress",
-            "output": [],
-            **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),
-            **{name: getattr(body, name) for name in ("instructions", "tool_choice", "metadata", "truncation")},
-            **{name: getattr(chat.request.resolved, name) for name in ("temperature", "top_p")},
-            "tools": [tool for tool in given.get("tools") or () if not tool["type"].startswith("web_search")],
-            "parallel_tool_calls": chat.body.parallel_tool_calls,
-            "max_output_tokens": chat.request.params.max_tokens,
-            "reasoning": {"effort": body.reasoning.effort, "summary": None},
-            "text": {"format": body.text.format or {"type": "text"}},
-            "store": False,
-        }
+        self._is_created = False
+        self._store = store if body.store and store.max_bytes else None
+        self._input_keys = self._store.add_input(items) if self._store else []
+        self.reply = _new_reply(body, given, api.reply_name(chat.body.model))
+        self.reply |= {name: getattr(chat.request.resolved, name) for name in ("temperature", "top_p")}
+        self.reply |= {"max_output_tokens": chat.request.params.max_tokens, "store": self._store is not None}
+        if own_id := chat.body.request_id:  # it need not be unique, and a stored response's id must be
+            self.reply["id"] = new_id(f"resp_{own_id.replace('/', '_')}") if self._store else f"resp_{own_id}"
+
+    def ping_events(self) -> list[Json]:
+        """Codex's timeout counts only events, and not comments."""
+        if self.reply["status"] != "in_progress":
+            return []
+        return list(self._begin(None)) or [self._progress("in_progress")]
 
     def events(self, place: int, delta: RequestOutput) -> list[Json]:
         self._token_ids += delta.outputs[0].token_ids
         return super().events(place, delta)
 
     def failure_events(self, error: Any) -> list[Json]:
-        opening = [] if self._begun else list(self._begin(None))
+        opening = list(self._begin(None))
         code = {429: "rate_limit_exceeded", 400: "invalid_prompt"}.get(error["error"]["code"], "server_error")
         self.reply |= {"status": "failed", "error": {"code": code, "message": error["error"]["message"]}}
         return [*opening, self._event("failed", response=self.reply)]
 
     def _begin(self, first: RequestOutput | None) -> Iterator[Json]:
-        for name in ("created", "in_progress"):
-            yield self._event(name, response=self.reply | {"output": []})
+        if not self._is_created:
+            self._is_created = True
+            yield self._progress("created")
+            yield self._progress("in_progress")
+
+    def _progress(self, kind: str) -> Json:
+        return self._event(kind, response=self.reply | {"output": list(self.reply["output"])})
 
     def _open(self, block: Block) -> Iterator[Json]:
         if block.kind == "content":
@@ -258,7 +263,11 @@ class ResponsesResponder(BlockResponder):
             item["input"] = _custom_input(text)
             yield self._of_item("custom_tool_call_input.delta", block, delta=item["input"])
             yield self._of_item("custom_tool_call_input.done", block, input=item["input"])
+        if block.kind == "reasoning" and self._packs_reasoning:
+            item["encrypted_content"] = packed_reasoning(text)
         self.reply["output"].append(item)
+        if self._store:
+            self._store.add_output(item)
         yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _end(self, last: RequestOutput) -> Iterator[Json]:
@@ -274,6 +283,8 @@ class ResponsesResponder(BlockResponder):
             self.reply |= {"status": "completed", "completed_at": int(time.time())}
         else:
             self.reply |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        if self._store:
+            self._store.add_response(self.reply, self._input_keys)
         yield self._event(self.reply["status"], response=self.reply)
 
     def _count_reasoning_tokens(self) -> int:
@@ -287,7 +298,7 @@ class ResponsesResponder(BlockResponder):
         return bisect.bisect_left([0, *itertools.accumulate(map(len, pieces))], len(thought + end))
 
     def _event(self, kind: str, /, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        return _event(kind, next(self._numbers), **fields)
 
     def _of_item(self, kind: str, block: Block, /, **fields: Any) -> Json:
         place = {} if block.kind == "call" else {"content_index": 0}

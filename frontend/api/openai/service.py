@@ -3,20 +3,23 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.messages import Adapter
 from tercet.core.protocol.params import SamplingParams
+from tercet.core.protocol.validation import ContextLengthError
 from tercet.frontend.api.config import ApiConfig
+from tercet.frontend.api.field_names import SYNONYMS
 from tercet.frontend.api.fields import honoured, present, read
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.api.media import with_images
-from tercet.frontend.api.openai import bodies
+from tercet.frontend.api.media import has_tools_images, with_media
+from tercet.frontend.api.openai import bodies, llama_cpp
 from tercet.frontend.api.openai.bodies import ChatBody, ChatInput, CompletionBody
 from tercet.frontend.api.openai.completions import ChatResponder, CompletionResponder, TgiChatResponder
 from tercet.frontend.api.replies.blocks import Chat
@@ -37,13 +40,19 @@ from tercet.frontend.inputs.prompts import PreparedRequest
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions
 ANY_MODEL = ("", "dummy", "tgi")  # the names that Hugging Face's clients send when the user gives none
+CONTEXT_IS_FULL = "context_length_exceeded"
 ERROR_TYPES = {401: "authentication", 404: "not_found", 424: "generation", 429: "rate_limit", 503: "server"}
 
 
 def error_reply(error: TercetError) -> tuple[int, Json]:
     status = status_of(error)
     kind = ERROR_TYPES.get(status, "invalid_request") + "_error"
-    return status, {"error": {"message": str(error), "type": kind, "param": None, "code": status}}
+    details: Json = {"message": str(error), "type": kind, "param": None, "code": status}
+    if isinstance(error, ContextLengthError):
+        details["code"] = CONTEXT_IS_FULL
+    elif isinstance(error, Refusal):
+        details |= {"param": error.param, "code": error.openai_code or status}
+    return status, {"error": details}
 
 
 class OpenAI:
@@ -62,8 +71,9 @@ class OpenAI:
         self._added_tokens: dict[str, int] = {} if engine.tokenizer is None else engine.tokenizer.get_added_vocab()
         self._tag_ids = functools.lru_cache(16)(self._find_tag_ids)
 
-    def completion(self, fields: Any) -> CompletionResponder:
-        body = self._checked(read(honoured(fields, CompletionBody), CompletionBody))
+    def completion(self, given: Any) -> CompletionResponder:
+        body = self._checked(read(self._fields(given, CompletionBody), CompletionBody))
+        has_limit = not llama_cpp.asks_for_no_limit(given)
         prompts: Any = body.prompt
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
@@ -80,24 +90,40 @@ class OpenAI:
         adapter = self.adapter(body.model)
         for place, prompt in enumerate(prompts):
             try:
-                requests.append(self._prepare_prompt(prompt, params, body, adapter))
+                requests.append(self._prepare_prompt(prompt, params, body, adapter, has_limit))
             except InvalidRequestError as error:
-                raise InvalidRequestError(f"prompt[{place}]: {error}" if len(prompts) > 1 else str(error)) from None
+                if len(prompts) > 1:
+                    error.args = (f"prompt[{place}]: {error}",)
+                raise
             if len(prompts) * (requests[0].resolved.best_of or 1) > (limit := bodies.MAX_REQUEST_SEQUENCES):
                 raise InvalidRequestError(f"Prompts times n or best_of may be at most {limit:,}. Send them in parts.")
         return CompletionResponder(self.engine, self.reply_name(body.model), body, requests)
 
     def chat(self, given: Any) -> ChatResponder:
-        chat = self.prepare_chat(given, separate_reasoning=bool(self._config.reasoning_parser))
+        chat = self.prepare_chat(given)
         # Other clients name the model "tgi" too, but only that package always sends both of these fields.
         from_tgi_package = chat.body.model == "tgi" and given.keys() >= {"repetition_penalty", "logit_bias"}
         return (TgiChatResponder if from_tgi_package else ChatResponder)(
             self.engine, self.reply_name(chat.body.model), chat
         )
 
-    def prepare_chat(self, given: Any, separate_reasoning: bool) -> Chat:
-        """Every dialect's chat comes here, in OpenAI's fields. Reasoning in <think> tags may stay in the content."""
-        fields = honoured(given, ChatBody, ChatInput)
+    def prepare_dialect(self, fields: Json, dialect: type[Struct]) -> Chat:
+        """The chat of an API with other fields. Agents ask these for longer replies than a small context holds."""
+        try:
+            return self.prepare_chat(fields, dialect)
+        except InvalidRequestError:
+            lengths = [fields[name] for name in SYNONYMS["max_tokens"] if name in fields]
+            if len(lengths) != 1 or type(lengths[0]) is not int:
+                raise
+            others = {name: value for name, value in fields.items() if name not in SYNONYMS["max_tokens"]}
+            chat = self.prepare_chat(others, dialect)
+            if (chat.request.resolved.max_tokens or 0) > lengths[0]:  # so the length was not the cause
+                raise
+            return chat
+
+    def prepare_chat(self, given: Any, dialect: type[Struct] | None = None) -> Chat:
+        """Every dialect's chat comes here, in OpenAI's fields."""
+        fields = self._fields(given, ChatBody, ChatInput, taken=dialect.__struct_fields__ if dialect else ())
         body, options = self._checked(read(fields, ChatBody)), read(fields, ChatInput)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.")
@@ -132,9 +158,9 @@ class OpenAI:
             lora_request=self.adapter(body.model),
             reasoning=None if options.continue_final_message and params.thinking_token_budget is None else before,
         )
-        if reasoning is None and separate_reasoning and is_free:
+        if reasoning is None and dialect and is_free:  # their clients expect no tags in a reply's text
             reasoning = THINK
-        is_content = reasoning is THINK and is_free and not separate_reasoning
+        is_content = is_free and not body.separate_reasoning  # a constraint holds for the whole content
         if reasoning and (form.calls or not is_content):
             is_open = reasoning_state(request.prompt or "", reasoning) == "open"
             form = replace(form, reasoning=reasoning, reasoning_is_open=is_open, reasoning_is_content=is_content)
@@ -192,6 +218,12 @@ class OpenAI:
     def reply_name(self, model: str) -> str:
         return self.names[0] if model in (*ANY_MODEL, *self.names) else model
 
+    def _fields(self, given: Any, *kinds: type[Struct], taken: Collection[str] = ()) -> Json:
+        """A body of generation, in Tercet's own names and values."""
+        fields = llama_cpp.with_own_values(given, self.engine)
+        fields = honoured(fields, *kinds, llama_cpp.LlamaCppFields, taken=taken)
+        return llama_cpp.translated(fields, self.engine, is_chat=ChatBody in kinds)
+
     def _checked(self, body: bodies.G) -> bodies.G:
         self.adapter(body.model)
         if body.stream_options is not None and not body.stream:
@@ -199,14 +231,14 @@ class OpenAI:
         return body
 
     def _prepare_prompt(
-        self, prompt: Any, params: SamplingParams, body: CompletionBody, adapter: Adapter | None
+        self, prompt: Any, params: SamplingParams, body: CompletionBody, adapter: Adapter | None, has_limit: bool
     ) -> PreparedRequest:
         def prepare(params: SamplingParams) -> PreparedRequest:
             options: Json = {"priority": body.priority, "cache_salt": body.cache_salt, "lora_request": adapter}
             return self.engine.prepare(prompt, params, add_special_tokens=body.add_special_tokens, **options)
 
         info = self.engine.info
-        if info.encoder or info.defaults.max_tokens:
+        if info.encoder or info.defaults.max_tokens or not has_limit:
             return prepare(params)
         return with_default_length(prepare, params, DEFAULT_MAX_TOKENS)
 
@@ -223,8 +255,8 @@ class OpenAI:
     def _through_template(self, function: Callable[..., Any], options: ChatInput, fields: Json, **more: Any) -> Any:
         variables = present({"reasoning_effort": options.reasoning_effort, "enable_thinking": options.enable_thinking})
         messages = list(map(present, options.messages))  # a template would take a null for a field that is there
-        return function(
-            with_images(messages, self._config, self.engine.info.max_images),
+        render = functools.partial(
+            function,
             tools=fields.get("tools"),  # as they were sent, since a template writes them whole
             documents=options.documents,
             chat_template=self._template(options),
@@ -234,3 +266,11 @@ class OpenAI:
             add_special_tokens=options.add_special_tokens,
             **more,
         )
+        info = self.engine.info
+        try:
+            return render(with_media(messages, self._config, info, decode_tools_images=False))
+        except InvalidRequestError as error:
+            if isinstance(error, ContextLengthError) or not (info.max_images and has_tools_images(messages)):
+                raise
+        # A tool may have returned a damaged image. Only now is that worth decoding each one twice.
+        return render(with_media(messages, self._config, info, decode_tools_images=True))

@@ -75,6 +75,12 @@ def test_typed_formats(api, field, given, constraint):
         ),
         ({"prompt_cache_key": "k", "safety_identifier": "s", "cache_prompt": True, "options": {"num_ctx": 9}}, {}),
         ({"guided_decoding_backend": "outlines", "modalities": ["text"], "keep_alive": "5m", "novel": 1}, {}),
+        ({"search_id": "s", "tool_run": 1, "image_tag": "v1", "min_app_version": 3, "mode": "chat", "step": 2}, {}),
+        ({"seed": -1, "repeat_last_n": -1, "dry_penalty_last_n": -1, "n_keep": 4, "id_slot": -1}, {}),
+        ({"dry_multiplier": 1, "dry_penalty_last_n": 0}, {"dry_multiplier": 0}),
+        ({"dry_multiplier": 1, "dry_penalty_last_n": 64}, {"dry_multiplier": 1, "dry_range": 64}),
+        ({"temperature": 0.5, "dynatemp_range": 1}, {"temperature": 0.5, "dynatemp_min": 0, "dynatemp_max": 1.5}),
+        ({"logit_bias": [[7, 1.5], [8, False]]}, {"logit_bias": {"7": 1.5}, "bad_token_ids": [[8]]}),
     ],
 )
 def test_other_spellings_are_honoured_and_harmless_fields_ignored(api, theirs, ours):
@@ -104,13 +110,41 @@ def test_other_spellings_are_honoured_and_harmless_fields_ignored(api, theirs, o
         ({"add_bos_token": False}, "add_bos_token"),
         ({"lora_path": "mine"}, "lora_path"),
         ({"system": "Be brief."}, "system"),
-        ({"dynatemp_range": 0.5}, "dynatemp_range"),
+        ({"max_token": 5}, "There is no field 'max_token'. Did you mean 'max_tokens'?"),
+        ({"temprature": 0}, "Did you mean 'temperature'?"),
+        ({"emperature": 0}, "Did you mean 'temperature'?"),
+        ({"top-p": 0.5}, "Did you mean 'top_p'?"),
+        ({"stpo": ["a"]}, "Did you mean 'stop'?"),
+        ({"seeds": 1}, "Did you mean 'seed'?"),
+        ({"repeat_penality": 1.1}, "Did you mean 'repeat_penalty'?"),
+        ({"numBeams": 4}, "numBeams is not supported"),
+        ({"post_sampling_probs": True}, "post_sampling_probs is not supported"),
+        ({"samplers": ["min_p", "top_k"], "min_p": 0.1, "top_k": 5}, "cannot run in the order min_p, top_k"),
+        ({"samplers": ["infill"]}, "samplers has 'infill'"),
+        ({"logit_bias": [[1]]}, "logit_bias"),
+        ({"max_tokens": -3}, "max_tokens"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(api, fields, words):
     for prepare, body in ((api.chat, {"messages": MESSAGES}), (api.completion, {"prompt": "Hi"})):
         with pytest.raises(InvalidRequestError, match=re.escape(words)):
             prepare(body | fields)
+
+
+def test_llama_cpps_lengths_probabilities_and_samplers(api):
+    assert params_of(api, n_probs=3).logprobs == 3
+    assert params_of(api, repeat_last_n=64).repeat_last_n == 64
+    (seven,) = api.engine.tokenize("7", False)
+    assert params_of(api, logit_bias=[["7", -2]]).logit_bias == {seven: -2}
+    for name in ("max_tokens", "n_predict", "max_completion_tokens"):
+        for request in api.completion({"prompt": "Hi", name: -1}).requests:  # and not OpenAI's default of 16
+            assert request.resolved.max_tokens == 200_000 - len(request.prompt_token_ids)
+        assert api.chat({"messages": MESSAGES, name: -1}).requests[0].params.max_tokens is None
+    filters = {"temperature": 0.5, "top_k": 5, "min_p": 0.1}
+    usual = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
+    assert params_of(api, samplers=usual, **filters) == params_of(api, temperature_last=True, tfs=1, **filters)
+    few = params_of(api, samplers=["temperature", "top_k"], **filters)
+    assert (few.temperature, few.temperature_last, few.top_k, few.min_p, few.repeat_last_n) == (0.5, False, 5, 0, 0)
 
 
 def test_a_field_of_the_other_route_is_refused(api):

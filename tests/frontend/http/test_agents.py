@@ -157,10 +157,9 @@ PICTURE = base64.b64encode(b"picture").decode()
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id is not supported. This server stores no"),
-        ({"store": True}, "stores no responses"),
+        ({"conversation": "conv_1"}, "conversation is not supported. This server stores only recent"),
+        ({"instruction": "Be brief."}, "Did you mean 'instructions'?"),
         ({"input": []}, "input must hold"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0] refers to an earlier item"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "'function_call', cannot be read"),
         ({"input": [user([{"type": "input_file", "file_id": "1"}])]}, "No files are stored"),
         ({"input": [user([{"type": "input_image", "image_url": f"data:,{PICTURE}"}])]}, "takes no images"),
@@ -176,8 +175,8 @@ def test_what_responses_refuses(model, fields, words):
 
 def test_routes_that_need_stored_state_say_so(model):
     responses = model.openai.responses
-    for ask in (responses.retrieve, responses.delete, responses.cancel, model.openai.conversations.retrieve):
-        with pytest.raises(openai.NotFoundError, match="stores no responses"):
+    for ask in (responses.cancel, model.openai.conversations.retrieve):
+        with pytest.raises(openai.NotFoundError, match="stores only recent responses"):
             ask("resp_1")
 
 

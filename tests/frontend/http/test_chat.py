@@ -281,7 +281,10 @@ def test_a_constraint_starts_after_the_reasoning(thinker):
         choice = both_ways(thinker, **replying(text), **fields, seed=0)
         return getattr(choice.message, "reasoning", None), choice.message.content, calls_of(choice)
 
-    assert said("<think>Hm.</think>Yes") == (None, "<think>Hm.</think>Yes", [])
+    assert said("<think>Hm.</think>Yes") == ("Hm.", "Yes", [])
+    assert said("Hm.\n</think>\n\nYes", chat_template_kwargs={"end": "<think>\n"}) == ("Hm.", "Yes", [])
+    for together in ({"separate_reasoning": False}, {"reasoning_format": "none"}):
+        assert said("<think>Hm.</think>Yes", **together) == (None, "<think>Hm.</think>Yes", [])
     assert said("<think>Hm.</think>Yes", guided_choice=["no"]) == ("Hm.", "no", [])
     assert said("Hm.</think>Yes", guided_choice=["no"], chat_template_kwargs={"end": "<think>\n"}) == ("Hm.", "no", [])
     assert said("no", guided_choice=["no"]) == (None, "no", [])
@@ -291,8 +294,10 @@ def test_a_constraint_starts_after_the_reasoning(thinker):
 
 
 def test_a_budget_ends_the_reasoning(thinker):
+    whole = {"seed": 0, "separate_reasoning": False}
+
     def said(text, budget, **fields):
-        return both_ways(thinker, **replying(text), thinking_token_budget=budget, **fields, seed=0).message
+        return both_ways(thinker, **replying(text), thinking_token_budget=budget, **fields, **whole).message
 
     opened = {"chat_template_kwargs": {"end": "<think>"}}
     assert said("<think>" + "1234567890" * 3, 4).content.startswith("<think>1234</think>")

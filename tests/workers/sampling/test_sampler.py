@@ -105,6 +105,11 @@ PENALTIES = {
     "presence": lambda rng: {"presence_penalty": rng.uniform(-2, 2)},
     "frequency": lambda rng: {"frequency_penalty": rng.uniform(-0.2, 2)},
     "repetition": lambda rng: {"repetition_penalty": rng.uniform(0.7, 2)},
+    "window": lambda rng: {
+        "repetition_penalty": rng.choice([1, 1.5]),
+        "frequency_penalty": rng.uniform(0, 2),
+        "repeat_last_n": rng.choice([0, 1, 3, 10, 1000]),
+    },
     "ngram": lambda rng: {"no_repeat_ngram_size": rng.randint(1, 5)},
     "dry": lambda rng: {
         "dry_multiplier": rng.uniform(0.1, 2),

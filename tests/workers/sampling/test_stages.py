@@ -30,10 +30,12 @@ def plain_penalties(z, prompt, output, p):
         z[token] += amount
     if p.dry_multiplier:
         plain_dry(z, tokens, p)
-    for token in set(tokens):
+    reach = len(tokens) if p.repeat_last_n == -1 else p.repeat_last_n
+    seen, written = tokens[::-1][:reach], output[::-1][:reach]
+    for token in set(seen):
         z[token] *= (p.repetition_penalty or 1) ** (1 if z[token] < 0 else -1)
-    for token in set(output):
-        z[token] -= (p.presence_penalty or 0) + (p.frequency_penalty or 0) * output.count(token)
+    for token in set(written):
+        z[token] -= (p.presence_penalty or 0) + (p.frequency_penalty or 0) * written.count(token)
     n = p.no_repeat_ngram_size
     ngrams = [tokens[first : first + n] for first in range(len(tokens) - n + 1)] if n else []
     for *before, last in ngrams + (p.bad_token_ids or []):

@@ -76,10 +76,7 @@ def build_stages(
     return [
         Stage(penalties.bias, lambda p: p.logit_bias, penalties.bias_items),
         Stage(penalties.dry, lambda p: p.dry_multiplier, penalties.breaker_items),
-        Stage(
-            penalties.repetition,
-            lambda p: p.presence_penalty or p.frequency_penalty or p.repetition_penalty not in (None, 1),
-        ),
+        Stage(penalties.repetition, penalties.wants_repetition),
         Stage(penalties.no_repeat_ngram, lambda p: p.no_repeat_ngram_size),
         Stage(penalties.bad_words, lambda p: p.bad_token_ids, penalties.BannedRuns, on_host=True),
         Stage(penalties.allow_listed, lambda p: p.allowed_token_ids, lambda p: np.array(p.allowed_token_ids)),

@@ -23,12 +23,19 @@ def bias(logits: Tensor, rows: SamplingRows) -> None:
     logits.view(-1).index_add_(0, places, rows.upload(items[:, 1], np.float32))
 
 
+def wants_repetition(params: TokenParams) -> bool:
+    has_penalty = params.presence_penalty or params.frequency_penalty or params.repetition_penalty not in (None, 1)
+    return bool(has_penalty) and params.repeat_last_n != 0
+
+
 def repetition(logits: Tensor, rows: SamplingRows) -> None:
     """The repetition penalty, over prompt and output; then presence and frequency, over the output alone."""
     scales = rows["repetition_penalty"]
-    recent = rows.recent(np.where(scales == 1, np.maximum(rows.generated, 1), rows.lengths))
+    window = np.where(rows["repeat_last_n"] > 0, np.minimum(rows["repeat_last_n"], rows.lengths), rows.lengths)
+    generated = np.minimum(rows.generated, window)
+    recent = rows.recent(np.where(scales == 1, np.maximum(generated, 1), window))
     tokens = torch.where(recent < 0, recent[:, :1], recent)  # a token named twice is given the same value twice
-    in_output = torch.arange(tokens.shape[1], device=logits.device) < rows.column(rows.generated, np.int64)
+    in_output = torch.arange(tokens.shape[1], device=logits.device) < rows.column(generated, np.int64)
     values = logits.gather(1, tokens)
     # Counted where these logits lie, as they are about to be rewritten: nothing as wide as the vocabulary is touched.
     counts = logits.scatter_(1, tokens, 0.0).scatter_add_(1, tokens, in_output.float()).gather(1, tokens)
