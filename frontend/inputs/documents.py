@@ -1,20 +1,17 @@
 """The pages of a PDF or a TIFF file. A page is drawn only when a request needs its pixels."""
 
-import contextlib
 import io
 import os
-import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.frontend.inputs.pdf import count_pages
 
 MAX_PAGES = 10_000
 PDF_START = b"%PDF-"
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-PDFIUM = threading.Lock()  # it may not be called from two threads, even for different files
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +35,7 @@ def document_pages(document: str | os.PathLike[str] | bytes) -> list[DocumentPag
             with named_errors():
                 directories: list[int | None] = list(tiff_pages(file, MAX_PAGES))
         else:
-            with open_pdf(source) as pdf:
-                directories = [None] * min(len(pdf), MAX_PAGES + 1)
+            directories = [None] * min(count_pages(file), MAX_PAGES + 1)
     if len(directories) > MAX_PAGES:
         raise InvalidRequestError(f"The file has over {MAX_PAGES:,} pages. Cut it into parts.")
     return [DocumentPage(source, number, directory) for number, directory in enumerate(directories, 1)]
@@ -60,16 +56,3 @@ def open_file(source: Path | bytes) -> IO[bytes]:
         return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
     except OSError as error:
         raise InvalidRequestError(f"Cannot read {str(source)[-200:]!r}: {error.strerror}.") from None
-
-
-@contextlib.contextmanager
-def open_pdf(source: Path | bytes) -> Iterator[Any]:
-    import pypdfium2
-
-    try:
-        with PDFIUM, open_file(source) as file, pypdfium2.PdfDocument(file) as pdf:
-            yield pdf
-    except pypdfium2.PdfiumError as error:
-        if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
-            raise InvalidRequestError("The PDF is encrypted. Save a copy without its password.") from None
-        raise InvalidRequestError(f"The file is a damaged PDF, or neither a PDF nor a TIFF: {error}") from None

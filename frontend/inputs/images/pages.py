@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 
 from PIL import Image
 
-from tercet.frontend.inputs.documents import DocumentPage, open_file, open_pdf
+from tercet.frontend.inputs.documents import DocumentPage, open_file
 from tercet.frontend.inputs.images.containers import open_tiff_page
 from tercet.frontend.inputs.images.decoding import DECODING_MEMORY, Picture, named_errors, open_image
+from tercet.frontend.inputs.pdf import draw_page
 
 
 @contextlib.contextmanager
@@ -24,12 +25,8 @@ def open_page(page: DocumentPage, scale_for: Callable[[float, float], float], ma
 
 
 def _render(page: DocumentPage, scale_for: Callable[[float, float], float]) -> Image.Image:
-    with open_pdf(page.document) as pdf:
-        pdf.init_forms()  # or what was typed into a form would be missing
-        sheet = pdf[page.number - 1]
-        scale = scale_for(*sheet.get_size()) * (1 - 1e-9)  # its size is rounded up
-        with contextlib.closing(sheet.render(scale, rev_byteorder=True)) as bitmap:
-            return Image.fromarray(bitmap.to_numpy().copy())
+    with open_file(page.document) as file:
+        return Image.fromarray(draw_page(page.document, file, page.number, scale_for))
 
 
 def _scan(image: Image.Image, max_pixels: int) -> Image.Image:
