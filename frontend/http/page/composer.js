@@ -16,21 +16,25 @@ export function setDraft(draft) {
   onTyping();
 }
 
-/** Adds files to the draft. If the model reads just one picture, a new one replaces the old. */
+/** Adds files to the draft. If the model takes just one, a new one replaces that of an earlier choice. */
 export function attach(files, most, maxBytes, areRecordings) {
   const room = areRecordings ? maxBytes : maxBytes * 3 / 4;  // a picture is sent in base64
   reading = reading.then(async () => {
-    show("draft-error", "");
+    const problems = [];
+    let added = 0;
     for (const file of files) {
       try {
         if (!most) throw new Error("only text can be sent here");
+        if (most === 1 && added) throw new Error(`this model takes one ${areRecordings ? "recording" : "picture"} at a time`);
         if (file.size > room) throw new Error(`the server takes files of up to ${number(room / 1024)} KiB`);
         const picture = areRecordings ? {name: file.name, file} : {name: file.name, url: await dataUrl(file)};
         showPictures(most === 1 ? [picture] : [...pictures, picture]);
+        added++;
       } catch (error) {
-        show("draft-error", `${file.name} was not added: ${error.message}.`);
+        problems.push(`${file.name} was not added: ${error.message}.`);
       }
     }
+    show("draft-error", problems.join(" "));
   });
 }
 

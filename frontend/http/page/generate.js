@@ -1,11 +1,13 @@
 // What each kind of model does with a prompt, and the request that asks it to.
 
+import {classify, embed, rerank} from "./retrieval.js";
 import {Failure, getEvents, getJson} from "./server.js";
 
 const ALTERNATIVES = 5;
 export const PLAIN_TOKENS = 256;  // the completions route's own default, 16, is too few to read
 
 // `remembers`: earlier turns are sent along. `continues`: the answer goes on from the typed text.
+// `measure`: the model writes no text, and this asks it for its numbers.
 const KINDS = {
   chat: {
     remembers: true, headline: "Start a conversation", label: "Message",
@@ -27,6 +29,18 @@ const KINDS = {
     listens: true, headline: "Give the model a recording", label: "Optional: names and terms that the recording uses",
     about: "This model writes down what is said in one recording, in the language that it hears. The text arrives 30 seconds of sound at a time.",
   },
+  embedder: {
+    measure: embed, headline: "Embed a text", label: "A text, or several lines to compare",
+    about: "This model writes no text. It turns a text into a list of numbers, which is close to those of similar texts. Type several lines to see how similar each is to the first.",
+  },
+  reranker: {
+    measure: rerank, needsLines: true, headline: "Rank passages", label: "A question, and then one passage on each line",
+    about: "This model writes no text. It scores how well each passage answers a question. Type the question on the first line, and the passages below it.",
+  },
+  classifier: {
+    measure: classify, headline: "Classify a text", label: "Text to classify",
+    about: "This model writes no text. It scores each of its labels for the text that you give it.",
+  },
 };
 const TASK_READER = {
   ...KINDS.reader, label: "The model’s task tokens. This is not an instruction.",
@@ -34,6 +48,8 @@ const TASK_READER = {
 };
 
 export function kindOf({chat, engine}, mode) {
+  if (engine.pooling?.task === "embed") return KINDS.embedder;
+  if (engine.pooling) return engine.pooling.size === 1 ? KINDS.reranker : KINDS.classifier;
   if (engine.speech) return KINDS.listener;
   if (engine.encoder === "image") return engine.prompts_need_start && engine.model_type !== "nemotron_parse" ? KINDS.reader : TASK_READER;
   if (engine.encoder) return chat ? KINDS.chat : KINDS.transform;
@@ -41,7 +57,7 @@ export function kindOf({chat, engine}, mode) {
 }
 
 export function maxPictures({engine}, kind) {
-  return kind === KINDS.plain ? 0 : engine.encoder === "image" ? 1 : engine.max_images;
+  return kind === KINDS.plain || kind.measure ? 0 : engine.encoder === "image" ? 1 : engine.max_images;
 }
 
 export function userMessage({text, pictures}) {
@@ -49,19 +65,26 @@ export function userMessage({text, pictures}) {
   return {role: "user", content: parts.length ? [...parts, {type: "text", text}] : text};
 }
 
+/** Yields lists of the answer's pieces, as `generate` does, for any kind of model. */
+export function answer(info, kind, draft, messages, settings, signal) {
+  if (kind.measure) return kind.measure(info, draft, signal);
+  if (kind.listens) return transcribe(info, draft, settings, signal);
+  return generate(info, kind, messages, settings, signal);
+}
+
 /** As `generate`, for a draft whose one attachment is a recording. */
-export async function* transcribe(info, {text, pictures: [{file}]}, settings, signal) {
+async function* transcribe(info, {text, pictures: [{file}]}, settings, signal) {
   const form = new FormData();
   for (const [name, value] of Object.entries({model: info.model_id, prompt: text, stream: true, ...settings, file})) {
     if (value !== undefined) form.append(name, value);
   }
   for await (const events of getEvents("v1/audio/transcriptions", form, signal)) {
-    yield events.map(({delta = ""}) => ({content: delta}));
+    yield events.map(({delta = "", finish_reason}) => ({content: delta, finishReason: finish_reason}));
   }
 }
 
 /** Yields lists of `{tokens, content, finishReason, usage}` as they arrive. A setting that is undefined keeps its default. */
-export async function* generate(info, kind, messages, settings, signal) {
+async function* generate(info, kind, messages, settings, signal) {
   // Naming the model makes a server that was swapped a moment ago refuse, and not answer in its place.
   const body = {model: info.model_id, ...settings, stream: true, stream_options: {continuous_usage_stats: true}};
   const alternatives = Math.min(ALTERNATIVES, info.engine.max_logprobs), plain = kind === KINDS.plain;

@@ -2,8 +2,9 @@
 
 import {attach, readDraft, setDraft} from "./composer.js";
 import {$, count, element, show} from "./dom.js";
-import {PLAIN_TOKENS, generate, kindOf, maxPictures, transcribe, userMessage} from "./generate.js";
+import {PLAIN_TOKENS, answer, kindOf, maxPictures, userMessage} from "./generate.js";
 import {watch} from "./monitor.js";
+import {linesOf} from "./retrieval.js";
 import {useKey} from "./server.js";
 import {inspect} from "./tokens.js";
 import {Turn} from "./turn.js";
@@ -26,20 +27,29 @@ async function send() {
   ask(draft);
 }
 
-function tryAgain() {
-  if (mayAsk(turns.at(-1).draft, turns.slice(0, -1))) ask(takeBack());
+/** The old answer comes back, unless the new attempt gives one too. */
+async function tryAgain(old) {
+  if (old !== turns.at(-1) || !mayAsk(old.draft, turns.slice(0, -1))) return;
+  takeBack();
+  const turn = await ask(old.draft);
+  const isWorse = !turn.hasText || (turn.failure && !old.failure);
+  if (!old.hasText || !isWorse) return;
+  turn.node.replaceWith(old.node);
+  turns = turns.map(each => each === turn ? old : each);
+  old.keepAfter(turn);
 }
 
-async function edit() {
-  const begun = await readDraft(), {text, pictures} = takeBack();
+async function edit(turn) {
+  const begun = await readDraft();
+  if (turn !== turns.at(-1)) return;
+  takeBack();
+  const {text, pictures} = turn.draft;
   setDraft({text: [text, begun.text].filter(Boolean).join("\n"), pictures: [...pictures, ...begun.pictures]});
   $("prompt").focus();
 }
 
 function takeBack() {
-  const turn = turns.pop();
-  turn.node.remove();
-  return turn.draft;
+  turns.pop().node.remove();
 }
 
 function startAnew() {
@@ -69,8 +79,11 @@ function obstacleTo({text, pictures}, earlier) {
   if (kind.listens && !pictures.length) return "Add a recording first.";
   if (info.engine.encoder === "image" && !pictures.length) return "Add a picture first. This model reads one.";
   if (!text.trim() && !pictures.length) return "Type something first.";
+  if (kind.needsLines && linesOf(text).length < 2) return "Put a passage on the line below the question. Shift+Enter starts a new line.";
+  if (kind.listens && pictures.length > 1) return "Send one recording at a time. Remove the others.";
   if (pictures.length && !most) return "Only text can be sent here. Remove the picture.";
   if (before.length + pictures.length > most) return `This server takes ${count(most, "picture")} in a conversation. Remove one, or start a new conversation.`;
+  if (kind.measure) return "";
   if (!$("temperature").validity.valid) return "In the settings, Temperature must be 0 or more, or empty.";
   if (!$("length").validity.valid) return "In the settings, Max tokens must be a whole number from 1, or empty.";
   return "";
@@ -92,7 +105,7 @@ async function ask(draft) {
   let failure = null;
   try {
     const {signal} = running;
-    for await (const pieces of kind.listens ? transcribe(asked, draft, settings, signal) : generate(asked, kind, messages, settings, signal)) {
+    for await (const pieces of answer(asked, kind, draft, messages, settings, signal)) {
       for (const piece of pieces) turn.add(piece);
       turn.showSpeed();
     }
@@ -102,6 +115,7 @@ async function ask(draft) {
   turn.end(failure, asked.engine.max_model_len, settings.max_tokens);
   running = null;
   show("send", "Send");
+  return turn;
 }
 
 function onInfo(described) {
@@ -119,11 +133,12 @@ function fitControls() {
   if (!info) return;
   const kind = currentKind(), {defaults, encoder} = info.engine;
   show("headline", kind.headline);
-  show("about", kind.listens ? kind.about : `${kind.about} Redder tokens were less likely. Select one to see what else the model considered.`);
+  show("about", kind.listens || kind.measure ? kind.about : `${kind.about} Redder tokens were less likely. Select one to see what else the model considered.`);
   show("prompt-label", kind.label);
   $("attach").hidden = !maxPictures(info, kind);
   show("attach", kind.listens ? "Recording" : "Picture");
   $("image").accept = kind.listens ? "audio/*,video/*" : "image/*";
+  $("settings").hidden = Boolean(kind.measure);
   $("mode-field").hidden = !info.chat || Boolean(encoder);
   $("system-field").hidden = !kind.remembers;
   $("temperature").placeholder = defaults.use_beam_search ? `${defaults.best_of} beams` : defaults.temperature ?? 1;
@@ -144,8 +159,11 @@ function addFiles(files) {
   else show("draft-error", "The server has not answered yet.");
 }
 
-$("send").onclick = event => {
-  if (event.detail > 1) return;  // a double click would stop what its first half began
+// The second half of a double click would undo the first, or hit the button that has moved under the pointer.
+document.addEventListener("click", event => {
+  if (event.detail > 1 && event.target.closest("button")) event.stopPropagation();
+}, {capture: true});
+$("send").onclick = () => {
   if (running) running.abort();
   else send();
 };

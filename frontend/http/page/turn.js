@@ -6,6 +6,7 @@ import {userMessage} from "./generate.js";
 import {tokenSpan} from "./tokens.js";
 
 export class Turn {
+  failure = "";  // why the answer failed, if it did
   #content = "";
   #unshown = [];  // tokens that hold only the start of a character
   #hasSpans = false;
@@ -14,12 +15,12 @@ export class Turn {
   #began = performance.now();
   #first = null;  // the time, and the count of tokens, at the first that arrived
 
-  /** `draft` is `{text, pictures}`, and `actions` maps a button's label to what it does. */
+  /** `draft` is `{text, pictures}`, and `actions` maps a button's label to what it does with this turn. */
   constructor(draft, kind, actions) {
     this.draft = draft;
     this.kind = kind;
     const images = draft.pictures.map(preview);
-    const buttons = Object.entries(actions).map(([label, onclick]) => element("button", {type: "button", onclick}, label));
+    const buttons = Object.entries(actions).map(([label, act]) => element("button", {type: "button", onclick: () => act(this)}, label));
     this.answer = element("div", {className: "answer", dir: "auto", ariaBusy: true});
     this.note = element("p", {className: "note", role: "status"});
     this.summary = element("small");
@@ -27,6 +28,10 @@ export class Turn {
       element("div", {className: "question", dir: "auto"}, ...images, draft.text),
       this.answer, this.note, element("footer", {}, this.summary, ...buttons));
     if (kind.continues && draft.text) this.answer.append(element("span", {className: "lead"}, draft.text));
+  }
+
+  get hasText() {
+    return Boolean(this.#content);
   }
 
   /** What a later request repeats of this turn. That is nothing if it was stopped or failed before any answer. */
@@ -59,15 +64,22 @@ export class Turn {
 
   /** `error` is what ended the answer early, if anything did. */
   end(error, context, askedTokens) {
-    const failed = error && error.name !== "AbortError";
-    const words = !error ? this.#whyItEnded(context, askedTokens) : failed ? this.#inPlainWords(error.message) : "Stopped.";
+    if (error && error.name !== "AbortError") this.failure = this.#inPlainWords(error.message);
+    const words = error ? this.failure || "Stopped." : this.#whyItEnded(context, askedTokens);
     const leftOut = this.kind.remembers && !this.messages.length;
     this.answer.ariaBusy = false;
-    this.note.className = failed ? "note error" : "note";
+    this.note.className = this.failure ? "note error" : "note";
     this.note.textContent = leftOut ? `${words} Later messages are sent without this one.` : words;
   }
 
+  /** Says that another attempt at this turn came to nothing. */
+  keepAfter(attempt) {
+    this.note.className = attempt.failure ? "note error" : "note";
+    this.note.textContent = `${attempt.failure || "No new answer came."} The earlier answer is kept.`;
+  }
+
   #whyItEnded(context, askedTokens) {
+    if (this.kind.listens && this.#finishReason === "length") return "The model ran out of tokens, so some speech may be missing.";
     if (this.kind.listens) return this.#content.trim() ? "" : "The model heard no speech.";
     if (this.#finishReason !== "length") return this.#content.trim() ? "" : "The model ended without writing an answer.";
     const {completion_tokens: written, total_tokens: total} = this.#usage;

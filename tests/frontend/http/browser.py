@@ -75,6 +75,14 @@ class Tab:
             for kind in ("mousePressed", "mouseReleased"):
                 self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)
 
+    def double_click(self, selector, between=lambda: None):
+        """The second click lands on whatever is at that place by then."""
+        x, y = wait_until(lambda: self._middle(selector))
+        for number in (1, 2):
+            for kind in ("mousePressed", "mouseReleased"):
+                self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=number)
+            between()
+
     def press(self, key, shift=False):
         fields = {"key": key, "windowsVirtualKeyCode": KEY_CODES[key], "modifiers": 8 * shift}
         self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **fields)

@@ -1,5 +1,6 @@
 """The page at /, used as people use it: by mouse, finger and keyboard."""
 
+import contextlib
 import json
 import math
 
@@ -13,6 +14,7 @@ from tests.frontend.http.processors import FAIL, SLOW
 from tests.frontend.http.proxy import proxy_before
 from tests.frontend.http.servers import ENDLESS, server_thread, user
 from tests.helpers import wait_until
+from tests.pooling_checkpoints import pooling_checkpoint
 
 pytestmark = pytest.mark.browser
 
@@ -57,6 +59,63 @@ def test_a_conversation_is_kept_sent_and_begun_anew(proxy, tab):
     tab.click("#new")
     tab.ask("Third", system="")
     assert proxy.bodies[-1]["messages"] == [user("Third")] and tab.texts(".question") == ["Third"]
+
+
+def test_a_double_click_on_edit_takes_back_one_turn(proxy, tab):
+    tab.visit(proxy.url)
+    says(proxy, "Yes.")
+    questions = [f"Question {number}" for number in range(8)]  # so that the log scrolls, and its end stays in place
+    for question in questions:
+        tab.ask(question)
+    tab.double_click(".turn button:last-of-type", lambda: wait_until(lambda: len(tab.texts(".turn")) < 8))
+    assert tab.texts(".question") == questions[:-1]
+    assert tab.run("document.getElementById('prompt').value") == questions[-1]
+
+
+def test_trying_again_in_vain_keeps_the_answer_and_an_error_is_not_coloured_as_a_note(proxy, tab):
+    colour = "getComputedStyle([...document.querySelectorAll('{}')].at(-1)).color".format
+    tab.visit(proxy.url)
+    says(proxy, "Good.")
+    tab.ask("First")
+    broken = b'data: {"choices": [{"delta": {"content": "Ba"}}]}\n\n'
+    for reply, words in [(BAD_GATEWAY, "status 502"), ((200, "text/event-stream", broken), "connection broke")]:
+        proxy.replies[CHAT] = reply
+        tab.click(".turn button:first-of-type")
+        wait_until(lambda: words in tab.text(".note") and "earlier answer is kept" in tab.text(".note"))  # noqa: B023
+        assert tab.texts(".answer") == ["Good."] and tab.run(colour(".note")) == tab.run(colour("#draft-error"))
+    proxy.replies.clear()
+    tab.ask("Second", length=1)
+    assert proxy.bodies[-1]["messages"] == [user("First"), assistant("Good."), user("Second")]
+    assert tab.text(".note").startswith("Cut off") and tab.run(colour(".note")) != tab.run(colour("#draft-error"))
+
+
+@contextlib.contextmanager
+def pooling_server(tab, auto, **settings):
+    with server_thread(Engine.start(EngineConfig(model=pooling_checkpoint("bert", auto, **settings)))) as caller:
+        tab.visit(caller.url)
+        assert "writes no text" in tab.text("#about") and not tab.texts("#settings, #attach")
+        yield caller
+
+
+def ranking(caller):
+    results = caller.ok("/rerank", query="cat", documents=["a dog", "the cat"])["results"]
+    return "\n".join(f"{each['relevance_score']:.3f}  {['a dog', 'the cat'][each['index']]}" for each in results)
+
+
+def test_models_that_write_no_text_show_their_numbers(tab):
+    lines = "cat\na dog\n\nthe cat"
+    with pooling_server(tab, "AutoModel") as caller:
+        embedding = caller.ok("/v1/embeddings", input="cat")["data"][0]["embedding"]
+        assert tab.ask("cat").startswith(f"An embedding of {len(embedding)} numbers: {embedding[0]:.4f}, ")
+        assert tab.ask(lines) == ranking(caller) and not tab.text(".note")
+    with pooling_server(tab, "AutoModelForSequenceClassification", num_labels=1) as caller:
+        tab.send("cat")
+        tab.until("#draft-error", "Put a passage on the line below")
+        assert tab.ask(lines) == ranking(caller)
+    with pooling_server(tab, "AutoModelForSequenceClassification", num_labels=3) as caller:
+        (best,) = caller.ok("/classify", input="cat")["data"]
+        shown = tab.ask("cat").splitlines()
+        assert len(shown) == 3 and shown[0] == f"{max(best['probs']):.3f}  {best['label']}"
 
 
 def test_answers_are_the_servers_and_the_figures_move(server, tab):
@@ -260,7 +319,8 @@ def test_a_stopped_server_and_then_a_model_that_reads_pictures(server_with, tab,
         Image.new("RGB", (40, 30), "red").save(picture := tmp_path / "red.png")
         readings = set()
         for _ in range(3):
-            tab.attach(picture, picture)  # the second takes the place of the first
+            tab.attach(picture, picture)
+            tab.until("#draft-error", "red.png was not added: this model takes one picture at a time.")
             readings.add(tab.ask(""))
         assert len(readings) == 1 and second.stats()["total"]["generated_tokens"] > 3
         tab.attach(picture)

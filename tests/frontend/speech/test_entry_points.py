@@ -226,9 +226,11 @@ def test_the_page_takes_a_recording(server, engine, tab, tmp_path):  # noqa: F81
     tab.visit(server.url)
     tab.send("")
     tab.until("#draft-error", "Add a recording first.")
-    tab.attach(path)
+    (second := tmp_path / "second.wav").write_bytes(SHORT)
+    tab.attach(path, second)
+    tab.until("#draft-error", "second.wav was not added: this model takes one recording at a time.")
     assert tab.text("#attach") == "Recording" and tab.ask("names", temperature=0.01, length=9)
-    assert tab.text(".question") == "<b>talk.wavnames" and not tab.text(".note")
+    assert tab.text(".question") == "<b>talk.wavnames" and "ran out of tokens" in tab.text(".note")
     for content, note in [(encoded(0 * babble(2)), "The model heard no speech."), (b"no sound" * 9, "none of WAV")]:
         (path := tmp_path / f"{len(content)}.wav").write_bytes(content)
         tab.attach(path)
