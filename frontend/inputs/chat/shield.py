@@ -1,10 +1,14 @@
 """Keeping callers' text as text on its way through a chat template, so that only the template writes control tokens."""
 
 import contextlib
+import hashlib
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import msgspec
 
 from tercet.frontend.inputs.chat.messages import ImagePart, ToolCall, Turn
 from tercet.frontend.inputs.markers import Markers, broken
@@ -12,6 +16,7 @@ from tercet.frontend.inputs.markers import Markers, broken
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REMOVAL = re.compile(r"""replace\(\s*(['"])([^'"\\]+)\1\s*,\s*(?:''|"")\s*\)""")  # as of SmolLM3's /think
 CLOSING = "|｜>]"
+REMEMBERED_TOOL_LISTS = 32
 
 
 class Shield:
@@ -20,6 +25,7 @@ class Shield:
     def __init__(self, markers: Markers, template: str, reply_marks: Iterable[str] = ()) -> None:
         """`reply_marks` are the texts with which the model sets off its reasoning and its calls."""
         self._markers = markers
+        self._plain_tools: deque[bytes] = deque(maxlen=REMEMBERED_TOOL_LISTS)  # their digests
         self._removed = {found[2] for found in REMOVAL.finditer(template)}
         self._completion = _completion_pattern(markers.texts, template)
         marks = "\0".join(reply_marks)
@@ -48,7 +54,22 @@ class Shield:
             return tuple(self.value(item) for item in value)
         return value
 
-    def tool(self, tool: Any) -> Any:
+    def tools(self, tools: Sequence[Any]) -> Sequence[Any]:
+        """An agent sends the same tools with every turn, so those that needed no break are remembered."""
+        if not tools:
+            return tools
+        try:
+            digest = hashlib.sha256(msgspec.msgpack.encode(tools)).digest()
+        except (TypeError, ValueError, OverflowError):  # they are not JSON, as Python's functions are not
+            return list(map(self._tool, tools))
+        if digest in self._plain_tools.copy():  # another thread may add to it
+            return tools
+        shielded = list(map(self._tool, tools))
+        if shielded == tools:
+            self._plain_tools.append(digest)
+        return shielded
+
+    def _tool(self, tool: Any) -> Any:
         if inspect.isfunction(tool) or inspect.ismethod(tool):
             from transformers.utils import get_json_schema
 

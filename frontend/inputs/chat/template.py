@@ -124,7 +124,7 @@ class ChatTemplate:
         if split_special_tokens:
             try:
                 turns = list(map(self._shield.turn, turns))
-                tools = list(map(self._shield.tool, tools))
+                tools = self._shield.tools(tools)
                 options["documents"] = self._shield.value(options["documents"])
                 variables = {name: self._shield.value(value) for name, value in variables.items()}
             except RecursionError:
