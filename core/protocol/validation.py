@@ -129,7 +129,7 @@ def _require(holds: object, message: str) -> None:
 
 
 def _check_ids(field: str, ids: Iterable[int] | None, info: EngineInfo) -> None:
-    for token in ids or ():
+    for token in set(ids or ()):  # a long prompt has few distinct ids
         if not 0 <= token < info.vocab_size:
             raise InvalidRequestError(f"{field} holds the id {token}, but ids run from 0 to {info.vocab_size - 1}.")
 

@@ -121,11 +121,12 @@ class ChatInput(Struct, kw_only=True):
     documents: list[dict[str, str]] | None = None
     chat_template: Annotated[str | None, doc("Needs --trust-request-chat-template.")] = None
     chat_template_kwargs: Json = {}
-    reasoning_effort: Annotated[Label | None, doc("Passed to the chat template.")] = None
+    reasoning_effort: Annotated[Label | None, doc('"none" turns thinking off, and any other turns it on.')] = None
     enable_thinking: Annotated[bool | None, doc("Passed to the chat template.")] = None
     add_generation_prompt: Annotated[bool | None, doc("On unless continue_final_message is.")] = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    split_special_tokens: Annotated[bool, doc("A control token that the chat's own text spells stays text.")] = True
 
 
 class ChatBody(GenerationBody, kw_only=True):

@@ -123,8 +123,7 @@ def prepare(api: OpenAI, given: Any, store: ResponseStore = NO_STORE) -> Prepare
         "tools": [_function(name, callee.tool) for name, callee in callees] or None,
         "tool_choice": _choice(body.tool_choice),
         "response_format": body.text.format,
-        "reasoning_effort": None if body.reasoning.effort == "none" else body.reasoning.effort,
-        "enable_thinking": None if body.reasoning.effort is None else body.reasoning.effort != "none",
+        "reasoning_effort": body.reasoning.effort,
     }
     chat = api.prepare_dialect(joined_fields(fields, present(given), ResponsesBody), ResponsesBody)
     prepared = Prepared(*chat)

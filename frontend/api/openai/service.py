@@ -26,7 +26,7 @@ from tercet.frontend.api.replies.blocks import Chat
 from tercet.frontend.api.replies.tools import plan_calls, read_choice
 from tercet.frontend.api.responder import MAX_PROMPTS, Refusal, status_of, with_default_length
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.inputs.chat.reasoning import reasoning_of, reasoning_state
+from tercet.frontend.inputs.chat.reasoning import reasoning_of, reasoning_state, with_thinking_switch
 from tercet.frontend.inputs.chat.syntax import (
     CALL_SYNTAXES,
     REASONING_SYNTAXES,
@@ -254,16 +254,18 @@ class OpenAI:
 
     def _through_template(self, function: Callable[..., Any], options: ChatInput, fields: Json, **more: Any) -> Any:
         variables = present({"reasoning_effort": options.reasoning_effort, "enable_thinking": options.enable_thinking})
+        variables = with_thinking_switch(variables | options.chat_template_kwargs)  # it outranks the server's switch
         messages = list(map(present, options.messages))  # a template would take a null for a field that is there
         render = functools.partial(
             function,
             tools=fields.get("tools"),  # as they were sent, since a template writes them whole
             documents=options.documents,
             chat_template=self._template(options),
-            chat_template_kwargs=self._config.default_chat_template_kwargs | variables | options.chat_template_kwargs,
+            chat_template_kwargs=self._config.default_chat_template_kwargs | variables,
             add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,
             add_special_tokens=options.add_special_tokens,
+            split_special_tokens=options.split_special_tokens,
             **more,
         )
         info = self.engine.info
