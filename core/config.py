@@ -105,11 +105,24 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         ),
     ] = "auto"
     quantization: Annotated[
-        Literal["int8", "awq", "awq_marlin", "gptq", "gptq_marlin", "auto-round", "compressed-tensors", "fp8", "gguf"]
+        Literal[
+            "int8",
+            "fp8",
+            "awq",
+            "awq_marlin",
+            "gptq",
+            "gptq_marlin",
+            "auto-round",
+            "compressed-tensors",
+            "modelopt",
+            "modelopt_fp4",
+            "gguf",
+        ]
         | None,
         doc(
-            "int8 quantises float weights to 8 bits as they load. A checkpoint that is already quantised needs no "
-            "flag: naming its format, as vLLM allows, only checks that it has that format."
+            "int8 and fp8 quantise float weights to 8 bits as they load. With fp8, a GPU that has that type rounds "
+            "activations to it too. A checkpoint that is already quantised needs no flag: naming its format, as vLLM "
+            "allows, only checks that it has that format."
         ),
     ] = None
     device: Annotated[

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tercet.core.config import EngineConfig
 from tercet.ops import Activation, GroupedWeight, JoinedWeight, Ops, Weight
-from tercet.ops.quantization import QuantizedMatrix, join_rows
+from tercet.ops.quantization import QuantizedMatrix, join_rows, quantize_fp8
 from tercet.workers import progress
 from tercet.workers.layers.linear import AdaptedLinear, Linear, Origin, Part
 from tercet.workers.layers.modules import (
@@ -35,7 +35,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-SAMPLE_ROWS = 128
+SAMPLE_ROWS, SAMPLE_COLUMNS = 128, 1024
+MIN_FP8_ROWS = 16  # a layer with fewer is a gate, on which much depends and little can be saved
 
 
 class Matrix(NamedTuple):
@@ -136,47 +137,60 @@ class Builder:
         self.bytes += tensor.numel() * dtype.itemsize
         return tensor.to(self.ops.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def pack(self, *parts: Matrix, gated: bool = False) -> Weight:
-        """One linear layer whose result is those of `parts`, side by side."""
+    def pack(self, *parts: Matrix, gated: bool = False, roundable: bool = False) -> Weight:
+        """One linear layer whose result is those of `parts`, side by side.
+
+        quantization="fp8" rounds only `roundable` layers: not tables, routers or a vision tower, as FP8's makers do.
+        """
+        rows = sum(len(part.weight) for part in parts)
+        to_fp8 = roundable and self.checkpoint.rounds_to_fp8 and rows >= MIN_FP8_ROWS
         if self.dry_run:
             for part in parts:
-                self._measure(part.weight)
+                self._measure(part.weight, 1, to_fp8)
             return Weight(torch.empty(0), None, 0, 0, gated)
-        if (merged := _joined(parts)) is None:
-            return JoinedWeight.of([self.pack(part) for part in parts], gated=gated)
-        if self.narrows_floats and isinstance(merged, Tensor) and merged.dtype == torch.float32:
-            merged = narrowed(merged, torch.float16)
+        if (merged := _joined(parts, self.ops.device)) is None:
+            return JoinedWeight.of([self.pack(part, roundable=roundable) for part in parts], gated=gated)
+        if isinstance(merged, Tensor):
+            if to_fp8:
+                merged = quantize_fp8(merged)
+            elif self.narrows_floats and merged.dtype == torch.float32:
+                merged = narrowed(merged, torch.float16)
         packed = self.ops.pack(merged, _joined_bias(parts), gated=gated)
         self.bytes += packed.nbytes
         progress.tick()
         return packed
 
-    def linear(self, *parts: Matrix, gated: bool = False) -> Linear:
+    def linear(self, *parts: Matrix, gated: bool = False, roundable: bool = True) -> Linear:
         """As `pack`, for a layer that adapters may change."""
         if not self.config.takes_adapters:
-            return Linear(self.ops, self.pack(*parts, gated=gated))
+            return Linear(self.ops, self.pack(*parts, gated=gated, roundable=roundable))
         biases = (None if part.bias is None or self.dry_run else part.bias.float().cpu().clone() for part in parts)
         kept = [Part(part.origin, len(part.weight), bias, part.scale) for part, bias in zip(parts, biases, strict=True)]
-        self.adapted.append(AdaptedLinear(self.ops, self.pack(*parts), kept, gated, 1 + self.config.max_loras))
+        weight = self.pack(*parts, roundable=roundable)
+        self.adapted.append(AdaptedLinear(self.ops, weight, kept, gated, 1 + self.config.max_loras))
         return self.adapted[-1]
 
-    def pack_groups(self, count: int, parts: Callable[[int], Sequence[Matrix]]) -> GroupedWeight:
+    def pack_groups(
+        self, count: int, parts: Callable[[int], Sequence[Matrix]], roundable: bool = False
+    ) -> GroupedWeight:
         """`count` linear layers of one shape. Each has one part, or a gate and what it multiplies."""
-        first = parts(0)
+        first, to_fp8 = parts(0), roundable and self.checkpoint.rounds_to_fp8
         if self.dry_run:
             for part in first:
-                self._measure(part.weight, count)
+                self._measure(part.weight, count, to_fp8)
             return GroupedWeight(torch.empty(0), None, 0, 0, False, count)
 
         def group(index: int) -> tuple[AnyMatrix, Tensor | None]:
             own = parts(index) if index else first
-            merged = _joined(own)
+            merged = _joined(own, self.ops.device)
             if merged is None or not _same_format(merged, first[0].weight):
                 raise ValueError(
                     "The experts of one layer differ in their format or their order of inputs, which is not "
                     "supported. Load another quantisation of the model."
                 )
             progress.tick()
+            if to_fp8 and isinstance(merged, Tensor):
+                merged = quantize_fp8(merged)
             return merged, _joined_bias(own)
 
         packed = self.ops.pack_groups(count, group, gated=len(first) == 2)
@@ -272,14 +286,15 @@ class Builder:
     def stack(self, layers: list[list[Branch]], final_norm: Norm | None, *, post_norm: bool = False) -> Stack:
         return Stack(self.ops, layers, final_norm, post_norm)
 
-    def _measure(self, weight: AnyMatrix, count: int = 1) -> None:
+    def _measure(self, weight: AnyMatrix, count: int, to_fp8: bool) -> None:
         """Only the back end knows how wide it packs, so it is given a sample of each format."""
         rows, columns = weight.shape
         if isinstance(weight, Tensor):
-            kind: object = weight.dtype
-            sample: AnyMatrix = torch.zeros((), dtype=weight.dtype).expand(SAMPLE_ROWS, SAMPLE_ROWS)
+            kind: object = weight.dtype, to_fp8
+            blank = torch.zeros((), dtype=weight.dtype).expand(SAMPLE_ROWS, SAMPLE_COLUMNS)
+            sample: AnyMatrix = quantize_fp8(blank) if to_fp8 else blank
         else:
-            sample, row = weight.rows(slice(SAMPLE_ROWS)), weight.read(0, 1)
+            sample, row = weight.rows(slice(SAMPLE_ROWS)), weight.sample
             kind = sample.shape, row.codes.shape, row.format
         if kind not in self._element_bytes:
             self._element_bytes[kind] = self.ops.pack(sample).nbytes / (len(sample) * sample.shape[1])
@@ -305,15 +320,15 @@ def narrowed(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return narrow if torch.equal(narrow.to(weight.dtype), weight) else weight
 
 
-def _joined(parts: Sequence[Matrix]) -> AnyMatrix | None:
-    """One matrix with the rows of all, or None if they differ in format."""
+def _joined(parts: Sequence[Matrix], device: torch.device) -> AnyMatrix | None:
+    """One matrix with the rows of all, or None if they differ in format. Floats are joined on the `device`."""
     weights = [part.scaled() for part in parts]
     if len(weights) == 1:
         return weights[0]
     floats = [weight for weight in weights if isinstance(weight, Tensor)]
     quantized = [weight for weight in weights if isinstance(weight, QuantizedMatrix)]
     if not quantized:
-        return torch.cat(floats)
+        return torch.cat([weight.to(device) for weight in floats])
     return join_rows(quantized) if not floats and all(map(quantized[0].can_join, quantized[1:])) else None
 
 

@@ -86,9 +86,9 @@ def routed_experts(
         parallel=build.parallel,
         norm=norm,
         out=None,
-        scores=build.linear(scores),
+        scores=build.linear(scores, roundable=False),
         router=router,
-        into=build.pack_groups(count, lambda index: [part.rows(share) for part in stored.into(index)]),
-        down=build.pack_groups(count, lambda index: [build.columns(stored.down(index), share)]),
+        into=build.pack_groups(count, lambda index: [part.rows(share) for part in stored.into(index)], roundable=True),
+        down=build.pack_groups(count, lambda index: [build.columns(stored.down(index), share)], roundable=True),
         activation=activation,
     )

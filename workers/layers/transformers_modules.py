@@ -17,15 +17,16 @@ from tercet.workers.layers.experts import StoredExperts
 from tercet.workers.loader.tensors import AnyMatrix, BlankTensors, RandomTensors, unwrapped
 
 EXPERT_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+ROUTER = re.compile(r"\.(gate|router)(\.|$)")
 FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.(\w+)\.weight")
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, build: Builder, weight: AnyMatrix, bias: Tensor | None) -> None:
+    def __init__(self, build: Builder, weight: AnyMatrix, bias: Tensor | None, roundable: bool) -> None:
         super().__init__()
         self.ops = build.ops
         weight = narrowed(weight, build.checkpoint.dtype) if isinstance(weight, Tensor) else weight
-        self.packed = build.pack(Matrix(weight, bias))
+        self.packed = build.pack(Matrix(weight, bias), roundable=roundable)
         self.weight = torch.empty(0, dtype=build.ops.dtype, device=build.ops.device)  # some models ask for its type
 
     def forward(self, x: Tensor) -> Tensor:
@@ -44,8 +45,8 @@ class PackedExperts(nn.Module):
             lambda index: Matrix(narrowed(down[index], build.checkpoint.dtype)),
         )
         self.ops, self.activation = build.ops, ACTIVATIONS[plain.config.hidden_act]
-        self.into = build.pack_groups(len(into), stored.into)
-        self.down = build.pack_groups(len(into), lambda index: [stored.down(index)])
+        self.into = build.pack_groups(len(into), stored.into, roundable=True)
+        self.down = build.pack_groups(len(into), lambda index: [stored.down(index)], roundable=True)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         ops = self.ops
@@ -123,10 +124,13 @@ def load_module(build: Builder, skeleton: Any, prefix: str = "") -> Any:
         torch.manual_seed(build.config.seed or 0)
         with build.ops.device:
             module = type(skeleton)._from_config(skeleton.config, dtype=build.ops.dtype)
+    output_layer = None if prefix else module.get_output_embeddings()
     for name in [name for name, child in module.named_modules() if type(child) is nn.Linear]:
         linear = module.get_submodule(name)
         weight = quantized.get(unplaced.pop(linear.weight.data_ptr(), ""), linear.weight.data)
-        module.set_submodule(name, PackedLinear(build, weight, None if linear.bias is None else linear.bias.data))
+        is_part_of_decoder = not prefix and linear is not output_layer and not ROUTER.search(name)
+        bias = None if linear.bias is None else linear.bias.data
+        module.set_submodule(name, PackedLinear(build, weight, bias, roundable=is_part_of_decoder))
     for name, plain in _experts(module).items() if packs_experts else ():
         module.set_submodule(name, PackedExperts(build, plain, experts.pop(plain.gate_up_proj.data_ptr(), None)))
     if experts:

@@ -95,6 +95,11 @@ class Checkpoint:
     def is_quantized(self) -> bool:
         return bool(self.quantization_config)
 
+    @property
+    def rounds_to_fp8(self) -> bool:
+        """For a quantised checkpoint, quantization="fp8" only names its format."""
+        return self.options.quantization == "fp8" and not self.is_quantized
+
     def digest(self) -> str:
         """Equal for copies of one checkpoint that are loaded alike, wherever they lie."""
         options = self.options
@@ -104,6 +109,7 @@ class Checkpoint:
             "seed": options.seed if options.load_format == "dummy" else None,
             "adapter": self.adapter and self.adapter.digest,
             "int8": options.quantization == "int8",
+            "fp8": self.rounds_to_fp8,
             "recipe": msgspec.to_builtins(self.recipe),
         }
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

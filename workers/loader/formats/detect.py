@@ -1,25 +1,48 @@
 """Finds out how a checkpoint is quantised, and opens its tensors accordingly."""
 
+from contextlib import suppress
+
+from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError
 from tercet.workers.loader.checkpoint import Checkpoint, read_json
 from tercet.workers.loader.formats.quantized_tensors import QuantizedTensors
 from tercet.workers.loader.formats.schemes import Scheme, read_scheme
 from tercet.workers.loader.tensors import StoredTensors, Tensors
 
-OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # from before config.json held it
+# From before config.json held it.
+OLD_CONFIGS = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+AT_LOAD = ("int8", "fp8")  # what can be made of float weights
 
 
 def find_scheme(checkpoint: Checkpoint) -> Scheme | None:
-    """From the config alone, so that what is unsupported is refused before any weight is downloaded."""
-    model, named = checkpoint.options.model, str(checkpoint.options.quantization).removesuffix("_marlin")
-    scheme = read_scheme(model, given) if (given := checkpoint.quantization_config) else None
-    if checkpoint.options.quantization in (None, "int8"):
-        return scheme
-    scheme = scheme or (None if checkpoint.is_quantized else _old_scheme(checkpoint))
-    method = scheme.method if scheme else "gguf" if checkpoint.is_quantized else None
-    if named != method:  # vLLM's users name the format, which can only confirm what the checkpoint says
-        found = f"quantised with {method}" if method else "not quantised, and only 'int8' is applied at load"
-        raise ValueError(f"quantization is {named!r}, but {model} is {found}. Leave quantization out.")
+    """From the configs alone, so that what is unsupported is refused before any weight is downloaded."""
+    model, asked = checkpoint.options.model, checkpoint.options.quantization
+    names_a_format = asked not in (None, "int8")
+    scheme = None
+    if given := checkpoint.quantization_config:
+        scheme = read_scheme(model, given)
+    elif not checkpoint.is_quantized and checkpoint.options.load_format != "dummy":
+        has_weights = _has_weights(checkpoint)
+        # An old config may have been left beside float weights, so weights that are here speak first.
+        if names_a_format or not has_weights:
+            with suppress(HubUnreachableError):  # `open_weights` asks again if the tensors need one
+                scheme = _old_scheme(checkpoint, download=not has_weights)
+    if names_a_format:
+        _confirm(checkpoint, scheme, str(asked).partition("_")[0])  # vLLM adds a kernel's name, as in awq_marlin
     return scheme
+
+
+def _confirm(checkpoint: Checkpoint, scheme: Scheme | None, named: str) -> None:
+    """vLLM's users name the format, which can only confirm what the checkpoint says."""
+    if scheme or checkpoint.is_quantized:
+        method = scheme.method if scheme else "gguf"
+        if named == method:
+            return
+        found = f"quantised with {method}"
+    elif named in AT_LOAD:
+        return
+    else:
+        found = f"not quantised, and only {' and '.join(map(repr, AT_LOAD))} are applied at load"
+    raise ValueError(f"quantization is {named!r}, but {checkpoint.options.model} is {found}. Leave quantization out.")
 
 
 def has_old_config(checkpoint: Checkpoint) -> bool:
@@ -27,20 +50,30 @@ def has_old_config(checkpoint: Checkpoint) -> bool:
 
 
 def open_weights(checkpoint: Checkpoint, scheme: Scheme | None) -> tuple[Tensors, Scheme | None]:
-    """The tensors, and their scheme: that of an old checkpoint is sought only once its tensors show that it has one."""
+    """The tensors, and their scheme, which is sought in the old configs if the tensors show that there is one."""
     tensors = checkpoint.open_tensors()
     if not isinstance(tensors, StoredTensors):
         return tensors, None
-    if scheme is None and any(name.endswith(".qweight") for name in tensors.names):
+    if scheme is None and any(name.endswith((".qweight", "weight_scale")) for name in tensors.names):
         scheme = _old_scheme(checkpoint)
-        if scheme is None:
+        if scheme is None and any(name.endswith(".qweight") for name in tensors.names):
             lacking = f"no quantization_config and no {' or '.join(OLD_CONFIGS)}"
             raise ValueError(f"{checkpoint.options.model} has quantised tensors, but {lacking}.")
     return QuantizedTensors(tensors, scheme) if scheme else tensors, scheme
 
 
-def _old_scheme(checkpoint: Checkpoint) -> Scheme | None:
-    for name, method in OLD_CONFIGS.items():
-        if path := checkpoint.file(name):
-            return read_scheme(checkpoint.options.model, {"quant_method": method} | read_json(path))
+def _has_weights(checkpoint: Checkpoint) -> bool:
+    """Whether all of them are on this machine."""
+    for name in WEIGHT_FILES:
+        if path := checkpoint.file(name, download=False):
+            shards = read_json(path).get("weight_map", {}).values() if path.suffix == ".json" else ()
+            return all(checkpoint.file(shard, download=False) for shard in set(shards))
+    return False
+
+
+def _old_scheme(checkpoint: Checkpoint, download: bool = True) -> Scheme | None:
+    for may_download in (False, download):
+        for name, method in OLD_CONFIGS.items():
+            if path := checkpoint.file(name, download=may_download):
+                return read_scheme(checkpoint.options.model, {"quant_method": method} | read_json(path))
     return None

@@ -1,26 +1,37 @@
-"""The layers of GPTQ, AWQ, compressed-tensors, FP8 and MXFP4 checkpoints, read into the one quantised form."""
+"""The layers of GPTQ, AWQ, compressed-tensors, ModelOpt, FP8 and MXFP4 checkpoints, in the one quantised form."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tercet.ops.quantization import HOST, RUN, Encoding, Quantized, QuantizedMatrix
-from tercet.workers.loader.formats.schemes import Scheme
+from tercet.workers.loader.formats.schemes import NVFP4_GROUP, Block, Scheme
 from tercet.workers.loader.tensors import AnyMatrix, Matrices, StoredTensors, Tensors
 
 # A layer that has one of these tensors is quantised.
 MARKS = {"qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
 GPTQ_PARTS = {"qweight", "qzeros", "scales", "g_idx"}
 ROW_PARTS = {"weight", "weight_packed", "weight_shape", "weight_scale", "weight_scale_inv"}
-ROW_PARTS |= {"weight_zero_point", "weight_g_idx"}
-# These say how to round activations or keys and values, which are kept more exact than that.
+SECOND_SCALES = {"weight_scale_2", "weight_global_scale"}  # NVFP4's, for a whole layer
+ROW_PARTS |= {"weight_zero_point", "weight_g_idx", *SECOND_SCALES}
+# What follows the name of a stack of experts, for each part of an expert's layer.
+STACK_PARTS = {
+    "": "weight",
+    "_scale_inv": "weight_scale_inv",
+    "_scale": "weight_scale",
+    "_weight_scale": "weight_scale",
+    "_weight_scale_2": "weight_scale_2",
+}
+STACK_UNUSED = ("_activation_scale", "_input_scale")
+# These are fixed scales for activations, keys and values. Activations that are rounded get scales of their own.
 UNUSED_PARTS = {"input_scale", "input_zero_point", "output_scale", "output_zero_point", "activation_scale"}
+UNUSED_PARTS |= {"input_global_scale", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias"}
 BIASES = {"bias", "e_score_correction_bias"}  # these stand beside a quantised weight as they are
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)  # scales that are powers of two
 INDICES = (torch.int32, torch.int64)
 
 ReadCodes = Callable[[int, int, torch.device], Tensor]  # the rows from one up to another, as [rows, inputs] uint8
@@ -59,25 +70,85 @@ class QuantizedTensors(Tensors):
         return matrix
 
     def stacked(self, name: str, count: int, rows: int, columns: int, transposed: bool = False) -> Matrices:
-        """MXFP4 has two codes in a byte, the first in its low half, and an exponent for each run."""
-        if f"{name}_blocks" not in self.names:
+        if f"{name}_blocks" in self.names:
+            return self._mxfp4_stack(name, count, rows, columns)
+        if not self._is_quantized_stack(name):
             return self._stored.stacked(name, count, rows, columns, transposed)
+        shape = self._stored.raw(name).shape
+        if len(shape) == 3 and shape[1] != rows:  # as for floats, the shape tells
+            transposed = True
+        experts = self._scaled_stack(name, transposed)
+        if shape[0] != count or experts(0).shape != (rows, columns):
+            implied = [count, rows, columns]
+            raise ValueError(f"The tensor {name} has the shape {[*shape]}, but the config implies {implied}.")
+        return experts
+
+    def _is_quantized_stack(self, name: str) -> bool:
+        has_scales = any(name + suffix in self.names for suffix in STACK_PARTS if suffix)
+        return has_scales and name in self.names and self._stored.raw(name).itemsize == 1
+
+    def _scaled_stack(self, name: str, transposed: bool) -> Callable[[int], QuantizedMatrix]:
+        """Experts in one tensor, with their scales in others. Each expert is read as a layer of its own would be."""
+        stacks = {part: self._stored.raw(name + end) for end, part in STACK_PARTS.items() if name + end in self.names}
+        whole = StoredLayer(name, stacks)
+        weight = whole.take("weight", [stacks["weight"].dtype], None, None, None)
+        count, rows = len(weight), weight.shape[2 if transposed else 1]
+        for part, stack in stacks.items():
+            if stack.numel() == 1:
+                stack = stack.view(1, 1, 1).expand(count, 1, 1)
+            elif len(stack) != count:
+                raise whole.fault(part)
+            elif stack[0].numel() == max(stack.shape[1:], default=1) == rows:  # for each row, whichever way it lies
+                stack = stack.reshape(count, rows, 1)
+            elif transposed and stack.ndim == 3:
+                stack = stack.mT
+            stacks[part] = stack
+
+        def expert(index: int) -> QuantizedMatrix:
+            return _read_rows(StoredLayer(name, {part: stack[index] for part, stack in stacks.items()}), self._scheme)
+
+        return expert
+
+    def _mxfp4_stack(self, name: str, count: int, rows: int, columns: int) -> Matrices:
+        """gpt-oss's experts."""
         blocks = self.read(f"{name}_blocks", count, rows, columns // RUN, RUN // 2)
         exponents = self.read(f"{name}_scales", count, rows, columns // RUN)
         if columns % RUN or not blocks.dtype == exponents.dtype == torch.uint8:
             raise ValueError(f"The tensors {name}_blocks and {name}_scales are not MXFP4.")
 
-        def read(index: int, first: int, end: int, device: torch.device) -> Quantized:
-            codes = _nibbles(blocks[index, first:end].flatten(1).to(device))
-            scales = (exponents[index, first:end].to(device).float() - 128).exp2().bfloat16()
-            return Quantized(encoding="fp4", codes=codes, scales=scales)
+        def expert(index: int) -> QuantizedMatrix:
+            parts = {"weight": blocks[index].flatten(1), "weight_scale": exponents[index]}
+            return _read_rows(StoredLayer(name, parts), self._scheme)
 
-        return lambda index: QuantizedMatrix((rows, columns), partial(read, index))
+        return expert
 
     def under(self, prefix: str) -> dict[str, AnyMatrix]:
         layers = {f"{name}.weight": self._layer(name) for name in self._layers if name.startswith(prefix)}
-        plain = self._stored.under(prefix, self._plain)
+        names = set(self._plain)
+        for name in self._plain:
+            if name.startswith(prefix) and name.endswith(".gate_up_proj") and self._is_quantized_stack(name):
+                experts = name.removesuffix(".gate_up_proj")
+                layers |= self._unstacked(experts)
+                for stack in ("gate_up_proj", "down_proj"):
+                    names -= {f"{experts}.{stack}{suffix}" for suffix in (*STACK_PARTS, *STACK_UNUSED)}
+        plain = self._stored.under(prefix, names)
         return plain | {name.removeprefix(prefix): matrix for name, matrix in layers.items()}
+
+    def _unstacked(self, experts: str) -> dict[str, QuantizedMatrix]:
+        """Each expert's own layers, under the names that a checkpoint without stacks gives them."""
+        into_name, down_name = f"{experts}.gate_up_proj", f"{experts}.down_proj"
+        into, down = self._scaled_stack(into_name, False), self._scaled_stack(down_name, False)
+        count, into_rows, _ = self._stored.raw(into_name).shape
+        per_byte = 2 if self._stored.raw(down_name).dtype == torch.uint8 else 1
+        if into_rows != 2 * per_byte * self._stored.raw(down_name).shape[2]:
+            into, down = self._scaled_stack(into_name, True), self._scaled_stack(down_name, True)
+        layers = {}
+        for index in range(count):
+            both = into(index)
+            layers[f"{experts}.{index}.gate_proj.weight"] = both.rows(slice(len(both) // 2))
+            layers[f"{experts}.{index}.up_proj.weight"] = both.rows(slice(len(both) // 2, None))
+            layers[f"{experts}.{index}.down_proj.weight"] = down(index)
+        return layers
 
     def _layer(self, name: str) -> QuantizedMatrix:
         layer = StoredLayer(name, {part: self._stored.raw(f"{name}.{part}") for part in self._layers[name]})
@@ -104,10 +175,10 @@ class StoredLayer:
             "does not agree with the quantization_config and the rest of its layer."
         )
 
-    def block(self, part: str, grid: torch.Size, shape: tuple[int, int], scheme: Scheme) -> tuple[int, int]:
+    def block(self, part: str, grid: torch.Size, shape: tuple[int, int], scheme: Scheme) -> Block:
         """The one among the config's blocks that cuts a matrix of `shape` into the `grid` of scales in `part`."""
         rows, columns = shape
-        blocks = {(min(height, rows), min(width, columns)) for height, width in scheme.blocks}
+        blocks = _within(shape, scheme.blocks)
         fitting = [block for block in blocks if (_ceil(rows, block[0]), _ceil(columns, block[1])) == grid]
         if len(fitting) != 1:
             raise self.fault(part)
@@ -154,9 +225,14 @@ def _read_gptq_or_awq(layer: StoredLayer, scheme: Scheme) -> QuantizedMatrix:
 
 
 def _read_rows(layer: StoredLayer, scheme: Scheme) -> QuantizedMatrix:
-    """compressed-tensors and FP8. Packed codes are unsigned already; the others are stored signed."""
+    """compressed-tensors, ModelOpt and FP8. Packed codes are unsigned already; the others are stored signed."""
     encoding: Encoding
-    if "weight_packed" in layer.parts:
+    codes_part = "weight_packed" if "weight_packed" in layer.parts else "weight"
+    if codes_part in layer.parts and layer.parts[codes_part].dtype == torch.uint8:
+        return _read_fp4(layer, codes_part, scheme)
+    if unused := layer.parts.keys() & SECOND_SCALES:
+        raise layer.fault(min(unused))
+    if codes_part == "weight_packed":
         rows, inputs = layer.take("weight_shape", INDICES, 2).tolist()
         words = layer.take("weight_packed", [torch.int32], rows, None)
         bits = _bits(layer, "weight_packed", inputs, scheme)
@@ -174,9 +250,13 @@ def _read_rows(layer: StoredLayer, scheme: Scheme) -> QuantizedMatrix:
             return stored if encoding == "fp8" else stored ^ 128
 
     part = "weight_scale_inv" if "weight_scale_inv" in layer.parts else "weight_scale"  # both multiply
-    scales = layer.take(part, [*FLOATS, torch.float8_e8m0fnu])
-    scales = scales if scales.dtype in FLOATS else scales.bfloat16()  # which has the same exponents
-    scales = scales if scales.ndim > 1 else scales.view(-1, 1)
+    scales = layer.take(part, [*FLOATS, *EXPONENTS])
+    if scales.dtype in EXPONENTS:
+        scales = _powers_of_two(scales, 127)
+    if scales.ndim == 4:  # ModelOpt's blocks, as [rows, 1, columns, 1]
+        scales = scales.squeeze((1, 3))
+    if scales.ndim < 2:
+        scales = scales.view(-1, 1)
     block = layer.block(part, scales.shape, (rows, inputs), scheme)
 
     zeros = None
@@ -190,17 +270,65 @@ def _read_rows(layer: StoredLayer, scheme: Scheme) -> QuantizedMatrix:
         if zeros.shape != scales.shape or zeros.min() < 0 or int(zeros.max()) >= 1 << bits:
             raise layer.fault("weight_zero_point")
     order = layer.order("weight_g_idx", inputs, block[1])
-    return _matrix(encoding, (rows, inputs), codes, block, scales, zeros, order)
+    fp8_inputs = encoding == "fp8" and block in _within((rows, inputs), scheme.fp8_inputs)
+    return _matrix(encoding, (rows, inputs), codes, block, scales, zeros, order, fp8_inputs)
+
+
+def _read_fp4(layer: StoredLayer, part: str, scheme: Scheme) -> QuantizedMatrix:
+    """NVFP4 and MXFP4, with two codes in a byte. Levels are twice the codes' values, so the scales are halved."""
+    pairs = layer.take(part, [torch.uint8], None, None)
+    rows, inputs = len(pairs), 2 * pairs.shape[1]
+    has_exponents = layer.take("weight_scale", [*EXPONENTS, torch.float8_e4m3fn]).dtype in EXPONENTS
+    if has_exponents and not layer.parts.keys() & SECOND_SCALES and (1, RUN) in scheme.blocks and not inputs % RUN:
+        exponents = layer.take("weight_scale", EXPONENTS, rows, inputs // RUN)
+
+        def read_mxfp4(first: int, end: int, device: torch.device) -> Quantized:
+            scales = _powers_of_two(exponents[first:end].to(device), 128)
+            return Quantized(encoding="fp4", codes=_nibbles(pairs[first:end].to(device)), scales=scales)
+
+        return QuantizedMatrix((rows, inputs), read_mxfp4)
+
+    if not scheme.has_nvfp4 or inputs % NVFP4_GROUP:
+        raise layer.fault(part)
+    subscales = layer.take("weight_scale", [torch.float8_e4m3fn], rows, inputs // NVFP4_GROUP).view(torch.int8)
+    scale_part = "weight_global_scale" if part == "weight_packed" else "weight_scale_2"
+    scale = layer.take(scale_part, FLOATS).float().view(-1, 1)
+    if scale_part == "weight_global_scale":  # compressed-tensors divides by it, and ModelOpt multiplies
+        scale = 1 / scale
+    if len(scale) not in (1, rows) or not scale.isfinite().all():
+        raise layer.fault(scale_part)
+    scales, padding = (scale / 2).expand(rows, 1), -inputs % RUN
+
+    def read_nvfp4(first: int, end: int, device: torch.device) -> Quantized:
+        return Quantized(
+            encoding="nvfp4",
+            codes=F.pad(_nibbles(pairs[first:end].to(device)), (0, padding)),
+            scales=scales[first:end].to(device).contiguous(),
+            subscales=F.pad(subscales[first:end].to(device), (0, padding // NVFP4_GROUP)).contiguous(),
+        )
+
+    return QuantizedMatrix((rows, inputs), read_nvfp4)
+
+
+def _powers_of_two(exponents: Tensor, bias: int) -> Tensor:
+    """In bfloat16, which has the range of any of them."""
+    return (exponents.view(torch.uint8).float() - bias).exp2().bfloat16()
+
+
+def _within(shape: tuple[int, int], blocks: set[Block]) -> set[Block]:
+    """The blocks, cut down to a matrix that is smaller than they are."""
+    return {(min(height, shape[0]), min(width, shape[1])) for height, width in blocks}
 
 
 def _matrix(
     encoding: Encoding,
     shape: tuple[int, int],
     codes: ReadCodes,
-    block: tuple[int, int],
+    block: Block,
     scales: Tensor,
     zeros: Tensor | None,
     order: Tensor | None,
+    fp8_inputs: bool = False,
 ) -> QuantizedMatrix:
     """`scales` and `zeros` have one value for each block."""
     middle = {"int4": 8, "int8": 128}.get(encoding, 0)
@@ -226,6 +354,7 @@ def _matrix(
             scales=for_each_row(scales),
             zero=middle if zeros is None else 0,
             zeros=None if zeros is None else for_each_row(zeros).to(torch.uint8),
+            fp8_inputs=fp8_inputs,
         )
 
     return QuantizedMatrix(shape, read, order)

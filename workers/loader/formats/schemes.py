@@ -4,6 +4,7 @@ A config may give each layer other settings, by patterns over their names. Those
 layer's tensors show which of the config's settings it has.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -14,6 +15,9 @@ from tercet.ops.quantization import RUN
 
 WHOLE = 1 << 62  # the side of a block that spans its matrix
 BITS = (4, 8)
+NVFP4_GROUP = 16
+Block = tuple[int, int]  # the rows and the columns that share a scale
+E4M3 = re.compile(r"(torch\.)?((float8|fp8|f8)_?)?e4m3(fn)?", re.IGNORECASE)  # e4m3fnuz is another type
 # "gptq" stores each zero less one, and "gptq_v2" does not. "rows" is the [out, in] layout of the other formats.
 Packing = Literal["gptq", "gptq_v2", "awq", "rows"]
 AUTO_ROUND_PACKINGS: dict[str, Packing] = {
@@ -24,14 +28,26 @@ AUTO_ROUND_PACKINGS: dict[str, Packing] = {
     "auto_round:auto_awq": "awq",
     "auto_round:awq": "awq",
 }
+COMPRESSED_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+)
+MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4", "W4A16_NVFP4")
 
 
 class Scheme(Struct, frozen=True):
     method: str
     packing: Packing
     bits: set[int]
-    blocks: set[tuple[int, int]]  # the rows and the columns that share a scale
+    blocks: set[Block]
     needs_zeros: bool = False  # every quantised layer is asymmetric
+    fp8_inputs: set[Block] = set()  # the blocks of the FP8 layers whose activations are declared to be FP8 too
+    has_nvfp4: bool = False  # its blocks are always the same, and are not among the `blocks`
 
 
 class UnsupportedSchemeError(ValueError):
@@ -59,7 +75,9 @@ class GroupedConfig(Struct):
     pack_dtype: str = "int32"
 
 
-class WeightSettings(Struct):
+class TensorSettings(Struct):
+    """Of weights or of activations."""
+
     num_bits: int = 8
     type: str = "int"
     symmetric: bool = True
@@ -69,7 +87,8 @@ class WeightSettings(Struct):
 
 
 class ConfigGroup(Struct):
-    weights: WeightSettings | None = None
+    weights: TensorSettings | None = None
+    input_activations: TensorSettings | None = None
     format: str | None = None
 
 
@@ -81,12 +100,23 @@ class CompressedTensorsConfig(Struct):
 
 class FP8Config(Struct):
     weight_block_size: tuple[int, int] | None = (128, 128)
-    fmt: str = "e4m3"
+    fmt: str | None = None
+    activation_scheme: str | None = "dynamic"
+
+
+class ModelOptLayer(Struct):
+    quant_algo: str | None = None  # None where only the KV cache is quantised
+    group_size: int | None = None
+
+
+class ModelOptConfig(ModelOptLayer):
+    quantized_layers: dict[str, ModelOptLayer] = {}
+    config_groups: dict[str, ConfigGroup] = {}
 
 
 def read_scheme(model: str, config: Any) -> Scheme:
     """`config` is a quantization_config."""
-    method = str(config.get("quant_method", "an unnamed method") if isinstance(config, dict) else config).lower()
+    method = _method_of(config)
     if method not in READERS or not isinstance(config, dict):
         raise ValueError(
             f"{model} is quantised with {method:.40}, which is not supported. These are: GGUF, {', '.join(READERS)}. "
@@ -109,6 +139,15 @@ def read_scheme(model: str, config: Any) -> Scheme:
             "Load another quantisation of the model, or the original."
         ) from None
     return scheme
+
+
+def _method_of(config: Any) -> str:
+    if not isinstance(config, dict):
+        return str(config).lower()
+    method = str(config.get("quant_method") or "").lower().replace("_", "-")
+    if method.startswith("modelopt") or (not method and ("quant_algo" in config or "producer" in config)):
+        return "modelopt"
+    return str(config.get("quant_method") or "an unnamed method") if method not in READERS else method
 
 
 def _require(condition: bool, feature: str) -> None:
@@ -146,37 +185,88 @@ def _compressed_tensors(method: str, given: dict[str, Any]) -> Scheme:
     config = msgspec.convert(given, CompressedTensorsConfig)
     sparsity = (config.sparsity_config or {}).get("format", "dense")
     _require(sparsity == "dense", f"sparse weights ({sparsity!s:.40})")
-    formats = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-    bits, blocks, symmetries = set(), set(), set()
+    bits, blocks, symmetries, has_nvfp4 = set(), set(), set(), False
+    with_fp8_inputs, without = set(), set()
     for group in config.config_groups.values():
         if (weights := group.weights) is None:
             continue
         layout = group.format or config.format
         _require(
-            layout in (*formats, "mixed-precision"),
-            f"the format {layout!r:.40}; these are supported: {', '.join(formats)}",
+            layout in (*COMPRESSED_FORMATS, "mixed-precision"),
+            f"the format {layout!r:.40}; these are supported: {', '.join(COMPRESSED_FORMATS)}",
         )
-        is_fp8 = weights.num_bits == 8 and weights.symmetric
-        _require(weights.type == "int" or is_fp8, f"{weights.num_bits}-bit float weights other than symmetric FP8")
-        size = weights.group_size or 0
-        strategy = weights.strategy or ("group" if size > 0 else "channel" if size else "tensor")
-        strategies = {
-            "tensor": (WHOLE, WHOLE),
-            "channel": (1, WHOLE),
-            "group": (1, size),
-            "block": weights.block_structure or (0, 0),
-        }
-        _require(strategy in strategies, f"the strategy {strategy!r:.40}")
-        bits.add(weights.num_bits)
-        blocks.add(strategies[strategy])
+        _require(weights.type == "int" or weights.symmetric, "float weights with zero points")
         symmetries.add(weights.symmetric)
-    return Scheme(method, "rows", bits, blocks, needs_zeros=symmetries == {False})
+        if weights.type != "int" and weights.num_bits == 4:
+            is_packed = layout.startswith(("nvfp4", "mxfp4", "mixed"))
+            _require(is_packed and weights.group_size in (NVFP4_GROUP, RUN), "4-bit float weights of an unknown kind")
+            if weights.group_size == NVFP4_GROUP:
+                has_nvfp4 = True
+                continue
+        block = _block_of(weights)
+        bits.add(weights.num_bits)
+        blocks.add(block)
+        if _is_fp8(weights):
+            (with_fp8_inputs if _is_fp8(group.input_activations) else without).add(block)
+    return Scheme(method, "rows", bits, blocks, symmetries == {False}, with_fp8_inputs - without, has_nvfp4)
+
+
+def _block_of(weights: TensorSettings) -> Block:
+    size = weights.group_size or 0
+    strategy = weights.strategy or ("group" if size > 0 else "channel" if size else "tensor")
+    strategies = {
+        "tensor": (WHOLE, WHOLE),
+        "channel": (1, WHOLE),
+        "group": (1, size),
+        "block": weights.block_structure or (0, 0),
+    }
+    _require(strategy in strategies, f"the strategy {strategy!r:.40}")
+    return strategies[strategy]
+
+
+def _is_fp8(settings: TensorSettings | None) -> bool:
+    return settings is not None and settings.type == "float" and settings.num_bits == 8
 
 
 def _fp8(method: str, given: dict[str, Any]) -> Scheme:
     config = msgspec.convert(given, FP8Config)
-    _require(config.fmt == "e4m3", f"weights of the type {config.fmt:.40}; e4m3 is supported")
-    return Scheme(method, "rows", {8}, {config.weight_block_size or (1, WHOLE), (WHOLE, WHOLE)})
+    kind = config.fmt or "e4m3"
+    _require(bool(E4M3.fullmatch(kind)), f"weights of the type {kind:.40}; e4m3 is supported")
+    blocks = {config.weight_block_size or (1, WHOLE), (WHOLE, WHOLE)}
+    has_fp8_inputs = str(config.activation_scheme).lower() in ("dynamic", "static")
+    return Scheme(method, "rows", {8}, blocks, fp8_inputs=blocks if has_fp8_inputs else set())
+
+
+def _modelopt(method: str, given: dict[str, Any]) -> Scheme:
+    """hf_quant_config.json has its settings under "quantization", and config.json has them at the top."""
+    config = msgspec.convert(given.get("quantization", given), ModelOptConfig)
+    layers: list[ModelOptLayer] = [config]
+    if str(config.quant_algo).upper() == "MIXED_PRECISION":
+        layers = list(config.quantized_layers.values())
+        _require(bool(layers), "mixed precision without quantized_layers")
+    stated = [group.weights.block_structure for group in config.config_groups.values() if group.weights]
+    blocks: set[Block] = set()
+    fp8_inputs: set[Block] = set()
+    has_nvfp4 = False
+    for layer in layers:
+        if layer.quant_algo is None:
+            continue
+        algorithm = layer.quant_algo.upper()
+        _require(
+            algorithm in MODELOPT_ALGORITHMS,
+            f"the algorithm {algorithm!r:.40}; these are supported: {', '.join(MODELOPT_ALGORITHMS)}",
+        )
+        if algorithm.endswith("NVFP4"):
+            _require(layer.group_size in (None, NVFP4_GROUP), f"NVFP4 in groups of {layer.group_size}")
+            has_nvfp4 = True
+        elif algorithm == "FP8_PB_WO":  # "weights only"
+            side = layer.group_size or 128
+            blocks |= set(filter(None, stated)) or {(side, side)}
+        elif algorithm == "MXFP8":
+            blocks.add((1, RUN))
+        else:
+            fp8_inputs.add((WHOLE, WHOLE) if algorithm == "FP8" else (1, WHOLE))
+    return Scheme(method, "rows", {8}, blocks | fp8_inputs, fp8_inputs=fp8_inputs, has_nvfp4=has_nvfp4)
 
 
 READERS: dict[str, Callable[[str, dict[str, Any]], Scheme]] = {
@@ -185,5 +275,6 @@ READERS: dict[str, Callable[[str, dict[str, Any]], Scheme]] = {
     "auto-round": _grouped,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "modelopt": _modelopt,
     "mxfp4": lambda method, _: Scheme(method, "rows", {4}, {(1, RUN)}),  # of gpt-oss's experts
 }

@@ -195,10 +195,13 @@ def group(**weights):
         ("auto-round", {"data_type": "mx_fp"}, "the type mx_fp"),
         ("auto-round", {"packing_format": "auto_round:mlx"}, "the layout 'auto_round:mlx'"),
         ("fp8-block", {"fmt": "e5m2"}, "the type e5m2"),
+        ("fp8-block", {"fmt": "float8_e4m3fnuz"}, "the type float8_e4m3fnuz"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "the algorithm 'NVFP4_AWQ'"),
+        ("modelopt-mixed", {"quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, "the algorithm 'W4A8_AWQ'"),
         ("ct-w8a8", {"sparsity_config": {"format": "sparse-24-bitmask"}}, r"sparse weights \(sparse-24-bitmask\)"),
         ("ct-w8a8", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         ("ct-w8a8", group() | {"format": "dense"}, "the format 'dense'"),
-        ("ct-w8a8", group() | {"format": "nvfp4-pack-quantized"}, "the format 'nvfp4-pack-quantized'"),
+        ("ct-w8a8", group() | {"format": "mxfp6-pack-quantized"}, "the format 'mxfp6-pack-quantized'"),
         ("ct-w8a8", group(type="float", num_bits=4), "4-bit float weights"),
         ("ct-w8a8", group(strategy="tensor_group"), "the strategy 'tensor_group'"),
     ],
@@ -257,6 +260,11 @@ def test_dummy_weights_are_refused_because_they_would_be_floats():
         ("ct-w8a8", {}, "weight_scale", lambda old: None, "down_proj.weight is torch.int8, but it has no scales"),
         ("ct-w8a8", {}, "weight", lambda old: old.half(), "{}, torch.float16"),
         ("ct-w8a8", group(strategy="channel", symmetric=False), "weight", lambda old: old, "lacks .*weight_zero_point"),
+        ("ct-fp4", {}, "weight_global_scale", lambda old: None, "lacks the tensor {}"),
+        ("ct-fp4", {}, "weight_global_scale", lambda old: old * 0, "{}, .* does not agree"),
+        ("ct-fp4", {}, "weight_scale", lambda old: old[:, 1:], "{}, .* does not agree"),
+        ("ct-fp4", {}, "pre_quant_scale", lambda old: torch.ones(2), "{} is not supported"),
+        ("ct-fp8", {}, "weight_scale_2", lambda old: torch.ones(1), "{}, .* does not agree"),
         ("ct-fp8", {}, "weight", lambda old: old.view(torch.float8_e5m2), "{}, torch.float8_e5m2"),
     ],
 )
@@ -296,5 +304,7 @@ def test_a_named_format_must_be_the_checkpoints_own():
     assert load(SAMPLES / "awq", quantization="awq_marlin")[0].weight_bytes == load(SAMPLES / "awq")[0].weight_bytes
     with pytest.raises(ValueError, match=r"quantization is 'gptq', but .* is quantised with awq"):
         load(SAMPLES / "awq", quantization="gptq")
-    with pytest.raises(ValueError, match=r"quantization is 'fp8', but .* is not quantised"):
-        load(tiny_checkpoint("llama"), quantization="fp8")
+    with pytest.raises(ValueError, match=r"quantization is 'fp8', but .* is quantised with awq"):
+        load(SAMPLES / "awq", quantization="fp8")
+    with pytest.raises(ValueError, match=r"quantization is 'awq', but .* is not quantised"):
+        load(tiny_checkpoint("llama"), quantization="awq")
