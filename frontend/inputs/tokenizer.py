@@ -21,13 +21,16 @@ MAX_REMEMBERED = 1 << 23  # characters, in the segments whose ids are kept
 MAX_BOUNDARY_TOKENS = 32
 # One endless word or run of spaces may make few tokens or none, but each character costs a tokenizer some 100 bytes.
 # So a text is read only as far as these allow. Prose and code have about four characters for each token.
-CHARACTERS_PER_TOKEN = 16
 SPARE_CHARACTERS = 1 << 19
+CHARACTERS_PER_TOKEN = 16
+LONG_CONTEXT = 1 << 18  # tokens
+CHARACTERS_PER_LATER_TOKEN = 4
 
 
 def most_characters(limit: int) -> int:
     """How much of a text is read for a model that takes `limit` tokens."""
-    return SPARE_CHARACTERS + CHARACTERS_PER_TOKEN * limit
+    first = min(limit, LONG_CONTEXT)
+    return SPARE_CHARACTERS + CHARACTERS_PER_TOKEN * first + CHARACTERS_PER_LATER_TOKEN * (limit - first)
 
 
 def unread_text(tokens: int, limit: int) -> InvalidRequestError:

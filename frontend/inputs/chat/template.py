@@ -150,17 +150,24 @@ class ChatTemplate:
         if "enable_thinking" in variables and "enable_thinking" not in self.text:  # DeepSeek's and Kimi's name for it
             variables.setdefault("thinking", variables["enable_thinking"])
         effort = variables.get("reasoning_effort")
-        if effort in EFFORTS:
+        if variables.get("enable_thinking") is False and self._no_effort:
+            variables["reasoning_effort"] = self._no_effort
+        elif effort in EFFORTS:
             variables["reasoning_effort"] = nearest_effort(effort, self._efforts)
         elif effort in NO_EFFORT:
-            own_words = [word for word in NO_EFFORT if re.search(f"['\"]{word}['\"]", self.text) and self._takes(word)]
-            if own_words:
-                variables["reasoning_effort"] = own_words[0]
-            elif re.search(r"enable_thinking|\bthinking is\b", self.text):
+            if re.search(r"enable_thinking|\bthinking is\b", self.text):
                 del variables["reasoning_effort"]
             else:  # gpt-oss always reasons
                 variables["reasoning_effort"] = nearest_effort("low", self._efforts)
         return variables
+
+    @functools.cached_property
+    def _no_effort(self) -> str | None:
+        """The effort that turns thinking off, if the template names one."""
+        if "reasoning_effort" not in self.text:
+            return None
+        named = (word for word in NO_EFFORT if re.search(f"['\"]{word}['\"]", self.text))
+        return next(filter(self._takes, named), None)
 
     @functools.cached_property
     def _efforts(self) -> list[str]:

@@ -42,6 +42,7 @@ EFFORT_AS_SWITCH = CONTENT + only(["none", "high"])  # as Mistral Small 4's
         (THREE_EFFORTS, {"reasoning_effort": "high"}, "xhigh"),
         (THREE_EFFORTS, {"reasoning_effort": "max"}, "xhigh"),
         (EFFORT_AS_SWITCH, {"reasoning_effort": "none"}, "none"),
+        (EFFORT_AS_SWITCH, {"reasoning_effort": "high", "enable_thinking": False}, "none"),
         (EFFORT_AS_SWITCH, {"reasoning_effort": "minimal"}, "high"),
     ],
 )
