@@ -40,7 +40,8 @@ class Engine:
         self.num_replicas = len(replicas)
         self.tokenizer = tokenizer  # transformers'; None with skip_tokenizer_init
         self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
-        self._preparer = Preparer(self.info, tokenizer, processor or self.info.model, trust_remote_code)
+        processor = processor or self.info.model
+        self._preparer = Preparer(self.info, tokenizer, processor, trust_remote_code, replicas.launcher.adapter_store)
         self.chat_template = self._preparer.chat_template  # empty if the model has none
         self.template = self._preparer.template
         self.render_chat = self._preparer.from_chat

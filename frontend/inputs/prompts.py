@@ -13,7 +13,7 @@ from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import SamplingParams, TokenParams
 from tercet.core.protocol.pooling import require_task
 from tercet.core.protocol.validation import resolve
-from tercet.frontend.inputs.adapters import AdapterChoice, read_adapter
+from tercet.frontend.inputs.adapters import AdapterChoice, AdapterStore, read_adapter
 from tercet.frontend.inputs.chat import Messages as Messages
 from tercet.frontend.inputs.chat.reasoning import TAIL, allow_reasoning, reasoning_of
 from tercet.frontend.inputs.chat.syntax import CallSyntaxChoice, ReasoningSyntax
@@ -70,7 +70,15 @@ class PreparedRequest:
 class Preparer:
     """Holds no state that a request changes, so any number of threads may use it."""
 
-    def __init__(self, info: EngineInfo, tokenizer: Any, processor_name: str, trust_remote_code: bool) -> None:
+    def __init__(
+        self,
+        info: EngineInfo,
+        tokenizer: Any,
+        processor_name: str,
+        trust_remote_code: bool,
+        adapter_store: str | None = None,
+    ) -> None:
+        self._adapters = AdapterStore(adapter_store) if adapter_store else None
         self._info = info
         self._text = self.text_encoder = TextEncoder(tokenizer)
         # An image encoder-decoder's text is only its decoder's prompt, whatever template came with it.
@@ -194,9 +202,10 @@ class Preparer:
         if info.speech:
             require_task(info, "generate")
         request = Request(0, params=self._token_params(source, params), priority=priority)
-        request.adapter = read_adapter(adapter)
+        request.adapter = adapter = read_adapter(adapter, self._adapters)
         request.cache_salt = cache_salt or source.cache_salt
         request = _as_the_core_reads(request)
+        request.adapter = adapter  # this very object, which keeps the copy of its files
         tiles = self._read_images(source.images, allow_paths)
         request.images = [pixels for image in tiles for pixels in image.pixels]
         if info.max_image_tokens:

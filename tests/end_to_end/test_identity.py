@@ -1,13 +1,17 @@
 """Files that change under a running engine: it goes on with what it loaded, or says that the checkpoint changed."""
 
+import gc
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
-from tercet import EngineError, SamplingParams
+from tercet import EngineError, LoRARequest, SamplingParams
+from tercet.frontend.inputs import adapters
+from tests.adapters import save_adapter
 from tests.checkpoints import tiny_checkpoint
-from tests.helpers import is_gone, start_watched, wait_until, workers
+from tests.helpers import cores, is_gone, start_watched, wait_until, workers
 from tests.workers.loader.test_digests import flip
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -56,3 +60,33 @@ def test_a_restarted_core_refuses_another_checkpoint(tmp_path, changed, change):
         kill(core)
         with pytest.raises(EngineError, match=f"checkpoint has changed since the engine started, in the {changed}'s"):
             tokens(llm)
+
+
+def test_adapters_outlive_their_files_their_slots_and_their_core(tmp_path, monkeypatch):
+    monkeypatch.setattr(adapters, "MAX_IDLE_COPIES", 0)
+    model, others = tiny_checkpoint("llama"), set(cores())
+    named, given, twin = (
+        Path(save_adapter(model, seed, tmp_path / name)) for seed, name in [(0, "a"), (1, "b"), (1, "c")]
+    )
+    llm, core = start_watched(model, lora_modules=[f"named={named}"], max_loras=1, skip_tokenizer_init=True, **SMALL)
+    with llm:
+        engine, store = llm._engine, Path(llm._engine._replicas.launcher.adapter_store)
+        kept = [engine.prepare([5], GREEDY, lora_request=LoRARequest("x", 1, path)) for path in (given, twin)]
+        asked = ["named", *(prepared.request.adapter for prepared in kept)]
+        expected = [tokens(llm, adapter) for adapter in asked]
+        assert expected[0] != expected[1] == expected[2]
+        shutil.copytree(named, given, dirs_exist_ok=True)
+        assert tokens(llm, LoRARequest("x", 1, given)) == expected[0]
+        shutil.copytree(twin, named, dirs_exist_ok=True)
+        shutil.rmtree(twin)
+        assert [tokens(llm, adapter) for adapter in asked] == expected
+        kill(core)
+        assert [tokens(llm, adapter) for adapter in asked] == expected
+        assert len(set(cores()) - others) == 1
+
+        digest = asked[1].digest
+        del kept, asked
+        gc.collect()
+        tokens(llm, LoRARequest("y", 1, given))
+        assert not (store / digest).exists()
+    assert not store.exists()
