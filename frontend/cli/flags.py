@@ -25,7 +25,10 @@ SHORT = {
 KINDS = {"INT": "a whole number", "FLOAT": "a number", "JSON": "JSON", "TEXT": "text"}
 STATES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}  # in a config file
 VLLM_SHORT = {"-cc": "--compilation-config", "-asc": "--api-server-count", "-sc": "--speculative-config"}
-VLLM_LISTS = ("ignore_patterns", "cuda_graph_sizes", "cudagraph_capture_sizes", "served_model_name")
+VLLM_LISTS = (
+    *("ignore_patterns", "cuda_graph_sizes", "cudagraph_capture_sizes", "served_model_name", "lora_target_modules"),
+    *("numa_bind_nodes", "numa_bind_cpus", "kv_cache_dtype_skip_layers", "cpu_offload_params", "offload_params"),
+)
 MAX_METAVAR_LENGTH = 40  # a longer list of choices goes into the help's text, where it can wrap
 AS_VALUE = "\0"  # no real word holds it, so in front of one it keeps argparse from seeing a flag there
 
@@ -179,6 +182,7 @@ def parse(
                 unknown.append(as_flag(name))
         except UsageError as error:
             translation.problems.append(str(error))
+    translation.join_parts()
     negated = [f"no_{name}" for name, flag in flags.items() if flag.switch]
     for spelling in unknown:
         advice = translation.suggestion(spelling.lstrip("-").replace("-", "_"), negated) or f" See `{program} --help`."
@@ -210,9 +214,9 @@ def _parser(
                 flag.add_to(group)
     if "model" in flags:
         parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
-        for name in (compat.RULES | compat.RENAMED).keys() - flags.keys():
+        for name in compat.FOREIGN_NAMES - flags.keys():
             options: dict[str, Any] = {"nargs": "*"} if name in VLLM_LISTS else {"nargs": "?", "const": True}
-            if name in compat.RULES and compat.RULES[name].is_switch:
+            if name in compat.SWITCHES:
                 options = {"action": argparse.BooleanOptionalAction}
             parser.add_argument(as_flag(name), help=argparse.SUPPRESS, **options)
     shown = [name.upper() if flags[name].required else f"[{name.upper()}]" for name in positional]

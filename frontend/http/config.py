@@ -21,6 +21,10 @@ class ServerConfig(ApiConfig, frozen=True, kw_only=True, forbid_unknown_fields=T
     allowed_origins: Annotated[
         list[str], doc("The sites whose pages may call the server from a browser (CORS), or * for all.")
     ] = field(default_factory=list)
+    allowed_hosts: Annotated[
+        list[str],
+        doc("More names that callers may use for the server, or * for all. One on loopback without a key needs them."),
+    ] = field(default_factory=list)
     allow_credentials: Annotated[bool, doc("Let those pages send their cookies and client certificates.")] = False
     allow_runtime_lora_updating: Annotated[
         bool,

@@ -9,14 +9,15 @@ from importlib.metadata import version
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tercet.core.protocol.errors import EngineError
+from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.frontend.api import anthropic
 from tercet.frontend.api.openai import service as openai
-from tercet.frontend.compat import UNLOGGED_PATHS
+from tercet.frontend.compat.rules import UNLOGGED_PATHS
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.exchange import SEND_BODY, error_response, json_response
 from tercet.frontend.http.logs import STATS_SECONDS, STREAMS, log_request
+from tercet.frontend.http.origins import OriginGuard
 
 PROBES = {
     "/live": "200 for as long as the server runs",
@@ -24,6 +25,7 @@ PROBES = {
     "/ping": "The same as /ready, also by POST",
     "/version": "Tercet's version",
 }
+OPEN_WHILE_DRAINING = ("/metrics", "/stats")
 CALLERS_ID = "tercet.request_id"  # in a request's scope, if it came with one
 USABLE_ID = re.compile(rb"[!-~]{1,128}")
 LOADING_SECONDS = 0.05  # between looks at whether the engine has come
@@ -36,6 +38,7 @@ class Gate:
         self.is_closed = False
         self._config, self._version = config, version("tercet")
         self._root = f"/{config.root_path.strip('/')}".rstrip("/")
+        self._guard = OriginGuard(config)
         self._behind: tuple[Engine, ASGIApp] | None = None
 
     def open(self, engine: Engine, app: ASGIApp) -> None:
@@ -61,6 +64,9 @@ class Gate:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
+        if refusal := self._guard.refusal(scope):
+            await _refused(route, refusal)(scope, receive, send_with_id)
+            return
         if route in PROBES and scope["method"] in ("GET", "HEAD", "POST"):
             await (await self._probe(route))(scope, receive, send_with_id)
             return
@@ -68,12 +74,16 @@ class Gate:
         try:
             while self._behind is None and not self.is_closed:
                 await asyncio.sleep(LOADING_SECONDS)
-            app = _refusal(route) if self._behind is None or self.is_closed else self._behind[1]
-            await app(scope, receive, send_with_id)
+            await self._app(route)(scope, receive, send_with_id)
         finally:
             self.num_open -= 1
             if self._config.enable_log_requests and route not in UNLOGGED_PATHS:
                 log_request(scope, request_id, status, began)
+
+    def _app(self, route: str) -> ASGIApp:
+        if self._behind is None or (self.is_closed and route not in OPEN_WHILE_DRAINING):
+            return _refused(route, EngineError("The server is stopping."))
+        return self._behind[1]
 
     def _route(self, scope: Scope) -> str:
         """The path below the root path. Some proxies take the root path off, and some leave it on."""
@@ -105,8 +115,8 @@ class Gate:
             return "dead" if isinstance(error, EngineError) else "unresponsive"
 
 
-def _refusal(route: str) -> Response:
+def _refused(route: str, error: TercetError) -> Response:
     error_reply = anthropic.error_reply if route.startswith("/v1/messages") else openai.error_reply
-    response = error_response(EngineError("The server is stopping."), error_reply)
+    response = error_response(error, error_reply)
     response.headers["Connection"] = "close"
     return response

@@ -22,7 +22,7 @@ HISTOGRAMS = {
     "request_generation_tokens": "The tokens that a request generated.",
 }
 COUNTERS = {  # by their fields in `Counts`
-    "prompt_tokens": ("prompt_tokens", "Prompt tokens computed."),
+    "prompt_tokens": ("prompt_tokens_computed", "Prompt tokens computed, also again after a pause."),
     "generated_tokens": ("generation_tokens", "Tokens generated."),
     "preemptions": ("num_preemptions", "Requests paused for want of KV blocks."),
     "cache_queries": ("prefix_cache_queries", "Tokens looked up in the prefix cache."),
@@ -43,6 +43,8 @@ class Metrics:
             buckets = TOKENS if "tokens" in name else SECONDS
             histogram = Histogram(f"tercet:{name}", text, LABELS, registry=registry, buckets=buckets)
             self._histograms[name] = [histogram.labels(model, replica) for replica in range(num_replicas)]
+        prompts = Counter("tercet:prompt_tokens", "Prompt tokens, cached or not.", LABELS, registry=registry)
+        self._prompt_tokens = [prompts.labels(model, replica) for replica in range(num_replicas)]
         ended = Counter("tercet:request_success", "Outputs ended.", [*LABELS, "finished_reason"], registry=registry)
         self._ended = {
             reason: [ended.labels(model, replica, reason) for replica in range(num_replicas)]
@@ -57,6 +59,7 @@ class Metrics:
         if stream.error is not None:
             return
         result = stream.snapshot()
+        self._prompt_tokens[stream.replica].inc(result.num_prompt_tokens)
         for output in result.outputs:
             self._ended[output.finish_reason or "abort"][stream.replica].inc()
         values: dict[str, float] = {

@@ -190,3 +190,16 @@ def test_what_is_absent_says_what_to_use(tiny_llm):
         from tercet import EngineArgs  # noqa: F401
     with pytest.raises(AttributeError, match="use_beam_search"):
         tiny_llm.beam_search([])
+
+
+def test_short_forms_of_other_options_are_honoured(served, no_model):  # noqa: F811
+    engine, _, _ = served("m", "--language-model-only", "--spec-method", "ngram", "--spec-tokens", 3, "--enable-eplb")
+    expected = {"limit_mm_per_prompt": {"image": 0}, "speculative_config": {"method": "ngram"}}
+    expected["speculative_config"]["num_speculative_tokens"] = 3
+    assert engine == EngineConfig.from_options(model="m", **expected)
+    assert engine == compat.engine_config(
+        {"model": "m", "language_model_only": True, "spec_method": "ngram", "spec_tokens": 3}
+    )
+    words = ["serve", "m", "--language-model-only", "--limit-mm-per-prompt.image", "2", "--nnodes", "2"]
+    said = no_model.refusal(*words, status=2)
+    assert "--language-model-only contradicts" in said and "--nnodes 2 is not supported" in said

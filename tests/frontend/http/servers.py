@@ -69,7 +69,7 @@ class Caller(httpx.Client):
 
 def raw_request(path, body):
     data = json.dumps(body).encode()
-    headers = f"Host: x\r\nAuthorization: Bearer key\r\nConnection: close\r\nContent-Length: {len(data)}"
+    headers = f"Host: localhost\r\nAuthorization: Bearer key\r\nConnection: close\r\nContent-Length: {len(data)}"
     return f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data
 
 

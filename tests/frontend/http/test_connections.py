@@ -16,7 +16,7 @@ from tests.helpers import wait_until
 BODY = json.dumps({"tokens": [70, 71]}).encode()
 SIZED = b"Content-Length: %d\r\n\r\n%b" % (len(BODY), BODY)
 CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(BODY), BODY)
-POST = b"POST /detokenize HTTP/1.1\r\nHost: x\r\n"
+POST = b"POST /detokenize HTTP/1.1\r\nHost: localhost\r\n"
 H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA\r\n"
 
 

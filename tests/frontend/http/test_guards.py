@@ -114,7 +114,9 @@ def test_large_stalled_and_too_many_bodies_are_refused(server_with, monkeypatch)
 
         def begin(length, sent):
             connection = socket.create_connection(caller.address, timeout=30)
-            connection.sendall(b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (length, b" " * sent))
+            connection.sendall(
+                b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (length, b" " * sent)
+            )
             return connection
 
         assert caller.post(URL, content=iter([b" " * 1000] * 201)).status_code == 413  # with no length

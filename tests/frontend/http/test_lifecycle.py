@@ -109,6 +109,7 @@ def test_sigterm_lets_requests_finish_until_the_time_is_up(server, tmp_path, mon
         caller.process.terminate()
         wait_until(lambda: caller.get("/ready").json() == {"status": "draining"})
         assert [caller.get(path).status_code for path in ("/live", "/ready", "/v1/models")] == [200, 503, 503]
+        assert "tercet:num_requests_running" in caller.get("/metrics").text
         assert b'"completion_tokens":20' in read_all(short)
         assert b"The engine is closed." in read_all(long)
         assert caller.process.wait(10) == 0
@@ -126,7 +127,7 @@ def test_sigterm_lets_requests_finish_until_the_time_is_up(server, tmp_path, mon
 
 def test_ctrl_c_waits_for_nobody(server, server_with):
     with server_with() as caller, socket.create_connection(caller.address) as stalled:
-        stalled.sendall(b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n")
+        stalled.sendall(b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n")
         waiting = caller.open(URL, **IDS)
         server.until(running=1)
         caller.server.handle_exit(signal.SIGINT, None)

@@ -97,3 +97,11 @@ def test_metrics_count_what_ran(server):
         server.until(running=1)
         busy = metrics(server)
     assert busy["num_requests_running"] == 1 and 0 < busy["kv_cache_usage_perc"] < 1
+
+
+def test_prompt_tokens_count_cached_ones_too(server):
+    before = metrics(server)
+    for _ in range(2):
+        server.ok(URL, prompt=[11] * 40, max_tokens=1)
+    wait_until(lambda: metrics(server)["prompt_tokens_total"] - before["prompt_tokens_total"] == 80)
+    assert metrics(server)["prompt_tokens_computed_total"] - before["prompt_tokens_computed_total"] < 80
