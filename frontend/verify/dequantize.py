@@ -1,7 +1,7 @@
 """Float weights for transformers, from a checkpoint that it cannot load by itself. No code is shared with the engine.
 
 compressed-tensors' own library dequantises its formats, and transformers MXFP4. The libraries of GPTQ and AWQ pin other
-versions of torch, so those formats and FP8 are written out here in the plainest way.
+versions of torch, so those formats, FP8 and FP4 are written out here in the plainest way.
 No activation is rounded.
 """
 
@@ -19,7 +19,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.utils import cached_file
 
 WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+OLD_CONFIGS = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+STACKS = ("gate_up_proj", "down_proj")  # of experts
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of each of eight outputs in their word
 
 
@@ -37,7 +39,7 @@ def dequantized_weights(model: str, revision: str | None, config: Any) -> dict[s
         files = [find(name) for name in set(read_json("model.safetensors.index.json").get("weight_map", {}).values())]
     names = [name for file in files for name in safe_open(file, "pt").keys()]  # noqa: SIM118
     given = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config(decoder=True))]
-    if not any(given) and any(name.endswith(".qweight") for name in names):
+    if not any(given) and any(name.endswith((".qweight", "weight_scale")) for name in names):
         given = [{"quant_method": method} | old for name, method in OLD_CONFIGS.items() if (old := read_json(name))]
     settings: dict[str, Any] = next(filter(None, given), {})
     if not settings and not any(map(WRAPPERS.search, names)):
@@ -49,6 +51,8 @@ def dequantized_weights(model: str, revision: str | None, config: Any) -> dict[s
     for file in files:
         for name, tensor in load_file(file).items():
             layer, dot, part = WRAPPERS.sub("", name).rpartition(".")
+            if part.endswith("weight_scale") and tensor.dtype == torch.uint8:  # the exponents of an MX format
+                tensor = 2 ** (tensor.float() - 127)
             layers[layer + dot][part] = tensor.float() if "scale" in part else tensor
     weights: dict[str, Tensor] = {}
     for layer, parts in layers.items():
@@ -58,6 +62,8 @@ def dequantized_weights(model: str, revision: str | None, config: Any) -> dict[s
         for stack in [part.removesuffix("_blocks") for part in parts if part.endswith("_blocks")]:  # MXFP4
             blocks, scales = parts.pop(f"{stack}_blocks"), parts.pop(f"{stack}_scales")
             parts[stack] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        for stack in [stack for stack in STACKS if stack in parts and parts[stack].itemsize == 1]:
+            parts[stack] = _take_stack(parts, stack, settings)
         weights |= {layer + part: tensor.contiguous() for part, tensor in parts.items()}
     return weights
 
@@ -68,12 +74,40 @@ def _dequantize(layer: str, parts: dict[str, Tensor], settings: dict[str, Any]) 
         return _gptq_or_awq(parts, settings).T
     if (scales := parts.get("weight_scale_inv", parts.get("weight_scale"))) is None:
         return None
-    if settings["quant_method"] == "compressed-tensors":
+    codes = parts.get("weight_packed", parts.get("weight"))
+    assert codes is not None
+    if codes.dtype == torch.uint8:
+        scales = scales * parts.get("weight_scale_2", 1) / parts.get("weight_global_scale", 1)
+    elif settings.get("quant_method", "").startswith("compressed"):
         return _compressed_tensors(layer, parts, settings)
-    weight, scales = parts["weight"].float(), scales if scales.ndim == 2 else scales.view(-1, 1)
-    if scales.numel() > 1 and (block := settings.get("weight_block_size", (128, 128))):
-        scales = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return _scaled_floats(codes, scales, settings)
+
+
+def _scaled_floats(codes: Tensor, scales: Tensor, settings: dict[str, Any]) -> Tensor:
+    """FP8, or FP4 with two codes in each byte of a row."""
+    weight = codes.float()
+    if codes.dtype == torch.uint8:
+        weight = torch.tensor(E2M1)[torch.stack([codes % 16, codes // 16], 2).flatten(1).int()]
+    scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
+    for side, block in enumerate(settings.get("weight_block_size") or (128, 128)):
+        size, count = weight.shape[side], scales.shape[side]
+        scales = scales.repeat_interleave(block if -(-size // block) == count else size // count, side)
     return weight * scales[: weight.shape[0], : weight.shape[1]]
+
+
+def _take_stack(parts: dict[str, Tensor], stack: str, settings: dict[str, Any]) -> Tensor:
+    """The experts of one tensor, lying as they are stored. Their scales leave `parts`."""
+    own = {name.removeprefix(f"{stack}_"): parts.pop(name) for name in list(parts) if name.startswith(f"{stack}_")}
+    codes, scales = parts[stack], next(own[name] for name in ("scale_inv", "weight_scale", "scale") if name in own)
+    if codes.dtype == torch.uint8:  # ModelOpt packs a transposed stack along its middle side
+        scales = scales * own["weight_scale_2"].view(-1, 1, 1)
+        if scales.shape[1] != codes.shape[1]:
+            return torch.stack([_scaled_floats(a.T, b.T, settings).T for a, b in zip(codes, scales, strict=True)])
+    if scales.numel() == 1:
+        scales = scales.view(1).expand(len(codes))
+    if scales[0].numel() == codes.shape[2] != codes.shape[1]:  # one for each output of a transposed stack
+        scales = scales.view(len(codes), 1, -1)
+    return torch.stack([_scaled_floats(a, b, settings) for a, b in zip(codes, scales, strict=True)])
 
 
 def _gptq_or_awq(parts: dict[str, Tensor], settings: dict[str, Any]) -> Tensor:

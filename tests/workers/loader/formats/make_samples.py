@@ -2,7 +2,7 @@
 
     python -m tests.workers.loader.formats.make_samples [SAMPLE ...]
 
-It needs an environment of its own, with gptqmodel 7.7, auto-round 0.16 and llmcompressor 0.15. The sample
+It needs an environment of its own, with gptqmodel 7.7, auto-round 0.16, llmcompressor 0.15 and nvidia-modelopt 0.49.
 "ct-actorder" needs compressed-tensors 0.13 in place of those, because later releases dropped its layout.
 TORCHDYNAMO_DISABLE=1 saves auto-round minutes of compiling. On two cores, gptqmodel needs GPTQMODEL_CPU_WORKERS=2.
 Beside each model, digests.json has a hash of every quantised layer as the tool's own code dequantises it.
@@ -150,6 +150,64 @@ def with_old_compressed_tensors(out):
         yield layer, PackedQuantizationCompressor().decompress_weight(parts, arguments)
 
 
+def with_modelopt(out, family, settings, presets):
+    """`presets` gives the name of a preset for each pattern over layers' names."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
+
+    rules = [{"quantizer_name": "*", "enable": False}]
+    for pattern, preset in presets.items():
+        for rule in getattr(mtq, preset)["quant_cfg"]:
+            if rule.get("cfg") and "parent_class" not in rule:
+                rules.append(rule | {"quantizer_name": pattern + rule["quantizer_name"]})
+    model = transformers.AutoModelForCausalLM.from_pretrained(original(family, torch.bfloat16, **settings))
+    mtq.quantize(model, {"quant_cfg": rules, "algorithm": "max"}, lambda model: model(torch.tensor(calibration())))
+    export_hf_checkpoint(model, export_dir=out)
+    for layer, parts in stored_layers(out, "weight_scale").items():
+        codes, scales, blocks = parts["weight"], parts["weight_scale"], {-1: 16}
+        shape = torch.Size([len(codes), codes.shape[1] * (2 if codes.dtype == torch.uint8 else 1)])
+        if codes.dtype == torch.uint8:
+            options = {"scale": scales, "double_scale": parts["weight_scale_2"], "block_sizes": blocks}
+            yield layer, NVFP4QTensor(shape, torch.float32, codes).dequantize(**options)
+        elif scales.shape == (shape[0], shape[1] // 32):
+            yield layer, MXFP8QTensor(shape, torch.float32, codes).dequantize(scale=scales)
+        elif scales.ndim > 1:
+            grid = scales.view(len(scales), -1)
+            yield layer, FP8QTensor(shape, torch.float32, codes).dequantize(scale=grid, block_sizes={-1: 128, -2: 128})
+        else:
+            yield layer, FP8QTensor(shape, torch.float32, codes).dequantize(scale=scales.view(-1, 1))
+
+
+def with_compressed_tensors(out, presets):
+    """Rounded without calibration, which needs no llmcompressor. `presets` gives the targets of each."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(original("llama", torch.bfloat16, **INNER))
+    apply_quantization_config(model, QuantizationConfig(config_groups=presets, ignore=["lm_head"]))
+    layers = {name: module for name, module in model.named_modules() if hasattr(module, "weight_scale")}
+    for module in layers.values():
+        arguments, whole = module.quantization_scheme.weights, None
+        if hasattr(module, "weight_global_scale"):
+            # A power of two, because the library divides by it, and the engine multiplies by its inverse.
+            whole = generate_gparam(*module.weight.data.aminmax()).log2().floor().exp2()
+            module.weight_global_scale.data, module.input_global_scale.data = whole, torch.ones(1)
+        ranges = module.weight.data.unflatten(1, (-1, arguments.group_size)).aminmax(dim=2)
+        module.weight_scale.data = calculate_qparams(*ranges, arguments, global_scale=whole)[0]
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(out)
+    compressor.update_config(out)
+    tensors = load_file(Path(out, "model.safetensors"))
+    for layer, module in layers.items():
+        parts = {name.rpartition(".")[2]: value for name, value in tensors.items() if name.startswith(f"{layer}.")}
+        scheme = module.quantization_scheme
+        yield layer, BaseCompressor.get_value_from_registry(scheme.format).decompress(parts, scheme)["weight"]
+
+
 ATTENTION, GATE_AND_UP, DOWN = ["re:.*self_attn.[qkvo]_proj"], ["re:.*(gate|up)_proj"], ["re:.*down_proj"]
 RECIPES = {
     "gptq-act-order": partial(
@@ -212,6 +270,25 @@ RECIPES = {
         kv_cache_scheme={"num_bits": 8, "type": "float", "strategy": "tensor"},
     ),
     "ct-actorder": with_old_compressed_tensors,
+    "ct-fp4": partial(with_compressed_tensors, presets={"NVFP4": [*ATTENTION, *DOWN], "MXFP4A16": GATE_AND_UP}),
+    "modelopt-nvfp4": partial(
+        with_modelopt,
+        family="qwen3_moe",
+        settings={"moe_intermediate_size": 48, "num_hidden_layers": 1},
+        presets={"*self_attn": "NVFP4_DEFAULT_CFG", "*experts": "NVFP4_DEFAULT_CFG"},
+    ),
+    "modelopt-mixed": partial(
+        with_modelopt,
+        family="llama",
+        settings={"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "tie_word_embeddings": True},
+        presets={
+            "*[qkv]_proj": "FP8_DEFAULT_CFG",
+            "*o_proj": "MXFP8_DEFAULT_CFG",
+            "*gate_proj": "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+            "*up_proj": "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+            "*down_proj": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
+        },
+    ),
 }
 
 
@@ -224,6 +301,8 @@ def main():
             (weights,) = config.parent.glob("*.safetensors")
             (SAMPLES / name).mkdir(exist_ok=True)
             shutil.copyfile(weights, SAMPLES / name / "model.safetensors")
+            if (side := config.with_name("hf_quant_config.json")).exists():
+                (SAMPLES / name / side.name).write_text(json.dumps(json.loads(side.read_text())) + "\n")
             settings = json.loads(config.read_text())
             settings["quantization_config"].pop("meta", None)  # the tool's notes on its run, with local paths
         (SAMPLES / name / "config.json").write_text(json.dumps(settings) + "\n")
