@@ -3,10 +3,10 @@
 import json
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tercet.checkpoints.files import WEIGHT_FILES, file_names
 from tercet.core.config import Count
@@ -83,6 +83,21 @@ class ModelSettings(Struct):
     activation_fn: str | None = None
 
 
+class GGUFPooling(Struct):
+    """What a GGUF file's keys say: a mode for an embedding, or else the rows of a reranker's head."""
+
+    mode: Mode | None = None
+    num_labels: int = 0
+    pair_template: str | None = None
+
+
+class TokenClassifier(Struct):
+    """vLLM's settings that make a classifier of a model's logits for a few tokens."""
+
+    classifier_from_token: Annotated[list[str], Meta(min_length=1)]
+    method: Literal["from_2_way_softmax", "no_post_processing"] | None = None
+
+
 class Recipe(Struct, kw_only=True):
     """`head` makes a vector of the final states, and `layers` follow it."""
 
@@ -90,6 +105,9 @@ class Recipe(Struct, kw_only=True):
     info: PoolingInfo  # but for what only the model knows: the size, the labels and the activation of a classifier
     modes: list[Mode] = []  # of pooling
     answers: LogitScore | None = None  # the tokens whose logits give a score
+    label_token_ids: list[int] = []  # or those whose logits are the labels'
+    num_labels: int | None = None  # of a classifier, if its config does not say
+    contrasts: bool = False  # the result is a classifier's first logit less its second
     layers: list[Dense | LayerNorm | Normalize] = []
     max_length: int | None = None  # of a text in tokens, which may be less than the model has positions for
     score_activation: str | None = None  # the class in torch that a cross-encoder names
@@ -109,10 +127,17 @@ def only_listed(file: FindFile, model: str, revision: str | None, config: Json) 
     return lambda name: file(name) if name in names else None
 
 
-def read_recipe(config: Json, file: FindFile, convert: str = "auto") -> Recipe | None:
+def read_recipe(
+    config: Json, file: FindFile, convert: str, vocabulary: Callable[[], dict[str, int]] = dict
+) -> Recipe | None:
     """None for a model that generates. What cannot be honoured raises ValueError."""
     if convert == "none" and not is_encoder(config):
         return None
+    if config.get("classifier_from_token") and convert != "embed":
+        return _token_recipe(_converted(config, TokenClassifier, "config"), vocabulary())
+    stored = _converted(config.get("gguf_pooling", {}), GGUFPooling, "config")
+    if stored.mode or (stored.num_labels and convert != "embed"):
+        return _gguf_recipe(stored)
     classifies = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
     modules = _read(file, "modules.json", list[Module], [])
     if not (modules or classifies or is_encoder(config) or convert == "embed"):
@@ -135,6 +160,31 @@ def read_recipe(config: Json, file: FindFile, convert: str = "auto") -> Recipe |
     if recipe.max_length is None and (limit := _read(file, "tokenizer_config.json", Json, {}).get("model_max_length")):
         recipe.max_length = int(limit)
     return recipe
+
+
+def _gguf_recipe(stored: GGUFPooling) -> Recipe:
+    """As llama.cpp's server, which normalises an embedding, and scores by the first label's probability."""
+    if stored.mode:
+        return Recipe(
+            head="pooling", modes=[stored.mode], info=PoolingInfo(task="embed", size=0, activation="normalize")
+        )
+    info = PoolingInfo(task="classify", size=0)
+    if stored.pair_template:
+        info.message_format, info.template_options = "flat", {"chat_template": stored.pair_template}
+    return Recipe(head="classifier", info=info, num_labels=stored.num_labels, contrasts=stored.num_labels == 2)
+
+
+def _token_recipe(settings: TokenClassifier, vocabulary: dict[str, int]) -> Recipe:
+    tokens = settings.classifier_from_token
+    if unknown := [token for token in tokens if token not in vocabulary]:
+        raise ValueError(f"classifier_from_token names {unknown[0][:200]!r}, which is not a token of this model.")
+    ids = [vocabulary[token] for token in tokens]
+    info = PoolingInfo(task="classify", size=0)
+    if settings.method == "no_post_processing" or (settings.method is None and len(ids) != 2):
+        return Recipe(head="logits", info=info, label_token_ids=ids)
+    if len(ids) != 2:
+        raise ValueError("from_2_way_softmax needs two tokens in classifier_from_token: that for no, and that for yes.")
+    return Recipe(head="logits", info=info, answers=LogitScore(true_token_id=ids[1], false_token_id=ids[0]))
 
 
 def _read_modules(recipe: Recipe, modules: list[Module], file: FindFile) -> None:

@@ -1,6 +1,10 @@
 """Each architecture's keys, as a config of transformers'. llama.cpp's converter is the authority on what they mean."""
 
+import json
+import re
 from typing import Any
+
+from gguf import PoolingType
 
 from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.checkpoints.gguf.names import Config
@@ -16,6 +20,8 @@ ROPE_SCALING = {
     "yarn_beta_slow": ("beta_slow", float),
     "yarn_truncate": ("truncate", bool),
 }
+POOLING_MODES: dict[int, str] = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
+PAIR_PARTS = {"{query}": "{{ messages[-2].content }}", "{document}": "{{ messages[-1].content }}"}
 SIGMOID_ROUTER = 2  # of the key expert_gating_func
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 
@@ -87,12 +93,39 @@ def _common(keys: Keys, model_type: str, *, partial_rope: bool = False, **known:
 def _rope(keys: Keys) -> Config:
     given = {name: keys(f"rope.scaling.{key}", kind, None) for key, (name, kind) in ROPE_SCALING.items()}
     scaling = {name: value for name, value in given.items() if value is not None}
+    # The converter writes either of two settings to this key. `attention_factor` is a magnitude, and so above 1.
+    # `attn_factor` is a correction to that, which both transformers and llama.cpp pass over.
+    if scaling.get("attention_factor", 0) <= 1:
+        scaling.pop("attention_factor", None)
     older_factor = keys("rope.scale_linear", float, 0.0)
     scaling["factor"] = scaling.get("factor") or older_factor or 1.0
     kind = scaling.setdefault("rope_type", "linear")  # as llama.cpp reads a factor without a type
     if kind == "none" or (kind == "linear" and scaling["factor"] == 1):
         scaling = {"rope_type": "default"}
     return scaling | {"rope_theta": keys("rope.freq_base", float, 10_000.0)}
+
+
+def pooling(keys: Keys) -> Config:
+    """What makes the model embed or rerank, as `checkpoints/pooling.py` reads it. Empty for one that generates."""
+    kind = keys("pooling_type", int, PoolingType.NONE)
+    if kind <= PoolingType.NONE:
+        return {}
+    if kind in POOLING_MODES:
+        return {"gguf_pooling": {"mode": POOLING_MODES[kind]}}
+    if kind != PoolingType.RANK:
+        raise keys.unsupported(f"has the pooling_type {kind}")
+    if (head := keys.file.tensors.get("cls.output.weight")) is None:
+        raise ValueError(f"{keys.file.path} is a reranker, but lacks the tensor cls.output.weight.")
+    template = keys.file.get("tokenizer.chat_template.rerank", str, None)
+    labels = head.shape[0] if len(head.shape) > 1 else 1
+    return {"gguf_pooling": {"num_labels": labels, "pair_template": template and _as_jinja(template)}}
+
+
+def _as_jinja(template: str) -> str:
+    """A reranker's template is plain text, with a place for each of the two texts."""
+    pieces = re.split(r"(\{query\}|\{document\})", template)
+    check = '{{ raise_exception("A reranker takes a query and a document.") if messages | length < 2 }}'
+    return check + "".join(PAIR_PARTS.get(it) or f"{{{{ {json.dumps(it, ensure_ascii=False)} }}}}" for it in pieces)
 
 
 def _experts(keys: Keys, count: str = "num_local_experts") -> Config:
@@ -138,6 +171,9 @@ def qwen3_moe(keys: Keys) -> Config:
 
 def qwen3_5(keys: Keys) -> Config:
     keys("rope.dimension_sections", list[int], None)  # they differ only for images
+    is_reordered = keys.architecture != "qwen3next"
+    if keys("ssm.v_head_reordered", bool, is_reordered) != is_reordered:
+        raise keys.unsupported("has its value heads in another order")
     heads, period = keys("ssm.time_step_rank"), keys("full_attention_interval", Count, 4)
     known = {
         "layer_types": _layer_types(keys, "linear_attention", "attention.recurrent_layers", period),

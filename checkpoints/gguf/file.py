@@ -3,6 +3,7 @@
 import math
 import mmap
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,24 @@ import msgspec
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, dequantize
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
+
+from tercet.checkpoints.gguf.layouts import standardize
+from tercet.checkpoints.remote import RemoteFile, Source, downloaded
 
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
 # The `struct` code of each type of value that has a fixed size.
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 LENGTH = struct.Struct("<Q")
+# So much of a file on the hub is fetched, and then more, until its header is whole. Large vocabularies take 16 MB.
+REMOTE_HEADER_BYTES = (1 << 16, 1 << 23, 1 << 24, 1 << 26, 1 << 28)
+PARSING_ERRORS = (struct.error, KeyError, OverflowError, RecursionError, TypeError, ZeroDivisionError)
 
 
 class GGUFTensor(Struct, frozen=True):
-    path: Path
+    path: Source
     offset: int  # in the file
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
@@ -32,7 +40,15 @@ class GGUFTensor(Struct, frozen=True):
 
     def map(self) -> NDArray[np.uint8]:
         """[..., bytes in a row]. The mapping is the array's own, so its pages leave with it."""
-        return np.asarray(np.memmap(self.path, np.uint8, "c", self.offset, self.nbytes)).reshape(*self.shape[:-1], -1)
+        if isinstance(self.path, RemoteFile):  # a config may need a few small tensors
+            data = np.frombuffer(self.path.read(self.offset, self.nbytes), np.uint8)
+        else:
+            data = np.asarray(np.memmap(self.path, np.uint8, "c", self.offset, self.nbytes))
+        return data.reshape(*self.shape[:-1], -1)
+
+    def rows(self, first: int, count: int) -> "GGUFTensor":
+        offset = self.offset + first * self.nbytes // self.shape[0]
+        return replace(self, offset=offset, shape=(count, *self.shape[1:]))
 
     def floats(self) -> NDArray[np.float32]:
         """By the `gguf` package."""
@@ -42,8 +58,8 @@ class GGUFTensor(Struct, frozen=True):
 class GGUFFile:
     """The metadata and the tensors of a model's shards. A file that cannot be read to its end is refused here."""
 
-    def __init__(self, shards: list[Path]) -> None:
-        self.path = shards[0]
+    def __init__(self, shards: Sequence[Source]) -> None:
+        self.path, self._shards = shards[0], shards
         headers = [_read_header(path) for path in shards]
         self.metadata = headers[0][0]
         self.tensors = {name: tensor for _, tensors in headers for name, tensor in tensors.items()}
@@ -57,6 +73,15 @@ class GGUFFile:
         stored = sum(len(tensors) for _, tensors in headers)
         if not len(self.tensors) == stored == self.metadata.get("split.tensors.count", stored):
             raise ValueError(f"The shards of {self.path} do not belong together: their tensors do not add up.")
+        standardize(self)
+
+    def download(self) -> list[Path]:
+        """The shards on disk, from which the tensors are read from now on."""
+        paths = {shard: downloaded(shard) for shard in self._shards}
+        for name, tensor in self.tensors.items():
+            self.tensors[name] = replace(tensor, path=paths[tensor.path])
+        self._shards = shards = list(paths.values())
+        return shards
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
         """The value of a key, which must be of the type `kind`, and must be there unless it has a default."""
@@ -71,7 +96,7 @@ class GGUFFile:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data, self.position = data, 0
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
@@ -97,21 +122,43 @@ class _Cursor:
         return [self.value(kind) for _ in range(count)]
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, GGUFTensor]]:
-    with path.open("rb") as file:
-        _check_start(path, file.read(32))
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            try:
-                metadata, tensors = _parse(path, _Cursor(data))
-            except (struct.error, KeyError, OverflowError, RecursionError, TypeError, ZeroDivisionError):
-                raise OSError(f"{path} is damaged or incomplete: its header cannot be read.") from None
-            size = len(data)
+Header = tuple[dict[str, Any], dict[str, GGUFTensor]]
+
+
+def _read_header(path: Source) -> Header:
+    try:
+        if isinstance(path, RemoteFile):
+            (metadata, tensors), size = _fetch_header(path), path.size
+        else:
+            (metadata, tensors), size = _map_header(path), path.stat().st_size
+    except PARSING_ERRORS:
+        raise OSError(f"{path} is damaged or incomplete: its header cannot be read.") from None
     if (end := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > size:
         raise OSError(f"{path} is incomplete: it has {size:,} bytes, and its tensors need {end:,}. Download it again.")
     return metadata, tensors
 
 
-def _check_start(path: Path, start: bytes) -> None:
+def _map_header(path: Path) -> Header:
+    with path.open("rb") as file:
+        _check_start(path, file.read(32))
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _parse(path, _Cursor(data))
+
+
+def _fetch_header(file: RemoteFile) -> Header:
+    data = b""
+    for size in REMOTE_HEADER_BYTES:
+        data += file.read(len(data), size - len(data))
+        _check_start(file, data[:32])
+        try:
+            return _parse(file, _Cursor(data))
+        except struct.error:  # it goes on past what has been fetched
+            if len(data) == file.size:
+                break
+    raise struct.error
+
+
+def _check_start(path: Source, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise OSError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself.")
     if not start.startswith(b"GGUF"):
@@ -123,7 +170,7 @@ def _check_start(path: Path, start: bytes) -> None:
         raise ValueError(f"{path} has GGUF version {version}. Versions 2 and 3 are supported.")
 
 
-def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, GGUFTensor]]:
+def _parse(path: Source, cursor: _Cursor) -> Header:
     cursor.position = 8  # past the magic and the version
     tensor_count, key_count = cursor.numbers("Q", 2)
     metadata = {}

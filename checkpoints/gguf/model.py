@@ -1,7 +1,6 @@
 """A GGUF file in transformers' terms: its config, its generation config and the names of its tensors."""
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gguf import GGMLQuantizationType
@@ -11,6 +10,7 @@ from tercet.checkpoints.gguf.configs import Keys, as_written
 from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.checkpoints.gguf.names import Config, Views
 from tercet.checkpoints.gguf.views import View
+from tercet.checkpoints.remote import Source
 
 # What reads an architecture's config, and what names the tensors of its layers.
 ARCHITECTURES: dict[str, tuple[Callable[[Keys], Config], Callable[[Config], Views]]] = {
@@ -33,8 +33,28 @@ ARCHITECTURES: dict[str, tuple[Callable[[Keys], Config], Callable[[Config], View
     "qwen3next": (configs.qwen3_5, names.qwen3_next),
 }
 # Keys that would change the result, with the values at which they do nothing. So would any key under `rope`.
-DECISIVE = {"attention.scale": 0, "attention.causal": True, "attention.temperature_scale": 0}
-DECISIVE |= {"rope.scaling.attn_factor": 1, "expert_count": 0}
+DECISIVE: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.output_scale": (0, 1),
+    "attention.scale": (0,),
+    "attention.temperature_scale": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "expert_count": (0,),
+    "expert_gating_func": (0, 1),  # unset, and softmax
+    "expert_group_count": (0, 1),
+    "expert_weights_scale": (0, 1),
+    "final_logit_softcapping": (0,),
+    "logit_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "router_logit_softcapping": (0,),
+    "swiglu_clamp_exp": (0,),
+    "swiglu_clamp_shexp": (0,),
+}
 # Keys under `general.sampling`, as a generation config names them.
 SAMPLING = {
     "temp": "temperature",
@@ -56,7 +76,7 @@ EXACT_TYPES |= {"IQ4_NL", "IQ4_XS", "MXFP4"}
 class GGUFModel:
     """Refuses a file of an unknown architecture, or with a key or a tensor that would be passed over."""
 
-    def __init__(self, shards: list[Path]) -> None:
+    def __init__(self, shards: Sequence[Source]) -> None:
         self.file = file = GGUFFile(shards)
         self.architecture = _architecture(file)
         if (embedding := file.tensors.get("token_embd.weight")) is None:
@@ -68,6 +88,7 @@ class GGUFModel:
             "tie_word_embeddings": "output.weight" not in file.tensors,
             "pad_token_id": None,  # a family's default may lie outside this vocabulary
         }
+        self.config |= configs.pooling(keys)
         self._check_keys(keys)
         self.views: dict[str, View] = {}  # by transformers' names
         self.absent: dict[str, str] = {}  # the other names that the architecture has, and what the file lacks for each
@@ -81,6 +102,7 @@ class GGUFModel:
     def generation_config(self) -> dict[str, Any]:
         get = self.file.get
         ends = [get(f"tokenizer.ggml.{kind}_token_id", int, None) for kind in ("eos", "eot", "eom")]
+        ends += get("tokenizer.ggml.eos_token_ids", list[int], [])  # Ollama's
         tokens = get("tokenizer.ggml.tokens", list[str], [])
         known = END_TOKENS - {"<|end|>"} if "<|return|>" in tokens else END_TOKENS  # gpt-oss goes on after a message
         ends += [id_ for id_, token in enumerate(tokens) if token in known]
@@ -94,7 +116,7 @@ class GGUFModel:
         for whole, value in self.file.metadata.items():
             owner, _, key = whole.partition(".")
             is_passed_over = owner == self.architecture and key not in keys.asked
-            if is_passed_over and (key in DECISIVE or key.startswith("rope.")) and value != DECISIVE.get(key):
+            if is_passed_over and (key in DECISIVE or key.startswith("rope.")) and value not in DECISIVE.get(key, ()):
                 raise keys.unsupported(f"sets {whole}")
 
     def _name_tensors(self, keys: Keys) -> None:

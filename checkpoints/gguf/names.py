@@ -30,6 +30,8 @@ def outer_views(config: Config) -> Views:
         yield from _weights({"model.embedding_norm": "token_embd_norm"})
     else:
         yield from _norms(config, {"model.norm": "output_norm"})
+    if "num_labels" in config.get("gguf_pooling", ()):
+        yield from _weights({"score": "cls.output"}, finish=np.atleast_2d)
     if config.get("hidden_size_per_layer_input"):
         yield from _weights({"model.embed_tokens_per_layer": "per_layer_token_embd"})
         yield from _weights({"model.per_layer_model_projection": "per_layer_model_proj"})

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from tercet.checkpoints import pooling
 from tercet.checkpoints.adapters import is_adapter
-from tercet.checkpoints.config import transformers_config
+from tercet.checkpoints.config import merged, transformers_config
 from tercet.checkpoints.files import find_file
+from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
@@ -48,14 +49,21 @@ class PoolingReference:
         if is_adapter(name, revision):
             raise ValueError("an adapter can be verified only on a model that generates.")
         settings = transformers_config(name, revision, config.hf_overrides, trusted)
-        is_gguf = bool(find_gguf(name, revision))
+        shards = find_gguf(name, revision)
+        is_gguf = bool(shards)
         self._file: pooling.FindFile = lambda file: None if is_gguf else find_file(name, file, revision)
         if not os.path.exists(name):
             self._file = pooling.only_listed(self._file, name, revision, settings.to_dict())
-        recipe = pooling.read_recipe(settings.to_dict(), self._file, config.convert)
+        self.tokenizer = open_tokenizer(config.tokenizer or name, None if config.tokenizer else revision, trusted)
+        given = merged(settings.to_dict(), config.hf_overrides)  # transformers drops the keys that it does not know
+        recipe = pooling.read_recipe(given, self._file, config.convert, self.tokenizer.get_vocab)
         assert recipe is not None
         self._recipe, self._max_length = recipe, max_length
-        self.tokenizer = open_tokenizer(config.tokenizer or name, None if config.tokenizer else revision, trusted)
+        self._gguf_head = None
+        if recipe.num_labels:
+            file = GGUFFile(shards)
+            file.download()
+            self._gguf_head = torch.atleast_2d(torch.tensor(file.tensors["cls.output.weight"].floats()))
         auto = getattr(hf, AUTO_CLASSES.get(recipe.head, "AutoModelForCausalLM"))
         model, self.is_quantized, _ = load_weights(auto, name, settings, dtype, revision=revision)
         self.model = (model.base_model if is_gguf else model).to(device).eval()
@@ -70,6 +78,11 @@ class PoolingReference:
         if recipe.answers is not None:
             logits, false_id = output.logits[0, -1].float(), recipe.answers.false_token_id
             vector = logits[[recipe.answers.true_token_id]] - (0 if false_id is None else logits[false_id])
+        elif recipe.label_token_ids:
+            vector = output.logits[0, -1, recipe.label_token_ids]
+        elif self._gguf_head is not None:
+            vector = self._gguf_head @ output.last_hidden_state[0, -1].float().cpu()
+            vector = vector[:1] - vector[1:] if recipe.contrasts else vector
         elif recipe.head == "classifier":
             vector = output.logits[0]
         else:
@@ -136,7 +149,10 @@ def run_cases(engine: Engine, model: PoolingInfo, texts: Sequence[str]) -> list[
         long = " ".join([texts[-1]] * limit)[: 16 * limit]
         cases.append(PoolingCase("too long", long if isinstance(cases[0].texts, str) else (texts[0], long)))
     task: Any = engine.pooling.embed if model.task == "embed" else engine.pooling.classify
-    calls = [task([case.texts], PoolingOptions(prompt_name=case.prompt_name, use_activation=False)) for case in cases]
+    calls = [
+        task([case.texts], PoolingOptions(prompt_name=case.prompt_name, use_activation=False, truncate=True))
+        for case in cases
+    ]
     for case, stream in zip(cases, [engine.submit(call.requests[0]) for call in calls], strict=True):
         case.ids, case.vector = stream.prepared.request.prompt_token_ids, vector_of(stream.result()).tolist()
     return cases

@@ -78,9 +78,17 @@ def _head(model: Model, build: Builder, recipe: Recipe, width: int) -> tuple[lis
         if not all(0 <= (token or 0) < model.spec.vocab_size for token in ids):
             raise ValueError(f"This model scores by the tokens {ids}, but it has {model.spec.vocab_size:,}.")
         return [partial(_answer_score, model, *ids)], 1
+    if label_ids := recipe.label_token_ids:
+        if max(label_ids) >= model.spec.vocab_size:
+            raise ValueError(f"This model scores by the tokens {label_ids}, but it has {model.spec.vocab_size:,}.")
+        index = torch.tensor(label_ids, device=build.ops.device)
+        return [lambda states: model.logits(states).index_select(1, index)], len(label_ids)
+    if recipe.contrasts:
+        rows = build.matrix("score", 2, width).floats().float()
+        return [DenseLayer(build.ops, build.pack(Matrix(rows[:1] - rows[1:])))], 1
     if recipe.head == "classifier":
         config = build.checkpoint.config
-        labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
+        labels = recipe.num_labels or len(config.get("id2label") or ()) or config.get("num_labels", 2)
         if isinstance(model, Bert):
             return model.classifier(build, labels), labels
         return [DenseLayer(build.ops, build.pack(build.matrix("score", labels, width)))], labels

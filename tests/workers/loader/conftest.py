@@ -30,6 +30,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = []
         self.is_mirror = False  # which gives no error codes
         self.missing_status = 404
+        self.has_ranges = True
         self.routes = set(ROUTES)
         self.error = None  # a status and an error code, for every request
         self.failing = set()  # files that it lists, but does not give
@@ -75,7 +76,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(self.server.missing_status, "EntryNotFound", {"X-Repo-Commit": self.commit})
         data = Path(self.folder, name).read_bytes()
         headers = {"X-Repo-Commit": self.commit, "ETag": f'"{crc32(name.encode() + data)}"'}
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if span and self.server.has_ranges:
             first, last = int(span[1]), min(int(span[2]), len(data) - 1)
             headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
             return self.answer(206, data[first : last + 1], headers)

@@ -11,6 +11,7 @@ import torch
 from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.gguf.model import EXACT_TYPES, FLOAT_TYPES
+from tercet.checkpoints.remote import downloaded
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.params import TokenParams
 from tercet.frontend.batch.fingerprint import model_digest
@@ -25,6 +26,10 @@ from tests.gguf_files.make_families import PROMPT, SETTINGS
 from tests.workers.model_driver import CPU, PROMPTS, assert_close, causal_logits, load, run
 
 Type = gguf.GGMLQuantizationType
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+YARN_KEYS = {"qwen3.rope.scaling.type": "yarn", "qwen3.rope.scaling.factor": 4.0}
+YARN_KEYS["qwen3.rope.scaling.original_context_length"] = 128
+ATTN_FACTOR = "qwen3.rope.scaling.yarn_attn_factor"
 QWEN2_SECOND = QWEN2.with_name(QWEN2.name.replace("00001", "00002"))
 
 
@@ -93,6 +98,8 @@ def test_files_from_llama_quantize_give_the_logits_of_transformers(file, toleran
             {"qwen2.rope.scaling.type": "yarn", "qwen2.rope.scaling.factor": 4.0}
             | {"qwen2.rope.scaling.original_context_length": 128},
         ),
+        ("qwen3", {"rope_parameters": YARN | {"attn_factor": 0.878}}, YARN_KEYS | {ATTN_FACTOR: 0.878}),
+        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.4}}, YARN_KEYS | {ATTN_FACTOR: 1.4}),
     ],
 )
 def test_a_float_file_is_the_model_that_it_was_made_from(path, family, settings, keys):
@@ -189,6 +196,10 @@ def test_overrides_and_dummy_weights_apply():
         ({"llama.rope.scaling.type": "longrope"}, {}, "rope type 'longrope'"),
         ({"llama.rope.scaling.attn_factor": 1.2}, {}, r"sets llama\.rope\.scaling\.attn_factor"),
         ({"llama.attention.scale": 0.5}, {}, r"sets llama\.attention\.scale"),
+        ({"llama.final_logit_softcapping": 30.0}, {}, r"sets llama\.final_logit_softcapping"),
+        ({"llama.logit_scale": 8.0}, {}, r"sets llama\.logit_scale"),
+        ({"llama.pooling_type": 7}, {}, "has the pooling_type 7"),
+        ({"llama.pooling_type": 4}, {}, r"is a reranker, but lacks the tensor cls\.output\.weight"),
         ({"tokenizer.ggml.pre": "novel"}, {}, "unknown pre-tokenizer 'novel'.*--tokenizer"),
         ({"tokenizer.ggml.pre": None}, {}, "names no pre-tokenizer.*--tokenizer"),
         ({"tokenizer.ggml.model": "rwkv"}, {}, "vocabulary 'rwkv'.*--tokenizer"),
@@ -300,7 +311,7 @@ def test_only_the_chosen_files_are_downloaded_and_then_work_offline(hub, tmp_pat
     for name in ["config.json", *(f"{stem}.gguf" for stem in stored)]:
         (hub.files / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(LLAMA if "-of-" not in name else QWEN2 if "00001-of" in name else QWEN2_SECOND, hub.files / name)
-    found = find_gguf(f"some/model{tag}", None)
+    found = list(map(downloaded, find_gguf(f"some/model{tag}", None)))
     hub.go_offline()
     assert find_gguf(f"some/model{tag}", None) == found
     assert hub.asked == [f"{stem}.gguf" for stem in expected]

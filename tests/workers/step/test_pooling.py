@@ -31,7 +31,7 @@ class Pooled(Worker):
         self.tasks = PoolingTasks(self.info, TextEncoder(open_tokenizer(folder, None, False)))
 
     def requests(self, inputs, **options):
-        call = getattr(self.tasks, self.info.pooling.task)(inputs, PoolingOptions(**options))
+        call = getattr(self.tasks, self.info.pooling.task)(inputs, PoolingOptions(**{"truncate": True} | options))
         return [msgspec.structs.replace(each.request, id=key) for key, each in enumerate(call.requests)]
 
     def vectors(self, requests, simulation=None):

@@ -53,8 +53,8 @@ class Gemma2(Llama):
     }
     norm_offset = 1.0
 
-    def __init__(self, build: Builder, settings: dict[str, Any] | None = None, prefix: str = "model.") -> None:
-        super().__init__(build, settings, prefix)
+    def __init__(self, build: Builder, settings: dict[str, Any] | None = None) -> None:
+        super().__init__(build, settings)
         self.embedding_scale = self.hidden_size**0.5
 
     def logits(self, states: Tensor) -> Tensor:

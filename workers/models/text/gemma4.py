@@ -107,11 +107,11 @@ class Gemma4(Gemma3):
     defaults: ClassVar[dict[str, Any]] = Gemma3.defaults | {"rope_parameters": {"full_attention": GLOBAL_ROPE}}
     norm_offset = 0.0
 
-    def __init__(self, build: Builder, settings: dict[str, Any] | None = None, prefix: str = "model.") -> None:
+    def __init__(self, build: Builder, settings: dict[str, Any] | None = None) -> None:
         if settings is None and "text_config" in build.checkpoint.config:  # its towers for images and audio are unused
-            settings, prefix = build.checkpoint.text_config, "model.language_model."
+            settings = build.checkpoint.text_config
         self._sources: dict[bool, SelfAttention] = {}  # the latest layer with KV of its own, local and not
-        super().__init__(build, settings, prefix)
+        super().__init__(build, settings)
         config, width = self.config, self.config.hidden_size_per_layer_input
         if width:
             if config.vocab_size_per_layer_input < config.vocab_size:

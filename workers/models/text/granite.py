@@ -37,8 +37,8 @@ class Granite(Llama):
     config: GraniteConfig
     config_class = GraniteConfig
 
-    def __init__(self, build: Builder, settings: dict[str, Any] | None = None, prefix: str = "model.") -> None:
-        super().__init__(build, settings, prefix)
+    def __init__(self, build: Builder, settings: dict[str, Any] | None = None) -> None:
+        super().__init__(build, settings)
         if self.config.time_step_limit not in NO_STEP_LIMITS:
             raise ValueError("The config has a time_step_limit, which is not supported.")
         if self.config.position_embedding_type != "rope":

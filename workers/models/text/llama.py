@@ -18,6 +18,8 @@ from tercet.workers.models.decoder import Decoder
 
 QWEN = {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768, "sliding_window": 4096}
 MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+# Where transformers has put a text model's tensors. One that came from a multimodal checkpoint may keep those names.
+PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.text_model.", "model.")
 # Where a family's defaults in transformers are not Llama's.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": MISTRAL | {"sliding_window": 4096},
@@ -83,14 +85,14 @@ class Llama(Decoder):
     norm_offset = 0.0  # what a norm's stored weights lack
     embedding_scale = 1.0
 
-    def __init__(self, build: Builder, settings: dict[str, Any] | None = None, prefix: str = "model.") -> None:
-        """`settings` and `prefix` are for a model that is part of a larger checkpoint."""
+    def __init__(self, build: Builder, settings: dict[str, Any] | None = None) -> None:
+        """`settings` are for a model that is part of a larger checkpoint."""
         settings = settings or build.checkpoint.config
         settings = self.defaults | DEFAULTS.get(settings.get("model_type", ""), {}) | settings
         self.config = config = msgspec.convert(settings, self.config_class)
         super().__init__(build, config.hidden_size)
-        head = "language_model.lm_head" if prefix.startswith("language_model.") else "lm_head"
-        self.prefix, parallel = build.prefix(prefix), build.parallel
+        self.prefix, parallel = next(filter(None, map(build.prefix, PREFIXES)), ""), build.parallel
+        head = "language_model.lm_head" if self.prefix == "language_model.model." else "lm_head"
         max_model_len = self.set_positions(build, settings)
 
         tied = (f"{self.prefix}embed_tokens", head) if config.tie_word_embeddings else ()

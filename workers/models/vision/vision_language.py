@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 ATTENTION = "tercet_tower"
 QUERY_SLICE = 2048  # so that a large image shows progress
-TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
@@ -44,8 +43,8 @@ class VisionLanguageModel(Model):
         settings["tie_word_embeddings"] = self.config.tie_word_embeddings or settings.get("tie_word_embeddings", False)
         if not NATIVE.get(kind, "").startswith("text."):
             raise ValueError(f"{checkpoint.model_type!r} is not supported with the text model {kind!r}.")
-        family = cast(Callable[[Builder, dict[str, Any], str], Decoder], find_family(kind)[0])
-        self.text = family(build, settings, stored_prefix(build, *TEXT_PREFIXES))
+        family = cast(Callable[[Builder, dict[str, Any]], Decoder], find_family(kind)[0])
+        self.text = family(build, settings)
         self.spec = replace(self.text.spec, image_token_id=self.config.image_token_id)
         self.capturable, self._has_tower = self.text.capturable, False
 
