@@ -30,6 +30,8 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: Seq
         raise ValueError(f"allowed_local_media_path {folder!r} is not a folder.")
     if "" in server_config.api_key:
         raise ValueError("An API key cannot be empty.")
+    if not server_config.api_key and os.environ.get("TERCET_API_KEY") == "":  # such as a secret that was not found
+        raise ValueError("TERCET_API_KEY is set but empty. Give it a key, or unset it to serve without one.")
     if not server_config.api_key and (key := os.environ.get("TERCET_API_KEY") or os.environ.get("VLLM_API_KEY")):
         server_config = replace(server_config, api_key=[key])
     if server_config.allow_runtime_lora_updating and connect is None and not engine_config.takes_adapters:

@@ -131,3 +131,5 @@ def _check_tls(config: ServerConfig) -> None:
         raise ValueError("The other ssl options need --ssl-certfile.")
     if config.ssl_cert_reqs and not config.ssl_ca_certs:
         raise ValueError("--ssl-cert-reqs needs --ssl-ca-certs, to check callers' certificates against.")
+    if config.ssl_ca_certs and not config.ssl_cert_reqs:
+        raise ValueError("--ssl-ca-certs checks nobody without --ssl-cert-reqs. Set that to 2 to demand certificates.")

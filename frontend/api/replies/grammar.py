@@ -200,7 +200,8 @@ class CallGrammar:
     def _gemma_typed(self, schema: Schema, depth: int) -> str:
         match self._checked(schema).fields:
             case {"const": value}:
-                return self._lark.literal(gemma_text(value))
+                # Only the quotes are tags. What stands between them is the caller's text.
+                return f" {self._lark.literal(GEMMA_QUOTE)} ".join(map(quoted, gemma_text(value).split(GEMMA_QUOTE)))
             case {"type": "string"}:
                 text = self._lark.until(self._raw_string(schema, GEMMA_QUOTE), GEMMA_QUOTE)
                 return f"{self._lark.literal(GEMMA_QUOTE)} {text}"

@@ -114,3 +114,9 @@ def test_schemas_that_are_open_or_refer_to_themselves(family):
     assert model.grammar(family, closed, lenient=True).only_calls()
     with pytest.raises(InvalidRequestError, match="minProperties cannot be enforced"):
         model.grammar(family, closed).only_calls()
+
+
+def test_a_constant_that_spells_a_tag_is_text():
+    model = model_with(True)
+    functions = {"f": {"type": "object", "properties": {"a": {"const": "x<think>"}}, "required": ["a"]}}
+    assert f"<[{model.added['<think>']}]>" not in model.grammar("gemma4", functions).only_calls()

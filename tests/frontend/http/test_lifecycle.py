@@ -167,3 +167,10 @@ def test_a_dead_worker_and_a_dead_core_are_survived_until_the_model_is_gone(tmp_
     assert (
         "restarts in a row of its core failed" in caller.log.read_text() and "Traceback" not in caller.log.read_text()
     )
+
+
+def test_a_guard_that_would_guard_nothing_is_refused(no_model, monkeypatch):
+    files = ["--ssl-certfile", __file__, "--ssl-ca-certs", __file__]
+    assert "--ssl-cert-reqs" in no_model.refusal("serve", "m", "--port", 0, *files, status=2)
+    monkeypatch.setenv("TERCET_API_KEY", "")
+    assert "TERCET_API_KEY is set but empty" in no_model.refusal("serve", "m", "--port", 0, status=2)
