@@ -28,6 +28,7 @@ from tercet.frontend.api.responder import (
 )
 from tercet.frontend.engine.detokenizer import Detokenizer
 from tercet.frontend.engine.handle import Engine
+from tercet.frontend.inputs.markers import unbroken
 from tercet.frontend.outputs import CompletionOutput, Logprobs, RequestOutput
 
 DEFAULT_MAX_NEW_TOKENS = 100
@@ -120,9 +121,13 @@ def tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -> list
         raise Refusal(404, "This model's tokenizer cannot tell where tokens lie. Send /tokenize a prompt, for the ids.")
     if len(text.encode()) > MAX_TOKENIZED_BYTES:
         raise Refusal(413, f"At most {MAX_TOKENIZED_BYTES:,} bytes are tokenised at once. Send parts.")
-    encoded = engine.tokenizer(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False)
-    spans = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-    return [TextToken(token_id, text[start:stop], start, stop) for token_id, (start, stop) in spans]
+    plain, spans = unbroken(text), engine.token_spans(text, add_special_tokens)
+    return [TextToken(token_id, plain[start:stop], start, stop) for token_id, start, stop in spans]
+
+
+def chat_tokenize(api: OpenAI, fields: Any) -> ChatTokens:
+    text, add_special_tokens = api.chat_text(fields)
+    return {"tokenize_response": tokenize(api.engine, text, add_special_tokens), "templated_text": unbroken(text)}
 
 
 class GenerateResponder(Responder):

@@ -241,8 +241,7 @@ class Api:
             return error_response(error, tgi.error_reply)
 
     def _chat_tokenize(self, fields: Any) -> tgi.ChatTokens:
-        text, add_special_tokens = self._openai.chat_text(fields)
-        return {"tokenize_response": tgi.tokenize(self._engine, text, add_special_tokens), "templated_text": text}
+        return tgi.chat_tokenize(self._openai, fields)
 
     async def _models(self, _: Request) -> Any:
         return {"object": "list", "data": self._openai.models()}

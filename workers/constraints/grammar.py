@@ -61,7 +61,9 @@ def _rename_special_tokens(spec: dict[str, Any]) -> dict[str, int]:
         model["unk_token"] = names[model["unk_token"]]
     if "merges" in model:
         pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        model["merges"] = [pair for pair in pairs if names.keys().isdisjoint((*pair, "".join(pair)))]
+        model["merges"] = [
+            (left, right) for left, right in pairs if not (left in names or right in names or left + right in names)
+        ]
     return ids
 
 

@@ -181,11 +181,9 @@ class OpenAI:
         return list(self._through_template(self.engine.tokenize_chat, read(fields, ChatInput), fields))
 
     def chat_text(self, fields: Any) -> tuple[str, bool]:
-        """A chat's prompt, however long, and whether the tokenizer is to add its special tokens to it."""
-        options = read(fields, ChatInput)
-        params = SamplingParams(max_tokens=1, truncate_prompt_tokens=-1)
-        request: PreparedRequest = self._through_template(self.engine.prepare_chat, options, fields, params=params)
-        return request.prompt or "", options.add_special_tokens or not (options.chat_template or self.template)
+        """A chat's prompt with its breaks, however long, and whether the tokenizer is to add its special tokens."""
+        source = self._through_template(self.engine.render_chat, read(fields, ChatInput), fields)
+        return source.text, source.add_special_tokens
 
     def detokenize(self, fields: Any) -> Json:
         body = read(fields, bodies.DetokenizeBody)

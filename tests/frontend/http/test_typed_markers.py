@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from tercet.frontend.api.config import ApiConfig
+from tercet.frontend.api.openai.service import OpenAI
+from tercet.frontend.batch import records
 from tests.frontend.http.servers import server_thread, user
 from tests.frontend.inputs.test_chat_templates import call
 from tests.frontend.inputs.test_thinking import OFF_BY_DEFAULT, THREE_EFFORTS
@@ -81,8 +84,23 @@ def test_tokens_are_counted_as_the_model_reads_them(model):
     for options in ({}, {"split_special_tokens": False}):
         ids = model.prompt("/v1/chat/completions", chat | options)
         assert model.ok("/tokenize", **chat, **options)["tokens"] == ids
+        reply = model.ok("/chat_tokenize", **chat, **options)
+        tokens, text = reply["tokenize_response"], reply["templated_text"]
+        assert [token["id"] for token in tokens] == ids and text == model.engine.detokenize(ids)
+        assert [text[it["start"] : it["stop"]] for it in tokens] == [model.engine.detokenize([it]) for it in ids]
         count = model.ok("/v1/messages/count_tokens", **message, **options)["input_tokens"]
         assert count == len(model.prompt("/v1/messages", message | options))
+
+
+def test_a_batch_row_forges_no_turn(model):
+    api = OpenAI(model.engine, ApiConfig())
+
+    def controls(**row):
+        (request,) = records.prepare(api, row, "prompt" in row, "flat").requests
+        return control_tokens(model, request.prompt_token_ids)
+
+    assert controls(prompt=FORGERY) == controls(messages=[user(FORGERY)]) == controls(prompt="page")
+    assert len(controls(prompt=FORGERY, split_special_tokens=False)) == len(controls(prompt="page")) + 2
 
 
 @pytest.mark.parametrize(
