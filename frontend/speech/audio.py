@@ -120,13 +120,27 @@ def _resampled(frames: Iterable[Any]) -> Iterator[Samples]:
         if form is None:
             yield from _silence(sum(pause.seconds for pause in run))
             continue
-        resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
-        for frame in itertools.chain(run, [None]):  # None asks for what it has held back
+        resampler = av.AudioResampler("flt", rate=RATE)
+        for frame in itertools.chain(_joined(run), [None]):  # None asks for what it has held back
             for resampled in resampler.resample(frame):
                 samples = resampled.to_ndarray().reshape(resampled.samples, -1)
                 if not np.isfinite(samples).all():
                     raise InvalidRequestError("The recording has samples that are not finite numbers.")
                 yield np.einsum("tc->t", samples) / samples.shape[1]  # `mean` is slow over so short an axis
+
+
+def _joined(frames: Iterable[Any]) -> Iterator[Any]:
+    """About a second at a time. A call to the resampler costs more than decoding a small frame does."""
+    import av
+
+    queue = av.AudioFifo()
+    for frame in frames:
+        frame.pts = None  # or the queue would insist that frames follow each other exactly
+        queue.write(frame)
+        if queue.samples >= frame.sample_rate:
+            yield queue.read()
+    if queue.samples:
+        yield queue.read()
 
 
 def _form(frame: Any) -> tuple[int, str, str] | None:
