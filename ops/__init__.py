@@ -16,7 +16,9 @@ from tercet.ops.interface import (
     Recurrence,
     Router,
     Routes,
+    Scaled,
     StateLayout,
+    Values,
     Weight,
 )
 from tercet.ops.reference import Ops
@@ -31,7 +33,9 @@ __all__ = [
     "Recurrence",
     "Router",
     "Routes",
+    "Scaled",
     "StateLayout",
+    "Values",
     "Weight",
     "load_ops",
 ]

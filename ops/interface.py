@@ -11,6 +11,7 @@ from torch import Tensor
 # ±SWIGLU_LIMIT, it gives g * sigmoid(SWIGLU_ALPHA * g) * (u + 1).
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu"]
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+FP8_BLOCK = 128  # the inputs that share a scale, where a whole row does not
 RANK_UNIT = 16  # a `LowRank` has room for a multiple of this
 
 
@@ -50,6 +51,27 @@ class GroupedWeight(Weight, frozen=True):
     """
 
     groups: int
+
+
+class Scaled(Struct, frozen=True):
+    """[tokens, width] numbers on their way to or from a product in FP8. Each is
+
+        value * token's scale * column's scale + bias
+
+    Only operations look inside. A back end may return a subclass, and takes only those that it made.
+    """
+
+    values: Tensor  # FP8 before a product, and its sums after it
+    token_scales: Tensor  # [tokens, groups] float32. Several groups are of FP8_BLOCK columns each.
+    column_scales: Tensor | None = None  # [width] float32
+    bias: Tensor | None = None
+    exact: Tensor | None = None  # the numbers before they were rounded, where another layer needs them
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+Values = Tensor | Scaled
 
 
 class LowRank(Struct, frozen=True):

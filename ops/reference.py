@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tercet.ops.interface import (
+    FP8_BLOCK,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
     Activation,
@@ -20,10 +21,12 @@ from tercet.ops.interface import (
     Recurrence,
     Router,
     Routes,
+    Scaled,
     StateLayout,
+    Values,
     Weight,
 )
-from tercet.ops.quantization import QuantizedMatrix
+from tercet.ops.quantization import QuantizedMatrix, round_to_fp8
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -138,6 +141,50 @@ class Ops:
         """For a weight that `pack` made. This is what a back end overrides."""
         return _finished(F.linear(x, weight.data, weight.bias), activation, weight.gated)
 
+    def input_group(self, weight: Weight, tokens: int) -> int | None:
+        """If this many tokens are rounded to FP8 for this weight, the inputs that share a scale: all, or FP8_BLOCK.
+
+        Only a matrix with `fp8_inputs` may have them rounded, and only a back end that gains by it does so.
+        """
+        return None
+
+    def round_inputs(self, x: Tensor, group: int) -> Scaled:
+        """[tokens, width] -> the nearest E4M3 numbers, under scales that bring each group's largest to 448."""
+        codes, scales = round_to_fp8(x, group)
+        return Scaled(codes[:, : x.shape[1]], scales)
+
+    def apply_scales(self, x: Values) -> Tensor:
+        """The plain numbers, and of rounded ones the `exact` if they were kept."""
+        if isinstance(x, Tensor):
+            return x
+        if x.exact is not None:
+            return x.exact
+        scales = x.token_scales
+        if scales.shape[1] > 1:
+            scales = scales.repeat_interleave(FP8_BLOCK, 1)[:, : x.values.shape[1]]
+        y = x.values.float() * scales
+        if x.column_scales is not None:
+            y = y * x.column_scales
+        if x.bias is not None:
+            y = y + x.bias
+        return y.to(self.dtype)
+
+    def scaled_linear(
+        self, x: Values, weight: Weight, activation: Activation | None = None, reader: Weight | None = None
+    ) -> Values:
+        """As `linear`, but that `x` is first rounded if the weight has an `input_group`.
+
+        A back end may leave the result's scales to the next operation. If a `reader` is named, the result goes to
+        that weight alone, and may come rounded for it already.
+        """
+        return self.linear(self._as_multiplied(x, self.input_group(weight, len(x))), weight, activation)
+
+    def _as_multiplied(self, x: Values, group: int | None) -> Tensor:
+        plain = self.apply_scales(x)
+        if group is None:
+            return plain
+        return self.apply_scales(self.round_inputs(plain.flatten(0, -2), group)).view(plain.shape)
+
     def route(self, logits: Tensor, router: Router) -> Routes:
         """Choose experts by contiguous [tokens, experts] logits, in float32. The lowest index wins a tie.
 
@@ -175,6 +222,20 @@ class Ops:
             y = F.linear(rows[chosen == group], weight.data[group], None if weight.bias is None else weight.bias[group])
             out[chosen == group] = _finished(y, activation, weight.gated)
         return out
+
+    def mix_experts(
+        self, x: Values, into: GroupedWeight, down: GroupedWeight, routes: Routes, activation: Activation
+    ) -> Tensor:
+        """[tokens, hidden] -> the same: the weighted sum of what each token's experts make of it.
+
+        The inputs of both products are rounded if both weights have an `input_group`.
+        """
+        into_group, down_group = self.input_group(into, len(x)), self.input_group(down, len(x))
+        if into_group is None or down_group is None:
+            into_group = down_group = None
+        inner = self.grouped_linear(self._as_multiplied(x, into_group), into, routes, activation)
+        results = self.grouped_linear(self._as_multiplied(inner, down_group), down, routes)
+        return self.weighted_sum(results, routes.weights)
 
     def allocate_low_rank(self, slots: int, rank: int, inputs: int, outputs: tuple[int, ...]) -> LowRank:
         """Slots that change nothing yet. Here the parts' matrices form two larger ones, the second block-diagonal."""
@@ -291,6 +352,20 @@ class Ops:
         y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps) * weight
         return (y if bias is None else y + bias).to(x.dtype).contiguous()
 
+    def scaled_norm(
+        self,
+        x: Values,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        *,
+        centered: bool,
+        residual: Tensor | None = None,
+        reader: Weight | None = None,
+    ) -> Values:
+        """As `norm`. The result may come rounded for its `reader`, and if that is a layer's experts, `exact` too."""
+        return self.norm(self.apply_scales(x), weight, bias, eps, centered=centered, residual=residual)
+
     def rotate(self, q: Tensor, angles: Tensor) -> None:
         """What `write_kv` does to `q`, for a layer that reads another's keys."""
         q.copy_(_rotate(q, angles))
@@ -313,6 +388,14 @@ class Ops:
         cache[blocks, 0, :, offsets] = k.to(cache.dtype)
         if cache.shape[1] == 2:
             cache[blocks, 1, :, offsets] = v.to(cache.dtype)
+
+    def write_projection(self, cache: Tensor, slots: Tensor, qkv: Values, angles: Tensor | None) -> Tensor:
+        """As `write_kv`, for queries, keys and values that stand side by side. Returns the queries, by head."""
+        kv_heads, head_size = cache.shape[2], cache.shape[4]
+        heads = self.apply_scales(qkv).unflatten(1, (-1, head_size))
+        q, k, v = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        self.write_kv(cache, slots, k, v, None if angles is None else (q, angles))
+        return q
 
     def attention(
         self,

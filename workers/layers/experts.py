@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tercet.ops import Activation, GroupedWeight, Router
+from tercet.ops import Activation, GroupedWeight, Router, Values, Weight
 from tercet.workers.layers.builder import Builder, Matrix
 from tercet.workers.layers.linear import Linear
 from tercet.workers.layers.modules import Branch, Context, FeedForward, Norm
@@ -24,11 +24,14 @@ class Experts(Branch):
     shared: FeedForward | None = None  # an expert that every token takes
     shared_gate: Linear | None = None  # one row, whose sigmoid weighs it
 
-    def __call__(self, x: Tensor, context: Context, *, routed_by: Tensor | None = None) -> Tensor:
+    @property
+    def reader(self) -> Weight:
+        return self.into
+
+    def __call__(self, x: Values, context: Context, *, routed_by: Tensor | None = None) -> Tensor:
         ops, adapters = self.ops, context.adapters
         routes = ops.route(self.scores(x if routed_by is None else routed_by, adapters), self.router)
-        inner = ops.grouped_linear(x, self.into, routes, self.activation)
-        y = ops.weighted_sum(ops.grouped_linear(inner, self.down, routes), routes.weights)
+        y = ops.mix_experts(x, self.into, self.down, routes, self.activation)
         if self.shared and self.shared.out:
             common = self.shared.out(self.shared(x, context), adapters)
             if self.shared_gate:

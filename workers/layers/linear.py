@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tercet.ops import Activation, LowRank, Ops, Routes, Weight
+from tercet.ops import Activation, LowRank, Ops, Routes, Values, Weight
 from tercet.ops.interface import RANK_UNIT
 from tercet.workers.loader.adapters import Delta
 from tercet.workers.loader.tensors import Tensors, as_floats
@@ -60,8 +60,23 @@ class Linear:
     ops: Ops
     weight: Weight
 
-    def __call__(self, x: Tensor, adapters: AdapterRoutes | None, activation: Activation | None = None) -> Tensor:
-        return self.ops.linear(x, self.weight, activation)
+    @property
+    def reader(self) -> Weight | None:
+        """The weight that this layer's inputs may be rounded for, if they go nowhere else."""
+        return self.weight
+
+    def __call__(self, x: Values, adapters: AdapterRoutes | None, activation: Activation | None = None) -> Tensor:
+        return self.ops.apply_scales(self.scaled(x, adapters, activation))
+
+    def scaled(
+        self,
+        x: Values,
+        adapters: AdapterRoutes | None,
+        activation: Activation | None = None,
+        reader: Weight | None = None,
+    ) -> Values:
+        """For a result that goes to an operation that takes `Values`. See `Ops.scaled_linear`."""
+        return self.ops.scaled_linear(x, self.weight, activation, reader)
 
 
 @dataclass
@@ -75,8 +90,20 @@ class AdaptedLinear(Linear):
     # DoRA's, each [slots, outputs]. The result is multiplied by a gain, and a shift then restores the bias.
     gains_and_shifts: tuple[Tensor, Tensor] | None = None
 
-    def __call__(self, x: Tensor, adapters: AdapterRoutes | None, activation: Activation | None = None) -> Tensor:
-        ops, y = self.ops, self.ops.linear(x, self.weight)
+    @property
+    def reader(self) -> None:
+        """Adapters take the inputs as they are."""
+
+    def scaled(
+        self,
+        x: Values,
+        adapters: AdapterRoutes | None,
+        activation: Activation | None = None,
+        reader: Weight | None = None,
+    ) -> Values:
+        ops = self.ops
+        x = ops.apply_scales(x)
+        y = ops.apply_scales(ops.scaled_linear(x, self.weight))
         if adapters is not None and self.low_rank is not None:
             ops.add_low_rank(y, x, self.low_rank, adapters.routes)
             if self.gains_and_shifts is not None:

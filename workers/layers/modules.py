@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tercet.ops import Activation, Layout, Ops, StateLayout, Weight
+from tercet.ops import Activation, Layout, Ops, StateLayout, Values, Weight
 from tercet.workers import progress
 from tercet.workers.layers.linear import AdapterRoutes, Linear
 from tercet.workers.parallel import Parallel
@@ -45,9 +45,15 @@ class Norm:
     bias: Tensor | None  # a LayerNorm has one, an RMSNorm has none
     eps: float
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Values, residual: Tensor | None = None) -> Tensor:
         """With a `residual`, add `x` to it in place and normalise the sum."""
-        return self.ops.norm(x, self.weight, self.bias, self.eps, centered=self.bias is not None, residual=residual)
+        return self.ops.apply_scales(self.feed(None, x, residual))
+
+    def feed(self, reader: Weight | None, x: Values, residual: Tensor | None = None) -> Values:
+        """The same, in the form that suits the weight that reads it."""
+        return self.ops.scaled_norm(
+            x, self.weight, self.bias, self.eps, centered=self.bias is not None, residual=residual, reader=reader
+        )
 
 
 @dataclass
@@ -94,37 +100,57 @@ class Branch(ABC):
     stream_scale: float = 1.0  # multiplies the stream once the result is added
     mixes_tokens: ClassVar[bool] = False
 
-    @abstractmethod
-    def __call__(self, x: Tensor, context: Context) -> Tensor: ...
+    @property
+    def reader(self) -> Weight | None:
+        """The weight that takes this branch's input, if one does."""
+        return None
 
-    def finish(self, inner: Tensor, context: Context) -> Tensor:
-        y = inner if self.out is None else self.parallel.sum(self.out(inner, context.adapters))
-        y = self.out_norm(y) if self.out_norm else y
-        return y if self.out_scale == 1 else self.ops.multiply(y, self.out_scale)
+    @abstractmethod
+    def __call__(self, x: Values, context: Context) -> Values: ...
+
+    def finish(self, inner: Values, context: Context) -> Values:
+        ops, y = self.ops, inner
+        if self.out is not None:
+            y = self.out.scaled(inner, context.adapters)
+            if self.parallel.tensor_size > 1:
+                y = self.parallel.sum(ops.apply_scales(y))
+        if self.out_norm:
+            y = self.out_norm(y)
+        if self.out_scale != 1:
+            y = ops.multiply(ops.apply_scales(y), self.out_scale)
+        return y
 
 
 @dataclass(kw_only=True)
-class FeedForward(Branch):
+class Projecting(Branch):
+    """A branch whose input goes to one linear layer."""
+
     into: Linear  # its rows are shared out
+
+    @property
+    def reader(self) -> Weight | None:
+        return self.into.reader
+
+
+@dataclass(kw_only=True)
+class FeedForward(Projecting):
     activation: Activation
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
-        return self.into(x, context.adapters, self.activation)
+    def __call__(self, x: Values, context: Context) -> Values:
+        return self.into.scaled(x, context.adapters, self.activation, self.out.reader if self.out else None)
 
 
 @dataclass(kw_only=True)
-class Recurrent(Branch):
+class Recurrent(Projecting):
     """A branch that keeps states of a fixed size for each sequence."""
 
-    into: Linear
     state_shapes: list[tuple[int, ...]]
     first_state: int = 0  # among the context's
     mixes_tokens = True
 
 
 @dataclass(kw_only=True)
-class Attention(Branch):
-    into: Linear
+class Attention(Projecting):
     kv_heads: int
     head_size: int
     scale: float
@@ -146,19 +172,16 @@ class SelfAttention(Attention):
     angles: int = 0  # this and the next are places in the context's `by_position`
     query_scales: int | None = None
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
-        ops, projected = self.ops, self.into(x, context.adapters).unflatten(1, (-1, self.head_size))
-        heads = (projected.shape[1] - 2 * self.kv_heads) // (1 + self.gated)
-        q, k, v, gate = projected.split_with_sizes([heads, self.kv_heads, self.kv_heads, heads * self.gated], dim=1)
-        if self.qk_norms:
-            q, k = self.qk_norms[0](q), self.qk_norms[1](k)
-        if self.v_norm:
-            v = self.v_norm(v)
-        if self.query_scales is not None:
-            rows = ops.concatenate([q]).flatten(1)[:, None]
-            q = ops.weighted_sum(rows, context.by_position[self.query_scales]).view(q.shape)
+    def __call__(self, x: Values, context: Context) -> Tensor:
+        ops, projected = self.ops, self.into.scaled(x, context.adapters)
         cache, slots, layout = context.layer_kv[self.layer]
-        ops.write_kv(cache, slots, k, v, (q, context.by_position[self.angles]) if context.by_position else None)
+        angles = context.by_position[self.angles] if context.by_position else None
+        gate = None
+        if self.gated or self.qk_norms or self.v_norm or self.query_scales is not None:
+            q, k, v, gate = self._adjusted(ops.apply_scales(projected), context)
+            ops.write_kv(cache, slots, k, v, None if angles is None else (q, angles))
+        else:
+            q = ops.write_projection(cache, slots, projected, angles)
         y = ops.attention(
             q,
             cache,
@@ -170,7 +193,21 @@ class SelfAttention(Attention):
             cap=self.cap,
             sinks=self.sinks,
         )
-        return ops.activate(gate.flatten(1), "sigmoid", y) if self.gated else y
+        return y if gate is None else ops.activate(gate, "sigmoid", y)
+
+    def _adjusted(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Queries, keys and values by head, after their norms and scales, and the result's gate."""
+        ops, projected = self.ops, projected.unflatten(1, (-1, self.head_size))
+        heads = (projected.shape[1] - 2 * self.kv_heads) // (1 + self.gated)
+        q, k, v, gate = projected.split_with_sizes([heads, self.kv_heads, self.kv_heads, heads * self.gated], dim=1)
+        if self.qk_norms:
+            q, k = self.qk_norms[0](q), self.qk_norms[1](k)
+        if self.v_norm:
+            v = self.v_norm(v)
+        if self.query_scales is not None:
+            rows = ops.concatenate([q]).flatten(1)[:, None]
+            q = ops.weighted_sum(rows, context.by_position[self.query_scales]).view(q.shape)
+        return q, k, v, gate.flatten(1) if self.gated else None
 
 
 @dataclass(kw_only=True)
@@ -178,7 +215,7 @@ class CrossAttention(Attention):
     keys_and_values: Linear
     kv_parts = 0
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Values, context: Context) -> Tensor:
         assert context.cross is not None
         q = self.into(x, context.adapters).unflatten(1, (-1, self.head_size))
         return self.ops.attention(q, context.kv[self.layer], context.cross, self.scale, causal=False)
@@ -217,17 +254,18 @@ class Stack:
     def __call__(self, stream: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
         """[tokens, hidden], which is overwritten -> the final states of `rows`, or of all tokens."""
         ops = self.ops
-        update = None  # the last branch's result, which the next norm adds to the stream
+        update: Values | None = None  # the last branch's result, which the next norm adds to the stream
         for index, layer in enumerate(self.layers):
             for branch in layer:
                 if branch.norm and not self.post_norm:
-                    inner = branch(_add_and_norm(branch.norm, stream, update), context)
+                    inner = branch(_add_and_norm(branch.norm, stream, update, branch.reader), context)
                 else:
                     inner = branch(stream := self._add(stream, update), context)
                 if branch is self._last_mixer and rows is not None:  # from here on no token depends on another
                     if not len(rows):
                         return stream[:0]
-                    inner, stream, context = ops.take(inner, rows), ops.take(stream, rows), context.take(ops, rows)
+                    inner = ops.take(ops.apply_scales(inner), rows)
+                    stream, context = ops.take(stream, rows), context.take(ops, rows)
                 update = branch.finish(inner, context)
                 if branch.norm and self.post_norm:
                     stream, update = branch.norm(update, stream), None
@@ -236,10 +274,12 @@ class Stack:
             if index < len(context.additions):
                 stream, update = self._add(stream, update).index_add_(0, *context.additions[index]), None
             progress.tick()
-        return _add_and_norm(self.final_norm, stream, update) if self.final_norm else self._add(stream, update)
+        if self.final_norm is None:
+            return self._add(stream, update)
+        return ops.apply_scales(_add_and_norm(self.final_norm, stream, update, None))
 
-    def _add(self, stream: Tensor, update: Tensor | None) -> Tensor:
-        return stream if update is None else self.ops.add(stream, update)
+    def _add(self, stream: Tensor, update: Values | None) -> Tensor:
+        return stream if update is None else self.ops.add(stream, self.ops.apply_scales(update))
 
     def encode(
         self, embedded: Tensor, lengths: list[int], rows: Tensor | None = None, adapters: AdapterRoutes | None = None
@@ -267,5 +307,5 @@ class Stack:
             progress.tick()
 
 
-def _add_and_norm(norm: Norm, stream: Tensor, update: Tensor | None) -> Tensor:
-    return norm(stream) if update is None else norm(update, stream)
+def _add_and_norm(norm: Norm, stream: Tensor, update: Values | None, reader: Weight | None) -> Values:
+    return norm.feed(reader, stream) if update is None else norm.feed(reader, update, stream)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tercet.ops import Activation, Recurrence
+from tercet.ops import Activation, Recurrence, Values
 from tercet.workers.layers.builder import Builder, Matrix
 from tercet.workers.layers.modules import Context, Norm, Recurrent
 
@@ -29,9 +29,9 @@ class Convolving(Recurrent):
 
 @dataclass(kw_only=True)
 class ShortConvolution(Convolving):
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
-        gate_in, gate_out, x = self.into(x, context.adapters).chunk(3, dim=1)
-        return self.ops.multiply(gate_out, self.convolve(self.ops.multiply(gate_in, x), context))
+    def __call__(self, x: Values, context: Context) -> Tensor:
+        gate_in, gate_out, inner = self.into(x, context.adapters).chunk(3, dim=1)
+        return self.ops.multiply(gate_out, self.convolve(self.ops.multiply(gate_in, inner), context))
 
 
 @dataclass(kw_only=True)
@@ -41,7 +41,7 @@ class Scanning(Convolving):
     activation: Activation
     recurrence: Recurrence
 
-    def scan(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def scan(self, x: Values, context: Context) -> tuple[Tensor, Tensor]:
         """[tokens, heads, value_size], and its gate."""
         assert context.state_layout is not None
         (_, channels), (heads, key_size, value_size) = self.state_shapes
@@ -58,7 +58,7 @@ class Scanning(Convolving):
 class DeltaNet(Scanning):
     head_norm: Norm
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Values, context: Context) -> Tensor:
         y, gate = self.scan(x, context)
         return self.ops.activate(gate, "silu", self.head_norm(y).flatten(1))
 
@@ -68,7 +68,7 @@ class Mamba2(Scanning):
     group_norms: list[Norm]  # a group's heads may lie on several workers, so each normalises all
     inner_size: int
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Values, context: Context) -> Tensor:
         y, gate = self.scan(x, context)
         y = self.parallel.gather(self.ops.activate(gate, "silu", y.flatten(1)), self.inner_size)
         groups = zip(self.group_norms, y.chunk(len(self.group_norms), dim=1), strict=True)

@@ -31,7 +31,8 @@ class PackedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         progress.tick()
-        return self.ops.linear(x.reshape(-1, x.shape[-1]).contiguous(), self.packed).view(*x.shape[:-1], -1)
+        y = self.ops.scaled_linear(x.reshape(-1, x.shape[-1]).contiguous(), self.packed)
+        return self.ops.apply_scales(y).view(*x.shape[:-1], -1)
 
 
 class PackedExperts(nn.Module):
@@ -51,8 +52,7 @@ class PackedExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         ops = self.ops
         routes = ops.given_routes(top_k_index.int().contiguous(), top_k_weights.float().contiguous(), self.into.groups)
-        inner = ops.grouped_linear(hidden_states.contiguous(), self.into, routes, self.activation)
-        return ops.weighted_sum(ops.grouped_linear(inner, self.down, routes), routes.weights)
+        return ops.mix_experts(hidden_states.contiguous(), self.into, self.down, routes, self.activation)
 
 
 def has_plain_experts(model: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tercet.core.config import Count
-from tercet.ops import GroupedWeight, Router
+from tercet.ops import GroupedWeight, Router, Values
 from tercet.workers.layers import Branch, Builder, Matrix, Norm
 from tercet.workers.layers.builder import activation_named
 from tercet.workers.layers.experts import routed_experts, stored_experts
@@ -105,7 +105,7 @@ class LatentAttention(Attention):
     out_of_latent: GroupedWeight
     kv_parts = 1
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Values, context: Context) -> Tensor:
         ops, rank, heads = self.ops, self.into_latent.out_features, self.into_latent.groups
         q, rotary_key, latent = self.into(x, context.adapters).tensor_split([-self.head_size, -rank], dim=1)
         if self.query_norm and self.query_up:

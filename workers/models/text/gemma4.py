@@ -8,7 +8,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from tercet.core.config import Count
-from tercet.ops import Activation, Router
+from tercet.ops import Activation, Router, Values
 from tercet.workers.layers import Branch, Builder, Norm
 from tercet.workers.layers.builder import activation_named
 from tercet.workers.layers.experts import Experts, routed_experts, stored_experts
@@ -64,7 +64,7 @@ class SharedAttention(Attention):
     q_norm: Norm
     kv_parts = 0
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Values, context: Context) -> Tensor:
         q = self.q_norm(self.into(x, context.adapters).unflatten(1, (-1, self.head_size)))
         self.ops.rotate(q, context.by_position[self.source.angles])
         cache, _, layout = context.layer_kv[self.source.layer]
@@ -79,11 +79,11 @@ class DenseAndExperts(Branch):
     experts: Experts
     router_norm: Norm
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Values, context: Context) -> Tensor:
         assert self.dense.norm and self.experts.norm
         routed = self.experts(self.experts.norm(x), context, routed_by=self.router_norm(x))
         dense = self.dense.finish(self.dense(self.dense.norm(x), context), context)
-        return self.ops.add(dense, self.experts.finish(routed, context))
+        return self.ops.add(self.ops.apply_scales(dense), self.ops.apply_scales(self.experts.finish(routed, context)))
 
 
 @dataclass(kw_only=True)
@@ -95,7 +95,7 @@ class LayerInput(Branch):
     activation: Activation
     columns: slice
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Values, context: Context) -> Tensor:
         assert context.layer_inputs is not None
         gate = self.gate(x, context.adapters, self.activation)
         return self.projection(self.ops.multiply(gate, context.layer_inputs[:, self.columns]), context.adapters)
