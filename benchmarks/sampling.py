@@ -112,7 +112,7 @@ def stages():
         if params.structured_outputs:
             sampler.constraints.hold(0, params.structured_outputs).compiled.result()
         for seq_id, tokens in enumerate(history.tolist()):
-            sampler.join(WorkerSequence(seq_id, tokens, length - len(output), params, seq_id, 0), None)
+            sampler.join(WorkerSequence(seq_id, tokens, length - len(output), params, seq_id, 0))
         one, many = (statistics.median(step(rows) for _ in range(4 + 64 // rows)) for rows in (1, REQUESTS))
         print(f"{name:22} {one * 1e6:7,.0f} {many * 1e6:9,.0f}")
 

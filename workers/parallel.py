@@ -95,6 +95,14 @@ class Parallel:
             dist.broadcast(tensor, self.stage * self.tensor_size, group=self.group)
         return tensor
 
+    def least(self, count: int, device: torch.device) -> int:
+        """The smallest of all workers' `count`s. It waits for them."""
+        if self.is_alone:
+            return count
+        counts = torch.tensor([count], device=device)
+        dist.all_reduce(counts, dist.ReduceOp.MIN)
+        return int(counts.item())
+
     def send(self, states: Tensor) -> None:
         """To the worker in the same place of the next stage."""
         dist.send(states, dist.get_rank() + self.tensor_size)

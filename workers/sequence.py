@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from tercet.core.protocol.messages import Pooling
 from tercet.core.protocol.params import TokenParams
 
 
@@ -12,4 +13,6 @@ class WorkerSequence(Struct):
     params: TokenParams  # with defaults and a seed filled in
     index: int  # which of its request's samples
     score_from: int  # the first position whose logits are still needed for prompt logprobs
+    sampler_state: float | None = None  # what a stage of the sampler remembers after its last token
+    pooling: Pooling | None = None  # if its request asks for a vector
     num_drafts: int = 0

@@ -4,12 +4,13 @@ import contextlib
 import sys
 import tempfile
 import traceback
+from collections import Counter, defaultdict
 from unittest.mock import patch
 
 import torch
 import transformers
 
-from benchmarks.gpu_check.bench import LLAMA_8B
+from benchmarks.gpu_check.bench import FLAN_T5_BASE, LLAMA_8B, QWEN3_06B, QWEN3_5_9B, QWEN3_30B_A3B
 from tercet.ops.triton import TritonOps
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.memory import profile_run
@@ -17,54 +18,90 @@ from tercet.workers.sampling import Sampler
 from tests import gguf_files, pooling_checkpoints
 from tests.checkpoints import tiny_checkpoint
 from tests.gpu.pretend import META, Fault, PretendCard
-from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, adapter_styles, kind_of, requests_for, vector_requests
+from tests.gpu.scenarios import (
+    CHECKPOINTS,
+    RANDOM,
+    SAMPLERS,
+    Worker,
+    adapter_styles,
+    kind_of,
+    requests_for,
+    vector_requests,
+)
+from tests.gpu.sweep import Sweep
 from tests.workers.loader.formats.make_samples import SAMPLES
 
 KINDS = ["prefill", "mixed", "decoding"]
+HOST_WORK = ["launches", "copies", "torch calls"]
 PLANTED = {
     "meets a device tensor": lambda x: x + torch.ones(x.shape[1]),
     "waits for the device": lambda x: x.sum().item(),
     "is out of range": lambda x: TritonOps(META, x.dtype).activate(x.new_empty(1, 1 << 26), "silu"),
+    # Triton specialises on an address's alignment, and no step at start-up has nine tokens.
+    "compiled after ready": lambda x: TritonOps(META, x.dtype).activate(x[:, int(len(x) == 9) :][:, :16], "silu"),
 }
+# The limits that an engine has on a card by default. The pool is small only to save the simulation's time.
+FULL_SIZE = {"max_num_batched_tokens": None, "max_num_seqs": 256, "max_model_len": None, "num_kv_blocks": 2600}
+TWO_LAYERS = {"num_hidden_layers": 2, "max_position_embeddings": 16384}
+
+
+class Watch:
+    """Runs a worker's steps on the card, and keeps the highest counts of each kind of step."""
+
+    def __init__(self, card):
+        self.card, self.most = card, defaultdict(Counter)
+
+    @contextlib.contextmanager
+    def __call__(self, step):
+        # An adapter of a higher rank than there was room for has the graphs captured again, with other kernels.
+        with self.card.step(may_compile=step is None):
+            yield
+        self.most[kind_of(step)] |= self.card.counts
+
+    def columns(self):
+        assert self.most.keys() >= set(KINDS), self.most
+        kernels = [self.most[kind]["kernels"] for kind in KINDS]
+        return "".join(f"{count:12}" for count in kernels + [self.most["decoding"][work] for work in HOST_WORK])
 
 
 def run(model, styles=({}, {}, {}), gigabytes=80, **options):
-    """The card, the worker, and the most launches of each kind of step."""
-    card, launches = PretendCard(gigabytes), {}
-
-    @contextlib.contextmanager
-    def watch(step):
-        with card.step():
-            yield
-        launches[kind_of(step)] = max(launches.get(kind_of(step), 0), card.launches.total())
-
+    """The card, the worker, and a line of the table."""
+    card = PretendCard(gigabytes)
+    watch = Watch(card)
     with card.plugged_in():
         worker = Worker(model, watch, **{"dtype": "bfloat16"} | options)
         worker.serve(requests_for(worker.info, styles), num_speculative_tokens=options.get("num_speculative_tokens", 0))
-    assert launches.keys() >= set(KINDS), launches
-    return card, worker, "".join(f"{launches[kind]:9}" for kind in KINDS)
+    return card, worker, watch.columns()
 
 
 def run_pooling(model, **options):
     """Such a model only reads prompts."""
-    card, launches = PretendCard(), []
-
-    @contextlib.contextmanager
-    def watch(step):
-        with card.step():
-            yield
-        launches.append(card.launches.total())
-
+    card = PretendCard()
+    watch = Watch(card)
     with card.plugged_in():
         worker = Worker(model, watch, dtype="bfloat16", **options)
-        profile_run(worker.runner, worker.info.max_num_batched_tokens)
         assert all(heard.vector for heard in worker.serve(vector_requests(worker.info)).values())
-    return f"{max(launches):9}"
+        profile_run(worker.runner, worker.info.max_num_batched_tokens)
+    return f"{max(counts['kernels'] for counts in watch.most.values()):12}"
+
+
+def sweep(model, **options):
+    """`model` is a folder, or the config of a real model, which gets random weights."""
+    card = PretendCard()
+    with tempfile.TemporaryDirectory() as folder, card.plugged_in():
+        if isinstance(model, dict):
+            transformers.AutoConfig.for_model(**model).save_pretrained(folder)
+            model, options = folder, options | {"load_format": "dummy"}
+        worker = Worker(model, Watch(card), dtype="bfloat16", **FULL_SIZE | options)
+        steps = Sweep(worker, num_speculative_tokens=options.get("num_speculative_tokens", 0)).run()
+    sizes = {(sum(step.counts), len(step.counts)) for step in steps}
+    return f"steps of {len(sizes)} sizes met only the {len(card.variants)} variants that start-up compiled"
 
 
 def planted_fault(message):
     def norm(ops, x, *_, **__):
-        return PLANTED[message](x) and x
+        PLANTED[message](x)
+        return x
 
     try:
         with patch.object(TritonOps, "norm", norm):
@@ -83,27 +120,27 @@ def every_sampler_stage():
         apply(sampler, number, *arguments)
 
     with patch.object(Sampler, "_apply", note):
-        _, worker, launches = run(tiny_checkpoint("llama"), SAMPLERS, skip_tokenizer_init=False)
+        _, worker, columns = run(tiny_checkpoint("llama"), SAMPLERS, skip_tokenizer_init=False)
     # A request's own Python code reads the logits, and so has to wait for them.
     left = {stage.apply.__name__ for stage in worker.runner.sampler._stages} - applied
     assert left == {"run_processors"}, left
-    return launches
+    return columns
 
 
 def draft_model():
     drafts = {"speculative_config": {"model": tiny_checkpoint("gemma4")}, "num_speculative_tokens": 2}
-    card, worker, launches = run(tiny_checkpoint("llama"), SAMPLERS, skip_tokenizer_init=False, **drafts)
-    assert worker.runner.proposer._computed.any()
+    card, worker, columns = run(tiny_checkpoint("llama"), SAMPLERS, skip_tokenizer_init=False, **drafts)
+    assert worker.runner.proposer._is_filled[1:].any()
     with card.plugged_in():
         measure_costs(worker.runner, worker.info.max_model_len, worker.info.max_num_batched_tokens)
-    return launches
+    return columns
 
 
 def adapters(family, **options):
     model = tiny_checkpoint(family)
-    _, worker, launches = run(model, adapter_styles(model), enable_lora=True, **options)
-    assert any(shape.adapted for shape in worker.runner._graphs._captures)
-    return launches
+    _, worker, columns = run(model, adapter_styles(model), enable_lora=True, **options)
+    assert any(shape.adapted for shape in worker.runner.model_runner.graphs.captured)
+    return columns
 
 
 def llama_8b(gigabytes):
@@ -111,12 +148,12 @@ def llama_8b(gigabytes):
         transformers.AutoConfig.for_model(**LLAMA_8B).save_pretrained(folder)
         defaults = dict.fromkeys(["num_kv_blocks", "max_model_len", "max_num_batched_tokens"]) | {"max_num_seqs": 256}
         with patch.object(TritonOps, "graph_sizes", return_value=[256]):  # the others take only time
-            card, worker, launches = run(folder, gigabytes=gigabytes, load_format="dummy", **defaults)
+            card, worker, columns = run(folder, gigabytes=gigabytes, load_format="dummy", **defaults)
     info = worker.info
     with card.plugged_in():
         profile_run(worker.runner, info.max_num_batched_tokens)
     weights, kv, peak = (f"{size / 2**30:.1f} GB" for size in (info.weight_bytes, info.kv_bytes, card.peak))
-    return f"{launches}   peak {peak}: weights {weights}, KV {kv}; sequences of up to {info.max_model_len:,} tokens"
+    return f"{columns}   peak {peak}: weights {weights}, KV {kv}; sequences of up to {info.max_model_len:,} tokens"
 
 
 def cases():
@@ -132,25 +169,49 @@ def cases():
         yield f"pooling: {name}", lambda make=make: run_pooling(make())
     embedder = pooling_checkpoints.CHECKPOINTS["every module"]
     yield "pooling: int8", lambda: run_pooling(embedder(), quantization="int8", num_kv_blocks=None)
+    yield "top-p", lambda: run(tiny_checkpoint("llama"), [RANDOM | {"top_p": 0.9}] * 3)[2]
     yield "every sampler stage", every_sampler_stage
     yield "a draft model", draft_model
     yield "adapters", lambda: adapters("llama", num_kv_blocks=None)
     yield "adapters: int8 encoder-decoder", lambda: adapters("flan-t5", quantization="int8")
     for gigabytes in (24, 80):
         yield f"Llama-3.1-8B, {gigabytes} GB", lambda gigabytes=gigabytes: llama_8b(gigabytes)
+    for name, (model, options) in sweeps().items():
+        yield f"sweep: {name}", lambda model=model, options=options: sweep(model(), **options)
+
+
+def sweeps():
+    llama = LLAMA_8B | TWO_LAYERS
+    return {
+        "8B": (lambda: llama, {}),
+        "8B, int8, eager": (lambda: llama, {"quantization": "int8", "enforce_eager": True}),
+        "0.6B, deterministic, drafts": (
+            lambda: QWEN3_06B | TWO_LAYERS,
+            {"deterministic": True, "num_speculative_tokens": 3},
+        ),
+        "experts": (lambda: QWEN3_30B_A3B | TWO_LAYERS, {}),
+        "hybrid": (lambda: QWEN3_5_9B | TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"]}, {}),
+        "GPT-2": (lambda: {"model_type": "gpt2", "n_layer": 2}, {}),  # its rows of logits have every alignment
+        "T5": (lambda: FLAN_T5_BASE | {"num_layers": 1}, {}),
+        "BERT, int8": (lambda: {"model_type": "bert", "num_hidden_layers": 1}, {"quantization": "int8"}),
+        "AWQ": (lambda: SAMPLES / "awq", {}),
+        "FP8": (lambda: SAMPLES / "ct-fp8", {}),
+        "constraints": (lambda: tiny_checkpoint("llama"), {"skip_tokenizer_init": False, "max_num_seqs": 32}),
+    }
 
 
 def main():
     failures = 0
-    print(f"{'Launches in a step':32}{''.join(f'{kind:>9}' for kind in KINDS)}")
+    print(f"{'':36}{'Kernels in a step':>36}{'The host, in a decoding step':>36}")
+    print(f"{'':36}{''.join(f'{heading:>12}' for heading in KINDS + HOST_WORK)}")
     for name, case in cases():
         if sys.argv[1:] and not any(word in name for word in sys.argv[1:]):
             continue
         try:
-            print(f"{name:32}{case()}", flush=True)
+            print(f"{name:36}{case()}", flush=True)
         except Exception:
             failures += 1
-            print(f"{name:32}FAILED\n{traceback.format_exc(-6)}", flush=True)
+            print(f"{name:36}FAILED\n{traceback.format_exc(-6)}", flush=True)
     sys.exit(f"{failures} cases failed." if failures else 0)
 
 

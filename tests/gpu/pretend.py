@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections import Counter
+from functools import cache
 from unittest.mock import patch
 
 import torch
@@ -27,18 +28,22 @@ class Fault(AssertionError):
 
 
 class PretendCard(TorchDispatchMode):
-    """Counts launches and memory. A wait for the device is a fault only in a `step`."""
+    """Counts the host's work and the memory. Waiting, compiling and capturing are faults only in a `step`."""
 
     def __init__(self, gigabytes=80):
         super().__init__()
         self.total, self.used, self.peak = gigabytes << 30, CONTEXT_BYTES, 0
-        self.launches, self._in_step = Counter(), False
+        self.counts = Counter()  # of a step: the host's "launches", "copies" and "torch calls", and all "kernels"
+        self.variants = set()  # of kernels, that Triton would have compiled
+        self._in_step = self._is_ready = self._capturing = False
+        self._graph_pool = 0  # bytes
         self._storages = {}
 
     @contextlib.contextmanager
     def plugged_in(self):
         from triton.runtime.jit import KernelInterface
 
+        from tercet.ops.triton import TritonOps
         from tercet.ops.triton.tiles import Card
 
         memory = {
@@ -51,23 +56,46 @@ class PretendCard(TorchDispatchMode):
             patch.multiple(torch.cuda, **memory),
             patch.object(Tensor, "pin_memory", lambda tensor: tensor),
             patch.object(KernelInterface, "__getitem__", lambda kernel, grid: self._launcher(kernel, grid)),
+            patch.object(TritonOps, "capture", lambda ops, forward: self._capture(forward)),
             patch.object(Card, "of", lambda device: Card(processors=132, capability=90)),
             patch.object(startup, "choose_device", lambda name: META),
             patch.dict(startup.STEP_TOKENS, meta=startup.STEP_TOKENS["cuda"]),
             patch.object(torch, "_weight_int4pack_mm", _int4_product),  # torch's takes no meta tensors
-            patch("tercet.ops.triton.product_works", return_value=True),
+            patch("tercet.ops.triton.product_works", return_value=True, create=True),
             patch("tercet.workers.models.load.RandomTensors", lambda *_: _MetaTensors()),
             self,
         ):
             yield self
 
     @contextlib.contextmanager
-    def step(self):
-        self.launches, self._in_step = Counter(), True
+    def step(self, *, may_compile=False):
+        self.counts, self._in_step, self._is_ready = Counter(), True, not may_compile
         try:
             yield
         finally:
-            self._in_step = False
+            self._in_step = self._is_ready = False
+
+    def _capture(self, forward):
+        """A replay runs no Python. What a graph needs while it runs stays taken, in a pool that all graphs share."""
+        if self._is_ready:
+            raise Fault("A graph is captured after ready.")
+        counts, peak, before = self.counts, self.peak, self.used
+        self.used -= self._graph_pool
+        self.counts, self.peak, self._capturing = Counter(), self.used, True
+        try:
+            result = forward()
+        finally:
+            self._capturing = False
+        kernels = self.counts["kernels"]
+        self._graph_pool = max(self._graph_pool, self.peak - (before - self._graph_pool))
+        self.used += self._graph_pool
+        self.counts, self.peak = counts, max(peak, self.used)
+
+        def replay(_inputs=forward):
+            self.counts.update(launches=1, kernels=kernels)
+            return result
+
+        return replay
 
     def _launcher(self, kernel, grid):
         def launch(*arguments, **options):
@@ -75,19 +103,26 @@ class PretendCard(TorchDispatchMode):
                 raise Fault(f"The grid {grid} of {kernel.__name__} is out of range.")
             if not all(tensor.is_meta for tensor in _tensors(arguments, options)):
                 raise Fault(f"A host tensor meets a device tensor in {kernel.__name__}.")
-            self.launches["triton"] += 1
+            variant = kernel.__name__, _specialization(kernel, arguments, options)
+            if self._is_ready and variant not in self.variants:
+                raise Fault(f"{kernel.__name__} is compiled after ready, for {_news(variant, self.variants)}.")
+            self.variants.add(variant)
+            self.counts.update(launches=1, kernels=1)
 
         return launch
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         name, options = function.overloadpacket, options or {}
         tensors = _tensors(arguments, options)
+        self.counts["torch calls"] += 1
         if name is aten._to_copy and tensors[0].is_meta != ((options.get("device") or tensors[0].device) == META):
-            self._wait(name, not options.get("non_blocking"))
+            self._copy(name, options.get("non_blocking"))
             if tensors[0].is_meta:
                 return torch.zeros(tensors[0].shape, dtype=options.get("dtype") or tensors[0].dtype)
         elif name is aten.copy_ and tensors[0].is_meta != tensors[1].is_meta:
-            self._wait(name, not any(arguments[2:]))
+            self._copy(name, any(arguments[2:]))
+            if not tensors[0].is_contiguous():  # torch copies to a temporary first
+                self.counts.update(launches=1, kernels=1)
             return tensors[0]
         elif any(tensor.is_meta for tensor in tensors):
             if any(not tensor.is_meta and tensor.ndim for tensor in tensors):
@@ -98,13 +133,20 @@ class PretendCard(TorchDispatchMode):
                 return True
         result = function(*arguments, **options)
         if made := [tensor for tensor in _tensors(result) if tensor.is_meta]:
-            self.launches["torch"] += not function.is_view and name not in NO_LAUNCH
+            if not function.is_view and name not in NO_LAUNCH:
+                self.counts.update(launches=1, kernels=1)
             for tensor in made:
                 self._count(tensor.untyped_storage())
         return result
 
+    def _copy(self, name, non_blocking):
+        if self._capturing:
+            raise Fault(f"{name} copies between the host and the device inside a graph.")
+        self._wait(name, not non_blocking)
+        self.counts["copies"] += 1
+
     def _wait(self, name, waits):
-        if waits and self._in_step:
+        if waits and (self._in_step or self._capturing):
             raise Fault(f"{name} waits for the device.")
 
     def _count(self, storage):
@@ -129,6 +171,31 @@ class _MetaTensors(Tensors):
 
 def _int4_product(x, words, group, scales_and_offsets):
     return x @ scales_and_offsets.new_empty(()).expand(x.shape[1], 8 * len(words))
+
+
+@cache
+def _binder(kernel):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    return create_function_from_signature(kernel.signature, kernel.params, make_backend(GPUTarget("cuda", 90, 32)))
+
+
+def _specialization(kernel, arguments, options):
+    """The key of Triton's cache, from Triton's own code: types, constants, integers of 1, and multiples of 16.
+
+    A meta tensor's address is its offset in its storage, so it has the alignment that it would have on a card.
+    """
+    bound, specialization, options = _binder(kernel)(*arguments, **options)
+    return frozenset([*zip(bound, map(repr, specialization), strict=True), *options.items()])
+
+
+def _news(variant, variants):
+    """What sets it apart from the nearest of those that are compiled."""
+    name, specialization = variant
+    differences = [specialization - other for other_name, other in variants if other_name == name]
+    return dict(min(differences, key=len)) if differences else "the first time"
 
 
 def _tensors(*values):

@@ -26,6 +26,9 @@ CHECKPOINTS |= {
     f"{name} with images": partial(vision_checkpoints.vision_checkpoint, name) for name in vision_checkpoints.FAMILIES
 }
 RANDOM = {"temperature": 0.8, "seed": 1}
+CONSTRAINED = []
+if find_spec("llguidance"):  # a machine with a card may lack it
+    CONSTRAINED.append({"structured_outputs": {"regex": "[a-z]{1,9}"}, "ignore_eos": False, "max_tokens": 1})
 SAMPLERS = [
     {"logit_bias": {7: 2.0}, "dry_multiplier": 1, "dry_sequence_breaker_ids": [9], "logprobs": 2},
     {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 1.2, "no_repeat_ngram_size": 2},
@@ -39,8 +42,7 @@ SAMPLERS = [
     RANDOM | {"dynatemp_max": 2},
     RANDOM | {"dynatemp_max": 2, "temperature_last": True},
     RANDOM | {"mirostat_mode": 2},
-    *[{"structured_outputs": {"regex": "[a-z]{1,9}"}, "ignore_eos": False, "max_tokens": 1}]
-    * bool(find_spec("llguidance")),
+    *CONSTRAINED,
 ]
 
 
@@ -76,10 +78,13 @@ class Worker:
         return heard
 
 
+def vector_request(info, key, ids):
+    return Request(key, ids, pooling=Pooling(info.pooling.task, pair_start=1))
+
+
 def vector_requests(info):
     """Prompts of several lengths, of which one is over a step's budget."""
-    pooling = Pooling(info.pooling.task, pair_start=1)
-    return [Request(key, list(range(6, 6 + length)), pooling=pooling) for key, length in enumerate([9, 1, 12, 45])]
+    return [vector_request(info, key, list(range(6, 6 + length))) for key, length in enumerate([9, 1, 12, 45])]
 
 
 def adapter_styles(model):

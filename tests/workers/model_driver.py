@@ -1,17 +1,24 @@
-"""Runs a model without the runner."""
+"""Runs a model on the engine's own pools, batches and graphs, without a scheduler or a sampler."""
 
+import math
 import random
-from itertools import accumulate
 
+import numpy as np
 import torch
 import transformers
 
 from tercet.core.config import EngineConfig
-from tercet.ops import Layout, load_ops
+from tercet.core.protocol.params import TokenParams
+from tercet.core.protocol.steps import NULL_BLOCK, Encode, Join, Splice, Step
+from tercet.ops import load_ops
 from tercet.workers.loader.checkpoint import open_checkpoint
-from tercet.workers.models.base import Batch, LayerKV
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
+from tercet.workers.step.batch import Shape
+from tercet.workers.step.model_runner import ModelRunner
+from tercet.workers.step.pools import PoolPlan, Pools
+from tercet.workers.step.rows import StepRows
+from tercet.workers.step.sequence_table import SequenceTable
 
 BLOCK = 16
 CPU = torch.device("cpu")
@@ -45,81 +52,70 @@ def seq2seq_logits(folder):
     ]
 
 
-def ints(values):
-    return torch.tensor(list(values), dtype=torch.int32)
+class Driver:
+    """Holds the prompts, and the results of their encoders. What has not been written to the pool is NaN."""
 
+    def __init__(self, model, ops, prompts, sources=None, images=None):
+        spec, count = model.spec, len(prompts)
+        plan = PoolPlan(spec, spec)
+        groups, length = len(plan.groups), max(map(len, prompts))
+        encodes, cross_lengths = self._encodes(spec, count, sources, images)
+        width, cross_width = math.ceil(length / BLOCK), math.ceil(max(cross_lengths) / BLOCK)
+        pools = Pools(plan, ops, count * (width + cross_width), BLOCK, count)
+        pools.kv[:, NULL_BLOCK + 1 :].fill_(torch.nan)
+        free = list(range(1, 1 + count * (width + cross_width) * groups))
 
-class Pool:
-    """Each sequence has a row of blocks for itself, and another for its encoder's states."""
+        self._state_rows = list(range(count, 0, -1)) if plan.is_recurrent else []
+        step = Step(encodes=encodes, state_copies=[(row, NULL_BLOCK) for row in self._state_rows])
+        for seq_id, (prompt, cross_length) in enumerate(zip(prompts, cross_lengths, strict=True)):
+            blocks = [free.pop() for _ in range(width * groups)]
+            cross = [free.pop() for _ in range(cross_width)]
+            step.joins.append(Join(seq_id, prompt, len(prompt), TokenParams(), 0, None, 0, blocks, cross, cross_length))
+            if spec.encoder:
+                encodes[seq_id].blocks = cross
+        table = SequenceTable(count, length, spec, groups, BLOCK, ops.device)
+        self.runner = ModelRunner(model, ops, table, pools, [Shape(count, count, decoding=True)])
+        table.update(step)
+        self.runner.prepare(step)
 
-    def __init__(self, spec, ops, sequences, length):
-        width = -(-length // BLOCK)
-        self.own, self.cross = ints(range(2 * sequences * width, 0, -1)).view(2, sequences, width)
-        blocks, layers = 1 + 2 * sequences * width, spec.kv_specs
-        shapes = [(blocks, layer.parts, layer.heads, BLOCK, layer.head_size) for layer in layers]
-        self.caches = [torch.full(shape, torch.nan, dtype=ops.kv_dtype) for shape in shapes]
-        self.kv = torch.empty(0)
-        if len(set(shapes)) == 1:
-            self.kv = torch.stack(self.caches)
-            self.caches = self.kv.unbind()
-        self.states = [torch.zeros(1 + sequences, *shape) for shape in spec.states]
-        self.source_lengths = None
+        # The tokens of the images, one after another, go where the prompts have marks for them.
+        marks = [(row, at) for row, ids in enumerate(prompts) for at, id in enumerate(ids) if id == spec.image_token_id]
+        embeddings = self.runner.encoders.embeddings
+        tokens = [(digest, first) for digest, image in embeddings.items() for first in range(len(image.states))]
+        self._splices = [Splice(*mark, *token, length=1) for mark, token in zip(marks, tokens, strict=False)]
 
-    def write_cross(self, model, states, lengths):
-        self.source_lengths = ints(lengths)
-        model.write_cross(states, self.slots(self.cross, map(range, lengths)), self.kv)
-
-    def slots(self, tables, spans):
-        return ints(tables[row, at // BLOCK] * BLOCK + at % BLOCK for row, span in enumerate(spans) for at in span)
-
-    def batch(self, prompts, spans):
-        starts, longest = ints(accumulate(map(len, spans), initial=0)), max(map(len, spans))
-        slots, layout = (
-            self.slots(self.own, spans),
-            Layout(starts, ints(span.stop for span in spans), self.own, longest),
+    def states(self, spans, wanted=None):
+        """Computes these positions of each prompt."""
+        counts = [len(span) for span in spans]
+        step = Step(
+            seq_ids=list(range(len(spans))),
+            starts=[span.start for span in spans],
+            counts=counts,
+            samples=counts,
+            state_rows=self._state_rows,
         )
-        return Batch(
-            token_ids=ints(prompt[at] for prompt, span in zip(prompts, spans, strict=True) for at in span),
-            positions=ints(at for span in spans for at in span),
-            slots=slots,
-            layout=layout,
-            layer_kv=[LayerKV(cache, slots, layout) for cache in self.caches],
-            states=self.states,
-            state_rows=ints(range(len(spans), 0, -1)),
-            cross=None if self.source_lengths is None else Layout(starts, self.source_lengths, self.cross, longest),
-        )
+        rows = StepRows(step)
+        splices = [splice for splice in self._splices if splice.position in spans[splice.row]]
+        return self.runner.run(rows, rows.sampled if wanted is None else np.array(wanted), splices)
+
+    @staticmethod
+    def _encodes(spec, count, sources, images):
+        if spec.encoder == "text":
+            return [Encode(b"", source, None, []) for source in sources], [len(source) for source in sources]
+        pixels = [] if images is None else [image.float().numpy().tobytes() for image in images]
+        encodes = [Encode(bytes([number]), [], image, []) for number, image in enumerate(pixels)]
+        return encodes, [spec.max_cross_length] * count
 
 
 @torch.inference_mode()
 def run(model, ops, prompts=PROMPTS, sources=None, images=None):
     """Each prompt's logits at every position, from two chunks and then three steps of decoding, which are replayed."""
-    spec = model.spec
-    pool = Pool(spec, ops, len(prompts), max(*map(len, prompts), *map(len, sources or ()), spec.image_tokens, 1))
-    embeddings = torch.cat([model.encode_image(image) for image in images]) if images is not None else None
-    if spec.encoder == "text":
-        pool.write_cross(model, model.encode_text(sources), list(map(len, sources)))
-    elif spec.encoder == "image":
-        pool.write_cross(model, embeddings, [spec.image_tokens] * len(prompts))
-
+    driver = Driver(model, ops, prompts, sources, images)
     ends = [[0, len(prompt) // 3, *range(len(prompt) - 3, len(prompt) + 1)] for prompt in prompts]
-    marks = [(row, at) for row, ids in enumerate(prompts) for at, id in enumerate(ids) if id == spec.image_token_id]
-    steps, captured, replay = [], None, None
+    steps = []
     for step in range(5):
         spans = [range(end[step], end[step + 1]) for end in ends]
-        batch = pool.batch(prompts, spans)
-        places = [(row, at) for row, span in enumerate(spans) for at in span]
-        if shown := [place for place in places if place in marks]:
-            batch.images = torch.tensor([*map(places.index, shown)]), embeddings[[*map(marks.index, shown)]]
-        if step < 2 or not model.capturable:
-            states = model.forward(batch, pool.kv)
-        else:
-            if captured is None:
-                captured = batch
-                replay = ops.capture(lambda batch=batch: model.forward(batch, pool.kv))
-            for name in ("token_ids", "positions", "slots"):
-                getattr(captured, name).copy_(getattr(batch, name))
-            captured.layout.kv_lengths.copy_(batch.layout.kv_lengths)
-            states = replay()
+        states = driver.states(spans)
         if len(states):  # on the last stage
             steps.append(model.logits(states).split(list(map(len, spans))))
     return [torch.cat(parts) for parts in zip(*steps, strict=True)]

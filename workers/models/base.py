@@ -31,7 +31,7 @@ class LayerKV(NamedTuple):
     """One `KVSpec`'s part of the pool, and where a step's tokens lie in it."""
 
     cache: Tensor  # [blocks, parts, heads, block_size, head_size], contiguous
-    slots: Tensor  # [tokens] int32
+    slots: Tensor  # [tokens] int32, where each token's keys and values go
     layout: Layout  # behind a window, its tables point at block 0, whose values are finite
 
 
@@ -40,8 +40,7 @@ class Batch(Struct, kw_only=True):
 
     token_ids: Tensor  # [tokens] int32
     positions: Tensor  # [tokens] int32
-    slots: Tensor  # [tokens] int32, where each token's keys and values go
-    layout: Layout
+    layout: Layout  # of the first group of layers
     cross: Layout | None = None  # the same queries, over the encoder's blocks
     output_rows: Tensor | None = None  # [outputs] int32, the tokens whose states are wanted; None for all
     images: tuple[Tensor, Tensor] | None = None  # [n] int64 tokens, and [n, hidden] embeddings that replace theirs
@@ -67,10 +66,6 @@ class ModelSpec(Struct, kw_only=True):
     # The caches that this worker holds, which under parallelism are its share.
     layer_kv: list[KVSpec] = []
     states: list[tuple[int, ...]] = []  # the shapes of what recurrent layers keep for each sequence
-    # In place of `layer_kv`: so many layers of one shape, which keep every token.
-    kv_layers: int = 0
-    kv_heads: int = 0
-    head_size: int = 0
     # As in `EngineInfo`.
     encoder: Literal["text", "image"] | None = None
     max_encoder_len: int = 0
@@ -85,8 +80,11 @@ class ModelSpec(Struct, kw_only=True):
     has_mrope: bool = False  # an image takes only as many rotary positions as its longer side has tokens
 
     @property
-    def kv_specs(self) -> list[KVSpec]:
-        return self.layer_kv or [KVSpec(self.kv_heads, self.head_size)] * self.kv_layers
+    def max_cross_length(self) -> int:
+        """The most states of an encoder that a sequence attends to."""
+        if self.encoder == "image":
+            return self.image_tokens
+        return self.max_encoder_len
 
 
 class Model(ABC):
@@ -100,9 +98,9 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:
-        """Write the batch's keys and values to the pool `kv`, and return [outputs, hidden] final states.
+        """Write the batch's keys and values to its `layer_kv`, and return [outputs, hidden] final states.
 
-        Where all layers have one `KVSpec`, layer i may use `kv[i]` with the batch's own `slots` and `layout`.
+        `kv` is the whole pool. Layer i's cross-attention reads `kv[i]`.
         Without `images`, this uses only `ops` and views, so that it can be captured.
         """
 

@@ -56,7 +56,7 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
             "enable_lora is for models that generate from text on Tercet's native code. It is not for those that "
             f"embed, classify, transcribe or only read images, nor for transformers' code. {SERVE_ALONE}"
         )
-    for layer in spec.kv_specs:
+    for layer in spec.layer_kv:
         if layer.head_size > (most := MAX_HEAD_SIZES[layer.parts]):
             raise ValueError(f"The model has heads of {layer.head_size:,} values, and up to {most} are supported.")
     _check_heads(plan.head_counts, parallel.tensor_size)

@@ -178,7 +178,7 @@ def _trial_batch(ids: Tensor, span: range, caches: Sequence[Tensor] = ()) -> Bat
     layout = Layout(ints([0, len(span)]), ints([span.stop]), ints([[0]]), len(span))
     slots, ids = ints(span), ids[span.start : span.stop]
     layer_kv = [LayerKV(cache, slots, layout) for cache in caches]
-    return Batch(token_ids=ids, positions=slots, slots=slots, layout=layout, layer_kv=layer_kv)
+    return Batch(token_ids=ids, positions=slots, layout=layout, layer_kv=layer_kv)
 
 
 def _skeleton(build: Builder) -> Any:

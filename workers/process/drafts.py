@@ -1,9 +1,9 @@
 """Setting drafts up: the proposer, with its model if it has one, and what they cost on this device."""
 
+import math
 import random
 import time
 from collections.abc import Callable
-from itertools import accumulate
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,10 +17,10 @@ from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.models.base import ModelSpec
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
-from tercet.workers.process.memory import null_join
-from tercet.workers.step.batch import StepRows
+from tercet.workers.process.trials import Trials
 from tercet.workers.step.pools import PoolPlan
 from tercet.workers.step.proposers import ModelProposer, NgramProposer, Proposer
+from tercet.workers.step.rows import StepRows
 from tercet.workers.step.runner import Runner
 from tercet.workers.transfer import Fence
 
@@ -64,19 +64,23 @@ def load_proposer(
 
 def measure_costs(runner: Runner, max_model_len: int, budget: int) -> DraftCosts:
     """Time passes of several sizes, all in the null block. The workers that share a model do so together."""
-    proposer, on_cpu = runner.proposer, runner.ops.device.type == "cpu"
-    draft = proposer if isinstance(proposer, ModelProposer) else None
-    length = min(TIMED_CONTEXT, max_model_len - 1, *([draft.model.spec.max_model_len - 1] if draft else ()))
-    sizes = sorted({max(1, min(size, budget, length)) for size in (CPU_SIZES if on_cpu else GPU_SIZES)})
+    on_cpu = runner.ops.device.type == "cpu"
+    draft = runner.proposer if isinstance(runner.proposer, ModelProposer) else None
+    length = min(TIMED_CONTEXT, max_model_len - 1)
+    if draft is not None:
+        length = min(length, draft.model.spec.max_model_len - 1)
+    timed_sizes = CPU_SIZES if on_cpu else GPU_SIZES
+    sizes = sorted({max(1, min(size, budget, length)) for size in timed_sizes})
+
     tokens = random.Random(0).choices(range(runner.model.spec.vocab_size), k=length)  # which choose various experts
-    join = null_join(runner, 0, tokens, TokenParams(max_tokens=1, temperature=0, seed=0))
-    runner.sample(runner.forward(Step(joins=[join]))).finish()
-    launches = []
+    trials = Trials(runner, adapted=runner.config.takes_adapters)
+    trials.run(Step(joins=[trials.join(0, tokens, TokenParams(max_tokens=1, temperature=0, seed=0))]))
+    launch_times = []
 
     def check(step: Step) -> None:
         began = time.perf_counter()
         pending = runner.sample(runner.forward(replace(step, samples=step.counts)))
-        launches.append(time.perf_counter() - began)
+        launch_times.append(time.perf_counter() - began)
         pending.finish()
 
     def guess(step: Step) -> None:
@@ -84,23 +88,31 @@ def measure_costs(runner: Runner, max_model_len: int, budget: int) -> DraftCosts
         draft.run(StepRows(step), runner.sampler)
         Fence(runner.ops.device).wait()
 
-    model = _time_passes(check, sizes, length)
-    stall = 0.0 if on_cpu else min(*launches, max(0.0, model.times[0] - min(launches)))
-    return DraftCosts(model, _time_passes(guess, sizes, length) if draft else None, stall)
+    costs = DraftCosts(_time_passes(check, sizes, length))
+    if not on_cpu:
+        host_time = min(launch_times)
+        device_time = max(0.0, costs.model.times[0] - host_time)
+        costs.stall = min(host_time, device_time)
+    if draft is not None:
+        costs.draft_model = _time_passes(guess, sizes, length)
+    return costs
 
 
 def _time_passes(run: Callable[[Step], None], sizes: list[int], length: int) -> PassCosts:
-    def seconds(start: int, count: int) -> float:
-        began = time.perf_counter()
-        run(Step(seq_ids=[0], starts=[start], counts=[count], samples=[1]))
-        return time.perf_counter() - began
-
+    """Each size at the start of a sequence, and then the largest at its end."""
     far = length - sizes[-1]
-    rounds = [[*(seconds(0, size) for size in sizes), seconds(far, sizes[-1])] for _ in range(ROUNDS)]
-    # A disturbance only ever adds time, and no pass is slower than a larger one.
-    with_context, *near = accumulate(reversed([*map(min, *rounds)]), min)
-    near.reverse()
-    return PassCosts(sizes, near, (with_context - near[-1]) / max(1, far * sizes[-1]))
+    passes = [(0, size) for size in sizes] + [(far, sizes[-1])]
+    times = [math.inf] * len(passes)
+    for _ in range(ROUNDS):
+        for index, (start, count) in enumerate(passes):
+            began = time.perf_counter()
+            run(Step(seq_ids=[0], starts=[start], counts=[count], samples=[1]))
+            times[index] = min(times[index], time.perf_counter() - began)  # a disturbance only ever adds time
+    for index in reversed(range(len(sizes))):  # no pass is slower than a larger one
+        times[index] = min(times[index], times[index + 1])
+    *near, with_context = times
+    key_seconds = (with_context - near[-1]) / max(1, far * sizes[-1])
+    return PassCosts(sizes, near, key_seconds)
 
 
 def _options_of_draft_model(config: EngineConfig, speculation: SpeculativeConfig) -> EngineConfig:
@@ -122,8 +134,10 @@ def _check_same_tokens(tokenizer: Any, draft: EngineConfig) -> None:
     """Added tokens may differ, as they do between a base model and its chat model."""
     other = open_tokenizer(draft.model, draft.revision, draft.trust_remote_code)
     added = tokenizer.added_tokens_decoder.keys() | other.added_tokens_decoder.keys()
-    ours, theirs = ({id_: token for token, id_ in each.get_vocab().items()} for each in (tokenizer, other))
-    if differing := [id_ for id_ in (ours.keys() | theirs.keys()) - added if ours.get(id_) != theirs.get(id_)]:
+    ours = {id_: token for token, id_ in tokenizer.get_vocab().items()}
+    theirs = {id_: token for token, id_ in other.get_vocab().items()}
+    compared = (ours.keys() | theirs.keys()) - added
+    if differing := [id_ for id_ in compared if ours.get(id_) != theirs.get(id_)]:
         first = min(differing)
         raise ValueError(
             f"The draft model {draft.model} has another vocabulary: {len(differing):,} ids differ, such as {first}, "

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from tercet.core.protocol.capacity import image_cache_capacity, most_blocks, most_output_tokens
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import TokenParams
-from tercet.core.protocol.steps import NULL_BLOCK, Encode, Join, Step
 from tercet.workers.device import free_memory
-from tercet.workers.models.base import ModelSpec
+from tercet.workers.process.trials import TrialRow, Trials
 from tercet.workers.step.graphs import graph_shapes
 from tercet.workers.step.runner import Runner
 
@@ -30,70 +29,82 @@ GPU_HEADROOM_BYTES = 512 << 20  # for fragmentation, the smaller graphs, and ker
 
 def block_bytes(runner: Runner) -> int:
     """Of a block of all layers. A stage without attention counts one byte."""
-    values = runner.plan.token_values + (runner.proposer.token_values if runner.proposer else 0)
+    values = runner.plan.token_values
+    if runner.proposer is not None:
+        values += runner.proposer.token_values
     return max(1, values * runner.config.block_size * runner.ops.kv_dtype.itemsize)
 
 
 def with_pool_sizes(runner: Runner, info: EngineInfo, free_at_start: int | None) -> EngineInfo:
     """`info` with the sizes of the pools, and the limits that follow. `free_at_start` is from before the weights."""
-    config, each, free = runner.config, block_bytes(runner), free_memory(runner.ops.device)
-    if config.num_kv_blocks is not None:
-        _check_fits(runner, config.num_kv_blocks, each, free, "KV blocks", "num_kv_blocks")
-        room = None if free is None else free - config.num_kv_blocks * each
-    elif runner.ops.device.type != "cpu":
-        assert free_at_start is not None
-        room = _gpu_pool_bytes(runner, info, free_at_start)
-    else:
-        sharing = config.num_workers * config.data_parallel_size  # they all see the same free memory
-        room = None if free is None else int(free * CPU_POOL_SHARE) // sharing
+    config = runner.config
+    room = _room(runner, info, free_at_start)
     if runner.plan.is_recurrent:
         states = _num_states(runner, room)
         seqs = min(config.max_num_seqs, states - max(1, states // 4))  # the rest are for the prefix cache
         if seqs < config.max_num_seqs:
             log.info("max_num_seqs is lowered to %d, as there is room for %d recurrent states.", seqs, states)
         info = replace(info, num_states=states, max_num_seqs=seqs)
-        room = None if room is None else room - (states + 1) * runner.plan.state_bytes
+        if room is not None:
+            room -= (states + 1) * runner.plan.state_bytes
     info = replace(info, num_kv_blocks=config.num_kv_blocks or _num_blocks(runner, info, room))
     return replace(info, max_model_len=_usable_length(runner, info))
 
 
-def _check_fits(runner: Runner, count: int, each: int, free: int | None, things: str, option: str) -> None:
-    if free is not None and count * each > free:
-        raise ValueError(
-            f"{count:,} {things} need {count * each / 1e9:,.1f} GB, but {runner.ops.device} has {free / 1e9:,.1f} GB "
-            f"free. Lower {option}."
-        )
+def _room(runner: Runner, info: EngineInfo, free_at_start: int | None) -> int | None:
+    """The bytes for the pools whose size the user did not set. None on a system that does not say what is free."""
+    config = runner.config
+    device = runner.ops.device
+    free = free_memory(device)
+    if free is None:
+        return None
+    if config.num_kv_blocks is not None:
+        needed = config.num_kv_blocks * block_bytes(runner)
+        if needed > free:
+            raise ValueError(
+                f"{config.num_kv_blocks:,} KV blocks need {needed / 1e9:,.1f} GB, but {device} has "
+                f"{free / 1e9:,.1f} GB free. Lower num_kv_blocks."
+            )
+        return free - needed
+    if device.type == "cpu":
+        sharing = config.num_workers * config.data_parallel_size  # they all see the same free memory
+        return int(free * CPU_POOL_SHARE) // sharing
+    assert free_at_start is not None
+    return _gpu_room(runner, info, free_at_start)
 
 
 def _num_states(runner: Runner, room: int | None) -> int:
-    config, each = runner.config, max(1, runner.plan.state_bytes)
-    wanted = 2 * config.max_num_seqs
+    state_bytes = max(1, runner.plan.state_bytes)
+    wanted = 2 * runner.config.max_num_seqs
     if runner.ops.device.type == "cpu":
-        wanted = min(wanted, CPU_STATE_BYTES // each)
+        wanted = min(wanted, CPU_STATE_BYTES // state_bytes)
     wanted = max(wanted, AMPLE_STATES)
-    return wanted if room is None else max(2, min(wanted, int(room * STATE_SHARE) // each))
+    if room is None:
+        return wanted
+    return max(2, min(wanted, int(room * STATE_SHARE) // state_bytes))
 
 
 def _num_blocks(runner: Runner, info: EngineInfo, room: int | None) -> int:
     each = block_bytes(runner)
-    cross = info.image_tokens if info.encoder == "image" else info.max_encoder_len
-    context = math.ceil(most_blocks(1, info.max_model_len, 1, cross, info) / len(info.windows))
-    busy = 4 * info.max_num_seqs * context
-    if not runner.plan.depth:
+    longest = most_blocks(1, info.max_model_len, 1, runner.model.spec.max_cross_length, info)
+    one_sequence = math.ceil(longest / len(info.windows))
+    busy = 4 * info.max_num_seqs * one_sequence
+    if not runner.plan.depth:  # such blocks take no memory
         return busy
     if runner.ops.device.type != "cpu":
         assert room is not None
         return room // each - 1
-    ample = CPU_POOL_BYTES // each
-    if room is not None:
-        ample = max(ample, CPU_POOL_TOKENS // info.block_size)
-    wanted = max(context, min(ample, busy))
-    return wanted if room is None else min(wanted, room // each)
+    if room is None:
+        return max(one_sequence, min(CPU_POOL_BYTES // each, busy))
+    ample = max(CPU_POOL_BYTES // each, CPU_POOL_TOKENS // info.block_size)
+    wanted = max(one_sequence, min(ample, busy))
+    return min(wanted, room // each)
 
 
 def _longest_sequence(info: EngineInfo) -> int:
-    cross = info.image_tokens if info.encoder == "image" else 1 if info.encoder else 0
-    return most_output_tokens(1, 1, cross, replace(info, max_model_len=info.max_model_len + 1))
+    """That the pool can hold, with the shortest input that an encoder takes."""
+    shortest_cross = {"image": info.image_tokens, "text": 1, None: 0}[info.encoder]
+    return most_output_tokens(1, 1, shortest_cross, replace(info, max_model_len=info.max_model_len + 1))
 
 
 def _usable_length(runner: Runner, info: EngineInfo) -> int:
@@ -113,33 +124,42 @@ def _usable_length(runner: Runner, info: EngineInfo) -> int:
     return fits
 
 
-def _gpu_pool_bytes(runner: Runner, info: EngineInfo, free_at_start: int) -> int:
-    """What is left once the largest graph exists and the heaviest step has run."""
-    device, config, budget = runner.ops.device, runner.config, info.max_num_batched_tokens
-    could_hold = _longest_sequence(
-        replace(info, num_kv_blocks=torch.cuda.mem_get_info(device)[0] // block_bytes(runner))
-    )
-    length = min(info.max_model_len, info.max_model_len if info.whole_prompts else max(could_hold, budget + 1))
-    runner.allocate(0, length, sorted(graph_shapes(runner.ops, config.max_num_seqs, budget))[-1:])
+def _gpu_room(runner: Runner, info: EngineInfo, free_at_start: int) -> int:
+    """What is left once the largest graphs exist and the heaviest step has run."""
+    config = runner.config
+    device = runner.ops.device
+    budget = info.max_num_batched_tokens
+
+    length = info.max_model_len
+    if not info.whole_prompts:  # the table of sequences need be no longer than the card could hold
+        most_blocks_held = torch.cuda.mem_get_info(device)[0] // block_bytes(runner)
+        could_hold = _longest_sequence(replace(info, num_kv_blocks=most_blocks_held))
+        length = min(length, max(could_hold, budget + 1))
+    # The shapes of each kind ascend. The largest for decoding brings the sampler's largest graphs.
+    largest = {shape.decoding: shape for shape in graph_shapes(runner.ops, config.max_num_seqs, budget)}
+    runner.allocate(0, length, list(largest.values()))
+
     torch.cuda.reset_peak_memory_stats(device)
-    kept = profile_run(runner, budget) * image_cache_capacity(info)
+    image_bytes = profile_run(runner, budget) * image_cache_capacity(info)
     free, total = torch.cuda.mem_get_info(device)
-    free -= torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device) + kept
+    returned_since_peak = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+    free -= returned_since_peak + image_bytes
     allowed = int(total * config.gpu_memory_utilization) - (free_at_start - free)
     torch.cuda.empty_cache()
     return min(allowed, free - GPU_HEADROOM_BYTES)
 
 
 def profile_run(runner: Runner, budget: int) -> int:
-    """Run the steps that take the most memory, all in the null block. Returns the bytes of a token of an image."""
-    config, spec = runner.config, runner.model.spec
-    encodes, cross = [], _longest_cross(spec)
+    """Run the steps that take the most memory. Returns the bytes of a token of an image."""
+    config = runner.config
+    spec = runner.model.spec
+    trials = Trials(runner, adapted=config.takes_adapters)
+    encodes = []
     if spec.image_shape is not None:
         side = math.isqrt(spec.max_image_tokens) or 1
-        pixels = bytes(4 * side * side * math.prod(spec.image_shape))
-        encodes = [Encode(b"", [], pixels, _null_blocks(runner, cross), (side, side))]
+        encodes = [trials.image(side, side)]
     elif spec.encoder:
-        encodes = [Encode(b"", [0] * cross, None, _null_blocks(runner, cross))] * math.ceil(budget / cross)
+        encodes = [trials.text(spec.max_encoder_len)] * math.ceil(budget / spec.max_encoder_len)
     params = TokenParams(
         max_tokens=1,
         seed=0,
@@ -151,37 +171,17 @@ def profile_run(runner: Runner, budget: int) -> int:
         logprobs=config.max_logprobs,
         prompt_logprobs=config.max_logprobs,
     )
+    most_samples = 1
+    if config.speculation is not None:
+        most_samples += config.speculation.num_speculative_tokens
+
     longest = max(1, min(budget, spec.max_model_len - 1))
     if runner.model.pooler and runner.model.pooler.info.whole_prompts:
         longest = spec.max_model_len
-    most = min(config.max_num_seqs, budget)
-    for rows, length in ((min(most, math.ceil(budget / longest)), longest), (most, min(longest, budget // most))):
-        seq_ids = list(range(rows))
-        step = Step(
-            joins=[null_join(runner, seq_id, [0] * length, params) for seq_id in seq_ids],
-            encodes=encodes,
-            seq_ids=seq_ids,
-            starts=[0] * rows,
-            counts=[length] * rows,
-            samples=[min(length, 1 + (config.speculation.num_speculative_tokens if config.speculation else 0))] * rows,
-            state_rows=[NULL_BLOCK] * rows * runner.plan.is_recurrent,
-        )
-        runner.sample(runner.forward(step)).finish()
-    image = runner.encoders.embeddings.pop(b"", None)
-    return 0 if image is None else image.states[0].nbytes
-
-
-def null_join(runner: Runner, seq_id: int, prompt: list[int], params: TokenParams) -> Join:
-    """A sequence that lies wholly in the null block, with the longest input that an encoder takes."""
-    cross = _longest_cross(runner.model.spec)
-    blocks, cross_blocks = _null_blocks(runner, len(prompt)), _null_blocks(runner, cross)
-    slot = int(runner.config.takes_adapters)  # an empty one, which takes the same work
-    return Join(seq_id, prompt, len(prompt), params, 0, None, 0, blocks, cross_blocks, cross, adapter_slot=slot)
-
-
-def _longest_cross(spec: ModelSpec) -> int:
-    return spec.image_tokens if spec.encoder == "image" else spec.max_encoder_len
-
-
-def _null_blocks(runner: Runner, tokens: int) -> list[int]:
-    return [NULL_BLOCK] * math.ceil(tokens / runner.config.block_size) * len(runner.plan.groups)
+    most_rows = min(config.max_num_seqs, budget)
+    few_long_rows = min(most_rows, math.ceil(budget / longest)), longest
+    many_short_rows = most_rows, min(longest, budget // most_rows)
+    for count, length in (few_long_rows, many_short_rows):
+        row = TrialRow([0] * length, length, min(length, most_samples), params)
+        trials.run(trials.step([row] * count, encodes))
+    return trials.drop_image()

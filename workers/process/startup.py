@@ -27,9 +27,9 @@ from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 from tercet.workers.process import memory
 from tercet.workers.process.drafts import load_proposer
+from tercet.workers.process.warmup import warm_up
 from tercet.workers.sampling import Sampler
 from tercet.workers.step.graphs import graph_shapes
-from tercet.workers.step.pooling import PoolingRunner
 from tercet.workers.step.pools import PoolPlan
 from tercet.workers.step.proposers import ModelProposer
 from tercet.workers.step.runner import Runner
@@ -37,6 +37,7 @@ from tercet.workers.step.runner import Runner
 log = logging.getLogger(__name__)
 
 STEP_TOKENS = {"cpu": 256, "cuda": 8192}
+DEFAULT_MAX_IMAGES = 4
 
 
 def start_runner(
@@ -47,21 +48,18 @@ def start_runner(
     free_at_start = free_memory(device)
     parallel = Parallel.start(config, rank, device, rendezvous)
     checkpoint = open_checkpoint(config)
-    dtype = _choose_dtype(config.dtype, device, checkpoint.dtype)
-    at_load = "int8" if config.quantization == "int8" else None  # any other value names the checkpoint's own format
-    ops = load_ops(config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=at_load)
+    ops = _load_ops(config, device, checkpoint)
     model = load_model(checkpoint, ops, config, parallel)
     if model.adapters is not None:
         is_local = rank < config.num_workers - config.num_remote_workers
-        model.adapters.start(Path(adapter_store) if adapter_store and is_local else None)
+        store = Path(adapter_store) if adapter_store and is_local else None
+        model.adapters.start(store)
         model.weight_bytes += model.adapters.allocated_bytes
-    spec, sampler, tokenizer = model.spec, None, None
-    plan = PoolPlan(spec, spec if parallel.stages == 1 else _whole_spec(checkpoint, ops, config, parallel))
-    if plan.is_recurrent and config.speculation:
-        raise ValueError(
-            f"{checkpoint.model_type!r} has recurrent layers, whose state cannot be taken back after a wrong draft. "
-            "Unset speculative_config and num_speculative_tokens."
-        )
+
+    spec = model.spec
+    plan = _plan_pools(spec, checkpoint, ops, config, parallel)
+    sampler = None
+    tokenizer = None
     if parallel.is_last_stage and parallel.tensor_rank == 0:
         tokenizer = _load_tokenizer(config, spec.vocab_size)
         sampler = Sampler(
@@ -73,16 +71,51 @@ def start_runner(
             speech=spec.speech,
         )
     proposer = load_proposer(config, spec, plan, ops, parallel, tokenizer, _step_tokens(config, ops))
-    runner = (PoolingRunner if model.pooler else Runner)(config, model, ops, parallel, sampler, plan, proposer)
+    runner = Runner(config, model, ops, parallel, sampler, plan, proposer)
+
     log.info("Sizing the KV cache and warming up.")
     try:
         info = memory.with_pool_sizes(runner, _describe(runner, checkpoint, tokenizer), free_at_start)
-        shapes = graph_shapes(ops, info.max_num_seqs, info.max_num_batched_tokens, drafts=proposer is not None)
-        runner.allocate(info.num_kv_blocks, info.max_model_len, shapes, info.num_states or 0)
+        _allocate_and_warm_up(runner, info, parallel)
     except torch.OutOfMemoryError:
         advice = "Lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs."
         raise ValueError(f"{device} has too little memory for this model's steps. {advice}") from None
     return runner, replace(info, kv_bytes=runner.kv_bytes)
+
+
+def _load_ops(config: EngineConfig, device: torch.device, checkpoint: Checkpoint) -> Ops:
+    dtype = _choose_dtype(config.dtype, device, checkpoint.dtype)
+    at_load = "int8" if config.quantization == "int8" else None  # any other value names the checkpoint's own format
+    return load_ops(config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=at_load)
+
+
+def _plan_pools(
+    spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel: Parallel
+) -> PoolPlan:
+    whole = spec
+    if parallel.stages > 1:  # what this worker would hold if the pipeline had one stage
+        family, _ = find_family(checkpoint.model_type)
+        unstaged = Parallel(parallel.tensor_rank, parallel.tensor_size)
+        whole = family(Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, unstaged)).spec
+    plan = PoolPlan(spec, whole)
+    if plan.is_recurrent and config.speculation:
+        raise ValueError(
+            f"{checkpoint.model_type!r} has recurrent layers, whose state cannot be taken back after a wrong draft. "
+            "Unset speculative_config and num_speculative_tokens."
+        )
+    return plan
+
+
+def _allocate_and_warm_up(runner: Runner, info: EngineInfo, parallel: Parallel) -> None:
+    device = runner.ops.device
+    # Each worker has its own limits, which follow from its memory, but they capture and warm up together.
+    max_rows = parallel.least(info.max_num_seqs, device)
+    max_model_len = parallel.least(info.max_model_len, device)
+    budget = info.max_num_batched_tokens
+    shapes = graph_shapes(runner.ops, max_rows, budget, drafts=runner.proposer is not None)
+    runner.allocate(info.num_kv_blocks, info.max_model_len, shapes, info.num_states or 0)
+    if device.type != "cpu":
+        warm_up(runner, max_model_len, max_rows, budget)
 
 
 def loaded_parts(runner: Runner, info: EngineInfo) -> dict[str, str]:
@@ -108,17 +141,18 @@ def _step_tokens(config: EngineConfig, ops: Ops) -> int:
     return config.max_num_batched_tokens or STEP_TOKENS[ops.device.type]
 
 
-def _whole_spec(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel: Parallel) -> ModelSpec:
-    """What this worker would hold if the pipeline had one stage."""
-    family, _ = find_family(checkpoint.model_type)
-    unstaged = Parallel(parallel.tensor_rank, parallel.tensor_size)
-    return family(Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, unstaged)).spec
-
-
 def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineInfo:
     """With the model's own limits, and pools of no size."""
-    config, model, ops, spec = runner.config, runner.model, runner.ops, runner.model.spec
+    config, model, ops = runner.config, runner.model, runner.ops
+    spec = model.spec
     windows = [group.window for group in runner.plan.groups]
+    weight_bytes = model.weight_bytes
+    if runner.proposer is not None:
+        weight_bytes += runner.proposer.weight_bytes
+    max_images = 0
+    if spec.image_shape and not spec.speech:
+        max_images = config.limit_mm_per_prompt.get("image", DEFAULT_MAX_IMAGES)
+    eos_token_id = None if tokenizer is None else tokenizer.eos_token_id
     return EngineInfo(
         model=config.model,
         model_type=checkpoint.model_type,
@@ -134,9 +168,9 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         image_tokens=spec.image_tokens,
         image_token_id=spec.image_token_id,
         mm_processor_kwargs=config.mm_processor_kwargs,
-        max_images=config.limit_mm_per_prompt.get("image", 4) if spec.image_shape and not spec.speech else 0,
+        max_images=max_images,
         max_image_pixels=config.max_image_pixels,
-        defaults=generation_defaults(checkpoint, None if tokenizer is None else tokenizer.eos_token_id),
+        defaults=generation_defaults(checkpoint, eos_token_id),
         logits_processors=config.logits_processors,
         max_logprobs=min(config.max_logprobs, spec.vocab_size),
         max_num_seqs=config.max_num_seqs,
@@ -147,7 +181,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         device=str(ops.device),
         dtype=str(ops.kv_dtype).removeprefix("torch."),  # the C kernels sum in float32 whatever it is
         ops_backend=ops.name,
-        weight_bytes=model.weight_bytes + (runner.proposer.weight_bytes if runner.proposer else 0),
+        weight_bytes=weight_bytes,
         kv_bytes=0,
         kv_windows=UNSET if windows == [0] else windows,
         max_image_tokens=spec.max_image_tokens or UNSET,
@@ -174,8 +208,9 @@ def _choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch
         return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
     if device.type == "cpu":
         return torch.float32
-    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
+    if stored != torch.float16 and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float16
 
 
 def _load_tokenizer(config: EngineConfig, vocab_size: int) -> Any:

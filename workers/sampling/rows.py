@@ -29,7 +29,6 @@ class Tables:
         self.features = np.zeros(num_seqs, np.int64)  # a bit for each stage that it uses, and the sampler's own
         self.prepared = np.empty((num_seqs, num_stages), object)  # by each stage's `prepare`
         self.beam_candidates = np.zeros(num_seqs, np.int64)
-        self.sampler_states = np.zeros(num_seqs)
 
     def assign(self, sequence: WorkerSequence) -> None:
         """Record what tells the sequences of one request apart."""

@@ -1,6 +1,8 @@
 """Runs the stages that each row uses, draws, and gathers what the core is told."""
 
-from typing import Any
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,24 +16,43 @@ from tercet.workers.constraints.processes import ConstraintProcesses
 from tercet.workers.sampling.logprobs import PendingDetails
 from tercet.workers.sampling.pending import PendingSamples, PendingScores, as_index
 from tercet.workers.sampling.rows import SamplingRows, Tables
+from tercet.workers.sampling.stages import filters
 from tercet.workers.sampling.stages.constraint import Cursor
-from tercet.workers.sampling.stages.order import build_stages, is_random
+from tercet.workers.sampling.stages.order import ban_padding, build_stages, is_random
 from tercet.workers.sampling.stages.processors import Chain, import_processor
 from tercet.workers.sequence import WorkerSequence
 from tercet.workers.transfer import Array
 
 # A sequence's features: a bit for each stage from the lowest up, and these.
-RANDOM, DETAILS, BEAM, MIROSTAT = (1 << bit for bit in range(59, 63))
+RANDOM, DETAILS, BEAM = (1 << bit for bit in range(60, 63))
 STAGE_BITS = RANDOM - 1
 # A stage makes several arrays as large as its input, so it gets this many values at most: logits, tokens or listed ids.
 STAGE_VALUES = 1 << 22
+
+
+class Shaping(IntEnum):
+    """How much is done to plain rows before the draw. Each includes those before it."""
+
+    NONE = 0
+    TEMPERATURE = 1
+    TRUNCATION = 2  # top-k and top-p
+
+
+class PlainSettings(NamedTuple):
+    """Each is [rows], or one number for all. A row that leaves a stage out has the value that changes nothing."""
+
+    shaping: Shaping
+    noise_keys: Array
+    temperatures: Array | float = 1
+    top_k: Array | int = 0
+    top_p: Array | float = 1
 
 
 class Sampler:
     """Chooses tokens for a batch in which every row has its own settings.
 
     A stage is a function of the logits, the settings and the tokens so far, so a sequence can resume or fork at any
-    point. Only grammars and Mirostat keep state.
+    point. Only a constraint's cursor and a sequence's `sampler_state` are kept from one token to the next.
     """
 
     def __init__(
@@ -46,15 +67,19 @@ class Sampler:
     ) -> None:
         self._ops = ops
         self.tokenizer = tokenizer
-        self._num_tokens = vocab_size if tokenizer is None or speech else max(tokenizer.get_vocab().values()) + 1
-        self.constraints = ConstraintProcesses(tokenizer, max(vocab_size, self._num_tokens))
+        self.num_tokens = vocab_size if tokenizer is None or speech else max(tokenizer.get_vocab().values()) + 1
+        self.constraints = ConstraintProcesses(tokenizer, max(vocab_size, self.num_tokens))
         named = {name: import_processor(name) for name in named_processors}
-        self._stages = build_stages(self.constraints, named, tokenizer, speech, padded=self._num_tokens < vocab_size)
+        self._stages = build_stages(self.constraints, named, tokenizer, speech, padded=self.num_tokens < vocab_size)
         self._host_bits = sum(stage.on_host << number for number, stage in enumerate(self._stages))
+        self._temperature_bit = self._first_bit(filters.temperature)  # the other one follows the filters
+        self._truncation_bit = self._first_bit(filters.top_k_top_p)
+        self._plain_bits = RANDOM | self._first_bit(ban_padding) | self._temperature_bit | self._truncation_bit
+        self._vocab_size = vocab_size
         self._tables = Tables(num_seqs, len(self._stages))
         self._last_joined: tuple[TokenParams, int, list[object]] | None = None  # and what `_prepare` made of them
 
-    def join(self, sequence: WorkerSequence, sampler_state: float | None) -> None:
+    def join(self, sequence: WorkerSequence) -> None:
         """A sequence takes its seq_id, perhaps with output already. `constraints` must hold its constraint."""
         tables, seq_id, params = self._tables, sequence.seq_id, sequence.params
         if self._last_joined is None or self._last_joined[0] is not params:  # a request's samples join in a row
@@ -65,7 +90,6 @@ class Sampler:
         tables.assign(sequence)
         tables.set_params(seq_id, params)
         tables.beam_candidates[seq_id] = beam_candidates(params)
-        tables.sampler_states[seq_id] = 2 * params.mirostat_tau if sampler_state is None else sampler_state
 
     def fork(self, sequence: WorkerSequence, parent: WorkerSequence) -> None:
         """A sequence takes its seq_id as a copy of `parent`."""
@@ -94,9 +118,28 @@ class Sampler:
             pending.add_details(np.flatnonzero(features & DETAILS))
         if used & BEAM:
             pending.add_candidates(np.flatnonzero(features & BEAM), scores)
-        if used & MIROSTAT:
-            pending.add_mirostat(np.flatnonzero(features & MIROSTAT), scores)
+        for number in _stage_numbers(used):
+            if (next_state := self._stages[number].next_state) is not None:
+                pending.add_states(np.flatnonzero(features & (1 << number)), scores, next_state)
         return pending
+
+    def plain_settings(self, seq_ids: Array, lengths: Array, history: Tensor) -> PlainSettings | None:
+        """What `CapturedSampler` needs to sample these rows. None if any of them is not plain."""
+        features = self._tables.features[seq_ids]
+        used = int(np.bitwise_or.reduce(features))
+        if used & ~self._plain_bits:
+            return None
+        rows = self._rows(seq_ids, lengths, history)
+        keys = _noise_keys(rows, features, used)
+        if not used & (self._temperature_bit | self._truncation_bit):
+            return PlainSettings(Shaping.NONE, keys)
+        temperatures = np.where(features & self._temperature_bit, rows["temperature"], 1)
+        if not used & self._truncation_bit:
+            return PlainSettings(Shaping.TEMPERATURE, keys, temperatures)
+        truncated = features & self._truncation_bit
+        top_k = np.where(truncated, filters.top_k_limits(rows, self._vocab_size), 0)
+        top_p = np.where(truncated, rows["top_p"], 1)
+        return PlainSettings(Shaping.TRUNCATION, keys, temperatures, top_k, top_p)
 
     def guess(self, logits: Tensor, seq_ids: Array, lengths: Array, history: Tensor) -> Tensor:
         """A draft model's tokens, by the same noise and all stages that need no wait. It overwrites `logits`."""
@@ -114,15 +157,17 @@ class Sampler:
 
     def _rows(self, seq_ids: Array, lengths: Array, history: Tensor) -> SamplingRows:
         entries = np.arange(len(seq_ids))
-        return SamplingRows(self._ops, self._tables, history, self._num_tokens, {}, entries, seq_ids, lengths)
+        return SamplingRows(self._ops, self._tables, history, self.num_tokens, {}, entries, seq_ids, lengths)
 
     def _draw(self, scores: Tensor, rows: SamplingRows, features: Array) -> Tensor:
         used = int(np.bitwise_or.reduce(features))
-        for number in range(len(self._stages)):
-            if used & (bit := 1 << number):
-                self._apply(number, scores, rows, np.flatnonzero(features & bit))
-        keys = np.where(features & RANDOM, rows.noise_keys(), 0) if used & RANDOM else np.zeros(len(features), np.int64)
-        return self._ops.draw(scores, rows.upload(keys))
+        for number in _stage_numbers(used):
+            self._apply(number, scores, rows, np.flatnonzero(features & (1 << number)))
+        return self._ops.draw(scores, rows.upload(_noise_keys(rows, features, used)))
+
+    def _first_bit(self, apply: Callable[[Tensor, SamplingRows], None]) -> int:
+        """The feature of the first stage with this function."""
+        return 1 << [stage.apply for stage in self._stages].index(apply)
 
     def _prepare(self, params: TokenParams) -> tuple[int, list[object]]:
         """A request's features, and what each stage keeps for it."""
@@ -132,7 +177,7 @@ class Sampler:
         elif params.logprobs is not None:
             features |= DETAILS
         if is_random(params):
-            features |= RANDOM | (MIROSTAT if params.mirostat_mode else 0)
+            features |= RANDOM
         prepared: list[object] = [None] * len(self._stages)
         for number, stage in enumerate(self._stages):
             if stage.wanted(params):
@@ -158,3 +203,15 @@ class Sampler:
             stage.apply(part, rows.subset(some, number))
             if isinstance(index, Tensor):
                 scores.index_copy_(0, index, part)
+
+
+def _stage_numbers(features: int) -> list[int]:
+    stages = features & STAGE_BITS
+    return [number for number in range(stages.bit_length()) if stages >> number & 1]
+
+
+def _noise_keys(rows: SamplingRows, features: Array, used: int) -> Array:
+    """As `Ops.draw` takes them, with 0 for a greedy row. `used` is all of the `features` together."""
+    if not used & RANDOM:
+        return np.zeros(len(features), np.int64)
+    return np.where(features & RANDOM, rows.noise_keys(), 0)

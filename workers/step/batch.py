@@ -1,6 +1,5 @@
 """From a step's rows to the tensors that a model reads."""
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -8,45 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet.core.protocol.steps import Step
+from tercet.core.protocol.steps import NULL_BLOCK
 from tercet.ops import Layout
-from tercet.workers.models.base import Batch, LayerKV
+from tercet.workers.models.base import Batch, LayerKV, Model
 from tercet.workers.step.pools import Pools
+from tercet.workers.step.rows import StepRows
 from tercet.workers.step.sequence_table import SequenceTable
-from tercet.workers.transfer import Array, upload
-
-
-class Inputs(NamedTuple):
-    """The tensors behind a `Batch`, all int32. Those that a model has no use for are empty."""
-
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    rotary_positions: Tensor  # [tokens]
-    query_starts: Tensor  # [rows + 1]
-    kv_lengths: Tensor  # [rows]
-    tables: Tensor  # [rows, groups, blocks]
-    cross_lengths: Tensor  # [rows]
-    cross_tables: Tensor  # [rows, blocks]
-    state_rows: Tensor  # [rows]
-    adapter_slots: Tensor  # [tokens]
-    kv_slots: Tensor  # [groups, tokens or a few more]
-
-    def batch(self, max_query_length: int, pools: Pools) -> Batch:
-        slots = self.kv_slots[:, : len(self.token_ids)].unbind()
-        layouts = [Layout(self.query_starts, self.kv_lengths, t, max_query_length) for t in self.tables.unbind(1)]
-        cross = Layout(self.query_starts, self.cross_lengths, self.cross_tables, max_query_length)
-        return Batch(
-            token_ids=self.token_ids,
-            positions=self.positions,
-            slots=slots[0],
-            layout=layouts[0],
-            cross=cross if self.cross_tables.numel() else None,
-            layer_kv=[LayerKV(cache, slots[group], layouts[group]) for cache, group in pools.layers],
-            states=pools.states,
-            state_rows=self.state_rows if self.state_rows.numel() else None,
-            adapter_slots=self.adapter_slots if self.adapter_slots.numel() else None,
-            rotary_positions=self.rotary_positions if self.rotary_positions.numel() else None,
-        )
+from tercet.workers.transfer import ALIGNMENT_BYTES, Array, Staging
 
 
 class Shape(NamedTuple):
@@ -57,83 +24,139 @@ class Shape(NamedTuple):
     decoding: bool  # each row has one token
     adapted: bool = False  # some token has an adapter
 
-    @property
-    def lengths(self) -> list[int]:
-        """Of each of the `Inputs` but the last."""
-        return [self.tokens] * 3 + [self.rows + 1] + [self.rows] * 5 + [self.tokens * self.adapted]
+
+class ModelView(NamedTuple):
+    """The table of sequences, as one model reads it."""
+
+    model: Model
+    table: SequenceTable
+    pools: Pools
+    # The core hands out no blocks for a draft model. Its pools have a block of all its layers for each block of this
+    # group of the large model.
+    borrowed_group: int | None = None
+
+    def is_adapted(self, rows: StepRows) -> bool:
+        return self.model.adapters is not None and bool(self.table.adapter_indexes[rows.seq_ids].any())
+
+    def block_tables(self, rows: StepRows) -> Array:
+        """[rows, groups, blocks], as the layers follow them."""
+        plan = self.pools.plan
+        block_size = self.table.block_size
+        width = math.ceil(rows.ends.max() / block_size)
+        tables = self.table.block_tables[rows.seq_ids, :width].transpose(0, 2, 1)
+        groups = len(plan.groups)
+        if self.borrowed_group is not None:
+            last_ids = tables[:, self.borrowed_group, None] * groups
+            tables = np.maximum(last_ids - np.arange(groups, dtype=np.int32)[:, None], NULL_BLOCK)
+        if groups > 1 or plan.groups[0].window:
+            tables = tables * plan.id_scales[:, None]
+            first_visible = np.where(plan.windows, (rows.starts[:, None] + 1 - plan.windows) // block_size, 0)
+            tables[np.arange(width) < first_visible[..., None]] = NULL_BLOCK  # these may be another's by now
+        return tables
+
+    def cross_tables(self, rows: StepRows) -> Array:
+        """[rows, blocks] of the encoder's keys and values."""
+        width = math.ceil(self.table.cross_lengths[rows.seq_ids].max() / self.table.block_size)
+        return self.table.cross_tables[rows.seq_ids, :width]
+
+    def gather_tokens(self, addresses: Tensor, out: Tensor) -> None:
+        torch.index_select(self.table.flat_history, 0, addresses, out=out)
+        if self.borrowed_group is not None:  # the large model may have more ids
+            out.clamp_(max=self.model.spec.vocab_size - 1)
 
 
-class StepRows:
-    """A step's columns, and where each row's tokens lie in the batch."""
+class BatchInputs:
+    """A `Batch` of one shape, whose tensors `write` fills in place.
 
-    def __init__(self, step: Step) -> None:
-        self.seq_ids, self.starts, self.counts, self.samples = np.array(
-            [step.seq_ids, step.starts, step.counts, step.samples], np.int32
+    What a step leaves unused is padding. Such rows have no keys to attend to, and such tokens write to the null block.
+    """
+
+    def __init__(
+        self, view: ModelView, shape: Shape, max_query_length: int, tables: Tensor, cross_tables: Tensor | None
+    ) -> None:
+        """`tables` and `cross_tables` are as `view` gives them, and the caller keeps them up to date."""
+        self._view = view
+        self._shape = shape
+        self._staging = Staging(self._fields(), view.table.device)
+        tensors = self._staging.tensors
+
+        query_starts = tensors["query_starts"]
+        layouts = [Layout(query_starts, tensors["kv_lengths"], each, max_query_length) for each in tables.unbind(1)]
+        slots = tensors["slots"][:, : shape.tokens].unbind()
+        cross = None
+        if cross_tables is not None:
+            cross = Layout(query_starts, tensors["cross_lengths"], cross_tables, max_query_length)
+        self.batch = Batch(
+            token_ids=torch.empty(shape.tokens, dtype=torch.int32, device=view.table.device),
+            positions=tensors["positions"],
+            layout=layouts[0],
+            cross=cross,
+            layer_kv=[LayerKV(cache, slots[group], layouts[group]) for cache, group in view.pools.layers],
+            states=view.pools.states,
+            state_rows=tensors.get("state_rows"),
+            adapter_slots=tensors.get("adapter_indexes"),
+            rotary_positions=tensors.get("rotary_positions"),
         )
-        self.state_rows = np.array(step.state_rows, np.int32)
-        self.ends = self.starts + self.counts
-        self.query_starts = np.cumsum([0, *step.counts], dtype=np.int32)
-        self.offsets = self.query_starts[:-1] - self.starts  # from a position to its place in the batch
-        self.owners = np.arange(len(step.seq_ids)).repeat(self.counts)  # [tokens], the row of each
-        self.positions = np.arange(len(self.owners), dtype=np.int32) - self.offsets[self.owners]
-        self.sampled = np.flatnonzero(self.positions >= (self.ends - self.samples)[self.owners])  # places in the batch
-        self.decoding = len(self.sampled) == len(self.owners) == len(step.seq_ids)
 
-    def sampled_places(self) -> tuple[Array, Array]:
-        """The seq_id and the position of each token that is sampled."""
-        return self.seq_ids[self.owners[self.sampled]], self.positions[self.sampled] + 1
+    def write(self, rows: StepRows, tables: Array) -> None:
+        """`tables` is the view's `block_tables` for these rows."""
+        table = self._view.table
+        arrays = self._staging.arrays
+        real_rows = slice(len(rows))
+        real_tokens = slice(rows.num_tokens)
+        self._pad(len(rows))
 
-    def output_rows(self, device: torch.device, *more: Array) -> Tensor | None:
-        """The places whose states are wanted, those that are sampled and then `more`; or None for all."""
-        if len(self.sampled) == len(self.owners) and not more:
-            return None
-        wanted = np.concatenate([self.sampled, *more])
-        return upload(wanted.astype(np.int32) if len(wanted) else np.zeros(1, np.int32), device)
+        arrays["query_starts"][: len(rows) + 1] = rows.query_starts
+        arrays["kv_lengths"][real_rows] = rows.ends
+        arrays["positions"][real_tokens] = rows.positions
+        arrays["addresses"][real_tokens] = table.addresses(rows.token_seq_ids, rows.positions)
+        entries, within = np.divmod(rows.positions, table.block_size)
+        blocks = tables[rows.token_rows, :, entries].T  # [groups, tokens]
+        arrays["slots"][:, real_tokens] = blocks * table.block_size + within
+        if "cross_lengths" in arrays:
+            arrays["cross_lengths"][real_rows] = table.cross_lengths[rows.seq_ids]
+        if "state_rows" in arrays:
+            arrays["state_rows"][real_rows] = rows.state_rows
+        if "adapter_indexes" in arrays:
+            arrays["adapter_indexes"][real_tokens] = table.adapter_indexes[rows.token_seq_ids]
+        if "rotary_positions" in arrays:
+            arrays["rotary_positions"][real_tokens] = table.rotary_positions(rows)
+        self._send()
 
-    def rotary_positions(self, table: SequenceTable) -> Array:
-        return table.rotary_positions(self.seq_ids, self.query_starts, self.positions)
+    def write_padding(self) -> None:
+        self._pad(0)
+        self._send()
 
-    def inputs(self, table: SequenceTable, shape: Shape | None = None) -> Inputs:
-        """Padded to `shape`. Rows of padding have no keys to attend to, and their tokens write to the null block."""
-        shape = shape or Shape(len(self.owners), len(self.seq_ids), self.decoding, table.has_adapters(self.seq_ids))
-        if shape.decoding:
-            query_starts = np.arange(shape.rows + 1)
+    def _pad(self, real_rows: int) -> None:
+        self._staging.clear()
+        query_starts = self._staging.arrays["query_starts"]
+        if self._shape.decoding:
+            query_starts[:] = np.arange(len(query_starts))
         else:  # the first row of padding takes all the tokens that are left
-            query_starts = np.append(self.query_starts, np.full(shape.rows - len(self.seq_ids), shape.tokens))
-        size, owners = table.block_size, self.seq_ids[self.owners]
-        cross_lengths = table.cross_lengths[self.seq_ids]
-        tables = table.visible_blocks(self.seq_ids, self.starts, self.ends)
-        slots = np.zeros((tables.shape[1], aligned(shape.tokens)), np.int32)
-        slots[:, : len(owners)] = tables[self.owners, :, self.positions // size].T * size + self.positions % size
-        arrays = [
-            owners * table.history.shape[1] + self.positions,  # where the token lies in the history
-            self.positions,
-            self.rotary_positions(table) if table.has_mrope else self.positions[:0],
-            query_starts,
-            self.ends,
-            tables,
-            cross_lengths,
-            table.cross_tables[self.seq_ids, : math.ceil(cross_lengths.max() / size)],
-            self.state_rows,
-            table.adapter_slots[owners if shape.adapted else owners[:0]],
-            slots,
-        ]
-        places, *rest = _upload_together(arrays, [*shape.lengths, len(slots)], table.device)
-        return Inputs(table.tokens_at(places), *rest)
+            query_starts[real_rows + 1 :] = self._shape.tokens
 
+    def _send(self) -> None:
+        self._staging.send()
+        self._view.gather_tokens(self._staging.tensors["addresses"], self.batch.token_ids)
 
-def aligned(count: int) -> int:
-    """Triton compiles a kernel again for each new alignment of its pointers, so all start at a multiple of 16 bytes."""
-    return count + -count % 4
-
-
-def _upload_together(arrays: list[Array], lengths: list[int], device: torch.device) -> list[Tensor]:
-    """One copy for all, each that is not empty filled up with zeros to its length."""
-    shapes = [(length if len(array) else 0, *array.shape[1:]) for array, length in zip(arrays, lengths, strict=True)]
-    sizes = [math.prod(shape) for shape in shapes]
-    starts = [0, *itertools.accumulate(map(aligned, sizes))]
-    packed = np.zeros(starts.pop(), np.int32)
-    for array, start in zip(arrays, starts, strict=True):
-        packed[start : start + array.size] = array.ravel()
-    tensor = upload(packed, device)
-    return [tensor[start : start + size].view(shape) for start, size, shape in zip(starts, sizes, shapes, strict=True)]
+    def _fields(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        spec = self._view.model.spec
+        plan = self._view.pools.plan
+        tokens, rows = self._shape.tokens, self._shape.rows
+        aligned_tokens = tokens + -tokens % (ALIGNMENT_BYTES // torch.int32.itemsize)
+        fields: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+            "addresses": ((tokens,), torch.int64),  # in the history
+            "positions": ((tokens,), torch.int32),
+            "slots": ((len(plan.groups), aligned_tokens), torch.int32),
+            "query_starts": ((rows + 1,), torch.int32),
+            "kv_lengths": ((rows,), torch.int32),
+        }
+        if spec.encoder:
+            fields["cross_lengths"] = (rows,), torch.int32
+        if plan.is_recurrent:
+            fields["state_rows"] = (rows,), torch.int32
+        if self._shape.adapted:
+            fields["adapter_indexes"] = (tokens,), torch.int32
+        if spec.has_mrope:
+            fields["rotary_positions"] = (tokens,), torch.int32
+        return fields

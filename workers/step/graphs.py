@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tercet.ops import Ops
-from tercet.workers.models.base import Model
-from tercet.workers.step.batch import Inputs, Shape, StepRows, aligned
-from tercet.workers.step.pools import Pools
-from tercet.workers.step.sequence_table import SequenceTable
+from tercet.workers.step.batch import BatchInputs, ModelView, Shape
+from tercet.workers.step.rows import StepRows
+from tercet.workers.transfer import Array, upload_into
 
 # The token counts of captures for steps with prompts or drafts. A larger step keeps a GPU busy while the host launches.
 MIXED_SIZES = (8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512)
@@ -21,58 +22,88 @@ def graph_shapes(ops: Ops, max_rows: int, max_tokens: int, *, drafts: bool = Fal
     """Those for decoding and then the mixed ones, each from the smallest up. A CPU needs mixed ones only for drafts."""
     shapes = [Shape(size, size, decoding=True) for size in ops.graph_sizes(max_rows)]
     on_cpu = ops.device.type == "cpu"
-    if shapes and (drafts or not on_cpu):
-        sizes = sorted({min(size, max_tokens) for size in (CPU_MIXED_SIZES if on_cpu else MIXED_SIZES)})
-        shapes += [Shape(size, min(size, max_rows + 1), decoding=False) for size in sizes]  # a row is for the padding
+    if not shapes or (on_cpu and not drafts):
+        return shapes
+    mixed_sizes = CPU_MIXED_SIZES if on_cpu else MIXED_SIZES
+    for size in sorted({min(size, max_tokens) for size in mixed_sizes}):
+        shapes.append(Shape(size, min(size, max_rows + 1), decoding=False))  # one row is for the padding
     return shapes
 
 
+class TableBuffer:
+    """Block tables at a fixed address, with room for the longest. A step uploads only the part that it follows."""
+
+    def __init__(self, size: tuple[int, ...], device: torch.device) -> None:
+        self.tensor = torch.zeros(size, dtype=torch.int32, device=device)  # [rows, ..., blocks]
+        self._written: Array = np.zeros(0, np.int32)
+
+    def write(self, tables: Array) -> None:
+        if not np.array_equal(tables, self._written):  # most steps of a few sequences take no new block
+            upload_into(self.tensor[: len(tables), ..., : tables.shape[-1]], tables)
+            self._written = tables
+
+
+class Graph(NamedTuple):
+    inputs: BatchInputs
+    replay: Callable[[], Tensor]
+
+
 class Graphs:
-    def __init__(self, model: Model, ops: Ops, pools: Pools, table: SequenceTable, shapes: list[Shape]) -> None:
-        self._model, self._ops, self._pools, self._table, self._shapes = model, ops, pools, table, shapes
-        self._captures: dict[Shape, tuple[Inputs, Callable[[], Tensor]]] = {}
-        most, blocks, groups = max(s.tokens for s in shapes), table.block_tables.shape[1], len(pools.plan.groups)
+    def __init__(self, view: ModelView, ops: Ops, shapes: list[Shape]) -> None:
+        self._view = view
+        self._ops = ops
+        self._shapes = shapes
+        self.captured: dict[Shape, Graph] = {}
 
-        def zeros(*size: int) -> Tensor:
-            return torch.zeros(size, dtype=torch.int32, device=ops.device)
+        most_rows = max(shape.rows for shape in shapes)
+        groups = len(view.pools.plan.groups)
+        self._tables = TableBuffer((most_rows, groups, view.table.block_tables.shape[1]), ops.device)
+        self._cross_tables = None
+        if view.model.spec.encoder:
+            self._cross_tables = TableBuffer((most_rows, view.table.cross_tables.shape[1]), ops.device)
 
-        self._buffers = Inputs(  # as they stand, every row is padding
-            token_ids=zeros(most),
-            positions=zeros(most),
-            rotary_positions=zeros(most if table.has_mrope else 0),
-            query_starts=torch.arange(most + 1, dtype=torch.int32, device=ops.device),
-            kv_lengths=zeros(most),
-            tables=zeros(most, groups, blocks),
-            cross_lengths=zeros(most),
-            cross_tables=zeros(most, table.cross_tables.shape[1]),
-            state_rows=zeros(most if pools.plan.is_recurrent else 0),
-            adapter_slots=zeros(most),
-            kv_slots=zeros(groups, aligned(most)),
-        )
-        if model.adapters is not None:  # a step without adapters then pays nothing for them
+        if view.model.adapters is not None:  # a step without adapters then pays nothing for them
             shapes = [shape._replace(adapted=adapted) for shape in shapes for adapted in (True, False)]
-        # A GPU's capture runs the model, so all must be made while every row is padding. On a CPU they wait until
-        # needed, but for one, so that a model that cannot be captured is refused at start-up.
-        for shape in shapes[:1] if ops.device.type == "cpu" else sorted(shapes, reverse=True):
-            self._capture(shape)  # the smaller ones reuse the memory of the largest
+        if ops.device.type == "cpu":
+            # The others wait until they are needed. This one refuses a model that cannot be captured at start-up.
+            self._capture(shapes[0])
+        else:
+            for shape in sorted(shapes, reverse=True):  # the smaller ones reuse the memory of the largest
+                self._capture(shape)
 
     def shape_for(self, rows: StepRows) -> Shape | None:
-        """The smallest capture that holds the step."""
-        tokens = len(rows.owners)
-        shape = next((s for s in self._shapes if s.tokens >= tokens and (rows.decoding or not s.decoding)), None)
-        return shape and shape._replace(adapted=self._table.has_adapters(rows.seq_ids))
+        """That of the smallest graph that holds the step."""
+        for shape in self._shapes:
+            if shape.tokens >= rows.num_tokens and (rows.decoding or not shape.decoding):
+                if self._view.is_adapted(rows):
+                    return shape._replace(adapted=True)
+                return shape
+        return None
 
     def forward(self, rows: StepRows, shape: Shape) -> Tensor:
-        """The states of all the step's tokens."""
-        buffers, replay = self._captures.get(shape) or self._capture(shape)
-        for buffer, new in zip(buffers, rows.inputs(self._table, shape), strict=True):
-            if new.numel():
-                (buffer if new.ndim == 1 else buffer[..., : new.shape[-1]]).copy_(new)
-        return replay()[: len(rows.owners)]
+        """The states of all the step's tokens. They hold until the next replay of any graph."""
+        if shape not in self.captured:
+            self._capture(shape)
+        inputs, replay = self.captured[shape]
+        tables = self._view.block_tables(rows)
+        self._tables.write(tables)
+        if self._cross_tables is not None:
+            self._cross_tables.write(self._view.cross_tables(rows))
+        inputs.write(rows, tables)
+        return replay()[: rows.num_tokens]
 
-    def _capture(self, shape: Shape) -> tuple[Inputs, Callable[[], Tensor]]:
-        lengths = [*shape.lengths, None]
-        buffers = Inputs(*(buffer[:length] for buffer, length in zip(self._buffers, lengths, strict=True)))
-        batch = buffers.batch(1 if shape.decoding else shape.tokens, self._pools)
-        self._captures[shape] = buffers, self._ops.capture(partial(self._model.forward, batch, self._pools.kv))
-        return self._captures[shape]
+    def example_states(self) -> Tensor:
+        """The states of some padding, which show their width and their type."""
+        inputs, replay = self.captured[min(self.captured)]
+        inputs.write_padding()
+        return replay()
+
+    def _capture(self, shape: Shape) -> None:
+        cross_tables = None
+        if self._cross_tables is not None:
+            cross_tables = self._cross_tables.tensor[: shape.rows]
+        max_query_length = 1 if shape.decoding else shape.tokens
+        inputs = BatchInputs(self._view, shape, max_query_length, self._tables.tensor[: shape.rows], cross_tables)
+        inputs.write_padding()  # a GPU runs the model before it captures it
+        forward = partial(self._view.model.forward, inputs.batch, self._view.pools.kv)
+        self.captured[shape] = Graph(inputs, self._ops.capture(forward))

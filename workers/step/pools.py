@@ -31,24 +31,40 @@ class Group(NamedTuple):
         return cls(layer.window or 0, layer.parts * layer.heads * layer.head_size)
 
 
+class LayerPlace(NamedTuple):
+    group: int
+    plane: int
+    offset: int  # among the layers that lie side by side in a block
+
+
 class PoolPlan:
     """Where each layer's cache lies. It depends on no size of the pool."""
 
     def __init__(self, spec: ModelSpec, whole: ModelSpec) -> None:
         """`whole` has the layers of all stages of a pipeline, which must agree on the groups."""
-        self.layers, self.state_shapes, self.is_recurrent = spec.kv_specs, spec.states, bool(whole.states)
-        kinds = Counter(map(Group.of, whole.kv_specs)) or Counter([Group(0, 2)])  # tokens still have their slots
+        self.layers = spec.layer_kv
+        self.state_shapes = spec.states
+        self.is_recurrent = bool(whole.states)
+
+        kinds = Counter(Group.of(layer) for layer in whole.layer_kv)
+        if not kinds:  # tokens still have their slots
+            kinds[Group(window=0, width=2)] = 1
         self.width = math.lcm(*(kind.width for kind in kinds))
-        self.groups = _groups({kind: math.ceil(count * kind.width / self.width) for kind, count in kinds.items()})
-        self.places: list[tuple[int, int, int]] = []  # of each layer: its group, its plane, and its offset in a block
-        placed = Counter[Group]()
-        for kind in map(Group.of, self.layers):
-            place, turn = divmod(placed[kind], self.groups.count(kind))
-            self.places.append((self.groups.index(kind) + turn, *divmod(place, self.width // kind.width)))
-            placed[kind] += 1
-        self.depth = max((plane + 1 for _, plane, _ in self.places), default=0)
+        planes = {kind: math.ceil(count * kind.width / self.width) for kind, count in kinds.items()}
+        self.groups = _groups(planes)
         self.windows = np.array([group.window for group in self.groups], np.int32)
         self.id_scales = np.array([self.width // group.width for group in self.groups], np.int32)
+
+        # The layers of a kind go to its groups in turn.
+        self.places: list[LayerPlace] = []
+        placed = Counter[Group]()
+        for layer in self.layers:
+            kind = Group.of(layer)
+            within_group, turn = divmod(placed[kind], self.groups.count(kind))
+            plane, offset = divmod(within_group, self.width // kind.width)
+            self.places.append(LayerPlace(self.groups.index(kind) + turn, plane, offset))
+            placed[kind] += 1
+        self.depth = max((place.plane + 1 for place in self.places), default=0)
 
     @property
     def token_values(self) -> int:
@@ -63,10 +79,11 @@ class PoolPlan:
 class Pools:
     def __init__(self, plan: PoolPlan, ops: Ops, num_blocks: int, block_size: int, num_states: int) -> None:
         """`num_blocks` are blocks of all layers. Each pool has its null block or row before its first."""
-        self.plan, self._ops = plan, ops
+        self.plan = plan
+        self._ops = ops
         blocks = 1 + num_blocks * len(plan.groups)
         self.kv = ops.allocate_kv(plan.depth, blocks, 1, block_size, plan.width // 2)
-        self.kv[:, NULL_BLOCK].zero_()  # kernels may multiply what stands behind a window by 0
+        self.clear_null_block()
         self.layers: list[tuple[Tensor, int]] = []  # each layer's cache, and its group
         for layer, (group, plane, offset) in zip(plan.layers, plan.places, strict=True):
             cache = self.kv[plane].view(-1, layer.parts, layer.heads, block_size, layer.head_size)
@@ -86,9 +103,14 @@ class Pools:
     def nbytes(self) -> int:
         return self.kv.nbytes + sum(stack.nbytes for stack in self._stacks.values())
 
+    def clear_null_block(self) -> None:
+        """It must be finite, as kernels may multiply what stands behind a window by 0."""
+        self.kv[:, NULL_BLOCK].zero_()
+
     def copy(self, step: Step) -> None:
         if step.block_copies:
-            self._ops.copy_blocks(self.kv, *upload(np.array(step.block_copies).T, self._ops.device))
+            copies, originals = upload(np.array(step.block_copies).T, self._ops.device)
+            self._ops.copy_blocks(self.kv, copies, originals)
         for stack in self._stacks.values():
             for to, source in step.state_copies:
                 if source == NULL_BLOCK:
@@ -108,5 +130,6 @@ def _groups(planes: dict[Group, int]) -> list[Group]:
         groups = cut(depth)
         return depth * sum(not group.window for group in groups), depth * len(groups), len(groups)
 
-    depths = range(1, max(planes.values()) + 1)
-    return cut(min((depth for depth in depths if len(cut(depth)) <= max(MAX_GROUPS, len(planes))), key=size))
+    most_groups = max(MAX_GROUPS, len(planes))
+    depths = [depth for depth in range(1, max(planes.values()) + 1) if len(cut(depth)) <= most_groups]
+    return cut(min(depths, key=size))

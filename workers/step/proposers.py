@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tercet.core.protocol.steps import Step
@@ -12,9 +13,10 @@ from tercet.ops import Ops
 from tercet.workers.models.base import Model
 from tercet.workers.parallel import Parallel
 from tercet.workers.sampling import Sampler
-from tercet.workers.step.batch import Shape, StepRows
-from tercet.workers.step.graphs import Graphs
+from tercet.workers.step.batch import Shape
+from tercet.workers.step.model_runner import ModelRunner
 from tercet.workers.step.pools import PoolPlan, Pools
+from tercet.workers.step.rows import StepRows
 from tercet.workers.step.sequence_table import SequenceTable
 
 
@@ -48,35 +50,45 @@ class NgramProposer(Proposer):
     """Guesses what followed the longest run of a sequence's last tokens that it has had before."""
 
     def __init__(self, shortest: int, longest: int) -> None:
-        self._shortest, self._longest = shortest, longest
+        self._shortest = shortest
+        self._longest = longest
         self._texts: dict[int, str] = {}  # by seq_id, a character for each token, as strings are quick to search
 
     def propose(self, seq_ids: list[int], limits: list[int], sampler: Sampler | None) -> Proposal:
-        drafts = list(map(self._guess, seq_ids, limits))
-        self.table.write(
-            [
-                (seq_id, position, token)
-                for seq_id, draft in zip(seq_ids, drafts, strict=True)
-                for position, token in enumerate(draft, len(self._texts[seq_id]))
-            ]
-        )
-        return Proposal(list(map(len, drafts)), [])
+        lengths = []
+        edits = []
+        for seq_id, limit in zip(seq_ids, limits, strict=True):
+            draft = self._guess(seq_id, limit)
+            lengths.append(len(draft))
+            known = len(self._texts[seq_id])
+            edits += [(seq_id, position, token) for position, token in enumerate(draft, known)]
+        self.table.write(edits)
+        return Proposal(lengths, [])
 
     def observe(self, step: Step, rows: StepRows) -> None:
         for join in step.joins:
             self._texts.pop(join.seq_id, None)
 
     def _guess(self, seq_id: int, limit: int) -> list[int]:
-        tokens, text = self.table.sequences[seq_id].token_ids, self._texts.get(seq_id, "")
-        text = self._texts[seq_id] = text + "".join(map(chr, tokens[len(text) :]))
-        matched, end = self._shortest - 1, len(text) - 1
-        while matched < self._longest and (start := text.rfind(text[-matched - 1 :], 0, end)) >= 0:
-            matched, end = matched + 1, start + matched + 1
+        tokens = self.table.sequences[seq_id].token_ids
+        text = self._texts.get(seq_id, "")
+        text += "".join(map(chr, tokens[len(text) :]))
+        self._texts[seq_id] = text
+
+        matched = self._shortest - 1
+        end = len(text) - 1  # of the latest earlier run that equals the last `matched` tokens
+        while matched < self._longest:
+            start = text.rfind(text[-matched - 1 :], 0, end)
+            if start < 0:
+                break
+            matched += 1
+            end = start + matched
         if matched < self._shortest:
             return []
         if matched < self._longest:  # the longer the copying has gone on, the further it is likely to go
             limit = min(limit, 2 * (matched - self._shortest + 1))
-        return [tokens[end + offset % (len(tokens) - end)] for offset in range(limit)]
+        period = len(tokens) - end
+        return [tokens[end + offset % period] for offset in range(limit)]
 
 
 class ModelProposer(Proposer):
@@ -87,88 +99,106 @@ class ModelProposer(Proposer):
     """
 
     def __init__(self, model: Model, ops: Ops, parallel: Parallel, target: PoolPlan, vocab_size: int, budget: int):
-        """`vocab_size` is the large model's, and `budget` is the most tokens of a pass."""
-        self.model, self._ops, self._parallel, self._vocab_size, self._budget = model, ops, parallel, vocab_size, budget
-        self._plan, self._ids_per_block = PoolPlan(model.spec, model.spec), len(target.groups)
-        self._group = target.windows.tolist().index(0)
+        """`target` and `vocab_size` are the large model's, and `budget` is the most tokens of a pass."""
+        self.model = model
+        self._ops = ops
+        self._parallel = parallel
+        self._vocab_size = vocab_size
+        self._budget = budget
+        self._plan = PoolPlan(model.spec, model.spec)
+        self._ids_per_block = len(target.groups)
+        self._group = target.windows.tolist().index(0)  # one that keeps all of a sequence's blocks
+        self._runner: ModelRunner | None = None
         self.token_values = self._plan.token_values * self._ids_per_block
         self.weight_bytes = model.weight_bytes
 
     def allocate(self, table: SequenceTable, num_blocks: int, shapes: list[Shape]) -> int:
-        self.table = table.for_draft_model(self._plan, self._group, self.model.spec.vocab_size)
-        self._graphs, ids = None, num_blocks * self._ids_per_block
-        self._pools = Pools(self._plan, self._ops, ids, table.block_size, 0)
-        if shapes and self.model.capturable:
-            self._graphs = Graphs(self.model, self._ops, self._pools, self.table, shapes)
+        self.table = table
+        self._runner = None  # first, for its memory
+        num_ids = num_blocks * self._ids_per_block
+        pools = Pools(self._plan, self._ops, num_ids, table.block_size, num_states=0)
+        self._runner = ModelRunner(self.model, self._ops, table, pools, shapes, borrowed_group=self._group)
         self._blocks = table.block_tables[:, :, self._group]
-        self._is_filled = np.zeros(1 + ids, np.bool_)  # by block: it holds the KV of the tokens that are there now
+        self._is_filled = np.zeros(1 + num_ids, np.bool_)  # by block: it holds the KV of the tokens that are there now
         self._computed = np.zeros(len(table.history), np.int32)  # by seq_id
-        return self._pools.nbytes
+        return pools.nbytes
 
     def observe(self, step: Step, rows: StepRows) -> None:
         for join in step.joins:
             self._computed[join.seq_id] = 0
         settled = np.where(rows.samples > 1, rows.ends, rows.starts)  # the next step tells where a draft went wrong
         self._computed[rows.seq_ids] = np.minimum(self._computed[rows.seq_ids], settled)
-        self._is_filled[self._blocks[rows.seq_ids[rows.owners], rows.positions // self.table.block_size]] = False
+        rewritten = self._blocks[rows.token_seq_ids, rows.positions // self.table.block_size]
+        self._is_filled[rewritten] = False
 
     def propose(self, seq_ids: list[int], limits: list[int], sampler: Sampler | None) -> Proposal:
-        known = {seq_id: len(self.table.sequences[seq_id].token_ids) for seq_id in seq_ids}
-        room = {
-            s: min(limit, self.model.spec.max_model_len - known[s]) for s, limit in zip(seq_ids, limits, strict=True)
-        }
-        step = self._catching_up({seq_id: length for seq_id, length in known.items() if room[seq_id] > 0})
-        lengths, passes = dict.fromkeys(seq_ids, 0), []
+        room = {}  # by seq_id, for draft tokens
+        known = {}  # the lengths of the sequences that have some
+        for seq_id, limit in zip(seq_ids, limits, strict=True):
+            length = len(self.table.sequences[seq_id].token_ids)
+            room[seq_id] = min(limit, self.model.spec.max_model_len - length)
+            if room[seq_id] > 0:
+                known[seq_id] = length
+
+        lengths = dict.fromkeys(seq_ids, 0)
+        passes = []
+        step = self._catching_up(known)
         while step.seq_ids:
-            passes.append(self.run(StepRows(step), sampler))
-            drafting = [seq_id for seq_id, samples in zip(step.seq_ids, step.samples, strict=True) if samples]
-            for seq_id in drafting:
+            rows = StepRows(step)
+            self.run(rows, sampler)
+            passes.append((rows.num_tokens, int(rows.positions.sum())))
+            going_on = []
+            for seq_id in rows.sampled_seq_ids.tolist():
                 lengths[seq_id] += 1
-            going_on = [seq_id for seq_id in drafting if lengths[seq_id] < room[seq_id]]
+                if lengths[seq_id] < room[seq_id]:
+                    going_on.append(seq_id)
             ones = [1] * len(going_on)
             step = Step(seq_ids=going_on, starts=self._computed[going_on].tolist(), counts=ones, samples=ones)
         return Proposal(list(lengths.values()), passes)
 
+    def run(self, rows: StepRows, sampler: Sampler | None) -> None:
+        """One pass, whose guesses go to the history."""
+        assert self._runner is not None
+        states = self._runner.run(rows, rows.sampled)
+        self._computed[rows.seq_ids] = rows.ends
+        if not len(rows.sampled):
+            return
+        seq_ids, positions = rows.sampled_seq_ids, rows.sampled_positions
+        if sampler is None:
+            tokens = torch.empty(len(seq_ids), dtype=torch.int32, device=self._ops.device)
+        else:
+            tokens = sampler.guess(self._logits(states), seq_ids, positions, self.table.history)
+        self.table.store(self.table.addresses(seq_ids, positions), self._parallel.broadcast(tokens))
+
     def _catching_up(self, known: dict[int, int]) -> Step:
         """One pass towards the sequences' last tokens. Those that it does not reach get no draft in this step."""
-        size, budget, step = self.table.block_size, self._budget, Step()
-        for seq_id, length in sorted(known.items(), key=lambda item: item[1] - self._computed[item[0]]):
-            start = min(int(self._computed[seq_id]), length - 1)
-            # A block may also be filled by an earlier row of this pass, as each layer writes KV before it attends.
-            while start // size < (length - 1) // size and self._is_filled[self._blocks[seq_id, start // size]]:
-                start += size - start % size
-            if count := min(length - start, budget):
-                budget -= count
+        budget = self._budget
+        step = Step()
+        for seq_id in sorted(known, key=lambda seq_id: known[seq_id] - self._computed[seq_id]):
+            start = self._first_missing(seq_id, known[seq_id])
+            end = min(known[seq_id], start + budget)
+            if end > start:
+                budget -= end - start
                 step.seq_ids.append(seq_id)
                 step.starts.append(start)
-                step.counts.append(count)
-                step.samples.append(int(start + count == length))
-                self._is_filled[self._blocks[seq_id, : (start + count) // size]] = True
+                step.counts.append(end - start)
+                step.samples.append(int(end == known[seq_id]))
+                # Later rows of this pass may read these too, as each layer writes KV before it attends.
+                self._is_filled[self._blocks[seq_id, : end // self.table.block_size]] = True
         return step
 
-    def run(self, rows: StepRows, sampler: Sampler | None) -> tuple[int, int]:
-        """Returns the pass's tokens, and the keys that they attend to."""
-        device, history = self._ops.device, self.table.history
-        wanted = rows.output_rows(device)
-        if self._graphs is not None and (shape := self._graphs.shape_for(rows)):
-            states = self._graphs.forward(rows, shape)
-            states = states if wanted is None else self._ops.take(states, wanted)
-        else:
-            batch = rows.inputs(self.table).batch(int(rows.counts.max()), self._pools)
-            batch.output_rows = wanted
-            states = self.model.forward(batch, self._pools.kv)
-        self._computed[rows.seq_ids] = rows.ends
-        if len(rows.sampled):
-            seq_ids, positions = rows.sampled_places()
-            if sampler is None:
-                tokens = torch.empty(len(seq_ids), dtype=torch.int32, device=device)
-            else:
-                tokens = sampler.guess(self._logits(states), seq_ids, positions, history)
-            self.table.write_sampled(seq_ids, positions, self._parallel.broadcast(tokens))
-        return len(rows.positions), int(rows.positions.sum())
+    def _first_missing(self, seq_id: int, length: int) -> int:
+        """The position to go on from. The last token is always computed, for its logits."""
+        block_size = self.table.block_size
+        last_block = (length - 1) // block_size
+        start = min(int(self._computed[seq_id]), length - 1)
+        while start // block_size < last_block and self._is_filled[self._blocks[seq_id, start // block_size]]:
+            start += block_size - start % block_size
+        return start
 
     def _logits(self, states: Tensor) -> Tensor:
         """As wide as the large model's, whose output layer may have more padding or less."""
         logits = self.model.logits(states)
-        missing = self._vocab_size - logits.shape[1]
-        return torch.nn.functional.pad(logits, (0, missing), value=-torch.inf) if missing else logits
+        if missing := self._vocab_size - logits.shape[1]:
+            return F.pad(logits, (0, missing), value=-torch.inf)
+        return logits

@@ -33,7 +33,7 @@ from tests.workers.model_driver import (
     CPU,
     PROMPTS,
     SOURCES,
-    Pool,
+    Driver,
     assert_close,
     causal_logits,
     load,
@@ -238,10 +238,6 @@ def test_a_tiles_patches_have_transformers_positions(side):
 @pytest.mark.parametrize("rows", [[70, 3, 79], []])
 def test_only_the_wanted_rows_come_out(family, rows):
     model, ops = load(tiny_checkpoint(family), "cpu")
-    pool = Pool(model.spec, ops, len(PROMPTS), 100)
-    if model.spec.encoder:
-        pool.write_cross(model, model.encode_text(SOURCES), list(map(len, SOURCES)))
-    batch = pool.batch(PROMPTS, [range(len(prompt)) for prompt in PROMPTS])
-    everything = model.forward(batch, pool.kv)
-    batch.output_rows = torch.tensor(rows, dtype=torch.int32)
-    assert torch.equal(model.forward(batch, pool.kv), everything[rows])
+    driver, spans = Driver(model, ops, PROMPTS, SOURCES), [range(len(prompt)) for prompt in PROMPTS]
+    everything = driver.states(spans)
+    assert torch.equal(driver.states(spans, rows)[: len(rows)], everything[rows])

@@ -9,7 +9,7 @@ from tercet.workers.process import memory
 from tercet.workers.step.pools import PoolPlan
 from tests.core.scripted import make_info
 
-LARGE, SMALL = {"kv_layers": 24, "kv_heads": 32}, {"kv_layers": 30, "kv_heads": 3}  # SmolLM2's 1.7B and 135M
+LARGE, SMALL = {"layer_kv": [KVSpec(32, 64)] * 24}, {"layer_kv": [KVSpec(3, 64)] * 30}  # SmolLM2's 1.7B and 135M
 HYBRID = {"layer_kv": [KVSpec(2, 256)] * 6, "states": [(16, 128, 128)] * 18}
 
 
@@ -19,7 +19,8 @@ def sized(monkeypatch, free, caches, **options):
     limits = {"max_model_len": 8192, "max_num_seqs": config.max_num_seqs, "max_num_batched_tokens": 256}
     info = make_info(block_size=16, kv_windows=plan.windows.tolist(), **limits)
     monkeypatch.setattr(memory, "free_memory", lambda _: free)
-    return memory.with_pool_sizes(SimpleNamespace(config=config, ops=ops, plan=plan, proposer=None), info, None)
+    runner = SimpleNamespace(config=config, ops=ops, plan=plan, proposer=None, model=SimpleNamespace(spec=spec))
+    return memory.with_pool_sizes(runner, info, None)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,7 @@ def sized(monkeypatch, free, caches, **options):
     ],
 )
 def test_the_cpu_pool_follows_the_free_memory(monkeypatch, shape, free, options, tokens):
-    assert 16 * sized(monkeypatch, free, shape | {"head_size": 64}, **options).num_kv_blocks == tokens
+    assert 16 * sized(monkeypatch, free, shape, **options).num_kv_blocks == tokens
 
 
 def test_windows_let_a_pool_hold_a_longer_sequence(monkeypatch):

@@ -44,10 +44,12 @@ class Batch:
     def join(self, prompt=(1,), output=(), *, seq_id=None, index=0, mu=None, **settings):
         seq_id = len(self.sequences) if seq_id is None else seq_id
         params = TokenParams(**{"temperature": 0, "seed": 0, "max_tokens": 300} | settings)
-        sequence = self.sequences[seq_id] = WorkerSequence(seq_id, [*prompt, *output], len(prompt), params, index, 0)
+        sequence = self.sequences[seq_id] = WorkerSequence(
+            seq_id, [*prompt, *output], len(prompt), params, index, 0, mu
+        )
         if params.structured_outputs:
             self.compile(params.structured_outputs)
-        self.sampler.join(sequence, mu)
+        self.sampler.join(sequence)
         return sequence
 
     def compile(self, constraint):

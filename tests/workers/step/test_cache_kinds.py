@@ -48,7 +48,7 @@ def test_results_are_bit_identical_whatever_else_happens(family):
     ]
     alone = {each.id: worker.simulation().run(each)[each.id] for each in requests}
     assert re.fullmatch(PATTERN, tiny_tokenizer().decode(tokens_of(alone[3])[:-1]))
-    assert worker.runner._graphs._captures  # decoding was replayed
+    assert worker.runner.model_runner.graphs.captured  # decoding was replayed
 
     crowd = worker.simulation()
     assert crowd.run(*requests) == alone

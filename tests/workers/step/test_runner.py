@@ -44,10 +44,10 @@ class Worker:
 
     def restarted(self):
         """As after a crash, nothing that earlier steps left is of any use."""
-        pools = self.runner.pools
+        pools = self.runner.model_runner.pools
         for tensor in (pools.kv[:, 1:], *pools.states):
             tensor.fill_(7)
-        self.runner.encoders.embeddings.clear()
+        self.runner.model_runner.encoders.embeddings.clear()
         return self
 
     def simulation(self, info=None, **options):
@@ -131,7 +131,7 @@ def test_padded_rows_in_fixed_buffers_change_no_token(monkeypatch):
     monkeypatch.setattr("tercet.ops.Ops.graph_sizes", lambda self, most: [2, 8])
     worker = Worker("t5", ops_backend="reference")
     padded = worker.simulation().run(*requests)
-    assert sorted(shape.tokens for shape in worker.runner._graphs._captures) == [2, 8]
+    assert sorted(shape.tokens for shape in worker.runner.model_runner.graphs.captured) == [2, 8]
     for key, heard in plain.items():
         assert [token for token, _ in padded[key].tokens[0]] == [token for token, _ in heard.tokens[0]]
 
@@ -153,7 +153,7 @@ def test_padded_steps_with_prompts_and_drafts_equal_eager_ones(family):
     runner.allocate(worker.info.num_kv_blocks, worker.info.max_model_len, shapes)
     padded = worker.simulation(num_speculative_tokens=3)
     assert padded.run(*requests) == eager and padded.counts["accepted_draft_tokens"]
-    assert runner._graphs._captures.keys() == set(shapes)
+    assert runner.model_runner.graphs.captured.keys() == set(shapes)
 
 
 @pytest.mark.parametrize("family", ["llama", "t5", "idefics3"])
@@ -170,7 +170,7 @@ def test_a_worker_keeps_no_more_image_embeddings_than_it_made_room_for(monkeypat
     for key in range(6):
         pixels = torch.full(info.image_shape, key / 100).numpy().tobytes()
         simulation.run(request(key, [info.image_token_id] * info.image_tokens + [7], images=[pixels], max_tokens=1))
-    assert [len(image.states) for image in worker.runner.encoders.embeddings.values()] == [9, 9, 9]
+    assert [len(image.states) for image in worker.runner.model_runner.encoders.embeddings.values()] == [9, 9, 9]
 
 
 def test_a_model_that_cannot_be_captured_is_refused_at_start(monkeypatch):
@@ -185,7 +185,7 @@ def test_a_model_that_cannot_be_captured_is_refused_at_start(monkeypatch):
 
 def test_the_context_is_lowered_to_the_pool_unless_it_was_asked_for(caplog):
     worker = Worker("llama", num_kv_blocks=8)
-    assert worker.info.max_model_len == worker.runner._table.history.shape[1] == 128
+    assert worker.info.max_model_len == worker.runner.table.history.shape[1] == 128
     assert "lowered from 512 to 128" in caplog.text
     with pytest.raises(ValueError, match="max_model_len is 200 but the KV pool holds 128"):
         Worker("llama", num_kv_blocks=8, max_model_len=200)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tercet.workers.sampling.rows import SamplingRows
+from tercet.workers.transfer import Array
 
 GREEDY_TEMPERATURE = 1e-4  # up to here, noise could only reorder logits that differ by rounding
 
@@ -40,9 +41,14 @@ def top_nsigma(logits: Tensor, rows: SamplingRows) -> None:
     logits.masked_fill_(logits < logits.amax(-1, keepdim=True) - rows.column("nsigma") * variance.sqrt(), -math.inf)
 
 
-def top_k_top_p(logits: Tensor, rows: SamplingRows) -> None:
+def top_k_limits(rows: SamplingRows, vocab_size: int) -> Array:
+    """As `Ops.truncate` takes them, with 0 for no limit."""
     top_k = rows["top_k"]
-    top_k = np.where((top_k > 0) & (top_k < logits.shape[1]), top_k, 0)
+    return np.where((top_k > 0) & (top_k < vocab_size), top_k, 0)
+
+
+def top_k_top_p(logits: Tensor, rows: SamplingRows) -> None:
+    top_k = top_k_limits(rows, logits.shape[1])
     rows.ops.truncate(logits, rows.upload(top_k, np.int32), rows.upload(rows["top_p"], np.float32))
 
 
@@ -105,10 +111,3 @@ def xtc(logits: Tensor, rows: SamplingRows) -> None:
     shares = logits.softmax(-1)
     unlikely = (shares < rows.column("xtc_threshold")) | (shares == 0)
     logits.masked_fill_(shares > shares.masked_fill(unlikely, 1).amin(-1, keepdim=True), -math.inf)
-
-
-def mirostat(logits: Tensor, rows: SamplingRows) -> None:
-    """Leaves logprobs from before the cut, so the drawn token's logit is what moves μ."""
-    logits.copy_(logits.log_softmax(-1))
-    floor = rows.column(-math.log(2) * rows.tables.sampler_states[rows.seq_ids])
-    logits.masked_fill_(logits < torch.minimum(floor, logits.amax(-1, keepdim=True)), -math.inf)

@@ -11,8 +11,9 @@ from torch import Tensor
 from tercet.core.protocol.messages import SpeechInfo
 from tercet.core.protocol.params import TokenParams
 from tercet.workers.constraints.processes import ConstraintProcesses
+from tercet.workers.sampling.pending import NextState
 from tercet.workers.sampling.rows import SamplingRows
-from tercet.workers.sampling.stages import filters, penalties
+from tercet.workers.sampling.stages import filters, mirostat, penalties
 from tercet.workers.sampling.stages.constraint import Cursor, constrain
 from tercet.workers.sampling.stages.processors import Chain, Processor, run_processors
 from tercet.workers.sampling.stages.reasoning import ThinkingBudget, end_reasoning, may_end_reasoning
@@ -29,6 +30,8 @@ class Stage(NamedTuple):
     prepare: Callable[[TokenParams], object] | None = None  # what it keeps for a request, in `SamplingRows.prepared`
     when: Callable[[SamplingRows], Array] | None = None  # which of those rows it acts on at this position
     on_host: bool = False  # it reads a sequence's `token_ids`, and not the history on the device
+    # What it remembers after each token, as the sequence's `sampler_state`. A request may use only one such stage.
+    next_state: NextState | None = None
 
 
 def is_random(params: TokenParams) -> bool:
@@ -126,5 +129,5 @@ def build_stages(
         _filter(filters.quadratic, lambda p: p.smoothing_factor),
         _filter(filters.xtc, lambda p: p.xtc_probability, when=lambda rows: rows.coins() < rows["xtc_probability"]),
         *_temperatures(last=True),
-        _filter(filters.mirostat, lambda p: p.mirostat_mode),
+        _filter(mirostat.cut, lambda p: p.mirostat_mode)._replace(next_state=mirostat.next_threshold),
     ]

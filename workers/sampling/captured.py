@@ -1,0 +1,108 @@
+"""The output layer and the sampler in one graph, for steps whose requests are all plain.
+
+A plain request is greedy or has a temperature, top-k and top-p, and asks for no further logprobs. The graph is apart
+from the model's, so that it serves steps of any shape and its variants do not multiply those large graphs.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tercet.ops import Ops
+from tercet.workers.sampling.pending import Draws, PendingTokens
+from tercet.workers.sampling.sampler import PlainSettings, Sampler, Shaping
+from tercet.workers.transfer import Array, Staging
+
+
+class SamplerGraphs(NamedTuple):
+    """Those for one number of rows."""
+
+    staging: Staging
+    replays: dict[Shaping, Callable[[], Draws]]
+
+
+class CapturedSampler:
+    def __init__(
+        self,
+        sampler: Sampler,
+        ops: Ops,
+        logits: Callable[[Tensor], Tensor],
+        example_states: Tensor,
+        flat_history: Tensor,
+        sizes: list[int],
+    ) -> None:
+        """`logits` is the model's output layer, and `sizes` are the ascending numbers of rows that get graphs."""
+        self._sampler = sampler
+        self._ops = ops
+        self._logits = logits
+        self._history = flat_history
+        self._sizes = sizes
+        self._states = example_states.new_zeros((sizes[-1], example_states.shape[1]))
+        # The smaller ones reuse the memory of the largest.
+        self._graphs = {size: self._capture(size) for size in reversed(sizes)}
+
+    def sample(self, states: Tensor, seq_ids: Array, lengths: Array, addresses: Array) -> PendingTokens | None:
+        """As `Sampler.sample`, and the tokens go to these `addresses` of the history. None if the rows do not suit."""
+        count = len(seq_ids)
+        if count > self._sizes[-1]:
+            return None
+        settings = self._sampler.plain_settings(seq_ids, lengths, self._history)
+        if settings is None:
+            return None
+        staging, replays = self._graphs[self._sizes[bisect_left(self._sizes, count)]]
+        self._write(staging, settings, addresses)
+        self._states[:count].copy_(states)
+        return PendingTokens(replays[settings.shaping](), count)
+
+    def _write(self, staging: Staging, settings: PlainSettings, addresses: Array) -> None:
+        arrays = staging.arrays
+        real = slice(len(addresses))
+        self._pad(staging)
+        arrays["addresses"][real] = addresses
+        arrays["noise_keys"][real] = settings.noise_keys
+        arrays["temperatures"][real] = settings.temperatures
+        arrays["top_k"][real] = settings.top_k
+        arrays["top_p"][real] = settings.top_p
+        staging.send()
+
+    def _pad(self, staging: Staging) -> None:
+        """Make every row a greedy one, whose token goes to the history's spare address."""
+        staging.clear()
+        staging.arrays["addresses"].fill(self._history.shape[0] - 1)
+        staging.arrays["temperatures"].fill(1)
+        staging.arrays["top_p"].fill(1)
+
+    def _capture(self, size: int) -> SamplerGraphs:
+        types = {
+            "addresses": torch.int64,
+            "noise_keys": torch.int64,
+            "temperatures": torch.float32,
+            "top_k": torch.int32,
+            "top_p": torch.float32,
+        }
+        staging = Staging({name: ((size,), dtype) for name, dtype in types.items()}, self._ops.device)
+        self._pad(staging)
+        staging.send()
+        replays = {}
+        for shaping in reversed(Shaping):
+            replays[shaping] = self._ops.capture(partial(self._draw, self._states[:size], staging.tensors, shaping))
+        return SamplerGraphs(staging, replays)
+
+    def _draw(self, states: Tensor, inputs: dict[str, Tensor], shaping: Shaping) -> Draws:
+        logits = self._logits(states)
+        normalizers = self._ops.log_normalizer(logits)
+        if self._sampler.num_tokens < logits.shape[1]:  # never drawn, so their raw logits are not needed again
+            logits[:, self._sampler.num_tokens :].fill_(-math.inf)
+        scores = logits
+        if shaping >= Shaping.TEMPERATURE:
+            scores = logits / inputs["temperatures"][:, None]
+        if shaping >= Shaping.TRUNCATION:
+            self._ops.truncate(scores, inputs["top_k"], inputs["top_p"])
+        draws = Draws.of(logits, normalizers, self._ops.draw(scores, inputs["noise_keys"]))
+        self._history.index_copy_(0, inputs["addresses"], draws.token_ids)
+        return draws
