@@ -53,7 +53,7 @@ def reference_logits(model):
 def test_random_blocks_have_the_bits_that_the_gguf_package_gives_them(kind):
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(0).integers(0, 256, (70, 768 // weights, size), np.uint8)
-    read = READERS[kind](blocks)
+    read = READERS[kind](torch.from_numpy(blocks))
     np.testing.assert_array_equal(read.dequantize().numpy(), gguf.dequantize(blocks.reshape(70, -1), kind))
     assert read.scales.itemsize == 2 and read.group == weights
 

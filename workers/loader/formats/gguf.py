@@ -10,6 +10,7 @@ import torch
 from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as Type
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tercet.checkpoints.gguf.file import GGUFTensor
@@ -17,11 +18,12 @@ from tercet.checkpoints.gguf.model import EXACT_TYPES, GGUFModel
 from tercet.checkpoints.gguf.views import Indices, View
 from tercet.ops.quantization import CHUNK_WEIGHTS, Quantized, QuantizedMatrix
 from tercet.workers import progress
-from tercet.workers.loader.formats.gguf_blocks import READERS, Bytes
+from tercet.workers.loader.formats.gguf_blocks import READERS
 from tercet.workers.loader.tensors import AnyMatrix, Matrices, Tensors
 
 log = logging.getLogger(__name__)
 
+Bytes = NDArray[np.uint8]
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
 
@@ -92,8 +94,8 @@ def _matrix(parts: list[GGUFTensor], rows: Indices, inputs: Tensor | None, index
     stored = partial(_stored_rows, parts, index)
 
     def read(first: int, end: int, device: torch.device) -> Quantized:
-        blocks = stored(rows[first:end]).reshape(end - first, -1, GGML_QUANT_SIZES[kind][1])
-        return READERS[kind](blocks).apply(lambda tensor: tensor.to(device))
+        blocks = torch.from_numpy(stored(rows[first:end])).to(device)
+        return READERS[kind](blocks.view(end - first, -1, GGML_QUANT_SIZES[kind][1]))
 
     if kind in READERS:
         return QuantizedMatrix(shape, read, inputs)
@@ -107,8 +109,12 @@ def _matrix(parts: list[GGUFTensor], rows: Indices, inputs: Tensor | None, index
 def _stored_rows(parts: list[GGUFTensor], index: int, rows: Indices) -> Bytes:
     """[rows, bytes in a row]. Rows that lie together in the file are not copied."""
     matrices = [part.map()[index] if len(part.shape) == 3 else part.map() for part in parts]
-    if len(parts) == 1 and (np.diff(rows) == 1).all():
-        return matrices[0][rows[0] : rows[-1] + 1]
+    if (np.diff(rows) == 1).all():
+        first = rows[0]
+        for matrix in matrices:
+            if 0 <= first <= len(matrix) - len(rows):
+                return matrix[first : first + len(rows)]
+            first -= len(matrix)
     found = np.empty((len(rows), matrices[0].shape[1]), np.uint8)
     for matrix in matrices:
         own = (rows >= 0) & (rows < len(matrix))
