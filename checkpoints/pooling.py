@@ -127,9 +127,7 @@ def only_listed(file: FindFile, model: str, revision: str | None, config: Json) 
     return lambda name: file(name) if name in names else None
 
 
-def read_recipe(
-    config: Json, file: FindFile, convert: str, vocabulary: Callable[[], dict[str, int]] = dict
-) -> Recipe | None:
+def read_recipe(config: Json, file: FindFile, convert: str, vocabulary: Callable[[], dict[str, int]]) -> Recipe | None:
     """None for a model that generates. What cannot be honoured raises ValueError."""
     if convert == "none" and not is_encoder(config):
         return None

@@ -1,11 +1,15 @@
 """Which GGUF files a model's name stands for."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from tercet.checkpoints import files
 from tercet.checkpoints.files import WEIGHT_FILES
+from tercet.checkpoints.remote import Source, hub_source
+
+Shard = TypeVar("Shard", bound=Source)
 
 PREFERRED_TAGS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 # What is published beside a model: image projectors, importance matrices, heads that draft tokens, and vocabularies.
@@ -15,8 +19,8 @@ COMPANION = re.compile(
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
-def find_gguf(model: str, revision: str | None) -> list[Path]:
-    """The shards in order, downloaded if need be. Empty if `model` is not in GGUF."""
+def find_gguf(model: str, revision: str | None) -> Sequence[Source]:
+    """The shards in order, which may still be on the hub. Empty if `model` is not in GGUF."""
     if Path(model).expanduser().exists():
         if revision:
             kind = "folder" if Path(model).expanduser().is_dir() else "file"
@@ -28,7 +32,7 @@ def find_gguf(model: str, revision: str | None) -> list[Path]:
     name, commit = _tagged_on_hub(repository, tag, revision) if tag else _default_on_hub(repository, revision)
     if name is None:
         return []
-    return _complete({shard: files.hub_file(repository, shard, commit) for shard in _shards(name)}, repository)
+    return _complete({shard: hub_source(repository, shard, commit) for shard in _shards(name)}, repository)
 
 
 def local_gguf(model: str) -> list[Path]:
@@ -43,7 +47,8 @@ def local_gguf(model: str) -> list[Path]:
         path /= models[0]
     elif not path.is_file():
         return []
-    return _complete({name: path.with_name(name) for name in _shards(path.name)}, str(path.parent))
+    shards = map(path.with_name, _shards(path.name))
+    return _complete({shard.name: shard if shard.is_file() else None for shard in shards}, str(path.parent))
 
 
 def _default_on_hub(repository: str, revision: str | None) -> tuple[str | None, str | None]:
@@ -100,7 +105,7 @@ def _shards(name: str) -> list[str]:
     return [SHARD.sub(f"-{number:05}-of-{count:05}", name) for number in range(1, count + 1)] or [name]
 
 
-def _complete(shards: dict[str, Path | None], place: str) -> list[Path]:
-    if missing := [name for name, path in shards.items() if path is None or not path.is_file()]:
+def _complete(shards: Mapping[str, Shard | None], place: str) -> list[Shard]:
+    if missing := [name for name, path in shards.items() if path is None]:
         raise OSError(f"{place} lacks {missing[0]}, one of the model's {len(shards)} GGUF shards.")
     return list(filter(None, shards.values()))

@@ -5,13 +5,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tercet.checkpoints.adapters import base_model
 from tercet.checkpoints.config import transformers_config
 from tercet.checkpoints.files import commit_of, hub_options
 from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.checkpoints.remote import Source
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
@@ -66,7 +66,7 @@ def load_weights(auto: Any, name: str, config: Any, dtype: str, **hub: Any) -> L
     return LoadedModel(model, is_quantized=True)
 
 
-def _load_gguf(shards: list[Path], config: Any, dtype: str) -> LoadedModel:
+def _load_gguf(shards: Sequence[Source], config: Any, dtype: str) -> LoadedModel:
     """On the weights that the `gguf` package dequantises."""
     import torch
     import transformers as hf
@@ -74,6 +74,7 @@ def _load_gguf(shards: list[Path], config: Any, dtype: str) -> LoadedModel:
     from tercet.checkpoints.gguf.model import EXACT_TYPES, FLOAT_TYPES, GGUFModel
 
     stored = GGUFModel(shards)
+    stored.file.download()
     weights = {name: torch.from_numpy(view.floats(stored.file.tensors)) for name, view in stored.views.items()}
     family = hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model = family.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)

@@ -18,6 +18,8 @@ from tercet.workers.loader.tensors import AnyMatrix, BlankTensors, RandomTensors
 
 EXPERT_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 ROUTER = re.compile(r"\.(gate|router)(\.|$)")
+MTP_MODULE = re.compile(r"(model\.)?mtp\w*")
+NUMBERED_LAYER = re.compile(r"(.*?\blayers)\.\d+")
 FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.(\w+)\.weight")
 
 
@@ -74,6 +76,19 @@ def _experts(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")}
 
 
+def _without_mtp(tensors: dict[str, AnyMatrix], skeleton: Any) -> dict[str, AnyMatrix]:
+    """Layers that predict further tokens are stored under a name of their own, or after the last layer."""
+    modules = {name for name, _ in skeleton.named_modules()}
+
+    def is_unused(name: str) -> bool:
+        if own := MTP_MODULE.match(name):
+            return own[0] not in modules
+        numbered = NUMBERED_LAYER.match(name)
+        return bool(numbered and numbered[1] in modules and numbered[0] not in modules)
+
+    return {name: tensor for name, tensor in tensors.items() if not is_unused(name)}
+
+
 def _take_experts(tensors: dict[str, AnyMatrix], dtype: torch.dtype) -> dict[int, StoredExperts]:
     """Replaces each layer's experts with empty stacks, which transformers need not copy. The key is their address."""
     found = {}
@@ -103,7 +118,7 @@ def load_module(build: Builder, skeleton: Any, prefix: str = "") -> Any:
     import transformers
 
     has_weights = not isinstance(build.tensors, BlankTensors | RandomTensors)
-    tensors = build.tensors.under(prefix) if has_weights else {}
+    tensors = _without_mtp(build.tensors.under(prefix), skeleton) if has_weights else {}
     packs_experts = has_plain_experts(skeleton)
     experts = _take_experts(tensors, build.ops.dtype) if packs_experts and not build.dry_run else {}
     quantized = {name: matrix for name, matrix in tensors.items() if isinstance(matrix, QuantizedMatrix)}

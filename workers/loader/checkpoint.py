@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from tercet.checkpoints.digests import content_digest
 from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, file_names, find_file, hub_file
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.pooling import Normalize, Recipe, only_listed, read_recipe
+from tercet.checkpoints.remote import RemoteFile, Source, hub_source
+from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.workers.loader.adapters import StoredAdapter, refusal
 from tercet.workers.loader.tensors import StoredTensors, Tensors
@@ -49,6 +52,10 @@ class Checkpoint:
         names = (config.get(key) for config in (self.config, self.text_config) for key in ("dtype", "torch_dtype"))
         return DTYPES.get(str(next(filter(None, names), "")), torch.float32)
 
+    @property
+    def prefers_float16(self) -> bool:
+        return self.dtype == torch.float16
+
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         """As in transformers, config.json's settings count only where there is no generation_config.json."""
@@ -66,7 +73,12 @@ class Checkpoint:
         """How the model embeds or classifies. None for one that generates."""
         options, file = self.options, self.file
         finder = only_listed(file, options.model, self.commit, self.config) if self.commit else file
-        return read_recipe(self.config, finder, options.convert)
+        return read_recipe(self.config, finder, options.convert, self._vocabulary)
+
+    def _vocabulary(self) -> dict[str, int]:
+        options = self.options
+        name, revision = (options.tokenizer, None) if options.tokenizer else (options.model, options.revision)
+        return dict(open_tokenizer(name, revision, options.trust_remote_code).get_vocab())
 
     @property
     def needs_logits(self) -> bool:
@@ -129,13 +141,27 @@ class Checkpoint:
         """Downloads the weights, if they are not here yet."""
         return StoredTensors(self.weight_files())
 
+    def preview_tensors(self) -> Tensors | None:
+        """Blanks with the names, shapes and types of safetensors that are still on the hub. None for any others."""
+        model, (single, index) = self.options.model, WEIGHT_FILES[:2]
+        if not self.commit or self.file(single, download=False):
+            return None
+        listed = file_names(model, self.commit, enough=WEIGHT_FILES)
+        names = [single] if single in listed else []
+        if not names and index in listed and (path := self.file(index)):
+            names = _shard_names(path)
+        sources = [hub_source(model, name, self.commit) for name in names]
+        if None in sources or not any(isinstance(source, RemoteFile) for source in sources):
+            return None
+        return StoredTensors(list(filter(None, sources)))
+
     def weight_files(self) -> list[Path]:
         found = (self.file(name, download=download) for download in (False, True) for name in WEIGHT_FILES)
         if (path := next(filter(None, found), None)) is None:
             raise OSError(f"{self.options.model} has no weights: found none of {', '.join(WEIGHT_FILES)}.")
         if path.suffix != ".json":
             return [path]
-        shards = {name: self.file(name) for name in sorted(set(read_json(path).get("weight_map", {}).values()))}
+        shards = {name: self.file(name) for name in _shard_names(path)}
         if missing := [name for name, shard in shards.items() if shard is None]:
             raise OSError(f"{self.options.model} lacks {missing[0]}, which {path.name} lists.")
         return list(filter(None, shards.values()))
@@ -143,15 +169,17 @@ class Checkpoint:
 
 class GGUFCheckpoint(Checkpoint):
     is_quantized = True
+    prefers_float16 = False  # its types say how it was converted, and nothing of the range that it was trained in
 
-    def __init__(self, options: EngineConfig, shards: list[Path]) -> None:
+    def __init__(self, options: EngineConfig, shards: Sequence[Source]) -> None:
         from tercet.checkpoints.gguf.model import GGUFModel
         from tercet.checkpoints.gguf.vocabulary import check_vocabulary
 
-        self._model, self._shards = GGUFModel(shards), shards
+        self._model = GGUFModel(shards)
+        self._tensors: Tensors | None = None
         if not (options.tokenizer or options.skip_tokenizer_init):
             check_vocabulary(self._model.file)
-        super().__init__(options, shards[0].parent, None, self._model.config)
+        super().__init__(options, Path(options.model), None, self._model.config)
         if self.model_type not in (self._model.config["model_type"], "mistral"):
             raise ValueError(f"hf_overrides cannot give a GGUF file the model_type {self.model_type!r}.")
         self.generation_config = self._model.generation_config
@@ -160,16 +188,20 @@ class GGUFCheckpoint(Checkpoint):
         """What lies beside a GGUF file is no part of it."""
 
     def weight_files(self) -> list[Path]:
-        return self._shards
+        if self._tensors is None:
+            from tercet.workers.loader.formats.gguf import GGUFTensors
+
+            self._tensors = GGUFTensors(self._model)  # which may refuse a type, so it comes before the download
+        return self._model.file.download()
 
     def open_tensors(self) -> Tensors:
-        from tercet.workers.loader.formats.gguf import GGUFTensors
-
-        return GGUFTensors(self._model)
+        self.weight_files()
+        assert self._tensors is not None
+        return self._tensors
 
 
 def open_checkpoint(config: EngineConfig) -> Checkpoint:
-    """Read the config. Of a model on the hub nothing else is downloaded yet, unless it is all one GGUF file."""
+    """Read the config. Of a model on the hub nothing else is downloaded yet."""
     if not is_adapter(config.model, config.revision):
         return _open_model(config)
     base, revision = base_model(config.model, config.revision)
@@ -199,6 +231,10 @@ def _open_model(config: EngineConfig) -> Checkpoint:
     if "model_type" not in checkpoint.config:
         raise ValueError(f"The config.json of {config.model} names no model_type.")
     return checkpoint
+
+
+def _shard_names(index: Path) -> list[str]:
+    return sorted(set(read_json(index).get("weight_map", {}).values()))
 
 
 def _legacy_generation_config(config: dict[str, Any], text_config: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Where a model's tensors come from: a checkpoint's files, a seed, or nowhere."""
 
+import json
 import pickle
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -13,10 +14,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from tercet.checkpoints.remote import RemoteFile, Source
 from tercet.ops.quantization import QuantizedMatrix
 
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to the names of tensors.
 WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+MAX_HEADER_BYTES = 100_000_000  # of a safetensors file, by its specification
 
 AnyMatrix = Tensor | QuantizedMatrix
 Matrices = Callable[[int], AnyMatrix]  # each of a stack, by its index
@@ -54,7 +58,7 @@ class Tensors(ABC):
 class StoredTensors(Tensors):
     """Tensors are views of mapped files, so only the part that is used is read."""
 
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: Sequence[Source]) -> None:
         places: dict[str, Path | Tensor] = {}
         for path in files:
             try:
@@ -145,7 +149,23 @@ def _unquantized(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _index(path: Path) -> dict[str, Path | Tensor]:
+def _blanks(file: RemoteFile) -> dict[str, Path | Tensor]:
+    """By the header of a safetensors file: its length in eight bytes, and then JSON."""
+    length = int.from_bytes(file.read(0, 8), "little")
+    try:
+        entries = json.loads(file.read(8, min(length, MAX_HEADER_BYTES)))
+        entries.pop("__metadata__", None)
+        return {
+            name: torch.zeros((), dtype=FLOAT_TYPES.get(entry["dtype"], torch.uint8)).expand(entry["shape"])
+            for name, entry in entries.items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise OSError(f"{file} is damaged: its header cannot be read.") from None
+
+
+def _index(path: Source) -> dict[str, Path | Tensor]:
+    if isinstance(path, RemoteFile):
+        return _blanks(path)
     if path.suffix != ".safetensors":  # only torch's newer format, a zip file, can be mapped
         return dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
     with safe_open(path, "pt") as file:

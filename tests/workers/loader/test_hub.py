@@ -1,5 +1,6 @@
 """Models on the hub and on its mirrors, through the hub's own library."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -9,12 +10,13 @@ from safetensors.torch import save_file
 from tercet.checkpoints import files
 from tercet.checkpoints.config import transformers_config
 from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.checkpoints.remote import downloaded
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.process.startup import start_runner
 from tests.checkpoints import CHAT_TEMPLATE, tiny_checkpoint
-from tests.gguf_files import LLAMA, QWEN3
+from tests.gguf_files import LLAMA, QWEN2, QWEN3, convert
 from tests.workers.loader.test_loader import save_shards, take_tensors
 from tests.workers.model_driver import assert_close, causal_logits, load, run
 
@@ -91,8 +93,38 @@ def test_a_quantisation_that_was_added_later_leaves_the_cached_one_usable(hub, t
         for name in names:
             shutil.copy(name, tmp_path / folder)
     hub.files = tmp_path / "old"
-    first = find_gguf(MODEL, None)
+    first = [*map(downloaded, find_gguf(MODEL, None))]
     hub.push(tmp_path / "new")
-    second = find_gguf(f"{MODEL}:mixed", None)
+    second = [*map(downloaded, find_gguf(f"{MODEL}:mixed", None))]
     hub.go_offline()
     assert [find_gguf(MODEL + tag, None) for tag in ("", ":Q4_K_M", ":mixed")] == [first, first, second]
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "message"),
+    [
+        ({"general.architecture": "bloom"}, {}, "some/model/m.gguf has the architecture 'bloom'"),
+        ({"tokenizer.ggml.pre": "novel"}, {}, "unknown pre-tokenizer"),
+        ({"llama.feed_forward_length": 2**31 - 1}, {}, "The weights need"),
+        ({}, {"max_model_len": 10_000}, "max_model_len"),
+    ],
+)
+def test_a_gguf_file_is_refused_by_its_header(hub, tmp_path, keys, options, message):
+    hub.files = tmp_path / "hub"
+    hub.files.mkdir()
+    convert(hub.files / "m.gguf", keys=keys | {"general.description": "a long header " * 9000})
+    with pytest.raises(ValueError, match=message):
+        load(MODEL, **options)
+    with contextlib.suppress(ValueError):  # the frontend does this meanwhile
+        open_tokenizer(MODEL, None, False)
+    assert not hub.asked
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+@pytest.mark.parametrize("file", [LLAMA, QWEN2], ids=["rope_freqs", "shards"])
+def test_a_gguf_file_on_the_hub_is_the_one_on_disk(hub, tmp_path, file, has_ranges):
+    hub.files, hub.has_ranges = tmp_path / "hub", has_ranges
+    hub.files.mkdir()
+    for shard in find_gguf(str(file), None):
+        shutil.copy(shard, hub.files)
+    assert_close(run(*load(MODEL)), run(*load(file)), 0)
