@@ -114,7 +114,7 @@ def _chat_fields(api: OpenAI, body: Prompt, given: Json) -> Json:
     named = {"type": "function", "function": {"name": choice.name}}
     fields = {
         "messages": messages,
-        "tools": list(map(_tool, body.tools)) or None,
+        "tools": list(map(_tool, _offered_tools(body))) or None,
         "tool_choice": named if choice.type == "tool" else choice.type,
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
         "response_format": answer_format and answer_format | {"strict": True},
@@ -124,6 +124,23 @@ def _chat_fields(api: OpenAI, body: Prompt, given: Json) -> Json:
         "continue_final_message": (last.get("role") == "assistant" and not last.get("tool_calls")) or None,
     }
     return joined_fields(fields, given, MessagesBody)
+
+
+def _offered_tools(body: Prompt) -> list[ClientTool]:
+    """The request's tools, after the changes that its messages make."""
+    known = {tool.name: tool for tool in body.tools}
+    removed = set()
+    for block in (block for message in body.messages for block in _blocks(message.content)):
+        match block:
+            case {"type": "tool_addition", "tool": {"definition": definition}}:
+                tool = read(definition, ClientTool, "tool_addition.tool.definition.")
+                known[tool.name] = tool
+                removed.discard(tool.name)
+            case {"type": "tool_addition", "tool": {"name": str(name)}}:
+                removed.discard(name)
+            case {"type": "tool_removal", "tool": {"name": str(name)}}:
+                removed.add(name)
+    return [tool for name, tool in known.items() if name not in removed]
 
 
 def _tool(tool: ClientTool) -> Json:
@@ -148,6 +165,8 @@ def _turns(role: str, content: str | list[Json], where: str) -> Iterator[Json]:
                 calls.append(chat_call(call_id, name, arguments))
             case {"type": "thinking", "thinking": str(text)}:
                 thoughts.append(text or unpacked_reasoning(block.get("signature")))
+            case {"type": "tool_addition" | "tool_removal"}:  # they have changed the list of tools
+                pass
             case {"type": "redacted_thinking"}:  # only Anthropic can read it
                 pass
             case {"type": "text", "text": str(text)} if role == "system" and text.startswith(BILLING_HEADER):

@@ -57,10 +57,10 @@ def prepare(api: OpenAI, fields: Json, as_chat: bool, format: Format) -> Respond
     elif route == "completions":
         return api.completion(fields)
     elif route == "responses":  # a flat record is the same for every route
-        chat = responses.prepare(api, fields)
+        prepared = responses.prepare(api, fields)
         if format == "flat":
-            return ChatResponder(api.engine, api.reply_name(chat.body.model), chat)
-        return responses.ResponsesResponder(api, chat, fields)
+            return ChatResponder(api.engine, api.reply_name(prepared.chat.body.model), prepared.chat)
+        return responses.ResponsesResponder(api, prepared, fields)
     elif route is None:
         raise InvalidRequestError(
             "The url must be /v1/completions, /v1/chat/completions, /v1/responses, /v1/embeddings, /rerank, /score "

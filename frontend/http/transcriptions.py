@@ -13,7 +13,7 @@ from tercet.frontend.api.json_text import Json, one_line
 from tercet.frontend.api.openai.service import OpenAI, error_reply
 from tercet.frontend.api.openai.transcriptions import MEDIA_TYPES, Task, TranscriptionReply
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.http.exchange import STREAM_HEADERS, error_response, json_response
+from tercet.frontend.http.exchange import PING, PING_SECONDS, STREAM_HEADERS, error_response, json_response
 from tercet.frontend.http.logs import COUNTS
 from tercet.frontend.http.metrics import Metrics
 from tercet.frontend.speech.service import Speech
@@ -33,23 +33,19 @@ class Transcriptions:
         reply.transcriber.on_attempt = self._metrics.observe
         return _Exchange(self, reply)
 
-    async def run(self, reply: TranscriptionReply, send: Send) -> Response | None:
-        """The whole reply, or None once it has been streamed. A stream opens when the recording has been checked."""
-        size, opened = reply.num_bytes + WINDOW_BYTES, False
-        write = functools.partial(_write, send)
+    async def run(self, reply: TranscriptionReply, stream: "_EventStream") -> Response | None:
+        """The whole reply, or None once it has been streamed."""
+        size, write = reply.num_bytes + WINDOW_BYTES, stream.write_events
         try:
             if self._open and (len(self._open) >= self._max_open or sum(self._open.values()) + size > MAX_HELD_BYTES):
                 raise QueueFullError(f"The server already holds {len(self._open):,} recordings. Try again later.")
             self._open[reply] = size
             async with contextlib.aclosing(self._speech.windows(reply.transcriber)) as windows:
                 async for segments in windows:
-                    if reply.stream and not opened:
-                        opened = True
-                        await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
                     if reply.stream:
                         await write(reply.events(segments))
         except TercetError as error:
-            if not opened:
+            if not stream.is_open:
                 return error_response(error, error_reply)
             await write([error_reply(error)[1]], last=True)
             return None
@@ -71,11 +67,16 @@ class _Exchange(Response):
     def __init__(self, transcriptions: Transcriptions, reply: TranscriptionReply) -> None:
         self._run = functools.partial(transcriptions.run, reply)
         self._result = reply.transcriber.result
+        self._patience = PING_SECONDS if reply.stream else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        gone, work = asyncio.ensure_future(receive()), asyncio.create_task(self._run(send))
+        stream = _EventStream(send)
+        gone, work = asyncio.ensure_future(receive()), asyncio.create_task(self._run(stream))
         try:
-            await asyncio.wait([gone, work], return_when=asyncio.FIRST_COMPLETED)
+            while not (await asyncio.wait([gone, work], timeout=self._patience, return_when=asyncio.FIRST_COMPLETED))[
+                0
+            ]:
+                await stream.write(PING)
             if work.done() and (response := work.result()) is not None:
                 await response(scope, receive, send)
         finally:
@@ -85,6 +86,22 @@ class _Exchange(Response):
             scope[COUNTS] = {"audio_seconds": round(result.duration, 3), "output_tokens": result.num_generated_tokens}
 
 
-async def _write(send: Send, events: Iterable[Json], last: bool = False) -> None:
-    data = b"".join(b"data: %b\n\n" % one_line(event) for event in events) + b"data: [DONE]\n\n" * last
-    await send({"type": "http.response.body", "body": data, "more_body": not last})
+class _EventStream:
+    """It opens with its first write, so that a recording that is refused at once still gets its status."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.is_open = False
+        self._has_ended = False
+
+    async def write_events(self, events: Iterable[Json], last: bool = False) -> None:
+        data = b"".join(b"data: %b\n\n" % one_line(event) for event in events)
+        await self.write(data + b"data: [DONE]\n\n" if last else data, last)
+
+    async def write(self, data: bytes, last: bool = False) -> None:
+        if not self.is_open:
+            self.is_open = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
+        if not self._has_ended:
+            self._has_ended = last
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})

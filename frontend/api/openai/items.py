@@ -69,6 +69,8 @@ def add_item(messages: list[Json], item: Json, where: str) -> None:
             add_call(call_id, name, {"input": text})
         case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id), "output": output}:
             messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(output, where)})
+        case {"type": "agent_message", "content": content}:  # from one of Codex's agents to another
+            messages.append({"role": "user", "content": _content(content, where)})
         case {"type": "additional_tools"}:  # they join the request's own
             pass
         case other:
@@ -99,6 +101,8 @@ def _part(given: Any, where: str) -> Json | Unreadable:
         case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
             return {"type": "text", "text": text}
         case {"type": "refusal", "refusal": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "encrypted_content", "encrypted_content": str(text)}:  # a call's argument, so plain text here
             return {"type": "text", "text": text}
         case {"type": "input_image", "image_url": url} if url:
             return {"type": "image_url", "image_url": {"url": url}}

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -78,8 +78,9 @@ class AdditionalTools(Struct):
     tools: Annotated[list[ResponseTool], Meta(max_length=MAX_TOOLS)]
 
 
-class Prepared(Chat):
-    own_body: ResponsesBody
+class Prepared(NamedTuple):
+    body: ResponsesBody
+    chat: Chat
     items: list[Json]  # the whole conversation
     callees: dict[str, Callee]
 
@@ -126,9 +127,7 @@ def prepare(api: OpenAI, given: Any, store: ResponseStore = NO_STORE) -> Prepare
         "reasoning_effort": body.reasoning.effort,
     }
     chat = api.prepare_dialect(joined_fields(fields, present(given), ResponsesBody), ResponsesBody)
-    prepared = Prepared(*chat)
-    prepared.own_body, prepared.items, prepared.callees = body, earlier + items, dict(callees)
-    return prepared
+    return Prepared(body, chat, earlier + items, dict(callees))
 
 
 def _callees(tools: list[ResponseTool], namespace: str | None = None) -> Iterator[tuple[str, Callee]]:
@@ -187,7 +186,7 @@ def _event(kind: str, number: int, /, **fields: Any) -> Json:
 
 class ResponsesResponder(BlockResponder):
     def __init__(self, api: OpenAI, prepared: Prepared, given: Json, store: ResponseStore = NO_STORE) -> None:
-        body, chat, items, self._callees = prepared.own_body, prepared, prepared.items, prepared.callees
+        body, chat, items, self._callees = prepared
         super().__init__(chat)
         self._token_bytes = api.engine.token_bytes
         self._packs_reasoning = "reasoning.encrypted_content" in body.include

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import runpy
 from pathlib import Path
@@ -40,8 +41,14 @@ class Verdict(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def model():
-    """A server. Its model gives `model.replies` in turn, a token a step, and repeats the last."""
-    engine, core = scripted_engine()
+    with scripted_server() as caller:
+        yield caller
+
+
+@contextlib.contextmanager
+def scripted_server(info=None, **options):
+    """Its model gives `replies` in turn, a token a step, and repeats the last. It begins once `may_begin` is set."""
+    engine, core = scripted_engine(**info or {})
 
     def answer(request):
         caller.sent, caller.prompt = request, engine.detokenize(request.prompt_token_ids)
@@ -50,6 +57,8 @@ def model():
         ids = [*engine.tokenize(text, False), EOS][: request.params.max_tokens]
 
         async def generate():
+            while not caller.may_begin:
+                await asyncio.sleep(0.01)
             for token in ids:
                 await asyncio.sleep(0)
                 core.emit([token], request=request.id)
@@ -61,7 +70,9 @@ def model():
         caller.task = asyncio.ensure_future(generate())
 
     core.on_submit = answer
-    with server_thread(engine, chat_template=TEMPLATE, api_key=["key"], served_model_name=["local"]) as caller:
+    usual = {"chat_template": TEMPLATE, "api_key": ["key", "other"], "served_model_name": ["local"]}
+    with server_thread(engine, **usual | options) as caller:
+        caller.replies, caller.may_begin = ["Done."], True
         caller.headers["authorization"] = "Bearer key"
         caller.openai = caller.sdk("key")
         plain = anthropic.DefaultHttpxClient(trust_env=False, verify=False)

@@ -176,3 +176,22 @@ def test_an_image_is_the_same_in_every_dialect_and_is_seen_in_a_result(closed):
         return closed.ok("/v1/messages/count_tokens", messages=messages)["input_tokens"]
 
     assert count(image, image) - count(image) >= length - closed.ok(URL, **asking())["usage"]["prompt_tokens"] > 0
+
+
+def test_a_note_stands_for_a_tools_images_that_are_too_many_damaged_or_not_allowed(closed):
+    def prompt_for(*urls):
+        messages = asking(data_url(png("red")))["messages"]
+        for url in urls:
+            call = {"id": "1", "function": {"name": "look", "arguments": "{}"}}
+            messages.append({"role": "assistant", "tool_calls": [call]})
+            messages.append({"role": "tool", "content": [{"type": "image_url", "image_url": {"url": url}}]})
+        return closed.ok("/detokenize", tokens=closed.ok("/tokenize", messages=messages)["tokens"])["prompt"]
+
+    blue = data_url(png("blue"))
+    assert "left out" not in prompt_for(blue, blue, blue)
+    before, after = prompt_for(blue, blue, blue, blue).split("the conversation has more images than this model takes")
+    one = prompt_for().count("<image>")
+    assert (before.count("<image>"), after.count("<image>")) == (one, 3 * one)
+    for url in (data_url(b"<svg/>"), data_url(png("blue")[:60]), "file:///absent.png"):
+        text = prompt_for(url, blue)
+        assert (text.count("it could not be read"), text.count("<image>")) == (1, 2 * one)

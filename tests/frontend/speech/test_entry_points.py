@@ -68,6 +68,22 @@ def test_verify_notices_another_model(tercet, engine, monkeypatch):
     assert "DISAGREES" in tercet.out
 
 
+def test_keys_do_not_share_an_encoded_window_and_a_slow_stream_pings(engine, monkeypatch):
+    monkeypatch.setattr(transcriptions, "PING_SECONDS", 0.0001)
+    monkeypatch.setattr(engine, "close", lambda: None)
+    recording = encoded(babble(1, seed=5))
+
+    def encoder_runs(key):
+        before = caller.get("/stats", headers={"x-api-key": key}).json()["total"]["encoder_runs"]
+        form = {"temperature_fallback": "false", "stream": "true", "cache_salt": "team"}
+        reply = caller.post(ROUTE, data=form, files={"file": recording}, headers={"x-api-key": key})
+        assert reply.text.startswith(": ping\n\n") and reply.text.endswith("data: [DONE]\n\n")
+        return caller.get("/stats", headers={"x-api-key": key}).json()["total"]["encoder_runs"] - before
+
+    with server_thread(engine, api_key=["alice", "bob"]) as caller:
+        assert [encoder_runs(key) for key in ("alice", "alice", "bob")] == [1, 0, 1]
+
+
 def test_a_window_is_encoded_once_for_its_language_its_text_and_every_retry(engine):
     llm = LLM._over(engine)
     before = llm.stats().total.encoder_runs
