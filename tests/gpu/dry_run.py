@@ -10,7 +10,6 @@ from unittest.mock import patch
 import torch
 import transformers
 
-from benchmarks.gpu_check.bench import FLAN_T5_BASE, LLAMA_8B, QWEN3_06B, QWEN3_5_9B, QWEN3_30B_A3B
 from tercet.ops.triton import TritonOps
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.memory import profile_run
@@ -28,6 +27,7 @@ from tests.gpu.scenarios import (
     requests_for,
     vector_requests,
 )
+from tests.gpu.shapes import FLAN_T5_BASE, LLAMA_8B, QWEN3_06B, QWEN3_5_9B, QWEN3_30B_A3B
 from tests.gpu.sweep import Sweep
 from tests.workers.loader.formats.make_samples import SAMPLES
 
