@@ -99,9 +99,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         doc(
-            "The number type of the weights and the KV cache. auto is float32 on a CPU, and the checkpoint's 16-bit "
-            "type on a GPU. On a CPU with AMX, or AMD's with AVX-512, bfloat16 also makes products in that type, which "
-            "is faster for prompts and crowds."
+            "The number type of the weights and the KV cache. auto is float32 on a CPU. On a GPU it is bfloat16, or "
+            "float16 if the config or the card asks for that; but Gemma 2, Gemma 3 and GLM-4, which overflow in "
+            "float16, take float32 on a card without bfloat16. On a CPU with AMX, or AMD's with AVX-512, bfloat16 "
+            "also makes products in that type, which is faster for prompts and crowds."
         ),
     ] = "auto"
     quantization: Annotated[

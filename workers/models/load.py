@@ -1,6 +1,7 @@
 """From a checkpoint to a model on the device."""
 
 import logging
+from collections.abc import Callable
 
 import msgspec
 import torch
@@ -18,7 +19,7 @@ from tercet.workers.loader.checkpoint import Checkpoint
 from tercet.workers.loader.formats.detect import find_scheme, has_old_config, open_weights
 from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
 from tercet.workers.models import find_family
-from tercet.workers.models.base import Model
+from tercet.workers.models.base import Model, ModelSpec
 from tercet.workers.models.pooled import find_pooled_family
 from tercet.workers.parallel import Parallel
 
@@ -29,8 +30,17 @@ MAX_HEAD_SIZES = {1: 576, 2: 512}  # of a latent, and of keys and values
 
 
 @torch.no_grad()
-def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel: Parallel) -> Model:
-    """Faults that a user can mend raise ValueError or OSError, where possible before the weights are downloaded."""
+def load_model(
+    checkpoint: Checkpoint,
+    ops: Ops,
+    config: EngineConfig,
+    parallel: Parallel,
+    check: Callable[[ModelSpec], object] | None = None,
+) -> Model:
+    """Faults that a user can mend raise ValueError or OSError, where possible before the weights are downloaded.
+
+    `check` is the caller's own last chance to refuse the model before that.
+    """
     family, origin = find_pooled_family(checkpoint) if checkpoint.recipe else find_family(checkpoint.model_type)
     scheme = find_scheme(checkpoint)
     if scheme and config.load_format == "dummy":
@@ -61,6 +71,10 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
             raise ValueError(f"The model has heads of {layer.head_size:,} values, and up to {most} are supported.")
     _check_heads(plan.head_counts, parallel.tensor_size)
     _check_memory(ops.device, plan.elements * FEWEST_BITS // 8 if quantized else plan.bytes, quantized)
+    if check is not None:
+        check(spec)
+    if not (quantized or scheme) and (preview := _preview(checkpoint)):
+        family(Builder(checkpoint, preview, ops, config, parallel, dry_run=True))
 
     log.info("%s runs on %s.", checkpoint.model_type, origin)
     files = WatchedFiles(checkpoint.model_files())
@@ -91,6 +105,16 @@ def load_model(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel:
     # A CUDA graph holds NCCL's sums. A CPU's recording holds only the operations of `ops`.
     model.capturable &= parallel.is_alone or (parallel.stages == 1 and ops.device.type != "cpu")
     return model
+
+
+def _preview(checkpoint: Checkpoint) -> Tensors | None:
+    """The blanks on which a dry run finds the same faults as on the weights, if those are still to be downloaded."""
+    if checkpoint.adapter or checkpoint.options.load_format == "dummy":  # a merged adapter may change shapes
+        return None
+    preview = checkpoint.preview_tensors()
+    if preview and any(name.endswith(".qweight") for name in preview.names):  # quantised, by a config of its own
+        return None
+    return preview
 
 
 def _check_heads(counts: set[tuple[int, int]], size: int) -> None:

@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import os
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ log = logging.getLogger(__name__)
 
 STEP_TOKENS = {"cpu": 256, "cuda": 8192}
 DEFAULT_MAX_IMAGES = 4
+OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # families whose activations are too large for it
 
 
 def start_runner(
@@ -49,7 +52,9 @@ def start_runner(
     parallel = Parallel.start(config, rank, device, rendezvous)
     checkpoint = open_checkpoint(config)
     ops = _load_ops(config, device, checkpoint)
-    model = load_model(checkpoint, ops, config, parallel)
+    has_sampler = parallel.is_last_stage and parallel.tensor_rank == 0
+    tokenizer_for = _tokenizer_loader(config)
+    model = load_model(checkpoint, ops, config, parallel, check=tokenizer_for if has_sampler else None)
     if model.adapters is not None:
         is_local = rank < config.num_workers - config.num_remote_workers
         store = Path(adapter_store) if adapter_store and is_local else None
@@ -60,8 +65,8 @@ def start_runner(
     plan = _plan_pools(spec, checkpoint, ops, config, parallel)
     sampler = None
     tokenizer = None
-    if parallel.is_last_stage and parallel.tensor_rank == 0:
-        tokenizer = _load_tokenizer(config, spec.vocab_size)
+    if has_sampler:
+        tokenizer = tokenizer_for(spec)
         sampler = Sampler(
             ops,
             num_seqs=config.max_num_seqs,
@@ -84,7 +89,7 @@ def start_runner(
 
 
 def _load_ops(config: EngineConfig, device: torch.device, checkpoint: Checkpoint) -> Ops:
-    dtype = _choose_dtype(config.dtype, device, checkpoint.dtype)
+    dtype = _choose_dtype(config.dtype, device, checkpoint)
     at_load = "int8" if config.quantization == "int8" else None  # any other value names the checkpoint's own format
     return load_ops(config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=at_load)
 
@@ -203,21 +208,31 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch.dtype:
+def _choose_dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
     if name != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
     if device.type == "cpu":
         return torch.float32
-    if stored != torch.float16 and torch.cuda.is_bf16_supported(including_emulation=False):
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if checkpoint.model_type in OVERFLOW_FLOAT16:
+        return torch.bfloat16 if has_bfloat16 else torch.float32
+    if has_bfloat16 and not checkpoint.prefers_float16:
         return torch.bfloat16
     return torch.float16
 
 
-def _load_tokenizer(config: EngineConfig, vocab_size: int) -> Any:
-    if config.skip_tokenizer_init:
-        return None
+def _tokenizer_loader(config: EngineConfig) -> Callable[[ModelSpec], Any]:
+    """It is called before the weights are downloaded, and after: only then has transformers' code a vocabulary size."""
     name, revision = (config.tokenizer, None) if config.tokenizer else (config.model, config.revision)
-    tokenizer = open_tokenizer(name, revision, config.trust_remote_code)
-    if config.load_format != "dummy":  # random weights fit any tokenizer
-        check_tokenizer_fits(tokenizer, name, vocab_size)
-    return tokenizer
+    open_once = cache(open_tokenizer)
+
+    @cache
+    def fitted(vocab_size: int) -> Any:
+        if config.skip_tokenizer_init:
+            return None
+        tokenizer = open_once(name, revision, config.trust_remote_code)
+        if vocab_size and config.load_format != "dummy":  # random weights fit any tokenizer
+            check_tokenizer_fits(tokenizer, name, vocab_size)
+        return tokenizer
+
+    return lambda spec: fitted(spec.vocab_size)

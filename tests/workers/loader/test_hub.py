@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from tercet.checkpoints import files
@@ -17,7 +18,7 @@ from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.process.startup import start_runner
 from tests.checkpoints import CHAT_TEMPLATE, tiny_checkpoint
 from tests.gguf_files import LLAMA, QWEN2, QWEN3, convert
-from tests.workers.loader.test_loader import save_shards, take_tensors
+from tests.workers.loader.test_loader import UP, save_shards, take_tensors
 from tests.workers.model_driver import assert_close, causal_logits, load, run
 
 MODEL = "some/model"
@@ -128,3 +129,32 @@ def test_a_gguf_file_on_the_hub_is_the_one_on_disk(hub, tmp_path, file, has_rang
     for shard in find_gguf(str(file), None):
         shutil.copy(shard, hub.files)
     assert_close(run(*load(MODEL)), run(*load(file)), 0)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize("tensor", [None, torch.zeros(3, 64), torch.zeros(160, 64, dtype=torch.int8)])
+def test_a_faulty_tensor_is_refused_by_the_header_of_its_file(hub, copy, tensor, is_sharded):
+    hub.files = copy("hub")
+    tensors = {name: x for name, x in (take_tensors(hub.files) | {UP: tensor}).items() if x is not None}
+    if is_sharded:
+        save_shards(tensors, hub.files, "model.safetensors", save_file)
+    else:
+        save_file(tensors, hub.files / "model.safetensors")
+    with pytest.raises(ValueError, match=UP):
+        load(MODEL)
+    assert not any(name.endswith(".safetensors") for name in hub.asked)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "qwen3_next", "t5", "marian", "whisper", "idefics3"])
+def test_the_headers_of_a_sound_checkpoint_pass(hub, family):
+    hub.files = Path(tiny_checkpoint(family))
+    assert load(MODEL)[0].digest == load(hub.files)[0].digest
+
+
+def test_a_model_without_a_tokenizer_is_refused_before_its_download(hub, copy):
+    hub.files = copy("hub")
+    for file in hub.files.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(ValueError, match="tokenizer of some/model cannot be loaded"):
+        started()
+    assert "model.safetensors" not in hub.asked
