@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel wheel-check
+.PHONY: agents-check cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel wheel-check
 
 install: .venv/installed
 
@@ -45,6 +45,13 @@ combinations: install
 
 soak: install
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# Claude Code, Codex and the AI SDK against a scripted model, in a network namespace that has only loopback.
+agents-check: install
+	mkdir -p build/agents
+	cp tests/agents/package.json tests/agents/ai_sdk.mjs build/agents
+	npm install --silent --prefix build/agents
+	unshare --map-root-user --net $(BIN)/python -m tests.agents build/agents $(ARGS)
 
 # Replicas on three Ray nodes in network namespaces, which are killed and cut off. It needs root and iproute2.
 cluster-check: install
