@@ -35,7 +35,7 @@ def passages(count):
 
 
 def from_server(url, texts):
-    body = json.dumps({"model": MODEL, "input": texts, "encoding_format": "base64"}).encode()
+    body = json.dumps({"model": MODEL, "input": texts, "encoding_format": "base64", "truncate": True}).encode()
     with urllib.request.urlopen(f"{url}/v1/embeddings", body) as reply:
         return np.stack([np.frombuffer(base64.b64decode(it["embedding"]), "<f4") for it in json.load(reply)["data"]])
 

@@ -28,7 +28,10 @@ MAX_QUERY_COPIES = 1 << 25  # characters: a reranker's input has the query once 
 # Other servers' names for our fields, and their settings that we lack.
 OTHER_NAMES = {"normalize": "use_activation", "normalized": "use_activation", "output_dimension": "dimensions"}
 OTHER_NAMES |= {"truncation": "truncate", "text_1": "queries", "text_2": "documents", "top_k": "top_n"}
-UNSUPPORTED = ("instruction", "task", "late_chunking", "max_chunks_per_doc", "rank_fields", "raw_scores")
+UNSUPPORTED = (
+    *("instruction", "task", "late_chunking", "rank_fields", "raw_scores"),
+    *("max_chunks_per_doc", "max_tokens_per_doc", "max_tokens_per_query"),
+)
 NUMBER_TYPE_FIELDS = ("embed_dtype", "embedding_type", "output_dtype", "endianness")
 PLAIN_NUMBER_TYPES = (None, "float", "float32", "native", "little")
 

@@ -83,6 +83,8 @@ def _pooling_row(api: OpenAI, fields: Json, route: str | None) -> Responder:
         route = "embeddings" if api.engine.info.pooling.task == "embed" else "classify"
         route = "rerank" if "query" in fields else "score" if fields.keys() & {"queries", "text_1"} else route
         refuse_unknown(fields, {*pooling.ROUTES[route].body.__struct_fields__, *pooling.OTHER_NAMES})
+        if "truncation" not in fields:  # only a line that names Jina's or Cohere's route asks for their cutting
+            fields.setdefault("truncate", False)
     return pooling.ROUTES[str(route)].respond(api, fields)
 
 

@@ -162,7 +162,9 @@ class Markers:
             ]
         )
         reader.encode_special_tokens = self._tokenizer.split_special_tokens
-        return reader, {reader.token_to_id(token.content): token_id for token_id, token in self._added.items()}
+        added = reader.get_added_tokens_decoder()
+        own_ids = {token.content: token_id for token_id, token in self._added.items()}
+        return reader, {reader_id: own_ids[token.content] for reader_id, token in added.items()}
 
     def _count(self, text: str) -> int:
         return sum(len(opening.findall(text)) for opening in self._openings.values())

@@ -39,7 +39,7 @@ class PoolingParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_defau
         Annotated[str, Meta(max_length=256)] | None,
         doc("Which of the model's instructions goes before each text. Every model takes query and document."),
     ] = None
-    truncate: Annotated[bool, doc("Cut a text that is over the model's limit. Without this, it is refused.")] = True
+    truncate: Annotated[bool, doc("Cut a text that is over the model's limit. Without this, it is refused.")] = False
     truncate_prompt_tokens: Annotated[
         Annotated[int, Meta(ge=-1)] | None,
         doc("Cut each input to this many tokens. -1 cuts it to what the model takes."),

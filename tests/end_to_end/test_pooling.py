@@ -5,6 +5,7 @@ import base64
 import re
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -67,12 +68,12 @@ def scores(results):
 
 
 def test_results_equal_sentence_transformers_and_their_solo_runs(embedder, reranker):
-    results = embedder.embed(TEXTS)
+    results = embedder.embed(TEXTS, truncate=True)
     np.testing.assert_allclose(np.array(embeddings(results))[:, :4], EMBEDDINGS, atol=1e-5)
-    assert embeddings(results) == [embedder.embed(text)[0].outputs.embedding for text in TEXTS]
+    assert embeddings(results) == [embedder.embed(text, truncate=True)[0].outputs.embedding for text in TEXTS]
     assert [(len(each.prompt_token_ids), each.num_truncated_tokens) for each in results[1:]] == [(10, 0), (256, 746)]
-    np.testing.assert_allclose(scores(embedder.score(QUERY, TEXTS)), COSINES, atol=1e-5)
-    np.testing.assert_allclose(ranked := scores(reranker.score(QUERY, TEXTS)), SCORES, atol=1e-4)
+    np.testing.assert_allclose(scores(embedder.score(QUERY, TEXTS, truncate=True)), COSINES, atol=1e-5)
+    np.testing.assert_allclose(ranked := scores(reranker.score(QUERY, TEXTS, truncate=True)), SCORES, atol=1e-4)
     assert scores(reranker.score([QUERY] * 2, TEXTS[:2])) == ranked[:2]
     assert reranker.classify([(QUERY, TEXTS[0])])[0].outputs.probs == ranked[:1]
 
@@ -85,7 +86,10 @@ def test_python_takes_settings_and_names_a_bad_input(embedder):
     left = embedder.embed("one two three four", truncate_prompt_tokens=4, truncation_side="left")
     assert embeddings(left) == embeddings(embedder.embed("three four")) and embedder.embed([]) == []
     for call, message in [
-        (lambda: embedder.embed(TEXTS, truncate=False), r"input\[2\]: The prompt has 1,002 tokens but .* takes 256"),
+        (lambda: embedder.embed(TEXTS), r"input\[2\]: The prompt has 1,002 tokens but .* takes 256.* truncate set to"),
+        (lambda: embedder.embed([101] * 257), "has 257 tokens"),
+        (lambda: embedder.embed("a" * 30_000_000), "over 528,384 characters.* truncate set to"),
+        (lambda: embedder.score(QUERY, TEXTS), r"documents\[2\]: .* takes 256"),
         (lambda: embedder.embed(["a", "\ud800"]), r"input\[1\]: .*surrogate"),
         (lambda: embedder.embed([("a", "b")]), "Only a classifier takes a pair"),
         (lambda: embedder.embed("a", prompt_name="title"), "It has document, query."),
@@ -117,9 +121,10 @@ def test_asyncio_and_a_direct_client_get_the_same(embedder, reranker):
 
 
 def test_openais_client_gets_embeddings(embedder):
-    expected = embeddings(embedder.embed(TEXTS))
+    expected = embeddings(embedder.embed(TEXTS, truncate=True))
     with embedder.http.sdk() as sdk:
         for options in ({}, {"encoding_format": "float"}):
+            options["extra_body"] = {"truncate_prompt_tokens": -1}
             reply = sdk.embeddings.create(model=EMBEDDER, input=TEXTS, user="me", **options)
             assert [(each.index, each.embedding) for each in reply.data] == list(enumerate(expected))
             assert (reply.usage.total_tokens, reply.usage.truncated_tokens) == (275, 746)
@@ -143,6 +148,28 @@ def test_documents_are_ranked_and_scored(name, request):
     assert llm.http.ok("/rerank", query=QUERY, documents=texts, top_n=1, return_documents=False)["results"] == [best]
     for body in ({"queries": QUERY, "documents": texts}, {"text_1": [QUERY] * 2, "text_2": texts}):
         assert [each["score"] for each in llm.http.ok("/score", **body)["data"]] == [first, second]
+
+
+def test_only_the_routes_of_jina_and_cohere_cut_a_text_unasked(embedder, reranker):
+    for llm, path, body in [
+        (embedder, "/v1/embeddings", {"input": TEXTS[2]}),
+        (reranker, "/score", {"queries": QUERY, "documents": TEXTS[2]}),
+        (reranker, "/classify", {"input": TEXTS[2]}),
+    ]:
+        assert "truncate_prompt_tokens" in llm.http.refusal(path, **body)
+        assert llm.http.ok(path, **body, truncate=True)["usage"]["truncated_tokens"] > 0
+    for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+        assert reranker.http.ok(path, query=QUERY, documents=TEXTS)["usage"]["truncated_tokens"] > 0
+        assert "takes 512" in reranker.http.refusal(path, query=QUERY, documents=TEXTS, truncation=False)
+
+
+def test_one_endless_word_is_read_only_in_part(embedder):
+    tokenizer = embedder.get_tokenizer()
+    for text in ("a" * 30_000_000, " " * 30_000_000 + "a"):
+        with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
+            (result,) = embedder.embed(text, truncate=True)
+        assert result.num_truncated_tokens > 0
+        assert 0 < sum(len(call.args[0]) for call in encode.call_args_list) < len(text) / 20
 
 
 def test_a_pair_is_classified(reranker):
@@ -176,7 +203,9 @@ def test_a_bad_body_is_refused_by_name(embedder, path, body, message):
 def test_a_batch_embeds_ranks_and_resumes(embedder, command):
     rows = [
         {"custom_id": "openai", "url": "/v1/embeddings", "body": {"input": TEXTS[:2], "dimensions": 8}},
-        {"id": "plain", "input": TEXTS[2]},
+        {"id": "plain", "input": TEXTS[2], "truncate": True},
+        {"id": "long", "input": TEXTS[2]},
+        {"id": "long document", "query": QUERY, "documents": TEXTS},
         {"id": "ranked", "query": QUERY, "documents": TEXTS[:2], "top_n": 1},
         {"id": "scored", "text_1": QUERY, "text_2": TEXTS[1]},
         {"id": "chat", "url": "/v1/completions", "body": {"prompt": "a"}},
@@ -184,17 +213,22 @@ def test_a_batch_embeds_ranks_and_resumes(embedder, command):
     ]
     write_lines("in", *rows)
     status, said = command(embedder, "batch", "-i", "in", "-o", "out", "--format", "flat")
-    assert status == 3 and "4 finished, 2 failed. Truncated inputs: 1." in said
+    assert status == 3 and "4 finished, 4 failed. Truncated inputs: 1." in said
     records, score = read_records(), embedder.score(QUERY, TEXTS[1])[0].outputs.score
     assert [each["embedding"] for each in records["openai"]["data"]] == embeddings(
         embedder.embed(TEXTS[:2], dimensions=8)
     )
-    assert records["plain"]["embedding"] == embeddings(embedder.embed(TEXTS[2]))[0]
+    assert records["plain"]["embedding"] == embeddings(embedder.embed(TEXTS[2], truncate=True))[0]
+    assert all("truncate set to true" in records[name]["error"]["message"] for name in ("long", "long document"))
     assert records["ranked"]["results"][0]["relevance_score"] == records["scored"]["score"] == score
     assert "lacks the task generate" in records["chat"]["error"]["message"]
     assert "a table's columns, add --prompt" in records["columns"]["error"]["message"]
     write_lines("in", rows[0], rows[1] | {"input": "other"})
     assert "its prompt changed" in command(embedder, "batch", "-i", "in", "-o", "out", "--format", "flat")[1]
+
+    write_lines("in", *rows[2:4])
+    status, said = command(embedder, "batch", "-i", "in", "-o", "cut", "--truncate-prompt-tokens", "-1")
+    assert status == 0 and "Truncated inputs: 2." in said
 
     Path("table.csv").write_text(f"id,text\n7,{TEXTS[0]}\n")
     assert command(embedder, "batch", "-i", "table.csv", "-o", "rows", "--format", "flat", "--prompt", "{text}")[0] == 0
