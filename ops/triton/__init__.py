@@ -9,7 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tercet.ops.interface import Activation, GroupedWeight, Layout, Recurrence, Router, Routes, StateLayout, Weight
+from tercet.ops.interface import (
+    Activation,
+    GroupedWeight,
+    Layout,
+    Recurrence,
+    Router,
+    Routes,
+    StateLayout,
+    Values,
+    Weight,
+)
 from tercet.ops.quantization import QuantizedMatrix, join_rows, quantize_int8
 from tercet.ops.reference import Ops
 from tercet.ops.triton import recurrent, rowwise, sampling
@@ -17,11 +27,11 @@ from tercet.ops.triton.attention.paged import attention
 from tercet.ops.triton.capture import Replay
 from tercet.ops.triton.linear import routing
 from tercet.ops.triton.linear.embedding import embed
-from tercet.ops.triton.linear.matmul import grouped_matmul, matmul
-from tercet.ops.triton.linear.products import FP8Weight, Int4Weight, for_torch, product_works
+from tercet.ops.triton.linear.matmul import activate_product, grouped_matmul, matmul, mixing_matmul
+from tercet.ops.triton.linear.self_check import with_fastest_unpacking
 from tercet.ops.triton.linear.vector import vector_product
-from tercet.ops.triton.linear.weights import QuantizedWeight, StackedWeight, pack_quantized
-from tercet.ops.triton.tiles import GRAPH_SIZES, Card, dequantize_tokens
+from tercet.ops.triton.linear.weights import PANEL, QuantizedWeight, StackedWeight, pack_quantized
+from tercet.ops.triton.tiles import GRAPH_SIZES, Card, cdiv, dequantize_tokens
 
 
 class TritonOps(Ops):
@@ -53,11 +63,11 @@ class TritonOps(Ops):
                 return super().pack(weight, bias, gated=gated)
             weight = quantize_int8(weight.to(self.device))
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        packed = pack_quantized(weight, bias, gated, self.device)
-        if self.device.type == "cpu" or self.dtype != torch.bfloat16 or self.deterministic:
-            return packed
-        theirs = for_torch(packed)
-        return theirs if theirs and product_works(packed.encoding, self.device) else packed
+        return self._pack_quantized(weight, bias, gated)
+
+    def _pack_quantized(self, matrix: QuantizedMatrix, bias: Tensor | None, gated: bool) -> QuantizedWeight:
+        packed = pack_quantized(matrix, bias, gated, self.device)
+        return with_fastest_unpacking(packed, matrix, self.dtype, self.card)
 
     def pack_groups(
         self, count: int, group: Callable[[int], tuple[Tensor | QuantizedMatrix, Tensor | None]], *, gated: bool = False
@@ -74,11 +84,13 @@ class TritonOps(Ops):
         (rows, inputs), bias = matrix.shape, torch.cat(biases) if biases else None
         if data is None or self.quantization:
             whole = join_rows(matrices) if data is None else quantize_int8(data.flatten(0, 1))
-            stacked: Weight = pack_quantized(whole, bias, False, self.device)
+            stacked: Weight = self._pack_quantized(whole, bias, False)
         else:
             stacked = Weight(data.flatten(0, 1), bias, inputs, count * rows, False)
         bias = None if bias is None else bias.view(count, rows)
-        return StackedWeight(stacked.data, bias, inputs, rows // 2 if gated else rows, gated, count, stacked=stacked)
+        outputs = rows // 2 if gated else rows
+        arrivals = torch.zeros(cdiv(rows, PANEL), dtype=torch.int32, device=self.device)
+        return StackedWeight(stacked.data, bias, inputs, outputs, gated, count, stacked=stacked, arrivals=arrivals)
 
     def graph_sizes(self, max_rows: int) -> Sequence[int]:
         return sorted({min(size, max_rows) for size in GRAPH_SIZES})
@@ -96,26 +108,17 @@ class TritonOps(Ops):
         return rowwise.activate(x, activation, times)
 
     def _linear(self, x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
-        if len(x) == 1 and not self.deterministic and not isinstance(weight, QuantizedWeight):
+        if self.deterministic:
+            return matmul(x, weight, activation, self.card, deterministic=True)
+        if isinstance(weight, QuantizedWeight):
+            if len(x) <= dequantize_tokens(self.card, self.dtype):
+                return matmul(x, weight, activation, self.card, deterministic=False)
+            matrix = embed(None, weight, 1.0, self.dtype)
+        elif len(x) == 1:
             return vector_product(x, weight, activation)
-        return self._finished(self._product(x, weight), activation, weight.gated)
-
-    def _product(self, x: Tensor, weight: Weight) -> Tensor:
-        if not isinstance(weight, QuantizedWeight):
-            if self.deterministic:
-                return matmul(x, weight, self.card, deterministic=True)
-            return F.linear(x, weight.data, weight.bias)
-        if isinstance(weight, Int4Weight | FP8Weight) and weight.suits(len(x)):
-            return weight.product(weight.in_column_order(x))
-        if not self.deterministic and len(x) > dequantize_tokens(self.card, self.dtype):
-            return F.linear(x, embed(None, weight, 1.0, self.dtype), weight.bias)
-        return matmul(weight.in_column_order(x), weight, self.card, deterministic=self.deterministic)
-
-    def _finished(self, y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
-        if activation is None:
-            return y
-        gate, up = y.chunk(2, dim=1) if gated else (y, None)
-        return rowwise.activate(gate, activation, up)
+        else:
+            matrix = weight.data
+        return activate_product(F.linear(x, matrix, weight.bias), activation, weight.gated)
 
     def route(self, logits: Tensor, router: Router) -> Routes:
         return routing.route(logits, router)
@@ -126,13 +129,17 @@ class TritonOps(Ops):
     def grouped_linear(
         self, x: Tensor, weight: GroupedWeight, routes: Routes | None, activation: Activation | None = None
     ) -> Tensor:
-        assert isinstance(weight, StackedWeight) and isinstance(routes, routing.SortedRoutes | None)
-        count = weight.groups if routes is None else routes.experts.shape[1]
-        if isinstance(weight.stacked, QuantizedWeight):
-            x = weight.stacked.in_column_order(x)
-        x = x if x.ndim == 3 else x[:, None].expand(-1, count, -1)
-        y = grouped_matmul(x, weight.stacked, weight.groups, routes, self.card)
-        return self._finished(y.flatten(0, 1), activation, weight.gated).view(len(x), count, weight.out_features)
+        assert isinstance(weight, StackedWeight)
+        return grouped_matmul(x, weight, routes, activation, self.card)
+
+    def mix_experts(
+        self, x: Values, into: GroupedWeight, down: GroupedWeight, routes: Routes, activation: Activation
+    ) -> Tensor:
+        if len(x) != 1:
+            return super().mix_experts(x, into, down, routes, activation)
+        assert isinstance(down, StackedWeight)
+        inner = self.grouped_linear(self.apply_scales(x), into, routes, activation)
+        return mixing_matmul(inner, down, routes, self.card)
 
     def _as_groups(self, matrices: Tensor) -> GroupedWeight:
         groups, outputs, inputs = matrices.shape

@@ -72,12 +72,20 @@ MATMUL: dict[float, tuple[Tile, Tile]] = {
     torch.inf: (Tile(128, 128, 8, 3), Tile(128, 256, 8, 3)),
 }
 MATMUL_OF_FEW_TILES = Tile(128, 128, 8, 5)  # for Hopper, where the largest would leave processors idle
+# The same for quantised weights, whose depth is set by their layout.
+QUANTIZED_MATMUL: dict[float, tuple[Tile, Tile]] = {
+    16: (Tile(128, 16, 4, 4), Tile(128, 16, 4, 4)),
+    32: (Tile(128, 32, 4, 4), Tile(128, 32, 4, 4)),
+    64: (Tile(128, 64, 4, 3), Tile(128, 64, 4, 4)),
+    torch.inf: (Tile(128, 64, 4, 3), Tile(128, 128, 4, 3)),
+}
+QUANTIZED_MATMUL_OF_FEW_TILES = Tile(64, 16, 4, 5)  # where the inputs may not be split, and processors would be idle
+BYTE_CODE_STAGES = 3  # at most, from 64 tokens on, so that two programs still share one of Hopper's processors
 MATMUL_WITHOUT_TENSOR_CORES = Tile(64, 32, 8, 2)
 MATMUL_NEIGHBOURS = 8  # token tiles that run side by side, and so find their weights in the L2 cache
-MATMUL_PROGRAMS_PER_PROCESSOR = 8  # a product with fewer is split along its inputs
+MATMUL_PROGRAMS_PER_PROCESSOR = 2  # a product with fewer is split along its inputs; half of this for over 64 tokens
 MIN_SPLIT_INPUTS = 512
-TORCH_INT4_TOKENS = 8  # the most that go to torch's int4 product, which is made for decoding
-DEQUANTIZE_TOKENS = 128
+DEQUANTIZE_TOKENS = 512
 VECTOR = Tile(rows=4, columns=1, warps=4, stages=1, depth=2048)
 
 SCAN = Tile(rows=0, columns=16, warps=1, stages=3)  # columns are a head's values; a program holds all its keys
@@ -109,6 +117,26 @@ def matmul_tile(card: Card, dtype: torch.dtype, tokens: int, outputs: int) -> Ti
     tile = next(tiles for limit, tiles in MATMUL.items() if tokens <= limit)[card.hopper]
     too_large = tile.columns > 128 and cdiv(tokens, tile.columns) * cdiv(outputs, tile.rows) < card.processors
     return MATMUL_OF_FEW_TILES if too_large else tile
+
+
+def quantized_tile(card: Card, dtype: torch.dtype, tokens: int, rows: int, byte_codes: bool, may_split: bool) -> Tile:
+    if not card.uses_tensor_cores(dtype):
+        return MATMUL_WITHOUT_TENSOR_CORES
+    tile = next(tiles for limit, tiles in QUANTIZED_MATMUL.items() if tokens <= limit)[card.hopper]
+    few = QUANTIZED_MATMUL_OF_FEW_TILES
+    if not may_split and tokens <= few.columns and cdiv(rows, tile.rows) < card.processors:
+        return few
+    if byte_codes and tile.columns >= 64:
+        return tile._replace(stages=min(tile.stages, BYTE_CODE_STAGES))
+    return tile
+
+
+def matmul_splits(card: Card, tile: Tile, programs: int, inputs: int) -> int:
+    """The parts into which the inputs are cut, if the whole product takes so many `programs`."""
+    wanted = card.processors * MATMUL_PROGRAMS_PER_PROCESSOR
+    if tile.columns > 64:
+        wanted //= 2
+    return max(1, min(wanted // max(programs, 1), inputs // MIN_SPLIT_INPUTS))
 
 
 def dequantize_tokens(card: Card, dtype: torch.dtype) -> int:

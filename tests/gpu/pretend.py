@@ -60,8 +60,6 @@ class PretendCard(TorchDispatchMode):
             patch.object(Card, "of", lambda device: Card(processors=132, capability=90)),
             patch.object(startup, "choose_device", lambda name: META),
             patch.dict(startup.STEP_TOKENS, meta=startup.STEP_TOKENS["cuda"]),
-            patch.object(torch, "_weight_int4pack_mm", _int4_product),  # torch's takes no meta tensors
-            patch("tercet.ops.triton.product_works", return_value=True, create=True),
             patch("tercet.workers.models.load.RandomTensors", lambda *_: _MetaTensors()),
             self,
         ):
@@ -167,10 +165,6 @@ class PretendCard(TorchDispatchMode):
 class _MetaTensors(Tensors):
     def read(self, name, *shape):
         return torch.empty(shape, dtype=torch.bfloat16, device=META)
-
-
-def _int4_product(x, words, group, scales_and_offsets):
-    return x @ scales_and_offsets.new_empty(()).expand(x.shape[1], 8 * len(words))
 
 
 @cache

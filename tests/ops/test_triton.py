@@ -294,8 +294,8 @@ def test_embed(width, quantization, dtype):
 
 
 def test_an_int8_weight_counts_its_scales():
-    weight = kernels(HALF, quantization="int8").pack(randn(10, 128), randn(10), gated=True)
-    assert (weight.nbytes, weight.out_features) == (10 * 128 + 10 * 2 * 4 + 10 * 2, 5)
+    weight = kernels(HALF, quantization="int8").pack(randn(64, 128), randn(64), gated=True)
+    assert (weight.nbytes, weight.out_features) == (64 * 128 + 64 * 2 * 4 + 64 * 2, 32)
 
 
 VOCABS = [301, 128256 if ON_GPU else 4200]

@@ -11,7 +11,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -21,11 +20,13 @@ from unittest.mock import patch
 import torch
 
 from tercet.ops import Layout, Recurrence, Router, StateLayout, load_ops
+from tests.ops import machine_code
 from tests.ops.quantized import FORMATS, random_matrix
 
 # The most shared memory a thread block can have, from the CUDA programming guide's table of compute capabilities.
 SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 PRODUCTS = ("_attention", "_matmul", "_grouped_matmul")
+SIZES = (1, 3, 16, 17, 40, 256, 4099)  # of steps, in tokens
 META = torch.device("meta")
 
 
@@ -71,27 +72,27 @@ def store(ops, head_size, rotated):
             ops.rotate(*rope)
 
 
-def multiply(ops, outputs=1024, inputs=512, biased=False, gated=False, activation=None):
+def multiply(ops, outputs=1024, inputs=512, biased=False, gated=False, activation=None, sizes=SIZES):
     weight = ops.pack(empty(outputs, inputs, dtype=ops.dtype), empty(outputs) if biased else None, gated=gated)
-    for tokens in (1, 3, 16, 17, 256, 4099):
+    for tokens in sizes:
         ops.linear(ops.embed(empty(tokens), weight), weight, activation)
 
 
-def multiply_quantized(ops, name, shuffled=False, as_for_torch=False, sizes=(1, 3, 16, 17, 256, 4099)):
-    from tercet.ops.triton.linear.products import for_torch
-
-    weight = ops.pack(random_matrix(name, 128, 512, shuffled))
-    weight = for_torch(weight) if as_for_torch else weight
+def multiply_quantized(ops, name, shuffled=False, gated=False, sizes=SIZES):
+    weight = ops.pack(random_matrix(name, 128, 512, shuffled), gated=gated)
     for tokens in sizes:
-        ops.linear(ops.embed(empty(tokens), weight), weight)
+        ops.linear(empty(tokens, 512, dtype=ops.dtype), weight, "silu" if gated else None)
 
 
-def mix_experts(ops, name=None, sizes=(1, 3, 16, 17, 256, 4099), **rule):
-    matrix = random_matrix(name, 128, 512) if name else empty(128, 512, dtype=ops.dtype)
-    weight = ops.pack_groups(32, lambda _: (matrix, None))
+def mix_experts(ops, name=None, sizes=SIZES, **rule):
+    def pack(rows, inputs, gated):
+        matrix = random_matrix(name, rows, inputs) if name else empty(rows, inputs, dtype=ops.dtype)
+        return ops.pack_groups(32, lambda _: (matrix, None), gated=gated)
+
+    into, down = pack(1024, 512, gated=True), pack(512, 512, gated=False)
     for tokens in sizes:
         routes = ops.route(empty(tokens, 32, dtype=ops.dtype), Router(count=4, **rule))
-        ops.weighted_sum(ops.grouped_linear(empty(tokens, 512, dtype=ops.dtype), weight, routes), routes.weights)
+        ops.mix_experts(empty(tokens, 512, dtype=ops.dtype), into, down, routes, "silu")
 
 
 def recur(ops, delta, key_size=128, value_size=128):
@@ -102,14 +103,6 @@ def recur(ops, delta, key_size=128, value_size=128):
         k, v, steps = (empty(tokens, *shape, dtype=ops.dtype) for shape in [(8, key_size), (16, value_size), (16,)])
         recurrence = Recurrence(floats(16), floats(16), None if delta else floats(16))
         ops.scan(k, k, v, steps, steps if delta else None, recurrence, floats(9, 16, key_size, value_size), layout)
-
-
-def split_for_fp8(ops, width):
-    from tercet.ops.triton.linear.products import split_into_fp8
-
-    if ops.card.capability >= 89:  # older cards have no FP8 type
-        for tokens in (1, 16, 37):
-            split_into_fp8(empty(tokens, width, dtype=ops.dtype))
 
 
 def normalize(ops, shape, centered=False, residual_dtype=None):
@@ -138,12 +131,11 @@ def quick_cases(capability):
         return
     yield half, {"deterministic": True}, attend, {"head_size": 64, "extras": True}, 2
     yield half, {}, store, {"head_size": 128, "rotated": 128}, 2
-    yield half, {"quantization": "int8"}, multiply, {"gated": True, "activation": "silu"}, 6
+    yield half, {"quantization": "int8"}, multiply, {"gated": True, "activation": "silu", "sizes": (1, 3, 4099)}, 4
     yield half, {}, multiply, {"gated": True, "activation": "silu"}, 3
-    yield half, {}, multiply_quantized, {"name": "q5_k", "shuffled": True, "sizes": (1, 3)}, 2
-    yield half, {}, mix_experts, {"sizes": (1, 3, 16), "sigmoid": True, "groups": 4, "kept_groups": 2}, 4
+    yield half, {}, multiply_quantized, {"name": "q5_k", "shuffled": True, "sizes": (1, 3)}, 1
+    yield half, {}, mix_experts, {"sizes": (1, 3, 16), "sigmoid": True, "groups": 4, "kept_groups": 2}, 7
     yield half, {}, recur, {"delta": True}, 3
-    yield half, {}, split_for_fp8, {"width": 4096}, 1
     yield half, {}, normalize, {"shape": (4096,), "residual_dtype": half}, 1
     yield half, {}, sample, {"vocab": 128256}, 7
 
@@ -151,14 +143,11 @@ def quick_cases(capability):
 def all_cases(capability):
     yield from quick_cases(capability)
     yield torch.float32, {}, sample, {"vocab": 50257}, 7
-    if capability >= 80:
-        yield torch.bfloat16, {}, split_for_fp8, {"width": 28672}, 1
-        yield torch.bfloat16, {}, multiply_quantized, {"name": "awq", "as_for_torch": True, "sizes": (65, 4099)}, 3
     for dtype in (torch.float32, torch.float16, *[torch.bfloat16] * (capability >= 80)):
         for name in FORMATS:
-            yield dtype, {}, multiply_quantized, {"name": name}, 4
+            yield dtype, {}, multiply_quantized, {"name": name}, 5
         for name in (None, "q4_k", "mxfp4", "fp8"):
-            yield dtype, {}, mix_experts, {"name": name}, 6
+            yield dtype, {}, mix_experts, {"name": name}, 15
         yield dtype, {}, recur, {"delta": False, "value_size": 64}, 3
         for options in ({}, {"deterministic": True}):
             for head_size, extras in itertools.product((8, 64, 80, 128, 256, 512), (False, True)):
@@ -171,8 +160,8 @@ def all_cases(capability):
         for head_size, rotated in [(8, 8), (64, 0), (80, 20), (128, 128), (256, 256)]:
             yield dtype, {}, store, {"head_size": head_size, "rotated": rotated}, 2
         for options in ({"deterministic": True}, {"quantization": "int8"}):
-            yield dtype, options, multiply, {}, 5
-            yield dtype, options, multiply, {"outputs": 50257, "inputs": 200, "biased": True}, 5
+            yield dtype, options, multiply, {}, 6
+            yield dtype, options, multiply, {"outputs": 50257, "inputs": 200, "biased": True}, 6
         for activation, gated in itertools.product(("silu", "gelu", "gelu_tanh", "relu"), (False, True)):
             yield dtype, {}, multiply, {"activation": activation, "gated": gated}, 3
         for shape, centered, added in itertools.product([(576,), (16384,), (8, 128)], (False, True), (None, dtype)):
@@ -181,7 +170,7 @@ def all_cases(capability):
 
 
 def compile_for(capability, dtype, options, launch, arguments):
-    """The distinct kernels that `launch` asks for."""
+    """The distinct kernels that `launch` asks for, each with the keywords of its launch."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -202,9 +191,10 @@ def compile_for(capability, dtype, options, launch, arguments):
 
     def record(function, *args, warmup, **kwargs):
         kernel = run(function, *args, warmup=True, **kwargs)
-        compiled[kernel.hash] = kernel
+        compiled[kernel.hash] = kernel, kwargs
 
-    with patch.object(triton.JITFunction, "run", record), patch("tercet.ops.triton.product_works", return_value=False):
+    trusted = patch("tercet.ops.triton.linear.self_check.assembly_works", return_value=True)
+    with patch.object(triton.JITFunction, "run", record), trusted:
         launch(ops, **arguments)
     return list(compiled.values())
 
@@ -222,14 +212,37 @@ def faults(kernel, capability, dtype):
         yield "its bits could differ from those of the tiles that use wgmma"
 
 
-def usage(kernel):
-    import triton
+def unpacks(keywords):
+    """Whether a launch is of a product that unpacks weights in assembly."""
+    return "TOKENS" in keywords and getattr(keywords.get("PACKING"), "assembly", None) is not None
 
-    with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(kernel.asm["cubin"])
-        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
-    return f"{kernel.metadata.shared >> 10} KB shared, {registers} registers, {spilled} bytes spilled"
+
+def faults_of_unpacking(kernel):
+    loop = machine_code.loop_in_triton(kernel)
+    if "convert_layout" in loop or "local_alloc" in loop:
+        yield "a layout conversion in the inner loop"
+    if "tt.load" in loop:
+        yield "a load in the inner loop is not fetched ahead"
+    instructions = machine_code.inner_loop(kernel)
+    if instructions.count("WARPGROUP.DEPBAR.LE") > loop.count("warp_group_dot_wait"):
+        yield "each tensor-core instruction is waited for"
+    if any(instruction.startswith(("LDL", "STL")) for instruction in instructions):
+        yield "registers are spilled in the inner loop"
+
+
+def usage(kernel, keywords):
+    registers, spilled = machine_code.registers_and_spilled_bytes(kernel)
+    text = f"{kernel.metadata.shared >> 10} KB shared, {registers} registers, {spilled} bytes spilled"
+    if unpacks(keywords):
+        weights = keywords["ROWS"] * keywords["DEPTH"] / (32 * keywords["num_warps"])  # of a thread, in each turn
+        text += f", {len(machine_code.inner_loop(kernel)) / weights:.2f} instructions a weight"
+        text += f" with {keywords['ROWS']} rows and {keywords['TOKENS']} tokens"
+    return text
+
+
+def describe(case):
+    dtype, options, launch, arguments, _ = case
+    return f"{launch.__name__} {dtype} {options | arguments}"
 
 
 def check(capability, case):
@@ -238,11 +251,17 @@ def check(capability, case):
     try:
         kernels, lines = compile_for(capability, dtype, options, launch, arguments), []
     except Exception:
-        return [f"FAILED sm_{capability} {launch.__name__} {dtype} {options | arguments}\n{traceback.format_exc(-1)}"]
-    for kernel in kernels:
-        found = [*faults(kernel, capability, dtype), *["compiled again for a new size"] * (len(kernels) > most)]
+        return [f"FAILED sm_{capability} {describe(case)}\n{traceback.format_exc(-1)}"]
+    for kernel, keywords in kernels:
+        found = list(faults(kernel, capability, dtype))
+        if unpacks(keywords):
+            found += faults_of_unpacking(kernel)
+        if len(kernels) > most:
+            found.append("compiled again for a new size")
         verdict = f"FAILED ({'; '.join(found)})" if found else "ok"
-        lines.append(f"{verdict} sm_{capability} {kernel.name} {dtype} {options | arguments}: {usage(kernel)}")
+        lines.append(
+            f"{verdict} sm_{capability} {kernel.name} {dtype} {options | arguments}: {usage(kernel, keywords)}"
+        )
     return lines
 
 
@@ -250,9 +269,13 @@ def main():
     parser = argparse.ArgumentParser(description="Compile the Triton kernels ahead of time, and check the results.")
     parser.add_argument("--cards", type=int, nargs="+", choices=list(SHARED_KB), default=list(SHARED_KB))
     parser.add_argument("--quick", action="store_true", help="each kernel in its commonest forms only")
+    parser.add_argument("--match", default="", help="only the cases whose description holds this regular expression")
     parser.add_argument("--jobs", type=int, help="processes; by default one for each CPU")
     given, failures = parser.parse_args(), 0
     cases = [(card, case) for card in given.cards for case in (quick_cases if given.quick else all_cases)(card)]
+    cases = [(card, case) for card, case in cases if re.search(given.match, describe(case))]
+    if not cases:
+        parser.error(f"No case matches {given.match!r}.")
     with ProcessPoolExecutor(given.jobs) as pool:
         for line in itertools.chain.from_iterable(pool.map(check, *zip(*cases, strict=True))):
             failures += line.startswith("FAILED")

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Rows of a matrix, written out in the type of the activations."""
 
 import torch
@@ -8,18 +8,19 @@ from torch import Tensor
 
 from tercet.ops.interface import Weight
 from tercet.ops.triton.launch import options, wait_for_inputs
-from tercet.ops.triton.linear.weights import STEP, QuantizedWeight, kernel_arguments, load_tile
+from tercet.ops.triton.linear import weights
+from tercet.ops.triton.linear.unpacking import PART, PARTS, STEP, load_part
 from tercet.ops.triton.tiles import ELEMENTS, cdiv
 
 
 def embed(ids: Tensor | None, table: Weight, scale: float, dtype: torch.dtype) -> Tensor:
     """Without `ids`, the whole table."""
-    inputs, arguments = table.in_features, kernel_arguments(table)
-    tokens = arguments["height"] if ids is None else ids.shape[0]
+    inputs, arguments = table.in_features, weights.kernel_arguments(table)
+    tokens = weights.height(table) if ids is None else len(ids)
     out = table.data.new_empty((tokens, inputs), dtype=dtype)
-    order = table.order if isinstance(table, QuantizedWeight) else None
-    rows = 4 * ELEMENTS // STEP
-    _embed[cdiv(tokens, rows), cdiv(arguments["width"], STEP)](
+    order = table.order if isinstance(table, weights.QuantizedWeight) else None
+    rows = 4 * ELEMENTS // weights.STEP
+    _embed[cdiv(tokens, rows), cdiv(arguments["width"], weights.STEP)](
         ids, order, out, tokens, float(scale), inputs, **arguments, ROWS=rows, **options()
     )
     return out
@@ -27,18 +28,20 @@ def embed(ids: Tensor | None, table: Weight, scale: float, dtype: torch.dtype) -
 
 @triton.jit(do_not_specialize=["ids", "count"])
 def _embed(
-    ids, order, out, count, scale, inputs, data, high, scales, zeros, offsets, subscales, submins, height, width,
-    ENCODING: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr, SUBGROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-):  # fmt: skip
+    ids: tl.tensor, order: tl.tensor, out: tl.tensor, count: tl.tensor, scale: tl.tensor, inputs: tl.tensor,
+    matrix: tl.tuple, row_scales: tl.tensor, width: tl.tensor, PACKING: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     wait_for_inputs()
-    tokens, start = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * 64
-    chosen = tokens if ids is None else tl.load(ids + tokens, tokens < count, 0).to(tl.int64)
-    x = load_tile(
-        data, high, scales, zeros, offsets, subscales, submins, chosen, tokens < count, start, height, width,
-        ENCODING, ZERO, STRIDE, GROUP, SUBGROUP, 64,
-    )  # fmt: skip
-    features = start + tl.arange(0, 64)[None, :]
-    if order is not None:
-        features = tl.load(order + features, features < width, inputs)
-    tl.store(out + tokens * inputs + features, x.to(tl.float32) * scale, (tokens < count) & (features < inputs))
+    tokens, step = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
+    rows, steps = tl.minimum(tokens, count - 1), tl.cdiv(width, STEP)
+    if ids is not None:
+        rows = tl.load(ids + rows).to(tl.int64)
+    for part in tl.static_range(PARTS):
+        features = step * STEP + part * PART + tl.arange(0, PART)[None, :]
+        if PACKING is None:
+            x = tl.load(matrix[0] + rows * width + features, features < width).to(tl.float32)
+        else:
+            x = load_part(matrix, row_scales, rows, step, steps, part, PACKING, tl.float32)
+        if order is not None:
+            features = tl.load(order + features, features < width, inputs)
+        tl.store(out + tokens * inputs + features, x * scale, (tokens < count) & (features < inputs))

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """The matmul for what cuBLAS cannot do: quantised weights, experts, and sums in an order that ignores the batch."""
 
 import torch
@@ -6,128 +6,256 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tercet.ops.interface import Weight
+from tercet.ops.interface import Activation, Routes, Weight
 from tercet.ops.triton import tiles
 from tercet.ops.triton.launch import options, wait_for_inputs
 from tercet.ops.triton.linear.routing import SortedRoutes, find_members
-from tercet.ops.triton.linear.weights import STEP, QuantizedWeight, kernel_arguments, load_tile
-from tercet.ops.triton.rowwise import weighted_sum
-from tercet.ops.triton.tiles import Card, cdiv, next_power_of_2
+from tercet.ops.triton.linear.unpacking import PART, PARTS, load_part
+from tercet.ops.triton.linear.weights import STEP, QuantizedWeight, StackedWeight, height, kernel_arguments
+from tercet.ops.triton.rowwise import activate, activated, weighted_sum
+from tercet.ops.triton.tiles import Card, Tile, cdiv, next_power_of_2
 
 
-def matmul(x: Tensor, weight: Weight, card: Card, *, deterministic: bool) -> Tensor:
-    """x @ weight.T + bias, for `x` in the order of the columns.
+def matmul(x: Tensor, weight: Weight, activation: Activation | None, card: Card, *, deterministic: bool) -> Tensor:
+    """As `Ops.linear`.
 
     When `deterministic`, one program sums each result, from first to last. Otherwise a product that would leave
     processors idle is split along its inputs.
     """
-    (tokens, inputs), arguments = x.shape, kernel_arguments(weight)
-    outputs = arguments["height"]
-    tile = _tile(card, x, weight, tokens, outputs)
-    token_tiles, row_tiles = cdiv(tokens, tile.columns), cdiv(outputs, tile.rows)
-    splits = card.processors * tiles.MATMUL_PROGRAMS_PER_PROCESSOR // max(token_tiles * row_tiles, 1)
-    splits = 1 if deterministic or token_tiles > 1 else max(1, min(splits, inputs // tiles.MIN_SPLIT_INPUTS))
-    out = x.new_empty((tokens, splits, outputs), dtype=torch.float32) if splits > 1 else x.new_empty((tokens, outputs))
+    x = _in_column_order(x, weight)
+    (tokens, inputs), rows = x.shape, height(weight)
+    gated = weight.gated and activation is not None
+    outputs = rows // 2 if gated else rows
+    tile = _tile(card, x.dtype, weight, tokens, rows, may_split=not deterministic)
+    token_tiles, row_tiles = cdiv(tokens, tile.columns), cdiv(rows, tile.rows)
+    splits, parts = 1, None
+    if not deterministic:
+        splits = tiles.matmul_splits(card, tile, token_tiles * row_tiles, inputs)
+        parts = x.new_empty((tokens if splits > 1 else 0, splits, rows), dtype=torch.float32)
+    out = x.new_empty((tokens if splits == 1 else 0, outputs))
     neighbours = min(token_tiles, tiles.MATMUL_NEIGHBOURS)
     _matmul[neighbours, row_tiles, cdiv(token_tiles, tiles.MATMUL_NEIGHBOURS) * splits](
-        x, weight.bias, out, tokens, x.stride(0), inputs, cdiv(inputs, splits * tile.depth) * tile.depth, splits,
-        **arguments, ROWS=tile.rows, TOKENS=tile.columns, DEPTH=tile.depth,
+        x, weight.bias, out, parts, tokens, x.stride(0), inputs, outputs, splits, **kernel_arguments(weight),
+        KIND=activation, GATED=gated, ROWS=tile.rows, TOKENS=tile.columns, DEPTH=tile.depth,
         num_warps=tile.warps, num_stages=tile.stages, **options(),
     )  # fmt: skip
-    return weighted_sum(out, None, x.dtype) if splits > 1 else out
+    if parts is None or splits == 1:
+        return out
+    return activate_product(weighted_sum(parts, None, x.dtype), activation, gated)
 
 
-def grouped_matmul(x: Tensor, stacked: Weight, groups: int, routes: SortedRoutes | None, card: Card) -> Tensor:
-    """[tokens, count, inputs] -> [tokens, count, outputs], where `stacked` has one matrix below another."""
-    (tokens, count, inputs), arguments = x.shape, kernel_arguments(stacked)
-    outputs, pairs = arguments["height"] // groups, tokens * count
-    tile = _tile(card, x, stacked, min(tokens, cdiv(2 * pairs, groups)), outputs * min(groups, pairs))
-    token_tiles = min(pairs, pairs // tile.columns + groups) if routes else groups * cdiv(tokens, tile.columns)
-    out, row_tiles = x.new_empty((tokens, count, outputs)), cdiv(outputs, tile.rows)
-    _grouped_matmul[(token_tiles * row_tiles,)](
-        x, stacked.bias, out, routes and routes.members, routes and routes.sizes, tokens, x.stride(0), x.stride(1),
-        inputs, outputs, groups, **arguments, COUNT=count, GROUPS=next_power_of_2(groups), ROWS=tile.rows,
-        TOKENS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages, **options(),
+def activate_product(y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
+    """For a product that did not apply its activation itself."""
+    if activation is None:
+        return y
+    if gated:
+        gate, up = y.chunk(2, dim=1)
+        return activate(gate, activation, up)
+    return activate(y, activation, None)
+
+
+def grouped_matmul(
+    x: Tensor, weight: StackedWeight, routes: Routes | None, activation: Activation | None, card: Card
+) -> Tensor:
+    """As `Ops.grouped_linear`."""
+    return _launch_grouped(x, weight, routes, activation, card, mixed=None)
+
+
+def mixing_matmul(x: Tensor, weight: StackedWeight, routes: Routes, card: Card) -> Tensor:
+    """For one token: the `weighted_sum` of a `grouped_matmul`, with the same bits, in one launch."""
+    mixed = x.new_empty((1, weight.out_features))
+    _launch_grouped(x, weight, routes, None, card, mixed)
+    return mixed
+
+
+def _launch_grouped(
+    x: Tensor,
+    weight: StackedWeight,
+    routes: Routes | None,
+    activation: Activation | None,
+    card: Card,
+    mixed: Tensor | None,
+) -> Tensor:
+    stacked, groups, outputs = weight.stacked, weight.groups, weight.out_features
+    count = groups if routes is None else routes.experts.shape[1]
+    x = _in_column_order(x, stacked)
+    if x.ndim == 2:
+        x = x[:, None].expand(-1, count, -1)
+    (tokens, _, inputs), rows = x.shape, height(stacked) // groups
+    pairs = tokens * count
+    busiest = min(tokens, cdiv(2 * pairs, groups))  # a guess at the most tokens that choose one matrix
+    tile = _tile(card, x.dtype, stacked, busiest, rows * min(groups, pairs), may_split=False)
+    experts = members = sizes = mixing = None
+    if routes is None:
+        token_tiles = groups * cdiv(tokens, tile.columns)
+    elif isinstance(routes, SortedRoutes):
+        token_tiles, members, sizes = min(pairs, pairs // tile.columns + groups), routes.members, routes.sizes
+    else:
+        token_tiles, experts = count, routes.experts
+        if mixed is not None:
+            mixing = (mixed, routes.weights, weight.arrivals)
+    out = x.new_empty((tokens, count, outputs))
+    _grouped_matmul[(token_tiles * cdiv(rows, tile.rows),)](
+        x, stacked.bias, out, experts, members, sizes, mixing, tokens, x.stride(0), x.stride(1), inputs, outputs,
+        groups, **kernel_arguments(stacked), KIND=activation, GATED=weight.gated, COUNT=count,
+        GROUPS=next_power_of_2(groups), ROWS=tile.rows, TOKENS=tile.columns, DEPTH=tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages, **options(),
     )  # fmt: skip
     return out
 
 
-def _tile(card: Card, x: Tensor, weight: Weight, tokens: int, outputs: int) -> tiles.Tile:
-    tile = tiles.matmul_tile(card, x.dtype, tokens, outputs)
-    return tile._replace(depth=STEP) if isinstance(weight, QuantizedWeight) else tile
+def _in_column_order(x: Tensor, weight: Weight) -> Tensor:
+    if isinstance(weight, QuantizedWeight):
+        return weight.in_column_order(x)
+    return x
+
+
+def _tile(card: Card, dtype: torch.dtype, weight: Weight, tokens: int, rows: int, may_split: bool) -> Tile:
+    if not isinstance(weight, QuantizedWeight):
+        return tiles.matmul_tile(card, dtype, tokens, rows)
+    byte_codes = weight.data.dtype == torch.uint8
+    return tiles.quantized_tile(card, dtype, tokens, rows, byte_codes, may_split)._replace(depth=STEP)
 
 
 @triton.jit(do_not_specialize=["count", "splits"])
 def _matmul(
-    x, bias, out, count, x_stride, inputs, split_inputs, splits,
-    data, high, scales, zeros, offsets, subscales, submins, height, width,
-    ENCODING: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr, SUBGROUP: tl.constexpr,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, bias: tl.tensor, out: tl.tensor, parts: tl.tensor, count: tl.tensor, x_stride: tl.tensor,
+    inputs: tl.tensor, outputs: tl.tensor, splits: tl.tensor,
+    matrix: tl.tuple, row_scales: tl.tensor, width: tl.tensor, PACKING: tl.constexpr,
+    KIND: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """With several `splits` it writes only `parts`, and leaves their sum and the activation to other kernels."""
     wait_for_inputs()
     split = tl.program_id(2) % splits
     first_token = (tl.program_id(2) // splits * tl.num_programs(0) + tl.program_id(0)) * TOKENS
     if first_token >= count:
         return
     tokens = (first_token + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
-    rows = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    rows, features = _rows_of_tile(tl.program_id(1), outputs, ROWS, GATED)
+    steps = tl.cdiv(inputs, DEPTH)
+    first_step, end_step = split * steps // splits, (split + 1) * steps // splits
     total = _product(
-        x + tokens * x_stride, tokens < count, rows, rows < height, split * split_inputs,
-        tl.minimum((split + 1) * split_inputs, inputs), inputs,
-        data, high, scales, zeros, offsets, subscales, submins, height, width,
-        ENCODING, ZERO, STRIDE, GROUP, SUBGROUP, DEPTH,
+        x + tokens * x_stride, tokens < count, inputs, rows, first_step, end_step, matrix, row_scales, width,
+        PACKING, DEPTH,
     )  # fmt: skip
-    if bias is not None:
-        total += tl.load(bias + rows, rows < tl.where(split == 0, height, 0), 0.0).to(tl.float32)
-    tl.store(out + (tokens * splits + split) * height + rows, total, (tokens < count) & (rows < height))
+    if bias is not None and split == 0:
+        total += tl.load(bias + rows).to(tl.float32)
+    y, times = total, None
+    if GATED:
+        y, times = _gate_and_up(total)
+    inside = (tokens < count) & (features < outputs)
+    if parts is not None and splits > 1:
+        places = (tokens * splits + split) * (2 * outputs if GATED else outputs) + features
+        tl.store(parts + places, y, inside)
+        if GATED:
+            tl.store(parts + places + outputs, times, inside)
+    else:
+        tl.store(out + tokens * outputs + features, activated(y, times, KIND), inside)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["experts", "count"])
 def _grouped_matmul(
-    x, bias, out, members, sizes, count, token_stride, row_stride, inputs, outputs, groups,
-    data, high, scales, zeros, offsets, subscales, submins, height, width,
-    ENCODING: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr, SUBGROUP: tl.constexpr,
-    COUNT: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, bias: tl.tensor, out: tl.tensor, experts: tl.tensor, members: tl.tensor, sizes: tl.tensor,
+    mixing: tl.tuple, count: tl.tensor, token_stride: tl.tensor, row_stride: tl.tensor, inputs: tl.tensor,
+    outputs: tl.tensor, groups: tl.tensor,
+    matrix: tl.tuple, row_scales: tl.tensor, width: tl.tensor, PACKING: tl.constexpr,
+    KIND: tl.constexpr, GATED: tl.constexpr, COUNT: tl.constexpr, GROUPS: tl.constexpr,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
     """A program takes some rows of one matrix, and TOKENS of the pairs that use it: token * COUNT + choice."""
     wait_for_inputs()
-    row_tiles = tl.cdiv(outputs, ROWS)
-    tile = tl.program_id(0) // row_tiles
-    if members is None:
+    height = 2 * outputs if GATED else outputs
+    row_tiles = tl.cdiv(height, ROWS)
+    tile, row_tile = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles
+    if members is not None:
+        group, pairs, real = find_members(members, sizes, count, groups, tile, GROUPS, TOKENS)
+        if group >= groups:
+            return
+    elif experts is not None:  # one token
+        group, pairs, real = tl.load(experts + tile), tl.full([TOKENS], tile, tl.int32), tl.arange(0, TOKENS) == 0
+    else:
         group, tokens = tile // tl.cdiv(count, TOKENS), tile % tl.cdiv(count, TOKENS) * TOKENS + tl.arange(0, TOKENS)
         pairs, real = tokens * COUNT + group, tokens < count
-    else:
-        group, pairs, real = find_members(members, sizes, count, groups, tile, GROUPS, TOKENS)
-    if group >= groups:
-        return
     pairs, real = pairs.to(tl.int64)[None, :], real[None, :]
-    own_rows = (tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS))[:, None]
-    rows = group.to(tl.int64) * outputs + own_rows
+    rows, features = _rows_of_tile(row_tile, outputs, ROWS, GATED)
+    rows += group.to(tl.int64) * height
     total = _product(
-        x + pairs // COUNT * token_stride + pairs % COUNT * row_stride, real, rows, own_rows < outputs, 0, inputs,
-        inputs, data, high, scales, zeros, offsets, subscales, submins, height, width,
-        ENCODING, ZERO, STRIDE, GROUP, SUBGROUP, DEPTH,
+        x + pairs // COUNT * token_stride + pairs % COUNT * row_stride, real, inputs, rows, 0, tl.cdiv(inputs, DEPTH),
+        matrix, row_scales, width, PACKING, DEPTH,
     )  # fmt: skip
     if bias is not None:
-        total += tl.load(bias + rows, own_rows < outputs, 0.0).to(tl.float32)
-    tl.store(out + pairs * outputs + own_rows, total, real & (own_rows < outputs))
+        total += tl.load(bias + rows).to(tl.float32)
+    y, times = total, None
+    if GATED:
+        y, times = _gate_and_up(total)
+    tl.store(out + pairs * outputs + features, activated(y, times, KIND), real & (features < outputs))
+    if mixing is not None:
+        _add_up_choices(out, mixing, row_tile, features, outputs, COUNT)
+
+
+@triton.jit
+def _rows_of_tile(tile: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, GATED: tl.constexpr) -> tl.tuple:
+    """The [ROWS, 1] rows to read, which repeat the last where the matrix ends, and the features that they give.
+
+    Eight rows of a gate alternate with the eight that they multiply, so that both results land in one thread.
+    """
+    places = tl.arange(0, ROWS)[:, None]
+    if GATED:
+        rows = tl.minimum(tile * (ROWS // 2) + places // 16 * 8 + places % 8, outputs - 1) + places // 8 % 2 * outputs
+        features = tile * (ROWS // 2) + tl.arange(0, ROWS // 2)[:, None]
+    else:
+        features = tile * ROWS + places
+        rows = tl.minimum(features, outputs - 1)
+    return rows.to(tl.int64), features
+
+
+@triton.jit
+def _gate_and_up(total: tl.tensor) -> tl.tuple:
+    ROWS: tl.constexpr = total.shape[0]
+    TOKENS: tl.constexpr = total.shape[1]
+    gate, up = tl.split(tl.permute(tl.reshape(total, [ROWS // 16, 2, 8, TOKENS]), [0, 2, 3, 1]))
+    return tl.reshape(gate, [ROWS // 2, TOKENS]), tl.reshape(up, [ROWS // 2, TOKENS])
 
 
 @triton.jit
 def _product(
-    x, real_tokens, rows, real_rows, begin, end, inputs,
-    data, high, scales, zeros, offsets, subscales, submins, height, width,
-    ENCODING: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr, SUBGROUP: tl.constexpr,
-    DEPTH: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, real_tokens: tl.tensor, inputs: tl.tensor, rows: tl.tensor, first_step: tl.tensor,
+    end_step: tl.tensor, matrix: tl.tuple, row_scales: tl.tensor, width: tl.tensor,
+    PACKING: tl.constexpr, DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """[rows, tokens], the transpose: tensor cores take a narrow right operand, and widen the left one in registers."""
     total = tl.full([rows.shape[0], x.shape[1]], 0, tl.float32)
-    for step in range(begin // DEPTH, tl.cdiv(end, DEPTH)):
-        features = step * DEPTH + tl.arange(0, DEPTH)[:, None]
-        right = tl.load(x + features, real_tokens & (features < inputs), 0.0)
-        left = load_tile(
-            data, high, scales, zeros, offsets, subscales, submins, rows, real_rows, step * DEPTH, height, width,
-            ENCODING, ZERO, STRIDE, GROUP, SUBGROUP, DEPTH,
-        )  # fmt: skip
-        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+    steps = tl.cdiv(width, DEPTH)
+    # There is always a step. Unless ptxas can see that, it waits for each of Hopper's products before the next.
+    for index in range(tl.maximum(end_step - first_step, 1)):
+        step = first_step + index
+        if PACKING is None:
+            columns = step * DEPTH + tl.arange(0, DEPTH)
+            left = tl.load(matrix[0] + rows * width + columns[None, :], columns[None, :] < inputs, 0.0)
+            right = tl.load(x + columns[:, None], real_tokens & (columns[:, None] < inputs), 0.0)
+            total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+        else:
+            for part in tl.static_range(PARTS):
+                left = load_part(matrix, None, rows, step, steps, part, PACKING, x.dtype.element_ty)
+                features = step * DEPTH + part * PART + tl.arange(0, PART)[:, None]
+                right = tl.load(x + features, real_tokens & (features < inputs), 0.0)
+                total = tl.dot(left, right, total, input_precision="ieee")
+    if row_scales is not None:
+        total *= tl.load(row_scales + rows)
     return total
+
+
+@triton.jit
+def _add_up_choices(
+    out: tl.tensor, mixing: tl.tuple, row_tile: tl.tensor, features: tl.tensor, outputs: tl.tensor, COUNT: tl.constexpr
+) -> None:
+    """COUNT programs write these features of `out`, one for each choice. The last to finish adds them up, in order."""
+    mixed, shares, arrivals = mixing
+    tl.debug_barrier()  # every thread has stored its results, before one of them says so
+    if tl.atomic_add(arrivals + row_tile, 1, sem="acq_rel", scope="gpu") == COUNT - 1:
+        total = tl.full(features.shape, 0, tl.float32)
+        for choice in tl.static_range(COUNT):
+            term = tl.load(out + choice * outputs + features, features < outputs, 0.0, cache_modifier=".cg")
+            total += term.to(tl.float32) * tl.load(shares + choice).to(tl.float32)
+        tl.store(mixed + features, total, features < outputs)
+        tl.store(arrivals + row_tile, 0)

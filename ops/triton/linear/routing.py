@@ -19,7 +19,7 @@ class SortedRoutes(Routes, frozen=True):
     sizes: Tensor  # [experts] int32
 
 
-def route(logits: Tensor, router: Router) -> SortedRoutes:
+def route(logits: Tensor, router: Router) -> Routes:
     tokens, total = logits.shape
     experts = logits.new_empty((tokens, router.count), dtype=torch.int32)
     weights = logits.new_empty((tokens, router.count), dtype=torch.float32)
@@ -32,8 +32,11 @@ def route(logits: Tensor, router: Router) -> SortedRoutes:
     return sort_routes(experts, weights, total)
 
 
-def sort_routes(experts: Tensor, weights: Tensor, total: int) -> SortedRoutes:
+def sort_routes(experts: Tensor, weights: Tensor, total: int) -> Routes:
+    """One token's routes need no sorting."""
     tokens, count = experts.shape
+    if tokens == 1:
+        return Routes(experts, weights)
     members, sizes = experts.new_empty((total, tokens)), experts.new_empty(total)
     _list_members[(total,)](experts, members, sizes, tokens, COUNT=count, BLOCK=2048, **options())
     return SortedRoutes(experts, weights, members, sizes)

@@ -1,0 +1,153 @@
+# mypy: allow-untyped-decorators
+"""How a kernel reads a part of a quantised matrix, which `weights.py` laid out.
+
+Between a load and the product there is only elementwise work on what was loaded, with constants. Triton then does that
+work in the tensor cores' layout. Anything else, such as a shift by the step's number, sends each weight through shared
+memory again, which `make compile-kernels` reports.
+"""
+
+import triton
+import triton.language as tl
+
+from tercet.ops.quantization import LEVELS
+from tercet.ops.triton.linear import assembly, weights
+
+STEP, PART, PARTS, PANEL = map(tl.constexpr, (weights.STEP, weights.PART, assembly.PARTS, weights.PANEL))
+CONSTRAINTS = tl.constexpr(assembly.CONSTRAINTS)
+
+
+def _as_integer(levels: tuple[int, ...]) -> tl.constexpr:
+    """Eight levels in the bytes of one constant, so that looking one up is a shift and not a load."""
+    return tl.constexpr(int.from_bytes(bytes(level & 255 for level in levels), "little", signed=True))
+
+
+NL4_LOW, NL4_HIGH = _as_integer(LEVELS["nl4"][:8]), _as_integer(LEVELS["nl4"][8:])
+FP4_LOW, FP4_HIGH = _as_integer(LEVELS["fp4"][:8]), _as_integer(LEVELS["fp4"][8:])
+
+
+@triton.jit
+def load_part(
+    matrix: tl.tuple, row_scales: tl.tensor, rows: tl.tensor, step: tl.tensor, steps: tl.tensor,
+    INDEX: tl.constexpr, PACKING: tl.constexpr, DTYPE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[count, PART] weights of `rows`, which is [count, 1] int64. A product leaves out the `row_scales` here.
+
+    A step's four calls load the same words, and the compiler keeps one load. For float32, no assembly is used.
+    """
+    data, high, groups, subgroups = matrix
+    places = tl.arange(0, PART)[None, :]
+    slots = (rows // PANEL * steps * PANEL + rows % PANEL) + step * PANEL  # of each row's step, in a panel
+    if data.dtype.element_ty == tl.uint8:
+        codes = tl.load(data + rows * steps * STEP + places + (step * STEP + INDEX * PART)).to(tl.int16)
+    else:
+        codes = tl.load(data + slots * PART + places, eviction_policy="evict_first")
+    if high is None:
+        tops = tl.full(rows.shape, 0, tl.int16)
+    else:
+        pairs = tl.load(high + slots * (PART // 2) + tl.arange(0, PART // 2)[None, :])
+        tops = tl.interleave(pairs.to(tl.int16), pairs.to(tl.int16) >> pairs.dtype.primitive_bitwidth // 2)
+
+    zeros = _factor(groups, rows, step, steps, INDEX, PACKING, "zeros", PACKING.zero)
+    scales = _factor(groups, rows, step, steps, INDEX, PACKING, "scales", 1)
+    if row_scales is not None:
+        scales = tl.load(row_scales + rows)
+    scales *= _factor(subgroups, rows, step, steps, INDEX, PACKING, "subscales", 1)
+    mins = _factor(groups, rows, step, steps, INDEX, PACKING, "mins", 0)
+    mins *= _factor(subgroups, rows, step, steps, INDEX, PACKING, "submins", 1)
+
+    ENCODING: tl.constexpr = PACKING.encoding
+    if PACKING.assembly is None or DTYPE.is_fp32():
+        part = _levels(codes.to(tl.int32), tops.to(tl.int32), zeros, INDEX, ENCODING) * scales - mins
+    else:
+        operands = (codes, tops, zeros, scales, mins)
+        bits = tl.inline_asm_elementwise(PACKING.assembly[INDEX], CONSTRAINTS, operands, tl.int16, is_pure=True, pack=2)
+        part = bits.to(DTYPE, bitcast=True)
+    return part.to(DTYPE)
+
+
+@triton.jit
+def _levels(
+    codes: tl.tensor, tops: tl.tensor, zeros: tl.tensor, INDEX: tl.constexpr, ENCODING: tl.constexpr
+) -> tl.tensor:
+    """Less the `zeros`, which only integers have."""
+    if ENCODING != "int8" and ENCODING != "fp8":
+        codes = codes >> 4 * INDEX & 15
+    if ENCODING == "int5":
+        codes |= (tops >> INDEX & 1) << 4
+    elif ENCODING == "int6":
+        codes |= (tops >> 2 * INDEX & 3) << 4
+
+    if ENCODING == "fp8":
+        levels = _from_e4m3(codes)
+    elif ENCODING == "nl4":
+        levels = _look_up(codes, NL4_LOW, NL4_HIGH)
+    elif ENCODING == "fp4" or ENCODING == "nvfp4":
+        levels = _look_up(codes, FP4_LOW, FP4_HIGH)
+    else:
+        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (zeros + 2.0**23)  # faster than a conversion
+    return levels
+
+
+@triton.jit
+def _look_up(codes: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
+    eight = tl.where(codes < 8, tl.full([1, 1], LOW, tl.int64), tl.full([1, 1], HIGH, tl.int64))
+    return (eight >> (codes & 7) * 8).to(tl.int8).to(tl.float32)
+
+
+@triton.jit
+def _from_e4m3(bits: tl.tensor) -> tl.tensor:
+    """By way of a float16, whose exponent's bias is 8 more: sm_80 has no FP8 type."""
+    halves = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16)
+    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
+
+
+@triton.jit
+def _factor(
+    table: tl.tensor, rows: tl.tensor, step: tl.tensor, steps: tl.tensor,
+    INDEX: tl.constexpr, PACKING: tl.constexpr, NAME: tl.constexpr, OTHERWISE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A part's values, as float32: [count, 1], or [count, PART] if its halves differ."""
+    FACTOR: tl.constexpr = getattr(PACKING, NAME)
+    if FACTOR is None:
+        values = tl.full(rows.shape, OTHERWISE, tl.float32)
+    else:
+        values = _value(table, rows, step, steps, INDEX * PART, FACTOR)
+        if FACTOR.shared < PART:
+            second = _value(table, rows, step, steps, INDEX * PART + PART // 2, FACTOR)
+            half: tl.constexpr = [rows.shape[0], PART // 2]
+            values = _side_by_side(tl.broadcast_to(values, half), tl.broadcast_to(second, half))
+    return values
+
+
+@triton.jit
+def _value(
+    table: tl.tensor, rows: tl.tensor, step: tl.tensor, steps: tl.tensor, COLUMN: tl.constexpr, FACTOR: tl.constexpr
+) -> tl.tensor:
+    """That of a COLUMN of the step."""
+    SPAN: tl.constexpr = FACTOR.record_columns
+    # Where the step alone decides the record, its parts load from one address, and so only once.
+    record = (step * STEP + (0 if SPAN % STEP.value == 0 else COLUMN)) // SPAN
+    BYTE: tl.constexpr = FACTOR.offset + (COLUMN // FACTOR.shared * FACTOR.size if SPAN == STEP else 0)
+    records = (steps * STEP + (SPAN - 1)) // SPAN
+    table += rows // PANEL * records * (FACTOR.record_words * PANEL) + rows % PANEL
+    bits = tl.load(table + (record * FACTOR.record_words + BYTE // 4) * PANEL) >> BYTE % 4 * 8
+    if FACTOR.kind == "float32":
+        value = bits.to(tl.float32, bitcast=True)
+    elif FACTOR.kind == "bfloat16":
+        value = (bits << 16).to(tl.float32, bitcast=True)
+    elif FACTOR.kind == "float16":
+        value = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif FACTOR.kind == "float8_e4m3fn":
+        value = _from_e4m3(bits)
+    elif FACTOR.kind == "int8":
+        value = bits.to(tl.int8).to(tl.float32)
+    else:
+        tl.static_assert(FACTOR.kind == "uint8")
+        value = (bits & 255).to(tl.float32)
+    return value
+
+
+@triton.jit
+def _side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """It moves nothing, since in the tensor cores' layout a thread has the same columns of both halves of a part."""
+    return tl.reshape(tl.permute(tl.join(left, right), [0, 2, 1]), [left.shape[0], PART])
