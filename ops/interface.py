@@ -75,14 +75,14 @@ Values = Tensor | Scaled
 
 
 class LowRank(Struct, frozen=True):
-    """Slots for adapters' changes to one linear layer. A slot has two thin matrices for each part of the layer.
+    """Room for adapters' changes to one linear layer. Each has two thin matrices for each part of the layer.
 
     The tensors are in the back end's own layout, in which a higher `rank` only makes some dimensions longer.
     """
 
     down: Tensor
     up: Tensor
-    ranks: Tensor  # [parts, slots] int32 on the host; 0 where a slot leaves a part as it is
+    ranks: Tensor  # [parts, adapters] int32 on the host; 0 where an adapter leaves a part as it is
     rank: int  # the highest that there is room for
     outputs: tuple[int, ...]  # of each part
 

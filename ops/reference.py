@@ -237,21 +237,23 @@ class Ops:
         results = self.grouped_linear(self._as_multiplied(inner, down_group), down, routes)
         return self.weighted_sum(results, routes.weights)
 
-    def allocate_low_rank(self, slots: int, rank: int, inputs: int, outputs: tuple[int, ...]) -> LowRank:
-        """Slots that change nothing yet. Here the parts' matrices form two larger ones, the second block-diagonal."""
+    def allocate_low_rank(self, adapters: int, rank: int, inputs: int, outputs: tuple[int, ...]) -> LowRank:
+        """Adapters that change nothing yet. The parts' matrices form two larger ones, the second block-diagonal."""
         parts, zeros = len(outputs), partial(torch.zeros, dtype=self.dtype, device=self.device)
-        ranks = torch.zeros(parts, slots, dtype=torch.int32)
-        return LowRank(zeros(slots, parts, rank, inputs), zeros(slots, sum(outputs), parts, rank), ranks, rank, outputs)
+        ranks = torch.zeros(parts, adapters, dtype=torch.int32)
+        down = zeros(adapters, parts, rank, inputs)
+        up = zeros(adapters, sum(outputs), parts, rank)
+        return LowRank(down, up, ranks, rank, outputs)
 
-    def set_low_rank(self, bank: LowRank, slot: int, part: int, down: Tensor, up: Tensor) -> None:
+    def set_low_rank(self, bank: LowRank, adapter: int, part: int, down: Tensor, up: Tensor) -> None:
         """Store [rank, inputs] and [outputs, rank], which are on the device. The rank may be 0."""
         first, rank = sum(bank.outputs[:part]), len(down)
-        bank.down[slot, part].zero_()[:rank].copy_(down)
-        bank.up[slot, first : first + len(up), part].zero_()[:, :rank].copy_(up)
-        bank.ranks[part, slot] = rank
+        bank.down[adapter, part].zero_()[:rank].copy_(down)
+        bank.up[adapter, first : first + len(up), part].zero_()[:, :rank].copy_(up)
+        bank.ranks[part, adapter] = rank
 
     def add_low_rank(self, y: Tensor, x: Tensor, bank: LowRank, routes: Routes) -> None:
-        """Add x @ down.T @ up.T to each part of `y`, in place. `routes` gives each token one slot."""
+        """Add x @ down.T @ up.T to each part of `y`, in place. `routes` gives each token one adapter."""
         low = self.grouped_linear(x, self._as_groups(bank.down.flatten(1, 2)), routes)
         y.add_(self.grouped_linear(low, self._as_groups(bank.up.flatten(2)), routes)[:, 0])
 

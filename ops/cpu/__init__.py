@@ -205,24 +205,24 @@ class CpuOps(Ops):
         self._call(_kernels.grouped_linear, out, rows, *for_kernel(weight), weight.bias, kind, weight.groups, experts)
         return out
 
-    def allocate_low_rank(self, slots: int, rank: int, inputs: int, outputs: tuple[int, ...]) -> LowRank:
-        """Both matrices lie in strips of outputs. The kernel reads only up to a slot's own rank."""
-        down = self._slabs.empty((slots, len(outputs), rank // RANK_UNIT, inputs, RANK_UNIT), torch.float32)
-        up = self._slabs.empty((slots, _first_strips(outputs)[-1], rank, RANK_UNIT), torch.float32)
-        return LowRank(down, up, torch.zeros(len(outputs), slots, dtype=torch.int32), rank, outputs)
+    def allocate_low_rank(self, adapters: int, rank: int, inputs: int, outputs: tuple[int, ...]) -> LowRank:
+        """Both matrices lie in strips of outputs. The kernel reads only up to an adapter's own rank."""
+        down = self._slabs.empty((adapters, len(outputs), rank // RANK_UNIT, inputs, RANK_UNIT), torch.float32)
+        up = self._slabs.empty((adapters, _first_strips(outputs)[-1], rank, RANK_UNIT), torch.float32)
+        return LowRank(down, up, torch.zeros(len(outputs), adapters, dtype=torch.int32), rank, outputs)
 
-    def set_low_rank(self, bank: LowRank, slot: int, part: int, down: Tensor, up: Tensor) -> None:
-        bank.ranks[part, slot] = rank = len(down)
+    def set_low_rank(self, bank: LowRank, adapter: int, part: int, down: Tensor, up: Tensor) -> None:
+        bank.ranks[part, adapter] = rank = len(down)
         if rank:
             down, up, first = _strips(down), _strips(up), _first_strips(bank.outputs)[part]
-            bank.down[slot, part, : len(down)] = down
-            bank.up[slot, first : first + len(up), :rank] = up
+            bank.down[adapter, part, : len(down)] = down
+            bank.up[adapter, first : first + len(up), :rank] = up
 
     def add_low_rank(self, y: Tensor, x: Tensor, bank: LowRank, routes: Routes) -> None:
-        ups, slots = bank.up.tensor_split(_first_strips(bank.outputs)[1:-1], dim=1), routes.experts[:, 0]
+        ups, indexes = bank.up.tensor_split(_first_strips(bank.outputs)[1:-1], dim=1), routes.experts[:, 0]
         parts = zip(y.split_with_sizes(bank.outputs, 1), bank.down.unbind(1), ups, bank.ranks.unbind(), strict=True)
         for columns, down, up, ranks in parts:
-            self._call(_kernels.add_low_rank, columns, x, down, up, ranks, slots)
+            self._call(_kernels.add_low_rank, columns, x, down, up, ranks, indexes)
 
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
         out = self._empty(x.shape[0], x.shape[-1])

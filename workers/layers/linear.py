@@ -1,4 +1,4 @@
-"""Linear layers, and what adapters add to them. Each token of a step may take another adapter, by its slot."""
+"""Linear layers, and what adapters add to them. Each token of a step may take another adapter, by its index."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -16,21 +16,21 @@ UNWEIGHTED = torch.empty(0)
 
 
 class AdapterRoutes(NamedTuple):
-    """Each token's slot, which is routed to as an expert is. Slot 0 changes nothing."""
+    """Each token's adapter, which is routed to as an expert is. Index 0 changes nothing."""
 
     routes: Routes
-    num_slots: int
+    num_adapters: int
 
     @classmethod
-    def of(cls, ops: Ops, slots: Tensor, num_slots: int) -> Self:
-        return cls(ops.given_routes(slots[:, None], UNWEIGHTED, num_slots), num_slots)
+    def of(cls, ops: Ops, indexes: Tensor, num_adapters: int) -> Self:
+        return cls(ops.given_routes(indexes[:, None], UNWEIGHTED, num_adapters), num_adapters)
 
     @property
-    def slots(self) -> Tensor:
+    def indexes(self) -> Tensor:
         return self.routes.experts[:, 0]
 
     def take(self, ops: Ops, rows: Tensor) -> Self:
-        return self.of(ops, self.slots.index_select(0, rows), self.num_slots)
+        return self.of(ops, self.indexes.index_select(0, rows), self.num_adapters)
 
 
 class Origin(NamedTuple):
@@ -85,9 +85,9 @@ class AdaptedLinear(Linear):
 
     parts: list[Part]
     gated: bool
-    num_slots: int
+    num_adapters: int
     low_rank: LowRank | None = None
-    # DoRA's, each [slots, outputs]. The result is multiplied by a gain, and a shift then restores the bias.
+    # DoRA's, each [adapters, outputs]. The result is multiplied by a gain, and a shift then restores the bias.
     gains_and_shifts: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -107,7 +107,7 @@ class AdaptedLinear(Linear):
         if adapters is not None and self.low_rank is not None:
             ops.add_low_rank(y, x, self.low_rank, adapters.routes)
             if self.gains_and_shifts is not None:
-                gains, shifts = (ops.take(table, adapters.slots) for table in self.gains_and_shifts)
+                gains, shifts = (ops.take(table, adapters.indexes) for table in self.gains_and_shifts)
                 y = ops.add(ops.multiply(y, gains), shifts)
         if activation is None:
             return y
@@ -119,17 +119,17 @@ class AdaptedLinear(Linear):
         ops, old, size = self.ops, self.low_rank, 0
         if rank > (0 if old is None else old.rank):
             outputs = tuple(part.outputs for part in self.parts)
-            new = ops.allocate_low_rank(self.num_slots, rank + -rank % RANK_UNIT, self.weight.in_features, outputs)
+            new = ops.allocate_low_rank(self.num_adapters, rank + -rank % RANK_UNIT, self.weight.in_features, outputs)
             for larger, smaller in ((new.down, old.down), (new.up, old.up), (new.ranks, old.ranks)) if old else ():
                 larger[tuple(map(slice, smaller.shape))].copy_(smaller)
             self.low_rank, size = new, new.nbytes
         if has_gains and self.gains_and_shifts is None:
-            gains = torch.ones(self.num_slots, self.weight.out_features, dtype=ops.dtype, device=ops.device)
+            gains = torch.ones(self.num_adapters, self.weight.out_features, dtype=ops.dtype, device=ops.device)
             self.gains_and_shifts, size = (gains, torch.zeros_like(gains)), size + 2 * gains.nbytes
         return size
 
-    def fill(self, slot: int, deltas: list[Delta | None], base: Tensors) -> None:
-        """Give a slot the change to each part, or none. There must be room for them."""
+    def fill(self, adapter: int, deltas: list[Delta | None], base: Tensors) -> None:
+        """Give an adapter the change to each part, or none. There must be room for them."""
         if self.low_rank is None:
             return
         all_gains, all_shifts = [], []
@@ -139,11 +139,11 @@ class AdaptedLinear(Linear):
             if delta is not None and (origin := part.origin) is not None:
                 down, up = delta.down[:, origin.columns], delta.up[origin.rows] * part.scale
                 gains = gains if delta.magnitudes is None else delta.gains(origin.whole_layer(base))[origin.rows]
-            self.ops.set_low_rank(self.low_rank, slot, index, self._on_device(down), self._on_device(up))
+            self.ops.set_low_rank(self.low_rank, adapter, index, self._on_device(down), self._on_device(up))
             all_gains.append(gains)
             all_shifts.append((1 - gains) * (0 if part.bias is None else part.bias))
         for table, rows in zip(self.gains_and_shifts or (), (all_gains, all_shifts), strict=False):
-            table[slot].copy_(self._on_device(torch.cat(rows)))
+            table[adapter].copy_(self._on_device(torch.cat(rows)))
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         return upload(tensor.numpy(), self.ops.device)

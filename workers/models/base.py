@@ -50,7 +50,7 @@ class Batch(Struct, kw_only=True):
     # tokens, which is zeros at its start, and is updated in place. Padding has a `kv_length` of 0, and row 0.
     states: Sequence[Tensor] = ()
     state_rows: Tensor | None = None  # [sequences] int32
-    adapter_slots: Tensor | None = None  # [tokens] int32, if any token has an adapter
+    adapter_indexes: Tensor | None = None  # [tokens] int32, if any token has an adapter
 
     rotary_positions: Tensor | None = None  # [tokens] int32, where they are not `positions`
     # These are for the n tokens of `images`.
@@ -112,8 +112,8 @@ class Model(ABC):
         """The encoder's states for several inputs, packed: [tokens, hidden]."""
         raise NotImplementedError
 
-    def encode_adapted(self, sources: list[list[int]], slots: Tensor, kv: Tensor, adapter_slots: Tensor) -> None:
-        """`encode_text` and then `write_cross`, with an adapter's slot for each token."""
+    def encode_adapted(self, sources: list[list[int]], slots: Tensor, kv: Tensor, adapter_indexes: Tensor) -> None:
+        """`encode_text` and then `write_cross`, with an adapter's index for each token."""
         raise NotImplementedError
 
     def encode_image(self, pixels: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class Decoder(Model):
         self.ops = build.ops
         self.parallel = build.parallel
         self.hidden_size = hidden_size
-        self._num_slots = 1 + build.config.max_loras
+        self._num_adapters = 1 + build.config.max_loras
 
     @abstractmethod
     def embed(self, batch: Batch) -> Tensor:
@@ -70,11 +70,11 @@ class Decoder(Model):
             batch.states,
             None if batch.state_rows is None else StateLayout(batch.layout.query_starts, batch.state_rows),
             additions=[(batch.images[0], rows) for rows in batch.deepstack[self.first_layer :]] if batch.images else (),
-            adapters=self.adapter_routes(batch.adapter_slots),
+            adapters=self.adapter_routes(batch.adapter_indexes),
         )
 
-    def adapter_routes(self, slots: Tensor | None) -> AdapterRoutes | None:
-        return None if slots is None else AdapterRoutes.of(self.ops, slots, self._num_slots)
+    def adapter_routes(self, indexes: Tensor | None) -> AdapterRoutes | None:
+        return None if indexes is None else AdapterRoutes.of(self.ops, indexes, self._num_adapters)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head.logits(states)

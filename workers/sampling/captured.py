@@ -19,6 +19,29 @@ from tercet.workers.sampling.sampler import PlainSettings, Sampler, Shaping
 from tercet.workers.transfer import Array, Staging
 
 
+class PlainDraw(NamedTuple):
+    """What a graph runs. It holds no `CapturedSampler`, as that cycle would keep dead graphs in memory."""
+
+    ops: Ops
+    logits: Callable[[Tensor], Tensor]  # the model's output layer
+    num_tokens: int  # as in `SamplingRows`
+    flat_history: Tensor
+
+    def __call__(self, states: Tensor, inputs: dict[str, Tensor], shaping: Shaping) -> Draws:
+        logits = self.logits(states)
+        normalizers = self.ops.log_normalizer(logits)
+        if self.num_tokens < logits.shape[1]:  # never drawn, so their raw logits are not needed again
+            logits[:, self.num_tokens :].fill_(-math.inf)
+        scores = logits
+        if shaping >= Shaping.TEMPERATURE:
+            scores = logits / inputs["temperatures"][:, None]
+        if shaping >= Shaping.TRUNCATION:
+            self.ops.truncate(scores, inputs["top_k"], inputs["top_p"])
+        draws = Draws.of(logits, normalizers, self.ops.draw(scores, inputs["noise_keys"]))
+        self.flat_history.index_copy_(0, inputs["addresses"], draws.token_ids)
+        return draws
+
+
 class SamplerGraphs(NamedTuple):
     """Those for one number of rows."""
 
@@ -39,7 +62,7 @@ class CapturedSampler:
         """`logits` is the model's output layer, and `sizes` are the ascending numbers of rows that get graphs."""
         self._sampler = sampler
         self._ops = ops
-        self._logits = logits
+        self._draw = PlainDraw(ops, logits, sampler.num_tokens, flat_history)
         self._history = flat_history
         self._sizes = sizes
         self._states = example_states.new_zeros((sizes[-1], example_states.shape[1]))
@@ -92,17 +115,3 @@ class CapturedSampler:
         for shaping in reversed(Shaping):
             replays[shaping] = self._ops.capture(partial(self._draw, self._states[:size], staging.tensors, shaping))
         return SamplerGraphs(staging, replays)
-
-    def _draw(self, states: Tensor, inputs: dict[str, Tensor], shaping: Shaping) -> Draws:
-        logits = self._logits(states)
-        normalizers = self._ops.log_normalizer(logits)
-        if self._sampler.num_tokens < logits.shape[1]:  # never drawn, so their raw logits are not needed again
-            logits[:, self._sampler.num_tokens :].fill_(-math.inf)
-        scores = logits
-        if shaping >= Shaping.TEMPERATURE:
-            scores = logits / inputs["temperatures"][:, None]
-        if shaping >= Shaping.TRUNCATION:
-            self._ops.truncate(scores, inputs["top_k"], inputs["top_p"])
-        draws = Draws.of(logits, normalizers, self._ops.draw(scores, inputs["noise_keys"]))
-        self._history.index_copy_(0, inputs["addresses"], draws.token_ids)
-        return draws

@@ -67,7 +67,9 @@ class Sampler:
     ) -> None:
         self._ops = ops
         self.tokenizer = tokenizer
-        self.num_tokens = vocab_size if tokenizer is None or speech else max(tokenizer.get_vocab().values()) + 1
+        self.num_tokens = vocab_size  # the ids from here on are the output layer's padding
+        if tokenizer is not None and speech is None:
+            self.num_tokens = max(tokenizer.get_vocab().values()) + 1
         self.constraints = ConstraintProcesses(tokenizer, max(vocab_size, self.num_tokens))
         named = {name: import_processor(name) for name in named_processors}
         self._stages = build_stages(self.constraints, named, tokenizer, speech, padded=self.num_tokens < vocab_size)
@@ -190,11 +192,13 @@ class Sampler:
         if stage.when:
             picked = picked[stage.when(rows.subset(picked))]
         # A GPU has memory set aside for whole steps, so there only the lists of ids count, which the host joins.
-        width = max(scores.shape[1], int(rows.lengths.max())) if scores.device.type == "cpu" else 1
+        width = 1
+        if scores.device.type == "cpu":
+            width = max(scores.shape[1], int(rows.lengths.max()))
         if stage.prepare:
-            width = max(
-                [width, *(len(ids) for ids in rows.subset(picked, number).prepared if isinstance(ids, np.ndarray))]
-            )
+            for ids in rows.subset(picked, number).prepared:
+                if isinstance(ids, np.ndarray):
+                    width = max(width, len(ids))
         at_once = max(1, STAGE_VALUES // width)
         for first in range(0, len(picked), at_once):
             some = picked[first : first + at_once]

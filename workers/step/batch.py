@@ -94,7 +94,7 @@ class BatchInputs:
             layer_kv=[LayerKV(cache, slots[group], layouts[group]) for cache, group in view.pools.layers],
             states=view.pools.states,
             state_rows=tensors.get("state_rows"),
-            adapter_slots=tensors.get("adapter_indexes"),
+            adapter_indexes=tensors.get("adapter_indexes"),
             rotary_positions=tensors.get("rotary_positions"),
         )
 

@@ -67,9 +67,9 @@ def attention(
             num_warps=tile.warps, num_stages=tile.stages, **options(),
         )  # fmt: skip
 
-    def make_parts(slots: int, pieces: int) -> tuple[Tensor, Tensor]:
-        """And for each piece, what `_join` must do: the first token, the queries, the first slot and the slots."""
-        parts = q.new_empty((slots, few * heads, width + TRAILER.value), dtype=torch.float32)
+    def make_parts(max_parts: int, pieces: int) -> tuple[Tensor, Tensor]:
+        """And for each piece, what `_join` must do: the first token, the queries, its first part and their number."""
+        parts = q.new_empty((max_parts, few * heads, width + TRAILER.value), dtype=torch.float32)
         return parts, q.new_empty((pieces, 4), dtype=torch.int32)
 
     if layout.max_query_length > few:
@@ -84,8 +84,8 @@ def attention(
     shares = card.processors * tiles.PROGRAMS_PER_PROCESSOR // (kv_heads * cdiv(group, tile.rows))
     shares, most_spans = min(max(shares, 1), tiles.MAX_SHARES), cdiv(layout.block_tables.shape[1] * block_size, span)
     pieces = min(shares + min(shares, sequences), sequences * most_spans) if most_spans > 1 else 0
-    slots = min(tiles.DETERMINISTIC_PARTS, sequences * most_spans) if deterministic else pieces
-    parts, joins = make_parts(slots, pieces)
+    max_parts = min(tiles.DETERMINISTIC_PARTS, sequences * most_spans) if deterministic else pieces
+    parts, joins = make_parts(max_parts, pieces)
     tiles_each = cdiv(group, tile.rows)
     launch(tile, (pieces + sequences) * tiles_each, parts, joins, tiles_each, shares)
     if pieces:
@@ -98,12 +98,12 @@ def attention(
 @triton.jit(
     do_not_specialize=[
         "key_ends", "query_starts", "kv_lengths", "tables", "table_stride", "sequences", "few", "tiles_each", "shares",
-        "pieces", "slots", "ahead", "behind",
+        "pieces", "max_parts", "ahead", "behind",
     ]
 )  # fmt: skip
 def _attention(
     q, cache, out, parts, joins, bias, sinks, key_ends, query_starts, kv_lengths, tables, table_stride, q_stride,
-    sequences, few, tiles_each, shares, pieces, slots, ahead, behind, reach, scale, cap,
+    sequences, few, tiles_each, shares, pieces, max_parts, ahead, behind, reach, scale, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, VALUE: tl.constexpr, WIDTH: tl.constexpr,
     FRONT: tl.constexpr, LATENT: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     SPAN: tl.constexpr, FIXED_SPANS: tl.constexpr,
@@ -111,11 +111,11 @@ def _attention(
     """A program takes one KV head, and ROWS of one sequence's (query, head of the group) pairs."""
     wait_for_inputs()
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    item, piece, share, first_slot = 0, 0, 0, -1
+    item, piece, share, first_part = 0, 0, 0, -1
     if parts is not None and tiles_each > 0:
         item, first_row = index // tiles_each, index % tiles_each * ROWS
-        sequence, piece, share, first_slot = find_piece(
-            query_starts, kv_lengths, sequences, item, few, behind, shares, pieces, slots, SPAN, FIXED_SPANS
+        sequence, piece, share, first_part = find_piece(
+            query_starts, kv_lengths, sequences, item, few, behind, shares, pieces, max_parts, SPAN, FIXED_SPANS
         )
     else:  # late tiles see the most keys, so they start first
         last_tile = tl.num_programs(0) // KV_HEADS - 1
@@ -124,12 +124,12 @@ def _attention(
     queries = tl.load(query_starts + sequence + 1, sequence >= 0, 0) - first_token
     length = tl.load(kv_lengths + sequence, sequence >= 0, 0)
     origin = first_key(length, queries, behind, SPAN)
-    size = SPAN if FIXED_SPANS else tl.where(first_slot < 0, length + 1, share)
+    size = SPAN if FIXED_SPANS else tl.where(first_part < 0, length + 1, share)
     spans = tl.maximum(length - origin - 1, 0) // size + 1
     if parts is not None and (item < pieces) & (kv_head == 0) & (first_row == 0):
         tl.store(joins + 4 * item, first_token)
         tl.store(joins + 4 * item + 1, tl.where(piece == 0, queries, 0))
-        tl.store(joins + 4 * item + 2, first_slot)
+        tl.store(joins + 4 * item + 2, first_part)
         tl.store(joins + 4 * item + 3, spans)
     if (first_row >= queries * GROUP) | ((tiles_each > 0) & (queries > few)):
         return
@@ -141,7 +141,7 @@ def _attention(
     for first in range(first_row, end, tl.maximum(tiles_each, 1) * ROWS):
         _attend_rows(
             q, cache, out, parts, bias, sinks, key_ends, tables, q_stride, kv_head, first, first_token, queries, length,
-            origin, size, spans, piece, share, first_slot, few, ahead, behind, reach, scale, cap,
+            origin, size, spans, piece, share, first_part, few, ahead, behind, reach, scale, cap,
             KV_HEADS, GROUP, HEAD, VALUE, WIDTH, FRONT, LATENT, BLOCK, ROWS, KEYS, FIXED_SPANS,
         )  # fmt: skip
 
@@ -149,7 +149,7 @@ def _attention(
 @triton.jit
 def _attend_rows(
     q, cache, out, parts, bias, sinks, key_ends, tables, q_stride, kv_head, first_row, first_token, queries, length,
-    origin, size, spans, piece, share, first_slot, few, ahead, behind, reach, scale, cap,
+    origin, size, spans, piece, share, first_part, few, ahead, behind, reach, scale, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, VALUE: tl.constexpr, WIDTH: tl.constexpr,
     FRONT: tl.constexpr, LATENT: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     FIXED_SPANS: tl.constexpr,
@@ -185,7 +185,7 @@ def _attend_rows(
                 positions, firsts, ends, reach, scale, cap, KV_HEADS, HEAD, VALUE, LATENT, BLOCK, KEYS, masked,
             )  # fmt: skip
     else:
-        each = tl.where(first_slot < 0, spans, share // size)
+        each = tl.where(first_part < 0, spans, share // size)
         for span in range(piece * each, tl.minimum((piece + 1) * each, spans)):
             part_top, part_mass, part = _no_part(ROWS, WIDTH)
             part_top, part_mass, part = _attend(
@@ -193,8 +193,8 @@ def _attend_rows(
                 tl.maximum(origin + span * size, low), tl.minimum(origin + (span + 1) * size, high),
                 positions, firsts, ends, reach, scale, cap, KV_HEADS, HEAD, VALUE, LATENT, BLOCK, KEYS, True,
             )  # fmt: skip
-            if first_slot >= 0:
-                places = ((first_slot + span) * few + rows // GROUP) * (KV_HEADS * GROUP) + heads
+            if first_part >= 0:
+                places = ((first_part + span) * few + rows // GROUP) * (KV_HEADS * GROUP) + heads
                 stored = parts + places.to(tl.int64) * (WIDTH + TRAILER)
                 tl.store(stored[:, None] + dims, part, real[:, None])
                 tl.store(stored + WIDTH, part_top, real)
@@ -203,7 +203,7 @@ def _attend_rows(
                 top, mass, total = _merge(top, mass, total, part_top, part_mass, part)
             else:
                 top, mass, total = part_top, part_mass, part  # the only one
-    if first_slot < 0:
+    if first_part < 0:
         results = out + ((tokens * (KV_HEADS * GROUP) + heads) * VALUE)[:, None]
         tl.store(results + dims, _mean(top, mass, total, sinks, heads), inside)
 
@@ -252,14 +252,14 @@ def _join(
 ):
     wait_for_inputs()
     joins += 4 * tl.program_id(0)
-    first_token, queries, first_slot, spans = tl.load(joins), tl.load(joins + 1), tl.load(joins + 2), tl.load(joins + 3)
+    first_token, queries, first_part, spans = tl.load(joins), tl.load(joins + 1), tl.load(joins + 2), tl.load(joins + 3)
     heads, dims = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), HEADS - 1), tl.arange(0, WIDTH)[None, :]
     for query in range(queries):
         top, mass, total = _no_part(ROWS, WIDTH)
         for first in range(0, spans, 8):
             for step in tl.static_range(8):  # unrolled, so that the loads overlap
                 span = tl.full([ROWS], step, tl.int32) + first
-                places, real = ((first_slot + span) * few + query) * HEADS + heads, span < spans
+                places, real = ((first_part + span) * few + query) * HEADS + heads, span < spans
                 stored = parts + places.to(tl.int64) * (WIDTH + TRAILER)
                 part_top, part_mass = tl.load(stored + WIDTH, real, NO_SCORE), tl.load(stored + WIDTH + 1, real, 0.0)
                 part = tl.load(stored[:, None] + dims, real[:, None], 0.0)

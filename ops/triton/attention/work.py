@@ -28,17 +28,17 @@ def find_tile(query_starts, sequences, tile, few, GROUP: tl.constexpr, ROWS: tl.
 
 @triton.jit
 def find_piece(
-    query_starts, kv_lengths, sequences, item, few, behind, shares, pieces, slots,
+    query_starts, kv_lengths, sequences, item, few, behind, shares, pieces, max_parts,
     SPAN: tl.constexpr, FIXED_SPANS: tl.constexpr,
 ):  # fmt: skip
     """The first so many `item`s are `pieces`, and each of the others is a whole sequence, unless that is cut up.
 
     Returns the sequence, or a negative number for none; the piece's number in it; the keys of a share; and the first
-    of the sequence's `slots` for parts, or -1 if it is whole.
+    of the sequence's parts among the `max_parts`, or -1 if it is whole.
     """
     whole = item - pieces
     own_keys = _keys(query_starts, kv_lengths, whole, whole >= 0, few, behind, SPAN)
-    sequence, piece, share, first_slot = whole, 0, SPAN + 0, -1
+    sequence, piece, share, first_part = whole, 0, SPAN + 0, -1
     total, longest = 0, 0
     if (whole < 0) | (own_keys > SPAN):
         for first in range(0, sequences, SEQUENCES):
@@ -47,23 +47,23 @@ def find_piece(
             total, longest = total + tl.sum((keys + 15) // 16), tl.maximum(longest, tl.max(keys))
         share = tl.maximum(tl.cdiv(tl.cdiv(total, shares) * 16, SPAN), 1) * SPAN  # sixteens cannot overflow
     if tl.where(whole < 0, longest, own_keys) > share:
-        sequence, slots_before, pieces_before = -1, 0, 0
+        sequence, parts_before, pieces_before = -1, 0, 0
         for first in range(0, sequences, SEQUENCES):
             others = first + tl.arange(0, SEQUENCES)
             keys = _keys(query_starts, kv_lengths, others, others < sequences, few, behind, SPAN)
             counts = tl.where(keys > share, tl.cdiv(keys, share), 0)
-            if FIXED_SPANS:  # a piece gives a part for each of its spans, and the slots may run out
+            if FIXED_SPANS:  # a piece gives a part for each of its spans, and their room may run out
                 spans = tl.where(keys > share, tl.cdiv(keys, SPAN), 0)
-                slot_ends = slots_before + tl.cumsum(spans)
-                counts = tl.where(slot_ends <= slots, counts, 0)
-                slots_before += tl.sum(spans)
+                part_ends = parts_before + tl.cumsum(spans)
+                counts = tl.where(part_ends <= max_parts, counts, 0)
+                parts_before += tl.sum(spans)
             numbers = item - (pieces_before + tl.cumsum(counts) - counts)
             mine = (numbers >= 0) & (numbers < counts)
             sequence += tl.sum(tl.where(mine | ((others == whole) & (counts == 0)), others + 1, 0))
             piece += tl.sum(tl.where(mine, numbers, 0))
-            first_slot += tl.sum(tl.where(mine, (slot_ends - spans if FIXED_SPANS else item - numbers) + 1, 0))
+            first_part += tl.sum(tl.where(mine, (part_ends - spans if FIXED_SPANS else item - numbers) + 1, 0))
             pieces_before += tl.sum(counts)
-    return sequence, piece, share, first_slot
+    return sequence, piece, share, first_part
 
 
 @triton.jit

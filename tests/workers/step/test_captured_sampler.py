@@ -1,9 +1,12 @@
 """The sampler's graphs, whose code runs here as it is, against the stages."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
-from tercet.workers.sampling import CapturedSampler
+from tercet.workers.sampling.captured import PlainDraw
 from tercet.workers.sampling.sampler import Shaping
 from tercet.workers.step.batch import Shape
 from tests.core.simulation import request
@@ -21,13 +24,13 @@ OTHERS = [{"mirostat_mode": 2, "max_tokens": 3}, {"temperature": 0.5, "temperatu
 
 def with_sampler_graphs(worker, monkeypatch):
     """Returns a list that gets the size and the shaping of each replay."""
-    runner, replays, draw = worker.runner, [], CapturedSampler._draw
+    runner, replays, draw = worker.runner, [], PlainDraw.__call__
 
     def note(sampler, states, inputs, shaping):
         replays.append((len(states), shaping))
         return draw(sampler, states, inputs, shaping)
 
-    monkeypatch.setattr(CapturedSampler, "_draw", note)
+    monkeypatch.setattr(PlainDraw, "__call__", note)
     runner.ops.name = "as on a GPU"
     runner.ops.capture = lambda forward: forward
     shapes = [Shape(2, 2, decoding=True), Shape(8, 8, decoding=True), Shape(16, 9, decoding=False)]
@@ -70,3 +73,17 @@ def test_logits_that_are_not_finite_fail_only_their_own_request(monkeypatch):
     assert replays == [(8, Shaping.NONE)]
     assert "not finite" in heard[1].error.message
     assert (heard[0], heard[2]) == (healthy[0], healthy[2])
+
+
+def test_graphs_end_as_soon_as_they_are_replaced(monkeypatch):
+    """On a card they hold memory that the new pools were promised."""
+    worker = Worker("llama", ops_backend="cpu", max_num_seqs=8, num_kv_blocks=64)
+    with_sampler_graphs(worker, monkeypatch)
+    runner = worker.runner
+    old = [weakref.ref(each) for each in (runner._head.captured_sampler, runner.model_runner.graphs, runner.table)]
+    gc.disable()
+    try:
+        runner.allocate(8, 32, [])
+        assert [each() for each in old] == [None] * 3
+    finally:
+        gc.enable()

@@ -129,8 +129,8 @@ class Bart(BartDecoder):
         )
         return self.encoder.stack.encode(self.encoder.embed(ids, positions), lengths, None, adapters)
 
-    def encode_adapted(self, sources: list[list[int]], slots: Tensor, kv: Tensor, adapter_slots: Tensor) -> None:
-        adapters = self.adapter_routes(adapter_slots)
+    def encode_adapted(self, sources: list[list[int]], slots: Tensor, kv: Tensor, adapter_indexes: Tensor) -> None:
+        adapters = self.adapter_routes(adapter_indexes)
         self.stack.write_cross(self.encode_text(sources, adapters), slots, kv, adapters)
 
 

@@ -71,8 +71,8 @@ class T5(Decoder):
         ids = upload(np.concatenate(sources, dtype=np.int32), self.ops.device)
         return self.encoder.encode(self.source_tokens.embed(ids, self.scale), list(map(len, sources)), None, adapters)
 
-    def encode_adapted(self, sources: list[list[int]], slots: Tensor, kv: Tensor, adapter_slots: Tensor) -> None:
-        adapters = self.adapter_routes(adapter_slots)
+    def encode_adapted(self, sources: list[list[int]], slots: Tensor, kv: Tensor, adapter_indexes: Tensor) -> None:
+        adapters = self.adapter_routes(adapter_indexes)
         self.stack.write_cross(self.encode_text(sources, adapters), slots, kv, adapters)
 
 
