@@ -65,7 +65,12 @@ SETTINGS = {
     *_names("diversity_penalty penalty_alpha encoder_repetition_penalty encoder_no_repeat_ngram_size guidance_scale"),
     *_names("bad_words_ids force_words_ids suppress_tokens begin_suppress_tokens sequence_bias constraints"),
     *_names("eos_token_id stop_strings stop_words renormalize_logits watermark watermarking_config"),
-    *_names("tool_prompt guideline image video adapter adapters"),
+    *_names("tool_prompt guideline image image_url video adapter adapters lora_id stop_tokens stop_token"),
+    # Those of servers for embeddings, ranking and speech.
+    *_names("truncation_direction truncation_strategy max_input_tokens max_query_tokens prompt_template"),
+    *_names("temperature_inc temperature_increment_on_fallback logprob_threshold log_prob_threshold logprob_thold"),
+    *_names("suppress_blank suppress_nst suppress_regex suppress_numerals min_silence_duration_ms"),
+    *_names("min_speech_duration_ms min_speakers audio_url audio_ctx grammar_penalty"),
 }
 # Objects in which other servers and clients wrap settings.
 WRAPPERS = _names("options parameters extra_body nvext sampling_params generation_config model_kwargs custom_params")

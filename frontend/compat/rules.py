@@ -201,7 +201,7 @@ RULES: dict[str, Rule] = {
     "served_model_name": _any("only a server or a batch names its model"),
     "chat_template": _only(reason="a template goes with each call to chat()"),
     "chat_template_content_format": _any("the template is tried, to see which form of content it takes"),
-    "enable_reasoning": _switch("reasoning_parser alone decides where reasoning goes"),
+    "enable_reasoning": _switch("reasoning is separate whenever its syntax is known"),
     **_each("tool_parser_plugin reasoning_parser_plugin middleware", _only(reason="the server loads no plug-ins")),
     # The server
     "uds": _only(reason="the server listens on TCP"),

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -38,6 +38,7 @@ from tercet.frontend.http.exchange import ErrorReply, Exchange, error_response, 
 from tercet.frontend.http.gate import CALLERS_ID, PROBES
 from tercet.frontend.http.metrics import Metrics
 from tercet.frontend.http.transcriptions import Transcriptions
+from tercet.frontend.inputs.tokenizer import TEXT_OWNER
 
 BODY_SECONDS = 60.0  # the longest pause in a body
 MIN_BODY_RATE = 4096  # bytes a second: a body gets `BODY_SECONDS`, and then must keep up with this
@@ -86,9 +87,9 @@ class Api:
         self._metrics = Metrics(api.names[0], engine.num_replicas)
         transcribe = Transcriptions(engine, api, self._metrics).respond
         updates = AdapterUpdates(api, config.allow_runtime_lora_updating)
+        keys: Sequence[str | None] = config.api_key or [None]
         self._scopes = [
-            KeyScope(key, ResponseStore(config.max_stored_response_bytes, config.max_body_bytes))
-            for key in config.api_key or [None]
+            KeyScope(key, ResponseStore(config.max_stored_response_bytes, config.max_body_bytes)) for key in keys
         ]
         self._held_bytes = 0
         # Long texts and images have threads of their own, so that no short prompt waits behind them.
@@ -314,6 +315,7 @@ def _answer(operation: Operation, fields: Any, request_id: str | None, scope: Ke
         fields.setdefault("request_id", request_id)  # as in vLLM, it goes into the reply's id
     if operation.form and isinstance(own_salt := fields.get("cache_salt", ""), str):
         fields["cache_salt"] = scope.cache_salt(own_salt)  # a transcription makes its requests as it goes
+    TEXT_OWNER.set(scope.cache_salt(""))  # it holds until this thread takes its next body
     result = _handled(operation, fields, scope)
     if isinstance(result, Responder):
         result.requests = list(map(scope.salted, result.requests))

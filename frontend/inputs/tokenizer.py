@@ -6,6 +6,7 @@ import threading
 from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from tercet.checkpoints.tokenizer import first_line as first_line
@@ -19,6 +20,8 @@ TORN_TOKENS = 1024  # so many that a word torn at an edge cannot matter
 MIN_SEGMENT = 256  # characters; a shorter one takes less time to tokenise than a call to the tokenizer does
 MAX_REMEMBERED = 1 << 23  # characters, in the segments whose ids are kept
 MAX_BOUNDARY_TOKENS = 32
+# Whose text this thread is tokenising. A quicker answer would tell one owner what another has sent.
+TEXT_OWNER: ContextVar[str] = ContextVar("text_owner", default="")
 # One endless word or run of spaces may make few tokens or none, but each character costs a tokenizer some 100 bytes.
 # So a text is read only as far as these allow. Prose and code have about four characters for each token.
 SPARE_CHARACTERS = 1 << 19
@@ -59,24 +62,29 @@ class SegmentCache:
     """The ids of the texts that were tokenised last. Any number of threads may use it."""
 
     def __init__(self) -> None:
-        self._ids: OrderedDict[str, array[int]] = OrderedDict()  # the longest unused first
+        self._ids: OrderedDict[tuple[str, str], array[int]] = (
+            OrderedDict()
+        )  # by owner and text, the longest unused first
         self._size = 0
         self._lock = threading.Lock()
 
     def get(self, text: str) -> list[int] | None:
+        key = TEXT_OWNER.get(), text
         with self._lock:
-            if (ids := self._ids.get(text)) is None:
+            if (ids := self._ids.get(key)) is None:
                 return None
-            self._ids.move_to_end(text)
+            self._ids.move_to_end(key)
         return ids.tolist()
 
     def put(self, text: str, ids: list[int]) -> None:
+        key = TEXT_OWNER.get(), text
         with self._lock:
-            if text not in self._ids:
-                self._ids[text] = array("I", ids)
+            if key not in self._ids:
+                self._ids[key] = array("I", ids)
                 self._size += len(text)
             while self._size > MAX_REMEMBERED:
-                self._size -= len(self._ids.popitem(last=False)[0])
+                (_, oldest), _ = self._ids.popitem(last=False)
+                self._size -= len(oldest)
 
 
 class TextEncoder:

@@ -156,6 +156,16 @@ def test_each_bad_line_gets_an_error_record_and_the_rest_finish(tercet, monkeypa
     assert f"{len(bad)} finished, {len(bad)} failed" in tercet.err
 
 
+def test_reasoning_is_separate_when_the_template_shows_it(no_model):
+    no_model.engine, core = scripted_engine()
+    answer_with(core, no_model.engine.tokenize("Ok.\n</think>\n\nDone.", False))
+    write_lines("in", {"messages": CHAT}, {"messages": CHAT, "separate_reasoning": False})
+    template = "{{ messages[0].content }}<think>"
+    assert no_model("batch", "m", *FILES, "--format", "flat", "--chat-template", template) == 0, no_model.err
+    replies = [(record.get("reasoning"), record["text"]) for _, record in sorted(read_records().items())]
+    assert replies == [("Ok.", "Done."), (None, "Ok.\n</think>\n\nDone.")]
+
+
 def test_no_value_in_any_field_stops_a_run(no_model):
     no_model.engine, core = scripted_engine()
     answer_with(core, [50])

@@ -4,6 +4,7 @@ import pytest
 
 from tercet.core.protocol.errors import GenerationError
 from tercet.core.protocol.pooling import PoolingInfo
+from tercet.frontend.inputs.tokenizer import SegmentCache
 from tests.frontend.http.servers import server_thread, user
 from tests.frontend.scripted import scripted_engine
 
@@ -61,3 +62,17 @@ def test_every_route_salts_its_requests_with_the_key(pooling, bodies):
             if "inputs" not in body:  # TGI has no such field
                 salts = [salt(path, key, cache_salt="team") for key in ("alice", "bob")]
                 assert len({alices, *salts}) == 3
+
+
+def test_a_key_finds_only_its_own_texts_tokenised(monkeypatch):
+    hits, get = [], SegmentCache.get
+    monkeypatch.setattr(SegmentCache, "get", lambda cache, text: hits.append(get(cache, text)) or hits[-1])
+    body = {"messages": [user("word " * 100), {"role": "assistant", "content": "word " * 101}, user("a")]}
+
+    def has_hits(key):
+        hits.clear()
+        assert caller.post("/tokenize", json=body, headers={"x-api-key": key}).status_code == 200
+        return any(hits)
+
+    with server_thread(scripted_engine()[0], api_key=["alice", "bob"]) as caller:
+        assert [has_hits(key) for key in ("alice", "bob", "alice", "bob")] == [False, False, True, True]
