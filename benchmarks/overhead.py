@@ -22,7 +22,7 @@ import psutil
 
 from tercet import AsyncLLM, SamplingParams
 from tercet.core.protocol import steps
-from tercet.core.protocol.messages import EngineInfo
+from tercet.core.protocol.messages import TEXT_DECODER, EngineInfo
 from tercet.core.protocol.params import TokenParams
 from tercet.workers.process.link import Link
 
@@ -60,6 +60,8 @@ def idle_worker(endpoint):
         ops_backend="reference",
         weight_bytes=0,
         kv_bytes=0,
+        logits_processors=[],
+        **TEXT_DECODER,
     )
     link.send(steps.Ready(info))
     rng = random.Random(0)

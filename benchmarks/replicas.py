@@ -34,6 +34,8 @@ SEQUENCES = 256  # in all, over the replicas
 BLOCK, BLOCKS = 16, 4096
 INFO = wire.EngineInfo(
     **dict.fromkeys(("model_type", "model_digest", "device", "dtype", "ops_backend"), "scripted"),
+    **wire.TEXT_DECODER,
+    logits_processors=[],
     model=MODEL,
     tokenizer=MODEL,
     revision=None,

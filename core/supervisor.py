@@ -2,20 +2,25 @@
 
 import shutil
 import signal
+import subprocess
 import sys
 import time
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from tercet.core.client.launch import CoreArguments
 from tercet.core.protocol import steps
 from tercet.core.protocol.errors import CheckpointChangedError, EngineError
+from tercet.core.protocol.lifecycle import CoreArguments
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.provenance import Provenance
 from tercet.core.transport.processes import private_folder, spawn
-from tercet.core.transport.router import Router
+from tercet.core.transport.router import RouterSocket
 
 CHECK_SECONDS = 0.25
+# Or glibc would hand each step's logits back to the system, and fault them in again for the next.
+ALLOCATOR_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
 class WorkerLostError(Exception):
@@ -26,46 +31,47 @@ class WorkerMissingError(WorkerLostError):
     """A remote worker has not joined, which no restart can mend."""
 
 
+class Pulse(NamedTuple):
+    time: float  # when a worker last reported
+    counter: int
+
+
 class Workers:
     def __init__(self, arguments: CoreArguments, generation: int) -> None:
-        config, folder, replica = arguments.config, arguments.folder, arguments.replica
-        self.provenance = arguments.provenance  # what they must load, and what they have
-        self._earlier_provenance = arguments.provenance
         self.info: EngineInfo | None = None  # set once all are ready
         self.draft_costs: steps.DraftCosts | None = None
-        self._config = config
-        self._core_folder, self._folder = folder, private_folder(folder)
+        self.provenance = arguments.provenance  # what they must load, and what they have
+        self._arguments = arguments
+        self._config = config = arguments.config
+        self._folder = private_folder(arguments.folder)
         self._adapter_store = private_folder(arguments.adapter_store or self._folder)
         self._rendezvous = f"file://{self._folder}/group-{generation}"
         self._sampler = config.num_workers - config.tensor_parallel_size  # the last stage's first rank
         self._ranks: dict[bytes, int] = {}  # by identity
-        self._infos: dict[int, EngineInfo] = {}
-        self._adapter_errors: dict[int, list[str | None]] = {}  # by slot, from the workers that have answered
+        self._infos: dict[int, EngineInfo] = {}  # by rank
+        self._pulses: dict[int, Pulse] = {}  # by rank
+        self._missing_answers: dict[int, int] = {}  # by a command's key
         self._decoder = msgspec.msgpack.Decoder(steps.FromWorker)
         self._started = self._moved = self._next_check = time.monotonic()
-        self._pulses: dict[int, tuple[float, int]] = {}  # by rank: when it last reported, and its counter
 
-        endpoint = config.worker_endpoint or f"ipc://{self._folder}/workers-{generation}"
-        self.router = Router(endpoint, config if config.worker_endpoint else None)
-        local = config.num_workers - config.num_remote_workers
-        keys = ["--keys", config.zmq_keys] if config.worker_endpoint and config.zmq_keys else []
-        self._processes = [
-            spawn(
-                "tercet.workers",
-                *(endpoint, str(rank), "--child", *keys),
-                env=_environment(replica * local + rank, local * config.data_parallel_size),
-                stdout=sys.stderr,  # the core's own is its report to its parent
-            )
-            for rank in range(local)
-        ]
+        if config.worker_endpoint is None:
+            self.router = RouterSocket(f"ipc://{self._folder}/workers-{generation}")
+        else:
+            self.router = RouterSocket(config.worker_endpoint, config)
+        self._num_local = config.num_workers - config.num_remote_workers
+        self._processes = [self._spawn(rank) for rank in range(self._num_local)]
 
     def send(self, message: steps.ToWorker) -> None:
+        """To every worker."""
+        if isinstance(message, steps.Command):
+            self._missing_answers[message.key] = self._config.num_workers
+        elif isinstance(message, steps.Release):
+            self._missing_answers.pop(message.key, None)
         frame = msgspec.msgpack.encode(message)
-        for identity, rank in self._ranks.items():
-            if rank == self._sampler or isinstance(message, steps.Load | steps.LoadAdapter | steps.Step):
-                self._send(identity, frame)
+        for identity in self._ranks:
+            self._send(identity, frame)
 
-    def receive(self) -> steps.StepResult | steps.ConstraintCompiled | steps.AdapterLoaded | None:
+    def receive(self) -> steps.StepResult | steps.CommandDone | None:
         """The next message that is for the scheduler, if one is waiting."""
         while (frames := self.router.receive()) is not None:
             try:
@@ -74,34 +80,25 @@ class Workers:
                 continue  # not from a worker
             rank = self._ranks.get(frames[0])
             match message:
-                case steps.Register():
-                    self._register(frames[0], message)
-                case steps.Progress() if message.rank in self._pulses:
-                    if message.counter != self._pulses[message.rank][1]:
-                        self._moved = time.monotonic()
-                    self._pulses[message.rank] = time.monotonic(), message.counter
-                case steps.Ready() if rank is not None:
-                    self.draft_costs = message.draft_costs if rank == self._sampler else self.draft_costs
-                    self._check_provenance(rank, message.provenance)
-                    self._ready(rank, message.info)
-                case steps.Failed() if rank is not None:
-                    raise WorkerLostError(message.message)
-                case steps.AdapterLoaded() if rank is not None:
-                    errors = self._adapter_errors.setdefault(message.slot, [])
-                    errors.append(message.error)
-                    if len(errors) == self._config.num_workers:
-                        del self._adapter_errors[message.slot]
-                        return steps.AdapterLoaded(message.slot, next(filter(None, errors), None))
-                case steps.StepResult() | steps.ConstraintCompiled() if rank == self._sampler:
+                case steps.StepResult() if rank == self._sampler:
                     self._moved = time.monotonic()
                     return message
+                case steps.CommandDone() if rank is not None:
+                    if self._settles_its_command(message):
+                        return message
+                case steps.Progress():
+                    self._note_pulse(message)
+                case steps.Register():
+                    self._register(frames[0], message)
+                case steps.Ready() if rank is not None:
+                    self._note_ready(rank, message)
+                case steps.Failed() if rank is not None:
+                    raise WorkerLostError(message.message)
         return None
 
     def check(self, *, busy: bool) -> None:
         """Raise `WorkerLostError` if one has died, is silent, or if they have work and none of them moves."""
-        now, patience = time.monotonic(), self._config.worker_join_timeout
-        # A library that loads from a slow disk holds Python's lock, and so silences the pulse.
-        timeout = max(self._config.worker_timeout, patience if self.info is None else 0)
+        now = time.monotonic()
         if not busy:
             self._moved = now
         if now < self._next_check:
@@ -110,13 +107,8 @@ class Workers:
         for rank, process in enumerate(self._processes):
             if process.poll() is not None:
                 raise self._lost(rank)
-        for identity, rank in self._ranks.items():
-            if rank >= len(self._processes):
-                self._send(identity, b"")
-            if now - self._pulses[rank][0] > timeout:
-                raise WorkerLostError(f"Worker {rank} has not answered for {timeout:g} s.")
-        if now - self._moved > timeout:
-            raise WorkerLostError(f"The workers have made no progress for {timeout:g} s.")
+        self._check_pulses(now)
+        patience = self._config.worker_join_timeout
         missing = sorted(set(range(self._config.num_workers)) - self._pulses.keys())
         if missing and now - self._started > patience:
             raise WorkerMissingError(f"The workers of rank {missing} have not joined in {patience:g} s.")
@@ -128,16 +120,58 @@ class Workers:
         for process in self._processes:
             process.communicate()
         self.router.close()
-        if self._folder != self._core_folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        for folder in {self._folder, self._adapter_store} - {self._arguments.folder, self._arguments.adapter_store}:
+            assert folder is not None
+            shutil.rmtree(folder, ignore_errors=True)  # it stood in for one whose name was taken
+
+    def _spawn(self, rank: int) -> subprocess.Popen[bytes]:
+        config = self._config
+        words = [self.router.endpoint, str(rank), "--child"]
+        if config.worker_endpoint and config.zmq_keys:
+            words += ["--keys", config.zmq_keys]
+        placement = {  # its device and its share of the CPUs, as torchrun sets them
+            "RANK": "0",
+            "LOCAL_RANK": str(self._arguments.replica * self._num_local + rank),
+            "LOCAL_WORLD_SIZE": str(self._num_local * config.data_parallel_size),
+        }
+        # The core's own standard output is its report to its parent.
+        return spawn("tercet.workers", *words, env=placement | ALLOCATOR_SETTINGS, stdout=sys.stderr)
 
     def _send(self, identity: bytes, frame: bytes) -> None:
         try:
-            if self.router.send(identity, frame):
-                return
+            is_sent = self.router.send(identity, frame)
         except ConnectionError:
-            pass
-        raise self._lost(self._ranks[identity])
+            is_sent = False
+        if not is_sent:
+            raise self._lost(self._ranks[identity])
+
+    def _settles_its_command(self, done: steps.CommandDone) -> bool:
+        """Any worker's error does, and otherwise the last worker's answer."""
+        missing = self._missing_answers.pop(done.key, 0)
+        if done.error is not None or missing == 1:
+            return True
+        if missing > 1:
+            self._missing_answers[done.key] = missing - 1
+        return False
+
+    def _note_pulse(self, progress: steps.Progress) -> None:
+        if last := self._pulses.get(progress.rank):
+            now = time.monotonic()
+            if progress.counter != last.counter:
+                self._moved = now
+            self._pulses[progress.rank] = Pulse(now, progress.counter)
+
+    def _check_pulses(self, now: float) -> None:
+        timeout = self._config.worker_timeout
+        if self.info is None:  # a library that loads from a slow disk holds Python's lock, and so silences the pulse
+            timeout = max(timeout, self._config.worker_join_timeout)
+        for identity, rank in self._ranks.items():
+            if rank >= len(self._processes):
+                self._send(identity, b"")  # only a send shows that a remote worker is gone
+            if now - self._pulses[rank].time > timeout:
+                raise WorkerLostError(f"Worker {rank} has not answered for {timeout:g} s.")
+        if now - self._moved > timeout:
+            raise WorkerLostError(f"The workers have made no progress for {timeout:g} s.")
 
     def _register(self, identity: bytes, message: steps.Register) -> None:
         count = self._config.num_workers
@@ -146,47 +180,49 @@ class Workers:
             print(f"A worker asks for rank {message.rank} of {count}, which is not free.", file=sys.stderr)
             return
         self._ranks[identity] = message.rank
-        self._pulses[message.rank] = time.monotonic(), -1
+        self._pulses[message.rank] = Pulse(time.monotonic(), -1)
         if message.rank == 0 and message.address is not None:
             self._rendezvous = f"tcp://{message.address}"
         if len(self._ranks) == count:
             self.send(steps.Load(self._config, self._rendezvous, self._adapter_store, self.provenance.commits))
 
+    def _note_ready(self, rank: int, ready: steps.Ready) -> None:
+        self._check_provenance(rank, ready.provenance)
+        self.provenance |= ready.provenance
+        if rank == self._sampler:
+            self.draft_costs = ready.draft_costs
+        self._infos[rank] = ready.info
+        if len(self._infos) == self._config.num_workers:
+            self.info = _combined(list(self._infos.values()))
+
     def _check_provenance(self, rank: int, loaded: Provenance) -> None:
-        if part := self._earlier_provenance.difference(loaded):
+        if part := self._arguments.provenance.difference(loaded):
             raise CheckpointChangedError(
                 f"The checkpoint has changed since the engine started, in {part}. The engine ends, so that no reply "
                 "mixes two models. Start it again to serve the new files."
             )
         if part := self.provenance.difference(loaded):
             raise EngineError(f"The checkpoint that worker {rank} has loaded differs from the others' in {part}.")
-        self.provenance |= loaded
-
-    def _ready(self, rank: int, info: EngineInfo) -> None:
-        self._infos[rank] = info
-        infos = self._infos.values()
-        if len(infos) == self._config.num_workers:
-            self.info = msgspec.structs.replace(
-                min(infos, key=lambda each: each.num_kv_blocks),
-                num_states=min(each.num_states or 0 for each in infos) or msgspec.UNSET,
-                max_num_seqs=min(each.max_num_seqs for each in infos),
-                weight_bytes=sum(each.weight_bytes for each in infos),
-                kv_bytes=sum(each.kv_bytes for each in infos),
-            )
 
     def _lost(self, rank: int) -> WorkerLostError:
-        code = self._processes[rank].poll() if rank < len(self._processes) else None
+        code = None
+        if rank < len(self._processes):
+            code = self._processes[rank].poll()
         if code is None:
             return WorkerLostError(f"Worker {rank} is gone.")
         if code == -signal.SIGKILL:
             return WorkerLostError(f"Worker {rank} was killed, perhaps for lack of memory.")
-        how = f"of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"
-        return WorkerLostError(f"Worker {rank} died {how}.")
+        if code < 0:
+            return WorkerLostError(f"Worker {rank} died of signal {-code} ({signal.strsignal(-code)}).")
+        return WorkerLostError(f"Worker {rank} died with exit code {code}.")
 
 
-def _environment(local_rank: int, on_this_machine: int) -> dict[str, str]:
-    """The worker's device and its share of the CPUs, as torchrun sets them, and its allocator's settings."""
-    environment = {"RANK": "0", "LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(on_this_machine)}
-    # Or glibc would hand each step's logits back to the system, and fault them in again for the next.
-    environment |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
-    return environment
+def _combined(infos: list[EngineInfo]) -> EngineInfo:
+    """The room that every worker has, and the bytes of all."""
+    return replace(
+        min(infos, key=lambda info: info.num_kv_blocks),
+        num_states=min(info.num_states for info in infos),
+        max_num_seqs=min(info.max_num_seqs for info in infos),
+        weight_bytes=sum(info.weight_bytes for info in infos),
+        kv_bytes=sum(info.kv_bytes for info in infos),
+    )

@@ -27,6 +27,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from tercet.core.supervisor import ALLOCATOR_SETTINGS
 from tercet.core.transport import processes
 
 FORKED = ("tercet", "tercet.core", "tercet.workers", "benchmarks.gpu_check")
@@ -95,8 +96,7 @@ def _settings(environment):
 def _template(settings):
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     environment = dict(os.environ.items() - _settings(os.environ) | settings)
-    # As the core sets them for a worker. Only a new program reads them.
-    environment |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+    environment |= ALLOCATOR_SETTINGS  # only a new program reads them
     with theirs:
         command = [sys.executable, "-m", __name__]
         process = subprocess.Popen(command, stdin=theirs, cwd=Path(__file__).parents[1], env=environment)

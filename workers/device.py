@@ -7,8 +7,8 @@ import torch
 from tercet.core.transport.machine import available_memory, usable_cpus
 
 
-def free_memory(device: torch.device) -> int | None:
-    """In bytes, or None on a system that does not say."""
+def free_memory(device: torch.device) -> int:
+    """In bytes."""
     return available_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 

@@ -60,7 +60,8 @@ class BlockPool:
         """Let later lookups find this block, in place of any other with the same contents."""
         if (twin := self._by_hash.get(digest)) is not None:
             self._withdraw(twin)
-        self._by_hash[digest], self._hash_of[block] = block, digest
+        self._by_hash[digest] = block
+        self._hash_of[block] = digest
 
     def forget(self) -> None:
         for block in list(self._hash_of):

@@ -28,7 +28,9 @@ class Hit(NamedTuple):
 class KVCache:
     def __init__(self, info: EngineInfo, *, caching: bool) -> None:
         self.pool = BlockPool(pool_size(info))
-        self.states = StateCache(info.num_states, info.block_size, caching=caching) if info.num_states else None
+        self.states: StateCache | None = None
+        if info.num_states:
+            self.states = StateCache(info.num_states, info.block_size, caching=caching)
         self._block_size = info.block_size
         self._caching = caching
         self._groups = len(info.windows)
@@ -38,27 +40,12 @@ class KVCache:
     def find(self, job: Job) -> Hit:
         if not self._caching:
             return Hit([], [])
-        cross = self.pool.lookup(self._cross_hashes(job))
-        cross = cross if len(cross) == self._blocks_for(job.cross_length) else []
-        first = job.sequences[0]
-        # Reuse stops before the first position that still needs logits, and before the point where sequences fork.
-        limit = job.scored if job.needs_prompt_logprobs or len(job.sequences) > 1 else len(first.tokens) - 1
-        count, columns = limit // self._block_size, {}
-        for group in self._full_groups:
-            columns[group] = self.pool.lookup(_name(self._hash(job, first, index), group) for index in range(count))
-            count = len(columns[group])
-        count = branch = self._with_whole_windows(job, count)
-        state = NULL_BLOCK
-        while self.states and count and not (state := self.states.pool.get(first.hashes[count - 1])):
-            count = self._with_whole_windows(job, count - 1)
-
-        prefix = [NULL_BLOCK] * (count * self._groups)
-        for group, blocks in columns.items():
-            prefix[group :: self._groups] = blocks[:count]
-        for group, window in self._windows.items():
-            for index in range(self._first_visible(count * self._block_size, window), count):
-                prefix[index * self._groups + group] = self.pool.get(_name(first.hashes[index], group))
-        return Hit(cross, prefix, state, branch * self._block_size)
+        columns = self._full_columns(job)
+        count = min(map(len, columns.values()), default=self._reusable_blocks(job))
+        count = self._with_whole_windows(job, count)
+        branch = count * self._block_size
+        count, state = self._with_saved_state(job, count)
+        return Hit(self._cached_cross(job), self._prefix_table(job, columns, count), state, branch)
 
     def has_room(self, job: Job, hit: Hit) -> bool:
         shared = sum(self.pool.references[block] > 0 for block in hit.cross + hit.prefix)
@@ -71,24 +58,24 @@ class KVCache:
         Groups with a window get their blocks only as they come to them.
         """
         self.pool.retain(hit.cross + hit.prefix)
-        job.cross_blocks = hit.cross or [self.pool.allocate() for _ in range(self._blocks_for(job.cross_length))]
-        if self._caching and not hit.cross:
-            for block, name in zip(job.cross_blocks, self._cross_hashes(job), strict=True):
-                self.pool.publish(block, name)
-        first, cached = job.sequences[0], len(hit.prefix) // self._groups
-        first.blocks = hit.prefix + [
-            NULL_BLOCK if group in self._windows else self.pool.allocate()
-            for _ in range(cached, self._blocks_for(min(len(first.tokens), job.max_positions)))
-            for group in range(self._groups)
-        ]
-        first.computed, first.published, job.branch = cached * self._block_size, cached, hit.branch
-        first.drafted = first.computed
+        job.cross_blocks = hit.cross or self._new_cross_blocks(job)
+        job.branch = hit.branch
+        first = job.sequences[0]
+        cached = len(hit.prefix) // self._groups
+        needed = self._blocks_for(min(len(first.tokens), job.max_positions))
+        first.blocks = hit.prefix + [NULL_BLOCK] * ((needed - cached) * self._groups)
+        for index in range(cached, needed):
+            for group in self._full_groups:
+                first.blocks[index * self._groups + group] = self.pool.allocate()
+        first.published = cached
+        first.computed = first.drafted = cached * self._block_size
         if self.states:
             self.states.share(first, hit.state)
 
     def fork(self, child: Sequence, parent: Sequence) -> None:
         child.blocks = parent.blocks[: self._blocks_for(parent.computed) * self._groups]
-        child.computed, child.published = parent.computed, parent.published
+        child.computed = parent.computed
+        child.published = parent.published
         child.hashes = parent.hashes[: parent.published]
         self.pool.retain(child.blocks)
         if self.states:
@@ -110,7 +97,8 @@ class KVCache:
         for sequence, count in work:
             for _, shared in self._unowned(sequence, count):
                 holders[shared] = holders.get(shared, self.pool.references[shared]) - 1
-                blocks += not shared or holders[shared] > 0  # the last holder writes in place
+                if not shared or holders[shared] > 0:  # the last holder writes in place
+                    blocks += 1
         return blocks
 
     def grow(self, job: Job, sequence: Sequence, seq_id: int, count: int, step: Step) -> None:
@@ -132,7 +120,9 @@ class KVCache:
 
         They may be read in that same step, since each layer writes KV before it attends.
         """
-        full = min(sequence.computed, len(sequence.tokens)) // self._block_size if self._caching else 0
+        if not self._caching:
+            return
+        full = min(sequence.computed, len(sequence.tokens)) // self._block_size
         for index in range(sequence.published, full):
             for group in range(self._groups):
                 if block := sequence.blocks[index * self._groups + group]:
@@ -145,12 +135,63 @@ class KVCache:
         if self.states:
             self._save_state(self.states, job, sequence)
             self.states.share(sequence, NULL_BLOCK)
-        sequence.blocks, sequence.computed, sequence.published = [], 0, 0
+        sequence.blocks = []
+        sequence.computed = 0
+        sequence.published = 0
 
     def forget(self) -> None:
         self.pool.forget()
         if self.states:
             self.states.pool.forget()
+
+    def _cached_cross(self, job: Job) -> list[int]:
+        blocks = self.pool.lookup(self._cross_hashes(job))
+        if len(blocks) < self._blocks_for(job.cross_length):
+            return []
+        return blocks
+
+    def _new_cross_blocks(self, job: Job) -> list[int]:
+        blocks = [self.pool.allocate() for _ in range(self._blocks_for(job.cross_length))]
+        if self._caching:
+            for block, name in zip(blocks, self._cross_hashes(job), strict=True):
+                self.pool.publish(block, name)
+        return blocks
+
+    def _reusable_blocks(self, job: Job) -> int:
+        """Reuse stops before the first position that still needs logits, and before the point where sequences fork."""
+        if job.needs_prompt_logprobs or len(job.sequences) > 1:
+            return job.scored // self._block_size
+        return (len(job.sequences[0].tokens) - 1) // self._block_size
+
+    def _full_columns(self, job: Job) -> dict[int, list[int]]:
+        """The cached blocks of each group that has no window, up to the first miss."""
+        first = job.sequences[0]
+        count = self._reusable_blocks(job)
+        columns = {}
+        for group in self._full_groups:
+            columns[group] = self.pool.lookup(_name(self._hash(job, first, index), group) for index in range(count))
+            count = len(columns[group])
+        return columns
+
+    def _with_saved_state(self, job: Job, count: int) -> tuple[int, int]:
+        """The most of the first `count` blocks after which a recurrent state is saved, and that state."""
+        if not self.states:
+            return count, NULL_BLOCK
+        while count:
+            if state := self.states.pool.get(job.sequences[0].hashes[count - 1]):
+                return count, state
+            count = self._with_whole_windows(job, count - 1)
+        return 0, NULL_BLOCK
+
+    def _prefix_table(self, job: Job, columns: dict[int, list[int]], count: int) -> list[int]:
+        table = [NULL_BLOCK] * (count * self._groups)
+        for group, blocks in columns.items():
+            table[group :: self._groups] = blocks[:count]
+        hashes = job.sequences[0].hashes
+        for group, window in self._windows.items():
+            for index in range(self._first_visible(count * self._block_size, window), count):
+                table[index * self._groups + group] = self.pool.get(_name(hashes[index], group))
+        return table
 
     def _save_state(self, states: StateCache, job: Job, sequence: Sequence) -> None:
         """Cache the state that earlier steps left, if it stands at the end of a block of known tokens."""
@@ -162,7 +203,9 @@ class KVCache:
         """The most of the first `count` blocks such that all that the next token sees through a window is cached."""
         if not self._windows:
             return count
-        index, size, widest = count - 1, self._block_size, max(self._windows.values())
+        size = self._block_size
+        widest = max(self._windows.values())
+        index = count - 1
         while index >= self._first_visible(count * size, widest):
             name = self._hash(job, job.sequences[0], index)
             for group, window in self._windows.items():
@@ -174,8 +217,10 @@ class KVCache:
 
     def _unowned(self, sequence: Sequence, count: int) -> Iterator[tuple[int, int]]:
         """The entries that `count` more tokens write to and that are null or held by others too, with their blocks."""
-        first, blocks = sequence.computed // self._block_size, sequence.blocks
-        for entry in range(first * self._groups, self._blocks_for(sequence.computed + count) * self._groups):
+        blocks = sequence.blocks
+        first = sequence.computed // self._block_size
+        end = self._blocks_for(sequence.computed + count)
+        for entry in range(first * self._groups, end * self._groups):
             block = blocks[entry] if entry < len(blocks) else NULL_BLOCK
             if self.pool.references[block] != 1:
                 yield entry, block
@@ -194,7 +239,8 @@ class KVCache:
             start = len(hashes) * self._block_size
             end = start + self._block_size
             images = [image.digest for image in job.images if start <= image.offset < end]
-            hashes.append(digest(hashes[-1] if hashes else job.root, packed(sequence.tokens[start:end]), *images))
+            previous = hashes[-1] if hashes else job.root
+            hashes.append(digest(previous, packed(sequence.tokens[start:end]), *images))
         return hashes[index]
 
     def _cross_hashes(self, job: Job) -> Iterator[bytes]:

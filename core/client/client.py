@@ -21,6 +21,7 @@ from tercet.core.protocol.messages import (
     Pooling,
     PoolingTask,
     Request,
+    ResetPrefixCache,
     Stats,
     TokenLogprobs,
 )
@@ -106,6 +107,10 @@ class Client:
         """Call back, on another thread, with every step's statistics until the function returned is called."""
         return self._connection.subscribe(callback)
 
+    def reset_prefix_cache(self) -> None:
+        """Make the core forget the prompts and images that it has cached, for all of its clients."""
+        self._connection.control(ResetPrefixCache()).result()
+
     def close(self) -> None:
         self._close()
 
@@ -114,6 +119,15 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _checked_token_params(params: SamplingParams) -> SamplingParams:
+    params = params.checked()
+    unset = asdict(SamplingParams())
+    for name, value in asdict(params).items():
+        if name not in TokenParams.__struct_fields__ and value != unset[name]:
+            raise InvalidRequestError(f"{name} needs a tokenizer, and a Client has none. Use LLM.connect.")
+    return params
 
 
 class _Call:
@@ -132,22 +146,23 @@ class _Call:
         adapter: str | None = None,
     ) -> None:
         self._client = client  # so that it is not collected, and closed, under a stream
-        self._connection = connection = client._connection
-        params = (params or SamplingParams()).checked()
-        unset = asdict(SamplingParams())
-        for name, value in asdict(params).items():
-            if name not in TokenParams.__struct_fields__ and value != unset[name]:
-                raise InvalidRequestError(f"{name} needs a tokenizer, and a Client has none. Use LLM.connect.")
-        if connection.info.encoder == "text":
-            source, target = prompt, decoder_prompt
+        self._connection = client._connection
+        params = _checked_token_params(params or SamplingParams())
+        self._request = Request(
+            id=next(client._ids),
+            prompt_token_ids=list(prompt),
+            params=params.for_core(),
+            images=list(images),
+            priority=priority,
+            cache_salt=cache_salt,
+        )
+        if client.info.encoder == "text":
+            self._request.encoder_token_ids = self._request.prompt_token_ids
+            self._request.prompt_token_ids = list(decoder_prompt)
         elif decoder_prompt:
             raise InvalidRequestError("decoder_prompt is for models with a text encoder.")
-        else:
-            source, target = (), prompt
-        self._request = Request(
-            next(client._ids), list(target), params.for_core(), list(source), list(images), priority, cache_salt
-        )
-        self._request.adapter = None if adapter is None else Adapter(adapter)
+        if adapter is not None:
+            self._request.adapter = Adapter(adapter)
         self._n = params.n
         self._whole = TokenResult()
         self._sequences: dict[int, Tokens] = {}
@@ -160,8 +175,9 @@ class _Call:
         cls, client: Client, prompt: Sequence[int], task: str, priority: int = 0, cache_salt: str = "", **fields: Any
     ) -> Self:
         call = cls(client, prompt, None, priority=priority, cache_salt=cache_salt)
+        call._request.params = None
         try:
-            call._request.params, call._request.pooling = None, convert(fields | {"task": task}, Pooling)
+            call._request.pooling = convert(fields | {"task": task}, Pooling)
         except ValidationError as error:
             raise InvalidRequestError(f"Bad pooling parameter: {error}".replace("$.", "")) from None
         return call
@@ -175,7 +191,8 @@ class _Call:
                 refuse_fork(self._connection.pid)
 
     async def __aiter__(self) -> AsyncIterator[Tokens]:
-        inbox, loop = asyncio.Queue[Tokens | None](), asyncio.get_running_loop()
+        inbox = asyncio.Queue[Tokens | None]()
+        loop = asyncio.get_running_loop()
 
         def put(item: Tokens | None) -> None:
             with contextlib.suppress(RuntimeError):  # the loop is closed
@@ -203,7 +220,10 @@ class _Call:
         self._whole.prompt_logprobs += entries
 
     def on_token(self, index: int, token_id: int, logprob: float, details: TokenLogprobs | None) -> None:
-        self._add(Tokens(index, [token_id], [logprob], [] if details is None else [details]))
+        new = Tokens(index, [token_id], [logprob])
+        if details is not None:
+            new.top_logprobs.append(details)
+        self._add(new)
 
     def on_sampler_state(self, index: int, state: float) -> None:
         pass
@@ -223,7 +243,9 @@ class _Call:
         whole.token_ids += new.token_ids
         whole.logprobs += new.logprobs
         whole.top_logprobs += new.top_logprobs
-        whole.finish_reason, whole.stop_reason, whole.score = new.finish_reason, new.stop_reason, new.score
+        whole.finish_reason = new.finish_reason
+        whole.stop_reason = new.stop_reason
+        whole.score = new.score
         self._put(new)
 
     @contextlib.contextmanager

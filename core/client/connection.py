@@ -1,6 +1,7 @@
 """One socket to a core, and the thread that reads it."""
 
 import contextlib
+import itertools
 import logging
 import os
 import threading
@@ -71,11 +72,15 @@ class Connection:
         self.recovering = False  # whether the core was restarting its workers when it last said
         self.error: EngineError | None = None  # set for good when the core is lost or the connection closed
         self.silent = False  # whether it is late with an answer, and sends nothing else
-        self._after_outputs, self._on_end = after_outputs, on_end
+        self._after_outputs = after_outputs
+        self._on_end = on_end
         self._heard = time.monotonic()
-        self._watch, self._next_watch = watch, 0.0
+        self._watch = watch
+        self._next_watch = 0.0
         self._listeners: dict[wire.RequestId, Listener] = {}
         self._stats_replies: deque[Future[wire.Stats]] = deque()
+        self._controls: dict[wire.RequestId, Future[None]] = {}
+        self._control_ids = itertools.count()
         self._subscribers = Subscribers()
         self._outbox: list[bytes] = []
         self._lock = threading.RLock()
@@ -114,6 +119,16 @@ class Connection:
         with self._locked():
             self._send(msgspec.msgpack.encode(wire.GetStats()))
             self._stats_replies.append(reply)
+        return reply
+
+    def control(self, action: wire.ControlAction) -> Future[None]:
+        """Done once the core and all its workers have done the action."""
+        reply: Future[None] = Future()
+        reply.set_running_or_notify_cancel()
+        with self._locked():
+            control = wire.Control(next(self._control_ids), action)
+            self._controls[control.id] = reply
+            self._send(msgspec.msgpack.encode(control))
         return reply
 
     def subscribe(self, callback: Callable[[wire.Stats], object]) -> Callable[[], None]:
@@ -170,24 +185,9 @@ class Connection:
             self._outbox.append(frame)
 
     def _run(self) -> None:
-        poller = zmq.Poller()
-        for source in (self._socket, self._monitor, self._wake_read):
-            poller.register(source, zmq.POLLIN)
-        cause = "The engine's core has died or cannot be reached."
         try:
-            while self.error is None:
-                if self._watch and not self._stats_replies and time.monotonic() >= self._next_watch:
-                    self._next_watch = time.monotonic() + WATCH_SECONDS
-                    self.stats()
-                ready = dict(poller.poll(int(WATCH_SECONDS * 1000) if self._watch else None))
-                if self._wake_read in ready:
-                    self._flush()
-                if self._socket in ready:
-                    self._read()
-                elif self._monitor in ready:  # only after its last words are read
-                    break
-                elif self._watch:
-                    self.silent = time.monotonic() - self._heard > SILENT_SECONDS
+            self._serve()
+            cause = "The engine's core has died or cannot be reached."
         except EngineError as error:
             cause = str(error)
         except Exception as error:
@@ -195,10 +195,31 @@ class Connection:
             cause = f"The connection to the engine failed: {error!r}"
         self._shut_down(EngineError(cause))
 
+    def _serve(self) -> None:
+        """Until the connection is closed, or the core is gone."""
+        poller = zmq.Poller()
+        for source in (self._socket, self._monitor, self._wake_read):
+            poller.register(source, zmq.POLLIN)
+        timeout_ms = int(WATCH_SECONDS * 1000) if self._watch else None
+        while self.error is None:
+            if self._watch and not self._stats_replies and time.monotonic() >= self._next_watch:
+                self._next_watch = time.monotonic() + WATCH_SECONDS
+                self.stats()
+            ready = dict(poller.poll(timeout_ms))
+            if self._wake_read in ready:
+                self._flush()
+            if self._socket in ready:
+                self._read()
+            elif self._monitor in ready:  # only after its last words are read
+                return
+            elif self._watch:
+                self.silent = time.monotonic() - self._heard > SILENT_SECONDS
+
     def _flush(self) -> None:
         with self._lock:
             os.read(self._wake_read, 64)
-            frames, self._outbox = self._outbox, []
+            frames = self._outbox
+            self._outbox = []
         for frame in frames:
             self._socket.send(frame, copy=False)
 
@@ -207,7 +228,8 @@ class Connection:
         began = time.monotonic()
         while True:
             self._receive(self._socket.recv())
-            self._heard, self.silent = time.monotonic(), False
+            self._heard = time.monotonic()
+            self.silent = False
             if self._heard - began > TURN_SECONDS or not self._socket.poll(0):
                 break
         self._after_outputs()
@@ -227,6 +249,10 @@ class Connection:
                 self._stats_replies.popleft().set_result(message)
             case wire.Stats():
                 self._subscribers.publish(message)
+            case wire.ControlDone(error=None):
+                self._controls.pop(message.id).set_result(None)
+            case wire.ControlDone():
+                self._controls.pop(message.id).set_exception(_as_exception(message.error))
             case wire.Error():  # this client's messages are all well-formed, so the core has given it up
                 raise EngineError(message.message)
 
@@ -247,8 +273,7 @@ class Connection:
         for ended in outputs.ended:
             listeners[ended.id].on_end(ended)
         for finished in outputs.finished:
-            error = finished.error
-            listeners.pop(finished.id).on_finish(None if error is None else ERRORS[error.code](error.message))
+            listeners.pop(finished.id).on_finish(_as_exception(finished.error))
 
     def _shut_down(self, error: EngineError) -> None:
         with self._lock:
@@ -259,7 +284,16 @@ class Connection:
         os.close(self._wake_write)
         while self._stats_replies:
             self._stats_replies.popleft().set_exception(EngineError(*self.error.args))
+        for reply in list(self._controls.values()):
+            reply.set_exception(EngineError(*self.error.args))
         while self._listeners:
-            self._listeners.popitem()[1].on_finish(EngineError(*self.error.args))
+            _, listener = self._listeners.popitem()
+            listener.on_finish(EngineError(*self.error.args))
         self._after_outputs()
         self._on_end()
+
+
+def _as_exception(error: wire.Error | None) -> TercetError | None:
+    if error is None:
+        return None
+    return ERRORS[error.code](error.message)

@@ -33,6 +33,11 @@ class Launcher(ABC):
     restarts = True  # whether it replaces a core that dies
     patience = math.inf  # the seconds that a request waits while no core can take it
 
+    @property
+    def fails_over(self) -> bool:
+        """Whether a request whose core is lost may have another to go to."""
+        return self.restarts or self.size > 1
+
     @abstractmethod
     def wait_ready(self) -> list[str]:
         """Block until the cores have started, and return their endpoints. Or raise `EngineError` with the cause."""
@@ -53,7 +58,9 @@ class RunningCores(Launcher):
     def __init__(self, endpoints: Sequence[str], keys: str | None = None) -> None:
         if not endpoints:
             raise ValueError("Give the endpoint of at least one core.")
-        self.size, self.keys, self._endpoints = len(endpoints), keys, list(endpoints)
+        self.size = len(endpoints)
+        self.keys = keys
+        self._endpoints = list(endpoints)
 
     def wait_ready(self) -> list[str]:
         return self._endpoints
@@ -67,9 +74,11 @@ class RunningCores(Launcher):
 
 class LocalCores(Launcher):
     def __init__(self, config: EngineConfig) -> None:
-        self.size, self._config = config.data_parallel_size, config
+        self.size = config.data_parallel_size
+        self._config = config
         self._environment = dict(os.environ)  # as it is now, with the hub's cache and the log's format
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
         if config.takes_adapters:
             self.adapter_store = private_folder()
         self._remove_store = weakref.finalize(self, _remove_folder, self.adapter_store, os.getpid())
@@ -85,7 +94,8 @@ class LocalCores(Launcher):
     def recover(self, replica: int) -> str:
         if (cause := self.processes[replica].close()) is not None:
             raise EngineError(cause)  # it has already restarted its workers in vain
-        cause, limit = "The engine's core has died.", self._config.max_worker_restarts
+        cause = "The engine's core has died."
+        limit = self._config.max_worker_restarts
         provenance = self.processes[replica].provenance
         for _ in range(limit):
             with self._lock:
@@ -132,27 +142,31 @@ class RayCores(Launcher):
     def __init__(self, config: EngineConfig) -> None:
         if importlib.util.find_spec("ray") is None:
             raise EngineError("data_parallel_backend 'ray' needs Ray. Install it with: pip install 'tercet[ray]'")
-        self.size, self.patience = config.data_parallel_size, config.worker_join_timeout
+        self.size = config.data_parallel_size
+        self.patience = config.worker_join_timeout
         self._placements: dict[int, Placement] = {}
         self._news = threading.Condition()
-        self._pid, folder = os.getpid(), private_folder()
+        folder = private_folder()
         self.keys = f"{folder}/keys"
         create_keys(self.keys)
         ray = sys.modules.get("ray")  # a caller that is itself on a cluster stays on that one
-        address = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address} if ray and ray.is_initialized() else {}
+        address = {}
+        if ray is not None and ray.is_initialized():
+            address["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
         arguments = msgspec.json.encode(config).decode(), folder
         process = spawn(
             "tercet.core.client.ray_driver", *arguments, env=address, stdout=subprocess.PIPE, start_new_session=True
         )
-        self._stop = weakref.finalize(self, stop, process, folder, self._pid, RAY_STOP_SECONDS)
+        self._stop = weakref.finalize(self, stop, process, folder, os.getpid(), RAY_STOP_SECONDS)
         threading.Thread(target=self._read, args=(process,), name="tercet-ray", daemon=True).start()
 
     def wait_ready(self) -> list[str]:
         with self._news:
             placed = self._placements.values()
             self._news.wait_for(lambda: len(placed) == self.size or any(each.failure for each in placed))
-            for failure in filter(None, (each.failure for each in placed)):
-                raise EngineError(failure)
+            for placement in placed:
+                if placement.failure:
+                    raise EngineError(placement.failure)
             return [self._placements[replica].endpoint for replica in range(self.size)]
 
     def recover(self, replica: int) -> str:

@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from msgspec.structs import replace
@@ -88,9 +88,7 @@ class CoreActor:
     def _start(self, provenance: Provenance) -> str:
         import ray
 
-        host = ray.util.get_node_ip_address()
-        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            endpoint = f"tcp://{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
+        endpoint = _free_endpoint(ray.util.get_node_ip_address())
         folder = private_folder()
         try:
             for name, key in self._keys.items():
@@ -106,6 +104,14 @@ class CoreActor:
             shutil.rmtree(folder)
         self._watcher = Connection(self._core.endpoint, on_end=self._lost.set)  # it also notices a stopped core
         return endpoint
+
+
+def _free_endpoint(host: str) -> str:
+    if ":" in host:
+        with socket.create_server((host, 0), family=socket.AF_INET6) as probe:
+            return f"tcp://[{host}]:{probe.getsockname()[1]}"
+    with socket.create_server((host, 0)) as probe:
+        return f"tcp://{host}:{probe.getsockname()[1]}"
 
 
 def _is_set_here(name: str) -> bool:
@@ -128,12 +134,13 @@ def join_cluster(config: EngineConfig, folder: str) -> dict[str, str]:
     with environment(HOME=folder):
         ray.init(
             "local",
-            num_cpus=max(usable_cpus(), config.data_parallel_size * config.num_workers),
+            num_cpus=max(usable_cpus(), _devices(config)),
             object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=False,
             logging_level=logging.WARNING,
         )
-    if config.device != "cpu" and 0 < (gpus := ray.cluster_resources().get("GPU", 0)) < _devices(config):
+    gpus = ray.cluster_resources().get("GPU", 0)
+    if config.device != "cpu" and 0 < gpus < _devices(config):
         raise EngineError(f"The replicas need {_devices(config)} GPUs, and Ray finds {gpus:g} on this machine.")
     return {"HOME": os.path.expanduser("~")}
 
@@ -155,9 +162,10 @@ def resources(config: EngineConfig, nodes: list[dict[str, float]]) -> tuple[int,
     return max(fitting, default=workers), 0
 
 
-class Driver:
+class RayDriver:
     def __init__(self, config: EngineConfig, folder: str) -> None:
-        self._config, self._folder = config, folder
+        self._config = config
+        self._folder = folder
         self._followers: list[tuple[Any, threading.Thread]] = []
         self._reports = os.dup(1)
         os.dup2(2, 1)  # Ray prints its actors' logs
@@ -180,7 +188,8 @@ class Driver:
         )(CoreActor)
         for replica in range(config.data_parallel_size):
             actor = actors.remote(msgspec.json.encode(alone), keys, variables)
-            (follower := threading.Thread(target=self._follow, args=(replica, actor), daemon=True)).start()
+            follower = threading.Thread(target=self._follow, args=(replica, actor), daemon=True)
+            follower.start()
             self._followers.append((actor, follower))
 
     def stop(self) -> None:
@@ -199,22 +208,10 @@ class Driver:
     def _follow(self, replica: int, actor: Any) -> None:
         import ray
 
-        endpoint, failures, seconds = "", 0, self._config.worker_join_timeout
-        provenance = Provenance()
+        seconds = self._config.worker_join_timeout
         try:
             ray.get(actor.is_placed.remote(), timeout=seconds)
-            while True:
-                try:
-                    endpoint, provenance = ray.get(actor.next_core.remote(endpoint, provenance))
-                    failures = 0
-                    self.report(Placement(replica, endpoint))
-                except CheckpointChangedError:
-                    raise
-                except EngineError as error:
-                    failures += 1
-                    if not endpoint or failures >= self._config.max_worker_restarts:
-                        raise
-                    log.warning("Replica %d did not start: %s", replica, getattr(error, "cause", error))
+            self._report_each_core(replica, actor)
         except ray.exceptions.GetTimeoutError:
             failure = f"In {seconds:g} s Ray found no machine with {self._needs} free for replica {replica}."
         except (ray.exceptions.RayError, EngineError) as error:
@@ -222,13 +219,34 @@ class Driver:
         self.report(Placement(replica, failure=failure))
         ray.kill(actor)
 
+    def _report_each_core(self, replica: int, actor: Any) -> NoReturn:
+        """Raises once the replica can have no further core."""
+        import ray
+
+        endpoint = ""
+        provenance = Provenance()
+        failures = 0  # in a row
+        while True:
+            try:
+                endpoint, provenance = ray.get(actor.next_core.remote(endpoint, provenance))
+            except CheckpointChangedError:
+                raise
+            except EngineError as error:
+                failures += 1
+                if not endpoint or failures >= self._config.max_worker_restarts:
+                    raise
+                log.warning("Replica %d did not start: %s", replica, getattr(error, "cause", error))
+            else:
+                failures = 0
+                self.report(Placement(replica, endpoint))
+
 
 def main(config: str, folder: str) -> None:
     configure_logging()
     os.environ.update(RAY_SETTINGS)
     ended = threading.Event()
     when_parent_ends(ended.set)
-    driver = Driver(msgspec.json.decode(config, type=EngineConfig), folder)
+    driver = RayDriver(msgspec.json.decode(config, type=EngineConfig), folder)
     try:
         driver.start()
     except Exception as error:  # Ray raises every kind

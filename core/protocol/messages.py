@@ -7,7 +7,7 @@ out. A client ignores types and fields that it does not know; the core refuses t
 import operator
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType, field
+from msgspec import Meta, Struct, field
 from msgspec.structs import astuple
 
 from tercet.core.protocol.errors import ErrorCode
@@ -23,6 +23,7 @@ Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 RequestId = Int64 | Annotated[str, Meta(max_length=256)]
 Side = Annotated[int, Meta(ge=1, le=1 << 24)]
 FinishReason = Literal["stop", "length", "abort"]
+ReplicaState = Literal["ready", "recovering", "unresponsive", "down"]
 PoolingTask = Literal["embed", "classify"]
 
 
@@ -102,6 +103,20 @@ class Subscribe(ToCore):
     enabled: bool = True
 
 
+class ResetPrefixCache(Struct, tag="reset_prefix_cache", forbid_unknown_fields=True):
+    """Forget the cached KV, recurrent states and image embeddings. Running requests keep what they hold."""
+
+
+ControlAction = ResetPrefixCache
+
+
+class Control(ToCore):
+    """An action for the core and all its workers. Answered by one `ControlDone`, once all have done it."""
+
+    id: RequestId
+    action: ControlAction
+
+
 class ToClient(Struct, tag=str.lower, omit_defaults=True):
     pass
 
@@ -138,7 +153,7 @@ class PoolingInfo(Struct, kw_only=True, omit_defaults=True):
     similarity: Literal["cosine", "dot", "euclidean", "manhattan"] = "cosine"
 
 
-class EngineInfo(Struct, kw_only=True):
+class EngineInfo(Struct, kw_only=True, omit_defaults=True):
     """What a client needs to know to build requests."""
 
     model: str
@@ -147,18 +162,18 @@ class EngineInfo(Struct, kw_only=True):
     revision: str | None
     vocab_size: int
     max_model_len: int  # the decoder's prompt and output together
-    encoder: Literal["text", "image"] | None = None  # what an encoder-decoder reads
-    max_encoder_len: int = 0
-    decoder_prompt: list[int] = []  # an encoder-decoder's standard start
-    prompts_need_start: bool = True  # whether its first token goes before a decoder prompt that lacks it
-    image_shape: tuple[int, int, int] | None = None  # channels, height, width
-    image_tokens: int = 0  # the positions that one image takes, in the encoder's output or in the prompt
-    image_token_id: int | None = None  # what marks those positions in the prompt of a model without an encoder
-    mm_processor_kwargs: dict[str, Any] = {}
-    max_images: int = 0  # pictures in a prompt, before a processor cuts them into tiles
-    max_image_pixels: int = 0
+    encoder: Literal["text", "image"] | None  # what an encoder-decoder reads
+    max_encoder_len: int
+    decoder_prompt: list[int]  # an encoder-decoder's standard start
+    prompts_need_start: bool  # whether its first token goes before a decoder prompt that lacks it
+    image_shape: tuple[int, int, int] | None  # channels, height, width
+    image_tokens: int  # the positions that one image takes, in the encoder's output or in the prompt
+    image_token_id: int | None  # what marks those positions in the prompt of a model without an encoder
+    mm_processor_kwargs: dict[str, Any]
+    max_images: int  # pictures in a prompt, before a processor cuts them into tiles
+    max_image_pixels: int
     defaults: TokenParams  # the checkpoint's generation defaults
-    logits_processors: list[str] = []
+    logits_processors: list[str]
     max_logprobs: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -172,23 +187,38 @@ class EngineInfo(Struct, kw_only=True):
     kv_bytes: int
 
     # These are left out for models that have no use for them.
-    kv_windows: list[int] | UnsetType = UNSET  # of each group of layers, or 0 where it keeps every token
-    num_states: int | UnsetType = UNSET  # the rows of the pool of recurrent states
+    kv_windows: list[int] | None = None  # of each group of layers, or 0 where it keeps every token
+    num_states: int = 0  # the rows of the pool of recurrent states
     # Where images may be of any size, `image_shape` and `image_tokens` are those of one cell of an image's grid.
-    max_image_tokens: int | UnsetType = UNSET
-    bidirectional_images: bool | UnsetType = UNSET  # an image's tokens all see each other, so one step computes them
-    model_digest: str | UnsetType = UNSET  # equal where config and weights are; a core that has one takes `resume`
-    speech: SpeechInfo | UnsetType = UNSET
-    pooling: PoolingInfo | UnsetType = UNSET
-    adapters: list[Adapter] | UnsetType = UNSET  # with enable_lora, those that were named at the start
+    max_image_tokens: int = 0
+    bidirectional_images: bool = False  # an image's tokens all see each other, so one step computes them
+    model_digest: str = ""  # equal where config and weights are
+    speech: SpeechInfo | None = None
+    pooling: PoolingInfo | None = None
+    adapters: list[Adapter] | None = None  # with enable_lora, those that were named at the start
 
     @property
     def whole_prompts(self) -> bool:
-        return self.pooling is not UNSET and self.pooling.whole_prompts
+        return self.pooling is not None and self.pooling.whole_prompts
 
     @property
     def windows(self) -> list[int]:
         return self.kv_windows or [0]
+
+
+# The fields of `EngineInfo` that say that a model has no encoder and takes no images.
+TEXT_DECODER: dict[str, Any] = {
+    "encoder": None,
+    "max_encoder_len": 0,
+    "decoder_prompt": [],
+    "prompts_need_start": True,
+    "image_shape": None,
+    "image_tokens": 0,
+    "image_token_id": None,
+    "mm_processor_kwargs": {},
+    "max_images": 0,
+    "max_image_pixels": 0,
+}
 
 
 class Welcome(ToClient):
@@ -201,6 +231,11 @@ class Error(ToClient):
 
     code: ErrorCode
     message: str
+
+
+class ControlDone(ToClient):
+    id: RequestId
+    error: Error | None = None
 
 
 class TokenLogprobs(Struct, array_like=True):
@@ -287,7 +322,7 @@ class ReplicaStats(Struct, kw_only=True):
     """One of the cores behind a frontend. The counts go on across its restarts."""
 
     endpoint: str
-    state: Literal["ready", "recovering", "unresponsive", "down"]
+    state: ReplicaState
     losses: int  # how often it has died or been cut off
     running: int
     waiting: int
@@ -318,5 +353,5 @@ class Stats(ToClient, kw_only=True):
     replicas: list[ReplicaStats] = []  # in a frontend's reply, whose other fields are their sums
 
 
-ClientMessage = Hello | Request | Abort | GetStats | Subscribe
-CoreMessage = Welcome | Error | Outputs | Stats
+ClientMessage = Hello | Request | Abort | GetStats | Subscribe | Control
+CoreMessage = Welcome | Error | Outputs | Stats | ControlDone

@@ -14,12 +14,12 @@ import msgspec
 from msgspec import Struct
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.messages import Adapter, EngineInfo, Pooling, TokenLogprobs
+from tercet.core.protocol.messages import Adapter, ControlAction, EngineInfo, Pooling, TokenLogprobs
 from tercet.core.protocol.params import MAX_BEAM_END_IDS, TokenParams
 from tercet.core.protocol.provenance import Provenance
 
 NULL_BLOCK = 0  # takes the writes of padding; the pool's blocks, and its rows of recurrent state, count from 1
-NO_ADAPTER = 0  # the slot of the plain model; those of adapters count from 1
+NO_ADAPTER = 0  # the index of the plain model; those of adapters count from 1
 
 
 class WorkerMessage(Struct, tag=True, omit_defaults=True):
@@ -36,23 +36,32 @@ class Load(WorkerMessage):
 
 
 class CompileConstraint(WorkerMessage):
-    """Compile a constraint off the step loop, and hold it. Answered by `ConstraintCompiled`."""
+    """The worker that samples compiles it off the step loop, and holds it until its command's key is released."""
 
-    key: int
     constraint: dict[str, Any]
 
 
-class ReleaseConstraint(WorkerMessage):
-    """No later step needs this constraint. If it is still compiling, that stops."""
+class LoadAdapter(WorkerMessage):
+    """Replace the adapter at an index."""
+
+    index: int
+    adapter: Adapter
+
+
+Action = CompileConstraint | LoadAdapter | ControlAction
+
+
+class Command(WorkerMessage):
+    """Anything but a step. It acts between the steps around it, and every worker answers with `CommandDone`."""
+
+    key: int  # never used twice
+    action: Action
+
+
+class Release(WorkerMessage):
+    """No later step needs what this command made. If it is still being made, that stops, and no answer comes."""
 
     key: int
-
-
-class LoadAdapter(WorkerMessage):
-    """Replace what a slot holds, once the steps before this have run. Every worker answers with `AdapterLoaded`."""
-
-    slot: int
-    adapter: Adapter
 
 
 class Join(Struct, array_like=True):
@@ -70,7 +79,7 @@ class Join(Struct, array_like=True):
     cross_length: int
     images: list[tuple[int, int, int]] = []  # (the position after it, rows, columns), for rotary positions
     pooling: Pooling | None = None  # its one sampled position then gives a vector, and no token
-    adapter_slot: int = NO_ADAPTER
+    adapter_index: int = NO_ADAPTER
 
 
 class Encode(Struct, array_like=True):
@@ -81,7 +90,7 @@ class Encode(Struct, array_like=True):
     image: bytes | None
     blocks: list[int]
     grid: tuple[int, int] = (1, 1)  # the image's rows and columns of cells
-    adapter_slot: int = NO_ADAPTER
+    adapter_index: int = NO_ADAPTER
 
 
 class Splice(NamedTuple):
@@ -99,9 +108,7 @@ class Step(WorkerMessage):
 
     joins: list[Join] = []
     forks: list[tuple[int, int]] = []  # (seq_id, the seq_id that it becomes a copy of)
-    token_edits: list[
-        tuple[int, int, int]
-    ] = []  # (seq_id, position, token): what the workers did not sample themselves
+    token_edits: list[tuple[int, int, int]] = []  # (seq_id, position, token), of those that the core chose
     block_edits: list[tuple[int, int, int]] = []  # (seq_id, entry of its table, block)
     block_copies: list[tuple[int, int]] = []  # (to, from); none is read after it is written
     state_copies: list[tuple[int, int]] = []  # (to, from), one after another; the null row gives zeros
@@ -119,7 +126,7 @@ class Step(WorkerMessage):
     max_drafts: dict[int, int] = {}
 
 
-ToWorker = Load | CompileConstraint | ReleaseConstraint | LoadAdapter | Step
+ToWorker = Load | Command | Release | Step
 
 
 class Register(WorkerMessage):
@@ -135,7 +142,9 @@ class PassCosts(Struct):
     key_seconds: float  # more for each key that a token attends to
 
     def seconds(self, tokens: float, keys: float = 0) -> float:
-        sizes, times, above = self.tokens, self.times, bisect_left(self.tokens, tokens)
+        sizes = self.tokens
+        times = self.times
+        above = bisect_left(sizes, tokens)
         if above == len(sizes):
             seconds = times[-1] * tokens / sizes[-1]
         elif above:
@@ -171,15 +180,10 @@ class Progress(WorkerMessage):
     counter: int
 
 
-class ConstraintCompiled(WorkerMessage):
-    """A second one, with an error, says that the constraint was lost and must be compiled anew for further jobs."""
+class CommandDone(WorkerMessage):
+    """A second one, with an error, says that what the command made has been lost."""
 
     key: int
-    error: str | None = None
-
-
-class AdapterLoaded(WorkerMessage):
-    slot: int
     error: str | None = None
 
 
@@ -207,7 +211,7 @@ class StepResult(WorkerMessage):
     draft_passes: list[tuple[int, int]] = []  # a draft model's: their tokens, and the keys that those attended to
 
 
-FromWorker = Register | Ready | Failed | Progress | ConstraintCompiled | AdapterLoaded | StepResult
+FromWorker = Register | Ready | Failed | Progress | CommandDone | StepResult
 
 
 def constraint_digest(constraint: dict[str, Any]) -> bytes:
@@ -217,5 +221,7 @@ def constraint_digest(constraint: dict[str, Any]) -> bytes:
 
 def beam_candidates(params: TokenParams) -> int:
     """How many of one beam's candidates fill the width even if each end id is among them; 0 without beams."""
+    if not params.use_beam_search:
+        return 0
     width = params.best_of or params.n
-    return width + min(width * len(set(params.end_token_ids)), MAX_BEAM_END_IDS) if params.use_beam_search else 0
+    return width + min(width * len(set(params.end_token_ids)), MAX_BEAM_END_IDS)

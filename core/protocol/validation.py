@@ -66,7 +66,7 @@ def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
 
 def resolve_adapter(adapter: Adapter, info: EngineInfo) -> Adapter:
     """The engine's own entry for an adapter that it was started with, or else the one given."""
-    if info.adapters is msgspec.UNSET:
+    if info.adapters is None:
         raise InvalidRequestError("This engine takes no adapters. Start it with enable_lora.")
     for known in info.adapters:
         if known.digest == adapter.digest or (known.name == adapter.name and not adapter.path):

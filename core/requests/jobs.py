@@ -11,12 +11,12 @@ from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import NO_ADAPTER, Candidate, constraint_digest
 from tercet.core.protocol.validation import image_runs
-from tercet.core.requests.drafts import Acceptance
+from tercet.core.requests.acceptance import Acceptance
 
 CRASHES_BEFORE_ISOLATION = 2
 
 
-class Image(NamedTuple):
+class PromptImage(NamedTuple):
     digest: bytes
     pixels: bytes
     grid: tuple[int, int]  # rows and columns
@@ -40,7 +40,7 @@ class Image(NamedTuple):
 class Sequence:
     index: int
     tokens: list[int]  # the prompt, and the output so far
-    pending: int = 0  # tokens that steps in flight will add, besides drafts
+    pending: int = 0  # tokens that steps in flight will add and later ones may use, besides drafts
     reserved: int = 0  # the draft tokens that they may add
     sampler_state: float | None = None
     hashes: list[bytes] = field(default_factory=list)  # of its first full blocks
@@ -65,7 +65,14 @@ class Sequence:
 
 class Job:
     def __init__(
-        self, key: int, client: Hashable, request: Request, params: TokenParams, info: EngineInfo, size: int
+        self,
+        key: int,
+        client: Hashable,
+        request: Request,
+        params: TokenParams,
+        info: EngineInfo,
+        size: int,
+        runs_ahead: bool,
     ) -> None:
         self.key = key  # the engine's own id, in order of arrival
         self.client = client
@@ -73,39 +80,29 @@ class Job:
         self.priority = request.priority
         self.request = request
         self.params = params
-        self.size = size
+        self.size = size  # in bytes
+        self.runs_ahead = runs_ahead  # whether a step may use its tokens before the core has them
         self.prompt_length = len(request.prompt_token_ids)
         self.max_tokens = params.max_tokens or 0
         self.max_positions = self.prompt_length + self.max_tokens - 1  # a sequence never computes its last token
         self.width = params.best_of or 1
         self.end_ids = frozenset(params.end_token_ids)
-        self.constraint_digest = constraint_digest(params.structured_outputs) if params.structured_outputs else None
         self.cross_length = cross_length(request, info)
         self._info = info
+        self.constraint_digest: bytes | None = None
+        if params.structured_outputs:
+            self.constraint_digest = constraint_digest(params.structured_outputs)
 
-        salt = sha256(request.cache_salt.encode()).digest()
-        if request.adapter is not None:  # by its contents, as a name may come to stand for other weights
-            salt = digest(salt, sha256(request.adapter.digest.encode()).digest())
-        runs = [[0]] if info.encoder == "image" else image_runs(request, info)
-        images = [
-            Image(digest(salt, packed(list(grid)), pixels), pixels, grid, starts, grid[1] * info.image_tokens)
-            for pixels, grid, starts in zip(request.images, image_grids(request, info), runs, strict=True)
-        ]
-        self.images = [] if info.encoder else images  # those that stand in the prompt
+        salt = _salt(request)
+        self.images = _images(request, info, salt)  # those that stand in the prompt
         # Names the encoder's input, and starts the chain of the decoder's block hashes.
-        self.root = images[0].digest if info.encoder == "image" else digest(salt, packed(request.encoder_token_ids))
+        self.root = digest(salt, packed(request.encoder_token_ids))
+        if info.encoder == "image":
+            self.root = self.images.pop().digest
 
-        # Beams begin as one, and fork once they differ.
-        count = 1 if params.use_beam_search else self.width
-        self.sequences = [Sequence(index, list(request.prompt_token_ids)) for index in range(count)]  # the live ones
+        self.sequences = _first_sequences(request, params)  # the live ones
         self.hypotheses: list[tuple[float, list[Candidate]]] = []  # ended beams and their scores, best first
-        self.scored = 0 if params.prompt_logprobs is not None else self.prompt_length - 1  # prompt logprobs delivered
-        if request.resume is not None:  # it is now as if it had been preempted
-            self.scored = max(self.scored, request.resume.num_prompt_logprobs)
-            self.sequences = [
-                Sequence(sample.index, request.prompt_token_ids + sample.token_ids, sampler_state=sample.sampler_state)
-                for sample in request.resume.samples
-            ] or self.sequences
+        self.scored = _first_unscored(request, params)  # the prompt logprobs that are delivered, or not wanted
         self.started = False
         self.running = False
         self.finished = False
@@ -115,7 +112,7 @@ class Job:
         self.forked = False  # until then its first sequence computes the prompt for all
         self.spare_seq_ids: list[int] = []
         self.cross_blocks: list[int] = []
-        self.adapter_slot = NO_ADAPTER
+        self.adapter_index = NO_ADAPTER
         self.branch = 0  # where its tokens left those that were cached
 
     @property
@@ -129,7 +126,9 @@ class Job:
 
     @property
     def num_seqs(self) -> int:
-        return self.width if self.params.use_beam_search else len(self.sequences)
+        if self.params.use_beam_search:
+            return self.width
+        return len(self.sequences)
 
     @property
     def needs_prompt_logprobs(self) -> bool:
@@ -145,6 +144,44 @@ class Job:
         output = max(len(sequence.tokens) for sequence in self.sequences) - self.prompt_length
         output = min(output + 1, self.max_tokens)
         return most_blocks(self.prompt_length, output, self.num_seqs, self.cross_length, self._info)
+
+
+def _salt(request: Request) -> bytes:
+    salt = sha256(request.cache_salt.encode()).digest()
+    if request.adapter is None:
+        return salt
+    # By its contents, as a name may come to stand for other weights.
+    return digest(salt, sha256(request.adapter.digest.encode()).digest())
+
+
+def _images(request: Request, info: EngineInfo, salt: bytes) -> list[PromptImage]:
+    runs = [[0]] if info.encoder == "image" else image_runs(request, info)
+    images = []
+    for pixels, grid, starts in zip(request.images, image_grids(request, info), runs, strict=True):
+        _, columns = grid
+        name = digest(salt, packed(list(grid)), pixels)
+        images.append(PromptImage(name, pixels, grid, starts, columns * info.image_tokens))
+    return images
+
+
+def _first_sequences(request: Request, params: TokenParams) -> list[Sequence]:
+    prompt = request.prompt_token_ids
+    if request.resume is not None and request.resume.samples:  # it is now as if it had been preempted
+        return [
+            Sequence(sample.index, prompt + sample.token_ids, sampler_state=sample.sampler_state)
+            for sample in request.resume.samples
+        ]
+    if params.use_beam_search:  # beams begin as one, and fork once they differ
+        return [Sequence(0, list(prompt))]
+    return [Sequence(index, list(prompt)) for index in range(params.best_of or 1)]
+
+
+def _first_unscored(request: Request, params: TokenParams) -> int:
+    if params.prompt_logprobs is None:
+        return len(request.prompt_token_ids) - 1
+    if request.resume is not None:
+        return request.resume.num_prompt_logprobs
+    return 0
 
 
 def digest(*parts: bytes) -> bytes:

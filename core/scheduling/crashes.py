@@ -22,7 +22,8 @@ class CrashTracker:
 
     def record(self, involved: set[Job]) -> None:
         """Count a crash against the jobs that the workers had in hand, and fail the suspect if it was one."""
-        suspect, self.suspect = self.suspect, None
+        suspect = self.suspect
+        self.suspect = None
         for job in involved:
             job.num_crashes += 1
         if suspect is not None and not suspect.finished and suspect in involved:
@@ -48,7 +49,8 @@ def trial_step(info: EngineInfo) -> Step:
     token = 1 if info.image_token_id == 0 else 0
     groups = len(info.windows)
     cross_length = {"image": info.image_tokens, "text": 1, None: 0}[info.encoder]
-    cross_blocks = list(range(groups + 1, groups + 1 + math.ceil(cross_length / info.block_size)))
+    blocks = list(range(1, groups + math.ceil(cross_length / info.block_size) + 1))
+    cross_blocks = blocks[groups:]
     join = Join(
         seq_id=0,
         token_ids=[token],
@@ -57,13 +59,14 @@ def trial_step(info: EngineInfo) -> Step:
         index=0,
         sampler_state=None,
         score_from=0,
-        blocks=list(range(1, groups + 1)),
+        blocks=blocks[:groups],
         cross_blocks=cross_blocks,
         cross_length=cross_length,
     )
     step = Step(joins=[join], seq_ids=[0], starts=[0], counts=[1], samples=[1])
     if info.num_states:
-        step.state_copies, step.state_rows = [(1, NULL_BLOCK)], [1]
+        step.state_copies = [(1, NULL_BLOCK)]
+        step.state_rows = [1]
     if info.encoder == "text":
         step.encodes = [Encode(b"", [token], None, cross_blocks)]
     elif info.encoder == "image" and info.image_shape is not None:

@@ -1,4 +1,4 @@
-"""Where each job is, waiting, running or finished, and the seq_ids and blocks that go with that."""
+"""Where each job is, waiting, running or finished, and the seq_ids, blocks and holdings that go with that."""
 
 from bisect import insort
 from collections import defaultdict
@@ -7,21 +7,22 @@ from collections.abc import Hashable
 from tercet.core.cache.kv import KVCache
 from tercet.core.protocol.messages import Ended, Error, Finished, Outputs, RequestId
 from tercet.core.requests.jobs import Job, Sequence
-from tercet.core.scheduling.adapters import AdapterSlots
-from tercet.core.scheduling.constraints import Constraints
+from tercet.core.scheduling.commands import Commands
+from tercet.core.scheduling.needs import CompiledConstraints, LoadedAdapters, Resource
 from tercet.core.scheduling.waiting import WaitingQueue
 
 
 class Queues:
-    def __init__(self, kv: KVCache, num_seqs: int, num_adapters: int) -> None:
+    def __init__(self, kv: KVCache, commands: Commands, num_seqs: int, num_adapters: int) -> None:
         self.kv = kv
-        self._num_seqs, self._num_adapters = num_seqs, num_adapters
+        self._commands = commands
+        self._num_seqs = num_seqs
+        self._num_adapters = num_adapters
         self.jobs: dict[Hashable, dict[RequestId, Job]] = {}  # the unfinished ones, by client
         self.waiting = WaitingQueue()
-        self.constraints = Constraints(num_seqs)
-        self.adapters = AdapterSlots(num_adapters)
         self.running: list[Job] = []  # by rank
-        self.free_seq_ids = list(range(num_seqs - 1, -1, -1))
+        self.resources = self._new_resources()
+        self.free_seq_ids = list(reversed(range(num_seqs)))
         self.outputs: defaultdict[Hashable, Outputs] = defaultdict(Outputs)  # by client, until they are taken
         self.num_jobs = 0
         self.num_bytes = 0
@@ -29,38 +30,61 @@ class Queues:
         self.num_preemptions = 0
         self.promised_blocks = 0  # the most that the running jobs can come to hold
 
+    @property
+    def num_running_sequences(self) -> int:
+        return self._num_seqs - len(self.free_seq_ids)
+
+    def find(self, client: Hashable, request_id: RequestId) -> Job | None:
+        return self.jobs.get(client, {}).get(request_id)
+
     def add(self, job: Job) -> None:
         self.jobs.setdefault(job.client, {})[job.id] = job
         self.num_jobs += 1
         self.num_bytes += job.size
-        self.enqueue(job)
+        self._enqueue(job)
 
-    def enqueue(self, job: Job) -> None:
-        self.waiting.push(job, first=job.must_run_alone)
+    def next_waiting(self) -> Job | None:
+        """The first job in the queue, after those whose wait is over have come back to it."""
+        for resource in self.resources:
+            resource.grant()
+        return self.waiting.peek()
+
+    def acquire_needs(self, job: Job) -> bool:
+        """Whether the workers hold all that the job needs. If not, it leaves the queue until they do."""
+        for resource in self.resources:
+            if not resource.acquire(job):
+                self.waiting.discard(job)
+                return False
+        return True
 
     def run(self, job: Job) -> None:
         self.waiting.discard(job)
         insort(self.running, job, key=lambda other: other.rank)
         job.spare_seq_ids = [self.free_seq_ids.pop() for _ in range(job.num_seqs)]
-        job.running, job.forked = True, len(job.sequences) == 1
+        job.running = True
+        job.forked = len(job.sequences) == 1
         self.promised_blocks += job.worst_blocks
-        self.num_started += not job.started
-        job.started = True
+        if not job.started:
+            job.started = True
+            self.num_started += 1
 
     def pause(self, job: Job) -> None:
         """Preempt the job. It keeps its tokens, and computes their KV again when it next runs."""
         self._vacate(job)
-        self.enqueue(job)
+        for resource in self.resources:
+            if not resource.kept_while_paused:
+                resource.release(job)
+        self._enqueue(job)
 
     def start_over(self) -> None:
         """Put every job back in the queue, for workers that hold nothing."""
-        self.constraints = Constraints(self._num_seqs)
-        jobs = [job for jobs in self.jobs.values() for job in jobs.values()]
-        for job in jobs:
-            for sequence in job.sequences:
-                sequence.pending = sequence.reserved = 0
-            self.pause(job)
-        self.adapters = AdapterSlots(self._num_adapters)
+        self.resources = self._new_resources()
+        for jobs in self.jobs.values():
+            for job in jobs.values():
+                for sequence in job.sequences:
+                    sequence.pending = 0
+                    sequence.reserved = 0
+                self.pause(job)
         self.kv.forget()
 
     def release(self, job: Job, sequence: Sequence) -> None:
@@ -68,7 +92,10 @@ class Queues:
         self.kv.release(job, sequence)
         if sequence.seq_id is not None:
             job.spare_seq_ids.append(sequence.seq_id)
-        sequence.seq_id, sequence.parent_seq_id, sequence.sent, sequence.candidates = None, None, 0, None
+        sequence.seq_id = None
+        sequence.parent_seq_id = None
+        sequence.sent = 0
+        sequence.candidates = None
 
     def end(self, job: Job, sequence: Sequence, ended: Ended) -> None:
         self.outputs[job.client].ended.append(ended)
@@ -82,7 +109,8 @@ class Queues:
 
     def finish(self, job: Job, error: Error | None = None) -> None:
         self._vacate(job)
-        self.constraints.release(job)
+        for resource in self.resources:
+            resource.release(job)
         job.finished = True
         self.outputs[job.client].finished.append(Finished(job.id, error))
         del self.jobs[job.client][job.id]
@@ -90,11 +118,27 @@ class Queues:
             del self.jobs[job.client]
         self.num_jobs -= 1
         self.num_bytes -= job.size
-        self.num_started -= job.started
+        if job.started:
+            self.num_started -= 1
+
+    def _new_resources(self) -> list[Resource]:
+        """In the order in which a job acquires them."""
+        return [
+            LoadedAdapters(self._commands, self._wake, self._num_adapters),
+            CompiledConstraints(self._commands, self._wake, self._num_seqs),
+        ]
+
+    def _wake(self, job: Job, error: str | None) -> None:
+        if error is None:
+            self._enqueue(job)
+        else:
+            self.finish(job, Error("invalid_request", error))
+
+    def _enqueue(self, job: Job) -> None:
+        self.waiting.push(job, first=job.must_run_alone)
 
     def _vacate(self, job: Job) -> None:
         self.waiting.discard(job)
-        self.adapters.release(job)
         if not job.running:
             return
         for sequence in job.sequences:
@@ -103,4 +147,6 @@ class Queues:
         self.free_seq_ids += job.spare_seq_ids
         self.running.remove(job)
         self.promised_blocks -= job.worst_blocks
-        job.running, job.spare_seq_ids, job.cross_blocks = False, [], []
+        job.running = False
+        job.spare_seq_ids = []
+        job.cross_blocks = []

@@ -4,7 +4,7 @@ import math
 
 from tercet.core.protocol.messages import Counts, Ended, Error, FinishReason, PromptLogprobs, TokenLogprobs, Vector
 from tercet.core.protocol.steps import StepResult
-from tercet.core.requests.beams import next_beams
+from tercet.core.requests.beams import Extension, next_beams
 from tercet.core.requests.jobs import Job, Sequence
 from tercet.core.scheduling.plan import Plan, PlannedRow
 from tercet.core.scheduling.queues import Queues
@@ -12,37 +12,42 @@ from tercet.core.scheduling.queues import Queues
 NO_DRAFTS = (0, 0)
 
 
-def apply_result(queues: Queues, plan: Plan, result: StepResult, *, workers_know_samples: bool) -> None:
+def apply_result(queues: Queues, plan: Plan, result: StepResult) -> None:
     for index, reserved in plan.step.max_drafts.items():
         plan.rows[index].sequence.reserved -= reserved
     for index, scores in result.prompt_logprobs.items():
         if not plan.rows[index].job.finished:
             _take_scores(queues, plan.rows[index], scores)
-    entry, drafts, counts = 0, result.drafts, plan.counts
+    counts = plan.counts
+    entry = 0  # in the result's columns
     for index, row in enumerate(plan.rows):
-        job, sequence = row.job, row.sequence
-        proposed, accepted = drafts.get(index, NO_DRAFTS)
+        job = row.job
+        sequence = row.sequence
+        proposed, accepted = result.drafts.get(index, NO_DRAFTS)
         # A sequence that has ended may have computed one token too many.
         if row.samples and not job.finished and not sequence.ended:
             if job.request.pooling:
                 _take_vector(queues, job, result, entry)
             elif job.params.use_beam_search:
-                plan.counts.generated_tokens += _take_candidates(queues, row, result, entry)
+                counts.generated_tokens += _take_candidates(queues, row, result, entry)
             else:
-                sequence.pending -= 1
                 job.num_crashes = 0
                 if proposed:
                     _take_drafts(queues, row, result, range(entry, entry + accepted + 1), counts)
                     counts.draft_tokens += proposed
-                else:
-                    counts.generated_tokens += _take_token(queues, job, sequence, result, entry)
-                if workers_know_samples and sequence.sent:
-                    sequence.sent = len(sequence.tokens)
+                elif _take_token(queues, job, sequence, result, entry):
+                    counts.generated_tokens += 1
+                if job.runs_ahead:
+                    sequence.pending -= 1
+                    if sequence.sent:  # the workers know the tokens that they sampled
+                        sequence.sent = len(sequence.tokens)
         entry += row.samples + proposed
 
 
 def end_without_tokens(queues: Queues, job: Job, reason: FinishReason) -> None:
-    indexes = range(job.params.n) if job.params.use_beam_search else [sequence.index for sequence in job.sequences]
+    indexes = [sequence.index for sequence in job.sequences]
+    if job.params.use_beam_search:
+        indexes = list(range(job.params.n))
     queues.outputs[job.client].ended += [Ended(job.id, index, reason) for index in indexes]
     queues.finish(job)
 
@@ -54,7 +59,8 @@ def fail(queues: Queues, job: Job, message: str) -> None:
 def _take_scores(queues: Queues, row: PlannedRow, entries: list[TokenLogprobs]) -> None:
     job = row.job
     end = min(row.start + row.length, job.prompt_length - 1)
-    entries = entries[max(0, len(entries) - (end - job.scored)) :]  # a recomputation repeats some
+    repeated = max(0, len(entries) - (end - job.scored))  # by a recomputation
+    entries = entries[repeated:]
     if any(math.isnan(entry.logprob) for entry in entries):
         fail(queues, job, "The model's logits for the prompt are not finite.")
     elif entries:
@@ -81,7 +87,8 @@ def _take_token(queues: Queues, job: Job, sequence: Sequence, result: StepResult
     sequence.tokens.append(token)
     if entry in result.sampler_states:
         outputs = queues.outputs[job.client]
-        outputs.sampler_states[len(outputs.ids)] = sequence.sampler_state = result.sampler_states[entry]
+        sequence.sampler_state = result.sampler_states[entry]
+        outputs.sampler_states[len(outputs.ids)] = sequence.sampler_state
     _emit(queues, job, sequence.index, token, result.logprobs[entry], result.details.get(entry))
     if token in job.end_ids or len(sequence.tokens) > job.max_positions:
         queues.end(job, sequence, _ending(job, sequence.index, token))
@@ -90,14 +97,16 @@ def _take_token(queues: Queues, job: Job, sequence: Sequence, result: StepResult
 
 def _take_drafts(queues: Queues, row: PlannedRow, result: StepResult, entries: range, counts: Counts) -> None:
     """Append the sampled token, and one more for each draft that it bore out."""
-    job, sequence = row.job, row.sequence
+    job = row.job
+    sequence = row.sequence
     if job.running:
         sequence.computed += len(entries) - 1
     for entry in entries:
         if sequence.ended or not _take_token(queues, job, sequence, result, entry):
             break
         counts.generated_tokens += 1
-        counts.accepted_draft_tokens += entry > entries.start
+        if entry > entries.start:
+            counts.accepted_draft_tokens += 1
 
 
 def _take_candidates(queues: Queues, row: PlannedRow, result: StepResult, entry: int) -> int:
@@ -111,26 +120,36 @@ def _take_candidates(queues: Queues, row: PlannedRow, result: StepResult, entry:
     if any(beam.candidates is None for beam in job.sequences):
         return 0
     job.num_crashes = 0  # only now, as a crash loses the candidates so far
-    if not (chosen := next_beams(job)):
+    chosen = next_beams(job)
+    if not chosen:
         return _deliver_beams(queues, job)
+    _extend_beams(queues, job, chosen)
+    return 0
 
-    parents = {parent for _, parent, _ in chosen}
+
+def _extend_beams(queues: Queues, job: Job, chosen: list[Extension]) -> None:
+    parents = {extension.parent for extension in chosen}
     for beam in job.sequences:
         if beam not in parents:
             queues.release(job, beam)
     job.sequences = []
-    for _, parent, _ in chosen:  # a parent's first child takes its place, and the others fork
-        job.sequences.append(_fork(queues, job, parent) if parent in job.sequences else parent)
-    for beam, (score, _, candidate) in zip(job.sequences, chosen, strict=True):
-        beam.score, beam.candidates = score, None
-        beam.tokens.append(candidate.token_id)
-        beam.trail.append(candidate)
-    return 0
+    for extension in chosen:
+        if extension.parent in job.sequences:  # its first child has taken its place, so the others fork
+            job.sequences.append(_fork(queues, job, extension.parent))
+        else:
+            job.sequences.append(extension.parent)
+    for beam, extension in zip(job.sequences, chosen, strict=True):
+        beam.score = extension.score
+        beam.candidates = None
+        beam.tokens.append(extension.candidate.token_id)
+        beam.trail.append(extension.candidate)
 
 
 def _fork(queues: Queues, job: Job, parent: Sequence) -> Sequence:
     child = Sequence(parent.index, list(parent.tokens), trail=list(parent.trail))
-    child.seq_id, child.parent_seq_id, child.sent = job.spare_seq_ids.pop(), parent.seq_id, parent.sent
+    child.seq_id = job.spare_seq_ids.pop()
+    child.parent_seq_id = parent.seq_id
+    child.sent = parent.sent
     queues.kv.fork(child, parent)
     return child
 
@@ -159,5 +178,9 @@ def _emit(queues: Queues, job: Job, index: int, token: int, logprob: float, deta
 
 
 def _ending(job: Job, index: int, token: int, score: float | None = None) -> Ended:
-    stop_token = token if token in (job.params.stop_token_ids or ()) else None
-    return Ended(job.id, index, "stop" if token in job.end_ids else "length", stop_token, score)
+    ended = Ended(job.id, index, "length", score=score)
+    if token in job.end_ids:
+        ended.finish_reason = "stop"
+    if token in (job.params.stop_token_ids or ()):
+        ended.stop_token_id = token
+    return ended

@@ -1,10 +1,11 @@
-"""The jobs that wait to run, in order. Every operation is logarithmic in their number."""
+"""Jobs that wait, in order. Every operation is logarithmic in their number."""
 
 import heapq
 
 from tercet.core.requests.jobs import Job
 
-Place = tuple[bool, int, int]
+Place = tuple[bool, int, int]  # whether it waits behind those that go first, and its rank
+MIN_STALE_PLACES = 64  # fewer are not worth building the heap anew
 
 
 class WaitingQueue:
@@ -18,12 +19,14 @@ class WaitingQueue:
         heapq.heappush(self._heap, place)
 
     def peek(self) -> Job | None:
-        while self._heap and self._heap[0] not in self._jobs:
+        while self._heap:
+            if job := self._jobs.get(self._heap[0]):
+                return job
             heapq.heappop(self._heap)
-        return self._jobs[self._heap[0]] if self._heap else None
+        return None
 
     def discard(self, job: Job) -> None:
-        for later in (False, True):
-            self._jobs.pop((later, *job.rank), None)
-        if len(self._heap) > 2 * len(self._jobs) + 64:
+        self._jobs.pop((False, *job.rank), None)
+        self._jobs.pop((True, *job.rank), None)
+        if len(self._heap) > 2 * len(self._jobs) + MIN_STALE_PLACES:
             self._heap = sorted(self._jobs)

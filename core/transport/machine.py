@@ -8,6 +8,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 ROOT = Path("/")
 
 
@@ -21,10 +23,9 @@ def usable_cpus() -> int:
     return max(1, min(counts))
 
 
-def available_memory() -> int | None:
-    """In bytes, or None on a system that does not say. Cached files count as free, since the kernel drops them."""
-    host = _table(ROOT / "proc/meminfo").get("MemAvailable:")
-    amounts = [] if host is None else [host * 1024]
+def available_memory() -> int:
+    """In bytes. Cached files count as free, since the kernel drops them."""
+    amounts: list[int] = [psutil.virtual_memory().available]
     for group in _groups("memory"):
         stats = _table(group / "memory.stat")
         if usage := _words(group / "memory.current"):  # version 2, where a process past memory.high is throttled
@@ -36,7 +37,7 @@ def available_memory() -> int | None:
         else:
             continue
         amounts += [max(0, int(limit) - int(usage[0]) + cached) for limit in words if limit.isdigit()]
-    return min(amounts, default=None)
+    return min(amounts)
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -15,9 +15,10 @@ from tercet.core.transport.sockets import open_socket, read_key
 PEER_TIMEOUT_MS = 30_000  # for a machine that has vanished; a process that ends is noticed at once
 
 
-class Router:
+class RouterSocket:
     def __init__(self, endpoint: str, config: EngineConfig | None = None) -> None:
         """With a `config` the endpoint is the user's, and follows the config's rules. Without, it is private."""
+        self.endpoint = endpoint
         self.private = config is None
         self._context = zmq.Context()
         self._stop_authenticator: Callable[[], None] = lambda: None
@@ -33,7 +34,9 @@ class Router:
             self.socket.bind(endpoint)
         except (zmq.ZMQError, EngineError, ValueError, OSError) as error:
             self.close()
-            cause = zmq.strerror(error.errno or 0) if isinstance(error, zmq.ZMQError) else error
+            cause = str(error)
+            if isinstance(error, zmq.ZMQError):
+                cause = zmq.strerror(error.errno or 0)
             raise EngineError(f"Cannot listen on {endpoint}: {cause}") from None
 
     def receive(self) -> list[bytes] | None:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.core.protocol.messages import EngineInfo, Request
+from tercet.core.protocol.messages import TEXT_DECODER, EngineInfo, Request
 from tercet.core.protocol.params import Constraint, SamplingParams, TokenParams
 from tercet.core.protocol.validation import resolve
 from tercet.frontend.cli.flags import UsageError, as_flag
@@ -60,4 +60,5 @@ def _any_model(config: EngineConfig) -> EngineInfo:
         ops_backend="",
         weight_bytes=0,
         kv_bytes=0,
+        **TEXT_DECODER,
     )

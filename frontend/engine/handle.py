@@ -17,7 +17,7 @@ from tercet.checkpoints.files import hub_cache
 from tercet.core.client.launchers import Launcher, LocalCores, RayCores, RunningCores
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
-from tercet.core.protocol.messages import Stats
+from tercet.core.protocol.messages import ResetPrefixCache, Stats
 from tercet.core.protocol.params import SamplingParams
 from tercet.core.transport.processes import refuse_fork
 from tercet.frontend.engine.detokenizer import Vocabulary
@@ -222,6 +222,10 @@ class Engine:
     def stats(self) -> Future[Stats]:
         """The statistics now, of each replica and summed: `.result()`, or `await asyncio.wrap_future(...)`."""
         return self._replicas.stats()
+
+    def reset_prefix_cache(self) -> Future[None]:
+        """Done once every replica that is up, with all its workers, has forgotten what it had cached."""
+        return self._replicas.control(ResetPrefixCache())
 
     def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
         """Call back on another thread with every step's statistics, until the function returned is called."""

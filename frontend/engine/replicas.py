@@ -7,17 +7,17 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from tercet.core.client.connection import Connection, NoAnswerError
 from tercet.core.client.launchers import Launcher
 from tercet.core.protocol.errors import EngineError
-from tercet.core.protocol.messages import EngineInfo, Stats
+from tercet.core.protocol.messages import ControlAction, EngineInfo, Stats
 from tercet.core.transport.processes import refuse_fork
 from tercet.frontend.engine.backlog import Backlog
 from tercet.frontend.engine.routing import Replica
 from tercet.frontend.engine.statistics import Statistics
+from tercet.frontend.engine.stream import wake
 
 log = logging.getLogger(__name__)
 
@@ -40,17 +40,11 @@ class OtherModelError(EngineError):
 class Replicas:
     def __init__(self, launcher: Launcher, timeout: float = 10.0, seed: int | None = None) -> None:
         """Block until the cores are ready. Of several that others run, one that answers is enough."""
-        self.launcher, self.pid = launcher, os.getpid()
+        self.launcher = launcher
+        self.pid = os.getpid()
         self._all = [Replica(index, endpoint) for index, endpoint in enumerate(launcher.wait_ready())]
-        self._fails_over = launcher.restarts or launcher.size > 1
-        self.backlog = Backlog(
-            self._all,
-            self.pid,
-            fails_over=self._fails_over,
-            restarts=launcher.restarts,
-            patience=launcher.patience,
-            seed=seed,
-        )
+        self._fails_over = launcher.fails_over
+        self.backlog = Backlog(self._all, launcher, self.pid, seed)
         self._statistics = Statistics(self._all, lambda: self.error)
         self._lock = threading.RLock()
         self._closed = threading.Event()
@@ -74,8 +68,10 @@ class Replicas:
 
     @property
     def error(self) -> EngineError | None:
-        only = None if self._fails_over else self._all[0].connection
-        return self.backlog.error or (only.error if only else None)
+        connection = self._all[0].connection
+        if self.backlog.error is None and not self._fails_over and connection is not None:
+            return connection.error
+        return self.backlog.error
 
     @property
     def any_ready(self) -> bool:
@@ -88,6 +84,14 @@ class Replicas:
     def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
         refuse_fork(self.pid)
         return self._statistics.subscribe(callback)
+
+    def control(self, action: ControlAction) -> Future[None]:
+        """Done once every core that is up has done the action, with all its workers."""
+        refuse_fork(self.pid)
+        if (error := self.error) is not None:
+            raise EngineError(*error.args)
+        connections = [replica.connection for replica in self._all if replica.is_up]
+        return _all_done([connection.control(action) for connection in connections if connection is not None])
 
     def close(self) -> None:
         if os.getpid() != self.pid:  # a fork is exiting
@@ -112,20 +116,16 @@ class Replicas:
         with ThreadPoolExecutor(len(self._all)) as pool:
             attempts = {replica: pool.submit(self._connect, replica, timeout) for replica in self._all}
         answered = {replica: attempt.result() for replica, attempt in attempts.items() if not attempt.exception()}
+        may_come_later = bool(answered) and not self.launcher.restarts
         for replica, attempt in attempts.items():
-            if (error := attempt.exception()) is not None:
-                if self.launcher.restarts or not answered or not isinstance(error, NoAnswerError):
-                    raise error
-                log.warning("%s It will be used once it answers.", error)
-                self._lost[replica].set()
-        infos = [connection.info for connection, _ in answered.values()]
-        self.info = replace(
-            min(infos, key=lambda info: info.num_kv_blocks),
-            logits_processors=[
-                name for name in infos[0].logits_processors if all(name in info.logits_processors for info in infos)
-            ],
-            **{name: min(getattr(info, name) for info in infos) for name in LIMITS},
-        )
+            error = attempt.exception()
+            if error is None:
+                continue
+            if not (may_come_later and isinstance(error, NoAnswerError)):
+                raise error
+            log.warning("%s It will be used once it answers.", error)
+            self._lost[replica].set()
+        self.info = _common_info([connection.info for connection, _ in answered.values()])
         self.backlog.max_queued_requests = self.info.max_queued_requests
         for replica, (connection, stats) in answered.items():
             self._admit(replica, connection, stats)
@@ -135,7 +135,7 @@ class Replicas:
             replica.endpoint,
             keys=self.launcher.keys,
             timeout=timeout,
-            after_outputs=functools.partial(self.backlog.after_outputs, replica),
+            after_outputs=functools.partial(wake, replica.changed),
             on_end=functools.partial(self._on_end, replica),
             watch=len(self._all) > 1,
         )
@@ -150,7 +150,8 @@ class Replicas:
             raise
 
     def _admit(self, replica: Replica, connection: Connection, stats: Stats) -> None:
-        if self._fails_over and (fault := _difference(self.info, connection.info, len(self._all))):
+        fault = _difference(self.info, connection.info)
+        if self._fails_over and fault:
             self._drop(connection)
             raise OtherModelError(f"The core at {replica.endpoint} cannot stand in for the others: {fault}.")
         replica.limit = self.info.max_queued_requests
@@ -180,17 +181,17 @@ class Replicas:
                     return
 
     def _lose(self, replica: Replica) -> None:
-        if (connection := replica.connection) is not None:
-            self._drop(connection)
-            replica.connection = None
-            self._statistics.lose(replica)
-            count = self.backlog.hand_over(replica)
-            log.warning(
-                "Replica %d is lost, and its %d requests will go on. %s", replica.index, count, connection.error
-            )
+        connection = replica.connection
+        if connection is None:
+            return
+        self._drop(connection)
+        replica.connection = None
+        self._statistics.lose(replica)
+        count = self.backlog.hand_over(replica)
+        log.warning("Replica %d is lost, and its %d requests will go on. %s", replica.index, count, connection.error)
 
     def _regain(self, replica: Replica) -> None:
-        refusal = ""
+        last_refusal = ""
         while not self._closed.is_set():
             replica.endpoint = self.launcher.recover(replica.index)
             self._lost[replica].clear()
@@ -203,8 +204,9 @@ class Replicas:
             except EngineError as error:
                 if self.launcher.restarts and isinstance(error, OtherModelError):  # as its next start would be
                     raise
-                if refusal != (refusal := str(error)) and not self._closed.is_set():
-                    log.warning("%s", refusal)
+                if str(error) != last_refusal and not self._closed.is_set():
+                    log.warning("%s", error)
+                last_refusal = str(error)
                 self._closed.wait(RETRY_SECONDS)
             finally:
                 self.backlog.review()
@@ -218,18 +220,51 @@ class Replicas:
             log.error("Replica %d will not return. %s", replica.index, error)
 
 
-def _difference(ours: EngineInfo, theirs: EngineInfo, num_replicas: int) -> str | None:
-    if num_replicas > 1 and not theirs.model_digest:
-        return "it is of a release that cannot take over a request"
+def _all_done(futures: list[Future[None]]) -> Future[None]:
+    """Done once they all are, with the first of their errors."""
+    together: Future[None] = Future()
+    together.set_running_or_notify_cancel()
+
+    def check(_: object = None) -> None:
+        for future in futures:
+            if not future.done():
+                future.add_done_callback(check)
+                return
+        for future in futures:
+            if error := future.exception():
+                together.set_exception(error)
+                return
+        together.set_result(None)
+
+    check()
+    return together
+
+
+def _common_info(infos: list[EngineInfo]) -> EngineInfo:
+    """What holds at every core."""
+    processors = infos[0].logits_processors
+    for info in infos:
+        processors = [name for name in processors if name in info.logits_processors]
+    limits = {name: min(getattr(info, name) for info in infos) for name in LIMITS}
+    smallest = min(infos, key=lambda info: info.num_kv_blocks)
+    return replace(smallest, logits_processors=processors, **limits)
+
+
+def _difference(ours: EngineInfo, theirs: EngineInfo) -> str | None:
     if (ours.tokenizer is None) != (theirs.tokenizer is None):
         return "only one of them has a tokenizer"
     if _adapters(ours) != _adapters(theirs):
         return "its adapters differ from theirs"
-    name = next((name for name in SAME if getattr(ours, name) != getattr(theirs, name)), None)
-    if name == "model_digest":
-        return f"its model, {theirs.model}, differs from {ours.model} in its weights or its config"
-    return name and f"its {name} is {getattr(theirs, name)}, and theirs is {getattr(ours, name)}"
+    for name in SAME:
+        if getattr(ours, name) == getattr(theirs, name):
+            continue
+        if name == "model_digest":
+            return f"its model, {theirs.model}, differs from {ours.model} in its weights or its config"
+        return f"its {name} is {getattr(theirs, name)}, and theirs is {getattr(ours, name)}"
+    return None
 
 
 def _adapters(info: EngineInfo) -> dict[str, str] | None:
-    return None if info.adapters is UNSET else {adapter.name: adapter.digest for adapter in info.adapters}
+    if info.adapters is None:
+        return None
+    return {adapter.name: adapter.digest for adapter in info.adapters}

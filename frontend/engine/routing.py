@@ -17,7 +17,8 @@ class Replica:
     """A place for a core. It outlives the cores that fill it, and their connections."""
 
     def __init__(self, index: int, endpoint: str) -> None:
-        self.index, self.endpoint = index, endpoint
+        self.index = index
+        self.endpoint = endpoint
         self.connection: Connection | None = None  # while it has a core
         self.changed: set[Stream] = set()  # in this step
         self.load = 0  # this frontend's requests there
@@ -25,7 +26,8 @@ class Replica:
 
     @property
     def is_up(self) -> bool:
-        return (connection := self.connection) is not None and connection.error is None
+        connection = self.connection
+        return connection is not None and connection.error is None
 
     @property
     def is_ready(self) -> bool:
@@ -33,15 +35,15 @@ class Replica:
         return connection is not None and not (connection.error or connection.recovering or connection.silent)
 
 
-class Home(NamedTuple):
+class PrefixHome(NamedTuple):
     replica: Replica  # where a prefix last went
     is_sole: bool  # whether it has gone nowhere else
 
 
-class Router:
+class ReplicaChooser:
     def __init__(self, num_replicas: int) -> None:
-        self._capacity = MAX_PREFIXES * num_replicas if num_replicas > 1 else 0
-        self._homes: OrderedDict[int, Home] = OrderedDict()  # by a prefix's hash
+        self._num_replicas = num_replicas
+        self._homes: OrderedDict[int, PrefixHome] = OrderedDict()  # by a prefix's hash, the least recently used first
 
     def choose(self, request: Request, replicas: list[Replica]) -> Replica:
         """The replica that has seen the longest prefix of the request, unless it is much busier than the idlest.
@@ -49,27 +51,45 @@ class Router:
         An adapter counts as the shortest prefix. A replica that is silent, or is restarting its workers, is chosen
         only if all are.
         """
-        if not self._capacity:
+        if self._num_replicas == 1:
             return replicas[0]
         ready = [replica for replica in replicas if replica.is_ready] or replicas
-        idlest = min(ready, key=lambda replica: replica.load)
-        prefixes, chosen = _prefix_hashes(request), idlest
-        for replica, is_sole in filter(None, map(self._homes.get, reversed(prefixes))):
-            if replica.load - idlest.load <= SLACK + is_sole * SOLE_SLACK * idlest.load and replica in ready:
-                chosen = replica
-                break
-        sole, shared = Home(chosen, True), Home(chosen, False)
-        for prefix in prefixes:
-            self._homes[prefix] = sole if self._homes.pop(prefix, sole) == sole else shared
-        while len(self._homes) > self._capacity:
-            self._homes.popitem(last=False)
+        prefixes = _prefix_hashes(request)
+        chosen = self._best(prefixes, ready)
+        self._remember(prefixes, chosen)
         return chosen
+
+    def _best(self, prefixes: list[int], ready: list[Replica]) -> Replica:
+        idlest = min(ready, key=lambda replica: replica.load)
+        for prefix in reversed(prefixes):
+            home = self._homes.get(prefix)
+            if home is None or home.replica not in ready:
+                continue
+            slack: float = SLACK
+            if home.is_sole:
+                slack += SOLE_SLACK * idlest.load
+            if home.replica.load - idlest.load <= slack:
+                return home.replica
+        return idlest
+
+    def _remember(self, prefixes: list[int], replica: Replica) -> None:
+        sole = PrefixHome(replica, is_sole=True)
+        shared = PrefixHome(replica, is_sole=False)
+        for prefix in prefixes:
+            before = self._homes.pop(prefix, sole)
+            self._homes[prefix] = sole if before == sole else shared
+        while len(self._homes) > MAX_PREFIXES * self._num_replicas:
+            self._homes.popitem(last=False)
 
 
 def _prefix_hashes(request: Request) -> list[int]:
+    """The shortest first."""
     ids = request.prompt_token_ids
     state = hash((request.cache_salt, request.adapter, *request.encoder_token_ids, *request.images))
-    hashes = [state] if request.adapter or request.encoder_token_ids or request.images else []
+    hashes = []
+    if request.adapter or request.encoder_token_ids or request.images:
+        hashes.append(state)
     for end in range(PREFIX_SPAN, len(ids) + 1, PREFIX_SPAN):
-        hashes.append(state := hash((state, *ids[end - PREFIX_SPAN : end])))
+        state = hash((state, *ids[end - PREFIX_SPAN : end]))
+        hashes.append(state)
     return hashes

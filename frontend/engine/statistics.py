@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tercet.core.client.connection import Connection
 from tercet.core.protocol.errors import EngineError
-from tercet.core.protocol.messages import Counts, ReplicaStats, Stats
+from tercet.core.protocol.messages import Counts, ReplicaState, ReplicaStats, Stats
 from tercet.frontend.engine.routing import Replica
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,8 @@ Callback = Callable[[Stats], object]
 
 class Statistics:
     def __init__(self, replicas: list[Replica], error: Callable[[], EngineError | None]) -> None:
-        self._replicas, self._error = replicas, error
+        self._replicas = replicas
+        self._error = error
         self._latest = dict.fromkeys(replicas, NOTHING)  # with the offsets
         self._offsets: dict[Replica, dict[str, Any]] = {replica: {} for replica in replicas}
         self._losses = dict.fromkeys(replicas, 0)
@@ -143,14 +144,16 @@ class Statistics:
         )
 
     def _describe(self, replica: Replica) -> ReplicaStats:
-        stats, connection = self._latest[replica], replica.connection
+        stats = self._latest[replica]
+        connection = replica.connection
+        state: ReplicaState = stats.state
+        if connection is None or connection.error:
+            state = "down"
+        elif connection.silent:
+            state = "unresponsive"
         return ReplicaStats(
             endpoint=replica.endpoint,
-            state="down"
-            if not connection or connection.error
-            else "unresponsive"
-            if connection.silent
-            else stats.state,
+            state=state,
             losses=self._losses[replica],
             **{name: getattr(stats, name) for name in ReplicaStats.__struct_fields__ if name in (*GAUGES, *COUNTERS)},
         )

@@ -153,6 +153,10 @@ class AsyncLLM(BaseLLM, AsyncPoolingMethods):
     async def stats(self) -> Stats:
         return await asyncio.wrap_future(self._engine.stats())
 
+    async def reset_prefix_cache(self) -> bool:
+        await asyncio.wrap_future(self._engine.reset_prefix_cache())
+        return True
+
     async def __aenter__(self) -> Self:
         return self
 

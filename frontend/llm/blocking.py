@@ -125,6 +125,11 @@ class LLM(BaseLLM, PoolingMethods):
     def stats(self) -> Stats:
         return self._engine.stats().result()
 
+    def reset_prefix_cache(self) -> bool:
+        """Forget the cached prompts and images. Running requests go on. Returns True, as vLLM does on success."""
+        self._engine.reset_prefix_cache().result()
+        return True
+
     def _run(self, preparations: list[Preparation], show_progress: bool) -> list[RequestOutput]:
         kept: dict[int, PreparedRequest] = {}
         size = 0

@@ -9,7 +9,7 @@ import zmq
 
 from tercet.core.protocol import steps
 from tercet.core.protocol.capacity import image_cache_capacity
-from tercet.core.protocol.messages import EngineInfo, TokenLogprobs
+from tercet.core.protocol.messages import TEXT_DECODER, EngineInfo, TokenLogprobs
 from tercet.core.protocol.params import TokenParams
 from tercet.core.transport.sockets import open_dealer
 
@@ -29,6 +29,7 @@ def make_info(**changes):
         "vocab_size": VOCAB,
         "max_model_len": 96,
         "defaults": TokenParams(eos_token_ids=[EOS]),
+        "logits_processors": [],
         "max_logprobs": 5,
         "max_num_seqs": 8,
         "max_num_batched_tokens": 32,
@@ -41,7 +42,7 @@ def make_info(**changes):
         "weight_bytes": 1,
         "kv_bytes": 2,
     }
-    return EngineInfo(**fields | changes)
+    return EngineInfo(**TEXT_DECODER | fields | changes)
 
 
 TEXT_ENCODER = {"encoder": "text", "max_encoder_len": 60, "decoder_prompt": [1]}
@@ -75,6 +76,9 @@ class ScriptedWorker:
 
     def hold(self, key, constraint):
         """Its tokens follow no constraint."""
+
+    def forget_images(self):
+        self.images.clear()
 
     def run(self, step):
         self._update(step)
@@ -262,9 +266,9 @@ class RemoteWorker:
                     match msgspec.msgpack.decode(frame, type=steps.ToWorker):
                         case steps.Load():
                             reply = steps.Ready(info)
-                        case steps.CompileConstraint(key):
-                            reply = steps.ConstraintCompiled(key)
-                        case steps.ReleaseConstraint():
+                        case steps.Command(key):
+                            reply = steps.CommandDone(key)
+                        case steps.Release():
                             continue
                         case step:
                             self.may_step.wait()

@@ -7,7 +7,16 @@ import msgspec
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import Request
 from tercet.core.protocol.params import TokenParams
-from tercet.core.protocol.steps import CompileConstraint, ConstraintCompiled, DraftCosts, LoadAdapter, PassCosts, Step
+from tercet.core.protocol.steps import (
+    Command,
+    CommandDone,
+    CompileConstraint,
+    DraftCosts,
+    LoadAdapter,
+    PassCosts,
+    Release,
+    Step,
+)
 from tercet.core.scheduling.scheduler import Scheduler
 from tests.core.scripted import ScriptedWorker, make_info
 
@@ -49,6 +58,7 @@ class Simulation:
         self.listen()
 
     def plan(self):
+        self._take_commands()
         while (step := self.scheduler.plan()) is not None:
             self.sent.append(msgspec.msgpack.encode(step))
             self.steps.append(step)
@@ -58,23 +68,31 @@ class Simulation:
             assert sum(step.counts) + sum(step.max_drafts.values()) <= budget or is_one_whole_prompt
             for join in step.joins:
                 assert (join.params and join.params.structured_outputs) in (None, *self.compiled.values())
-        self.sent += self.scheduler.take_adapter_loads()
-        for message in self.scheduler.take_constraints():
-            if isinstance(message, CompileConstraint):
-                self.compiling[message.key] = message.constraint
-            else:
-                assert self.compiling.pop(message.key, None) or self.compiled.pop(message.key)
+        self._take_commands()
         self.listen()
+
+    def _take_commands(self):
+        for message in self.scheduler.commands.take():
+            match message:
+                case Command(key, CompileConstraint(constraint)):
+                    self.compiling[key] = constraint
+                case Release(key):
+                    assert self.compiling.pop(key, None) or self.compiled.pop(key)
+                case _:
+                    self.sent.append(message)
 
     def answer_constraints(self, error=None):
         for key in list(self.compiling):
             self.compiled[key] = self.compiling.pop(key)
             self.worker.hold(key, self.compiled[key])
-            self.scheduler.compiled(ConstraintCompiled(key, error))
+            self.scheduler.commands.answer(CommandDone(key, error))
 
     def complete(self):
-        if self.sent and isinstance(self.sent[0], LoadAdapter):
-            self.scheduler.loaded(self.worker.load_adapter(self.sent.popleft()))
+        if self.sent and isinstance(self.sent[0], Command):
+            command = self.sent.popleft()
+            is_load = isinstance(command.action, LoadAdapter)
+            error = self.worker.load_adapter(command.action) if is_load else self.worker.forget_images()
+            self.scheduler.commands.answer(CommandDone(command.key, error))
             self.listen()
         elif self.sent:
             result = self.worker.run(msgspec.msgpack.decode(self.sent.popleft(), type=Step))

@@ -5,7 +5,7 @@ import pytest
 import zmq
 
 from tercet.core.client import Client
-from tercet.core.clients import MAX_PLAIN_BYTES
+from tercet.core.gateway import MAX_PLAIN_BYTES
 from tercet.core.protocol.messages import MAX_FRAME_BYTES, MAX_IMAGES
 from tests.core.test_wire import GREEDY, Raw, scripted_engine
 

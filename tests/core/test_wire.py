@@ -97,7 +97,21 @@ def test_the_handshake_checks_the_version(engine):
         raw.send("hello", version=99)
         assert "version 1, not 99" in raw.receive()["message"]
         raw.send("hello", version=1)
-        assert raw.receive()["info"]["vocab_size"] == INFO.vocab_size
+        info = raw.receive()["info"]
+        assert (info["vocab_size"], info["encoder"], info["max_images"]) == (INFO.vocab_size, None, 0)
+        assert info.keys().isdisjoint(["pooling", "speech", "adapters", "kv_windows", "num_states", "max_image_tokens"])
+
+
+def test_a_control_is_answered_once_the_workers_have_done_it(engine, client):
+    prompt = [1, 2, 3] * 4
+    assert [client.generate(prompt, GREEDY).num_cached_tokens for _ in range(2)][1] > 0
+    client.reset_prefix_cache()
+    assert client.generate(prompt, GREEDY).num_cached_tokens == 0
+    with Raw(engine.endpoint) as raw:
+        raw.send("control", id="a", action={"type": "reset_prefix_cache"})
+        assert raw.receive() == {"type": "controldone", "id": "a"}
+        raw.send("control", id="b", action={"type": "other"})
+        assert (refusal := raw.receive())["id"] == "b" and "other" in refusal["error"]["message"]
 
 
 def test_blocking_async_and_streamed_calls_agree(client):

@@ -246,3 +246,14 @@ def test_ctrl_c_while_starting_leaves_no_process(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         LLM(tiny_checkpoint("llama"), data_parallel_size=2)
     assert psutil.Process().children(recursive=True) == before
+
+
+def test_the_prefix_cache_can_be_reset(tiny_llm):
+    def run():
+        (result,) = tiny_llm.generate([[9, 8, 7] * 20], SamplingParams(temperature=0, max_tokens=4))
+        return result.num_cached_tokens, result.outputs[0].token_ids
+
+    _, tokens = run()
+    assert run() == (48, tokens)
+    assert tiny_llm.reset_prefix_cache()
+    assert run() == (0, tokens)

@@ -47,6 +47,7 @@ class ScriptedCore:
     def __init__(self, info, after_outputs, on_end):
         self.info, self.after_outputs, self.on_end, self.error = info, after_outputs, on_end, None
         self.requests, self.open, self.aborts, self.subscribers = [], {}, [], []
+        self.controls = []
         self.on_submit = lambda request: None
         self.recovering, self.silent, self.started = False, False, set()
 
@@ -83,6 +84,10 @@ class ScriptedCore:
         reply.set_result(wire.Stats(**counts | {"state": "ready", "step": total, "total": total, "replicas": []}))
         return reply
 
+    def control(self, action):
+        self.controls.append(reply := Future())
+        return reply
+
     def subscribe(self, callback):
         self.subscribers.append(callback)
         return lambda: self.subscribers.remove(callback)
@@ -104,7 +109,7 @@ def engine_info(tokenizer, **fields):
     usual |= {"revision": None, "vocab_size": 400 if tokenizer is None else len(tokenizer) + 8, "max_model_len": 512}
     usual |= {"defaults": TokenParams(eos_token_ids=eos), "max_logprobs": 20, "max_num_seqs": 16, "block_size": 16}
     usual |= {"device": "cpu", "dtype": "float32", "ops_backend": "reference", "max_image_pixels": 80_000_000}
-    return wire.EngineInfo(**usual | {"model_digest": "scripted"} | fields)
+    return wire.EngineInfo(**wire.TEXT_DECODER | usual | {"model_digest": "scripted", "logits_processors": []} | fields)
 
 
 def scripted_engine(tokenizer="tiny", replicas=1, **fields):

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from tercet.core.protocol.steps import ConstraintCompiled, constraint_digest
+from tercet.core.protocol.steps import CommandDone, constraint_digest
 from tercet.core.transport.processes import spawn
 from tercet.workers.constraints.messages import Compile, Limits, MaskRequest, Reply, receive, send
 
@@ -176,11 +176,11 @@ class ConstraintProcesses:
         """The process of a constraint that is held."""
         return self._by_digest[constraint_digest(constraint)]
 
-    def take_reports(self) -> list[ConstraintCompiled]:
+    def take_reports(self) -> list[CommandDone]:
         """What the core has yet to hear: the constraints that are done compiling, and those that were lost since."""
         done = {key for key in self._compiling if self._held[key].compiled.done()}
         lost = {key for key in self._ready if self._held[key].error is not None}
-        reports = [ConstraintCompiled(key, self._held[key].error) for key in done | lost]
+        reports = [CommandDone(key, self._held[key].error) for key in done | lost]
         self._compiling -= done
         self._ready = (self._ready - lost) | {report.key for report in reports if report.error is None}
         return reports

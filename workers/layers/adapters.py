@@ -1,4 +1,4 @@
-"""The slots of a model that takes adapters: checking an adapter against the model, and putting it in one."""
+"""The adapters that a model holds: checking one against the model, and putting it at an index."""
 
 import re
 from pathlib import Path
@@ -55,7 +55,7 @@ class Adapters:
                 raise ValueError(f"{refusal(repr(name))} {error}") from None
             self.named.append(Adapter(name, path, stored.digest))
 
-    def load(self, slot: int, adapter: Adapter) -> str | None:
+    def load(self, index: int, adapter: Adapter) -> str | None:
         """Returns what is wrong, if the adapter cannot be used."""
         try:
             stored = self._read(adapter)
@@ -64,7 +64,7 @@ class Adapters:
                 self._base_files.check()
             self._make_room(stored)
             for layer in self._layers:
-                layer.fill(slot, _deltas_for(layer, stored), self._tensors)
+                layer.fill(index, _deltas_for(layer, stored), self._tensors)
                 progress.tick()
             if reads_base:
                 self._base_files.check()
@@ -110,7 +110,7 @@ class Adapters:
             if name in self._shapes:
                 delta.check(*self._shapes[name])
             elif delta.up.any() or delta.magnitudes is not None:  # such as a vision tower's, which text never trained
-                raise ValueError(self._why_no_slot(name, delta))
+                raise ValueError(self._why_not_beside_others(name, delta))
             if len(delta.down) > most:
                 raise ValueError(f"Its rank is {len(delta.down):,}, and max_lora_rank allows {most:,}.")
         if stored.replaced:
@@ -124,7 +124,7 @@ class Adapters:
                 f"from its {CONFIG_FILE}."
             )
 
-    def _why_no_slot(self, name: str, delta: Delta) -> str:
+    def _why_not_beside_others(self, name: str, delta: Delta) -> str:
         if name == "lm_head" or f"{name}.weight" in map(plain_name, self._tensors.names):
             return f"It changes {delta.layer}, which requests with different adapters must share. {SERVE_ALONE}"
         return f"It is for another base model: this one has no layer {delta.layer}."

@@ -130,7 +130,7 @@ def _check_heads(counts: set[tuple[int, int]], size: int) -> None:
 
 def _check_memory(device: torch.device, needed: int, quantized: bool) -> None:
     free = free_memory(device)
-    if free is not None and needed > free:
+    if needed > free:
         smaller = "a quantisation with fewer bits" if quantized else "a quantised checkpoint, quantization='int8'"
         raise ValueError(
             f"The weights need {needed / 1e9:,.1f} GB{' or more' * quantized} but {device} has {free / 1e9:,.1f} GB "

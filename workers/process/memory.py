@@ -35,7 +35,7 @@ def block_bytes(runner: Runner) -> int:
     return max(1, values * runner.config.block_size * runner.ops.kv_dtype.itemsize)
 
 
-def with_pool_sizes(runner: Runner, info: EngineInfo, free_at_start: int | None) -> EngineInfo:
+def with_pool_sizes(runner: Runner, info: EngineInfo, free_at_start: int) -> EngineInfo:
     """`info` with the sizes of the pools, and the limits that follow. `free_at_start` is from before the weights."""
     config = runner.config
     room = _room(runner, info, free_at_start)
@@ -45,19 +45,16 @@ def with_pool_sizes(runner: Runner, info: EngineInfo, free_at_start: int | None)
         if seqs < config.max_num_seqs:
             log.info("max_num_seqs is lowered to %d, as there is room for %d recurrent states.", seqs, states)
         info = replace(info, num_states=states, max_num_seqs=seqs)
-        if room is not None:
-            room -= (states + 1) * runner.plan.state_bytes
+        room -= (states + 1) * runner.plan.state_bytes
     info = replace(info, num_kv_blocks=config.num_kv_blocks or _num_blocks(runner, info, room))
     return replace(info, max_model_len=_usable_length(runner, info))
 
 
-def _room(runner: Runner, info: EngineInfo, free_at_start: int | None) -> int | None:
-    """The bytes for the pools whose size the user did not set. None on a system that does not say what is free."""
+def _room(runner: Runner, info: EngineInfo, free_at_start: int) -> int:
+    """The bytes for the pools whose size the user did not set."""
     config = runner.config
     device = runner.ops.device
     free = free_memory(device)
-    if free is None:
-        return None
     if config.num_kv_blocks is not None:
         needed = config.num_kv_blocks * block_bytes(runner)
         if needed > free:
@@ -69,22 +66,19 @@ def _room(runner: Runner, info: EngineInfo, free_at_start: int | None) -> int | 
     if device.type == "cpu":
         sharing = config.num_workers * config.data_parallel_size  # they all see the same free memory
         return int(free * CPU_POOL_SHARE) // sharing
-    assert free_at_start is not None
     return _gpu_room(runner, info, free_at_start)
 
 
-def _num_states(runner: Runner, room: int | None) -> int:
+def _num_states(runner: Runner, room: int) -> int:
     state_bytes = max(1, runner.plan.state_bytes)
     wanted = 2 * runner.config.max_num_seqs
     if runner.ops.device.type == "cpu":
         wanted = min(wanted, CPU_STATE_BYTES // state_bytes)
     wanted = max(wanted, AMPLE_STATES)
-    if room is None:
-        return wanted
     return max(2, min(wanted, int(room * STATE_SHARE) // state_bytes))
 
 
-def _num_blocks(runner: Runner, info: EngineInfo, room: int | None) -> int:
+def _num_blocks(runner: Runner, info: EngineInfo, room: int) -> int:
     each = block_bytes(runner)
     longest = most_blocks(1, info.max_model_len, 1, runner.model.spec.max_cross_length, info)
     one_sequence = math.ceil(longest / len(info.windows))
@@ -92,10 +86,7 @@ def _num_blocks(runner: Runner, info: EngineInfo, room: int | None) -> int:
     if not runner.plan.depth:  # such blocks take no memory
         return busy
     if runner.ops.device.type != "cpu":
-        assert room is not None
         return room // each - 1
-    if room is None:
-        return max(one_sequence, min(CPU_POOL_BYTES // each, busy))
     ample = max(CPU_POOL_BYTES // each, CPU_POOL_TOKENS // info.block_size)
     wanted = max(one_sequence, min(ample, busy))
     return min(wanted, room // each)

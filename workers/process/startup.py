@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 import torch
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from tercet.checkpoints.files import commit_of
@@ -118,7 +117,7 @@ def _allocate_and_warm_up(runner: Runner, info: EngineInfo, parallel: Parallel) 
     max_model_len = parallel.least(info.max_model_len, device)
     budget = info.max_num_batched_tokens
     shapes = graph_shapes(runner.ops, max_rows, budget, drafts=runner.proposer is not None)
-    runner.allocate(info.num_kv_blocks, info.max_model_len, shapes, info.num_states or 0)
+    runner.allocate(info.num_kv_blocks, info.max_model_len, shapes, info.num_states)
     if device.type != "cpu":
         warm_up(runner, max_model_len, max_rows, budget)
 
@@ -127,7 +126,7 @@ def loaded_parts(runner: Runner, info: EngineInfo) -> dict[str, str]:
     """The digests for this worker's `Provenance`."""
     parts = {
         "the model's weights or config": runner.model.digest,
-        "the generation config": _digest([info.defaults, info.decoder_prompt, info.speech or None]),
+        "the generation config": _digest([info.defaults, info.decoder_prompt, info.speech]),
     }
     if runner.sampler is not None and runner.sampler.tokenizer is not None:
         parts["the tokenizer's vocabulary"] = _digest(runner.sampler.tokenizer.get_vocab())
@@ -188,13 +187,13 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         ops_backend=ops.name,
         weight_bytes=weight_bytes,
         kv_bytes=0,
-        kv_windows=UNSET if windows == [0] else windows,
-        max_image_tokens=spec.max_image_tokens or UNSET,
-        bidirectional_images=spec.bidirectional_images or UNSET,
+        kv_windows=None if windows == [0] else windows,
+        max_image_tokens=spec.max_image_tokens,
+        bidirectional_images=spec.bidirectional_images,
         model_digest=model.digest,
-        speech=spec.speech or UNSET,
-        pooling=model.pooler.info if model.pooler else UNSET,
-        adapters=model.adapters.named if model.adapters else UNSET,
+        speech=spec.speech,
+        pooling=model.pooler.info if model.pooler else None,
+        adapters=model.adapters.named if model.adapters else None,
     )
 
 

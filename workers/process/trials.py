@@ -52,11 +52,11 @@ class Trials:
             blocks=self._blocks(len(prompt)),
             cross_blocks=self._blocks(self._spec.max_cross_length),
             cross_length=self._spec.max_cross_length,
-            adapter_slot=self._adapter_index,
+            adapter_index=self._adapter_index,
         )
 
     def text(self, length: int) -> Encode:
-        return Encode(b"", [0] * length, None, self._blocks(length), adapter_slot=self._adapter_index)
+        return Encode(b"", [0] * length, None, self._blocks(length), adapter_index=self._adapter_index)
 
     def image(self, rows: int, columns: int) -> Encode:
         """Of so many cells. Unless it is for cross-attention, its embeddings are kept until `drop_image`."""

@@ -1,9 +1,10 @@
-"""A worker's life: load the model, report ready, then run steps until it is ended."""
+"""A worker's life: load the model, report ready, then run steps and commands until it is ended."""
 
 import gc
 
 from tercet.checkpoints.files import keep_commits
 from tercet.core.protocol import steps
+from tercet.core.protocol.messages import ResetPrefixCache
 from tercet.core.protocol.provenance import Provenance
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.link import Link
@@ -17,44 +18,72 @@ class Worker:
     def __init__(self, link: Link, rank: int) -> None:
         self._link = link
         self._running: PendingStep | None = None  # the step that the device is working on
-        while not isinstance(load := link.receive(), steps.Load):
-            pass
+        load = self._wait_for_load()
         keep_commits(load.commits)
         self._runner, info = start_runner(load.config, rank, load.rendezvous, load.adapter_store)
-        provenance = Provenance(load.commits, loaded_parts(self._runner, info))
-        budget = info.max_num_batched_tokens
-        costs = measure_costs(self._runner, info.max_model_len, budget) if self._runner.proposer else None
+        sampler = self._runner.sampler
+        self._constraints = None if sampler is None else sampler.constraints
+        ready = steps.Ready(info, provenance=Provenance(load.commits, loaded_parts(self._runner, info)))
+        if self._runner.proposer is not None:
+            ready.draft_costs = measure_costs(self._runner, info.max_model_len, info.max_num_batched_tokens)
         gc.freeze()  # or each full collection would walk all of torch and transformers, in the middle of a step
         link.loading = False
-        link.send(steps.Ready(info, costs, provenance))
+        link.send(ready)
 
     def run(self) -> None:
-        constraints = self._runner.sampler.constraints if self._runner.sampler else None
         while True:
             if self._running is not None and self._running.fence.passed():
                 self._report_step()
-            timeout_ms = None
-            if constraints is not None:
-                for report in constraints.take_reports():
-                    self._link.send(report)
-                timeout_ms = COMPILING_POLL_MS if constraints.is_compiling else None
-            match self._link.receive(0 if self._running else timeout_ms):
+            self._report_constraints()
+            match self._link.receive(self._timeout_ms()):
                 case steps.Step() as step:
-                    if step.max_drafts:  # where its rows begin, and their drafts, depend on the last step's tokens
-                        self._report_step()
-                    # Otherwise a GPU gets this step's forward pass before the host waits for those tokens.
-                    forward = self._runner.forward(step)
-                    self._report_step()
-                    self._running = self._runner.sample(forward)
-                case steps.LoadAdapter() as load:
-                    self._report_step()
-                    self._link.send(self._runner.load_adapter(load))
-                case steps.CompileConstraint(key, constraint) if constraints is not None:
-                    constraints.hold(key, constraint)
-                case steps.ReleaseConstraint(key) if constraints is not None:
-                    constraints.release(key)
+                    self._begin_step(step)
+                case steps.Command(key, action):
+                    self._obey(key, action)
+                case steps.Release(key) if self._constraints is not None:
+                    self._constraints.release(key)
+
+    def _wait_for_load(self) -> steps.Load:
+        while True:
+            message = self._link.receive()
+            if isinstance(message, steps.Load):
+                return message
+
+    def _timeout_ms(self) -> int | None:
+        """How long to wait for a message before looking at what is under way."""
+        if self._running is not None:
+            return 0
+        if self._constraints is not None and self._constraints.is_compiling:
+            return COMPILING_POLL_MS
+        return None
+
+    def _begin_step(self, step: steps.Step) -> None:
+        if step.max_drafts:  # where its rows begin, and their drafts, depend on the last step's tokens
+            self._report_step()
+        # Otherwise a GPU gets this step's forward pass before the host waits for those tokens.
+        forward = self._runner.forward(step)
+        self._report_step()
+        self._running = self._runner.sample(forward)
+
+    def _obey(self, key: int, action: steps.Action) -> None:
+        error = None
+        match action:
+            case steps.CompileConstraint(constraint) if self._constraints is not None:
+                self._constraints.hold(key, constraint)
+                return  # `_report_constraints` answers
+            case steps.LoadAdapter():
+                self._report_step()
+                error = self._runner.load_adapter(action)
+            case ResetPrefixCache():
+                self._runner.forget_images()
+        self._link.send(steps.CommandDone(key, error))
 
     def _report_step(self) -> None:
         if self._running is not None:
             self._link.send(self._running.finish())
             self._running = None
+
+    def _report_constraints(self) -> None:
+        if self._constraints is not None:
+            for report in self._constraints.take_reports():
+                self._link.send(report)

@@ -53,7 +53,7 @@ class Encoders:
 
     def _encode_texts(self, texts: list[Encode], kv: Tensor) -> None:
         sources = [text.token_ids for text in texts]
-        adapter_indexes = np.array([text.adapter_slot for text in texts], np.int32)
+        adapter_indexes = np.array([text.adapter_index for text in texts], np.int32)
         if adapter_indexes.any():
             by_token = adapter_indexes.repeat([len(source) for source in sources])
             self._model.encode_adapted(sources, self._slots(texts), kv, upload(by_token, self._device))

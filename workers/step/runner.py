@@ -5,7 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.steps import AdapterLoaded, LoadAdapter, Step, StepResult
+from tercet.core.protocol.steps import LoadAdapter, Step, StepResult
 from tercet.ops import Ops
 from tercet.workers import progress
 from tercet.workers.models.base import Model
@@ -86,14 +86,18 @@ class Runner:
         if self.proposer is not None:
             self.kv_bytes += self.proposer.allocate(self.table, num_blocks, shapes)
 
-    def load_adapter(self, load: LoadAdapter) -> AdapterLoaded:
+    def load_adapter(self, load: LoadAdapter) -> str | None:
+        """Returns what is wrong, if the adapter cannot be used."""
         adapters = self.model.adapters
         assert adapters is not None
         bytes_before = adapters.allocated_bytes
-        error = adapters.load(load.slot, load.adapter)
+        error = adapters.load(load.index, load.adapter)
         if adapters.allocated_bytes != bytes_before:
             self.model_runner.capture()
-        return AdapterLoaded(load.slot, error)
+        return error
+
+    def forget_images(self) -> None:
+        self.model_runner.encoders.embeddings.clear()
 
     def forward(self, step: Step) -> PendingStep:
         """If the step has `max_drafts`, the one before must be finished."""

@@ -102,7 +102,7 @@ class SequenceTable:
         self._entries[seq_id, : len(join.blocks)] = join.blocks
         self.cross_tables[seq_id, : len(join.cross_blocks)] = join.cross_blocks
         self.cross_lengths[seq_id] = join.cross_length
-        self.adapter_indexes[seq_id] = join.adapter_slot
+        self.adapter_indexes[seq_id] = join.adapter_index
         self._rotary_shifts[seq_id] = [(end, rows * columns - max(rows, columns)) for end, rows, columns in join.images]
         if sequence.params.prompt_logprobs is None:
             self.score_ends[seq_id] = 0

@@ -1,4 +1,4 @@
-"""More adapters than slots, on the scripted worker."""
+"""More adapters than the workers hold, on the scripted worker."""
 
 import random
 
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Adapter
-from tercet.core.protocol.steps import NO_ADAPTER, AdapterLoaded
+from tercet.core.protocol.steps import NO_ADAPTER
 from tests.core.scripted import ScriptedWorker, make_info
 from tests.core.simulation import Simulation, request
 
@@ -15,25 +15,25 @@ NAMED = Adapter("named", "folder", "its digest")
 INFO = make_info(adapters=[NAMED], num_kv_blocks=24)
 
 
-class SlotWorker(ScriptedWorker):
-    """A prompt's first token says which adapter it asked for. Every row must find that one in its slot."""
+class AdaptedWorker(ScriptedWorker):
+    """A prompt's first token says which adapter it asked for. Every row must find that one at its index."""
 
     def __init__(self):
         super().__init__(INFO)
-        self.slots, self.loads = {NO_ADAPTER: "4"}, []
+        self.adapters, self.loads = {NO_ADAPTER: "4"}, []
 
     def restarted(self):
-        return SlotWorker()
+        return AdaptedWorker()
 
     def load_adapter(self, load):
-        self.slots[load.slot] = load.adapter.digest
+        self.adapters[load.index] = load.adapter.digest
         self.loads.append(load.adapter.digest)
-        return AdapterLoaded(load.slot, "It is broken." if load.adapter.digest == "9" else None)
+        return "It is broken." if load.adapter.digest == "9" else None
 
     def run(self, step):
         result = super().run(step)
         for sequence in map(self.sequences.get, step.seq_ids):
-            assert self.slots[sequence.join.adapter_slot] == str(sequence.tokens[0]) or not sequence.tokens[0]
+            assert self.adapters[sequence.join.adapter_index] == str(sequence.tokens[0]) or not sequence.tokens[0]
         return result
 
 
@@ -44,7 +44,7 @@ def asking(key, number, max_tokens=4, **more):
 
 
 def test_a_busy_adapter_starves_no_other_and_a_waiting_one_holds_up_nobody():
-    simulation = Simulation(INFO, SlotWorker(), max_loras=1)
+    simulation = Simulation(INFO, AdaptedWorker(), max_loras=1)
     simulation.add(asking("long", 5, 20))
     simulation.advance(3)
     simulation.add(asking("rare", 6), asking("plain", 4))
@@ -59,7 +59,7 @@ def test_a_busy_adapter_starves_no_other_and_a_waiting_one_holds_up_nobody():
 @pytest.mark.parametrize("seed", range(20))
 def test_every_request_ends_with_its_own_adapter(seed):
     rng = random.Random(seed)
-    simulation, broken = Simulation(INFO, SlotWorker(), max_loras=rng.randint(1, 3)), set()
+    simulation, broken = Simulation(INFO, AdaptedWorker(), max_loras=rng.randint(1, 3)), set()
     for key in range(60):
         number = rng.choice([4, 5, 5, 6, 7, 8, 9])
         broken |= {key} if number == 9 else set()
@@ -73,7 +73,7 @@ def test_every_request_ends_with_its_own_adapter(seed):
             simulation.crash()
     heard = simulation.run()
     assert {key for key in range(60) if heard[key].error} == broken
-    assert len(simulation.scheduler.queues.adapters._idle) == simulation.scheduler._config.max_loras
+    assert simulation.scheduler.queues.resources[0].num_free == simulation.scheduler._config.max_loras
 
 
 @pytest.mark.parametrize(

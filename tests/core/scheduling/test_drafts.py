@@ -72,10 +72,10 @@ def test_useless_drafts_cost_under_three_percent_and_come_back_when_they_help():
 
 
 def test_short_answers_to_long_prompts_soon_stop_paying_for_the_draft_model(monkeypatch):
-    monkeypatch.setattr("tercet.core.scheduling.drafts.FIRST_CREDIT", 4)
+    monkeypatch.setattr("tercet.core.scheduling.draft_policy.FIRST_CREDIT", 4)
     requests = [story(key, 300, 500, stop_token_ids=[1, 2, 3]) for key in range(20)]
     assert speedup(simulation(0.8), requests) > 0.97
-    monkeypatch.setattr("tercet.core.scheduling.drafts.FIRST_CREDIT", 1000)
+    monkeypatch.setattr("tercet.core.scheduling.draft_policy.FIRST_CREDIT", 1000)
     assert speedup(simulation(0.8), requests) < 0.97
 
 

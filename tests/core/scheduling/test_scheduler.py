@@ -3,8 +3,9 @@ import random
 import pytest
 
 from tercet.core.protocol.errors import InvalidRequestError, QueueFullError
-from tercet.core.protocol.steps import ConstraintCompiled, beam_candidates
-from tercet.core.scheduling.constraints import MAX_COMPILING, MAX_HELD_AHEAD
+from tercet.core.protocol.messages import ResetPrefixCache
+from tercet.core.protocol.steps import CommandDone, beam_candidates
+from tercet.core.scheduling.needs import MAX_COMPILING, MAX_HELD_AHEAD
 from tests.core import scripted
 from tests.core.scripted import make_info
 from tests.core.simulation import Simulation, request
@@ -178,12 +179,33 @@ def test_the_constraints_held_at_once_are_bounded():
     assert all(heard.finished and heard.error is None for heard in simulation.run().values())
 
 
+def test_a_reset_forgets_prefixes_and_images_under_running_requests_and_survives_a_crash():
+    info, answers = make_info(**scripted.IMAGE_CHAT, max_num_batched_tokens=4), []
+    prompt = [1, 2, *[scripted.IMAGE_TOKEN] * scripted.IMAGE_TOKENS, 3, 4]
+    asked = [request(key, prompt, images=[bytes(4)], max_tokens=9, **LONG) for key in range(3)]
+    expected = Simulation(info).run(asked[0])[0].tokens
+    simulation = Simulation(info)
+    simulation.add(asked[0])
+    for _ in range(4):  # also between two chunks of the image
+        simulation.advance()
+        simulation.scheduler.control(ResetPrefixCache(), answers.append)
+    simulation.run()
+    simulation.scheduler.control(ResetPrefixCache(), answers.append)
+    simulation.plan()
+    simulation.crash()
+    simulation.run(asked[1])
+    simulation.scheduler.control(ResetPrefixCache(), answers.append)
+    heard = simulation.run(asked[2])
+    assert [heard[key].tokens for key in range(3)] == [expected] * 3
+    assert (answers, simulation.cached[2]) == ([None] * 6, 0)
+
+
 def test_a_lost_constraint_is_compiled_anew_for_the_next_request():
     simulation = Simulation()
     simulation.add(constrained(0, "a"))
     simulation.advance()
     simulation.plan()
-    simulation.scheduler.compiled(ConstraintCompiled(*simulation.compiled, "its process ended"))
+    simulation.scheduler.commands.answer(CommandDone(*simulation.compiled, "its process ended"))
     simulation.complete()
     simulation.add(constrained(1, "a"))
     simulation.plan()

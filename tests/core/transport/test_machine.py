@@ -1,6 +1,7 @@
 """A host of 64 CPUs with 56 GiB free, as containers of several kinds see it."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -39,13 +40,13 @@ def host(tmp_path, monkeypatch):
     def build(groups, mounts, files, cpus=64):
         files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
         files |= {"proc/self/cgroup": groups, "proc/self/mountinfo": mounts}
-        files["proc/meminfo"] = f"MemFree: 1 kB\nMemAvailable:   {56 << 20} kB\nHugePages_Total: 0\n"
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}".rstrip("\n") + "\n")
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)), raising=False)
 
     monkeypatch.setattr(machine, "ROOT", tmp_path)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=56 * GIB))
     return build
 
 
@@ -70,8 +71,8 @@ def test_the_tightest_limit_holds(host, name):
     assert (free_memory(torch.device("cpu")), machine.usable_cpus()) == (free * GIB, cpus)
 
 
-def test_a_system_without_these_files_has_no_known_memory(host):
-    assert machine.available_memory() is None and machine.usable_cpus() >= 1
+def test_a_system_without_these_files_has_the_hosts_memory(host):
+    assert machine.available_memory() == 56 * GIB and machine.usable_cpus() >= 1
 
 
 @pytest.mark.parametrize(

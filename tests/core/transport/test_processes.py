@@ -8,7 +8,7 @@ import pytest
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
 from tercet.core.transport.processes import private_folder
-from tercet.core.transport.router import Router
+from tercet.core.transport.router import RouterSocket
 
 
 @pytest.mark.parametrize("intruder", [None, "open folder", "link", "other user"])
@@ -28,4 +28,4 @@ def test_a_removed_folder_is_made_anew_unless_its_name_was_taken(tmp_path, monke
 
 def test_an_endpoint_that_is_too_long_is_named():
     with pytest.raises(EngineError, match=r"Cannot listen on ipc://x+: .*too long"):
-        Router("ipc://" + "x" * 200, EngineConfig(model="m"))
+        RouterSocket("ipc://" + "x" * 200, EngineConfig(model="m"))

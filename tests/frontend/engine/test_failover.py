@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from tercet import EngineError, GenerationError, QueueFullError, SamplingParams
 from tercet.core.client.connection import NoAnswerError
 from tercet.core.client.launchers import RunningCores
-from tercet.core.protocol.messages import Adapter, Resume, SampleSoFar
-from tercet.frontend.engine import replicas
+from tercet.core.protocol.messages import Adapter, ResetPrefixCache, Resume, SampleSoFar
+from tercet.frontend.engine import backlog, replicas
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.metrics import Metrics
 from tests.frontend.scripted import ScriptedCore, engine_info, tokenizer_named
@@ -143,29 +143,28 @@ def test_a_moved_request_waits_out_a_queue_that_others_have_filled(cluster):
     assert not stream.done
 
 
-def test_a_request_that_kills_cores_is_found_and_its_neighbours_go_on(cluster):
+def test_a_request_moves_only_so_often(cluster):
     cluster.start(INFO, restarts=True)
-    innocent, poison, later = cluster.submit(), cluster.submit(), cluster.submit()
-    for _ in range(2):
-        cluster.kill(0), cluster.revive(0)
+    first = cluster.submit()
+    for losses in range(backlog.MAX_LOSSES):
         wait_until(lambda: cluster.cores[0].open)
-    assert list(cluster.cores[0].open) == [0]  # the suspects go one at a time
-    cluster.cores[0].emit([A])
-    assert list(cluster.cores[0].open) == [0, 1]
-    cluster.kill(0), cluster.revive(0)
-    with pytest.raises(GenerationError, match="3 cores were lost"):
-        poison.result()
-    wait_until(lambda: sorted(cluster.cores[0].open) == [0, 2])
-    assert not innocent.done and not later.done
+        if losses == 1:
+            later = cluster.submit()
+        assert not first.done
+        cluster.kill(0), cluster.revive(0)
+    with pytest.raises(GenerationError, match="8 cores were lost"):
+        first.result()
+    wait_until(lambda: list(cluster.cores[0].open) == [1])
+    assert not later.done
 
 
-def test_the_last_core_is_not_risked_on_a_suspect(cluster):
-    cluster.start(INFO, INFO, INFO, patience=0.2)
-    poison = cluster.submit()
-    cluster.kill(0), cluster.kill(1)
-    with pytest.raises(GenerationError, match="the last one is not risked"):
-        poison.result()
-    assert not cluster.cores[2].requests and cluster.submit().replica == 2
+def test_a_control_waits_for_every_core_that_is_up(cluster):
+    cluster.start(INFO, INFO, None)
+    done = cluster.engine._replicas.control(ResetPrefixCache())
+    cluster.cores[0].controls[0].set_exception(EngineError("It has died."))
+    assert not done.done()
+    cluster.cores[1].controls[0].set_result(None)
+    assert "died" in str(done.exception(0))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def sized(monkeypatch, free, caches, **options):
     info = make_info(block_size=16, kv_windows=plan.windows.tolist(), **limits)
     monkeypatch.setattr(memory, "free_memory", lambda _: free)
     runner = SimpleNamespace(config=config, ops=ops, plan=plan, proposer=None, model=SimpleNamespace(spec=spec))
-    return memory.with_pool_sizes(runner, info, None)
+    return memory.with_pool_sizes(runner, info, free)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,6 @@ def sized(monkeypatch, free, caches, **options):
         (LARGE, 17 * 10**9, {}, 21_616),  # half of what is free
         (LARGE, 17 * 10**9, {"data_parallel_size": 2}, 10_800),
         (LARGE, 1 << 30, {}, 1360),
-        (LARGE, None, {}, 8192),
         (SMALL, 17 * 10**9, {}, 65_536),
         (SMALL, 17 * 10**9, {"max_num_seqs": 1}, 32_768),
     ],

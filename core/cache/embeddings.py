@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from tercet.core.protocol.steps import Step
-from tercet.core.requests.jobs import Image
+from tercet.core.requests.jobs import PromptImage
 
 
 class ImageCache:
@@ -14,15 +14,15 @@ class ImageCache:
         self._held = 0
         self._tokens: OrderedDict[bytes, int] = OrderedDict()  # by digest, least recently used first
 
-    def __contains__(self, image: Image) -> bool:
+    def __contains__(self, image: PromptImage) -> bool:
         return image.digest in self._tokens
 
-    def has_room(self, image: Image, step: Step) -> bool:
+    def has_room(self, image: PromptImage, step: Step) -> bool:
         """Whether it fits beside those that the step already uses."""
         in_use = {splice.digest for splice in step.splices}
         return image.tokens + sum(self._tokens[digest] for digest in in_use) <= self._capacity
 
-    def use(self, image: Image, step: Step) -> None:
+    def use(self, image: PromptImage, step: Step) -> None:
         self._held += image.tokens - self._tokens.pop(image.digest, 0)
         self._tokens[image.digest] = image.tokens
         while self._held > self._capacity:

@@ -1,5 +1,6 @@
 """The core's side of the public wire. No client can make it block, or hold memory without bound."""
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -12,7 +13,7 @@ from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.params import MAX_CONSTRAINT_BYTES
 from tercet.core.protocol.validation import resolve_adapter
 from tercet.core.scheduling.scheduler import Scheduler
-from tercet.core.transport.router import Router
+from tercet.core.transport.router import RouterSocket
 
 MAX_OUTBOX_BYTES = 64 << 20
 MAX_PLAIN_BYTES = 16 << 20  # of a frame, beside its images: decoded, these bytes take many times the room
@@ -22,7 +23,7 @@ PROBE_SECONDS = 0.25
 
 
 class Peer(NamedTuple):
-    router: Router
+    router: RouterSocket
     identity: bytes
 
 
@@ -35,26 +36,26 @@ class Outbox:
         self.overflowed = False
 
 
-class Head(msgspec.Struct):
+class MessageHead(msgspec.Struct):
     """Enough of a message to answer it, whatever is wrong with the rest."""
 
     type: str
     id: wire.RequestId
 
 
-class Untyped(msgspec.Struct):
+class RawParams(msgspec.Struct):
     structured_outputs: msgspec.Raw = msgspec.Raw()
     logits_processors: msgspec.Raw = msgspec.Raw()
 
 
-class Bulk(msgspec.Struct):
+class RawRequest(msgspec.Struct):
     """Enough of a message to weigh its parts, without decoding them."""
 
-    params: Untyped | None = None
+    params: RawParams | None = None
     images: Annotated[list[memoryview], msgspec.Meta(max_length=wire.MAX_IMAGES)] = []
 
 
-class Clients:
+class Gateway:
     def __init__(
         self,
         scheduler: Scheduler,
@@ -71,13 +72,18 @@ class Clients:
         self._subscribers: set[Peer] = set()
         self._heard_from_us: set[Peer] = set()
         self._next_probe = 0.0
-        self.outboxes: dict[Peer, Outbox] = {}
+        self._outboxes: dict[Peer, Outbox] = {}
 
-    def receive(self, router: Router) -> None:
+    @property
+    def is_behind(self) -> bool:
+        """Whether some client's socket was too full to take all that there is for it."""
+        return bool(self._outboxes)
+
+    def receive(self, router: RouterSocket) -> None:
         deadline = time.monotonic() + TURN_SECONDS
         while time.monotonic() < deadline and (frames := router.receive()) is not None:
             peer = Peer(router, frames[0])
-            if peer in self.outboxes and self.outboxes[peer].overflowed:
+            if peer in self._outboxes and self._outboxes[peer].overflowed:
                 continue
             try:
                 self._handle(peer, self._decode(frames[1:], router), len(frames[1]))
@@ -86,7 +92,7 @@ class Clients:
 
     def deliver(self) -> None:
         """Send what the scheduler has for each client, and what earlier turns could not."""
-        for peer in list(self.outboxes):
+        for peer in list(self._outboxes):
             self._flush(peer)
         while outputs := self._scheduler.take_outputs():  # a send that fails ends requests, which makes more
             for client, message in outputs.items():
@@ -108,7 +114,7 @@ class Clients:
         for peer in peers:
             self._send(peer, error)
 
-    def _decode(self, frames: list[bytes], router: Router) -> wire.ClientMessage:
+    def _decode(self, frames: list[bytes], router: RouterSocket) -> wire.ClientMessage:
         if len(frames) != 1:
             raise InvalidRequestError(f"A message is one frame, not {len(frames)}. Use a DEALER socket.")
         try:
@@ -122,16 +128,7 @@ class Clients:
     def _handle(self, peer: Peer, message: wire.ClientMessage, size: int) -> None:
         match message:
             case wire.Request():
-                if self._is_open(peer, message.id):
-                    raise InvalidRequestError(f"The id {message.id!r} is in use. The second request was dropped.")
-                processors = message.params.logits_processors or () if message.params else ()
-                if any(isinstance(p, bytes) for p in processors) and not (peer.router.private and self._allow_pickles):
-                    raise InvalidRequestError(
-                        "Python logits processors go only to an engine that you started, with no remote workers. "
-                        "Start it with logits_processors=['module:name'], and ask by that name."
-                    )
-                if message.adapter is not None and not peer.router.private:
-                    _refuse_paths(message.adapter, self._info)
+                self._check_request(peer, message)
                 self._scheduler.add(peer, message, size)
             case wire.Abort():
                 self._scheduler.abort(peer, message.id, message.index)
@@ -141,29 +138,56 @@ class Clients:
                 raise InvalidRequestError(f"This core speaks protocol version {wire.VERSION}, not {message.version}.")
             case wire.GetStats():
                 self._send(peer, self._stats(True))
+            case wire.Subscribe(enabled=True):
+                self._subscribers.add(peer)
             case wire.Subscribe():
-                (self._subscribers.add if message.enabled else self._subscribers.discard)(peer)
+                self._subscribers.discard(peer)
+            case wire.Control():
+                self._scheduler.control(message.action, functools.partial(self._answer_control, peer, message.id))
+
+    def _check_request(self, peer: Peer, request: wire.Request) -> None:
+        """For what depends on who sent it. The scheduler checks the rest."""
+        if self._is_open(peer, request.id):
+            raise InvalidRequestError(f"The id {request.id!r} is in use. The second request was dropped.")
+        if _has_pickles(request) and not (peer.router.private and self._allow_pickles):
+            raise InvalidRequestError(
+                "Python logits processors go only to an engine that you started, with no remote workers. "
+                "Start it with logits_processors=['module:name'], and ask by that name."
+            )
+        if request.adapter is not None and not peer.router.private:
+            _refuse_paths(request.adapter, self._info)
+
+    def _answer_control(self, peer: Peer, control_id: wire.RequestId, failure: str | None) -> None:
+        done = wire.ControlDone(control_id)
+        if failure is not None:
+            done.error = wire.Error("invalid_request", failure)
+        self._send(peer, done)
 
     def _refuse(self, peer: Peer, frame: bytes, error: wire.Error) -> None:
+        """Under the message's id, if it has one that is free."""
         try:
-            head = msgspec.msgpack.decode(frame, type=Head)
+            head = msgspec.msgpack.decode(frame, type=MessageHead)
         except (msgspec.DecodeError, ValueError, RecursionError):
-            head = None
-        if head is not None and head.type == "request" and not self._is_open(peer, head.id):
+            self._send(peer, error)
+            return
+        if head.type == "request" and not self._is_open(peer, head.id):
             self._scheduler.queues.outputs[peer].finished.append(wire.Finished(head.id, error))
+        elif head.type == "control":
+            self._send(peer, wire.ControlDone(head.id, error))
         else:
             self._send(peer, error)
 
     def _is_open(self, peer: Peer, request_id: wire.RequestId) -> bool:
-        return request_id in self._scheduler.queues.jobs.get(peer, ())
+        return self._scheduler.queues.find(peer, request_id) is not None
 
     def _send(self, peer: Peer, message: wire.CoreMessage) -> None:
-        outbox = self.outboxes.setdefault(peer, Outbox())
-        outbox.frames.append(frame := msgspec.msgpack.encode(message))
+        frame = msgspec.msgpack.encode(message)
+        outbox = self._outboxes.setdefault(peer, Outbox())
+        outbox.frames.append(frame)
         outbox.size += len(frame)
         self._heard_from_us.add(peer)
         self._flush(peer)
-        if peer in self.outboxes and outbox.size > MAX_OUTBOX_BYTES and not outbox.overflowed:
+        if peer in self._outboxes and outbox.size > MAX_OUTBOX_BYTES and not outbox.overflowed:
             outbox.overflowed = True
             error = wire.Error(
                 "generation_failed",
@@ -174,7 +198,7 @@ class Clients:
             self._send(peer, error)
 
     def _flush(self, peer: Peer) -> None:
-        outbox = self.outboxes[peer]
+        outbox = self._outboxes[peer]
         try:
             while outbox.frames and peer.router.send(peer.identity, outbox.frames[0]):
                 outbox.size -= len(outbox.frames.popleft())
@@ -182,7 +206,7 @@ class Clients:
             outbox.frames.clear()
             self._drop(peer, wire.Error("generation_failed", "The client is gone."))
         if not outbox.frames:
-            del self.outboxes[peer]
+            del self._outboxes[peer]
 
     def _drop(self, peer: Peer, error: wire.Error) -> None:
         self._subscribers.discard(peer)
@@ -194,10 +218,16 @@ class Clients:
 
     def _probe(self) -> None:
         """A ROUTER learns that a peer is gone only by sending to it, so those that wait in silence get a blank."""
-        for peer in self._peers() - self._heard_from_us - self.outboxes.keys():
+        for peer in self._peers() - self._heard_from_us - self._outboxes.keys():
             self._send(peer, wire.Outputs())
         self._heard_from_us.clear()
         self._next_probe = time.monotonic() + PROBE_SECONDS
+
+
+def _has_pickles(request: wire.Request) -> bool:
+    if request.params is None:
+        return False
+    return any(isinstance(processor, bytes) for processor in request.params.logits_processors or ())
 
 
 def _refuse_paths(adapter: wire.Adapter, info: wire.EngineInfo) -> None:
@@ -209,9 +239,9 @@ def _refuse_paths(adapter: wire.Adapter, info: wire.EngineInfo) -> None:
 
 
 def _weigh(frame: bytes, *, private: bool) -> None:
-    bulk = msgspec.msgpack.decode(frame, type=Bulk)
+    bulk = msgspec.msgpack.decode(frame, type=RawRequest)
     if len(frame) - sum(map(len, bulk.images)) > MAX_PLAIN_BYTES:
         raise InvalidRequestError(f"beside its images it has over {MAX_PLAIN_BYTES:,} bytes.")
-    params = bulk.params or Untyped()
+    params = bulk.params or RawParams()
     if not private and len(params.structured_outputs) + len(params.logits_processors) > MAX_UNTYPED_BYTES:
         raise InvalidRequestError(f"structured_outputs and logits_processors have over {MAX_UNTYPED_BYTES:,} bytes.")
