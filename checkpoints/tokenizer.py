@@ -58,7 +58,8 @@ def _from_files(name: str, revision: str | None, trust_remote_code: bool) -> Any
 
     logging.getLogger("transformers.configuration_utils").addFilter(_is_news)
     # Where mistral-common is installed, transformers would return its tokenizer, which has another interface.
-    options = hub_options(name, revision) | {"trust_remote_code": trust_remote_code, "mistral_format": False}
+    options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "mistral_format": False}
+    options |= hub_options(name, revision)
     revision = options["revision"]
     present = cached_names(name, revision) if options["local_files_only"] else file_names(name, revision)
 

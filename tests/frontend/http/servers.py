@@ -84,7 +84,7 @@ def saying(text):
 
 
 def replying(text):
-    return {"messages": [user(f"{MARK}{text}{MARK}")], "logits_processors": [SAY]}
+    return {"messages": [user(f"{MARK}{text}{MARK}")], "logits_processors": [SAY], "split_special_tokens": False}
 
 
 def user(content):
