@@ -183,7 +183,7 @@ def _score(api: OpenAI, queries: list[str], documents: list[str], body: PoolingB
         raise InvalidRequestError(
             f"The query's characters times the documents may be at most {MAX_QUERY_COPIES:,}. Shorten the query."
         )
-    return api.engine.pooling.score(queries, documents, body)
+    return api.scoring.score(queries, documents, body)
 
 
 def _read_body(api: OpenAI, task: str, given: Any, kind: type[B]) -> B:

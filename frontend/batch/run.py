@@ -275,6 +275,8 @@ class BatchRun:
     def _stamp(self, row: Row) -> Stamp:
         is_chat = row.is_text or "messages" in row.fields or route_of(row.fields.get("url")) == "responses"
         chat = self._chat_settings if is_chat else {}
+        if row.fields.keys() & {"query", "queries", "text_1"} and "chat_template" in self._chat_settings:
+            chat = {"chat_template": self._chat_settings["chat_template"]}  # a reranker's pairs go through it
         defaults = self._speech_defaults if is_recording(row.fields) else self._defaults
         fields = records.with_defaults(row, defaults, records.FINGERPRINTED_NAMES)
         model = self._adapters.get(str(fields.get("model")), self._model)

@@ -68,9 +68,18 @@ class PoolingTasks:
     """Each method tokenises and validates, or raises `InvalidRequestError`."""
 
     def __init__(self, info: EngineInfo, text: TextEncoder) -> None:
-        self._info = info
+        self._info, self._text = info, text
         self._model = info.pooling or PoolingInfo(task="embed", size=0)  # without one, every task is refused
         self._prepare = PoolingPreparer(info, self._model, text).prepare
+
+    def with_template(self, template: str | None) -> "PoolingTasks":
+        """The tasks of a reranker whose pairs go through this chat template, as they do in vLLM."""
+        model = self._model
+        if not template or model.task != "classify":
+            return self
+        options = model.template_options | {"chat_template": template}
+        model = replace(model, message_format=model.message_format or "flat", template_options=options)
+        return PoolingTasks(replace(self._info, pooling=model), self._text)
 
     def embed(self, inputs: Sequence[Prompt], options: PoolingOptions) -> PoolingCall[EmbeddingOutput]:
         require_task(self._info, "embed")

@@ -172,6 +172,14 @@ def test_one_endless_word_is_read_only_in_part(embedder):
         assert 0 < sum(len(call.args[0]) for call in encode.call_args_list) < len(text) / 20
 
 
+def test_a_servers_chat_template_writes_a_rerankers_prompt(reranker):
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }} {% endfor %}"
+    with server_thread(Engine.connect(reranker.endpoint), chat_template=template) as http:
+        (result,) = http.ok("/rerank", query=QUERY, documents=TEXTS[:1])["results"]
+    (expected,) = reranker.classify(f"query: {QUERY} document: {TEXTS[0]}", add_special_tokens=False)
+    assert [result["relevance_score"]] == expected.outputs.probs
+
+
 def test_a_pair_is_classified(reranker):
     (entry,) = reranker.http.ok("/classify", input=[[QUERY, TEXTS[1]]], use_activation=True)["data"]
     probability = pytest.approx(1 / (1 + np.exp(-SCORES[1])))

@@ -67,6 +67,7 @@ class OpenAI:
         self.engine, self._config = engine, config
         self._own_template = config.read_template()
         self.template = self._own_template or engine.chat_template
+        self.scoring = engine.pooling.with_template(self._own_template)
         self._created = int(time.time())
         self._added_tokens: dict[str, int] = {} if engine.tokenizer is None else engine.tokenizer.get_added_vocab()
         self._tag_ids = functools.lru_cache(16)(self._find_tag_ids)
