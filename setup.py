@@ -31,7 +31,15 @@ kernels = Extension(
     depends=sorted(glob("ops/cpu/csrc/**/*.h", recursive=True)),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     # Contraction is off because a compiler that fused some copies of a sum, and not others, would change its bits.
-    extra_compile_args=["-std=gnu11", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"],
+    extra_compile_args=[
+        "-std=gnu11",
+        "-Wall",
+        "-O2",
+        "-g0",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fvisibility=hidden",
+    ],
     libraries=["m", "pthread"],
     py_limited_api=True,
     optional=True,

@@ -61,33 +61,19 @@ def progress_bar(engine: "Engine | None", total: int, done: int) -> Iterator[Cal
         with _progress_lines(engine, total, done) as advance:
             yield advance
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+    from tqdm import tqdm
 
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        "rows, {task.fields[speed]:,.0f} tokens/s,",
-        TimeRemainingColumn(),
-        "left",
-    )
-    progress = Progress(
-        *columns,
-        console=Console(stderr=True),
-        refresh_per_second=2,
-        speed_estimate_period=600,
-        transient=True,
-        redirect_stdout=sys.stdout.isatty(),
-    )
-    with progress:
-        task, start = progress.add_task("", total=total, completed=done, speed=0), time.monotonic()
+    with tqdm(total=total, initial=done, unit="row", leave=False, mininterval=0.5, miniters=0, smoothing=0) as bar:
+        start = time.monotonic()
 
         def on_step(stats: Stats) -> None:
-            progress.update(task, speed=stats.total.generated_tokens / (time.monotonic() - start))
+            speed = stats.total.generated_tokens / (time.monotonic() - start)
+            bar.set_postfix_str(f"{speed:,.0f} tokens/s", refresh=False)
+            bar.update(0)
 
         unsubscribe = engine.subscribe(on_step)
         try:
-            yield lambda: progress.advance(task)
+            yield bar.update
         finally:
             unsubscribe()
 

@@ -160,7 +160,7 @@ def result_numbered(index: int, stream: Stream) -> RequestOutput:
 
 
 def with_progress(items: Iterable[tuple[int, Stream]], total: int, label: str) -> Iterable[tuple[int, Stream]]:
-    from rich.console import Console
-    from rich.progress import track
+    from tqdm import tqdm
 
-    return track(items, label, total, console=Console(stderr=True))
+    counted: Iterable[tuple[int, Stream]] = tqdm(items, label, total)
+    return counted

@@ -32,7 +32,7 @@ def tokens_despite(llm, disturbance):
     return tokens + [token for delta in stream for token in delta.outputs[0].token_ids]
 
 
-@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2), (2, 2)])
+@pytest.mark.parametrize(("tensor", "pipeline"), [pytest.param(2, 1, marks=pytest.mark.fresh), (1, 2), (2, 2)])
 def test_parallel_workers_give_the_tokens_of_one(tiny_llm, tensor, pipeline):
     options = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline, "max_num_batched_tokens": 32}
     draft = {"model": tiny_checkpoint("llama")} if pipeline == 1 else {"method": "ngram"}

@@ -49,7 +49,7 @@ def outcome(results):
     ("family", "action"),
     [
         ("llama", lambda: time.sleep(1000)),
-        ("bart", lambda: os.kill(os.getpid(), signal.SIGKILL)),
+        pytest.param("bart", lambda: os.kill(os.getpid(), signal.SIGKILL), marks=pytest.mark.fresh),
         ("idefics3", lambda: os.kill(os.getpid(), signal.SIGSTOP)),
     ],
     ids=["llama-hung", "bart-killed", "idefics3-stopped"],

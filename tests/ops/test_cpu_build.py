@@ -63,8 +63,9 @@ def test_without_a_compiler_it_installs_and_runs_and_says_that_it_is_slower(sdis
 
 def test_the_kernels_pass_their_tests_under_address_sanitizer(sdist, tmp_path):
     # -Og compiles three times faster. It has to come after the build's own -O2, which CFLAGS do not.
+    # A warning fails this build, and not a user's.
     here = Path(__file__).parent
-    (compiler := tmp_path / "cc").write_text(f'#!/bin/sh\nexec gcc "$@" -Og -include "{here}/emulated_amx.h"\n')
+    (compiler := tmp_path / "cc").write_text(f'#!/bin/sh\nexec gcc "$@" -Og -Werror -include "{here}/emulated_amx.h"\n')
     compiler.chmod(0o755)
     wheel_from(sdist, tmp_path, CC=str(compiler), CFLAGS=SANITIZER).extractall(site := tmp_path / "site")
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()

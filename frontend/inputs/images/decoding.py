@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from tercet.core.protocol.errors import InvalidRequestError
@@ -21,15 +21,6 @@ MAX_ASPECT_RATIO = 4096
 BYTES_PER_PIXEL = 10  # at the peak of decoding or of resizing
 DECODER_BYTES_PER_PIXEL = {"WEBP": 16, "AVIF": 16}  # the formats whose decoders need more than that
 STRIP_PIXELS = 1 << 20
-UPRIGHT = {  # by EXIF's orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -64,7 +55,8 @@ DECODING_MEMORY = MemoryBudget(1 << 30)  # an image at the default max_image_pix
 class Picture:
     """An image whose header has passed the limits. Reserve `num_bytes` of DECODING_MEMORY before decoding it."""
 
-    def __init__(self, image: Image.Image, max_pixels: int) -> None:
+    def __init__(self, image: Image.Image, max_pixels: int, is_callers: bool = False) -> None:
+        self._is_callers = is_callers
         self._images = [image]  # `decode` takes it out, so that each form of the pixels is freed once it is copied
         self.size = width, height = image.size
         self.description = f"The image is {width:,} by {height:,} pixels"
@@ -85,7 +77,7 @@ class Picture:
     def decode(self) -> Pixels:
         """Upright, on white, in 8-bit RGB. Converting in strips avoids further copies of the whole image."""
         with named_errors():
-            image = _upright(self._images.pop())
+            image = _upright(self._images.pop(), in_place=not self._is_callers)
             pixels = np.empty((image.height, image.width, 3), np.uint8)
             rows = max(1, STRIP_PIXELS // image.width)
             for top in range(0, image.height, rows):
@@ -99,7 +91,7 @@ def open_image(source: Any, max_pixels: int, allow_paths: bool) -> Iterator[Pict
     with contextlib.ExitStack() as files:
         with named_errors():
             if isinstance(source, Image.Image):
-                picture = Picture(source, max_pixels)
+                picture = Picture(source, max_pixels, is_callers=True)
             else:
                 picture = Picture(open_picture(files.enter_context(_file(source, allow_paths))), max_pixels)
         yield picture
@@ -138,13 +130,11 @@ def _file(source: Any, allow_paths: bool) -> IO[bytes]:
     raise InvalidRequestError(f"An image must be {kinds}.")
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _upright(image: Image.Image, in_place: bool) -> Image.Image:
     image.load()
-    try:
-        turn = UPRIGHT.get(image.getexif().get(Tag.Orientation, 1))
-    except Exception:  # malformed EXIF or XMP, which viewers ignore too
-        turn = None
-    return image if turn is None else image.transpose(turn)
+    with contextlib.suppress(Exception):  # malformed EXIF or XMP, which viewers ignore too
+        return ImageOps.exif_transpose(image, in_place=in_place) or image
+    return image
 
 
 def _on_white(image: Image.Image) -> Image.Image:
