@@ -193,6 +193,7 @@ class EngineInfo(Struct, kw_only=True, omit_defaults=True):
     max_image_tokens: int = 0
     bidirectional_images: bool = False  # an image's tokens all see each other, so one step computes them
     model_digest: str = ""  # equal where config and weights are
+    stop_strings: list[str] = []  # the checkpoint's own, for a client that makes text
     speech: SpeechInfo | None = None
     pooling: PoolingInfo | None = None
     adapters: list[Adapter] | None = None  # with enable_lora, those that were named at the start

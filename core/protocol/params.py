@@ -176,6 +176,7 @@ class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_default
         Annotated[list[int], Meta(min_length=1)] | None, doc("Generate only these token ids.")
     ] = None
     bad_token_ids: Annotated[Annotated[list[Run], Meta(max_length=MAX_BANNED_RUNS)] | None, BAD_IDS_HELP] = None
+    begin_suppress_token_ids: Annotated[Ids | None, doc("Token ids that the output must not begin with.")] = None
     structured_outputs: Annotated[
         dict[str, Any] | None,
         doc("Make the output follow a format. Give one of the keys json, json_object, regex, choice and grammar."),
@@ -201,6 +202,9 @@ class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_default
     early_stopping: Annotated[
         bool | Literal["never"] | None,
         doc("End beam search once enough beams have ended (true), or when a better one is unlikely or impossible."),
+    ] = None
+    renormalize_logits: Annotated[
+        bool | None, doc("In beam search, make the probabilities add up to 1 again after bans and penalties.")
     ] = None
 
     @property

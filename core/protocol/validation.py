@@ -35,6 +35,9 @@ FILTERS: dict[str, tuple[float, ...]] = {
     "dynatemp_max": (0,),
     "xtc_probability": (0,),
 }
+# Where the first comes from the checkpoint's defaults so does the second, which has no unset value of its own.
+COMPANIONS = {"xtc_probability": "xtc_threshold", "repetition_penalty": "repeat_last_n"}
+NO_PARAMS = TokenParams()
 
 
 def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
@@ -217,6 +220,9 @@ def _with_defaults(asked: TokenParams, defaults: TokenParams) -> TokenParams:
         for name in TokenParams.__struct_fields__
         if getattr(asked, name) is None and name not in unused
     }
+    for name, companion in COMPANIONS.items():
+        if filled.get(name) is not None and getattr(asked, companion) == getattr(NO_PARAMS, companion):
+            filled[companion] = getattr(defaults, companion)
     params = replace(asked, **filled)
     if asked.bad_token_ids and defaults.bad_token_ids:  # one more ban lifts none; only an empty list does
         params.bad_token_ids = [*defaults.bad_token_ids, *asked.bad_token_ids]
@@ -269,6 +275,7 @@ def _check_params(params: TokenParams, info: EngineInfo) -> None:
     )
     for field in ("eos_token_ids", "stop_token_ids", "logit_bias", "allowed_token_ids", "dry_sequence_breaker_ids"):
         _check_ids(field, getattr(params, field), info)
+    _check_ids("begin_suppress_token_ids", params.begin_suppress_token_ids, info)
     for field in ("forced_bos_token_id", "forced_eos_token_id"):
         _check_ids(field, {getattr(params, field)} - {None, -1}, info)
     _require(

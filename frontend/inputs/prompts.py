@@ -199,6 +199,9 @@ class Preparer:
         stop_at_context: bool = False,
     ) -> PreparedRequest:
         info, params = self._info, checked_params(params)
+        if info.stop_strings and params.detokenize and not params.ignore_eos:
+            own = [params.stop] if isinstance(params.stop, str) else params.stop or []
+            params.stop = [*own, *info.stop_strings]
         if info.speech:
             require_task(info, "generate")
         request = Request(0, params=self._token_params(source, params), priority=priority)

@@ -103,6 +103,25 @@ def test_barts_generation_defaults_hold_unless_a_request_sets_its_own(tmp_path):
             assert all((r.outputs[0].token_ids[0], r.outputs[0].token_ids[-1]) == (BOS, EOS) for r in results)
 
 
+def test_marians_beams_are_renormalised_after_its_bans_and_its_stop_strings_hold(tmp_path):
+    model = shutil.copytree(tiny_checkpoint("marian"), tmp_path / "marian")
+    defaults = {"decoder_start_token_id": 1, "eos_token_id": EOS, "pad_token_id": 1, "num_beams": 3, "max_length": 12}
+    defaults |= {"renormalize_logits": True, "bad_words_ids": [[token] for token in range(100, 300)]}
+    defaults |= {"begin_suppress_tokens": [*range(5, 380, 2)], "sequence_bias": [[[50], 1.5]]}
+    (model / "generation_config.json").write_text(json.dumps(defaults))
+    expected = Reference(str(model)).generate(SOURCES, SamplingParams())
+    stop = expected[0].outputs[0].text[2:]
+    (model / "generation_config.json").write_text(json.dumps(defaults | {"stop_strings": [stop]}))
+    with LLM(model, device="cpu") as llm:
+        whole = llm.generate(SOURCES, SamplingParams(detokenize=False))
+        plain = llm.generate(SOURCES[0], SamplingParams(renormalize_logits=False))[0].outputs[0]
+        stopped = llm.generate(SOURCES[0], SamplingParams())[0].outputs[0]
+    for ours, theirs in ((a.outputs[0], b.outputs[0]) for a, b in zip(whole, expected, strict=True)):
+        assert ours.token_ids == theirs.token_ids and ours.score == pytest.approx(theirs.score, abs=1e-4)
+    assert plain.score < whole[0].outputs[0].score - 0.05
+    assert stop and stop not in stopped.text
+
+
 def test_requests_join_a_running_one_and_each_leaves_at_its_own_step(flan, tmp_path):
     gate = tmp_path / "open"
 

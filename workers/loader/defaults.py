@@ -1,6 +1,8 @@
 """A checkpoint's generation config, as the defaults of a request."""
 
 import logging
+import math
+import re
 from typing import Any
 
 import msgspec
@@ -20,10 +22,14 @@ SAME_NAME = (
     "eta_cutoff",
     "repetition_penalty",
     "no_repeat_ngram_size",
+    "renormalize_logits",
+    "repeat_last_n",  # this and the next two are in GGUF files
+    "xtc_probability",
+    "xtc_threshold",
 )
 # Settings of transformers that have no counterpart, with the values at which they do nothing.
 UNSUPPORTED: dict[str, Any] = {
-    "begin_suppress_tokens": [],
+    "constraints": [],
     "diversity_penalty": 0,
     "dola_layers": None,
     "encoder_no_repeat_ngram_size": 0,
@@ -33,12 +39,10 @@ UNSUPPORTED: dict[str, Any] = {
     "forced_decoder_ids": [],
     "guidance_scale": 1,
     "max_time": None,
+    "mirostat": 0,
     "num_beam_groups": 1,
     "num_return_sequences": 1,
     "penalty_alpha": 0,
-    "renormalize_logits": False,
-    "sequence_bias": [],
-    "stop_strings": [],
     "token_healing": False,
     "top_h": None,
     "watermarking_config": None,
@@ -48,6 +52,8 @@ UNSUPPORTED: dict[str, Any] = {
 def generation_defaults(checkpoint: Checkpoint, tokenizer_eos: int | None = None) -> TokenParams:
     """A model that was tuned for chat often keeps its base model's configs, and only its tokenizer has the new EOS."""
     given = {key: value for key, value in checkpoint.generation_config.items() if value is not None}
+    if isinstance(biases := given.get("sequence_bias"), dict):  # its keys were tuples, saved as text
+        given["sequence_bias"] = [(list(map(int, re.findall(r"\d+", run))), bias) for run, bias in biases.items()]
     listed = [*_ids(given.get("eos_token_id")), *_ids(checkpoint.config.get("eos_token_id"))]
     listed = (listed or _ids(checkpoint.text_config.get("eos_token_id"))) + _ids(tokenizer_eos)
     vocabulary = range(checkpoint.text_config.get("vocab_size") or 2**31)
@@ -64,13 +70,13 @@ def generation_defaults(checkpoint: Checkpoint, tokenizer_eos: int | None = None
             "is_encoder_decoder", checkpoint.model_type in ("t5", "mt5", "bart", "mbart")
         )
         fields |= _search(given, has_encoder) | _lengths(given, has_encoder)
-        # transformers never bans an end-of-sequence id through bad_words_ids.
-        banned = [run for run in given.get("bad_words_ids", ()) if len(run) > 1 or run[0] not in eos]
-        banned += [[token] for token in given.get("suppress_tokens", ())]
-        fields["bad_token_ids"] = [run for run in banned if all(token in vocabulary for token in run)] or None
+        fields |= _bans(given, eos, vocabulary)
+        if any(len(run) > 1 and bias != -math.inf for run, bias in given.get("sequence_bias", ())):
+            ignored.append("sequence_bias for several tokens")
         ignored += [name for name, neutral in UNSUPPORTED.items() if given.get(name, neutral) != neutral]
         if checkpoint.model_type == "whisper":  # its own rules and prompts take their place
-            ignored = [name for name in ignored if name not in ("begin_suppress_tokens", "forced_decoder_ids")]
+            ignored = [name for name in ignored if name != "forced_decoder_ids"]
+            del fields["begin_suppress_token_ids"]
         ignored += ["do_sample with num_beams"] * bool(fields.get("use_beam_search") and given.get("do_sample"))
         ignored += ["min_length"] * bool(given.get("min_length") and fields["min_tokens"] is None)
 
@@ -86,13 +92,43 @@ def generation_defaults(checkpoint: Checkpoint, tokenizer_eos: int | None = None
     return msgspec.convert({name: value for name, value in fields.items() if name not in refused}, TokenParams)
 
 
+def stop_strings(checkpoint: Checkpoint) -> list[str]:
+    """The defaults' one setting for text, which the frontend applies."""
+    given = checkpoint.generation_config.get("stop_strings") if checkpoint.options.generation_config == "auto" else None
+    try:
+        stops = msgspec.convert(given or [], str | list[str])
+    except msgspec.ValidationError:
+        raise ValueError(
+            f"The stop_strings in the generation config of {checkpoint.options.model} are not texts."
+        ) from None
+    return [stops] if isinstance(stops, str) else list(filter(None, stops))
+
+
 def _search(given: dict[str, Any], has_encoder: bool) -> dict[str, Any]:
-    fields = {name: given.get(name) for name in SAME_NAME}
+    fields = {name: given[name] for name in SAME_NAME if name in given}
     if (samples := given.get("do_sample", False if has_encoder else None)) is not None:
         fields["temperature"] = given.get("temperature", 1.0) if samples else 0.0
     if given.get("num_beams", 1) > 1:
         fields |= {"use_beam_search": True, "best_of": given["num_beams"]}
     return fields | {name: given.get(name) for name in ("length_penalty", "early_stopping")}
+
+
+def _bans(given: dict[str, Any], eos: list[int], vocabulary: range) -> dict[str, Any]:
+    # transformers never bans an end-of-sequence id through bad_words_ids.
+    banned = [run for run in given.get("bad_words_ids", ()) if len(run) > 1 or run[0] not in eos]
+    banned += [[token] for token in given.get("suppress_tokens", ())]
+    biases = {}
+    for run, bias in given.get("sequence_bias", ()):
+        if bias == -math.inf:
+            banned.append(run)
+        elif len(run) == 1 and run[0] in vocabulary:
+            biases[run[0]] = bias
+    first = [token for token in given.get("begin_suppress_tokens", ()) if token in vocabulary]
+    return {
+        "bad_token_ids": [run for run in banned if all(token in vocabulary for token in run)] or None,
+        "logit_bias": biases or None,
+        "begin_suppress_token_ids": first or None,
+    }
 
 
 def _lengths(given: dict[str, Any], has_encoder: bool) -> dict[str, Any]:

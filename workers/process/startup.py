@@ -20,7 +20,7 @@ from tercet.ops import Ops, load_ops
 from tercet.workers.device import free_memory
 from tercet.workers.layers import Builder
 from tercet.workers.loader.checkpoint import Checkpoint, open_checkpoint
-from tercet.workers.loader.defaults import generation_defaults
+from tercet.workers.loader.defaults import generation_defaults, stop_strings
 from tercet.workers.loader.tensors import BlankTensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import ModelSpec
@@ -126,7 +126,7 @@ def loaded_parts(runner: Runner, info: EngineInfo) -> dict[str, str]:
     """The digests for this worker's `Provenance`."""
     parts = {
         "the model's weights or config": runner.model.digest,
-        "the generation config": _digest([info.defaults, info.decoder_prompt, info.speech]),
+        "the generation config": _digest([info.defaults, info.stop_strings, info.decoder_prompt, info.speech]),
     }
     if runner.sampler is not None and runner.sampler.tokenizer is not None:
         parts["the tokenizer's vocabulary"] = _digest(runner.sampler.tokenizer.get_vocab())
@@ -138,7 +138,8 @@ def loaded_parts(runner: Runner, info: EngineInfo) -> dict[str, str]:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(msgspec.msgpack.encode(value, order="sorted")).hexdigest()
+    plain = msgspec.to_builtins(value, str_keys=True)  # only keys that are strings can be sorted
+    return hashlib.sha256(msgspec.msgpack.encode(plain, order="sorted")).hexdigest()
 
 
 def _step_tokens(config: EngineConfig, ops: Ops) -> int:
@@ -191,6 +192,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         max_image_tokens=spec.max_image_tokens,
         bidirectional_images=spec.bidirectional_images,
         model_digest=model.digest,
+        stop_strings=stop_strings(checkpoint),
         speech=spec.speech,
         pooling=model.pooler.info if model.pooler else None,
         adapters=model.adapters.named if model.adapters else None,

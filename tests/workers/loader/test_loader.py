@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import shutil
 from pathlib import Path
 
@@ -11,12 +12,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tercet.core.config import EngineConfig
+from tercet.core.protocol.messages import Request
 from tercet.core.protocol.params import TokenParams
+from tercet.core.protocol.validation import resolve
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.loader.defaults import generation_defaults
 from tercet.workers.parallel import Parallel
 from tests.adapters import logits_of, save_adapter, with_adapter
 from tests.checkpoints import CONTEXT, FAMILIES, tiny_checkpoint
+from tests.core.scripted import make_info
 from tests.pooling_checkpoints import pooling, pooling_checkpoint
 from tests.workers.model_driver import PROMPTS, SOURCES, assert_close, causal_logits, load, run
 
@@ -291,6 +295,12 @@ FORCED = {"forced_bos_token_id": 0, "forced_eos_token_id": 2}
         ("llama", {"max_length": 50}, {}),
         ("llama", {"max_new_tokens": 50, "min_new_tokens": 5}, {"max_tokens": 50, "min_tokens": 5}),
         ("llama", {"bad_words_ids": [[7, 8], [2]], "suppress_tokens": [9, 99999]}, {"bad_token_ids": [[7, 8], [9]]}),
+        ("llama", {"begin_suppress_tokens": [7, 99999]}, {"begin_suppress_token_ids": [7]}),
+        (
+            "llama",
+            {"sequence_bias": [[[7], -2.0], [[8, 9], -math.inf]]},
+            {"logit_bias": {7: -2}, "bad_token_ids": [[8, 9]]},
+        ),
         ("t5", {}, {"temperature": 0}),
         ("t5", {"do_sample": True}, {"temperature": 1}),
         ("t5", {"max_length": 50, "max_new_tokens": 7}, {"temperature": 0, "max_tokens": 7}),
@@ -308,9 +318,16 @@ def test_generation_defaults(copy, caplog, family, given, expected):
     assert generation_defaults(open_checkpoint(EngineConfig(model=str(folder)))) == TokenParams(**expected)
     assert not caplog.records
     plain = generation_defaults(open_checkpoint(EngineConfig(model=str(folder), generation_config="vllm")))
-    assert plain == TokenParams(
-        **{name: expected[name] for name in expected if "_token_id" in name and "bad" not in name}
-    )
+    assert plain == TokenParams(**{name: expected[name] for name in expected if name.startswith(("eos_", "forced_"))})
+
+
+def test_a_default_brings_the_setting_that_goes_with_it(copy):
+    given = {"xtc_probability": 0.5, "xtc_threshold": 0.3, "repetition_penalty": 1.2, "repeat_last_n": 8}
+    (folder := copy(weights=False)).joinpath("generation_config.json").write_text(json.dumps(given))
+    info = make_info(defaults=generation_defaults(open_checkpoint(EngineConfig(model=str(folder)))))
+    for asked, expected in (({}, (0.3, 8)), ({"repetition_penalty": 1.1, "xtc_threshold": 0.2}, (0.2, -1))):
+        _, params = resolve(Request(0, [1], TokenParams(max_tokens=1, **asked)), info)
+        assert (params.xtc_threshold, params.repeat_last_n) == expected
 
 
 def test_defaults_in_an_old_config_are_those_that_transformers_finds(copy):

@@ -95,6 +95,12 @@ def build_stages(
             lambda p: p.forced_eos_token_id not in (None, -1) and not p.structured_outputs,
             when=lambda rows: rows.generated == rows["max_tokens"] - 1,
         ),
+        Stage(
+            penalties.ban_listed,
+            lambda p: p.begin_suppress_token_ids and not p.structured_outputs,
+            lambda p: np.array(p.begin_suppress_token_ids),
+            when=penalties.is_first_choice,
+        ),
         *(_speech_rules(speech) if speech else ()),
         Stage(
             run_processors,
@@ -117,6 +123,7 @@ def build_stages(
             on_host=True,
         ),
         Stage(ban_padding, lambda p: padded),
+        Stage(penalties.renormalize, lambda p: p.renormalize_logits and p.use_beam_search),
         *_temperatures(last=False),
         _filter(filters.top_nsigma, lambda p: p.nsigma),
         _filter(filters.top_k_top_p, lambda p: (p.top_k or 0) > 0 or p.top_p not in (None, 1)),

@@ -139,3 +139,14 @@ def force_bos(logits: Tensor, rows: SamplingRows) -> None:
 
 def force_eos(logits: Tensor, rows: SamplingRows) -> None:
     logits.fill_(-math.inf).scatter_(1, rows.column("forced_eos_token_id", np.int64), 0.0)
+
+
+def is_first_choice(rows: SamplingRows) -> Array:
+    """Whether a row chooses its first token, not counting one that is forced after a decoder's start token."""
+    is_forced = (rows.lengths - rows.generated == 1) & (rows["forced_bos_token_id"] >= 0)
+    return np.asarray(rows.generated == is_forced)
+
+
+def renormalize(logits: Tensor, rows: SamplingRows) -> None:
+    """A row in which every token is banned stays so."""
+    logits.copy_(logits.log_softmax(-1).nan_to_num_(nan=-math.inf, neginf=-math.inf))
