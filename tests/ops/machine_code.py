@@ -23,13 +23,14 @@ def registers_and_spilled_bytes(kernel):
 
 
 def inner_loop(kernel):
-    """The instructions of the shortest loop that uses the tensor cores."""
+    """The instructions of the loop that uses the tensor cores."""
     code, loops = _run("nvdisasm", "--print-code", kernel), []
+    code = code[: code.rindex("EXIT")]  # what follows is seldom run, and jumps back into the loop
     for branch in BRANCH.finditer(code):
-        instructions = INSTRUCTION.findall(code[code.index(f"{branch[1]}:") : branch.end()])  # none if it jumps ahead
+        instructions = INSTRUCTION.findall(code[code.find(f"{branch[1]}:") : branch.end()])  # none if it jumps ahead
         if any("MMA" in instruction for instruction in instructions):
             loops.append(instructions)
-    return min(loops, key=len)
+    return max(loops, key=len)
 
 
 def loop_in_triton(kernel):

@@ -11,9 +11,9 @@ import torch
 
 from tercet.ops.quantization import LEVELS, Encoding
 
-# The codes and their high bits are pairs of 16-bit words. Each factor is two float32s.
+# The codes and their high bits are pairs of 16-bit words. Each factor is two float32s. An offset is minus a min.
 CONSTRAINTS = "=r,r,r,r,r,r,r,r,r"
-RESULT, CODES, HIGH, ZEROS, SCALES, MINS = "$0", "$1", "$2", "$4, $3", "$6, $5", "$8, $7"
+RESULT, CODES, HIGH, ZEROS, SCALES, OFFSETS = "$0", "$1", "$2", "$4, $3", "$6, $5", "$8, $7"
 AND_OR, AND_XOR = "0xea", "0x6a"  # the truth tables, for `lop3`, of (a & b) | c and (a & b) ^ c
 HIGH_BITS = {"int5": 1, "int6": 2}  # of each code, above its nibble
 BYTE_CODES = ("int8", "fp8")
@@ -34,7 +34,7 @@ HALVES = {torch.float16: ("f16x2", Float(5, 10)), torch.bfloat16: ("bf16x2", Flo
 
 
 def assemble(encoding: Encoding, dtype: torch.dtype, zero: int | None, *, scaled: bool, mins: bool) -> tuple[str, ...]:
-    """For each part of a word: (level - zero) * scale - min. Without a `zero`, that is an operand too."""
+    """For each part of a word: (level - zero) * scale + offset. Without a `zero`, that is an operand too."""
     texts = []
     for part in range(PARTS):
         program = _Program(dtype)
@@ -102,10 +102,18 @@ class _Program:
         """Its exponent becomes the low bits of ours, so that subnormals stay subnormal."""
         width = narrow.exponent_bits + narrow.mantissa_bits
         target = self.half.mantissa_bits - narrow.mantissa_bits
-        self.shift("a", CODES, position + width, to=15)
-        self.emit("and.b32", "a", "a", _twice(0x8000))
-        self.shift("t", CODES, position, to=target)
-        self.emit("lop3.b32", "t", "t", _twice((1 << width) - 1 << target), "a", AND_OR)
+        magnitude, sign = (1 << width) - 1 << target, 0x8000
+        if target + width < 15 - width:  # one multiplication makes two copies, which do not overlap
+            within_byte = position % 8
+            self.shift("t", CODES, position, to=within_byte)
+            self.emit("and.b32", "t", "t", _twice((2 << width) - 1 << within_byte))
+            self.emit("mul.lo.u32", "t", "t", (1 << 15 - width | 1 << target) >> within_byte)
+            self.emit("and.b32", "t", "t", _twice(sign | magnitude))
+        else:
+            self.shift("a", CODES, position + width, to=15)
+            self.emit("and.b32", "a", "a", _twice(sign))
+            self.shift("t", CODES, position, to=target)
+            self.emit("lop3.b32", "t", "t", _twice(magnitude), "a", AND_OR)
         self.fma("t", "t", times * 2.0 ** (self.half.bias - narrow.bias), -0.0)
 
     def look_up(self, table: list[int], part: int) -> None:
@@ -133,8 +141,7 @@ class _Program:
     def scale(self, mins: bool) -> None:
         self.emit(f"cvt.rn.{self.type}.f32", "a", SCALES)
         if mins:
-            self.emit(f"cvt.rn.{self.type}.f32", "b", MINS)
-            self.emit(f"neg.{self.type}", "b", "b")
+            self.emit(f"cvt.rn.{self.type}.f32", "b", OFFSETS)
             self.fma("t", "t", "a", "b")
         else:
             self.fma("t", "t", "a", -0.0)

@@ -37,7 +37,7 @@ def matmul(x: Tensor, weight: Weight, activation: Activation | None, card: Card,
     _matmul[neighbours, row_tiles, cdiv(token_tiles, tiles.MATMUL_NEIGHBOURS) * splits](
         x, weight.bias, out, parts, tokens, x.stride(0), inputs, outputs, splits, **kernel_arguments(weight),
         KIND=activation, GATED=gated, ROWS=tile.rows, TOKENS=tile.columns, DEPTH=tile.depth,
-        num_warps=tile.warps, num_stages=tile.stages, **options(),
+        RAGGED=inputs % tile.depth != 0, num_warps=tile.warps, num_stages=tile.stages, **options(),
     )  # fmt: skip
     if parts is None or splits == 1:
         return out
@@ -99,7 +99,7 @@ def _launch_grouped(
         x, stacked.bias, out, experts, members, sizes, mixing, tokens, x.stride(0), x.stride(1), inputs, outputs,
         groups, **kernel_arguments(stacked), KIND=activation, GATED=weight.gated, COUNT=count,
         GROUPS=next_power_of_2(groups), ROWS=tile.rows, TOKENS=tile.columns, DEPTH=tile.depth,
-        num_warps=tile.warps, num_stages=tile.stages, **options(),
+        RAGGED=inputs % tile.depth != 0, num_warps=tile.warps, num_stages=tile.stages, **options(),
     )  # fmt: skip
     return out
 
@@ -123,6 +123,7 @@ def _matmul(
     inputs: tl.tensor, outputs: tl.tensor, splits: tl.tensor,
     matrix: tl.tuple, row_scales: tl.tensor, width: tl.tensor, PACKING: tl.constexpr,
     KIND: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
+    RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
     """With several `splits` it writes only `parts`, and leaves their sum and the activation to other kernels."""
     wait_for_inputs()
@@ -133,10 +134,11 @@ def _matmul(
     tokens = (first_token + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
     rows, features = _rows_of_tile(tl.program_id(1), outputs, ROWS, GATED)
     steps = tl.cdiv(inputs, DEPTH)
+    real = tokens < count if PACKING is None else None  # unpacking leaves no instructions to spare for a mask
     first_step, end_step = split * steps // splits, (split + 1) * steps // splits
     total = _product(
-        x + tokens * x_stride, tokens < count, inputs, rows, first_step, end_step, matrix, row_scales, width,
-        PACKING, DEPTH,
+        x + tl.minimum(tokens, count - 1) * x_stride, real, inputs, rows, first_step, end_step,
+        matrix, row_scales, width, PACKING, DEPTH, RAGGED,
     )  # fmt: skip
     if bias is not None and split == 0:
         total += tl.load(bias + rows).to(tl.float32)
@@ -160,7 +162,7 @@ def _grouped_matmul(
     outputs: tl.tensor, groups: tl.tensor,
     matrix: tl.tuple, row_scales: tl.tensor, width: tl.tensor, PACKING: tl.constexpr,
     KIND: tl.constexpr, GATED: tl.constexpr, COUNT: tl.constexpr, GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes some rows of one matrix, and TOKENS of the pairs that use it: token * COUNT + choice."""
     wait_for_inputs()
@@ -181,7 +183,7 @@ def _grouped_matmul(
     rows += group.to(tl.int64) * height
     total = _product(
         x + pairs // COUNT * token_stride + pairs % COUNT * row_stride, real, inputs, rows, 0, tl.cdiv(inputs, DEPTH),
-        matrix, row_scales, width, PACKING, DEPTH,
+        matrix, row_scales, width, PACKING, DEPTH, RAGGED,
     )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + rows).to(tl.float32)
@@ -219,30 +221,44 @@ def _gate_and_up(total: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _product(
-    x: tl.tensor, real_tokens: tl.tensor, inputs: tl.tensor, rows: tl.tensor, first_step: tl.tensor,
-    end_step: tl.tensor, matrix: tl.tuple, row_scales: tl.tensor, width: tl.tensor,
-    PACKING: tl.constexpr, DEPTH: tl.constexpr,
+    x: tl.tensor, real: tl.tensor, inputs: tl.tensor, rows: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
+    matrix: tl.tuple, row_scales: tl.tensor, width: tl.tensor,
+    PACKING: tl.constexpr, DEPTH: tl.constexpr, RAGGED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[rows, tokens], the transpose: tensor cores take a narrow right operand, and widen the left one in registers."""
+    """[rows, tokens], the transpose: tensor cores take a narrow right operand, and widen the left one in registers.
+
+    `x` is [1, tokens] pointers. Those that are not `real` are not read.
+    """
     total = tl.full([rows.shape[0], x.shape[1]], 0, tl.float32)
     steps = tl.cdiv(width, DEPTH)
     # There is always a step. Unless ptxas can see that, it waits for each of Hopper's products before the next.
     for index in range(tl.maximum(end_step - first_step, 1)):
         step = first_step + index
         if PACKING is None:
-            columns = step * DEPTH + tl.arange(0, DEPTH)
-            left = tl.load(matrix[0] + rows * width + columns[None, :], columns[None, :] < inputs, 0.0)
-            right = tl.load(x + columns[:, None], real_tokens & (columns[:, None] < inputs), 0.0)
+            places = tl.arange(0, DEPTH)
+            left = _load_columns(matrix[0] + rows * width, None, step * DEPTH, places[None, :], inputs, RAGGED)
+            right = _load_columns(x, real, step * DEPTH, places[:, None], inputs, RAGGED)
             total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
         else:
             for part in tl.static_range(PARTS):
                 left = load_part(matrix, None, rows, step, steps, part, PACKING, x.dtype.element_ty)
-                features = step * DEPTH + part * PART + tl.arange(0, PART)[:, None]
-                right = tl.load(x + features, real_tokens & (features < inputs), 0.0)
+                right = _load_columns(x, real, step * DEPTH, part * PART + tl.arange(0, PART)[:, None], inputs, RAGGED)
                 total = tl.dot(left, right, total, input_precision="ieee")
     if row_scales is not None:
         total *= tl.load(row_scales + rows)
     return total
+
+
+@triton.jit
+def _load_columns(
+    rows: tl.tensor, real: tl.tensor, first: tl.tensor, places: tl.tensor, width: tl.tensor, RAGGED: tl.constexpr
+) -> tl.tensor:
+    inside = real
+    if RAGGED:
+        inside = first + places < width
+        if real is not None:
+            inside &= real
+    return tl.load(rows + places + first, inside, None if inside is None else 0.0)
 
 
 @triton.jit

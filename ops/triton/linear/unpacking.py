@@ -14,6 +14,7 @@ from tercet.ops.triton.linear import assembly, weights
 
 STEP, PART, PARTS, PANEL = map(tl.constexpr, (weights.STEP, weights.PART, assembly.PARTS, weights.PANEL))
 CONSTRAINTS = tl.constexpr(assembly.CONSTRAINTS)
+SIGN_AND_E4M3 = tl.constexpr(-(1 << 31) | 127 << 20)
 
 
 def _as_integer(levels: tuple[int, ...]) -> tl.constexpr:
@@ -36,15 +37,15 @@ def load_part(
     """
     data, high, groups, subgroups = matrix
     places = tl.arange(0, PART)[None, :]
-    slots = (rows // PANEL * steps * PANEL + rows % PANEL) + step * PANEL  # of each row's step, in a panel
+    slots = rows // PANEL * steps * PANEL + rows % PANEL  # of each row's first step
     if data.dtype.element_ty == tl.uint8:
-        codes = tl.load(data + rows * steps * STEP + places + (step * STEP + INDEX * PART)).to(tl.int16)
+        codes = tl.load(data + (rows * steps * STEP + places) + step * STEP + INDEX * PART).to(tl.int16)
     else:
-        codes = tl.load(data + slots * PART + places, eviction_policy="evict_first")
+        codes = tl.load(data + (slots * PART + places) + step * (PANEL * PART), eviction_policy="evict_first")
     if high is None:
         tops = tl.full(rows.shape, 0, tl.int16)
     else:
-        pairs = tl.load(high + slots * (PART // 2) + tl.arange(0, PART // 2)[None, :])
+        pairs = tl.load(high + (slots * (PART // 2) + tl.arange(0, PART // 2)[None, :]) + step * (PANEL * PART // 2))
         tops = tl.interleave(pairs.to(tl.int16), pairs.to(tl.int16) >> pairs.dtype.primitive_bitwidth // 2)
 
     zeros = _factor(groups, rows, step, steps, INDEX, PACKING, "zeros", PACKING.zero)
@@ -59,7 +60,7 @@ def load_part(
     if PACKING.assembly is None or DTYPE.is_fp32():
         part = _levels(codes.to(tl.int32), tops.to(tl.int32), zeros, INDEX, ENCODING) * scales - mins
     else:
-        operands = (codes, tops, zeros, scales, mins)
+        operands = (codes, tops, zeros, scales, mins * -1)
         bits = tl.inline_asm_elementwise(PACKING.assembly[INDEX], CONSTRAINTS, operands, tl.int16, is_pure=True, pack=2)
         part = bits.to(DTYPE, bitcast=True)
     return part.to(DTYPE)
@@ -96,9 +97,8 @@ def _look_up(codes: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _from_e4m3(bits: tl.tensor) -> tl.tensor:
-    """By way of a float16, whose exponent's bias is 8 more: sm_80 has no FP8 type."""
-    halves = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16)
-    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
+    """The lowest byte, by way of a float32 whose exponent's bias is 120 more: sm_80 has no FP8 type."""
+    return (bits << 24 >> 4 & SIGN_AND_E4M3).to(tl.float32, bitcast=True) * 2.0**120
 
 
 @triton.jit
@@ -125,12 +125,15 @@ def _value(
 ) -> tl.tensor:
     """That of a COLUMN of the step."""
     SPAN: tl.constexpr = FACTOR.record_columns
-    # Where the step alone decides the record, its parts load from one address, and so only once.
-    record = (step * STEP + (0 if SPAN % STEP.value == 0 else COLUMN)) // SPAN
+    if SPAN % STEP.value == 0:  # the step's parts load from one address, and so only once
+        STEPS_IN_RECORD: tl.constexpr = SPAN // STEP.value
+        record = step.to(tl.uint32) // STEPS_IN_RECORD
+    else:
+        record = (step * STEP + COLUMN).to(tl.uint32) // SPAN
     BYTE: tl.constexpr = FACTOR.offset + (COLUMN // FACTOR.shared * FACTOR.size if SPAN == STEP else 0)
     records = (steps * STEP + (SPAN - 1)) // SPAN
     table += rows // PANEL * records * (FACTOR.record_words * PANEL) + rows % PANEL
-    bits = tl.load(table + (record * FACTOR.record_words + BYTE // 4) * PANEL) >> BYTE % 4 * 8
+    bits = tl.load(table + record.to(tl.int32) * (FACTOR.record_words * PANEL) + BYTE // 4 * PANEL) >> BYTE % 4 * 8
     if FACTOR.kind == "float32":
         value = bits.to(tl.float32, bitcast=True)
     elif FACTOR.kind == "bfloat16":
