@@ -1,4 +1,7 @@
-"""`python -m tercet.core ARGUMENTS`, as `CoreProcess` starts it. Each line of standard output is a `CoreReport`."""
+"""`python -m tercet.core ARGUMENTS`, as `CoreProcess` starts it.
+
+Each line of standard output is a `CoreReport`.
+"""
 
 import contextlib
 import os

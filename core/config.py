@@ -300,10 +300,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         """What `speculative_config` and `num_speculative_tokens` ask for together."""
         if self.speculative_config is None and not self.num_speculative_tokens:
             return None
-        given: dict[str, Any] = {"method": "ngram"} if self.speculative_config is None else {**self.speculative_config}
+        given: dict[str, Any] = {"method": "ngram"}
+        if self.speculative_config is not None:
+            given = dict(self.speculative_config)
         if given.get("model") in ("ngram", "[ngram]"):  # as vLLM also spells it
             given = {"method": "ngram"} | given | {"model": None}
-        if (count := self.num_speculative_tokens) and given.setdefault("num_speculative_tokens", count) != count:
+        count = self.num_speculative_tokens
+        if count and given.setdefault("num_speculative_tokens", count) != count:
             raise ValueError("num_speculative_tokens differs from the one in speculative_config")
         try:
             return msgspec.convert(given, SpeculativeConfig)

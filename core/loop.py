@@ -44,7 +44,10 @@ class Core:
         return self._arguments.provenance
 
     def start(self) -> None:
-        """Bind the sockets and wait for the model. Clients that connect meanwhile are answered afterwards."""
+        """Bind the sockets and wait for the model.
+
+        Clients that connect meanwhile are answered afterwards.
+        """
         config = self._arguments.config
         self._routers.append(RouterSocket(f"ipc://{self._arguments.folder}/clients"))
         if config.zmq is not None:

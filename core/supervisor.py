@@ -63,7 +63,7 @@ class Workers:
 
     def send(self, message: steps.ToWorker) -> None:
         """To every worker."""
-        if isinstance(message, steps.Command):
+        if isinstance(message, steps.WorkerCommand):
             self._missing_answers[message.key] = self._config.num_workers
         elif isinstance(message, steps.Release):
             self._missing_answers.pop(message.key, None)

@@ -8,7 +8,7 @@ import sys
 import threading
 
 from tercet import Client
-from tercet.core.client.launch import CoreProcess
+from tercet.core.client.core_process import CoreProcess
 from tercet.core.config import EngineConfig
 from tests import forks
 from tests.helpers import free_port, wait_until

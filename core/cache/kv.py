@@ -1,7 +1,8 @@
 """Which blocks each sequence holds: prefix hits, growth, windows, forks and copy-on-write.
 
-A model's layers form groups, each with one window or none. A block holds one group's KV, so a sequence's table has
-an entry for each group at each index: `blocks[index * groups + group]`. Entries that it does not hold are null.
+A model's layers form groups, each with one window or none. A block holds one group's KV, so a
+sequence's table has an entry for each group at each index: `blocks[index * groups + group]`.
+Entries that it does not hold are null.
 """
 
 import math
@@ -54,8 +55,8 @@ class KVCache:
     def admit(self, job: Job, hit: Hit) -> None:
         """Take the hit, and new blocks for the rest of the encoder input and of the first sequence.
 
-        New encoder blocks count as cached at once: the caller puts the encoder in the step that it is planning.
-        Groups with a window get their blocks only as they come to them.
+        New encoder blocks count as cached at once: the caller puts the encoder in the step that it
+        is planning. Groups with a window get their blocks only as they come to them.
         """
         self.pool.retain(hit.cross + hit.prefix)
         job.cross_blocks = hit.cross or self._new_cross_blocks(job)
@@ -82,7 +83,10 @@ class KVCache:
             self.states.share(child, parent.state)
 
     def trim(self, sequence: Sequence, position: int) -> None:
-        """Give up the blocks behind the windows of `position`. The workers know the windows, and need no word of it."""
+        """Give up the blocks behind the windows of `position`.
+
+        The workers know the windows, and need no word of it.
+        """
         for group, window in self._windows.items():
             entry = (self._first_visible(position, window) - 1) * self._groups + group
             while entry >= 0 and sequence.blocks[entry]:
@@ -249,4 +253,6 @@ class KVCache:
 
 
 def _name(prefix_hash: bytes, group: int) -> bytes:
-    return prefix_hash + group.to_bytes(2) if group else prefix_hash
+    if group == 0:
+        return prefix_hash
+    return prefix_hash + group.to_bytes(2)

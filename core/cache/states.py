@@ -1,8 +1,9 @@
-"""The states of recurrent layers: a row of the workers' state pool for each sequence, and saved ones for the cache.
+"""The states of recurrent layers: a row of the workers' state pool for each sequence, and saved
+ones for the cache.
 
-A state sums up all the tokens before it and cannot be taken back, so a cached prefix must end where one was saved.
-Rows are shared and cached as blocks are, and copied before a step changes one that is. There is always a row more
-than there are sequences, so a step never waits for one.
+A state sums up all the tokens before it and cannot be taken back, so a cached prefix must end where
+one was saved. Rows are shared and cached as blocks are, and copied before a step changes one that
+is. There is always a row more than there are sequences, so a step never waits for one.
 """
 
 from tercet.core.cache.blocks import BlockPool
@@ -19,7 +20,10 @@ class StateCache:
         self._caching = caching
 
     def share(self, sequence: Sequence, row: int) -> None:
-        """Let the sequence hold `row` in place of its own. The null row stands for the state before any token."""
+        """Let the sequence hold `row` in place of its own.
+
+        The null row stands for the state before any token.
+        """
         self.pool.retain([row])
         self.pool.release([sequence.state])
         sequence.state = row
@@ -37,9 +41,11 @@ class StateCache:
         return position <= job.prompt_length or position % (BLOCKS_BETWEEN_SAVES * self._block_size) == 0
 
     def chunk_end(self, job: Job, start: int, end: int) -> int:
-        """Where to end a chunk that could go on to `end`, so that it leaves a state that later prompts can use.
+        """Where to end a chunk that could go on to `end`, so that it leaves a state that later
+        prompts can use.
 
-        That is where this prompt left a cached one, at its last full block, or else at the chunk's last full block.
+        That is where this prompt left a cached one, at its last full block, or else at the chunk's
+        last full block.
         """
         if not self._caching:
             return end

@@ -50,9 +50,9 @@ class TokenResult(Struct):
 class Client:
     """Needs only pyzmq and msgspec. It may be shared between threads and event loops.
 
-    `prompt` is the encoder's input if the model has a text encoder, and otherwise the decoder's. The options of a call
-    are `decoder_prompt`, `images`, `priority`, `cache_salt` and `adapter`, which is a name in `lora_modules`.
-    Leaving a call early aborts its request.
+    `prompt` is the encoder's input if the model has a text encoder, and otherwise the decoder's.
+    The options of a call are `decoder_prompt`, `images`, `priority`, `cache_salt` and `adapter`,
+    which is a name in `lora_modules`. Leaving a call early aborts its request.
     """
 
     def __init__(self, endpoint: str, *, keys: str | None = None, timeout: float = 10.0) -> None:
@@ -76,7 +76,10 @@ class Client:
         return call.result()
 
     def stream(self, prompt: Sequence[int], params: SamplingParams | None = None, **options: Any) -> Iterator[Tokens]:
-        """Every token as it comes, and then each sequence's end. With `best_of`, all the samples are streamed."""
+        """Every token as it comes, and then each sequence's end.
+
+        With `best_of`, all the samples are streamed.
+        """
         return iter(_Call(self, prompt, params, **options))
 
     def astream(
@@ -85,7 +88,10 @@ class Client:
         return aiter(_Call(self, prompt, params, **options))
 
     def pool(self, prompt: Sequence[int], task: PoolingTask = "embed", **options: Any) -> list[float]:
-        """An embedding, or a classifier's scores. It takes `priority`, `cache_salt` and the fields of `Pooling`."""
+        """An embedding, or a classifier's scores.
+
+        It takes `priority`, `cache_salt` and the fields of `Pooling`.
+        """
         call = _Call.for_vector(self, prompt, task, **options)
         for _ in call:
             pass

@@ -63,10 +63,11 @@ class Connection:
         on_end: Callable[[], object] = lambda: None,
         watch: bool = False,
     ) -> None:
-        """`after_outputs` runs once the listeners have had whole steps, so that their readers are woken together.
+        """`after_outputs` runs once the listeners have had whole steps, so that their readers are
+        woken together.
 
-        `on_end` runs last of all, when the core is lost or the connection closed. With `watch`, the core is asked for
-        its state often enough to keep `recovering` and `silent` true to it.
+        `on_end` runs last of all, when the core is lost or the connection closed. With `watch`, the
+        core is asked for its state often enough to keep `recovering` and `silent` true to it.
         """
         self.pid = os.getpid()
         self.recovering = False  # whether the core was restarting its workers when it last said
@@ -109,7 +110,10 @@ class Connection:
             self._listeners[request.id] = listener
 
     def abort(self, request_id: wire.RequestId, index: int | None = None) -> None:
-        """End a request or one of its samples. Its listener still gets what was on the way, and its `on_finish`."""
+        """End a request or one of its samples.
+
+        Its listener still gets what was on the way, and its `on_finish`.
+        """
         with contextlib.suppress(EngineError):
             self._send(msgspec.msgpack.encode(wire.Abort(request_id, index)))
 
@@ -224,7 +228,10 @@ class Connection:
             self._socket.send(frame, copy=False)
 
     def _read(self) -> None:
-        """Take the steps that have arrived, and wait for none. Readers that lag then catch up with one delta."""
+        """Take the steps that have arrived, and wait for none.
+
+        Readers that lag then catch up with one delta.
+        """
         began = time.monotonic()
         while True:
             self._receive(self._socket.recv())

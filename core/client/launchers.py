@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tercet.core.client.launch import CoreProcess, stop
+from tercet.core.client.core_process import CoreProcess, stop
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import CheckpointChangedError, EngineError
 from tercet.core.transport.processes import private_folder, spawn
@@ -40,11 +40,17 @@ class Launcher(ABC):
 
     @abstractmethod
     def wait_ready(self) -> list[str]:
-        """Block until the cores have started, and return their endpoints. Or raise `EngineError` with the cause."""
+        """Block until the cores have started, and return their endpoints.
+
+        Or raise `EngineError` with the cause.
+        """
 
     @abstractmethod
     def recover(self, replica: int) -> str:
-        """Where to look for a replica that is lost. It may block. `EngineError` says that it will not return."""
+        """Where to look for a replica that is lost.
+
+        It may block. `EngineError` says that it will not return.
+        """
 
     @abstractmethod
     def close(self) -> None:
@@ -137,7 +143,10 @@ class Placement(msgspec.Struct):
 
 
 class RayCores(Launcher):
-    """Ray's driver runs in a child. It would take over this process's SIGTERM, and end it if Ray's head died."""
+    """Ray's driver runs in a child.
+
+    It would take over this process's SIGTERM, and end it if Ray's head died.
+    """
 
     def __init__(self, config: EngineConfig) -> None:
         if importlib.util.find_spec("ray") is None:

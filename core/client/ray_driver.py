@@ -1,7 +1,9 @@
-"""`python -m tercet.core.client.ray_driver CONFIG FOLDER`, as `RayCores` starts it: an actor for each replica.
+"""`python -m tercet.core.client.ray_driver CONFIG FOLDER`, as `RayCores` starts it: an actor for
+each replica.
 
-Ray places the actors, gives them GPUs and restarts them. Each runs one core, and restarts that. Standard output
-tells the parent where each core listens, a `Placement` a line. No request and no token passes through Ray.
+Ray places the actors, gives them GPUs and restarts them. Each runs one core, and restarts that.
+Standard output tells the parent where each core listens, a `Placement` a line. No request and no
+token passes through Ray.
 """
 
 import contextlib
@@ -20,7 +22,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tercet.core.client.connection import Connection
-from tercet.core.client.launch import CoreProcess
+from tercet.core.client.core_process import CoreProcess
 from tercet.core.client.launchers import Placement
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import CheckpointChangedError, EngineError
@@ -30,11 +32,13 @@ from tercet.core.transport.processes import configure_logging, environment, priv
 
 log = logging.getLogger("tercet.ray")
 
-# Ray reads these as it is imported. Without the second, it finds this machine's address by the route to a public DNS
-# server, and a cluster of its own listens there. A cluster that already runs keeps its addresses.
+# Ray reads these as it is imported. Without the second, it finds this machine's address by the
+# route to a public DNS server, and a cluster of its own listens there. A cluster that already runs
+# keeps its addresses.
 RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-# The beginnings of the names of variables that go from the caller to the cores. They travel as an actor's argument,
-# which Ray does not print, and not in a `runtime_env`, which its logs and its dashboard show.
+# The beginnings of the names of variables that go from the caller to the cores. They travel as an
+# actor's argument, which Ray does not print, and not in a `runtime_env`, which its logs and its
+# dashboard show.
 SHARED_VARIABLES = (
     *("TERCET_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_", "TRANSFORMERS_", "TOKENIZERS_"),
     *("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "TRITON_", "CUBLAS_", "UCX_", "FI_", "OFI_NCCL_"),
@@ -75,7 +79,10 @@ class CoreActor:
         return True
 
     def next_core(self, known_endpoint: str, provenance: Provenance) -> tuple[str, Provenance]:
-        """Start a core, once the one that the caller knows is lost. If this actor dies, Ray asks the next one."""
+        """Start a core, once the one that the caller knows is lost.
+
+        If this actor dies, Ray asks the next one.
+        """
         if self._endpoint and self._endpoint == known_endpoint:
             self._lost.wait()
             self._lost.clear()
@@ -84,6 +91,14 @@ class CoreActor:
         if not self._endpoint:
             self._endpoint = self._start(provenance)
         return self._endpoint, self._core.provenance
+
+    def remove_store(self) -> None:
+        """For an actor that will have no further core.
+
+        A core that outlives its actor removes the store itself.
+        """
+        if self._adapter_store is not None:
+            shutil.rmtree(self._adapter_store, ignore_errors=True)
 
     def _start(self, provenance: Provenance) -> str:
         import ray
@@ -119,7 +134,10 @@ def _is_set_here(name: str) -> bool:
 
 
 def join_cluster(config: EngineConfig, folder: str) -> dict[str, str]:
-    """Join the cluster that runs, or start one on this machine. Returns what its cores' environment must get back."""
+    """Join the cluster that runs, or start one on this machine.
+
+    Returns what its cores' environment must get back.
+    """
     import ray
 
     if (address := os.environ.get("RAY_ADDRESS")) != "local":
@@ -129,7 +147,8 @@ def join_cluster(config: EngineConfig, folder: str) -> dict[str, str]:
         except ConnectionError:
             if address:
                 raise
-    # Unless its home has this file, a head asks the clouds' metadata services where it runs, even with reporting off.
+    # Unless its home has this file, a head asks the clouds' metadata services where it runs, even
+    # with reporting off.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     with environment(HOME=folder):
         ray.init(
@@ -150,7 +169,10 @@ def _devices(config: EngineConfig) -> int:
 
 
 def resources(config: EngineConfig, nodes: list[dict[str, float]]) -> tuple[int, int]:
-    """The CPUs and GPUs of one replica. Without GPUs, it takes the most threads with which all the replicas fit."""
+    """The CPUs and GPUs of one replica.
+
+    Without GPUs, it takes the most threads with which all the replicas fit.
+    """
     workers = config.num_workers
     if config.device == "cuda" or (config.device == "auto" and any(node.get("GPU") for node in nodes)):
         return workers, workers
@@ -181,7 +203,8 @@ class RayDriver:
         variables |= {"OMP_NUM_THREADS": str(cpus // config.num_workers)}
         if config.download_dir is not None:
             variables["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(config.download_dir))
-        alone = replace(config, data_parallel_size=1, data_parallel_backend="mp", device="cuda" if gpus else "cpu")
+        device = "cuda" if gpus else "cpu"
+        alone = replace(config, data_parallel_size=1, data_parallel_backend="mp", device=device)
         keys = {name: Path(self._folder, "keys", name).read_bytes() for name in CORE_KEYS}
         actors = ray.remote(
             num_cpus=cpus, num_gpus=gpus, max_restarts=-1, max_task_retries=-1, scheduling_strategy="SPREAD"
@@ -214,7 +237,10 @@ class RayDriver:
             self._report_each_core(replica, actor)
         except ray.exceptions.GetTimeoutError:
             failure = f"In {seconds:g} s Ray found no machine with {self._needs} free for replica {replica}."
-        except (ray.exceptions.RayError, EngineError) as error:
+        except EngineError as error:
+            failure = str(getattr(error, "cause", None) or error)
+            ray.wait([actor.remove_store.remote()], timeout=STOP_SECONDS)
+        except ray.exceptions.RayError as error:
             failure = str(getattr(error, "cause", None) or error)
         self.report(Placement(replica, failure=failure))
         ray.kill(actor)

@@ -1,4 +1,7 @@
-"""How much of the caches a request takes. The frontend, the core and the workers must all count alike."""
+"""How much of the caches a request takes.
+
+The frontend, the core and the workers must all count alike.
+"""
 
 import math
 from bisect import bisect_right
@@ -9,7 +12,9 @@ IMAGE_CACHE_TOKENS = 16_384  # at least
 
 
 def cross_length(request: Request, info: EngineInfo) -> int:
-    return info.image_tokens if info.encoder == "image" else len(request.encoder_token_ids)
+    if info.encoder == "image":
+        return info.image_tokens
+    return len(request.encoder_token_ids)
 
 
 def pool_size(info: EngineInfo) -> int:
@@ -18,12 +23,17 @@ def pool_size(info: EngineInfo) -> int:
 
 
 def most_blocks(prompt: int, max_tokens: int, width: int, cross: int, info: EngineInfo) -> int:
-    """The most of the pool's blocks that a request can hold at once. Its last token is never computed."""
+    """The most of the pool's blocks that a request can hold at once.
+
+    Its last token is never computed.
+    """
     size = info.block_size
     shared = (prompt - 1) // size
     own = width * (math.ceil((prompt + max_tokens - 1) / size) - shared)
     blocks = math.ceil(cross / size)
-    chunk = max(info.max_num_batched_tokens, info.image_tokens if info.bidirectional_images else 0)
+    chunk = info.max_num_batched_tokens
+    if info.bidirectional_images:
+        chunk = max(chunk, info.image_tokens)
     if info.whole_prompts:
         chunk = prompt + max_tokens
     for window in info.windows:
@@ -37,8 +47,12 @@ def most_blocks(prompt: int, max_tokens: int, width: int, cross: int, info: Engi
 
 def most_output_tokens(prompt: int, width: int, cross: int, info: EngineInfo) -> int:
     """The largest `max_tokens` that fits the model's context and the pool, or 0."""
+
+    def blocks_for(length: int) -> int:
+        return most_blocks(prompt, length, width, cross, info)
+
     lengths = range(1, info.max_model_len - prompt + 1)
-    return bisect_right(lengths, pool_size(info), key=lambda length: most_blocks(prompt, length, width, cross, info))
+    return bisect_right(lengths, pool_size(info), key=blocks_for)
 
 
 def image_grids(request: Request, info: EngineInfo) -> list[tuple[int, int]]:
@@ -51,5 +65,7 @@ def image_grids(request: Request, info: EngineInfo) -> list[tuple[int, int]]:
 
 def image_cache_capacity(info: EngineInfo) -> int:
     """The tokens of image embeddings that workers keep. A step that would use more is cut short."""
+    if info.image_token_id is None:
+        return 0
     largest = info.max_image_tokens or info.image_tokens
-    return max(IMAGE_CACHE_TOKENS, largest + info.max_num_batched_tokens) if info.image_token_id is not None else 0
+    return max(IMAGE_CACHE_TOKENS, largest + info.max_num_batched_tokens)

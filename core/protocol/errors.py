@@ -34,7 +34,10 @@ class EngineError(TercetError, RuntimeError):
 
 
 class CheckpointChangedError(EngineError):
-    """New workers have loaded another model than the engine began with. Starting them again would not help."""
+    """New workers have loaded another model than the engine began with.
+
+    Starting them again would not help.
+    """
 
 
 ERRORS = {error.code: error for error in TercetError.__subclasses__()}

@@ -1,7 +1,8 @@
 """The public wire between clients (DEALER) and a core (ROUTER).
 
-Each message is one frame of MessagePack: a map whose "type" names the struct. Fields at their default may be left
-out. A client ignores types and fields that it does not know; the core refuses them.
+Each message is one frame of MessagePack: a map whose "type" names the struct. Fields at their
+default may be left out. A client ignores types and fields that it does not know; the core refuses
+them.
 """
 
 import operator
@@ -62,7 +63,10 @@ class SampleSoFar(Struct, array_like=True):
 
 
 class Resume(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """What a client already has of a request that another core began. Only the rest is sent to it."""
+    """What a client already has of a request that another core began.
+
+    Only the rest is sent to it.
+    """
 
     samples: Annotated[list[SampleSoFar], Meta(max_length=MAX_SEQUENCES)] = []  # those that go on; none: all begin anew
     num_prompt_logprobs: Natural = 0
@@ -79,7 +83,8 @@ class Request(ToCore):
     images: Annotated[list[bytes], Meta(max_length=MAX_IMAGES)] = []
     priority: Int64 = 0  # lower runs earlier
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""  # only requests with the same salt share KV
-    # The height and width of each image, in multiples of those of `image_shape`. Without them, each has that shape.
+    # The height and width of each image, in multiples of those of `image_shape`. Without them, each
+    # has that shape.
     image_sizes: Annotated[list[tuple[Side, Side]], Meta(max_length=MAX_IMAGES)] = []
     pooling: Pooling | None = None  # in place of `params`
     adapter: Adapter | None = None
@@ -104,14 +109,20 @@ class Subscribe(ToCore):
 
 
 class ResetPrefixCache(Struct, tag="reset_prefix_cache", forbid_unknown_fields=True):
-    """Forget the cached KV, recurrent states and image embeddings. Running requests keep what they hold."""
+    """Forget the cached KV, recurrent states and image embeddings.
+
+    Running requests keep what they hold.
+    """
 
 
 ControlAction = ResetPrefixCache
 
 
 class Control(ToCore):
-    """An action for the core and all its workers. Answered by one `ControlDone`, once all have done it."""
+    """An action for the core and all its workers.
+
+    Answered by one `ControlDone`, once all have done it.
+    """
 
     id: RequestId
     action: ControlAction
@@ -122,7 +133,10 @@ class ToClient(Struct, tag=str.lower, omit_defaults=True):
 
 
 class SpeechInfo(Struct, kw_only=True):
-    """Of a model that transcribes. Its one image is a log-mel spectrogram: [1, mel bins, frames]."""
+    """Of a model that transcribes.
+
+    Its one image is a log-mel spectrogram: [1, mel bins, frames].
+    """
 
     end_token_id: int  # the ids below it are text
     no_timestamps_token_id: int  # the ids above it are timestamps, two frames apart
@@ -189,7 +203,8 @@ class EngineInfo(Struct, kw_only=True, omit_defaults=True):
     # These are left out for models that have no use for them.
     kv_windows: list[int] | None = None  # of each group of layers, or 0 where it keeps every token
     num_states: int = 0  # the rows of the pool of recurrent states
-    # Where images may be of any size, `image_shape` and `image_tokens` are those of one cell of an image's grid.
+    # Where images may be of any size, `image_shape` and `image_tokens` are those of one cell of an
+    # image's grid.
     max_image_tokens: int = 0
     bidirectional_images: bool = False  # an image's tokens all see each other, so one step computes them
     model_digest: str = ""  # equal where config and weights are
@@ -228,7 +243,10 @@ class Welcome(ToClient):
 
 
 class Error(ToClient):
-    """On its own, a fault that belongs to no open request. With "engine_failed", the core's last message."""
+    """On its own, a fault that belongs to no open request.
+
+    With "engine_failed", the core's last message.
+    """
 
     code: ErrorCode
     message: str
@@ -285,7 +303,10 @@ class Finished(Struct, array_like=True):
 
 
 class Outputs(ToClient):
-    """What one step brought one client, to be read in the order of the fields, but `finished` last. It may be empty."""
+    """What one step brought one client, to be read in the order of the fields, but `finished` last.
+
+    It may be empty.
+    """
 
     started: list[Started] = []
     prompt_logprobs: list[PromptLogprobs] = []
@@ -298,7 +319,8 @@ class Outputs(ToClient):
     ended: list[Ended] = []
     finished: list[Finished] = []
     vectors: list[Vector] = []
-    # By entry: what the sampler remembers after that token, for `Resume`. Only the worker knows its meaning.
+    # By entry: what the sampler remembers after that token, for `Resume`. Only the worker knows its
+    # meaning.
     sampler_states: dict[int, float] = field(default={}, name="mirostat_mus")
 
 

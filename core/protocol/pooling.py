@@ -8,34 +8,54 @@ from tercet.core.protocol.messages import EngineInfo, Pooling, PoolingInfo, Requ
 
 def tasks_of(info: EngineInfo) -> list[str]:
     """A frontend scores a pair of texts by the similarity of two embeddings, or by a classifier with one label."""
+    if info.speech:
+        return ["transcribe"]
     if not info.pooling:
-        return ["transcribe" if info.speech else "generate"]
-    can_score = info.pooling.task == "embed" or info.pooling.size == 1
-    return [info.pooling.task, "score"] if can_score else [info.pooling.task]
+        return ["generate"]
+    if info.pooling.task == "embed" or info.pooling.size == 1:
+        return [info.pooling.task, "score"]
+    return [info.pooling.task]
 
 
 def require_task(info: EngineInfo, task: str) -> None:
-    if task not in (tasks := tasks_of(info)):
-        has = f"Its tasks are {' and '.join(tasks)}." if len(tasks) > 1 else f"Its only task is {tasks[0]}."
-        can_convert = task == "embed" and not info.encoder
-        advice = " To embed with it anyway, start it with convert set to embed." * can_convert
-        raise InvalidRequestError(f"This model lacks the task {task}. {has}{advice}")
+    tasks = tasks_of(info)
+    if task in tasks:
+        return
+    message = f"This model lacks the task {task}. "
+    if len(tasks) > 1:
+        message += f"Its tasks are {' and '.join(tasks)}."
+    else:
+        message += f"Its only task is {tasks[0]}."
+    if task == "embed" and not info.encoder:
+        message += ' To embed with it anyway, start it with --convert embed (in Python, convert="embed").'
+    raise InvalidRequestError(message)
 
 
 def resolve_pooling(request: Request, asked: Pooling, model: PoolingInfo) -> Request:
     """The prompt and the task are already known to be right."""
-    ids, end = request.prompt_token_ids, len(request.prompt_token_ids)
-    faults = {
-        "A request with pooling generates nothing, so it takes no params.": request.params is not None,
-        "A request with pooling takes no images.": request.images or request.image_sizes,
-        "dimensions is only for embeddings.": asked.dimensions and asked.task != "embed",
-        f"dimensions is {asked.dimensions}, but this model gives {model.size}.": (asked.dimensions or 0) > model.size,
-        "skipped_tokens is only for embeddings.": asked.skipped_tokens and asked.task != "embed",
-        "skipped_tokens leaves no token to pool.": asked.skipped_tokens >= end,
-        "pair_start lies past the prompt's end.": (asked.pair_start or 0) > end,
-    }
-    for message in filter(faults.get, faults):
-        raise InvalidRequestError(message)
+    if fault := _fault(request, asked, model):
+        raise InvalidRequestError(fault)
+    ids = request.prompt_token_ids
+    end = len(ids)
     while end > 1 and ids[end - 1] == model.padding_id:
         end -= 1
     return replace(request, prompt_token_ids=ids[:end])
+
+
+def _fault(request: Request, asked: Pooling, model: PoolingInfo) -> str | None:
+    length = len(request.prompt_token_ids)
+    if request.params is not None:
+        return "A request with pooling generates nothing, so it takes no params."
+    if request.images or request.image_sizes:
+        return "A request with pooling takes no images."
+    if asked.dimensions and asked.task != "embed":
+        return "dimensions is only for embeddings."
+    if asked.dimensions and asked.dimensions > model.size:
+        return f"dimensions is {asked.dimensions}, but this model gives {model.size}."
+    if asked.skipped_tokens and asked.task != "embed":
+        return "skipped_tokens is only for embeddings."
+    if asked.skipped_tokens >= length:
+        return "skipped_tokens leaves no token to pool."
+    if asked.pair_start and asked.pair_start > length:
+        return "pair_start lies past the prompt's end."
+    return None

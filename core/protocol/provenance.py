@@ -1,10 +1,14 @@
-"""What an engine has loaded. The core keeps it, so that every later worker arrives at the same model."""
+"""What an engine has loaded.
+
+The core keeps it, so that every later worker arrives at the same model.
+"""
 
 from msgspec import Struct
 
 
 class Provenance(Struct, frozen=True):
-    # The commit that was used of each repository on the hub, by "name@revision". Later workers keep to these.
+    # The commit that was used of each repository on the hub, by "name@revision". Later workers keep
+    # to these.
     commits: dict[str, str] = {}
     # Of each part that a worker has loaded, by the words that name the part in a message.
     digests: dict[str, str] = {}

@@ -8,7 +8,10 @@ from tercet.core.protocol.params import TokenParams
 
 
 class SeedSource:
-    """A core has one. So has a frontend that moves requests between cores, since a seed must outlive its core."""
+    """A core has one.
+
+    So has a frontend that moves requests between cores, since a seed must outlive its core.
+    """
 
     def __init__(self, seed: int | None) -> None:
         self._random = random.Random(seed)

@@ -1,9 +1,9 @@
 """The private wire between the core (ROUTER) and its workers (DEALER).
 
-A running sequence has a `seq_id` below `max_num_seqs`: its row in the worker's tables. It is sent once, and later
-steps carry only what changed. A worker runs steps in the order sent, so a seq_id or block that one step is done with
-can be given to another sequence in the next.
-Each generation of workers gets a new socket, so no message outlives a restart. An empty frame is only a probe.
+A running sequence has a `seq_id` below `max_num_seqs`: its row in the worker's tables. It is sent
+once, and later steps carry only what changed. A worker runs steps in the order sent, so a seq_id or
+block that one step is done with can be given to another sequence in the next. Each generation of
+workers gets a new socket, so no message outlives a restart. An empty frame is only a probe.
 """
 
 from bisect import bisect_left
@@ -51,21 +51,30 @@ class LoadAdapter(WorkerMessage):
 Action = CompileConstraint | LoadAdapter | ControlAction
 
 
-class Command(WorkerMessage):
-    """Anything but a step. It acts between the steps around it, and every worker answers with `CommandDone`."""
+class WorkerCommand(WorkerMessage):
+    """Anything but a step.
+
+    It acts between the steps around it, and every worker answers with `CommandDone`.
+    """
 
     key: int  # never used twice
     action: Action
 
 
 class Release(WorkerMessage):
-    """No later step needs what this command made. If it is still being made, that stops, and no answer comes."""
+    """No later step needs what this command made.
+
+    If it is still being made, that stops, and no answer comes.
+    """
 
     key: int
 
 
 class Join(Struct, array_like=True):
-    """A sequence takes a seq_id. Without `params`, it has the settings and the prompt of the join before it."""
+    """A sequence takes a seq_id.
+
+    Without `params`, it has the settings and the prompt of the join before it.
+    """
 
     seq_id: int
     token_ids: list[int]  # the prompt, unless it is repeated, and the output so far
@@ -83,7 +92,10 @@ class Join(Struct, array_like=True):
 
 
 class Encode(Struct, array_like=True):
-    """Run the encoder. Its keys and values go to `blocks`; without any, its embeddings are kept under `digest`."""
+    """Run the encoder.
+
+    Its keys and values go to `blocks`; without any, its embeddings are kept under `digest`.
+    """
 
     digest: bytes
     token_ids: list[int]
@@ -121,12 +133,13 @@ class Step(WorkerMessage):
     samples: list[int] = []  # how many of its last positions are sampled: 0 or 1, before drafts are added
     state_rows: list[int] = []  # the recurrent state that it updates, if the model has any
     splices: list[Splice] = []
-    # By row: it has blocks for so many draft tokens behind its one, which may be 0. Such a row computes its sequence's
-    # last token. That lies after its start if the step before accepted drafts, which the core does not know yet.
+    # By row: it has blocks for so many draft tokens behind its one, which may be 0. Such a row
+    # computes its sequence's last token. That lies after its start if the step before accepted
+    # drafts, which the core does not know yet.
     max_drafts: dict[int, int] = {}
 
 
-ToWorker = Load | Command | Release | Step
+ToWorker = Load | WorkerCommand | Release | Step
 
 
 class Register(WorkerMessage):
@@ -174,7 +187,10 @@ class Failed(WorkerMessage):
 
 
 class Progress(WorkerMessage):
-    """Sent every second, on a socket of its own. A busy worker whose counter stands still is hung."""
+    """Sent every second, on a socket of its own.
+
+    A busy worker whose counter stands still is hung.
+    """
 
     rank: int
     counter: int
@@ -197,7 +213,8 @@ class Candidate(Struct, array_like=True):
 
 
 class StepResult(WorkerMessage):
-    # Columns with an entry for each sampled position, in the order of the step's rows. The dicts are by entry.
+    # Columns with an entry for each sampled position, in the order of the step's rows. The dicts
+    # are by entry.
     token_ids: list[int] = []  # meaningless for a beam or a failure
     logprobs: list[float] = []  # raw
     details: dict[int, TokenLogprobs] = {}
@@ -215,7 +232,10 @@ FromWorker = Register | Ready | Failed | Progress | CommandDone | StepResult
 
 
 def constraint_digest(constraint: dict[str, Any]) -> bytes:
-    """Equal for equal constraints. The order of a schema's keys counts, as it is the order of the output."""
+    """Equal for equal constraints.
+
+    The order of a schema's keys counts, as it is the order of the output.
+    """
     return sha256(msgspec.msgpack.encode(constraint)).digest()
 
 

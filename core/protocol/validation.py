@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tercet.core.protocol.capacity import cross_length, image_grids, most_blocks, most_output_tokens
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.core.protocol.messages import Adapter, EngineInfo, Request, Resume
+from tercet.core.protocol.messages import Adapter, EngineInfo, Pooling, Request, Resume
 from tercet.core.protocol.params import (
     MAX_BANNED_RUNS,
     MAX_BEAM_END_IDS,
@@ -35,26 +35,25 @@ FILTERS: dict[str, tuple[float, ...]] = {
     "dynatemp_max": (0,),
     "xtc_probability": (0,),
 }
-# Where the first comes from the checkpoint's defaults so does the second, which has no unset value of its own.
+# Where the first comes from the checkpoint's defaults so does the second, which has no unset value
+# of its own.
 COMPANIONS = {"xtc_probability": "xtc_threshold", "repetition_penalty": "repeat_last_n"}
 NO_PARAMS = TokenParams()
 
 
 def resolve(request: Request, info: EngineInfo) -> tuple[Request, TokenParams]:
-    """Fill in the model's defaults, or raise `InvalidRequestError`. The types are already known to be right."""
+    """Fill in the model's defaults, or raise `InvalidRequestError`.
+
+    The types are already known to be right.
+    """
     if request.adapter is not None:
         request = replace(request, adapter=resolve_adapter(request.adapter, info))
-    if request.pooling or info.pooling:
-        require_task(info, request.pooling.task if request.pooling else "generate")
-    if request.pooling and info.pooling:
-        _check_prompt(request, info)
-        _require(request.resume is None, "A request for a vector has nothing to resume. Send it again as it was.")
-        return resolve_pooling(request, request.pooling, info.pooling), TokenParams(max_tokens=1, temperature=0, seed=0)
-    if info.encoder and request.prompt_token_ids[:1] != info.decoder_prompt[:1]:
-        start = info.decoder_prompt
-        if request.prompt_token_ids:
-            start = start[:1] if info.prompts_need_start else []
-        request = replace(request, prompt_token_ids=start + request.prompt_token_ids)
+    if request.pooling is not None:
+        return _resolve_vector(request, request.pooling, info)
+    if info.pooling is not None:
+        require_task(info, "generate")
+    if info.encoder:
+        request = replace(request, prompt_token_ids=_with_decoder_start(request.prompt_token_ids, info))
     _check_prompt(request, info)
     _check_images(request, info)
     asked = request.params or TokenParams()
@@ -90,20 +89,27 @@ def image_runs(request: Request, info: EngineInfo) -> list[list[int]]:
         len(marks) == needed,
         f"The image token stands {len(marks):,} times in the prompt, but its {len(grids)} images take {needed:,}.",
     )
-    runs, taken = [], 0
+    runs = []
+    taken = 0
     for rows, columns in grids:
         length = columns * info.image_tokens
-        own = marks[taken : (taken := taken + rows * length)]
-        runs.append(own[::length])
+        own = marks[taken : taken + rows * length]
+        taken += len(own)
+        firsts = own[::length]
+        lasts = own[length - 1 :: length]
+        runs.append(firsts)
         _require(
-            [first + length - 1 for first in runs[-1]] == own[length - 1 :: length],
+            [first + length - 1 for first in firsts] == lasts,
             f"The image token may stand in a prompt only in runs of {length}.",
         )
     return runs
 
 
 class ContextLengthError(InvalidRequestError):
-    """The context cannot hold the request. Agents shorten their history when their API says so in its own words."""
+    """The context cannot hold the request.
+
+    Agents shorten their history when their API says so in its own words.
+    """
 
     tokens: int  # at least so many are needed
     limit: int
@@ -120,15 +126,35 @@ def prompt_too_long(tokens: int, limit: int, *, counted_all: bool = True) -> Con
 
 
 def _over_context(message: str, tokens: int, limit: int) -> ContextLengthError:
-    # LiteLLM and agents look for OpenAI's words, and then shorten the prompt or fall back to another model.
+    # LiteLLM and agents look for OpenAI's words, and then shorten the prompt or fall back to
+    # another model.
     error = ContextLengthError(f"{message} (This model's maximum context length is {limit} tokens.)")
-    error.tokens, error.limit = tokens, limit
+    error.tokens = tokens
+    error.limit = limit
     return error
 
 
 def _require(holds: object, message: str) -> None:
     if not holds:
         raise InvalidRequestError(message)
+
+
+def _resolve_vector(request: Request, asked: Pooling, info: EngineInfo) -> tuple[Request, TokenParams]:
+    require_task(info, asked.task)
+    assert info.pooling is not None
+    _check_prompt(request, info)
+    _require(request.resume is None, "A request for a vector has nothing to resume. Send it again as it was.")
+    one_token = TokenParams(max_tokens=1, temperature=0, seed=0)
+    return resolve_pooling(request, asked, info.pooling), one_token
+
+
+def _with_decoder_start(prompt: list[int], info: EngineInfo) -> list[int]:
+    if not prompt:
+        return list(info.decoder_prompt)
+    start = info.decoder_prompt[:1]
+    if info.prompts_need_start and prompt[:1] != start:
+        return start + prompt
+    return prompt
 
 
 def _check_ids(field: str, ids: Iterable[int] | None, info: EngineInfo) -> None:
@@ -153,7 +179,8 @@ def _check_prompt(request: Request, info: EngineInfo) -> None:
 
 
 def _check_images(request: Request, info: EngineInfo) -> None:
-    given, sizes = len(request.images), request.image_sizes
+    given = len(request.images)
+    sizes = request.image_sizes
     _require(len(sizes) in (0, given), f"The request has {given} images and {len(sizes)} image_sizes.")
     if info.image_shape is None:
         _require(not given, "This model takes no images.")
@@ -190,31 +217,49 @@ def _check_image_size(size: tuple[int, int], cell: list[int], info: EngineInfo) 
     )
 
 
-def _with_defaults(asked: TokenParams, defaults: TokenParams) -> TokenParams:
-    if asked.top_p == 0:
-        asked = replace(asked, temperature=0.0)
-    filters = [name for name, off in FILTERS.items() if getattr(asked, name) not in (None, *off)]
-    shaping = [*filters, "mirostat_mode"] if asked.mirostat_mode else [*filters]
-    beams = asked.use_beam_search
-    if beams is None:
-        beams = bool(defaults.use_beam_search) and not shaping and not asked.temperature
+def _filters(asked: TokenParams) -> list[str]:
+    """The names of those that are turned on."""
+    return [name for name, off in FILTERS.items() if getattr(asked, name) not in (None, *off)]
 
-    unused: list[str] = []  # defaults that belong to another way of choosing tokens
+
+def _uses_beams(asked: TokenParams, defaults: TokenParams) -> bool:
+    if asked.use_beam_search is not None:
+        return asked.use_beam_search
+    asks_to_sample = _filters(asked) or asked.mirostat_mode or asked.temperature
+    return bool(defaults.use_beam_search) and not asks_to_sample
+
+
+def _unused_defaults(asked: TokenParams, defaults: TokenParams, beams: bool) -> list[str]:
+    """Those that belong to another way of choosing tokens.
+
+    If the request sets such a one, it is refused.
+    """
+    filters = _filters(asked)
+    shaping = list(filters)
+    if asked.mirostat_mode:
+        shaping.append("mirostat_mode")
     if beams:
         if asked.temperature not in (None, 0, 1):
             shaping.append("temperature")
         _require(not shaping, f"Beam search draws nothing at random, so it cannot honour {', '.join(shaping)}.")
-        unused += [*FILTERS, "temperature"]
-    else:
-        _require(asked.length_penalty in (None, 1), "length_penalty applies only with use_beam_search.")
-        _require(not asked.early_stopping, "early_stopping applies only with use_beam_search.")
-        unused += ["best_of", "length_penalty", "early_stopping"]
+        return [*FILTERS, "temperature"]
+
+    _require(asked.length_penalty in (None, 1), "length_penalty applies only with use_beam_search.")
+    _require(not asked.early_stopping, "early_stopping applies only with use_beam_search.")
+    unused = ["best_of", "length_penalty", "early_stopping"]
     if asked.mirostat_mode:
         _require(not filters, f"Mirostat replaces the other filters, so it cannot honour {', '.join(filters)}.")
         unused += FILTERS
     if shaping and not defaults.temperature:  # a filter asks for sampling, even of a model that is greedy by default
         unused.append("temperature")
+    return unused
 
+
+def _with_defaults(asked: TokenParams, defaults: TokenParams) -> TokenParams:
+    if asked.top_p == 0:
+        asked = replace(asked, temperature=0.0)
+    beams = _uses_beams(asked, defaults)
+    unused = _unused_defaults(asked, defaults, beams)
     filled = {
         name: getattr(defaults, name)
         for name in TokenParams.__struct_fields__
@@ -226,15 +271,19 @@ def _with_defaults(asked: TokenParams, defaults: TokenParams) -> TokenParams:
     params = replace(asked, **filled)
     if asked.bad_token_ids and defaults.bad_token_ids:  # one more ban lifts none; only an empty list does
         params.bad_token_ids = [*defaults.bad_token_ids, *asked.bad_token_ids]
-    temperature = 1.0 if params.temperature is None else params.temperature
     if beams or params.top_p == 0:
-        temperature = 0.0
-    best_of = asked.best_of or max(params.n, params.best_of or 1)
-    return replace(params, use_beam_search=beams, temperature=temperature, best_of=best_of)
+        params.temperature = 0.0
+    elif params.temperature is None:
+        params.temperature = 1.0
+    params.use_beam_search = beams
+    params.best_of = asked.best_of or max(params.n, params.best_of or 1)
+    return params
 
 
 def _with_lengths(params: TokenParams, asked: TokenParams, request: Request, info: EngineInfo) -> TokenParams:
-    prompt, width, cross = len(request.prompt_token_ids), params.best_of or 1, cross_length(request, info)
+    prompt = len(request.prompt_token_ids)
+    width = params.best_of or 1
+    cross = cross_length(request, info)
     room = info.max_model_len - prompt
     max_tokens = asked.max_tokens
     if max_tokens is None:  # as far as the model's default, the context and the pool allow
@@ -293,7 +342,9 @@ def _check_params(params: TokenParams, info: EngineInfo) -> None:
 
 
 def _check_resume(resume: Resume, prompt: int, params: TokenParams, info: EngineInfo) -> None:
-    entries = 0 if params.prompt_logprobs is None else prompt - 1
+    entries = 0
+    if params.prompt_logprobs is not None:
+        entries = prompt - 1
     _require(resume.num_prompt_logprobs <= entries, f"resume has more prompt logprobs than the request's {entries:,}.")
     _require(not (resume.samples and params.use_beam_search), "A beam search begins anew, so resume takes no samples.")
     indexes = {sample.index for sample in resume.samples if sample.index < (params.best_of or 1)}
@@ -310,7 +361,9 @@ def _check_constraint(params: TokenParams) -> None:
         constraint = msgspec.convert(params.structured_outputs, Constraint)
         size = len(msgspec.json.encode(constraint))
         _require(size <= MAX_CONSTRAINT_BYTES, f"it has {size:,} bytes, and the limit is {MAX_CONSTRAINT_BYTES:,}.")
-        schema = msgspec.json.decode(constraint.json) if isinstance(constraint.json, str) else constraint.json
+        schema: Any = constraint.json
+        if isinstance(schema, str):
+            schema = msgspec.json.decode(schema)
         _require(not _deeper_than(schema, MAX_SCHEMA_DEPTH), f"the schema nests over {MAX_SCHEMA_DEPTH} levels.")
     except (msgspec.MsgspecError, ValueError, TypeError, RecursionError) as error:
         raise InvalidRequestError(f"Bad structured_outputs: {error}".replace("$.", "")) from None
@@ -330,7 +383,8 @@ def _check_constraint(params: TokenParams) -> None:
 
 
 def _deeper_than(value: Any, limit: int) -> bool:
-    if not isinstance(value, dict | list):
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
         return False
-    inside = value.values() if isinstance(value, dict) else value
-    return limit == 0 or any(_deeper_than(item, limit - 1) for item in inside)
+    return limit == 0 or any(_deeper_than(item, limit - 1) for item in value)

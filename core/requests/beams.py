@@ -15,7 +15,8 @@ class Extension(NamedTuple):
 
 
 def next_beams(job: Job) -> list[Extension]:
-    """From every beam's candidates, keep the best that end in `job.hypotheses`, and return the best that go on.
+    """From every beam's candidates, keep the best that end in `job.hypotheses`, and return the best
+    that go on.
 
     None are returned when the search is over.
     """

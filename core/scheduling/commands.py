@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 
-from tercet.core.protocol.steps import Action, Command, CommandDone, Release
+from tercet.core.protocol.steps import Action, CommandDone, Release, WorkerCommand
 
 OnDone = Callable[[str | None], None]  # it is given the error, if there is one
 
@@ -11,14 +11,17 @@ OnDone = Callable[[str | None], None]  # it is given the error, if there is one
 class Commands:
     def __init__(self) -> None:
         self._keys = itertools.count()
-        self._outbox: list[Command | Release] = []
+        self._outbox: list[WorkerCommand | Release] = []
         self._on_done: dict[int, OnDone] = {}  # by key
 
     def send(self, action: Action, on_done: OnDone) -> int:
-        """Returns the command's key. `on_done` hears of it until that key is forgotten or released."""
+        """Returns the command's key.
+
+        `on_done` hears of it until that key is forgotten or released.
+        """
         key = next(self._keys)
         self._on_done[key] = on_done
-        self._outbox.append(Command(key, action))
+        self._outbox.append(WorkerCommand(key, action))
         return key
 
     def forget(self, key: int) -> None:
@@ -29,7 +32,7 @@ class Commands:
         self.forget(key)
         self._outbox.append(Release(key))
 
-    def take(self) -> list[Command | Release]:
+    def take(self) -> list[WorkerCommand | Release]:
         messages = self._outbox
         self._outbox = []
         return messages

@@ -1,8 +1,9 @@
 """Finding the request that crashes the workers, so that it alone fails.
 
-New workers first run a trial step that belongs to no request. If they cannot, the fault is theirs and no request is
-blamed. A request that was part of several crashes without gaining a token becomes the suspect, and runs alone. If the
-workers crash again, it is the cause. If it gains a token, it is cleared.
+New workers first run a trial step that belongs to no request. If they cannot, the fault is theirs
+and no request is blamed. A request that was part of several crashes without gaining a token becomes
+the suspect, and runs alone. If the workers crash again, it is the cause. If it gains a token, it is
+cleared.
 """
 
 import math
@@ -45,7 +46,10 @@ class CrashTracker:
 
 
 def trial_step(info: EngineInfo) -> Step:
-    """The least step that runs the whole model and the sampler. It uses the first blocks, so all must be free."""
+    """The least step that runs the whole model and the sampler.
+
+    It uses the first blocks, so all must be free.
+    """
     token = 1 if info.image_token_id == 0 else 0
     groups = len(info.windows)
     cross_length = {"image": info.image_tokens, "text": 1, None: 0}[info.encoder]

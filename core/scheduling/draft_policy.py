@@ -1,8 +1,9 @@
 """How many draft tokens each sequence is offered in a step.
 
-A token is offered if it is likely to save more time than it costs, by the costs that the workers measured at start.
-That judgement can be wrong, as when long prompts get short answers. So an account is kept of the time that drafts have
-saved and lost, and they stop when it is empty. Every step pays a little into it, which is spent on trying again.
+A token is offered if it is likely to save more time than it costs, by the costs that the workers
+measured at start. That judgement can be wrong, as when long prompts get short answers. So an
+account is kept of the time that drafts have saved and lost, and they stop when it is empty. Every
+step pays a little into it, which is spent on trying again.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from tercet.core.requests.jobs import Sequence
 from tercet.core.scheduling.plan import Plan, PlannedRow
 
 ALLOWANCE = 0.01  # the share of all time that drafts may lose
-FIRST_CREDIT, MOST_CREDIT = 128, 1024  # in the account, as steps of one token
+FIRST_CREDIT = 128  # in the account, as steps of one token
+MOST_CREDIT = 1024
 FIRST_RATE = 0.6  # assumed until drafts have been checked
 TRIAL_RATE = 0.9  # assumed for one token, when nothing seems worth drafting and the last loss is paid off
 EXPECTED_TOKENS = 256  # the most that an answer is expected to go on for
@@ -39,7 +41,10 @@ class DraftPolicy:
         self._debt = 0.0  # how far the balance has fallen since it was last at a peak
 
     def offer(self, plan: Plan) -> None:
-        """Add drafts to a plan that is otherwise complete. They take only tokens and blocks that are to spare."""
+        """Add drafts to a plan that is otherwise complete.
+
+        They take only tokens and blocks that are to spare.
+        """
         tokens = sum(plan.step.counts)
         if self._balance <= 0 or not 0 < tokens < self._costs.model.tokens[-1]:
             return
@@ -112,7 +117,10 @@ class DraftPolicy:
         return prospects
 
     def _lengths(self, prospects: list[Prospect], tokens: int) -> dict[int, int]:
-        """By row. Drafts grow by one token at a time, for as long as that raises the step's tokens a second."""
+        """By row.
+
+        Drafts grow by one token at a time, for as long as that raises the step's tokens a second.
+        """
         model = self._costs.model
         lengths: dict[int, int] = {}
         # What is expected of the step with the drafts so far.

@@ -1,7 +1,8 @@
 """What the workers must hold before a job can run: its adapter, and its compiled constraint.
 
-Each kind of need is a `Resource`. Jobs that need the same thing share one `Holding` of it, which one command asks the
-workers for. A job that waits for a holding, or for room for one, is out of the queue, so it holds up no other.
+Each kind of need is a `Resource`. Jobs that need the same thing share one `Holding` of it, which
+one command asks the workers for. A job that waits for a holding, or for room for one, is out of the
+queue, so it holds up no other.
 """
 
 import functools
@@ -31,7 +32,10 @@ class Holding:
 
 
 class Resource(ABC):
-    """One kind of need. A subclass says what a job needs, when there is room for it, and how long it is kept."""
+    """One kind of need.
+
+    A subclass says what a job needs, when there is room for it, and how long it is kept.
+    """
 
     kept_while_paused: bool  # whether a preempted job keeps its holding
     can_crash_workers: bool  # whether a crash counts against the jobs whose holding was not ready yet
@@ -92,7 +96,10 @@ class Resource(ABC):
                 self._on_unused(holding)
 
     def grant(self) -> None:
-        """Give room to the jobs that wait for it, in their order. Those that need the same thing come along."""
+        """Give room to the jobs that wait for it, in their order.
+
+        Those that need the same thing come along.
+        """
         while (first := self._waiting.peek()) is not None:
             digest = self._digest(first)
             holding = self._shared.get(digest) or self._ask_workers(first, digest)
@@ -168,10 +175,12 @@ class CompiledConstraints(Resource):
 
 
 class LoadedAdapters(Resource):
-    """The workers hold so many adapters, each under an index. One that no job uses stays until its index is needed.
+    """The workers hold so many adapters, each under an index.
 
-    When all are busy, one of them takes no new jobs. Once its last job has ended, its index goes to the adapter whose
-    job is first in rank. So nobody starves.
+    One that no job uses stays until its index is needed.
+
+    When all are busy, one of them takes no new jobs. Once its last job has ended, its index goes to
+    the adapter whose job is first in rank. So nobody starves.
     """
 
     kept_while_paused = False

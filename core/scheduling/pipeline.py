@@ -1,4 +1,7 @@
-"""How many steps are in flight, and how they share the sequences. One device is a pipeline of one stage."""
+"""How many steps are in flight, and how they share the sequences.
+
+One device is a pipeline of one stage.
+"""
 
 import math
 from collections import deque
@@ -13,9 +16,11 @@ class Pipeline:
         self.in_flight: deque[Plan] = deque()  # the oldest first
 
     def runs_ahead(self, params: TokenParams) -> bool:
-        """Whether the workers give such a job its own tokens, so that its next step can be planned without them.
+        """Whether the workers give such a job its own tokens, so that its next step can be planned
+        without them.
 
-        A beam's token is the core's choice, and the first of several stages learns any token only from the core.
+        A beam's token is the core's choice, and the first of several stages learns any token only
+        from the core.
         """
         return self._stages == 1 and not params.use_beam_search
 

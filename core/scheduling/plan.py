@@ -10,7 +10,10 @@ from tercet.core.requests.jobs import Job, PromptImage, Sequence
 
 
 class PlannedRow(Struct, gc=False):
-    """One is made for every token. Nothing that it holds leads back to it, so the garbage collector need not see it."""
+    """One is made for every token.
+
+    Nothing that it holds leads back to it, so the garbage collector need not see it.
+    """
 
     job: Job
     sequence: Sequence
@@ -30,7 +33,10 @@ class Plan:
         self._joined: Job | None = None  # whose sequence joined last
 
     def fits_whole(self, tokens: int) -> bool:
-        """For work that cannot be chunked, as an encoder's. Over the budget, it runs when no other prompt does."""
+        """For work that cannot be chunked, as an encoder's.
+
+        Over the budget, it runs when no other prompt does.
+        """
         return tokens <= self.budget or self.counts.prompt_tokens == 0
 
     def add_encoder(self, encode: Encode, tokens: int) -> None:
@@ -40,7 +46,10 @@ class Plan:
         self.counts.encoder_runs += 1
 
     def whole_images_end(self, job: Job, start: int, end: int) -> int:
-        """Where to end a chunk that could go on to `end`, if no image may be split. Like encoders, they run whole."""
+        """Where to end a chunk that could go on to `end`, if no image may be split.
+
+        Like encoders, they run whole.
+        """
         for image in job.images:
             if image.offset < end < image.end and start < end:
                 if start >= image.offset and not self.counts.prompt_tokens:
@@ -49,7 +58,10 @@ class Plan:
         return end
 
     def add_images(self, job: Job, start: int, count: int) -> int:
-        """Provide the images for the next row's positions. Returns how many of those positions can be computed."""
+        """Provide the images for the next row's positions.
+
+        Returns how many of those positions can be computed.
+        """
         for image in job.images:
             splices = self._splices(image, start, start + count)
             if not splices:

@@ -1,7 +1,7 @@
 """Which tokens a step computes.
 
-A sequence has tokens known and tokens computed. Each step spends one budget on the difference, most urgent and
-then oldest job first, so prefill, decoding, cache hits and recomputation are one path.
+A sequence has tokens known and tokens computed. Each step spends one budget on the difference, most
+urgent and then oldest job first, so prefill, decoding, cache hits and recomputation are one path.
 """
 
 import math
@@ -30,7 +30,10 @@ class Planner:
         self._may_preempt = config.admission_policy != "no-evict"
 
     def fill(self, plan: Plan) -> bool:
-        """Returns whether all running jobs fitted. If one was preempted, no other is admitted in its place."""
+        """Returns whether all running jobs fitted.
+
+        If one was preempted, no other is admitted in its place.
+        """
         self._crashes.review_suspect()
         preemptions = self._queues.num_preemptions
         self._continue_running(plan)
@@ -57,7 +60,10 @@ class Planner:
                 self._preempt_last()
 
     def _admit_waiting(self, plan: Plan, more_urgent_than: float = math.inf) -> None:
-        """Start waiting jobs in their order. They may preempt jobs of that priority or later: `plan` has none."""
+        """Start waiting jobs in their order.
+
+        They may preempt jobs of that priority or later: `plan` has none.
+        """
         while plan.budget > 0:
             job = self._queues.next_waiting()
             if job is None or job.priority >= more_urgent_than:
@@ -122,7 +128,9 @@ class Planner:
             plan.add_encoder(encode, job.cross_length)
 
     def _only_decode(self, job: Job, plan: Plan) -> bool:
-        """Add the next token of a job with one sequence, if it needs no new block and no edit. Otherwise return False.
+        """Add the next token of a job with one sequence, if it needs no new block and no edit.
+
+        Otherwise return False.
 
         Most rows are of this kind, and `_schedule` would take several times as long over each.
         """
@@ -175,7 +183,8 @@ class Planner:
         """How many of its own tokens the sequence computes in this step, up to the position `limit`."""
         start = sequence.computed
         if self._info.whole_prompts:
-            return limit - start if plan.fits_whole(limit - start) else 0
+            whole = limit - start
+            return whole if plan.fits_whole(whole) else 0
         end = min(len(sequence.tokens) + sequence.pending, limit, start + budget)
         if self._kv.states:
             end = self._kv.states.chunk_end(job, start, end)

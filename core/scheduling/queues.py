@@ -50,7 +50,10 @@ class Queues:
         return self.waiting.peek()
 
     def acquire_needs(self, job: Job) -> bool:
-        """Whether the workers hold all that the job needs. If not, it leaves the queue until they do."""
+        """Whether the workers hold all that the job needs.
+
+        If not, it leaves the queue until they do.
+        """
         for resource in self.resources:
             if not resource.acquire(job):
                 self.waiting.discard(job)

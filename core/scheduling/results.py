@@ -110,7 +110,10 @@ def _take_drafts(queues: Queues, row: PlannedRow, result: StepResult, entries: r
 
 
 def _take_candidates(queues: Queues, row: PlannedRow, result: StepResult, entry: int) -> int:
-    """Once every beam has its candidates, move the search on by one token. Returns the tokens delivered."""
+    """Once every beam has its candidates, move the search on by one token.
+
+    Returns the tokens delivered.
+    """
     job = row.job
     if entry in result.failures:
         fail(queues, job, result.failures[entry])

@@ -1,6 +1,7 @@
 """The scheduler: requests and the workers' answers in, steps, commands and outputs out.
 
-It has no sockets and no clock. `planner.py` decides what a step holds, and `results.py` applies what it brings.
+It has no sockets and no clock. `planner.py` decides what a step holds, and `results.py` applies
+what it brings.
 """
 
 import itertools
@@ -84,7 +85,10 @@ class Scheduler:
                     self.queues.end(job, sequence, Ended(job.id, index, "abort"))
 
     def control(self, action: ControlAction, on_done: OnDone) -> None:
-        """Do the core's part of an action now, and have every worker do its own. New workers are asked again."""
+        """Do the core's part of an action now, and have every worker do its own.
+
+        New workers are asked again.
+        """
         if len(self._controls) >= MAX_OPEN_CONTROLS:
             raise QueueFullError(f"The workers have yet to answer {MAX_OPEN_CONTROLS:,} controls. Try again later.")
         self._kv.forget()  # resetting the prefix cache is the only action
@@ -110,7 +114,8 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The next step, if there is work and the workers have room for it.
 
-        The commands that there are before this call go to the workers before the step, and the others after it.
+        The commands that there are before this call go to the workers before the step, and the
+        others after it.
         """
         if self._one_step_runs_alone() or not self._pipeline.has_room():
             return None

@@ -1,7 +1,9 @@
-"""The CPUs and the memory that this process may really use, which in a container are fewer than the host's.
+"""The CPUs and the memory that this process may really use, which in a container are fewer than the
+host's.
 
-Limits come from control groups (cgroups), of version 1 or 2. A process is bound by its own group and by every group
-above it. psutil does not read them, and loky reads only the CPU quota of the top group, so they are read here.
+Limits come from control groups (cgroups), of version 1 or 2. A process is bound by its own group
+and by every group above it. psutil does not read them, and loky reads only the CPU quota of the top
+group, so they are read here.
 """
 
 import os
@@ -14,10 +16,16 @@ ROOT = Path("/")
 
 
 def usable_cpus() -> int:
-    """How many threads can run at once. A quota is rounded down, because threads that exceed it are all stalled."""
-    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    """How many threads can run at once.
+
+    A quota is rounded down, because threads that exceed it are all stalled.
+    """
+    counts = [os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        counts = [len(os.sched_getaffinity(0))]
     for group in _groups("cpu"):
-        match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        match _words(group / "cpu.max") or version_1:
             case [quota, period] if quota.isdigit():  # without a quota, it is "max" or -1
                 counts.append(int(quota) // int(period))
     return max(1, min(counts))
@@ -50,12 +58,14 @@ def _groups(controller: str) -> Iterator[Path]:
         elif controller in controllers.split(","):
             paths["cgroup"] = Path(path)
     for line in _read(ROOT / "proc/self/mountinfo").splitlines():
-        fields = line.split(" ")
-        top, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
+        _, _, _, top, mount_point, *_, kind, _, options = line.split(" ")
         if kind in paths and (kind == "cgroup2" or controller in options.split(",")):
             top = top.replace(r"\134", "\\").replace(r"\040", " ")
-            # A container often has only its own part of the tree mounted, and `top` is where that begins.
-            own = paths[kind].relative_to(top) if paths[kind].is_relative_to(top) else Path()
+            # A container often has only its own part of the tree mounted, and `top` is where that
+            # begins.
+            own = Path()
+            if paths[kind].is_relative_to(top):
+                own = paths[kind].relative_to(top)
             yield from (ROOT / mount_point.lstrip("/") / group for group in (own, *own.parents))
 
 

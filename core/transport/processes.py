@@ -24,7 +24,10 @@ STOP_WORD = b"stop"
 
 
 def spawn(module: str, *arguments: str, env: dict[str, str] | None = None, **options: Any) -> subprocess.Popen[bytes]:
-    """Start `python -m module`. Its standard input is a lifeline: a pipe that closes when this process ends."""
+    """Start `python -m module`.
+
+    Its standard input is a lifeline: a pipe that closes when this process ends.
+    """
     # The child imports what this process can, logits processors included.
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     environment = os.environ | (env or {}) | {"PYTHONPATH": path}
@@ -33,10 +36,12 @@ def spawn(module: str, *arguments: str, env: dict[str, str] | None = None, **opt
 
 
 def when_parent_ends(action: Callable[[], object]) -> None:
-    """Run `action` on another thread once the parent has ended, or has closed the lifeline or written to it.
+    """Run `action` on another thread once the parent has ended, or has closed the lifeline or
+    written to it.
 
-    From now on only the parent decides when this process ends. systemd and Slurm signal all of a service's processes
-    at once, and the parent needs its children while it finishes the open requests.
+    From now on only the parent decides when this process ends. systemd and Slurm signal all of a
+    service's processes at once, and the parent needs its children while it finishes the open
+    requests.
     """
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
@@ -60,8 +65,8 @@ def was_told_to_stop() -> bool:
 def private_folder(earlier: str | None = None) -> str:
     """A folder for sockets that only this user can enter, so that pickles may travel through them.
 
-    An `earlier` one is used again. If a cleaner of temporary files has removed it, it is made anew, unless something
-    else has taken its name.
+    An `earlier` one is used again. If a cleaner of temporary files has removed it, it is made anew,
+    unless something else has taken its name.
     """
     if earlier is not None:
         with contextlib.suppress(OSError):
@@ -81,7 +86,10 @@ def private_folder(earlier: str | None = None) -> str:
 
 
 def refuse_fork(owner: int) -> None:
-    """Raise unless this is the process `owner`. A fork has the engine's objects, but not the threads behind them."""
+    """Raise unless this is the process `owner`.
+
+    A fork has the engine's objects, but not the threads behind them.
+    """
     if os.getpid() != owner:
         raise EngineError(
             "This engine belongs to the process that this one was forked from. Start the engine with a zmq endpoint "
@@ -93,7 +101,8 @@ class LogFormatter(logging.Formatter):
     """TERCET_LOG_FORMAT is text or json in all of a server's processes, and unset where a person watches."""
 
     def format(self, record: logging.LogRecord) -> str:
-        message, style = super().format(record), os.environ.get("TERCET_LOG_FORMAT")
+        message = super().format(record)
+        style = os.environ.get("TERCET_LOG_FORMAT")
         if not style:
             return f"tercet: {message}"
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
@@ -104,10 +113,12 @@ class LogFormatter(logging.Formatter):
 
 
 def configure_logging() -> None:
-    (handler := logging.StreamHandler()).setFormatter(LogFormatter())
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter())
     logging.basicConfig(handlers=[handler])
     level = os.environ.get("TERCET_LOG_LEVEL", "").upper()
-    logging.getLogger("tercet").setLevel(level or ("INFO" if os.environ.get("TERCET_LOG_FORMAT") else "WARNING"))
+    usual = "INFO" if os.environ.get("TERCET_LOG_FORMAT") else "WARNING"
+    logging.getLogger("tercet").setLevel(level or usual)
     logging.getLogger("tercet.checkpoints.progress").setLevel(level or "INFO")
 
 
@@ -126,7 +137,10 @@ def environment(**variables: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For large imports. They make little garbage, and looking for it takes an eighth of their time."""
+    """For large imports.
+
+    They make little garbage, and looking for it takes an eighth of their time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -145,7 +159,8 @@ def every(seconds: float, action: Callable[[], object]) -> Iterator[None]:
             action()
 
     ended = threading.Event()
-    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
     try:
         yield
     finally:

@@ -17,7 +17,10 @@ PEER_TIMEOUT_MS = 30_000  # for a machine that has vanished; a process that ends
 
 class RouterSocket:
     def __init__(self, endpoint: str, config: EngineConfig | None = None) -> None:
-        """With a `config` the endpoint is the user's, and follows the config's rules. Without, it is private."""
+        """With a `config` the endpoint is the user's, and follows the config's rules.
+
+        Without, it is private.
+        """
         self.endpoint = endpoint
         self.private = config is None
         self._context = zmq.Context()
@@ -26,7 +29,8 @@ class RouterSocket:
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # a full or missing peer is an error, not a silent drop
         self.socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
         self.socket.setsockopt(zmq.IPV6, "[" in endpoint)
-        # A private peer is a parent or a child, whose end shows in other ways; it may well be suspended.
+        # A private peer is a parent or a child, whose end shows in other ways; it may well be
+        # suspended.
         self.socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 0 if self.private else PEER_TIMEOUT_MS)
         try:
             if config is not None:

@@ -13,7 +13,8 @@ Socket = zmq.Socket[bytes]
 def open_socket(context: zmq.Context[Socket], kind: int) -> Socket:
     socket = context.socket(kind)
     socket.setsockopt(zmq.LINGER, 0)
-    # At this mark libzmq stops reading, heartbeats too, and aborts the process if the peer then leaves.
+    # At this mark libzmq stops reading, heartbeats too, and aborts the process if the peer then
+    # leaves.
     socket.setsockopt(zmq.RCVHWM, 0)
     socket.setsockopt(zmq.HEARTBEAT_IVL, HEARTBEAT_MS)
     socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, HEARTBEAT_TIMEOUT_MS)
@@ -21,7 +22,10 @@ def open_socket(context: zmq.Context[Socket], kind: int) -> Socket:
 
 
 def open_dealer(context: zmq.Context[Socket], endpoint: str, keys: str | None) -> Socket:
-    """A socket to a core, not yet connected. It has no high-water marks, so it neither blocks nor stops reading."""
+    """A socket to a core, not yet connected.
+
+    It has no high-water marks, so it neither blocks nor stops reading.
+    """
     socket = open_socket(context, zmq.DEALER)
     socket.setsockopt(zmq.SNDHWM, 0)
     socket.setsockopt(zmq.IPV6, "[" in endpoint)
@@ -32,7 +36,10 @@ def open_dealer(context: zmq.Context[Socket], endpoint: str, keys: str | None) -
 
 
 def create_keys(folder: str) -> None:
-    """Write a server's and a client's key pair. The core admits the holders of every *.key in the folder."""
+    """Write a server's and a client's key pair.
+
+    The core admits the holders of every *.key in the folder.
+    """
     from zmq.auth import create_certificates
 
     Path(folder).mkdir(mode=0o700, parents=True)

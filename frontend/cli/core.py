@@ -4,7 +4,7 @@ import contextlib
 import time
 
 from tercet.core.client.client import Client
-from tercet.core.client.launch import CoreProcess
+from tercet.core.client.core_process import CoreProcess
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
 from tercet.frontend.terminal import describe, loading, say

@@ -1,7 +1,7 @@
 """Every open request of a frontend. Each is at a core, or is held here until one can take it.
 
-A request whose core is lost goes to another with the tokens that it has. A core runs no model, so a request is hardly
-ever the cause, and none is suspected. But none moves for ever.
+A request whose core is lost goes to another with the tokens that it has. A core runs no model, so a
+request is hardly ever the cause, and none is suspected. But none moves for ever.
 """
 
 import contextlib
@@ -61,7 +61,10 @@ class Ticket:
 
 
 class Backlog:
-    """Any thread may call it. A stream is written by its replica's thread, and a held one by whoever has the lock."""
+    """Any thread may call it.
+
+    A stream is written by its replica's thread, and a held one by whoever has the lock.
+    """
 
     def __init__(self, replicas: list[Replica], launcher: Launcher, pid: int, seed: int | None) -> None:
         self.error: EngineError | None = None  # set for good, when no core will come any more
@@ -125,9 +128,9 @@ class Backlog:
             if replica is None or will_move:
                 return  # it stays there for `hand_over`
             self._take_back(ticket, replica)
+            if ticket.aborted and isinstance(error, QueueFullError):
+                error = None
             refused = isinstance(error, QueueFullError)
-            if refused and ticket.aborted:
-                refused, error = False, None
             if refused and ticket.waits_for_room and (replica.load or ticket.losses):
                 replica.limit = replica.load  # the queue is full in bytes, or is shared with other clients
                 self._hold(ticket)
@@ -138,7 +141,10 @@ class Backlog:
             self._send_held()
 
     def hand_over(self, replica: Replica) -> int:
-        """Take back the requests of a replica whose connection has ended. Returns how many they were."""
+        """Take back the requests of a replica whose connection has ended.
+
+        Returns how many they were.
+        """
         with self._changing():
             self._last_up = time.monotonic()
             orphans = self._tickets_at(replica)
@@ -156,7 +162,10 @@ class Backlog:
         return len(orphans)
 
     def review(self) -> None:
-        """Try the held requests again, and fail those that have waited too long for a core. Call it now and then."""
+        """Try the held requests again, and fail those that have waited too long for a core.
+
+        Call it now and then.
+        """
         with self._changing():
             for replica in self._up():
                 self._last_up = time.monotonic()

@@ -39,7 +39,10 @@ class OtherModelError(EngineError):
 
 class Replicas:
     def __init__(self, launcher: Launcher, timeout: float = 10.0, seed: int | None = None) -> None:
-        """Block until the cores are ready. Of several that others run, one that answers is enough."""
+        """Block until the cores are ready.
+
+        Of several that others run, one that answers is enough.
+        """
         self.launcher = launcher
         self.pid = os.getpid()
         self._all = [Replica(index, endpoint) for index, endpoint in enumerate(launcher.wait_ready())]

@@ -46,10 +46,11 @@ class ReplicaChooser:
         self._homes: OrderedDict[int, PrefixHome] = OrderedDict()  # by a prefix's hash, the least recently used first
 
     def choose(self, request: Request, replicas: list[Replica]) -> Replica:
-        """The replica that has seen the longest prefix of the request, unless it is much busier than the idlest.
+        """The replica that has seen the longest prefix of the request, unless it is much busier
+        than the idlest.
 
-        An adapter counts as the shortest prefix. A replica that is silent, or is restarting its workers, is chosen
-        only if all are.
+        An adapter counts as the shortest prefix. A replica that is silent, or is restarting its
+        workers, is chosen only if all are.
         """
         if self._num_replicas == 1:
             return replicas[0]

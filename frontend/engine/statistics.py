@@ -1,4 +1,7 @@
-"""The replicas' statistics as one. Counters go on where they stood when a replica's core is replaced."""
+"""The replicas' statistics as one.
+
+Counters go on where they stood when a replica's core is replaced.
+"""
 
 import contextlib
 import functools

@@ -266,7 +266,7 @@ class RemoteWorker:
                     match msgspec.msgpack.decode(frame, type=steps.ToWorker):
                         case steps.Load():
                             reply = steps.Ready(info)
-                        case steps.Command(key):
+                        case steps.WorkerCommand(key):
                             reply = steps.CommandDone(key)
                         case steps.Release():
                             continue

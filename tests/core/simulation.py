@@ -8,7 +8,6 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import Request
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import (
-    Command,
     CommandDone,
     CompileConstraint,
     DraftCosts,
@@ -16,6 +15,7 @@ from tercet.core.protocol.steps import (
     PassCosts,
     Release,
     Step,
+    WorkerCommand,
 )
 from tercet.core.scheduling.scheduler import Scheduler
 from tests.core.scripted import ScriptedWorker, make_info
@@ -74,7 +74,7 @@ class Simulation:
     def _take_commands(self):
         for message in self.scheduler.commands.take():
             match message:
-                case Command(key, CompileConstraint(constraint)):
+                case WorkerCommand(key, CompileConstraint(constraint)):
                     self.compiling[key] = constraint
                 case Release(key):
                     assert self.compiling.pop(key, None) or self.compiled.pop(key)
@@ -88,7 +88,7 @@ class Simulation:
             self.scheduler.commands.answer(CommandDone(key, error))
 
     def complete(self):
-        if self.sent and isinstance(self.sent[0], Command):
+        if self.sent and isinstance(self.sent[0], WorkerCommand):
             command = self.sent.popleft()
             is_load = isinstance(command.action, LoadAdapter)
             error = self.worker.load_adapter(command.action) if is_load else self.worker.forget_images()

@@ -16,7 +16,7 @@ import pytest
 import zmq
 
 from tercet import Client, EngineError, GenerationError, InvalidRequestError, SamplingParams
-from tercet.core.client.launch import CoreProcess
+from tercet.core.client.core_process import CoreProcess
 from tercet.core.config import EngineConfig
 from tercet.core.protocol import messages as wire
 from tercet.core.protocol.params import TokenParams

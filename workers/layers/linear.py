@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tercet.ops import Activation, LowRank, Ops, Routes, Values, Weight
 from tercet.ops.interface import RANK_UNIT
-from tercet.workers.loader.adapters import Delta
+from tercet.workers.loader.lora_weights import Delta
 from tercet.workers.loader.tensors import Tensors, as_floats
 from tercet.workers.transfer import upload
 

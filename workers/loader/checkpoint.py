@@ -21,7 +21,7 @@ from tercet.checkpoints.pooling import Normalize, Recipe, only_listed, read_reci
 from tercet.checkpoints.remote import RemoteFile, Source, hub_source
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
-from tercet.workers.loader.adapters import StoredAdapter, refusal
+from tercet.workers.loader.lora_weights import StoredAdapter, refusal
 from tercet.workers.loader.tensors import StoredTensors, Tensors
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tercet.core.protocol.messages import SpeechInfo
 from tercet.ops import Layout
-from tercet.workers.layers.adapters import Adapters
+from tercet.workers.layers.adapter_table import Adapters
 from tercet.workers.layers.pooler import Pooler
 
 

@@ -13,10 +13,10 @@ from tercet.core.config import EngineConfig
 from tercet.ops import Ops
 from tercet.workers.device import free_memory
 from tercet.workers.layers import Builder
-from tercet.workers.layers.adapters import SERVE_ALONE, Adapters
-from tercet.workers.loader.adapters import MergedTensors, refusal
+from tercet.workers.layers.adapter_table import SERVE_ALONE, Adapters
 from tercet.workers.loader.checkpoint import Checkpoint
 from tercet.workers.loader.formats.detect import find_scheme, has_old_config, open_weights
+from tercet.workers.loader.lora_weights import MergedTensors, refusal
 from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model, ModelSpec

@@ -19,11 +19,15 @@ PULSE_MS = 250
 
 class Link:
     def __init__(self, endpoint: str, rank: int, keys: str | None, *, rejoin: bool) -> None:
-        """With `rejoin`, the process starts afresh when the core drops it. Otherwise the core replaces it."""
+        """With `rejoin`, the process starts afresh when the core drops it.
+
+        Otherwise the core replaces it.
+        """
         self.loading = True
         self._decoder = msgspec.msgpack.Decoder(steps.ToWorker)
         context = zmq.Context()
-        self._socket, pulse = open_dealer(context, endpoint, keys), open_dealer(context, endpoint, keys)
+        self._socket = open_dealer(context, endpoint, keys)
+        pulse = open_dealer(context, endpoint, keys)
         monitor = pulse.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         try:
             self._socket.connect(endpoint)
@@ -65,4 +69,6 @@ def _free_address(endpoint: str) -> str | None:
         route.connect(core)  # sends nothing
         listener.bind((route.getsockname()[0], 0))
         host, port = listener.getsockname()[:2]
-    return f"[{host}]:{port}" if family == socket.AF_INET6 else f"{host}:{port}"
+    if family == socket.AF_INET6:
+        host = f"[{host}]"
+    return f"{host}:{port}"

@@ -38,7 +38,7 @@ class Worker:
             match self._link.receive(self._timeout_ms()):
                 case steps.Step() as step:
                     self._begin_step(step)
-                case steps.Command(key, action):
+                case steps.WorkerCommand(key, action):
                     self._obey(key, action)
                 case steps.Release(key) if self._constraints is not None:
                     self._constraints.release(key)

@@ -11,7 +11,7 @@ import transformers
 from msgspec.structs import replace
 
 from tercet.frontend.inputs.adapters import LoRARequest, read_adapter
-from tercet.workers.layers.adapters import _without_format
+from tercet.workers.layers.adapter_table import _without_format
 from tercet.workers.step.graphs import Graphs
 from tests.adapters import assert_greedy_as_peft, logits_of, save_adapter, with_adapter
 from tests.checkpoints import VOCAB, tiny_checkpoint

@@ -32,7 +32,8 @@ class CoreProcess:
         adapter_store: str | None = None,
         provenance: Provenance | None = None,
     ) -> None:
-        """`replica` says which of `data_parallel_size` copies this is, and so which devices it takes.
+        """`replica` says which of `data_parallel_size` copies this is, and so which devices it
+        takes.
 
         A core that replaces another is given that one's `adapter_store` and `provenance`.
         """
@@ -51,7 +52,10 @@ class CoreProcess:
         self.close = weakref.finalize(self, stop, self._process, folder, os.getpid())
 
     def wait_ready(self) -> None:
-        """Block until the model is loaded. Otherwise close, and raise `EngineError` with the cause."""
+        """Block until the model is loaded.
+
+        Otherwise close, and raise `EngineError` with the cause.
+        """
         try:
             report = self._next_report()
             if report.checkpoint_changed:

@@ -12,9 +12,9 @@ from tercet.core.protocol.messages import Adapter
 from tercet.workers import progress
 from tercet.workers.layers.builder import Builder
 from tercet.workers.layers.linear import AdaptedLinear, Origin
-from tercet.workers.loader.adapters import Delta, StoredAdapter, plain_name, refusal
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.loader.formats.detect import find_scheme, open_weights
+from tercet.workers.loader.lora_weights import Delta, StoredAdapter, plain_name, refusal
 
 DEFAULT_RANK = 16
 SERVE_ALONE = "Give the adapter as the model, and it is merged into the weights."
