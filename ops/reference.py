@@ -148,8 +148,9 @@ class Ops:
         """
         return None
 
-    def round_inputs(self, x: Tensor, group: int) -> Scaled:
+    def round_inputs(self, x: Values, group: int) -> Scaled:
         """[tokens, width] -> the nearest E4M3 numbers, under scales that bring each group's largest to 448."""
+        x = self.apply_scales(x)
         codes, scales = round_to_fp8(x, group)
         return Scaled(codes[:, : x.shape[1]], scales)
 

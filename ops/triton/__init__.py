@@ -16,6 +16,7 @@ from tercet.ops.interface import (
     Recurrence,
     Router,
     Routes,
+    Scaled,
     StateLayout,
     Values,
     Weight,
@@ -25,12 +26,13 @@ from tercet.ops.reference import Ops
 from tercet.ops.triton import recurrent, rowwise, sampling
 from tercet.ops.triton.attention.paged import attention
 from tercet.ops.triton.capture import Replay
-from tercet.ops.triton.linear import routing
+from tercet.ops.triton.linear import fp8, routing
 from tercet.ops.triton.linear.embedding import embed
 from tercet.ops.triton.linear.matmul import activate_product, grouped_matmul, matmul, mixing_matmul
 from tercet.ops.triton.linear.self_check import with_fastest_unpacking
 from tercet.ops.triton.linear.vector import vector_product
 from tercet.ops.triton.linear.weights import PANEL, QuantizedWeight, StackedWeight, pack_quantized
+from tercet.ops.triton.scales import RoundedInputs
 from tercet.ops.triton.tiles import GRAPH_SIZES, Card, cdiv, dequantize_tokens
 
 
@@ -63,11 +65,16 @@ class TritonOps(Ops):
                 return super().pack(weight, bias, gated=gated)
             weight = quantize_int8(weight.to(self.device))
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return self._pack_quantized(weight, bias, gated)
+        return self._pack_quantized(weight, bias, gated, stacked=False)
 
-    def _pack_quantized(self, matrix: QuantizedMatrix, bias: Tensor | None, gated: bool) -> QuantizedWeight:
+    def _pack_quantized(
+        self, matrix: QuantizedMatrix, bias: Tensor | None, gated: bool, stacked: bool
+    ) -> QuantizedWeight:
         packed = pack_quantized(matrix, bias, gated, self.device)
-        return with_fastest_unpacking(packed, matrix, self.dtype, self.card)
+        packed = with_fastest_unpacking(packed, matrix, self.dtype, self.card)
+        # One token's inputs are never rounded, so under `deterministic` no token's are.
+        may_round = self.card.has_fp8 and self.dtype != torch.float32 and not self.deterministic
+        return fp8.prepare(packed, self.card, self.dtype, may_round=may_round, stacked=stacked)
 
     def pack_groups(
         self, count: int, group: Callable[[int], tuple[Tensor | QuantizedMatrix, Tensor | None]], *, gated: bool = False
@@ -84,7 +91,7 @@ class TritonOps(Ops):
         (rows, inputs), bias = matrix.shape, torch.cat(biases) if biases else None
         if data is None or self.quantization:
             whole = join_rows(matrices) if data is None else quantize_int8(data.flatten(0, 1))
-            stacked: Weight = self._pack_quantized(whole, bias, False)
+            stacked: Weight = self._pack_quantized(whole, bias, False, stacked=True)
         else:
             stacked = Weight(data.flatten(0, 1), bias, inputs, count * rows, False)
         bias = None if bias is None else bias.view(count, rows)
@@ -120,6 +127,51 @@ class TritonOps(Ops):
             matrix = weight.data
         return activate_product(F.linear(x, matrix, weight.bias), activation, weight.gated)
 
+    def input_group(self, weight: Weight, tokens: int) -> int | None:
+        return fp8.input_group(weight, tokens)
+
+    def round_inputs(self, x: Values, group: int) -> RoundedInputs:
+        if isinstance(x, RoundedInputs) and len(x.scales) == cdiv(x.values.shape[1], group):
+            return x
+        x = self.apply_scales(x)
+        rounded = RoundedInputs.empty(len(x), x.shape[1], group, self.device)
+        rowwise.finish_into(None, rounded, x, None, False)
+        return rounded
+
+    def apply_scales(self, x: Values) -> Tensor:
+        if not isinstance(x, Scaled) or x.column_scales is None:
+            return super().apply_scales(x)
+        out = x.values.new_empty(x.values.shape, dtype=self.dtype)
+        rowwise.finish_into(out, None, x, None, False)
+        return out
+
+    def scaled_linear(
+        self, x: Values, weight: Weight, activation: Activation | None = None, reader: Weight | None = None
+    ) -> Values:
+        if (group := self.input_group(weight, len(x))) is None:
+            return self.linear(self.apply_scales(x), weight, activation)
+        assert isinstance(weight, fp8.FP8Weight)
+        y = fp8.product(self.round_inputs(x, group), weight, self.dtype)
+        if activation is None:
+            return y
+        result, out, rounded = self._outputs_for(reader, len(x), weight.out_features)
+        rowwise.finish_into(out, rounded, y, activation, weight.gated)
+        return result
+
+    def _outputs_for(
+        self, reader: Weight | None, tokens: int, width: int
+    ) -> tuple[Values, Tensor | None, RoundedInputs | None]:
+        """A kernel's result, and what the kernel must write for it: plain numbers, rounded ones, or both."""
+        group = None if reader is None else self.input_group(reader, tokens)
+        if group is not None and not isinstance(reader, GroupedWeight):
+            rounded = RoundedInputs.empty(tokens, width, group, self.device)
+            return rounded, None, rounded
+        out = torch.empty(tokens, width, dtype=self.dtype, device=self.device)
+        if group is None:
+            return out, out, None
+        rounded = RoundedInputs.empty(tokens, width, group, self.device, exact=out)  # for the router
+        return rounded, out, rounded
+
     def route(self, logits: Tensor, router: Router) -> Routes:
         return routing.route(logits, router)
 
@@ -135,11 +187,18 @@ class TritonOps(Ops):
     def mix_experts(
         self, x: Values, into: GroupedWeight, down: GroupedWeight, routes: Routes, activation: Activation
     ) -> Tensor:
-        if len(x) != 1:
+        assert isinstance(into, StackedWeight) and isinstance(down, StackedWeight)
+        if len(x) == 1:
+            inner = self.grouped_linear(self.apply_scales(x), into, routes, activation)
+            return mixing_matmul(inner, down, routes, self.card)
+        into_group, down_group = self.input_group(into, len(x)), self.input_group(down, len(x))
+        if into_group is None or down_group is None:
             return super().mix_experts(x, into, down, routes, activation)
-        assert isinstance(down, StackedWeight)
-        inner = self.grouped_linear(self.apply_scales(x), into, routes, activation)
-        return mixing_matmul(inner, down, routes, self.card)
+        sums = fp8.grouped_product(self.round_inputs(x, into_group), into, routes, self.dtype)
+        rounded = RoundedInputs.empty(len(sums), into.out_features, down_group, self.device)
+        rowwise.finish_into(None, rounded, sums, activation, into.gated)
+        results = fp8.grouped_product(rounded, down, routes, self.dtype)
+        return self.weighted_sum(results.view(len(x), -1, down.out_features), routes.weights)
 
     def _as_groups(self, matrices: Tensor) -> GroupedWeight:
         groups, outputs, inputs = matrices.shape
@@ -185,6 +244,25 @@ class TritonOps(Ops):
     ) -> Tensor:
         return rowwise.norm(x, weight, bias, eps, centered, residual)
 
+    def scaled_norm(
+        self,
+        x: Values,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        *,
+        centered: bool,
+        residual: Tensor | None = None,
+        reader: Weight | None = None,
+    ) -> Values:
+        if isinstance(x, RoundedInputs):
+            x = self.apply_scales(x)
+        if isinstance(x, Tensor) and (reader is None or self.input_group(reader, len(x)) is None):
+            return self.norm(x, weight, bias, eps, centered=centered, residual=residual)
+        result, out, rounded = self._outputs_for(reader, len(x), len(weight))
+        rowwise.norm_into(out, rounded, x, weight, bias, eps, centered, residual)
+        return result
+
     def rotate(self, q: Tensor, angles: Tensor) -> None:
         rowwise.rotate(q, angles)
 
@@ -192,6 +270,11 @@ class TritonOps(Ops):
         self, cache: Tensor, slots: Tensor, k: Tensor, v: Tensor, rope: tuple[Tensor, Tensor] | None = None
     ) -> None:
         rowwise.write_kv(cache, slots, k, v, rope)
+
+    def write_projection(self, cache: Tensor, slots: Tensor, qkv: Values, angles: Tensor | None) -> Tensor:
+        if isinstance(qkv, Scaled):
+            return rowwise.write_projection(cache, slots, qkv, angles, self.dtype)
+        return super().write_projection(cache, slots, qkv, angles)
 
     def attention(
         self,

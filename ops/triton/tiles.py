@@ -23,6 +23,10 @@ class Card(NamedTuple):
         """It has 227 KB of shared memory a program. Any other card is taken to have 99 KB, and a T4 has 64 KB."""
         return self.capability == 90
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
     def uses_tensor_cores(self, dtype: torch.dtype) -> bool:
         """Triton has no code for a T4's, and they would round float32."""
         return self.capability >= 80 and dtype != torch.float32
@@ -86,6 +90,10 @@ MATMUL_NEIGHBOURS = 8  # token tiles that run side by side, and so find their we
 MATMUL_PROGRAMS_PER_PROCESSOR = 2  # a product with fewer is split along its inputs; half of this for over 64 tokens
 MIN_SPLIT_INPUTS = 512
 DEQUANTIZE_TOKENS = 512
+# The same for FP8 weights with FP8 inputs, on any card that has them.
+FP8_MATMUL: dict[float, Tile] = {16: Tile(64, 16, 4, 4), 64: Tile(64, 64, 4, 4), torch.inf: Tile(128, 128, 8, 3)}
+FP8_MATMUL_TOKENS = 65  # the fewest, but for experts; fewer gain more from a kernel that can split the inputs
+FP8_ROW_PRODUCT_TOKENS = 4096  # from here on, torch's product applies row scales faster than the next kernel does
 VECTOR = Tile(rows=4, columns=1, warps=4, stages=1, depth=2048)
 
 SCAN = Tile(rows=0, columns=16, warps=1, stages=3)  # columns are a head's values; a program holds all its keys
@@ -129,6 +137,10 @@ def quantized_tile(card: Card, dtype: torch.dtype, tokens: int, rows: int, byte_
     if byte_codes and tile.columns >= 64:
         return tile._replace(stages=min(tile.stages, BYTE_CODE_STAGES))
     return tile
+
+
+def fp8_tile(tokens: int) -> Tile:
+    return next(tile for limit, tile in FP8_MATMUL.items() if tokens <= limit)
 
 
 def matmul_splits(card: Card, tile: Tile, programs: int, inputs: int) -> int:

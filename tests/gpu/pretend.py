@@ -60,6 +60,7 @@ class PretendCard(TorchDispatchMode):
             patch.object(Card, "of", lambda device: Card(processors=132, capability=90)),
             patch.object(startup, "choose_device", lambda name: META),
             patch.dict(startup.STEP_TOKENS, meta=startup.STEP_TOKENS["cuda"]),
+            patch("tercet.ops.triton.linear.fp8.torch_product_works", return_value=True),
             patch("tercet.workers.models.load.RandomTensors", lambda *_: _MetaTensors()),
             self,
         ):

@@ -52,6 +52,16 @@ def random_matrix(name, rows, inputs, shuffled=False):
     return matrix_of(whole, inputs, None if order is None else order.where(order < inputs, -1))
 
 
+def random_fp8(rows, inputs, block=(1, None)):
+    """With FP8 inputs. `block` is the rows and the inputs that share a scale, where None is all the inputs."""
+    height, group = block[0], block[1] or inputs + -inputs % 32
+    groups = -(-inputs // group)
+    codes = (torch.randn(rows, groups * group) * 100).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    scales = (0.1 + torch.rand(-(-rows // height), groups)) / 100 / inputs**0.5
+    scales = scales.repeat_interleave(height, 0)[:rows]
+    return matrix_of(Quantized(encoding="fp8", codes=codes, scales=scales, fp8_inputs=True), inputs)
+
+
 def matrix_of(whole, inputs=None, order=None):
     def read(first, end, device):
         return whole.apply(lambda tensor: tensor[first:end].to(device))

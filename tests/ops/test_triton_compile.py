@@ -21,11 +21,11 @@ import torch
 
 from tercet.ops import Layout, Recurrence, Router, StateLayout, load_ops
 from tests.ops import machine_code
-from tests.ops.quantized import FORMATS, random_matrix
+from tests.ops.quantized import FORMATS, random_fp8, random_matrix
 
 # The most shared memory a thread block can have, from the CUDA programming guide's table of compute capabilities.
 SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-PRODUCTS = ("_attention", "_matmul", "_grouped_matmul")
+PRODUCTS = ("_attention", "_matmul", "_grouped_matmul", "_fp8_matmul")
 SIZES = (1, 3, 16, 17, 40, 256, 4099)  # of steps, in tokens
 META = torch.device("meta")
 
@@ -95,6 +95,30 @@ def mix_experts(ops, name=None, sizes=SIZES, **rule):
         ops.mix_experts(empty(tokens, 512, dtype=ops.dtype), into, down, routes, "silu")
 
 
+def fp8_layer(ops, block, by_torch=True, hidden=512, inner=1024, sizes=(2, 16, 37)):
+    """A decoder's products, with the kernels that round for them and that apply their scales."""
+    with patch("tercet.ops.triton.linear.fp8.torch_product_works", return_value=by_torch):
+        qkv = ops.pack(random_fp8(768, hidden, block), empty(768))
+        into, down = (
+            ops.pack(random_fp8(2 * inner, hidden, block), gated=True),
+            ops.pack(random_fp8(hidden, inner, block)),
+        )
+    for tokens in sizes:
+        stream = empty(tokens, hidden, dtype=ops.dtype)
+        y = ops.scaled_linear(ops.scaled_linear(stream, into, "silu", down), down)
+        x = ops.scaled_norm(y, floats(hidden), None, 1e-5, centered=False, residual=stream, reader=qkv)
+        cache, angles = ops.allocate_kv(1, 9, 1, 16, 128)[0], floats(tokens, 128)
+        ops.write_projection(cache, empty(tokens), ops.scaled_linear(x, qkv), angles)
+
+
+def fp8_experts(ops, block, sizes=(2, 3, 16)):
+    into = ops.pack_groups(32, lambda _: (random_fp8(512, 512, block), None), gated=True)
+    down = ops.pack_groups(32, lambda _: (random_fp8(512, 256, block), None))
+    for tokens in sizes:
+        routes = ops.given_routes(empty(tokens, 4), floats(tokens, 4), 32)
+        ops.mix_experts(empty(tokens, 512, dtype=ops.dtype), into, down, routes, "silu")
+
+
 def recur(ops, delta, key_size=128, value_size=128):
     for sequences, queries in [(1, 1), (16, 1), (3, 37)]:
         indices, tokens = empty(99)[sequences:], sequences * queries
@@ -138,11 +162,20 @@ def quick_cases(capability):
     yield half, {}, recur, {"delta": True}, 3
     yield half, {}, normalize, {"shape": (4096,), "residual_dtype": half}, 1
     yield half, {}, sample, {"vocab": 128256}, 7
+    if capability >= 89:
+        yield half, {}, fp8_layer, {"block": (1, None)}, 4
+        yield half, {}, fp8_experts, {"block": (128, 128)}, 6
 
 
 def all_cases(capability):
     yield from quick_cases(capability)
     yield torch.float32, {}, sample, {"vocab": 50257}, 7
+    for dtype in (torch.float16, torch.bfloat16) if capability >= 89 else ():
+        yield dtype, {}, fp8_layer, {"block": (1, None), "hidden": 4096, "inner": 14336}, 4
+        yield dtype, {}, fp8_layer, {"block": (128, 128), "hidden": 4096, "inner": 1536}, 4
+        for block in [(1, None), (128, 128)]:
+            yield dtype, {}, fp8_layer, {"block": block, "by_torch": False, "sizes": (65, 256, 4099)}, 8
+            yield dtype, {}, fp8_experts, {"block": block, "sizes": (2, 3, 100, 4099)}, 10
     for dtype in (torch.float32, torch.float16, *[torch.bfloat16] * (capability >= 80)):
         for name in FORMATS:
             yield dtype, {}, multiply_quantized, {"name": name}, 5
@@ -194,7 +227,8 @@ def compile_for(capability, dtype, options, launch, arguments):
         compiled[kernel.hash] = kernel, kwargs
 
     trusted = patch("tercet.ops.triton.linear.self_check.assembly_works", return_value=True)
-    with patch.object(triton.JITFunction, "run", record), trusted:
+    whole_blocks = patch.object(torch, "equal", return_value=True)  # these tensors have no values to compare
+    with patch.object(triton.JITFunction, "run", record), trusted, whole_blocks:
         launch(ops, **arguments)
     return list(compiled.values())
 
