@@ -6,6 +6,7 @@ A weight's level is what its code stands for. The other five are shared by neigh
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Literal
@@ -106,7 +107,9 @@ class QuantizedMatrix(Struct, frozen=True, dict=True):
     def chunks(self, device: torch.device = HOST) -> Iterator[tuple[int, Quantized]]:
         """All the rows, as each chunk's first row and the chunk. Chunks begin at multiples of 64."""
         weights = CHUNK_WEIGHTS if device == HOST else DEVICE_CHUNK_WEIGHTS
-        step = max(weights // self.shape[1] // 64, 1) * 64
+        # Chunks are equally long, so that one seldom ends inside a stored tensor, whose piece the host must gather.
+        count = max(math.ceil(len(self) * self.shape[1] / weights), 1)
+        step = max(math.ceil(len(self) / count / 64), 1) * 64
         for first in range(0, len(self), step):
             yield first, self.read(first, min(first + step, len(self)), device)
 

@@ -16,6 +16,7 @@ from tercet.workers.process.memory import profile_run
 from tercet.workers.sampling import Sampler
 from tests import gguf_files, pooling_checkpoints
 from tests.checkpoints import tiny_checkpoint
+from tests.gpu import loading
 from tests.gpu.pretend import META, Fault, PretendCard
 from tests.gpu.scenarios import (
     CHECKPOINTS,
@@ -165,6 +166,8 @@ def cases():
         yield path.name, lambda path=path: run(path)[2]
     for options in [{"quantization": "int8"}, {"deterministic": True}, {"num_speculative_tokens": 2}]:
         yield ", ".join(options), lambda options=options: run(tiny_checkpoint("mixtral"), **options)[2]
+    for name in ("llama", "gemma4_moe", "deepseek_v3", "qwen3_next", "flan-t5"):
+        yield f"fp8: {name}", lambda name=name: run(tiny_checkpoint(name), quantization="fp8")[2]
     for name, make in pooling_checkpoints.CHECKPOINTS.items():
         yield f"pooling: {name}", lambda make=make: run_pooling(make())
     embedder = pooling_checkpoints.CHECKPOINTS["every module"]
@@ -174,6 +177,8 @@ def cases():
     yield "a draft model", draft_model
     yield "adapters", lambda: adapters("llama", num_kv_blocks=None)
     yield "adapters: int8 encoder-decoder", lambda: adapters("flan-t5", quantization="int8")
+    yield "adapters: fp8", lambda: adapters("llama", quantization="fp8")
+    yield from loading.cases()
     for gigabytes in (24, 80):
         yield f"Llama-3.1-8B, {gigabytes} GB", lambda gigabytes=gigabytes: llama_8b(gigabytes)
     for name, (model, options) in sweeps().items():
@@ -195,6 +200,9 @@ def sweeps():
         "T5": (lambda: FLAN_T5_BASE | {"num_layers": 1}, {}),
         "BERT, int8": (lambda: {"model_type": "bert", "num_hidden_layers": 1}, {"quantization": "int8"}),
         "AWQ": (lambda: SAMPLES / "awq", {}),
+        "8B, fp8": (lambda: llama, {"quantization": "fp8"}),
+        "experts, fp8": (lambda: QWEN3_30B_A3B | TWO_LAYERS, {"quantization": "fp8"}),
+        "FP8 in blocks": (lambda: SAMPLES / "fp8-block", {}),
         "FP8": (lambda: SAMPLES / "ct-fp8", {}),
         "constraints": (lambda: tiny_checkpoint("llama"), {"skip_tokenizer_init": False, "max_num_seqs": 32}),
     }

@@ -183,7 +183,7 @@ class Builder:
         def group(index: int) -> tuple[AnyMatrix, Tensor | None]:
             own = parts(index) if index else first
             merged = _joined(own, self.ops.device)
-            if merged is None or not _same_format(merged, first[0].weight):
+            if merged is None or not _same_format(own[0].weight, first[0].weight):
                 raise ValueError(
                     "The experts of one layer differ in their format or their order of inputs, which is not "
                     "supported. Load another quantisation of the model."

@@ -7,7 +7,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,6 +21,7 @@ from tercet.ops.quantization import QuantizedMatrix
 WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 MAX_HEADER_BYTES = 100_000_000  # of a safetensors file, by its specification
+MAPPING_BYTES = 128 << 20  # of tensors that share one mapping of their file, and whose pages leave together
 
 AnyMatrix = Tensor | QuantizedMatrix
 Matrices = Callable[[int], AnyMatrix]  # each of a stack, by its index
@@ -55,6 +56,19 @@ class Tensors(ABC):
         raise ValueError("A file of this format runs only on Tercet's native code, and this architecture has none.")
 
 
+class _OpenFile:
+    """Opening a safetensors file parses its header, which for thousands of experts costs more than reading one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.taken_bytes = path, 0
+        self._file: Any = safe_open(path, "pt")
+
+    def take(self, name: str) -> Tensor:
+        tensor: Tensor = self._file.get_tensor(name)
+        self.taken_bytes += tensor.nbytes
+        return tensor
+
+
 class StoredTensors(Tensors):
     """Tensors are views of mapped files, so only the part that is used is read."""
 
@@ -76,6 +90,7 @@ class StoredTensors(Tensors):
         for name in places.keys() - self._stored_names.values():
             raise ValueError(f"The checkpoint has both {name} and {self._stored_names[unwrapped(name)]}.")
         self.names = self._stored_names.keys()
+        self._open: _OpenFile | None = None
 
     def raw(self, name: str) -> Tensor:
         """Of whatever shape and type it has."""
@@ -84,8 +99,11 @@ class StoredTensors(Tensors):
         name = self._stored_names[name]
         if isinstance(place := self._places[name], Tensor):
             return place
-        with safe_open(place, "pt") as file:  # a mapping of its own, so that its pages leave with the tensor
-            return cast(Tensor, file.get_tensor(name))
+        if (file := self._open) is None or file.path != place:
+            file = _OpenFile(place)
+        tensor = file.take(name)
+        self._open = file if file.taken_bytes < MAPPING_BYTES else None
+        return tensor
 
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = self.raw(name)
