@@ -15,7 +15,7 @@ import numpy as np
 import transformers
 
 from tercet import LLM
-from tercet.frontend.speech.audio import RATE, read_samples
+from tercet.frontend.tasks.speech.audio import RATE, read_samples
 
 PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
 

@@ -18,7 +18,7 @@ from tercet.frontend.cli.options import (
     VerifyFlags,
 )
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.speech.options import REQUEST_OPTIONS, SpeechOptions
+from tercet.frontend.tasks.speech.options import REQUEST_OPTIONS, SpeechOptions
 
 PAGE = Path(__file__).with_name("options.md")
 HEAD = """# Options

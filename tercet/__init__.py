@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from tercet.frontend.inputs.adapters import LoRARequest
     from tercet.frontend.inputs.documents import DocumentPage, document_pages
     from tercet.frontend.inputs.nemotron_parse import DocumentBlock, document_blocks
-    from tercet.frontend.inputs.pooling import PoolingParams
     from tercet.frontend.llm import LLM, AsyncLLM
     from tercet.frontend.outputs import (
         CompletionOutput,
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
         Segment,
         Transcription,
     )
+    from tercet.frontend.tasks.pooling.preparer import PoolingParams
     from tercet.inputs import TextPrompt, TokensPrompt
 
     __version__: str
@@ -77,7 +77,7 @@ _MODULES = {
         "Segment",
         "Transcription",
     ],
-    "frontend.inputs.pooling": ["PoolingParams"],
+    "frontend.tasks.pooling.preparer": ["PoolingParams"],
     "inputs": ["TextPrompt", "TokensPrompt"],
 }
 

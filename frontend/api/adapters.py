@@ -11,9 +11,8 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Adapter
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api.fields import read
-from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.service import ANY_MODEL, OpenAI
-from tercet.frontend.api.responder import Refusal, Responder
+from tercet.frontend.api.responder import GenerationResponder, Refusal
 from tercet.frontend.inputs.adapters import LoRARequest
 from tercet.frontend.outputs import RequestOutput
 
@@ -36,7 +35,7 @@ class AdapterUpdates:
         self.api, self._allowed = api, allowed
         self._lock = threading.Lock()
 
-    def load(self, fields: Any) -> Responder:
+    def load(self, fields: Any) -> GenerationResponder:
         self._check_allowed()
         body = read(fields, LoadBody)
         self._check_name(body)
@@ -70,7 +69,7 @@ class AdapterUpdates:
             raise InvalidRequestError(f"The server already has {MAX_ADAPTERS:,} adapters. Unload one first.")
 
 
-class _Trial(Responder):
+class _Trial(GenerationResponder):
     """Only the workers can tell whether an adapter fits, so it is served once it has given a token."""
 
     def __init__(self, updates: AdapterUpdates, body: LoadBody) -> None:
@@ -84,6 +83,3 @@ class _Trial(Responder):
         assert adapter is not None
         self._updates.add(self._body, adapter)
         return f"Success: LoRA adapter '{self._body.lora_name}' added successfully."
-
-    def events(self, place: int, delta: RequestOutput) -> Sequence[Json]:
-        return []

@@ -6,14 +6,19 @@ import dataclasses
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tercet.core.protocol.errors import EngineError, InvalidRequestError, QueueFullError, TercetError
+from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import SamplingParams, TokenParams
+from tercet.frontend.engine.task import Task, run_requests
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import Logprob, Logprobs, RequestOutput
+
+T = TypeVar("T")
 
 MIN_LOGPROB = -9999.0  # JSON has no -inf
 MAX_PROMPTS = 2048
@@ -40,11 +45,9 @@ def status_of(error: TercetError, invalid: int = 400) -> int:
     """A request that fails as it runs would fail again, so it gets TGI's 424 and not a 500, which clients retry."""
     if isinstance(error, Refusal):
         return error.status
-    return (
-        invalid
-        if isinstance(error, InvalidRequestError)
-        else {QueueFullError: 429, EngineError: 503}.get(type(error), 424)
-    )
+    if isinstance(error, InvalidRequestError):
+        return invalid
+    return {QueueFullError: 429, EngineError: 503}.get(type(error), 424)
 
 
 def new_id(prefix: str) -> str:
@@ -72,43 +75,149 @@ def best_first(entries: Logprobs) -> list[int]:
     return sorted(entries, key=lambda id_: entries[id_].rank)
 
 
-class Responder(ABC):
-    """The engine's requests for one body, and how their outputs become its reply."""
+class TextReply(NamedTuple):
+    """A whole reply that is not JSON."""
+
+    text: str
+    media_type: str
+    headers: dict[str, str]
+    fields: dict[str, Any]  # which stand beside the text in a batch's record, where there are no headers
+
+
+class Summary(NamedTuple):
+    """What a batch counts of a result."""
+
+    num_generated_tokens: int = 0
+    truncated: bool = False  # an input was shortened
+    cut_off: bool = False  # an output ran out of tokens
+    met_the_limit: bool = False  # another `max_model_len` might have given another result
+
+
+class Responder(ABC, Generic[T]):
+    """The task for one body, and how its result becomes the reply. One that streams has `events` too."""
 
     terminator: ClassVar[bytes] = b""  # the last bytes of a stream
     names_events: ClassVar[bool] = False  # each event has a line that repeats its type
+    checks_as_it_runs: ClassVar[bool] = False  # until its first delta, the task may refuse its input
+
+    stream = False
+    held_bytes = 0  # of an upload that the task keeps while it runs
+
+    @abstractmethod
+    def task(self) -> Task[T]: ...
+
+    @abstractmethod
+    def response(self, result: T, /) -> Any:
+        """The reply's body: whatever JSON can hold, or a `TextReply`."""
+
+    def events(self, delta: Any) -> Sequence[Any]:
+        """The stream's next events."""
+        return []
+
+    def last_events(self, result: T) -> Sequence[Any]:
+        return []
+
+    def ping_events(self) -> Sequence[Any]:
+        """What shows that a silent stream is alive. If there are none, it gets a comment."""
+        return []
+
+    def failure_events(self, error: Any) -> Sequence[Any]:
+        """The last events of a stream that has failed. `error` is the body of a whole reply."""
+        return [error]
+
+    def reply_weight(self, result: T) -> int:
+        """The work of writing the reply, in tokens. A heavy one is written off the event loop."""
+        return 0
+
+    def delta_weight(self, delta: Any) -> int:
+        return 0
+
+    def log_counts(self) -> dict[str, Any] | None:
+        """For the request's line in the log. With None, the line counts the tokens of its requests."""
+        return None
+
+    def summary(self, result: T, info: EngineInfo) -> Summary:
+        return Summary()
+
+    def flat_record(self, result: T) -> dict[str, Any]:
+        """The fields of a batch's record in the format `flat`."""
+        return dict(self.response(result))
+
+
+class Endpoint(NamedTuple):
+    """A route that runs a task."""
+
+    paths: list[str]
+    summary: str
+    respond: Callable[[Any, Any], Responder[Any]]  # takes the served model and the body's fields
+    body: type[Struct]
+    read_form: Callable[[str, bytes], Any] | None = None  # for a multipart body, with its Content-Type
+
+
+class GenerationResponder(Responder[list[RequestOutput]]):
+    """For prompts. A delta is that of the request whose place is its `index`."""
 
     def __init__(self, requests: list[PreparedRequest], stream: bool, prompt_copies: int) -> None:
-        """The requests differ only in their prompts. `prompt_copies` is how often the reply gives each prompt back."""
-        self.stream, self.prompt_copies = stream, prompt_copies
+        """The requests differ only in their prompts. The reply repeats each `prompt_copies` times."""
+        self.stream = stream
+        self.prompt_copies = prompt_copies
         params = requests[0].resolved
         self._logprobs_per_output_token = 0 if params.logprobs is None else params.logprobs + 1
         self._logprobs_per_prompt_token = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
+        self._outputs_begun: set[tuple[int, int]] = set()
         self.requests = self._within_limits(requests)
 
-    def weight(self, result: RequestOutput, with_prompt: bool) -> int:
-        """The tokens and logprobs that an output or a delta adds to the reply: a measure of the work of writing it."""
+    def task(self) -> Task[list[RequestOutput]]:
+        return run_requests(self.requests, self.stream)
+
+    def reply_weight(self, result: list[RequestOutput]) -> int:
+        return sum(map(self.delta_weight, result))
+
+    def delta_weight(self, delta: RequestOutput) -> int:
         weight = 0
-        for output in result.outputs:
+        for output in delta.outputs:
             weight += len(output.token_ids) * (1 + self._logprobs_per_output_token)
-        if with_prompt:
-            weight += result.num_prompt_tokens * self.prompt_copies * (1 + self._logprobs_per_prompt_token)
+        if self.prompt_copies and self._begins_an_output(delta):
+            weight += delta.num_prompt_tokens * self.prompt_copies * (1 + self._logprobs_per_prompt_token)
         return weight
 
+    def summary(self, result: list[RequestOutput], info: EngineInfo) -> Summary:
+        limits_met = [_met_the_limit(*pair, info) for pair in zip(self.requests, result, strict=True)]
+        return Summary(
+            num_generated_tokens=sum(output.num_generated_tokens for output in result),
+            truncated=any(output.num_truncated_tokens for output in result),
+            cut_off=any(each.finish_reason == "length" for output in result for each in output.outputs),
+            met_the_limit=any(limits_met),
+        )
+
+    def _begins_an_output(self, delta: RequestOutput) -> bool:
+        """An output's first event may repeat the prompt. So may a whole reply."""
+        if not self.stream:
+            return True
+        before = len(self._outputs_begun)
+        for output in delta.outputs:
+            self._outputs_begun.add((delta.index, output.index))
+        return len(self._outputs_begun) > before
+
     def _within_limits(self, requests: list[PreparedRequest]) -> list[PreparedRequest]:
-        """Refuse what could make too large a reply. If the caller set no `max_tokens`, it is lowered to fit."""
+        """Refuse what could make too large a reply. A `max_tokens` that was not set is lowered to fit."""
         params = requests[0].resolved
-        asked = requests[0].params.max_tokens
-        least = max(params.min_tokens or 0, 1) if asked is None else asked
+        least_steps = requests[0].params.max_tokens
+        if least_steps is None:
+            least_steps = max(params.min_tokens or 0, 1)
         sequences = len(requests) * (params.best_of or 1)
-        prompt_tokens = sum(len(each.prompt_token_ids) + len(each.encoder_prompt_token_ids or ()) for each in requests)
-        in_prompt, in_output = self._logprobs_per_prompt_token, self._logprobs_per_output_token
+        prompt_tokens = 0
+        for request in requests:
+            prompt_tokens += len(request.prompt_token_ids) + len(request.encoder_prompt_token_ids or ())
         copied_tokens = prompt_tokens * self.prompt_copies
+        in_prompt = self._logprobs_per_prompt_token
+        in_output = self._logprobs_per_output_token
         for what, limit, fixed, per_step in (
             ("logprobs", MAX_LOGPROBS, prompt_tokens * in_prompt, sequences * in_output),
             ("tokens and logprobs", MAX_REPLY_WEIGHT, copied_tokens * (1 + in_prompt), sequences * (1 + in_output)),
         ):
-            if (size := fixed + least * per_step) > limit:
+            size = fixed + least_steps * per_step
+            if size > limit:
                 raise InvalidRequestError(
                     f"The reply could hold {size:,} {what}, and the limit is {limit:,}. "
                     "Lower n, max_tokens or logprobs, or send the prompts in parts."
@@ -117,21 +226,14 @@ class Responder(ABC):
                 requests = [_capped(request, (limit - fixed) // per_step) for request in requests]
         return requests
 
-    @abstractmethod
-    def response(self, outputs: Sequence[RequestOutput]) -> Any:
-        """The reply's body, from each request's whole output."""
 
-    @abstractmethod
-    def events(self, place: int, delta: RequestOutput) -> Sequence[Any]:
-        """The stream's next events, from a delta of the request at `place`."""
-
-    def ping_events(self) -> Sequence[Any]:
-        """What shows that a silent stream is alive. If there are none, it gets a comment."""
-        return []
-
-    def failure_events(self, error: Any) -> Sequence[Any]:
-        """The last events of a stream that has failed. `error` is the body that a whole reply would have had."""
-        return [error]
+def _met_the_limit(request: PreparedRequest, output: RequestOutput, info: EngineInfo) -> bool:
+    """Whether `max_model_len` shortened a generation's prompt, or ended it."""
+    prompt_length = len(output.prompt_token_ids)
+    is_cut_as_asked = prompt_length == request.params.truncate_prompt_tokens
+    if output.num_truncated_tokens and not info.encoder and not is_cut_as_asked:
+        return True
+    return any(prompt_length + len(each.token_ids) >= info.max_model_len for each in output.outputs)
 
 
 def _capped(prepared: PreparedRequest, max_tokens: int) -> PreparedRequest:

@@ -19,8 +19,8 @@ from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.api.replies.formats import from_format
 from tercet.frontend.api.responder import (
     MAX_PROMPTS,
+    GenerationResponder,
     Refusal,
-    Responder,
     best_first,
     floored,
     status_of,
@@ -130,7 +130,7 @@ def chat_tokenize(api: OpenAI, fields: Any) -> ChatTokens:
     return {"tokenize_response": tokenize(api.engine, text, add_special_tokens), "templated_text": unbroken(text)}
 
 
-class GenerateResponder(Responder):
+class GenerateResponder(GenerationResponder):
     def __init__(self, api: OpenAI, fields: Any, stream: bool | None = None) -> None:
         """Where the route does not say `stream`, the body does, and a whole reply stands in an array."""
         engine, fields = api.engine, honoured(fields, GenerateBody)
@@ -196,7 +196,7 @@ class GenerateResponder(Responder):
                 ]
         return [reply] if self._in_array else reply
 
-    def events(self, place: int, delta: RequestOutput) -> list[Json]:
+    def events(self, delta: RequestOutput) -> list[Json]:
         """One for each token. The last carries the whole text, so one that may be the last waits for the end."""
         (output,) = delta.outputs
         self._texts.append(output.text)

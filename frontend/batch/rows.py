@@ -26,7 +26,7 @@ from tercet.frontend.inputs.documents import pages_if_document
 MAX_ROW_BYTES = 1 << 26  # of a line, in characters, and of a file that is a row or that a row names
 MAX_ID_LENGTH = 4096
 IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-TEXT_ROUTES = ("chat/completions", "completions", "responses", "embeddings", "rerank", "score", "classify")
+GENERATION_ROUTES = ("chat/completions", "completions", "responses")
 SYSTEM_FILES = {"desktop.ini", "thumbs.db", "__macosx"}
 SINGLE_SUFFIXES = {".pdf", ".tif", ".tiff", *AUDIO_SUFFIXES}  # as the input, such a file is like a folder of one
 
@@ -167,7 +167,7 @@ def _file_fields(path: Path, name: str, template: str | None) -> dict[str, Any]:
     return {"prompt": (template or "{text}").replace("{text}", text)}
 
 
-def route_of(url: Any, routes: Iterable[str] = TEXT_ROUTES) -> str | None:
+def route_of(url: Any, routes: Iterable[str] = GENERATION_ROUTES) -> str | None:
     """Only the path's end counts: Azure leaves out the /v1, or puts a deployment in its place."""
     path = "/" + str(url).partition("?")[0].strip("/")
     return next((route for route in routes if path.endswith(f"/{route}")), None)

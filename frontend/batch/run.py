@@ -1,30 +1,26 @@
 """One run: find what the output lacks, and only then start the engine and fill it in."""
 
 import contextlib
-import itertools
 import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from tercet.checkpoints.files import hub_cache
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.errors import EngineError, GenerationError, InvalidRequestError, QueueFullError, TercetError
-from tercet.core.protocol.messages import EngineInfo
+from tercet.core.protocol.errors import EngineError, InvalidRequestError, TercetError
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.service import ANY_MODEL, OpenAI
-from tercet.frontend.api.openai.transcriptions import TranscriptionReply
 from tercet.frontend.api.responder import Responder
-from tercet.frontend.batch import recordings, records
+from tercet.frontend.batch import lines, records
 from tercet.frontend.batch.config import BatchConfig, BatchError
 from tercet.frontend.batch.fingerprint import (
     Fingerprint,
@@ -40,19 +36,15 @@ from tercet.frontend.batch.output import VERSION, Output, Stamp
 from tercet.frontend.batch.rows import Input, Row, route_of
 from tercet.frontend.batch.tables import TableInput, open_input
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.engine.stream import Stream
-from tercet.frontend.inputs.prompts import PreparedRequest
-from tercet.frontend.outputs import RequestOutput
-from tercet.frontend.speech.options import SpeechOptions
-from tercet.frontend.speech.service import Speech
+from tercet.frontend.engine.task import Task
+from tercet.frontend.engine.window import as_completed
+from tercet.frontend.tasks.speech.options import SpeechOptions
 from tercet.frontend.terminal import progress_bar, say, start_engine
 
 # With one of these, a text that is too long is cut and not refused. The routes that take a query always cut.
 TRUNCATING_FIELDS = ("truncate_prompt_tokens", "truncate", "truncation", "query")
 
-T = TypeVar("T")
 Start = Callable[[EngineConfig], AbstractContextManager[Engine]]
-Write = Callable[[Row, Stamp, Json], None]
 
 
 def run_batch(
@@ -87,22 +79,6 @@ def _refuse_to_overwrite(source: str, name: str) -> None:
         written = os.fstat(sys.stdout.fileno()) if name == "-" else os.stat(name)
         if stat.S_ISREG(written.st_mode) and os.path.samestat(written, read):
             raise BatchError("The output is the same file as the input. Choose another output.")
-
-
-def _met_the_limit(request: PreparedRequest, output: RequestOutput, info: EngineInfo) -> bool:
-    """Whether `max_model_len` shortened a generation's prompt, or ended it."""
-    prompt_length = len(output.prompt_token_ids)
-    if output.num_truncated_tokens and not info.encoder and prompt_length != request.params.truncate_prompt_tokens:
-        return True
-    return any(prompt_length + len(each.token_ids) >= info.max_model_len for each in output.outputs)
-
-
-@dataclass(slots=True)
-class OpenRow:
-    row: Row
-    stamp: Stamp
-    responder: Responder
-    streams: dict[int, Stream] = field(default_factory=dict)  # those that have ended, by place
 
 
 class BatchRun:
@@ -220,20 +196,16 @@ class BatchRun:
         # The old errors go before any new record comes, so that no id is ever there twice.
         if stale := {id_ for id_ in output.failed if id_ in self._pending or id_ not in self._stamps}:
             output.drop(stale)
-        with progress_bar(engine, len(self._stamps), len(self._stamps) - len(self._pending)) as advance:
-
-            def write(row: Row, stamp: Stamp, record: Json) -> None:
-                output.append(
-                    record | ({} if row.metadata is None else {"metadata": row.metadata}), self._completed(stamp)
-                )
+        total = len(self._stamps)
+        with (
+            progress_bar(engine, total, total - len(self._pending)) as advance,
+            contextlib.closing(self._records(engine)) as ended,
+        ):
+            for row, stamp, record in ended:
+                if row.metadata is not None:
+                    record["metadata"] = row.metadata
+                output.append(record, self._completed(stamp))
                 advance()
-
-            if engine is None:  # only faults are left
-                list(self._prepared_rows(lambda _: None, write))
-            elif engine.info.speech:
-                self._transcribe(engine, write)
-            else:
-                self._generate(engine, write)
         if self._pending:
             raise BatchError(f"{self._rows.name} changed while it ran. Run the same command again.")
 
@@ -277,8 +249,7 @@ class BatchRun:
         chat = self._chat_settings if is_chat else {}
         if row.fields.keys() & {"query", "queries", "text_1"} and "chat_template" in self._chat_settings:
             chat = {"chat_template": self._chat_settings["chat_template"]}  # a reranker's pairs go through it
-        defaults = self._speech_defaults if is_recording(row.fields) else self._defaults
-        fields = records.with_defaults(row, defaults, records.FINGERPRINTED_NAMES)
+        fields = lines.with_defaults(row, self._defaults_for(row), lines.FINGERPRINTED_NAMES)
         model = self._adapters.get(str(fields.get("model")), self._model)
         return Stamp(VERSION, fingerprint(chat | fields, model), row.line)
 
@@ -294,81 +265,59 @@ class BatchRun:
             "Undo the change, delete that record to run it again, or choose another output."
         )
 
-    def _prepared_rows(self, prepare: Callable[[Row], T], write: Write) -> Iterator[tuple[Row, Stamp, T]]:
-        """The pending rows that can run, each with what `prepare` makes of it. The others are written as failures."""
-        for row in self._rows if self._pending else ():
+    def _pending_rows(self) -> Iterator[tuple[Row, Stamp]]:
+        """One that has changed since it was planned is left out, and stays pending."""
+        if not self._pending:
+            return
+        for row in self._rows:
             row.id = row.id or self._nameless.get(row.line)
-            if row.id not in self._pending or self._stamp(row) != (stamp := self._stamps[row.id]):
-                continue
-            self._pending.remove(row.id)
-            try:
-                if row.fault:
-                    raise InvalidRequestError(row.fault)
-                if row.fields.get("stream"):
-                    raise InvalidRequestError("A batch cannot stream. Leave stream out.")
-                prepared = prepare(row)
-            except InvalidRequestError as error:
-                write(row, stamp, records.failure(self._config.format, row, error))
-            else:
-                row.fields = {}  # its images are large, and no longer needed
-                yield row, stamp, prepared
+            if row.id in self._pending and self._stamp(row) == self._stamps[row.id]:
+                self._pending.remove(row.id)
+                yield row, self._stamps[row.id]
 
-    def _transcribe(self, engine: Engine, write: Write) -> None:
-        api, speech, format = OpenAI(engine, self._api_config), Speech(engine), self._config.format
-        speech.open(b"", self._params, self._speech)  # a wrong flag would fail each row by itself
+    def _records(self, engine: Engine | None) -> Generator[tuple[Row, Stamp, Json], None, None]:
+        """Each pending row with its record, as it ends."""
+        if engine is None:  # only faults are left
+            for row, stamp in self._pending_rows():
+                yield row, stamp, records.failure(self._config.format, row, InvalidRequestError(row.fault))
+            return
+        if engine.info.speech:
+            from tercet.frontend.tasks.speech.transcriber import Transcriber
 
-        def prepare(row: Row) -> TranscriptionReply:
-            return recordings.prepare(api, speech, records.with_defaults(row, self._speech_defaults))
+            Transcriber(engine, b"", self._params, self._speech)  # a wrong flag would fail each row by itself
+        api = OpenAI(engine, self._api_config)
+        tasks = (self._row_task(api, row, stamp) for row, stamp in self._pending_rows())
+        with contextlib.closing(as_completed(engine, tasks)) as outcomes:
+            for outcome in outcomes:
+                yield outcome.result()
 
-        rows = self._prepared_rows(prepare, write)
-        transcribers = (((row, stamp, reply), reply.transcriber) for row, stamp, reply in rows)
-        with contextlib.closing(speech.as_completed(transcribers)) as ended:
-            for (row, stamp, reply), outcome in ended:
-                try:
-                    result = outcome.result()
-                except (InvalidRequestError, GenerationError, QueueFullError) as error:
-                    write(row, stamp, records.failure(format, row, error))
-                else:
-                    self._tokens, stamp.cut_off = self._tokens + result.num_generated_tokens, result.cut_off
-                    if result.cut_off:
-                        self._note_limit(stamp)
-                    write(row, stamp, recordings.success(format, row, reply))
-
-    def _generate(self, engine: Engine, write: Write) -> None:
-        api, places = OpenAI(engine, self._api_config), itertools.count()
-        running: dict[int, OpenRow] = {}  # by the place of each of its requests
-
-        def prepare(row: Row) -> Responder:
-            as_chat = row.is_text and bool(api.template) and not self._config.raw
-            return records.prepare(api, records.with_defaults(row, self._defaults), as_chat, self._config.format)
-
-        def requests() -> Iterator[PreparedRequest]:
-            for item in itertools.starmap(OpenRow, self._prepared_rows(prepare, write)):
-                for request in item.responder.requests:
-                    running[next(places)] = item
-                    yield request
-
-        with contextlib.closing(engine.as_completed(requests())) as ended:
-            for place, stream in ended:
-                item = running.pop(place)
-                item.streams[place] = stream
-                if len(item.streams) == len(item.responder.requests):
-                    write(item.row, item.stamp, self._record(item, engine))
-
-    def _record(self, item: OpenRow, engine: Engine) -> Json:
+    def _row_task(self, api: OpenAI, row: Row, stamp: Stamp) -> Task[tuple[Row, Stamp, Json]]:
+        format = self._config.format
+        info = api.engine.info
         try:
-            outputs = [stream.result() for _, stream in sorted(item.streams.items())]
-        except EngineError:  # no fault of the row's, so it stays pending
+            responder = self._responder(api, row)
+            row.fields = {}  # its images are large, and no longer needed
+            result = yield from responder.task()
+        except EngineError:  # no fault of the row's, so it gets no record
             raise
         except TercetError as error:
-            return records.failure(self._config.format, item.row, error)
-        self._tokens += sum(output.num_generated_tokens for output in outputs)
-        item.stamp.truncated = any(output.num_truncated_tokens for output in outputs)
-        item.stamp.cut_off = any(each.finish_reason == "length" for output in outputs for each in output.outputs)
-        if engine.info.pooling:
-            is_limited = item.stamp.truncated or item.row.id in self._may_be_cut
-        else:
-            is_limited = any(map(_met_the_limit, item.responder.requests, outputs, itertools.repeat(engine.info)))
-        if is_limited:
-            self._note_limit(item.stamp)
-        return records.success(self._config.format, item.row, item.responder, outputs, engine.info.model_type)
+            return row, stamp, records.failure(format, row, error)
+        summary = responder.summary(result, info)
+        self._tokens += summary.num_generated_tokens
+        stamp.truncated = summary.truncated
+        stamp.cut_off = summary.cut_off
+        if summary.met_the_limit or (info.pooling and row.id in self._may_be_cut):
+            self._note_limit(stamp)
+        return row, stamp, records.success(format, row, responder, result, info.model_type)
+
+    def _responder(self, api: OpenAI, row: Row) -> Responder[Any]:
+        if row.fault:
+            raise InvalidRequestError(row.fault)
+        if row.fields.get("stream"):
+            raise InvalidRequestError("A batch cannot stream. Leave stream out.")
+        as_chat = row.is_text and bool(api.template) and not self._config.raw
+        fields = lines.with_defaults(row, self._defaults_for(row))
+        return lines.prepare(api, fields, as_chat, self._config.format)
+
+    def _defaults_for(self, row: Row) -> Json:
+        return self._speech_defaults if is_recording(row.fields) else self._defaults

@@ -35,7 +35,7 @@ from tercet.frontend.cli.options import (
     VerifyFlags,
 )
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.speech.options import (
+from tercet.frontend.tasks.speech.options import (
     REQUEST_OPTIONS,
     SAMPLING_SETTINGS,
     SpeechOptions,

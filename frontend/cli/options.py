@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Struct
 
 from tercet.core.config import doc
-from tercet.frontend.speech.options import ResponseFormat
+from tercet.frontend.tasks.speech.options import ResponseFormat
 
 # The titles that divide the engine's and a request's many flags in the help, each by the first field under it.
 SECTIONS = {

@@ -1,6 +1,7 @@
 """`tercet generate`, `tercet chat` and `tercet transcribe`."""
 
 import contextlib
+import functools
 import itertools
 import sys
 from pathlib import Path
@@ -10,17 +11,17 @@ import msgspec
 
 from tercet.core.protocol.errors import GenerationError, InvalidRequestError
 from tercet.core.protocol.params import SamplingParams
-from tercet.frontend.api.openai.transcriptions import CUT_OFF, TIMED_FORMATS, formatted
 from tercet.frontend.cli.options import ChatFlags, GenerateFlags
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.engine.pages import read_in_order
 from tercet.frontend.engine.stream import Stream
+from tercet.frontend.engine.task import TaskRun
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.inputs.documents import DocumentPage, pages_if_document
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import RequestOutput
-from tercet.frontend.speech.options import Audio, ResponseFormat, SpeechOptions
-from tercet.frontend.speech.service import Speech
+from tercet.frontend.tasks.pages import read_in_order
+from tercet.frontend.tasks.speech.options import Audio, ResponseFormat, SpeechOptions
+from tercet.frontend.tasks.speech.subtitles import CUT_OFF, TIMED_FORMATS, formatted
 from tercet.frontend.terminal import say, show
 
 Message = dict[str, Any]
@@ -72,15 +73,18 @@ def _show_result(result: RequestOutput, options: GenerateFlags) -> None:
 def transcribe(
     engine: Engine, audio: Audio, format: ResponseFormat, params: SamplingParams, options: SpeechOptions
 ) -> None:
+    from tercet.frontend.tasks.speech.transcriber import Transcriber  # and numpy, which would delay a start
+
     options.timestamps |= format in TIMED_FORMATS
-    transcriber = Speech(engine).open(audio, params, options)
+    task = Transcriber(engine, audio, params, options).task()
+    run = TaskRun(task, functools.partial(engine.submit, wait_for_room=True))
     if format == "text":
-        for segment in itertools.chain.from_iterable(transcriber.windows()):
+        for segment in itertools.chain.from_iterable(run):
             show(f"[{segment.start:.2f} to {segment.end:.2f}] " * options.timestamps + f"{segment.text.strip()}\n")
     else:
-        reply = formatted(transcriber.finish(), format, options.task)
+        reply = formatted(run.result(), format, options.task)
         show(reply if isinstance(reply, str) else msgspec.json.encode(reply).decode() + "\n")
-    if transcriber.result.cut_off:
+    if run.value.cut_off:
         say(CUT_OFF)
 
 

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import queue
 import secrets
+import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -21,18 +21,20 @@ from tercet.core.protocol.messages import ResetPrefixCache, Stats
 from tercet.core.protocol.params import SamplingParams
 from tercet.core.transport.processes import refuse_fork
 from tercet.frontend.engine.detokenizer import Vocabulary
-from tercet.frontend.engine.pooling import PoolingTasks
 from tercet.frontend.engine.replicas import Replicas
 from tercet.frontend.engine.stream import Stream
-from tercet.frontend.engine.window import Window
 from tercet.frontend.inputs.adapters import AdapterChoice
 from tercet.frontend.inputs.prompts import Messages, PreparedRequest, Preparer, Prompt
 from tercet.frontend.inputs.tokenizer import load_tokenizer
 
+T = TypeVar("T")
+
 
 class Engine:
-    """Every method may be called from any thread. Only `start`, `connect`, `close`, `as_completed` and those that
-    tokenise take time; the others may run on an event loop. An engine that is collected closes.
+    """Every method may be called from any thread. An engine that is collected closes.
+
+    Only `start`, `connect`, `close` and those that tokenise take time. The others may run on an
+    event loop.
     """
 
     def __init__(self, replicas: Replicas, tokenizer: Any, processor: str | None, trust_remote_code: bool) -> None:
@@ -45,26 +47,28 @@ class Engine:
         self.chat_template = self._preparer.chat_template  # empty if the model has none
         self.template = self._preparer.template
         self.render_chat = self._preparer.from_chat
-        self.token_spans = self._preparer.text_encoder.spans
-        self.pooling = PoolingTasks(self.info, self._preparer.text_encoder)
+        self.text_encoder = self._preparer.text_encoder
+        self.token_spans = self.text_encoder.spans
         self._replicas = replicas
         self._streams: dict[str, Stream] = {}
-        self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
+        self._id_prefix = secrets.token_hex(4)
+        self._id_numbers = itertools.count()
+        self._shared: dict[tuple[object, ...], Any] = {}
+        self._sharing = threading.RLock()
         self._close = weakref.finalize(self, replicas.close)
 
     @classmethod
     def start(cls, config: EngineConfig) -> Self:
         """Start the processes and block until the model is loaded, or raise `EngineError` with the cause."""
         with hub_cache(config.download_dir), contextlib.ExitStack() as undo:
-            launcher: Launcher = RayCores(config) if config.data_parallel_backend == "ray" else LocalCores(config)
+            launcher = _launch(config)
             undo.callback(launcher.close)
-            tokenizer, failure = None, None
-            if not config.skip_tokenizer_init:  # while the workers load
-                name, revision = (config.tokenizer, None) if config.tokenizer else (config.model, config.revision)
-                try:
-                    tokenizer = load_tokenizer(name, revision, config.trust_remote_code)
-                except EngineError as error:
-                    failure = error
+            tokenizer = None
+            failure = None
+            try:
+                tokenizer = _tokenizer_of(config)  # while the workers load
+            except EngineError as error:
+                failure = error
             replicas = Replicas(launcher, seed=config.seed)
             undo.callback(replicas.close)
             if failure is not None:  # only now, because a worker says best what is wrong with a model
@@ -84,7 +88,8 @@ class Engine:
         timeout: float = 10.0,
     ) -> Self:
         """Join running cores. `tokenizer` replaces the name that they give, which may be a folder on their machine."""
-        replicas = Replicas(RunningCores([endpoint] if isinstance(endpoint, str) else endpoint, keys), timeout)
+        endpoints = [endpoint] if isinstance(endpoint, str) else endpoint
+        replicas = Replicas(RunningCores(endpoints, keys), timeout)
         try:
             info = replicas.info
             name = tokenizer or info.tokenizer
@@ -104,6 +109,22 @@ class Engine:
     def has_ready_replica(self) -> bool:
         """Whether, of several replicas, one was ready a moment ago."""
         return self._replicas.any_ready
+
+    def shared(self, make: Callable[..., T], *arguments: object) -> T:
+        """What `make(engine, *arguments)` gave the first time: a task's state for all its calls.
+
+        It must not hold the engine, which would then outlive its last user.
+        """
+        self.refuse_fork()  # where the lock may be held for ever
+        key = (make, *arguments)
+        with self._sharing:
+            if key not in self._shared:
+                self._shared[key] = make(self, *arguments)
+            made: T = self._shared[key]
+        return made
+
+    def refuse_fork(self) -> None:
+        refuse_fork(self._replicas.pid)
 
     def prepare(
         self,
@@ -168,14 +189,15 @@ class Engine:
         `request_id` names it in its outputs and for `abort`, and is refused if an unfinished request has it.
         """
         refuse_fork(self._replicas.pid)
-        backlog, streams = self._replicas.backlog, self._streams
+        backlog = self._replicas.backlog
+        streams = self._streams
         request = backlog.new_request(prepared)
-        stream = Stream(
-            next(self._ids) if request_id is None else request_id,
-            dataclasses.replace(prepared, request=replace(request, images=[])),  # the pixels end with the request
-            None if request.pooling else self.vocabulary,
-            functools.partial(backlog.abort, request.id),
-        )
+        if request_id is None:
+            request_id = f"{self._id_prefix}-{next(self._id_numbers)}"
+        if request.images:  # the pixels end with the request, and its stream may be kept for longer
+            prepared = dataclasses.replace(prepared, request=replace(request, images=[]))
+        vocabulary = None if request.pooling else self.vocabulary
+        stream = Stream(request_id, prepared, vocabulary, functools.partial(backlog.abort, request.id))
 
         def forget(stream: Stream) -> None:
             if streams.get(stream.request_id) is stream:
@@ -191,28 +213,6 @@ class Engine:
             forget(stream)
             raise
         return stream
-
-    def as_completed(self, requests: Iterable[PreparedRequest]) -> Generator[tuple[int, Stream], None, None]:
-        """Run any number of requests, reading only as far ahead as keeps the engine busy.
-
-        Yields each one's place and its stream as it ends, failed or not. Leaving early aborts the rest.
-        """
-        unread = iter(requests)
-        ended: queue.SimpleQueue[Stream] = queue.SimpleQueue()
-        with self.window(ended.put) as window:
-            while not window.finished:
-                if window.wants_more():
-                    window.add(next(unread, None))
-                    if ended.empty():
-                        continue
-                stream = ended.get()
-                yield window.remove(stream), stream
-                refuse_fork(self._replicas.pid)
-
-    def window(self, on_end: Callable[[Stream], object]) -> Window:
-        """For a caller that feeds the engine many requests. `on_end` gets each stream as it ends."""
-        room = min(4 * self.info.max_num_seqs, self.info.max_queued_requests) * self.num_replicas
-        return Window(functools.partial(self.submit, wait_for_room=True), room, on_end)
 
     def abort(self, request_id: str) -> None:
         """End a request. An id that is not open is ignored."""
@@ -240,3 +240,17 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _launch(config: EngineConfig) -> Launcher:
+    if config.data_parallel_backend == "ray":
+        return RayCores(config)
+    return LocalCores(config)
+
+
+def _tokenizer_of(config: EngineConfig) -> Any:
+    if config.skip_tokenizer_init:
+        return None
+    if config.tokenizer:
+        return load_tokenizer(config.tokenizer, None, config.trust_remote_code)
+    return load_tokenizer(config.model, config.revision, config.trust_remote_code)

@@ -20,7 +20,7 @@ from starlette.types import ASGIApp
 
 from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.core.protocol.messages import Stats
-from tercet.frontend.api import anthropic, pooling, tgi
+from tercet.frontend.api import anthropic, tgi
 from tercet.frontend.api.adapters import AdapterUpdates, LoadBody, UnloadBody
 from tercet.frontend.api.fields import read
 from tercet.frontend.api.json_text import Json, decode
@@ -30,15 +30,21 @@ from tercet.frontend.api.openai import service as openai
 from tercet.frontend.api.openai.completions import Completion
 from tercet.frontend.api.openai.llama_cpp import LlamaCppFields
 from tercet.frontend.api.openai.store import ResponseStore
-from tercet.frontend.api.openai.transcriptions import ROUTES, TranscriptionBody, read_form
 from tercet.frontend.api.responder import Refusal, Responder, ShortStream
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
-from tercet.frontend.http.exchange import ErrorReply, Exchange, error_response, json_response, stream_response
+from tercet.frontend.http.exchange import (
+    ErrorReply,
+    Exchange,
+    ServerState,
+    error_response,
+    json_response,
+    stream_response,
+)
 from tercet.frontend.http.gate import CALLERS_ID, PROBES
 from tercet.frontend.http.metrics import Metrics
-from tercet.frontend.http.transcriptions import Transcriptions
 from tercet.frontend.inputs.tokenizer import TEXT_OWNER
+from tercet.frontend.tasks.table import ENDPOINTS
 
 BODY_SECONDS = 60.0  # the longest pause in a body
 MIN_BODY_RATE = 4096  # bytes a second: a body gets `BODY_SECONDS`, and then must keep up with this
@@ -69,7 +75,7 @@ class Operation:
     reply: Any = Json
     error_reply: ErrorReply = openai.error_reply
     public: bool = False  # needs no API key
-    form: bool = False  # its body is a multipart form, and not JSON
+    form: Callable[[str, bytes], Any] | None = None  # reads its body, if that is a multipart form
     uses_store: bool = False  # its handler also takes the stored responses of the caller's key
     deletes: bool = False
 
@@ -85,7 +91,6 @@ class Api:
         self._engine, self._config = engine, config
         self._openai = api = openai.OpenAI(engine, config)
         self._metrics = Metrics(api.names[0], engine.num_replicas)
-        transcribe = Transcriptions(engine, api, self._metrics).respond
         updates = AdapterUpdates(api, config.allow_runtime_lora_updating)
         keys: Sequence[str | None] = config.api_key or [None]
         self._scopes = [
@@ -94,7 +99,8 @@ class Api:
         self._held_bytes = 0
         # Long texts and images have threads of their own, so that no short prompt waits behind them.
         self._light, self._heavy = ThreadPoolExecutor(LIGHT_THREADS), ThreadPoolExecutor(HEAVY_THREADS)
-        self._replies = ThreadPoolExecutor(HEAVY_THREADS)  # for large replies, which must not wait behind a fetch
+        replies = ThreadPoolExecutor(HEAVY_THREADS)  # for large replies, which must not wait behind a fetch
+        self._state = ServerState(engine, self._metrics, replies)
 
         def generate(path: str, summary: str, stream: bool | None, reply: Any) -> Operation:
             handler = functools.partial(tgi.GenerateResponder, api, stream=stream)
@@ -126,19 +132,9 @@ class Api:
                 anthropic.Prompt,
             ),
             *(
-                Operation(
-                    f"/v1/{path}",
-                    f"{task.title()} a recording",
-                    functools.partial(transcribe, task),
-                    (TranscriptionBody,),
-                    form=True,
-                )
-                for path, task in ROUTES.items()
-            ),
-            *(
-                Operation(path, route.summary, functools.partial(route.respond, api), (route.body,))
-                for route in pooling.ROUTES.values()
-                for path in route.paths
+                Operation(path, task.summary, functools.partial(task.respond, api), (task.body,), form=task.read_form)
+                for task in ENDPOINTS.values()
+                for path in task.paths
             ),
             Operation("/v1/load_lora_adapter", "Serve one more adapter", updates.load, (LoadBody,), str),
             Operation("/v1/unload_lora_adapter", "Stop serving an adapter", updates.unload, (UnloadBody,), str),
@@ -176,18 +172,19 @@ class Api:
     async def handle(self, operation: Operation, request: Request) -> Response:
         try:
             if operation.public:
-                result = await operation.handler(request)
-            elif operation.body:
-                result = await self._post(operation, request, self._scope(request))
+                return _encoded(await operation.handler(request))
+            scope = self._scope(request)
+            if operation.body:
+                result = await self._post(operation, request, scope)
             else:
-                result = await _handled(operation, request, self._scope(request))
+                result = await _handled(operation, request, scope)
         except TercetError as error:
             return error_response(error, operation.error_reply)
         except ClientDisconnect:
             return Response(status_code=400)
-        if isinstance(reply := _encoded(result), Responder):
-            return Exchange(reply, operation.error_reply, self._engine, self._metrics, self._replies)
-        return reply
+        if isinstance(result, Responder):
+            return Exchange(result, operation.error_reply, scope, self._state)
+        return _encoded(result)
 
     def _scope(self, request: Request) -> KeyScope:
         """That of the caller's key."""
@@ -222,7 +219,9 @@ class Api:
                 size > LIGHT_BODY_BYTES or any(mark in data for mark in HEAVY_MARKS) or LoadBody in operation.body
             )
             pool = self._heavy if is_heavy else self._light
-            parse = functools.partial(read_form, request.headers.get("content-type", "")) if operation.form else decode
+            parse = (
+                functools.partial(operation.form, request.headers.get("content-type", "")) if operation.form else decode
+            )
             request_id = request.scope.get(CALLERS_ID)
             return await loop.run_in_executor(pool, lambda: _answer(operation, parse(data), request_id, scope))
         except TimeoutError:
@@ -310,15 +309,13 @@ class Api:
         }
 
 
-def _answer(operation: Operation, fields: Any, request_id: str | None, scope: KeyScope) -> Response | Responder:
+def _answer(operation: Operation, fields: Any, request_id: str | None, scope: KeyScope) -> Response | Responder[Any]:
     if request_id and isinstance(fields, dict) and operation.path.endswith(("/completions", "/responses")):
         fields.setdefault("request_id", request_id)  # as in vLLM, it goes into the reply's id
-    if operation.form and isinstance(own_salt := fields.get("cache_salt", ""), str):
-        fields["cache_salt"] = scope.cache_salt(own_salt)  # a transcription makes its requests as it goes
     TEXT_OWNER.set(scope.cache_salt(""))  # it holds until this thread takes its next body
     result = _handled(operation, fields, scope)
     if isinstance(result, Responder):
-        result.requests = list(map(scope.salted, result.requests))
+        return result
     return _encoded(result)
 
 
@@ -338,10 +335,10 @@ async def _delete_response(request: Request, store: ResponseStore) -> Any:
     return store.delete(request.path_params["name"])
 
 
-def _encoded(result: Any) -> Response | Responder:
+def _encoded(result: Any) -> Response:
     if isinstance(result, ShortStream):
         return stream_response(result)
-    return result if isinstance(result, Response | Responder) else json_response(result)
+    return result if isinstance(result, Response) else json_response(result)
 
 
 def build_app(engine: Engine, config: ServerConfig) -> ASGIApp:

@@ -1,10 +1,9 @@
-"""Running a responder for one HTTP caller, in plain ASGI: this is the path that every token takes."""
+"""Running a responder's task for one HTTP caller, in plain ASGI. Every token takes this path."""
 
 import asyncio
 import contextlib
-import itertools
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from typing import Any
 
@@ -12,13 +11,16 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tercet.core.protocol.errors import TercetError
+from tercet.core.protocol.errors import QueueFullError, TercetError
 from tercet.frontend.api.json_text import in_pieces, one_line
-from tercet.frontend.api.responder import Responder, ShortStream
+from tercet.frontend.api.keys import KeyScope
+from tercet.frontend.api.responder import Responder, ShortStream, TextReply
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.stream import Stream
-from tercet.frontend.http.logs import STREAMS
+from tercet.frontend.engine.task import TaskRun
+from tercet.frontend.http.logs import COUNTS, STREAMS
 from tercet.frontend.http.metrics import Metrics
+from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import RequestOutput
 
 ErrorReply = Callable[[TercetError], tuple[int, Any]]
@@ -34,6 +36,7 @@ PING_SECONDS = 5.0  # a stream that has been silent from one look to the next ge
 PING = b": ping\n\n"
 MAX_INLINE_WEIGHT = 4096  # more tokens and logprobs than this are turned into JSON off the event loop
 WRITE_BYTES = 1 << 18
+MAX_HELD_BYTES = 1 << 31  # for the uploads of all the tasks that are under way
 SEND_BODY = "tercet.send"  # in a request's scope: the server's own `send`, as the layers above it change only headers
 
 
@@ -51,102 +54,146 @@ def stream_response(stream: ShortStream) -> Response:
     return Response(_framed(stream.events, named=True), headers=headers)
 
 
-class Exchange(Response):
-    """Submits the requests when it is called, and aborts whatever is left of them when it ends in any way."""
+class ServerState:
+    """What the exchanges of one server share."""
 
-    def __init__(
-        self, responder: Responder, error_reply: ErrorReply, engine: Engine, metrics: Metrics, pool: Executor
-    ) -> None:
-        self._responder, self._error_reply = responder, error_reply
-        self._engine, self._metrics, self._pool = engine, metrics, pool
+    def __init__(self, engine: Engine, metrics: Metrics, reply_threads: Executor) -> None:
+        self.engine = engine
+        self.metrics = metrics
+        self.reply_threads = reply_threads
+        self._num_uploads = 0
+        self._held_bytes = 0
+
+    @contextlib.contextmanager
+    def holding(self, num_bytes: int) -> Iterator[None]:
+        """The engine's queue bounds requests, but not the uploads from which tasks make them."""
+        has_too_many = self._num_uploads >= self.engine.info.max_queued_requests
+        is_too_large = self._held_bytes + num_bytes > MAX_HELD_BYTES
+        if self._num_uploads and (has_too_many or is_too_large):
+            raise QueueFullError(f"The server already holds {self._num_uploads:,} uploads. Try again later.")
+        self._num_uploads += 1
+        self._held_bytes += num_bytes
+        try:
+            yield
+        finally:
+            self._num_uploads -= 1
+            self._held_bytes -= num_bytes
+
+
+class Exchange(Response):
+    """Runs the task when it is called, and aborts whatever is left of it when it ends in any way."""
+
+    def __init__(self, responder: Responder[Any], error_reply: ErrorReply, key: KeyScope, server: ServerState) -> None:
+        self._responder = responder
+        self._error_reply = error_reply
+        self._key = key
+        self._server = server
         self._opened = False
         self._is_silent = True  # since the last look
         self._in_pool = False  # another thread is using the responder
-        self._turn = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, self._send_body, self._streams = send, scope[SEND_BODY], scope[STREAMS]
+        responder = self._responder
+        self._send = send
+        self._send_body = scope[SEND_BODY]
+        # A task with counts of its own may make too many requests to keep for the log.
+        self._logged: list[Stream] | None = None if responder.log_counts() else scope[STREAMS]
         # The body has been read, so the next message can only be the disconnection.
         gone = asyncio.ensure_future(receive())
-        work = asyncio.create_task(self._run())
-        either = [gone, work]
+        work = asyncio.create_task(self._run_with_upload() if responder.held_bytes else self._run())
         try:
-            patience = STATUS_SECONDS if self._responder.stream else None
-            if not (await asyncio.wait(either, timeout=patience, return_when=asyncio.FIRST_COMPLETED))[0]:
-                await self._write(b"")
-                while not (await asyncio.wait(either, timeout=PING_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
-                    await self._ping_if_silent()
+            await self._wait_for_either([gone, work])
             if not work.done():
                 return
-            if (response := work.result()) is not None:
-                await response(scope, receive, send)
+            ending = work.result()
+            if isinstance(ending, bytes):
+                await self._write(ending, more=False)
             else:
-                await self._write(self._responder.terminator if self._responder.stream else b"", more=False)
+                await ending(scope, receive, send)
         except TercetError as error:
             error.__traceback__ = None  # a cycle, which would hold the request's pixels until the next collection
             if self._opened:
-                events = self._responder.failure_events(self._error_reply(error)[1])
-                data = _framed(events, self._responder.names_events)
-                await self._write(data + self._responder.terminator, more=False)
+                _, body = self._error_reply(error)
+                await self._write(self._last_bytes(responder.failure_events(body)), more=False)
             else:
                 await error_response(error, self._error_reply)(scope, receive, send)
         finally:
             gone.cancel()
             work.cancel()
+            if self._logged is None:
+                scope[COUNTS] = responder.log_counts()
 
-    async def _ping_if_silent(self) -> None:
-        """Clients and proxies give up on a silent stream, and a long prompt may take minutes."""
-        if self._is_silent and not self._in_pool:
-            await self._write(_framed(self._responder.ping_events(), self._responder.names_events) or PING)
-        self._is_silent = True
-
-    async def _run(self) -> Response | None:
-        """The whole reply, or None once it has been written."""
+    async def _wait_for_either(self, either: list[asyncio.Future[Any]]) -> None:
+        """Meanwhile a stream gets its status and its pings."""
         responder = self._responder
-        with contextlib.ExitStack() as cleanup:
-            for request in responder.requests:
-                self._streams.append(stream := cleanup.enter_context(self._engine.submit(request)))
-                stream.add_done_callback(self._metrics.observe)
-            read = self._forward if responder.stream else lambda _, stream: stream.wait()
-            outputs = await _all(list(itertools.starmap(read, enumerate(self._streams))))
-        if responder.stream:
-            return None
-        if sum(responder.weight(output, with_prompt=True) for output in outputs) <= MAX_INLINE_WEIGHT:
-            return json_response(responder.response(outputs))
-        await self._write_from_pool(_large_reply(responder, outputs))
-        return None
+        if not responder.stream:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            return
+        if not responder.checks_as_it_runs:
+            if await _any_ends(either, STATUS_SECONDS):
+                return
+            await self._write(b"")
+        # Clients and proxies give up on a silent stream, and a long prompt may take minutes.
+        while not await _any_ends(either, PING_SECONDS):
+            if self._is_silent and not self._in_pool:
+                await self._write(_framed(responder.ping_events(), responder.names_events) or PING)
+            self._is_silent = True
 
-    async def _forward(self, place: int, stream: Stream) -> None:
-        """While a slow caller holds up `_write`, tokens gather in the stream, and come as one larger delta."""
-        responder, last = self._responder, 0.0
-        begun: set[int] = set()  # an output's first event may repeat the prompt
-        write = self._write_events if len(responder.requests) == 1 else self._write_events_in_turn
-        async for delta in stream:
-            before = len(begun)
-            if responder.prompt_copies:
-                begun.update(output.index for output in delta.outputs)
-            await write(place, delta, len(begun) > before)
-            now = time.monotonic()
-            if last and (count := len(delta.outputs[0].token_ids) if delta.outputs else 0):
-                self._metrics.observe_gap(stream, (now - last) / count)
-            last = now
+    def _submit(self, request: PreparedRequest) -> Stream:
+        stream = self._server.engine.submit(self._key.salted(request), wait_for_room=bool(self._responder.held_bytes))
+        if self._logged is not None:
+            self._logged.append(stream)
+        if not request.is_probe:
+            stream.add_done_callback(self._server.metrics.observe)
+        return stream
 
-    async def _write_events(self, place: int, delta: RequestOutput, with_prompt: bool) -> None:
+    async def _run_with_upload(self) -> Response | bytes:
+        """Once its upload is admitted, a task's requests wait for room, and are not refused halfway."""
+        with self._server.holding(self._responder.held_bytes):
+            return await self._run()
+
+    async def _run(self) -> Response | bytes:
+        """The whole reply, or the last bytes of one that has been begun."""
         responder = self._responder
-        if responder.weight(delta, with_prompt) > MAX_INLINE_WEIGHT:
-            await self._write_from_pool(_large_events(responder, place, delta))
-        elif events := responder.events(place, delta):
-            await self._write(_framed(events, responder.names_events))
+        with TaskRun(responder.task(), self._submit) as run:
+            if responder.stream:
+                await self._forward(run)
+                return self._last_bytes(responder.last_events(run.value))
+            result = await run.wait()
+        if responder.reply_weight(result) > MAX_INLINE_WEIGHT:
+            await self._write_from_pool(_large_reply(responder, result))
+            return b""
+        content = responder.response(result)
+        if isinstance(content, TextReply):
+            return Response(content.text, 200, content.headers, content.media_type)
+        return json_response(content)
 
-    async def _write_events_in_turn(self, place: int, delta: RequestOutput, with_prompt: bool) -> None:
-        """One request at a time builds and writes its events, so they stay in order."""
-        async with self._turn:
-            await self._write_events(place, delta, with_prompt)
+    async def _forward(self, run: TaskRun[Any]) -> None:
+        """While a slow caller holds up `_write`, tokens gather in the stream, and come as one delta."""
+        responder = self._responder
+        metrics = self._server.metrics
+        written_at: dict[int, float] = {}  # by a request's place
+        async for delta in run:
+            if responder.delta_weight(delta) > MAX_INLINE_WEIGHT:
+                await self._write_from_pool(_large_events(responder, delta))
+            elif events := responder.events(delta):
+                await self._write(_framed(events, responder.names_events))
+            elif responder.checks_as_it_runs and not self._opened:
+                await self._write(b"")
+            if type(delta) is RequestOutput:
+                now = time.monotonic()
+                place = delta.index
+                if place in written_at and delta.outputs and (count := len(delta.outputs[0].token_ids)):
+                    metrics.observe_gap(run.streams[place], (now - written_at[place]) / count)
+                written_at[place] = now
+
+    def _last_bytes(self, events: Iterable[Any]) -> bytes:
+        return _framed(events, self._responder.names_events) + self._responder.terminator
 
     async def _write_from_pool(self, pieces: Iterator[bytes]) -> None:
         """The pieces are made on another thread, and only as fast as the caller reads them."""
         self._in_pool = True
-        while data := await asyncio.wrap_future(self._pool.submit(_next_write, pieces)):
+        while data := await asyncio.wrap_future(self._server.reply_threads.submit(_next_write, pieces)):
             await self._write(data)
         self._in_pool = False
 
@@ -159,16 +206,9 @@ class Exchange(Response):
         await self._send_body({"type": "http.response.body", "body": data, "more_body": more})
 
 
-async def _all(coroutines: Sequence[Coroutine[Any, Any, Any]]) -> list[Any]:
-    """Their results. When one fails, or the caller is cancelled, the rest are cancelled."""
-    if len(coroutines) == 1:  # which needs no task of its own
-        return [await coroutines[0]]
-    tasks = list(map(asyncio.create_task, coroutines))
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+async def _any_ends(futures: list[asyncio.Future[Any]], seconds: float) -> bool:
+    done, _ = await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    return bool(done)
 
 
 def _framed(events: Iterable[Any], named: bool) -> bytes:
@@ -179,13 +219,13 @@ def _opening(event: Any, named: bool) -> bytes:
     return b"event: %b\ndata: " % event["type"].encode() if named else b"data: "
 
 
-def _large_reply(responder: Responder, outputs: list[RequestOutput]) -> Iterator[bytes]:
-    yield from in_pieces(responder.response(outputs))
+def _large_reply(responder: Responder[Any], result: Any) -> Iterator[bytes]:
+    yield from in_pieces(responder.response(result))
 
 
-def _large_events(responder: Responder, place: int, delta: RequestOutput) -> Iterator[bytes]:
+def _large_events(responder: Responder[Any], delta: Any) -> Iterator[bytes]:
     """Each event is one piece, so that an error can follow any write."""
-    for event in responder.events(place, delta):
+    for event in responder.events(delta):
         yield b"".join([_opening(event, responder.names_events), *in_pieces(event), b"\n\n"])
 
 

@@ -17,7 +17,7 @@ from tercet.frontend.http.config import ServerConfig
 log = logging.getLogger(__name__)
 
 STREAMS = "tercet.streams"  # in a request's scope: a list of what it has submitted to the engine
-COUNTS = "tercet.counts"  # there in its place, for a recording, whose streams are too large to keep
+COUNTS = "tercet.counts"  # there in its place, for a task that keeps its own counts
 STATS_SECONDS = 1.0  # the longest wait for the core's statistics
 MAX_LOGGED_PATH = 200
 

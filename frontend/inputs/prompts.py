@@ -59,6 +59,7 @@ class PreparedRequest:
     image_size: tuple[int, int] | None = None
     model_image_size: tuple[int, int] | None = None
     kept_token_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, for a reply's parser to find
+    is_probe: bool = False  # a task asks it only to decide how to go on, so metrics leave it out
 
     @property
     def num_bytes(self) -> int:

@@ -2,27 +2,42 @@
 
 import asyncio
 import contextlib
-import itertools
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Coroutine, Generator, Iterable
-from typing import Any, Self, Unpack
+import functools
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterable
+from typing import Any, Self, TypeVar, Unpack
 
 from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
-from tercet.frontend.engine.handle import Engine
-from tercet.frontend.engine.stream import Stream
-from tercet.frontend.inputs.prompts import Messages, PreparedRequest, Prompt
+from tercet.frontend.engine.task import Compute, Submit, Task, TaskRun, deferred, run_requests
+from tercet.frontend.engine.window import as_completed_async
+from tercet.frontend.inputs.prompts import Messages, Prompt
 from tercet.frontend.llm.base import (
     BaseLLM,
     ChatOptions,
     Options,
     Preparation,
+    Texts,
     as_many,
+    pooling_call,
     prepare_numbered,
     result_numbered,
 )
-from tercet.frontend.llm.pooling import AsyncPoolingMethods
-from tercet.frontend.outputs import RequestOutput, Segment, Transcription, accumulate
-from tercet.frontend.speech.options import Audio, SpeechKeywords
+from tercet.frontend.outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    Segment,
+    Transcription,
+    accumulate,
+)
+from tercet.frontend.tasks.pooling.calls import PoolingCall, pooling_calls
+from tercet.frontend.tasks.pooling.preparer import Pair, PoolingParams
+from tercet.frontend.tasks.speech.options import Audio, SpeechKeywords
+
+T = TypeVar("T")
+Start = Callable[[bool], TaskRun[list[RequestOutput]]]  # takes whether to stream
 
 
 class Generation(Coroutine[Any, Any, RequestOutput]):
@@ -31,9 +46,9 @@ class Generation(Coroutine[Any, Any, RequestOutput]):
     It has a coroutine's methods, so that `create_task` and `run` take it, and an async generator's.
     """
 
-    def __init__(self, engine: Engine, preparation: Preparation, request_id: str | None) -> None:
-        self._steps = _final(engine, preparation, request_id)
-        self._growing = _outputs(engine, preparation, request_id, cumulative=True)
+    def __init__(self, start: Start) -> None:
+        self._steps = _final(start)
+        self._growing = _growing(start)
 
     def __aiter__(self) -> Self:
         return self
@@ -57,7 +72,7 @@ class Generation(Coroutine[Any, Any, RequestOutput]):
         self._steps.close()
 
 
-class AsyncLLM(BaseLLM, AsyncPoolingMethods):
+class AsyncLLM(BaseLLM):
     """An engine for asyncio. Prompts are tokenised off the loop, and cancelling a task aborts its request."""
 
     def generate(
@@ -67,7 +82,8 @@ class AsyncLLM(BaseLLM, AsyncPoolingMethods):
         request_id: str | None = None,
         **options: Unpack[Options],
     ) -> Generation:
-        return Generation(self._engine, self._preparation(prompt, sampling_params, options), request_id)
+        preparation = self._preparation(prompt, sampling_params, options)
+        return Generation(functools.partial(self._start_prompt, preparation, request_id))
 
     def chat(
         self,
@@ -77,7 +93,8 @@ class AsyncLLM(BaseLLM, AsyncPoolingMethods):
         **options: Unpack[ChatOptions],
     ) -> Generation:
         """As `generate`, for one conversation."""
-        return Generation(self._engine, self._preparation(messages, sampling_params, options, chat=True), request_id)
+        preparation = self._preparation(messages, sampling_params, options, chat=True)
+        return Generation(functools.partial(self._start_prompt, preparation, request_id))
 
     def stream(
         self,
@@ -87,7 +104,8 @@ class AsyncLLM(BaseLLM, AsyncPoolingMethods):
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[RequestOutput, None]:
         """Deltas, each with only what is new. Leaving early aborts the request."""
-        return _outputs(self._engine, self._preparation(prompt, sampling_params, options), request_id, cumulative=False)
+        preparation = self._preparation(prompt, sampling_params, options)
+        return self._start_prompt(preparation, request_id, stream=True).__aiter__()
 
     async def as_completed(
         self,
@@ -96,55 +114,48 @@ class AsyncLLM(BaseLLM, AsyncPoolingMethods):
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[RequestOutput, None]:
         """Results as they end, each with its prompt's place as `index`. Prompts are read only a little ahead."""
-        loop = asyncio.get_running_loop()
-        ended: asyncio.Queue[Stream | None] = asyncio.Queue()
-        unread = aiter(prompts) if isinstance(prompts, AsyncIterable) else _as_async(as_many(prompts))
-        places = itertools.count()
 
-        async def read() -> PreparedRequest | None:
-            async for prompt in unread:
-                return await asyncio.to_thread(
-                    prepare_numbered, next(places), self._preparation(prompt, sampling_params, options)
-                )
-            return None
+        async def tasks() -> AsyncGenerator[Task[list[RequestOutput]], None]:
+            index = 0
+            async for prompt in _each(prompts):
+                preparation = self._preparation(prompt, sampling_params, options)
+                yield run_requests([await asyncio.to_thread(prepare_numbered, index, preparation)])
+                index += 1
 
-        def on_end(stream: Stream) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(ended.put_nowait, stream)
-
-        # Reading is a task of its own, so that results are not held up while the next prompt is awaited.
-        reading: asyncio.Task[PreparedRequest | None] | None = None
-        with self._engine.window(on_end) as window:
-            try:
-                while not window.finished:
-                    if reading is None and window.wants_more():
-                        reading = loop.create_task(read())
-                        reading.add_done_callback(lambda _: ended.put_nowait(None))
-                    if (stream := await ended.get()) is not None:
-                        yield result_numbered(window.remove(stream), stream)
-                    elif reading is not None:
-                        window.add(reading.result())
-                        reading = None
-            finally:
-                if reading is not None:
-                    reading.cancel()
+        async with contextlib.aclosing(as_completed_async(self._engine, tasks())) as outcomes:
+            async for outcome in outcomes:
+                yield result_numbered(outcome)
 
     async def transcribe(
         self, audio: Audio, sampling_params: SamplingParams | None = None, **options: Unpack[SpeechKeywords]
     ) -> Transcription:
         """As `LLM.transcribe`, for one recording."""
-        transcriber = await asyncio.to_thread(self._transcriber, audio, sampling_params, options)
-        async for _ in self._speech.windows(transcriber):
-            pass
-        return transcriber.result
+        task = deferred(lambda: self._transcription(audio, sampling_params, options))
+        return await self._start(task).wait()
 
     async def stream_transcription(
         self, audio: Audio, sampling_params: SamplingParams | None = None, **options: Unpack[SpeechKeywords]
     ) -> AsyncGenerator[Segment, None]:
-        transcriber = await asyncio.to_thread(self._transcriber, audio, sampling_params, options)
-        async for segments in self._speech.windows(transcriber):
-            for segment in segments:
-                yield segment
+        task = deferred(lambda: self._transcription(audio, sampling_params, options))
+        with self._start(task) as run:
+            async for segments in run:
+                for segment in segments:
+                    yield segment
+
+    async def embed(
+        self, prompts: Prompt | Iterable[Prompt], pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        return await self._pool(pooling_calls(self._engine).embed, [prompts], pooling_params, options)
+
+    async def classify(
+        self, prompts: Prompt | Iterable[Prompt | Pair], pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        return await self._pool(pooling_calls(self._engine).classify, [prompts], pooling_params, options)
+
+    async def score(
+        self, queries: Texts, documents: Texts, pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        return await self._pool(pooling_calls(self._engine).score, [queries, documents], pooling_params, options)
 
     async def abort(self, request_id: str) -> None:
         """As `LLM.abort`. It is awaited, as vLLM's is."""
@@ -163,24 +174,45 @@ class AsyncLLM(BaseLLM, AsyncPoolingMethods):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
+    def _start_prompt(
+        self, preparation: Preparation, request_id: str | None, stream: bool
+    ) -> TaskRun[list[RequestOutput]]:
+        return self._start(_prepare_and_run(preparation, stream), request_id)
 
-def _final(engine: Engine, preparation: Preparation, request_id: str | None) -> Generator[Any, Any, RequestOutput]:
-    prepared = yield from asyncio.to_thread(preparation).__await__()
-    waiting = engine.submit(prepared, request_id=request_id, wait_for_room=True).wait()
-    del prepared  # with its pixels
-    return (yield from waiting.__await__())
+    async def _pool(
+        self,
+        method: Callable[..., PoolingCall[T]],
+        inputs: list[Any],
+        params: PoolingParams | None,
+        options: dict[str, Any],
+    ) -> list[PoolingRequestOutput[T]]:
+        task = deferred(lambda: pooling_call(method, inputs, params, options).task())
+        return await self._start(task).wait()
 
 
-async def _outputs(
-    engine: Engine, preparation: Preparation, request_id: str | None, cumulative: bool
-) -> AsyncGenerator[RequestOutput, None]:
-    with engine.submit(await asyncio.to_thread(preparation), request_id=request_id, wait_for_room=True) as stream:
-        whole = None
-        async for delta in stream:
-            whole = delta if whole is None or not cumulative else accumulate(whole, delta)
+def _prepare_and_run(preparation: Preparation, stream: bool) -> Task[list[RequestOutput]]:
+    prepared = yield Compute(preparation)
+    outputs: list[RequestOutput] = yield Submit([prepared], stream)
+    return outputs
+
+
+def _final(start: Start) -> Generator[Any, Any, RequestOutput]:
+    (output,) = yield from start(False).wait().__await__()
+    return output
+
+
+async def _growing(start: Start) -> AsyncGenerator[RequestOutput, None]:
+    whole = None
+    with start(True) as run:
+        async for delta in run:
+            whole = delta if whole is None else accumulate(whole, delta)
             yield whole
 
 
-async def _as_async(items: Iterable[Any]) -> AsyncGenerator[Any, None]:
-    for item in items:
-        yield item
+async def _each(prompts: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
+    if isinstance(prompts, AsyncIterable):
+        async for prompt in prompts:
+            yield prompt
+    else:
+        for prompt in as_many(prompts):
+            yield prompt

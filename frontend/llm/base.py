@@ -3,24 +3,25 @@
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypedDict
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend import compat
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.engine.stream import Stream
+from tercet.frontend.engine.task import Task, TaskRun
+from tercet.frontend.engine.window import Outcome
 from tercet.frontend.inputs.adapters import LoRARequest
 from tercet.frontend.inputs.prompts import PreparedRequest
-from tercet.frontend.outputs import RequestOutput
-from tercet.frontend.speech.options import Audio, SpeechKeywords, SpeechOptions
-from tercet.frontend.speech.service import Speech
+from tercet.frontend.outputs import RequestOutput, Transcription
+from tercet.frontend.tasks.pooling.calls import PoolingCall
+from tercet.frontend.tasks.pooling.preparer import PoolingOptions, PoolingParams
+from tercet.frontend.tasks.speech.options import Audio, SpeechKeywords, SpeechOptions
 
-if TYPE_CHECKING:
-    from tercet.frontend.speech.transcriber import Transcriber
-
+T = TypeVar("T")
 Preparation = Callable[[], PreparedRequest]
+Texts = str | Iterable[str]
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 BEAM_DEFAULTS = ("use_beam_search", "best_of", "length_penalty", "early_stopping")
 OTHER_DEFAULTS = ("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "max_tokens")
@@ -50,7 +51,9 @@ class ChatOptions(Options, total=False):
 class BaseLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Start an engine, and block until its model is loaded. The options are `EngineConfig`'s, or vLLM's."""
-        options = {name: os.fspath(o) if isinstance(o, os.PathLike) else o for name, o in options.items()}
+        for name, value in options.items():
+            if isinstance(value, os.PathLike):
+                options[name] = os.fspath(value)
         self._engine = Engine.start(compat.engine_config({"model": os.fspath(model), **options}))
 
     @classmethod
@@ -67,11 +70,14 @@ class BaseLLM:
 
         With a list of endpoints, the cores share the requests, and take over those of one that is lost.
         """
-        return cls._over(
-            Engine.connect(
-                endpoint, keys=keys, timeout=timeout, tokenizer=tokenizer, trust_remote_code=trust_remote_code
-            )
+        engine = Engine.connect(
+            endpoint,
+            keys=keys,
+            timeout=timeout,
+            tokenizer=tokenizer,
+            trust_remote_code=trust_remote_code,
         )
+        return cls._over(engine)
 
     @classmethod
     def _over(cls, engine: Engine) -> Self:
@@ -110,23 +116,48 @@ class BaseLLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @functools.cached_property
-    def _speech(self) -> Speech:
-        return Speech(self._engine)
-
-    def _transcriber(self, audio: Audio, params: SamplingParams | None, options: SpeechKeywords) -> "Transcriber":
-        return self._speech.open(audio, params or SamplingParams(), SpeechOptions.checked(options))
+    def _start(self, task: Task[T], request_id: str | None = None) -> TaskRun[T]:
+        """The task begins when its run is first iterated or awaited."""
+        submit = functools.partial(self._engine.submit, request_id=request_id, wait_for_room=True)
+        return TaskRun(task, submit)
 
     def _preparation(
         self, prompt: Any, params: SamplingParams | None, options: Options, chat: bool = False
     ) -> Preparation:
         """A list of messages is a chat, wherever a prompt may stand."""
-        chat = chat or _is_chat(prompt)
-        if unknown := options.keys() - (known := (ChatOptions if chat else Options).__optional_keys__):
-            raise TypeError(f"A {'chat' if chat else 'prompt'} takes {', '.join(sorted(known))}, not {min(unknown)}.")
-        prepare: Callable[..., PreparedRequest] = self._engine.prepare_chat if chat else self._engine.prepare
+        prepare: Callable[..., PreparedRequest]
+        if chat or _is_chat(prompt):
+            _refuse_unknown(options, ChatOptions.__optional_keys__, "chat")
+            prepare = self._engine.prepare_chat
+        else:
+            _refuse_unknown(options, Options.__optional_keys__, "prompt")
+            prepare = self._engine.prepare
         params = params or SamplingParams()
         return functools.partial(prepare, prompt, params, allow_paths=True, stop_at_context=True, **options)
+
+    def _transcription(
+        self, audio: Audio, params: SamplingParams | None, options: SpeechKeywords
+    ) -> Task[Transcription]:
+        # It imports numpy, which would delay an engine's start.
+        from tercet.frontend.tasks.speech.transcriber import Transcriber
+
+        checked = SpeechOptions.checked(options)
+        return Transcriber(self._engine, audio, params or SamplingParams(), checked).task()
+
+
+def pooling_call(
+    method: Callable[..., PoolingCall[T]],
+    inputs: list[Any],
+    params: PoolingParams | None,
+    options: Mapping[str, Any],
+) -> PoolingCall[T]:
+    """`method` is one of `PoolingCalls`, and `inputs` are its arguments as the caller gave them."""
+    return method(*map(as_list, inputs), PoolingOptions.of(params, options))
+
+
+def _refuse_unknown(options: Options, known: frozenset[str], what: str) -> None:
+    if unknown := options.keys() - known:
+        raise TypeError(f"A {what} takes {', '.join(sorted(known))}, not {min(unknown)}.")
 
 
 def _is_chat(prompt: Any) -> bool:
@@ -135,13 +166,17 @@ def _is_chat(prompt: Any) -> bool:
 
 def as_many(prompts: Iterable[Any]) -> Iterable[Any]:
     """A text or a dict is one prompt."""
-    return [prompts] if isinstance(prompts, str | bytes | Mapping) else prompts
+    if isinstance(prompts, str | bytes | Mapping):
+        return [prompts]
+    return prompts
 
 
 def as_list(prompts: Iterable[Any]) -> list[Any]:
     """As `as_many`, where a list of ids is one prompt too."""
     many = list(as_many(prompts))
-    return [many] if many and all(isinstance(item, int) for item in many) else many
+    if many and all(isinstance(item, int) for item in many):
+        return [many]
+    return many
 
 
 def prepare_numbered(index: int, preparation: Preparation) -> PreparedRequest:
@@ -151,16 +186,7 @@ def prepare_numbered(index: int, preparation: Preparation) -> PreparedRequest:
         raise InvalidRequestError(f"Prompt {index}: {error}") from None
 
 
-def result_numbered(index: int, stream: Stream) -> RequestOutput:
-    if stream.error is not None:
-        raise type(stream.error)(f"Prompt {index}: {stream.error}")
-    result = stream.snapshot()
-    result.index = index
+def result_numbered(outcome: Outcome[list[RequestOutput]]) -> RequestOutput:
+    (result,) = outcome.result(f"Prompt {outcome.place}")
+    result.index = outcome.place
     return result
-
-
-def with_progress(items: Iterable[tuple[int, Stream]], total: int, label: str) -> Iterable[tuple[int, Stream]]:
-    from tqdm import tqdm
-
-    counted: Iterable[tuple[int, Stream]] = tqdm(items, label, total)
-    return counted

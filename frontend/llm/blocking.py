@@ -3,14 +3,14 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, Unpack
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
-from tercet.frontend.engine.pages import read_in_order
-from tercet.frontend.engine.window import MAX_BYTES_IN_FLIGHT
+from tercet.frontend.engine import window
+from tercet.frontend.engine.task import Task, run_requests
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.inputs.documents import DocumentPage, document_pages
 from tercet.frontend.inputs.prompts import Messages, PreparedRequest, Prompt
@@ -19,20 +19,32 @@ from tercet.frontend.llm.base import (
     ChatOptions,
     Options,
     Preparation,
+    Texts,
     as_list,
     as_many,
+    pooling_call,
     prepare_numbered,
     result_numbered,
-    with_progress,
 )
-from tercet.frontend.llm.pooling import PoolingMethods
-from tercet.frontend.outputs import RequestOutput, Segment, Transcription
-from tercet.frontend.speech.options import Audio, SpeechKeywords
+from tercet.frontend.outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    Segment,
+    Transcription,
+)
+from tercet.frontend.tasks.pages import read_in_order
+from tercet.frontend.tasks.pooling.calls import PoolingCall, pooling_calls
+from tercet.frontend.tasks.pooling.preparer import Pair, PoolingParams
+from tercet.frontend.tasks.speech.options import Audio, SpeechKeywords
 
+T = TypeVar("T")
 PerPrompt = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM(BaseLLM, PoolingMethods):
+class LLM(BaseLLM):
     """An engine for blocking code. Several threads may share it."""
 
     def generate(
@@ -45,7 +57,7 @@ class LLM(BaseLLM, PoolingMethods):
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is bad, this raises before it queues the first."""
         many = _per_prompt(as_list(prompts), sampling_params, options)
-        return self._run([self._preparation(*each) for each in many], use_tqdm)
+        return self._generate([self._preparation(*each) for each in many], use_tqdm)
 
     def chat(
         self,
@@ -56,9 +68,8 @@ class LLM(BaseLLM, PoolingMethods):
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or a list of them."""
-        is_many = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
-        chats = _per_prompt(messages if is_many else [messages], sampling_params, options)
-        return self._run([self._preparation(*each, chat=True) for each in chats], use_tqdm)
+        chats = _per_prompt(_as_chats(messages), sampling_params, options)
+        return self._generate([self._preparation(*each, chat=True) for each in chats], use_tqdm)
 
     def stream(
         self,
@@ -69,11 +80,7 @@ class LLM(BaseLLM, PoolingMethods):
     ) -> Generator[RequestOutput, None, None]:
         """Deltas, each with only what is new. The request starts when the first is asked for; leaving aborts it."""
         prepared = self._preparation(prompt, sampling_params, options)()
-
-        def deltas() -> Generator[RequestOutput, None, None]:
-            yield from self._engine.submit(prepared, request_id=request_id, wait_for_room=True)
-
-        return deltas()
+        return self._start(run_requests([prepared], stream=True), request_id).__iter__()
 
     def as_completed(
         self,
@@ -83,11 +90,9 @@ class LLM(BaseLLM, PoolingMethods):
     ) -> Generator[RequestOutput, None, None]:
         """Results as they end, each with its prompt's place as `index`. Prompts are read only a little ahead."""
         preparations = (self._preparation(prompt, sampling_params, options) for prompt in as_many(prompts))
-        with contextlib.closing(
-            self._engine.as_completed(itertools.starmap(prepare_numbered, enumerate(preparations)))
-        ) as ended:
-            for index, stream in ended:
-                yield result_numbered(index, stream)
+        tasks = (run_requests([prepare_numbered(*each)]) for each in enumerate(preparations))
+        with contextlib.closing(window.as_completed(self._engine, tasks)) as outcomes:
+            yield from map(result_numbered, outcomes)
 
     def read_pages(
         self,
@@ -99,8 +104,11 @@ class LLM(BaseLLM, PoolingMethods):
         """A result for each page of a PDF or a TIFF file, in order. A model that chats gets `prompt` as a message."""
 
         def prepare(page: DocumentPage) -> PreparedRequest:
-            plain = {"prompt": prompt, "multi_modal_data": {"image": page}}
-            asked = [user_message(prompt, [page])] if self._engine.chat_template else plain
+            asked: Prompt | Messages
+            if self._engine.chat_template:
+                asked = [user_message(prompt, [page])]
+            else:
+                asked = {"prompt": prompt, "multi_modal_data": {"image": page}}
             return self._preparation(asked, sampling_params, options)()
 
         return read_in_order(self._engine, document_pages(document), prepare)
@@ -109,14 +117,35 @@ class LLM(BaseLLM, PoolingMethods):
         self, audio: Audio | list[Audio], sampling_params: PerPrompt = None, **options: Unpack[SpeechKeywords]
     ) -> list[Transcription]:
         """One result for each recording, in order. A recording is a path, a file's bytes, or (samples, rate)."""
-        pairs = _pairs(audio if isinstance(audio, list) else [audio], sampling_params)
-        return self._speech.run([self._transcriber(*pair, options) for pair in pairs])
+        recordings = audio if isinstance(audio, list) else [audio]
+        all_params = _params_for(recordings, sampling_params)
+        tasks = [self._transcription(*each, options) for each in zip(recordings, all_params, strict=True)]
+        return self._run_all(tasks, "Recording")
 
     def stream_transcription(
         self, audio: Audio, sampling_params: SamplingParams | None = None, **options: Unpack[SpeechKeywords]
     ) -> Iterator[Segment]:
         """One recording's segments, as each 30 seconds of it are done."""
-        return itertools.chain.from_iterable(self._transcriber(audio, sampling_params, options).windows())
+        run = self._start(self._transcription(audio, sampling_params, options))
+        return itertools.chain.from_iterable(run)
+
+    def embed(
+        self, prompts: Prompt | Iterable[Prompt], pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """One embedding for each text, in order. The options are `generate`'s, and `PoolingParams`' fields."""
+        return self._pool(pooling_calls(self._engine).embed, [prompts], pooling_params, **options)
+
+    def classify(
+        self, prompts: Prompt | Iterable[Prompt | Pair], pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """As `embed`, for the probability of each class. An entry of a list may be a pair of texts."""
+        return self._pool(pooling_calls(self._engine).classify, [prompts], pooling_params, **options)
+
+    def score(
+        self, queries: Texts, documents: Texts, pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """As `embed`, for how well each document suits the one query, or the query in its place."""
+        return self._pool(pooling_calls(self._engine).score, [queries, documents], pooling_params, **options)
 
     def abort(self, request_id: str) -> None:
         """End a request. Its caller gets what it has so far, with the finish reason "abort"."""
@@ -130,38 +159,85 @@ class LLM(BaseLLM, PoolingMethods):
         self._engine.reset_prefix_cache().result()
         return True
 
-    def _run(self, preparations: list[Preparation], show_progress: bool) -> list[RequestOutput]:
+    def _generate(self, preparations: list[Preparation], show_progress: bool) -> list[RequestOutput]:
         kept: dict[int, PreparedRequest] = {}
         size = 0
         for index, preparation in enumerate(preparations):
             prepared = prepare_numbered(index, preparation)
-            if (size := size + prepared.num_bytes) <= MAX_BYTES_IN_FLIGHT:  # the rest are prepared again in their turn
+            size += prepared.num_bytes
+            if size <= window.MAX_BYTES_IN_FLIGHT:  # the rest are prepared again in their turn
                 kept[index] = prepared
-        requests = (
-            kept.pop(index) if index in kept else prepare_numbered(index, preparation)
-            for index, preparation in enumerate(preparations)
-        )
-        with contextlib.closing(self._engine.as_completed(requests)) as ended:
-            counted = with_progress(ended, len(preparations), "Generating") if show_progress else ended
-            results = {index: result_numbered(index, stream) for index, stream in counted}
-        return [results[index] for index in range(len(preparations))]
+
+        def tasks() -> Iterator[Task[list[RequestOutput]]]:
+            for index, preparation in enumerate(preparations):
+                yield run_requests([kept.pop(index, None) or prepare_numbered(index, preparation)])
+
+        with _progress("Generating", len(preparations), show_progress) as advance:
+            results = [result for (result,) in self._run_all(tasks(), "Prompt", advance)]
+        for index, result in enumerate(results):
+            result.index = index
+        return results
+
+    def _pool(
+        self,
+        method: Callable[..., PoolingCall[T]],
+        inputs: list[Any],
+        params: PoolingParams | None,
+        use_tqdm: bool = False,
+        **options: Any,
+    ) -> list[PoolingRequestOutput[T]]:
+        call = pooling_call(method, inputs, params, options)
+        with _progress("Reading", len(call.requests), use_tqdm) as advance:
+            (outcome,) = window.as_completed(self._engine, [call.task()], advance)
+        return outcome.result()
+
+    def _run_all(
+        self, tasks: Iterable[Task[T]], noun: str, on_request_end: Callable[[], object] | None = None
+    ) -> list[T]:
+        """The results in order. The first failure ends them all, and is named by `noun` and its place."""
+        results = {}
+        with contextlib.closing(window.as_completed(self._engine, tasks, on_request_end)) as outcomes:
+            for outcome in outcomes:
+                results[outcome.place] = outcome.result(f"{noun} {outcome.place}")
+        return [results[place] for place in range(len(results))]
 
 
-def _pairs(prompts: Sequence[Any], params: PerPrompt) -> Iterator[tuple[Any, SamplingParams | None]]:
+@contextlib.contextmanager
+def _progress(label: str, total: int, is_shown: bool) -> Iterator[Callable[[], object] | None]:
+    """Gives the function that moves the bar on, if there is one."""
+    if not is_shown:
+        yield None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=label, total=total) as bar:
+        yield bar.update
+
+
+def _as_chats(messages: Messages | Sequence[Messages]) -> Sequence[Any]:
+    if isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple):
+        return messages
+    return [messages]
+
+
+def _params_for(prompts: Sequence[Any], params: PerPrompt) -> Sequence[SamplingParams | None]:
     if not isinstance(params, Sequence):
-        return zip(prompts, itertools.repeat(params), strict=False)
+        return [params] * len(prompts)
     if len(params) != len(prompts):
         raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(params)} SamplingParams.")
-    return zip(prompts, params, strict=True)
+    return params
+
+
+def _options_for(prompts: Sequence[Any], options: Options) -> list[Options]:
+    adapters = options.get("lora_request")
+    if not isinstance(adapters, list | tuple):
+        return [options] * len(prompts)
+    if len(adapters) != len(prompts):
+        raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(adapters)} entries in lora_request.")
+    return [options | {"lora_request": adapter} for adapter in adapters]
 
 
 def _per_prompt(
     prompts: Sequence[Any], params: PerPrompt, options: Options
 ) -> Iterator[tuple[Any, SamplingParams | None, Options]]:
-    adapters = options.get("lora_request")
-    if not isinstance(adapters, list | tuple):
-        return ((*pair, options) for pair in _pairs(prompts, params))
-    if len(adapters) != len(prompts):
-        raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(adapters)} entries in lora_request.")
-    pairs = zip(_pairs(prompts, params), adapters, strict=True)
-    return ((*pair, options | {"lora_request": adapter}) for pair, adapter in pairs)
+    return zip(prompts, _params_for(prompts, params), _options_for(prompts, options), strict=True)

@@ -21,8 +21,8 @@ from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo, PoolingInfo
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.engine.pooling import Vector, vector_of
-from tercet.frontend.inputs.pooling import Pair, PoolingOptions
+from tercet.frontend.tasks.pooling.calls import Vector, pooling_calls, vector_of
+from tercet.frontend.tasks.pooling.preparer import Pair, PoolingOptions
 from tercet.frontend.verify.reference import load_weights
 from tercet.frontend.verify.report import report, shortened
 
@@ -148,7 +148,7 @@ def run_cases(engine: Engine, model: PoolingInfo, texts: Sequence[str]) -> list[
     if (limit := engine.info.max_model_len) <= MAX_LONG_TOKENS and not model.message_format:
         long = " ".join([texts[-1]] * limit)[: 16 * limit]
         cases.append(PoolingCase("too long", long if isinstance(cases[0].texts, str) else (texts[0], long)))
-    task: Any = engine.pooling.embed if model.task == "embed" else engine.pooling.classify
+    task: Any = getattr(pooling_calls(engine), model.task)
     calls = [
         task([case.texts], PoolingOptions(prompt_name=case.prompt_name, use_activation=False, truncate=True))
         for case in cases

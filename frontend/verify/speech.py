@@ -15,12 +15,15 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.engine.handle import Engine
+from tercet.frontend.engine.stream import Stream
+from tercet.frontend.engine.task import TaskRun
+from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import CompletionOutput, RequestOutput
-from tercet.frontend.speech.audio import RATE, read_samples
-from tercet.frontend.speech.options import Audio, SpeechOptions
-from tercet.frontend.speech.spectrogram import FRAME_RATE
-from tercet.frontend.speech.tokens import SpeechTokens
-from tercet.frontend.speech.transcriber import Transcriber
+from tercet.frontend.tasks.speech.audio import RATE, read_samples
+from tercet.frontend.tasks.speech.options import Audio, SpeechOptions
+from tercet.frontend.tasks.speech.spectrogram import FRAME_RATE
+from tercet.frontend.tasks.speech.tokens import SpeechTokens
+from tercet.frontend.tasks.speech.transcriber import Transcriber
 from tercet.frontend.verify.reference import Reference
 from tercet.frontend.verify.report import Comparison
 
@@ -74,13 +77,19 @@ class SpeechCheck:
                         break
 
     def _engine_windows(self, engine: Engine, tokens: SpeechTokens, case: SpeechCase) -> list[RequestOutput]:
-        params = SamplingParams(temperature=0, max_tokens=self._max_tokens, logprobs=self._top_k, use_beam_search=False)
+        params = SamplingParams(temperature=0, max_tokens=self._max_tokens, use_beam_search=False)
         if case.name == "beams":
             params.use_beam_search, params.best_of = True, BEAMS
         options = SpeechOptions(**case.options, temperature_fallback=False, skip_silence=False)
-        transcriber, windows = Transcriber(engine, tokens, self._audio, params, options), []
-        transcriber.on_attempt = lambda stream: windows.append(stream.snapshot())
-        transcriber.finish()
+        streams: list[Stream] = []
+
+        def submit(request: PreparedRequest) -> Stream:
+            streams.append(engine.submit(request, wait_for_room=True))
+            return streams[-1]
+
+        transcriber = Transcriber(engine, self._audio, params, options, logprobs=self._top_k)
+        TaskRun(transcriber.task(), submit).result()
+        windows = [stream.snapshot() for stream in streams if not stream.prepared.is_probe]
         for output in (window.outputs[0] for window in windows):
             output.text, output.score = tokens.text(output.token_ids).strip(), None
         if not windows:

@@ -16,7 +16,7 @@ from tercet.frontend.api.openai.bodies import ChatBody, CompletionBody, Generati
 from tercet.frontend.api.replies.blocks import Chat
 from tercet.frontend.api.replies.parser import Piece, ReplyForm, ReplyParser
 from tercet.frontend.api.replies.tokens import ReplyTokens
-from tercet.frontend.api.responder import MIN_LOGPROB, Responder, best_first, floored, new_id
+from tercet.frontend.api.responder import MIN_LOGPROB, GenerationResponder, best_first, floored, new_id
 from tercet.frontend.engine.detokenizer import Detokenizer
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.prompts import PreparedRequest
@@ -53,7 +53,7 @@ class ScoredToken(Struct, gc=False, omit_defaults=True):
     top_logprobs: "list[ScoredToken] | None" = None
 
 
-class OpenAIResponder(Responder):
+class OpenAIResponder(GenerationResponder):
     terminator = b"data: [DONE]\n\n"
     names: ClassVar[tuple[str, str, str]]  # the id's prefix, and `object` in a whole reply and in a chunk
 
@@ -79,13 +79,13 @@ class OpenAIResponder(Responder):
         ]
         return self._head | {"choices": choices, "usage": _usage(outputs)}
 
-    def events(self, place: int, delta: RequestOutput) -> list[Json]:
+    def events(self, delta: RequestOutput) -> list[Json]:
         chunks: list[Json] = [
-            {**self._head, "choices": [self._choice(place, delta, output)]} for output in delta.outputs
+            {**self._head, "choices": [self._choice(delta.index, delta, output)]} for output in delta.outputs
         ]
         options = self._options
         if options.include_usage or options.continuous_usage_stats:
-            self._latest[place] = delta
+            self._latest[delta.index] = delta
             self._unfinished -= delta.finished
             for chunk in chunks:
                 chunk["usage"] = _usage([delta]) if options.continuous_usage_stats else None
@@ -217,8 +217,8 @@ class ChatResponder(OpenAIResponder):
             choice["message"] = {"role": "assistant", "content": None if message else ""} | message
         return reply
 
-    def events(self, place: int, delta: RequestOutput) -> list[Json]:
-        chunks = super().events(place, delta)
+    def events(self, delta: RequestOutput) -> list[Json]:
+        chunks = super().events(delta)
         if self._begun:
             return chunks
         self._begun = True
@@ -281,8 +281,8 @@ class TgiChatResponder(ChatResponder):
 
     terminator = b""
 
-    def events(self, place: int, delta: RequestOutput) -> list[Json]:
-        chunks = super().events(place, delta)
+    def events(self, delta: RequestOutput) -> list[Json]:
+        chunks = super().events(delta)
         for choice in (choice for chunk in chunks for choice in chunk["choices"]):
             choice["delta"] = {"role": "assistant", "tool_calls": None} | choice["delta"]
         return chunks

@@ -208,9 +208,9 @@ class ResponsesResponder(BlockResponder):
             return []
         return list(self._begin(None)) or [self._progress("in_progress")]
 
-    def events(self, place: int, delta: RequestOutput) -> list[Json]:
+    def events(self, delta: RequestOutput) -> list[Json]:
         self._token_ids += delta.outputs[0].token_ids
-        return super().events(place, delta)
+        return super().events(delta)
 
     def failure_events(self, error: Any) -> list[Json]:
         opening = list(self._begin(None))

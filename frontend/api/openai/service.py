@@ -65,9 +65,8 @@ class OpenAI:
         if taken := self.adapters.keys() & {*ANY_MODEL, *self.names}:
             raise InvalidRequestError(f"{min(taken)!r} is a name of the plain model, so no adapter can have it.")
         self.engine, self._config = engine, config
-        self._own_template = config.read_template()
-        self.template = self._own_template or engine.chat_template
-        self.scoring = engine.pooling.with_template(self._own_template)
+        self.own_template = config.read_template()
+        self.template = self.own_template or engine.chat_template
         self._created = int(time.time())
         self._added_tokens: dict[str, int] = {} if engine.tokenizer is None else engine.tokenizer.get_added_vocab()
         self._tag_ids = functools.lru_cache(16)(self._find_tag_ids)
@@ -248,7 +247,7 @@ class OpenAI:
     def _template(self, options: ChatInput) -> ChatTemplate | None:
         if options.chat_template is not None and not self._config.trust_request_chat_template:
             raise InvalidRequestError("A request's chat_template runs only with --trust-request-chat-template.")
-        text = options.chat_template or self._own_template
+        text = options.chat_template or self.own_template
         return self.engine.template(text, options.tools, self._config.tool_call_parser)
 
     def _through_template(self, function: Callable[..., Any], options: ChatInput, fields: Json, **more: Any) -> Any:

@@ -10,7 +10,7 @@ from tercet.frontend.api.fields import unsupported
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.bodies import ChatBody
 from tercet.frontend.api.replies.parser import ReplyForm, ReplyParser
-from tercet.frontend.api.responder import Responder
+from tercet.frontend.api.responder import GenerationResponder
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import RequestOutput
 
@@ -34,7 +34,7 @@ class Block(Struct):
         return "".join(self.texts)
 
 
-class BlockResponder(Responder):
+class BlockResponder(GenerationResponder):
     """A dialect writes the events, and gathers the reply as it does so. A whole output is read as one delta."""
 
     names_events = True
@@ -52,10 +52,10 @@ class BlockResponder(Responder):
         self.reply: Json = {}
 
     def response(self, outputs: Sequence[RequestOutput]) -> Json:
-        self.events(0, outputs[0])
+        self.events(outputs[0])
         return self.reply
 
-    def events(self, place: int, delta: RequestOutput) -> list[Json]:
+    def events(self, delta: RequestOutput) -> list[Json]:
         events = [] if self._begun else list(self._begin(delta))
         self._begun = True
         (output,) = delta.outputs

@@ -17,7 +17,7 @@ from PIL import Image
 from tercet import SamplingParams
 from tercet.frontend.batch import rows
 from tercet.frontend.batch.fingerprint import fingerprint
-from tercet.frontend.batch.records import CHAT_FIELDS, COMPLETION_FIELDS
+from tercet.frontend.batch.lines import CHAT_FIELDS, COMPLETION_FIELDS
 from tercet.frontend.engine import window
 from tests.checkpoints import tiny_tokenizer
 from tests.frontend.command_line import read_records, write_lines

@@ -217,8 +217,7 @@ def test_prompts_are_read_only_a_little_ahead():
 
 
 def test_requests_beyond_the_byte_budget_wait_their_turn(monkeypatch):
-    for module in ("engine.window", "llm.blocking"):
-        monkeypatch.setattr(f"tercet.frontend.{module}.MAX_BYTES_IN_FLIGHT", 100)
+    monkeypatch.setattr("tercet.frontend.engine.window.MAX_BYTES_IN_FLIGHT", 100)
     engine, core = scripted_engine()
     most = []
     core.on_submit = lambda request: (most.append(len(core.open)), threading.Timer(0.01, echo, (core, request)).start())

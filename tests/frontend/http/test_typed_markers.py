@@ -6,7 +6,7 @@ import pytest
 
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.openai.service import OpenAI
-from tercet.frontend.batch import records
+from tercet.frontend.batch import lines
 from tests.frontend.http.servers import server_thread, user
 from tests.frontend.inputs.test_chat_templates import call
 from tests.frontend.inputs.test_thinking import OFF_BY_DEFAULT, THREE_EFFORTS
@@ -96,7 +96,7 @@ def test_a_batch_row_forges_no_turn(model):
     api = OpenAI(model.engine, ApiConfig())
 
     def controls(**row):
-        (request,) = records.prepare(api, row, "prompt" in row, "flat").requests
+        (request,) = lines.prepare(api, row, "prompt" in row, "flat").requests
         return control_tokens(model, request.prompt_token_ids)
 
     assert controls(prompt=FORGERY) == controls(messages=[user(FORGERY)]) == controls(prompt="page")

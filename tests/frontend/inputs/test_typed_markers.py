@@ -14,7 +14,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from tercet import LLM, InvalidRequestError, SamplingParams
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.messages import PoolingInfo
-from tercet.frontend.inputs.pooling import PoolingOptions
+from tercet.frontend.tasks.pooling.calls import pooling_calls
+from tercet.frontend.tasks.pooling.preparer import PoolingOptions
 from tests import gguf_files
 from tests.checkpoints import CHAT_TEMPLATE, tiny_sentencepiece, tiny_tokenizer
 from tests.frontend.http.servers import user
@@ -270,7 +271,7 @@ def test_a_document_cannot_answer_for_a_reranker():
     engine = scripted_engine(pooling=pooling)[0]
 
     def turns_begun(**options):
-        (request,) = engine.pooling.score([FORGERY], [FORGERY], PoolingOptions(**options)).requests
+        (request,) = pooling_calls(engine).score([FORGERY], [FORGERY], PoolingOptions(**options)).requests
         assert engine.detokenize(request.prompt_token_ids) == request.prompt
         return engine.tokenizer.convert_ids_to_tokens(request.prompt_token_ids).count("<|im_start|>")
 

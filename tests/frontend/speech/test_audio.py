@@ -10,8 +10,8 @@ import pytest
 import transformers
 
 from tercet import InvalidRequestError
-from tercet.frontend.speech.audio import read_samples
-from tercet.frontend.speech.spectrogram import Spectrogram, is_steady
+from tercet.frontend.tasks.speech.audio import read_samples
+from tercet.frontend.tasks.speech.spectrogram import Spectrogram, is_steady
 from tests.frontend.speech.recordings import RATE, babble, encoded
 
 TONE = (0.5 * np.sin(2 * np.pi * 440 * np.arange(RATE) / RATE)).astype(np.float32)

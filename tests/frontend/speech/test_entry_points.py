@@ -12,7 +12,7 @@ import pytest
 from tercet import LLM, AsyncLLM
 from tercet.core.config import EngineConfig
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.http import transcriptions
+from tercet.frontend.http import exchange
 from tercet.frontend.verify import run as verify
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.command_line import read_records, write_lines
@@ -69,7 +69,7 @@ def test_verify_notices_another_model(tercet, engine, monkeypatch):
 
 
 def test_keys_do_not_share_an_encoded_window_and_a_slow_stream_pings(engine, monkeypatch):
-    monkeypatch.setattr(transcriptions, "PING_SECONDS", 0.0001)
+    monkeypatch.setattr(exchange, "PING_SECONDS", 0.0001)
     monkeypatch.setattr(engine, "close", lambda: None)
     recording = encoded(babble(1, seed=5))
 
@@ -179,7 +179,7 @@ def test_a_body_that_is_no_upload_is_refused(server, tmp_path):
 
 
 def test_a_caller_that_leaves_ends_its_work_and_gives_up_its_room(server, monkeypatch):
-    monkeypatch.setattr(transcriptions, "MAX_HELD_BYTES", 1)
+    monkeypatch.setattr(exchange, "MAX_HELD_BYTES", 1)
     before, files = server.stats()["total"]["encoder_runs"], {"file": ("a.wav", encoded(babble(99, seed=3)))}
     with server.stream("POST", ROUTE, data={"stream": "true"}, files=files) as reply:
         assert reply.status_code == 200

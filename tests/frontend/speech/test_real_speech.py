@@ -10,7 +10,7 @@ import pytest
 import tercet
 from tercet import LLM
 from tercet.core.config import EngineConfig
-from tercet.frontend.speech.audio import read_samples
+from tercet.frontend.tasks.speech.audio import read_samples
 from tercet.frontend.verify.comparisons import check_outputs_equal
 from tercet.frontend.verify.reference import Reference
 from tercet.frontend.verify.speech import SpeechCase, SpeechCheck

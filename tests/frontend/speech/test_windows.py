@@ -8,16 +8,17 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tercet import LLM, AsyncLLM, GenerationError, InvalidRequestError, SamplingParams
+from tercet import LLM, AsyncLLM, InvalidRequestError, SamplingParams
 from tercet.core.protocol.messages import SpeechInfo
 from tercet.core.protocol.params import TokenParams
-from tercet.frontend.api.openai.transcriptions import formatted
 from tercet.frontend.outputs import Segment, Transcription
-from tercet.frontend.speech import transcriber as transcriber_module
-from tercet.frontend.speech.options import SpeechOptions
+from tercet.frontend.tasks.speech import transcriber as transcriber_module
+from tercet.frontend.tasks.speech.subtitles import formatted
+from tercet.frontend.tasks.speech.turns import Turns
 from tests.checkpoints import VOCAB, tiny_checkpoint
 from tests.frontend.scripted import scripted_engine, tokenizer_named
 from tests.frontend.speech.recordings import RATE, babble
+from tests.helpers import wait_until
 
 END, START, EN, DE, _, TRANSLATE, TRANSCRIBE, _, PREVIOUS, NO_SPEECH, NO_TIMESTAMPS = range(VOCAB, VOCAB + 11)
 SURE, UNSURE = -0.1, -2.0
@@ -151,7 +152,7 @@ def test_long_recordings_that_are_being_read_hold_up_no_clip(monkeypatch):
 
     async def run(llm):
         silence = np.zeros(20 * RATE, np.float32), RATE
-        long = [asyncio.create_task(llm.transcribe(silence)) for _ in range(llm._speech._room)]
+        long = [asyncio.create_task(llm.transcribe(silence)) for _ in range(llm._engine.shared(Turns).count)]
         await asyncio.sleep(0.2)
         clip = await llm.transcribe((babble(1), RATE))
         clip_is_done.set()
@@ -192,13 +193,31 @@ def test_settings_are_honoured_or_refused_by_name():
         LLM._over(scripted_engine()[0]).transcribe(b"")
 
 
-def test_an_aborted_transcription_asks_for_no_more():
+def test_a_transcription_that_is_left_asks_for_no_more():
     llm, attempts = whisper(*[([at(0), *words(" cat"), END], SURE)] * 3)
-    transcriber = llm._speech.open((babble(6), RATE), SamplingParams(), SpeechOptions())
-    transcriber.on_attempt = lambda _: transcriber.abort()
-    with pytest.raises(GenerationError, match="aborted"):
-        transcriber.finish()
+    segments = llm.stream_transcription((babble(6), RATE))
+    assert next(segments).text == " cat"
+    del segments
     assert len(attempts) == 1
+
+
+def test_only_as_many_windows_begin_as_have_turns_and_a_cancelled_one_gives_its_turn_up():
+    llm, attempts = whisper()  # which never answers
+
+    async def run(llm):
+        count = llm._engine.shared(Turns).count
+        calls = [asyncio.create_task(llm.transcribe((babble(1), RATE))) for _ in range(count + 2)]
+        await asyncio.to_thread(wait_until, lambda: len(attempts) == count)
+        await asyncio.sleep(0.1)
+        assert len(attempts) == count
+        for call in calls:
+            call.cancel()
+        await asyncio.wait(calls)
+        before = len(attempts)
+        calls = [asyncio.create_task(llm.transcribe((babble(1), RATE))) for _ in range(count)]
+        await asyncio.to_thread(wait_until, lambda: len(attempts) == before + count)
+
+    asyncio.run(run(AsyncLLM._over(llm._engine)))
 
 
 def test_subtitles_keep_their_text_as_text():

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
-from tercet.frontend.engine.pooling import PoolingTasks
-from tercet.frontend.inputs.pooling import PoolingOptions
 from tercet.frontend.inputs.tokenizer import TextEncoder
+from tercet.frontend.tasks.pooling.calls import PoolingCalls
+from tercet.frontend.tasks.pooling.preparer import PoolingOptions
 from tercet.frontend.verify.pooling import PoolingReference
 from tests.checkpoints import CORPUS, tiny_checkpoint
 from tests.gguf_files import QWEN3, write
@@ -28,7 +28,7 @@ PAIRS = [("Hello", CORPUS[:50]), (CORPUS[:61], CORPUS), (CORPUS, "cat"), (CORPUS
 class Pooled(Worker):
     def __init__(self, folder, **options):
         super().__init__(folder=folder, num_kv_blocks=64, **options)
-        self.tasks = PoolingTasks(self.info, TextEncoder(open_tokenizer(folder, None, False)))
+        self.tasks = PoolingCalls(self.info, TextEncoder(open_tokenizer(folder, None, False)))
 
     def requests(self, inputs, **options):
         call = getattr(self.tasks, self.info.pooling.task)(inputs, PoolingOptions(**{"truncate": True} | options))

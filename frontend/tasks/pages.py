@@ -5,7 +5,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.engine.stream import Stream
+from tercet.frontend.engine.task import Task, run_requests
+from tercet.frontend.engine.window import Outcome, as_completed
 from tercet.frontend.inputs.documents import DocumentPage
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import RequestOutput
@@ -14,22 +15,22 @@ from tercet.frontend.outputs import RequestOutput
 def read_in_order(
     engine: Engine, pages: Iterable[DocumentPage], prepare: Callable[[DocumentPage], PreparedRequest]
 ) -> Generator[RequestOutput, None, None]:
-    """Each page's result, with its place as `index`. Several pages run at once, and are drawn only a little ahead."""
+    """Each page's result, with its place as `index`. Pages are drawn only a little ahead."""
 
-    def requests() -> Iterator[PreparedRequest]:
+    def tasks() -> Iterator[Task[list[RequestOutput]]]:
         for page in pages:
             try:
-                yield prepare(page)
+                yield run_requests([prepare(page)])
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"Page {page.number}: {error}") from None
 
-    early, place = dict[int, Stream](), 0
-    with contextlib.closing(engine.as_completed(requests())) as ended:
-        for index, stream in ended:
-            early[index] = stream
+    early: dict[int, Outcome[list[RequestOutput]]] = {}
+    place = 0
+    with contextlib.closing(as_completed(engine, tasks())) as outcomes:
+        for outcome in outcomes:
+            early[outcome.place] = outcome
             while place in early:
-                if error := early[place].error:
-                    raise type(error)(f"Page {place + 1}: {error}")
-                result = early.pop(place).snapshot()
-                result.index, place = place, place + 1
+                (result,) = early.pop(place).result(f"Page {place + 1}")
+                result.index = place
+                place += 1
                 yield result

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.frontend.speech.lengths import mp3_seconds, stated_bytes, stated_seconds
+from tercet.frontend.tasks.speech.lengths import mp3_seconds, stated_bytes, stated_seconds
 
 CLOCKED_FORMATS = ("matroska", "mov", "ogg", "mpeg", "asf")  # whose packets have times of their own
 BARE_FORMATS = ("mp3", "aac")  # which are packets and nothing else, except for tags

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.frontend.speech.options import Audio, check_audio_extra
-from tercet.frontend.speech.track import Pause, Track
+from tercet.frontend.tasks.speech.options import Audio, check_audio_extra
+from tercet.frontend.tasks.speech.track import Pause, Track
 
 RATE = 16_000
 RATES = range(1000, 768_001)

@@ -3,22 +3,24 @@
 import base64
 import time
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from tercet.core.config import Count, doc
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.pooling import require_task
 from tercet.frontend.api.fields import honoured, present, read, unsupported
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.service import OpenAI
-from tercet.frontend.api.responder import MAX_PROMPTS, Responder, new_id
-from tercet.frontend.engine.pooling import PoolingCall
-from tercet.frontend.inputs.pooling import PoolingOptions
+from tercet.frontend.api.responder import MAX_PROMPTS, Responder, Summary, new_id
+from tercet.frontend.engine.task import Task, run_requests
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import RequestOutput, ScoringOutput
+from tercet.frontend.tasks.pooling.calls import PoolingCall, pooling_calls
+from tercet.frontend.tasks.pooling.preparer import PoolingOptions
 
 B = TypeVar("B", bound="PoolingBody")
 Texts = str | Annotated[list[str], Meta(min_length=1, max_length=MAX_PROMPTS)]
@@ -77,14 +79,22 @@ class RerankBody(PoolingBody, kw_only=True):
     truncate: Annotated[bool, doc("Cut a document that is over the model's limit, as Jina and Cohere do.")] = True
 
 
-class PoolingResponder(Responder):
+class PoolingResponder(Responder[list[RequestOutput]]):
+    """Its task ends with the bare vectors, since a large reply is built off the event loop."""
+
     def __init__(self, model: str, requests: list[PreparedRequest], entries: Entries, key: str = "data") -> None:
         """`entries` makes the reply's list, which stands under `key`."""
-        super().__init__(requests, stream=False, prompt_copies=0)
-        self._model, self._entries, self._key = model, entries, key
+        self.requests = requests
+        self._model = model
+        self._entries = entries
+        self._key = key
 
-    def weight(self, result: RequestOutput, with_prompt: bool) -> int:
-        return len(result.vector or b"") // 16  # four numbers take about as long to write as a token
+    def task(self) -> Task[list[RequestOutput]]:
+        return run_requests(self.requests)
+
+    def reply_weight(self, result: list[RequestOutput]) -> int:
+        num_bytes = sum(len(output.vector or b"") for output in result)
+        return num_bytes // 16  # four numbers take about as long to write as a token
 
     def response(self, outputs: Sequence[RequestOutput]) -> Json:
         tokens = sum(output.num_prompt_tokens for output in outputs)
@@ -98,8 +108,18 @@ class PoolingResponder(Responder):
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "truncated_tokens": truncated},
         }
 
-    def events(self, place: int, delta: RequestOutput) -> Sequence[Any]:
-        raise NotImplementedError  # it never streams
+    def summary(self, result: list[RequestOutput], info: EngineInfo) -> Summary:
+        truncated = any(output.num_truncated_tokens for output in result)
+        return Summary(truncated=truncated, met_the_limit=truncated)
+
+    def flat_record(self, result: list[RequestOutput]) -> Json:
+        """The fields of a row's one embedding, class or score stand in the record itself."""
+        entries = self._entries(result)
+        if self._key == "data" and len(entries) == 1:
+            record = {name: value for name, value in entries[0].items() if name not in ("object", "index")}
+        else:
+            record = {self._key: entries}
+        return record | {"prompt_tokens": sum(output.num_prompt_tokens for output in result)}
 
 
 def embeddings(api: OpenAI, fields: Any) -> PoolingResponder:
@@ -108,7 +128,7 @@ def embeddings(api: OpenAI, fields: Any) -> PoolingResponder:
         if body.prompt_name:
             raise InvalidRequestError("input_type means prompt_name. Give only one of them.")
         body = replace(body, prompt_name="query" if body.input_type.endswith("query") else "document")
-    call = api.engine.pooling.embed(body.inputs, body)
+    call = pooling_calls(api.engine).embed(body.inputs, body)
 
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
         vectors: list[Any]
@@ -123,12 +143,13 @@ def embeddings(api: OpenAI, fields: Any) -> PoolingResponder:
 
 def classify(api: OpenAI, fields: Any) -> PoolingResponder:
     body = _read_body(api, "classify", fields, InputBody)
-    call = api.engine.pooling.classify(body.inputs, body)
+    call = pooling_calls(api.engine).classify(body.inputs, body)
 
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
-        classes = enumerate(result.outputs for result in call.results(outputs))
+        classes = [result.outputs for result in call.results(outputs)]
         return [
-            {"index": at, "label": it.label, "probs": it.probs, "num_classes": it.num_classes} for at, it in classes
+            {"index": index, "label": each.label, "probs": each.probs, "num_classes": each.num_classes}
+            for index, each in enumerate(classes)
         ]
 
     return PoolingResponder(api.names[0], call.requests, entries)
@@ -154,28 +175,13 @@ def rerank(api: OpenAI, fields: Any) -> PoolingResponder:
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
         scores = [result.outputs.score for result in call.results(outputs)]
         best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
-        return [
-            {"index": index, "relevance_score": scores[index]}
-            | ({"document": {"text": texts[index]}} if body.return_documents else {})
-            for index in best
-        ]
+        ranked: list[Json] = [{"index": index, "relevance_score": scores[index]} for index in best]
+        if body.return_documents:
+            for entry in ranked:
+                entry["document"] = {"text": texts[entry["index"]]}
+        return ranked
 
     return PoolingResponder(api.names[0], call.requests, entries, "results")
-
-
-class PoolingRoute(NamedTuple):
-    paths: tuple[str, ...]
-    summary: str
-    respond: Callable[[OpenAI, Any], PoolingResponder]
-    body: type[PoolingBody]
-
-
-ROUTES = {  # by the last part of their paths
-    "embeddings": PoolingRoute(("/v1/embeddings",), "Embed texts", embeddings, EmbeddingsBody),
-    "rerank": PoolingRoute(("/rerank", "/v1/rerank", "/v2/rerank"), "Rank documents for a query", rerank, RerankBody),
-    "score": PoolingRoute(("/score", "/v1/score"), "Score pairs of texts", score, ScoreBody),
-    "classify": PoolingRoute(("/classify",), "Classify texts, or pairs of texts", classify, InputBody),
-}
 
 
 def _score(api: OpenAI, queries: list[str], documents: list[str], body: PoolingBody) -> PoolingCall[ScoringOutput]:
@@ -183,7 +189,7 @@ def _score(api: OpenAI, queries: list[str], documents: list[str], body: PoolingB
         raise InvalidRequestError(
             f"The query's characters times the documents may be at most {MAX_QUERY_COPIES:,}. Shorten the query."
         )
-    return api.scoring.score(queries, documents, body)
+    return pooling_calls(api.engine, api.own_template).score(queries, documents, body)
 
 
 def _read_body(api: OpenAI, task: str, given: Any, kind: type[B]) -> B:

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from tercet.core.protocol.errors import GenerationError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, PoolingInfo
 from tercet.core.protocol.pooling import require_task
-from tercet.frontend.inputs.pooling import Pair, PoolingOptions, PoolingPreparer
+from tercet.frontend.engine.handle import Engine
+from tercet.frontend.engine.task import Submit, Task
 from tercet.frontend.inputs.prompts import PreparedRequest, Prompt
 from tercet.frontend.inputs.tokenizer import TextEncoder
 from tercet.frontend.outputs import (
@@ -20,6 +21,7 @@ from tercet.frontend.outputs import (
     RequestOutput,
     ScoringOutput,
 )
+from tercet.frontend.tasks.pooling.preparer import Pair, PoolingOptions, PoolingPreparer
 
 if TYPE_CHECKING:
     import numpy as np
@@ -42,18 +44,24 @@ class PoolingCall(Generic[T]):
     sources: list[tuple[int, ...]]  # for each result, the places of the requests that it is made of
     convert: Callable[..., T]  # takes their vectors
 
+    def task(self) -> Task[list[PoolingRequestOutput[T]]]:
+        outputs = yield Submit(self.requests)
+        return self.results(outputs)
+
     def results(self, outputs: Sequence[RequestOutput]) -> list[PoolingRequestOutput[T]]:
         vectors = list(map(vector_of, outputs))
-        return [
-            PoolingRequestOutput(
-                request_id=outputs[places[-1]].request_id,
+        results = []
+        for places in self.sources:
+            parts = [outputs[place] for place in places]
+            result = PoolingRequestOutput(
+                request_id=parts[-1].request_id,
                 outputs=self.convert(*(vectors[place] for place in places)),
-                prompt_token_ids=[token for place in places for token in outputs[place].prompt_token_ids],
-                num_cached_tokens=sum(outputs[place].num_cached_tokens for place in places),
-                num_truncated_tokens=sum(outputs[place].num_truncated_tokens for place in places),
+                prompt_token_ids=[token for part in parts for token in part.prompt_token_ids],
+                num_cached_tokens=sum(part.num_cached_tokens for part in parts),
+                num_truncated_tokens=sum(part.num_truncated_tokens for part in parts),
             )
-            for places in self.sources
-        ]
+            results.append(result)
+        return results
 
 
 def vector_of(output: RequestOutput) -> Vector:
@@ -64,22 +72,13 @@ def vector_of(output: RequestOutput) -> Vector:
     return np.frombuffer(output.vector, "<f4").astype(np.float64)
 
 
-class PoolingTasks:
+class PoolingCalls:
     """Each method tokenises and validates, or raises `InvalidRequestError`."""
 
     def __init__(self, info: EngineInfo, text: TextEncoder) -> None:
-        self._info, self._text = info, text
+        self._info = info
         self._model = info.pooling or PoolingInfo(task="embed", size=0)  # without one, every task is refused
         self._prepare = PoolingPreparer(info, self._model, text).prepare
-
-    def with_template(self, template: str | None) -> "PoolingTasks":
-        """The tasks of a reranker whose pairs go through this chat template, as they do in vLLM."""
-        model = self._model
-        if not template or model.task != "classify":
-            return self
-        options = model.template_options | {"chat_template": template}
-        model = replace(model, message_format=model.message_format or "flat", template_options=options)
-        return PoolingTasks(replace(self._info, pooling=model), self._text)
 
     def embed(self, inputs: Sequence[Prompt], options: PoolingOptions) -> PoolingCall[EmbeddingOutput]:
         require_task(self._info, "embed")
@@ -112,6 +111,21 @@ class PoolingTasks:
         similarity = SIMILARITIES[self._model.similarity]
         sources: list[tuple[int, ...]] = [(owner, place) for place, owner in enumerate(owners, len(queries))]
         return PoolingCall(requests, sources, lambda a, b: ScoringOutput(float(similarity(a, b))))
+
+
+def pooling_calls(engine: Engine, template: str | None = None) -> PoolingCalls:
+    """A reranker's pairs go through the chat template, if one is given, as they do in vLLM."""
+    return engine.shared(_with_template, template)
+
+
+def _with_template(engine: Engine, template: str | None) -> PoolingCalls:
+    info = engine.info
+    model = info.pooling
+    if template and model and model.task == "classify":
+        options = model.template_options | {"chat_template": template}
+        model = replace(model, message_format=model.message_format or "flat", template_options=options)
+        info = replace(info, pooling=model)
+    return PoolingCalls(info, engine.text_encoder)
 
 
 def _one_each(requests: list[PreparedRequest], convert: Callable[[Vector], T]) -> PoolingCall[T]:

@@ -24,7 +24,7 @@ class SpeechTokens:
         require_task(engine.info, "transcribe")
         speech = engine.info.speech
         assert speech
-        self._engine, self._speech = engine, speech
+        self._speech = speech
         self.encoder = TextEncoder(engine.tokenizer)
         self.start = engine.info.decoder_prompt[0]
         # Their order is the same in every Whisper, while some of their names are not.
@@ -34,6 +34,8 @@ class SpeechTokens:
         ids = list(range(self.start + 1, translate))
         names = self.encoder.tokenizer.convert_ids_to_tokens(ids)
         self.languages = {name.strip("<|>"): id_ for name, id_ in zip(names, ids, strict=True)}
+        assert engine.vocabulary is not None  # the names above needed a tokenizer
+        self._vocabulary = engine.vocabulary
         self.max_context = engine.info.max_model_len // 2 - 1
 
     def language(self, asked: str | None, task: str) -> str | None:
@@ -70,7 +72,7 @@ class SpeechTokens:
 
     def text(self, token_ids: list[int]) -> str:
         words = (id_ for id_ in token_ids if id_ < self._speech.end_token_id)
-        return b"".join(map(self._engine.token_bytes, words)).decode(errors="replace").rstrip()
+        return b"".join(map(self._vocabulary.bytes_of, words)).decode(errors="replace").rstrip()
 
     def split(self, token_ids: list[int], frames: int) -> tuple[list[Span], int]:
         """The whole segments in a window of `frames`, and the frame at which the next window starts."""

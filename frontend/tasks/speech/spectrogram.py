@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from tercet.frontend.speech.audio import RATE, Samples
+from tercet.frontend.tasks.speech.audio import RATE, Samples
 
 HOP, FRAME = 160, 400  # samples from one frame to the next, and in a frame
 FRAME_RATE = RATE // HOP

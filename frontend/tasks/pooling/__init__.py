@@ -1,0 +1,1 @@
+"""Embedding, classifying and scoring: each request gives one vector in place of tokens."""
