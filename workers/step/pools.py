@@ -98,6 +98,8 @@ class Pools:
         }
         unused = {shape: iter(stack.unbind()) for shape, stack in self._stacks.items()}
         self.states = [next(unused[shape]) for shape in plan.state_shapes]
+        # Each stack's rows. Making these views would take the host longer than to launch their copies.
+        self._state_rows = [stack.unbind(1) for stack in self._stacks.values()]
 
     @property
     def nbytes(self) -> int:
@@ -111,12 +113,12 @@ class Pools:
         if step.block_copies:
             copies, originals = upload(np.array(step.block_copies).T, self._ops.device)
             self._ops.copy_blocks(self.kv, copies, originals)
-        for stack in self._stacks.values():
+        for rows in self._state_rows:
             for to, source in step.state_copies:
                 if source == NULL_BLOCK:
-                    stack[:, to].zero_()
+                    rows[to].zero_()
                 else:
-                    stack[:, to].copy_(stack[:, source])
+                    rows[to].copy_(rows[source])
 
 
 def _groups(planes: dict[Group, int]) -> list[Group]:
