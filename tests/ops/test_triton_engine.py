@@ -74,6 +74,17 @@ def test_a_family_generates_as_on_the_reference_back_end(family):
     check_against_the_reference_back_end(CHECKPOINTS[family](), styles)
 
 
+def test_the_samplers_graphs_draw_as_the_reference_back_end():
+    """Requests end one by one, so the graphs with top-p, with a temperature and with neither all run."""
+    styles = [
+        {"temperature": 1, "max_tokens": 4},
+        {"temperature": 0.7, "max_tokens": 2},
+        {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "max_tokens": 1},
+    ]
+    model = tiny_checkpoint("llama", num_hidden_layers=1)
+    check_against_the_reference_back_end(model, [style | {"seed": 1} for style in styles], max_num_batched_tokens=64)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen2", "flan-t5"] if ON_GPU else ["llama"])
 def test_adapters_generate_as_on_the_reference_back_end(family):
     model = tiny_checkpoint(family, **{} if ON_GPU else {"num_hidden_layers": 1})
