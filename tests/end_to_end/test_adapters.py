@@ -1,4 +1,4 @@
-"""Adapters through every entry point, on one engine with fewer slots than adapters."""
+"""Adapters through every entry point, on one engine with more adapters than its workers hold."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -102,8 +102,10 @@ def test_loading_and_unloading(server, paths, tmp_path):
     load, unload, folder = "/v1/load_lora_adapter", "/v1/unload_lora_adapter", str(tmp_path / "new")
     body = {"lora_name": "new", "lora_path": shutil.copytree(paths[2], folder)}
     assert "added" in server.ok(load, **body)
-    assert completed(server, "new") == text_of(server, LoRARequest("x", 1, paths[2]))
+    first = completed(server, "new")
     shutil.copytree(paths[1], folder, dirs_exist_ok=True)
+    assert first not in (completed(server, "sql"), completed(server, "chat"))  # these two displace it
+    assert completed(server, "new") == first == text_of(server, LoRARequest("x", 1, paths[2]))
     assert "load_inplace" in server.refusal(load, **body)
     server.ok(load, **body, load_inplace=True)
     assert completed(server, "new") == text_of(server, "chat")

@@ -3,6 +3,8 @@
 import gc
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from tercet import EngineError, LoRARequest, SamplingParams
 from tercet.frontend.inputs import adapters
 from tests.adapters import save_adapter
 from tests.checkpoints import tiny_checkpoint
-from tests.helpers import cores, is_gone, start_watched, wait_until, workers
+from tests.helpers import cores, free_port, is_gone, start_watched, wait_until, workers
 from tests.workers.loader.test_digests import flip
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -90,3 +92,20 @@ def test_adapters_outlive_their_files_their_slots_and_their_core(tmp_path, monke
         tokens(llm, LoRARequest("y", 1, given))
         assert not (store / digest).exists()
     assert not store.exists()
+
+
+def test_the_copies_go_when_the_program_that_made_them_is_killed():
+    program = """
+import sys
+from tercet.core.client.launchers import EngineConfig, LocalCores
+cores = LocalCores(EngineConfig(model="none", enable_lora=True, num_remote_workers=1, worker_endpoint=sys.argv[1]))
+print(cores.adapter_store, cores.processes[0].endpoint.removeprefix("ipc://"), flush=True)
+sys.stdin.read()
+"""
+    command = [sys.executable, "-c", program, f"tcp://127.0.0.1:{free_port()}"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as running:
+        store, socket = map(Path, running.stdout.readline().split())
+        wait_until(socket.exists)
+        assert store.is_dir()
+        running.kill()
+    wait_until(lambda: not store.exists())

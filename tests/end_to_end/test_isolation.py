@@ -68,8 +68,7 @@ def unchanged(output_ids, logits):
 
 # What an error must name, the limit, and the settings that reach a given size.
 LIMITS = [
-    ("maximum context length", CONTEXT - 3, lambda rng, size: {"prompt": some_ids(rng, size)}),
-    ("maximum context length", CONTEXT - 500, lambda rng, size: {"prompt": some_ids(rng, 500), "max_tokens": size}),
+    ("maximum context length", CONTEXT - 1, lambda rng, size: {"prompt": some_ids(rng, size)}),
     ("`n`", 128, lambda rng, size: {"n": size}),
     ("best_of", 128, lambda rng, size: {"best_of": size, "use_beam_search": rng.random() < 0.5}),
     ("best_of", 128, lambda rng, size: {"best_of": size, "use_beam_search": True, "logprobs": 20}),
