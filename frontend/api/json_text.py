@@ -21,7 +21,8 @@ def decode(data: bytes, what: str = "The body") -> Any:
     if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_MARKS:
         raise InvalidRequestError(f"{what} has over {MAX_JSON_MARKS:,} commas and brackets. Send it in parts.")
     try:
-        if too_deep(body := msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))):
+        body = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+        if too_deep(body):
             raise RecursionError
         return body
     except RecursionError:
@@ -35,37 +36,51 @@ def too_deep(value: Any) -> bool:
     level = [[value]]
     for _ in range(MAX_DEPTH + 1):
         inside = (node.values() if isinstance(node, dict) else node for node in level)
-        if not (level := [item for items in inside for item in items if type(item) in (dict, list)]):
+        level = [item for items in inside for item in items if type(item) in (dict, list)]
+        if not level:
             return False
     return True
 
 
 def one_line(value: Any) -> bytes:
-    """JSON that is one line also to `str.splitlines`, which splits at characters that JSON leaves bare."""
+    """JSON that is one line also to `str.splitlines`, which knows more line ends than JSON does."""
     data = msgspec.json.encode(value)
-    return data if data.isascii() else UNICODE_LINE_ENDS.sub(lambda end: b"\\u%04x" % ord(end[0].decode()), data)
+    if data.isascii():
+        return data
+    return UNICODE_LINE_ENDS.sub(lambda end: b"\\u%04x" % ord(end[0].decode()), data)
 
 
 def in_pieces(value: Any) -> Iterator[bytes]:
-    """`one_line` of a large value, a little at a time, because no other thread runs during a call to the encoder."""
+    """`one_line`, a little at a time, because no other thread runs during a call to the encoder."""
     if _has_lists(value):
-        for place, (key, item) in enumerate(value.items()):
-            yield (b"," if place else b"{") + one_line(key) + b":"
+        before = b"{"
+        for key, item in value.items():
+            yield before + one_line(key) + b":"
             yield from in_pieces(item)
+            before = b","
         yield b"}"
     elif isinstance(value, list) and value:
-        if _has_lists(value[0]):  # such as a reply's choices, of which each may be large
-            for place, item in enumerate(value):
-                yield b"," if place else b"["
-                yield from in_pieces(item)
-        else:
-            for start in range(0, len(value), PIECE_ITEMS):
-                yield (b"," if start else b"[") + one_line(value[start : start + PIECE_ITEMS])[1:-1]
-        yield b"]"
+        yield from _list_in_pieces(value)
     else:
         yield one_line(value)
 
 
+def _list_in_pieces(items: list[Any]) -> Iterator[bytes]:
+    before = b"["
+    if _has_lists(items[0]):  # such as a reply's choices, of which each may be large
+        for item in items:
+            yield before
+            yield from in_pieces(item)
+            before = b","
+    else:
+        for start in range(0, len(items), PIECE_ITEMS):
+            yield before + one_line(items[start : start + PIECE_ITEMS])[1:-1]
+            before = b","
+    yield b"]"
+
+
 def _has_lists(value: Any) -> bool:
     """Whether it is an object with a list at any depth."""
-    return isinstance(value, dict) and any(isinstance(item, list) or _has_lists(item) for item in value.values())
+    if not isinstance(value, dict):
+        return False
+    return any(isinstance(item, list) or _has_lists(item) for item in value.values())

@@ -1,6 +1,7 @@
-"""Reading a call's arguments, in any family's notation, as JSON text. They are passed on as they arrive.
+"""Reading a call's arguments, in any family's notation, as JSON text.
 
-They are not checked against the function's schema: a client sees what the model wrote.
+They are passed on as they arrive, and are not checked against the function's schema: a client sees
+what the model wrote.
 """
 
 import contextlib
@@ -16,24 +17,34 @@ BRACKETS = {"(": ")", "[": "]", "{": "}"}
 WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.|\Z)", re.DOTALL)
-ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\n": "", "": "", **{char: char for char in "\\/'\""}}
+# What follows a backslash, and what the two stand for.
+ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\n": "", "": ""}
+ESCAPED |= {char: char for char in "\\/'\""}
 
 
 def copy_json(reader: Reader, emit: Emit) -> Reading[None]:
     """Pass on the text of one JSON value."""
     yield from reader.skip_space()
-    depth, in_string, escaped = 0, False, False
+    depth = 0
+    in_string = False
+    escaped = False
     while char := (yield from reader.peek()):
-        if not in_string and (char in "<`" or (not depth and char in ",:]} \t\r\n")):
-            return
+        if not in_string:
+            begins_mark = char in "<`"
+            ends_scalar = not depth and char in ",:]} \t\r\n"
+            if begins_mark or ends_scalar:
+                return
         reader.at += 1
         emit(char)
         if in_string:
             in_string = escaped or char != '"'
             escaped = char == "\\" and not escaped
-        else:
-            in_string = char == '"'
-            depth += (char in "{[") - (char in "]}")
+        elif char == '"':
+            in_string = True
+        elif char in "{[":
+            depth += 1
+        elif char in "]}":
+            depth -= 1
         if not depth and not in_string and char in '"]}':
             return
 
@@ -51,8 +62,10 @@ def json_arguments(reader: Reader, emit: Emit) -> Reading[None]:
     elif text := (yield from whole_json(reader)):
         emit(unquoted_arguments(text))
     elif not reader.is_cut_here:  # "{}" would make it look complete
-        # A function without parameters may get nothing. But arguments that come after a stray mark are not none.
-        emit("{" if (yield from _brace_follows(reader)) else "{}")
+        if (yield from _brace_follows(reader)):
+            emit("{")  # arguments that come after a stray mark are not none
+        else:
+            emit("{}")  # a function without parameters may get nothing
 
 
 def _brace_follows(reader: Reader) -> Reading[bool]:
@@ -67,19 +80,24 @@ def _brace_follows(reader: Reader) -> Reading[bool]:
 
 def unquoted_arguments(text: str) -> str:
     """Some models quote the arguments, and some leave out empty ones."""
-    return "{}" if text in ("", "null", '""') else json_string(text) or text
+    if text in ("", "null", '""'):
+        return "{}"
+    return json_string(text) or text
 
 
 def json_string(text: str) -> str | None:
     """The string that a piece of JSON spells, if it does."""
+    if not text.startswith('"'):
+        return None
     try:
-        return json.loads(text).encode().decode() if text.startswith('"') else None  # encoding refuses lone surrogates
+        string: str = json.loads(text)
+        return string.encode().decode()  # encoding refuses lone surrogates
     except ValueError:
         return None
 
 
 def literal_as_json(reader: Reader, emit: Emit, keywords: bool = False) -> Reading[None]:
-    """One value in Python's notation or Gemma's. With `keywords`, its outer round brackets hold name=value."""
+    """One value in Python's or Gemma's notation. With `keywords`, its brackets hold name=value."""
     closers: list[str] = []  # in JSON, of the brackets that are open
     expected: list[str] = []  # the same, as the model must write them
     separator = ""  # held back, since a comma may turn out to be the last thing in its brackets
@@ -98,8 +116,9 @@ def literal_as_json(reader: Reader, emit: Emit, keywords: bool = False) -> Readi
         elif char and char in "([{":
             reader.at += 1
             is_object = char == "{" or (keywords and not closers)
-            emit(separator + ("{" if is_object else "["))
-            closers.append("}" if is_object else "]")
+            opener = "{" if is_object else "["
+            emit(separator + opener)
+            closers.append(BRACKETS[opener])
             expected.append(BRACKETS[char])
             separator = ""
         else:
@@ -121,26 +140,54 @@ def _scalar(reader: Reader, emit: Emit, before: str, is_key: bool) -> Reading[bo
             emit(before)
             yield from _python_string(reader, emit, quote)
             return True
-    stops = "<,()[]{}\"'" + (":=" if is_key else "")
+    stops = "<,()[]{}\"'"
+    if is_key:
+        stops += ":="
     word = (yield from reader.take_until(stops)).strip()
     if not word or reader.is_cut_here:
         return False
-    is_json = not is_key and (word.lower() in WORDS or NUMBER.fullmatch(word))
-    emit(before + (WORDS.get(word.lower(), word) if is_json else quoted(word)))
+    if is_key:
+        emit(before + quoted(word))
+    else:
+        emit(before + _word_as_json(word))
     return True
 
 
+def _word_as_json(word: str) -> str:
+    if word.lower() in WORDS:
+        return WORDS[word.lower()]
+    if NUMBER.fullmatch(word):
+        return word
+    return quoted(word)
+
+
 def _python_string(reader: Reader, emit: Emit, quote: str) -> Reading[None]:
-    start, closed = reader.at, False
-    while not (closed := (yield from reader.take_exactly(quote))) and (char := (yield from reader.peek())):
-        reader.at += 2 if char == "\\" and (yield from reader.has(2)) else 1
-    text = ESCAPE.sub(_unescaped, reader.text[start : reader.at - len(quote) * closed])
-    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # joins JSON's pairs of escapes
-    emit(quoted(text) if closed else quoted(text)[:-1])
+    start = reader.at
+    while True:
+        end = reader.at
+        is_closed = yield from reader.take_exactly(quote)
+        if is_closed:
+            break
+        char = yield from reader.peek()
+        if not char:
+            break
+        if char == "\\" and (yield from reader.has(2)):
+            reader.at += 1
+        reader.at += 1
+    text = ESCAPE.sub(_unescaped, reader.text[start:end])
+    # This joins JSON's pairs of escapes.
+    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if is_closed:
+        emit(quoted(text))
+    else:
+        emit(quoted(text).removesuffix('"'))
 
 
 def _unescaped(escape: re.Match[str]) -> str:
-    return chr(int(escape[1][1:], 16)) if len(escape[1]) > 1 else ESCAPED.get(escape[1], escape[0])
+    code = escape[1]
+    if len(code) > 1:
+        return chr(int(code[1:], 16))
+    return ESCAPED.get(code, escape[0])
 
 
 def _gemma_string(reader: Reader, emit: Emit) -> Reading[None]:
@@ -156,16 +203,22 @@ def typed(text: str, types: set[str] | None) -> str:
     for candidate in (text.strip(), from_literal(text)):
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
             kind = json_type_of(msgspec.json.decode(candidate))
-            if types and "string" in types:
-                if kind != "string" and (kind in types or (kind == "integer" and "number" in types)):
-                    return candidate
-            elif kind != "string" or text.lstrip().startswith('"'):
+            if _is_meant(kind, text, types):
                 return candidate
     return quoted(text)
 
 
+def _is_meant(kind: str, text: str, types: set[str] | None) -> bool:
+    """Whether a text that can be read as JSON of this kind is meant so, and not as a bare string."""
+    if not types or "string" not in types:
+        return kind != "string" or text.lstrip().startswith('"')
+    if kind == "string":
+        return False
+    return kind in types or (kind == "integer" and "number" in types)
+
+
 def from_literal(text: str) -> str:
-    """The JSON for a text that is one value in Python's notation, as some templates print them. Or else nothing."""
+    """The JSON for one value in Python's notation, as some templates print them. Or else nothing."""
     reader = Reader(text.strip(), ended=True)
     pieces: list[str] = []
     next(literal_as_json(reader, pieces.append), None)

@@ -1,4 +1,4 @@
-"""The forms in which other servers take a constraint on the reply, turned into `structured_outputs`."""
+"""The forms in which other servers take a constraint, turned into `structured_outputs`."""
 
 from typing import Any
 
@@ -10,9 +10,17 @@ LABELS = {"name", "description", "strict"}  # what may stand beside a schema
 # For each type of format, the keys under which one server or another expects the constraint itself.
 SCHEMA_KEYS = ("json_schema", "schema", "value")
 GRAMMAR_KEYS = ("grammar", "value")
-KEYS: dict[str, tuple[str, ...]] = {"text": (), "regex": ("regex", "pattern", "value")}
-KEYS |= dict.fromkeys(("json_schema", "json_object", "json"), SCHEMA_KEYS)
-KEYS |= dict.fromkeys(("grammar", "ebnf", "gbnf", "lark"), GRAMMAR_KEYS)
+KEYS: dict[str, tuple[str, ...]] = {
+    "text": (),
+    "regex": ("regex", "pattern", "value"),
+    "json_schema": SCHEMA_KEYS,
+    "json_object": SCHEMA_KEYS,
+    "json": SCHEMA_KEYS,
+    "grammar": GRAMMAR_KEYS,
+    "ebnf": GRAMMAR_KEYS,
+    "gbnf": GRAMMAR_KEYS,
+    "lark": GRAMMAR_KEYS,
+}
 
 
 def from_format(given: Json, field: str) -> Json:
@@ -28,17 +36,25 @@ def from_format(given: Json, field: str) -> Json:
         raise InvalidRequestError(f"{field}.{min(extra)[:100]} is not supported in this format of type {kind}.")
     if kind == "text":
         return {}
-    if KEYS[kind] != SCHEMA_KEYS:
-        if key is None:
-            raise InvalidRequestError(f"A {field} of type {kind} needs its text in {KEYS[kind][0]} or value.")
-        return {"regex" if kind == "regex" else "grammar": given[key]}
     if key is None:
-        return {"json": {}} if kind == "json_schema" else {"json_object": True}
-    return from_schema(given[key], f"{field}.{key}", strict=bool(given.get("strict")))
+        return _without_value(kind, field)
+    if KEYS[kind] == SCHEMA_KEYS:
+        return from_schema(given[key], f"{field}.{key}", strict=bool(given.get("strict")))
+    if kind == "regex":
+        return {"regex": given[key]}
+    return {"grammar": given[key]}
+
+
+def _without_value(kind: str, field: str) -> Json:
+    if kind == "json_schema":
+        return {"json": {}}
+    if KEYS[kind] == SCHEMA_KEYS:
+        return {"json_object": True}
+    raise InvalidRequestError(f"A {field} of type {kind} needs its text in {KEYS[kind][0]} or value.")
 
 
 def from_schema(schema: Any, field: str, strict: bool = False) -> Json:
-    """A JSON Schema, as an object or as text, and either bare or in OpenAI's wrapper of name, strict and schema."""
+    """A JSON Schema, as an object or as text, and bare or in OpenAI's wrapper."""
     if isinstance(schema, str) and schema.lstrip().startswith("{"):
         schema = decode(schema.encode(), field)
     if not isinstance(schema, dict):
@@ -47,7 +63,9 @@ def from_schema(schema: Any, field: str, strict: bool = False) -> Json:
     if "schema" in schema:  # no keyword of JSON Schema, so this is the wrapper
         if extra := present(schema).keys() - LABELS - {"schema", "type"}:
             raise InvalidRequestError(f"{field}.{min(extra)[:100]} stands beside the schema. Move it into the schema.")
-        return from_schema({} if schema["schema"] is None else schema["schema"], f"{field}.schema", strict)
+        return from_schema(present(schema).get("schema", {}), f"{field}.schema", strict)
     if schema.keys() <= LABELS:
         return {"json": {}}
-    return {"json": schema} if strict else {"json": schema, "lenient": True}
+    if strict:
+        return {"json": schema}
+    return {"json": schema, "lenient": True}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -37,6 +37,18 @@ UNENFORCED = {
     *("$ref", "anyOf", "oneOf", "enum"),  # these are left in a branch only if they are too large to unfold
 }
 LOOKAROUND_OR_ANCHOR = re.compile(r"\(\?[=!<]|\\[bB1-9]|(?<![\[\\])\^|(?<!\\)\$")
+PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
+# How a reply begins that is a call without any tag.
+BARE_PYTHON_CALL = r"/\s*\[(?s:.*)/"
+BARE_JSON_CALL = r"/\s*(\[\s*)?\{(?s:.*)/"
+
+
+class Member(NamedTuple):
+    """Of an object."""
+
+    key: str  # as an expression of the grammar
+    schema: Schema
+    often: str  # Lark's sign for how often it comes: nothing, ? or *
 
 
 class CallGrammar:
@@ -52,74 +64,108 @@ class CallGrammar:
         lenient: bool,
         layout: Json,
     ) -> None:
-        self._syntax, self._functions, self._parallel, self._lenient = syntax, functions, parallel, lenient
+        self._syntax = syntax
+        self._functions = functions
+        self._parallel = parallel
+        self._lenient = lenient
         self._guidance = layout | {"lenient": lenient}
         self._lark = LarkWriter(added_tokens)
         self._gemma_rules: dict[tuple[int, bytes], str] = {}  # by the schema's root and text
-        self._num_nodes = self._num_bytes = 0
+        self._num_nodes = 0
+        self._num_bytes = 0
 
     def only_calls(self) -> str:
         return self._lark.grammar(self._forced())
 
     def calls_or_answer(self, schema: Any, reasoning: ReasoningSyntax | None) -> str:
-        opening = f"({self._lark.literal(reasoning.answer_start)})?" if reasoning and reasoning.answer_start else ""
+        opening = ""
+        if reasoning and reasoning.answer_start:
+            opening = f"({self._lark.literal(reasoning.answer_start)})?"
         return self._lark.grammar(f"{self._forced()} | {opening} {self._json(schema)}")
 
     def text_with_calls(self, reasoning: ReasoningSyntax | None) -> str:
         """Any text, in which whatever begins as a call is a valid one."""
-        lark, spellings = self._lark, self._syntax.spellings
-        text = without(*dict.fromkeys(spelling.trigger for spelling in spellings if spelling.trigger))
-        if bare := [self._calls(spelling) for spelling in spellings if not spelling.trigger]:
-            text += r" & ~/\s*\[(?s:.*)/" if self._syntax.arguments == "python" else r" & ~/\s*(\[\s*)?\{(?s:.*)/"
-        marked = [self._calls(spelling, text) for spelling in spellings if spelling.trigger]
+        lark = self._lark
+        triggered = [spelling for spelling in self._syntax.spellings if spelling.trigger]
+        bare = [self._calls(spelling) for spelling in self._syntax.spellings if not spelling.trigger]
+        text = without(*dict.fromkeys(spelling.trigger for spelling in triggered))
+        if bare:
+            beginning = BARE_PYTHON_CALL if self._syntax.arguments == "python" else BARE_JSON_CALL
+            text += f" & ~{beginning}"
+
+        marked = [self._calls(spelling, text) for spelling in triggered]
         if reasoning is not None:
-            marked += [lark.until(text, mark) for mark in (reasoning.answer_start, *reasoning.framing) if mark]
-        free = (f"{either(marked)}* " if marked else "") + lark.terminal(text)
+            for mark in (reasoning.answer_start, *reasoning.framing):
+                if mark:
+                    marked.append(lark.until(text, mark))
+        free = lark.terminal(text)
+        if marked:
+            free = f"{either(marked)}* {free}"
         return lark.grammar(either([free, *bare]))
 
     def _forced(self) -> str:
         spellings = self._syntax.spellings[: self._syntax.num_forced]
-        return f"{self._pattern(('',), {})} {either(map(self._calls, spellings))}"
+        space = self._pattern(("",), {})
+        return f"{space} {either(map(self._calls, spellings))}"
 
     def _calls(self, spelling: Spelling, text_before: str | None = None) -> str:
-        """One call or more. With `text_before`, which is a terminal, a text leads up to the spelling's trigger."""
-        opening, call = spelling.opening, self._call(spelling.call)
+        """One call or more. With `text_before`, a terminal, a text leads up to the trigger."""
+        opening = spelling.opening
+        call = self._call(spelling.call)
         if text_before is None:
             first = f"{self._pattern(opening, {})} {call}"
-        else:
-            rest = f"{self._pattern(opening[1:], {})} {call}" if opening else self._call(spelling.call[1:])
+        elif opening:
+            rest = f"{self._pattern(opening[1:], {})} {call}"
             first = f"{self._lark.until(text_before, spelling.trigger)} {rest}"
+        else:
+            rest = self._call(spelling.call[1:])
+            first = f"{self._lark.until(text_before, spelling.trigger)} {rest}"
+
         # Calls that each have their own trigger follow one another as they follow any text.
-        repeats = self._parallel and spelling.separator is not None and (text_before is None or opening)
-        more = f"({self._pattern(spelling.separator or (), {})} {call})*" if repeats else ""
+        follows_as_text = text_before is not None and not opening
+        more = ""
+        if self._parallel and spelling.separator is not None and not follows_as_text:
+            more = f"({self._pattern(spelling.separator, {})} {call})*"
         return self._lark.rule(f"{first} {more} {self._pattern(spelling.closing, {})}")
 
     def _call(self, pattern: Pattern) -> str:
         if Slot.OBJECT in pattern:
-            return self._lark.rule(self._pattern(pattern, {Slot.OBJECT: self._json(self._any_call())}))
-        slots = ({Slot.NAME: quoted(name), Slot.ARGUMENTS: self._arguments(it)} for name, it in self._functions.items())
-        return self._lark.rule(either(self._pattern(pattern, each | NUMBERS) for each in slots))
+            slots = {Slot.OBJECT: self._json(self._any_call())}
+            return self._lark.rule(self._pattern(pattern, slots))
+        options = []
+        for name, parameters in self._functions.items():
+            slots = {Slot.NAME: quoted(name), Slot.ARGUMENTS: self._arguments(parameters)}
+            options.append(self._pattern(pattern, slots | NUMBERS))
+        return self._lark.rule(either(options))
 
     def _any_call(self) -> Json:
-        calls, definitions = [], {}
+        """The schema of an object that holds a function's name and its arguments."""
+        calls = []
+        definitions = {}
         for place, (name, schema) in enumerate(self._functions.items()):
-            properties = {"name": {"const": name}, self._syntax.arguments_key: {"$ref": f"#/$defs/{place}"}}
+            reference = f"#/$defs/{place}"
+            properties = {"name": {"const": name}, self._syntax.arguments_key: {"$ref": reference}}
             calls.append(NO_PARAMETERS | {"properties": properties, "required": list(properties)})
-            definitions[str(place)] = moved(schema, f"#/$defs/{place}")
+            definitions[str(place)] = moved(schema, reference)
         return {"anyOf": calls, "$defs": definitions}
 
     def _pattern(self, pattern: Pattern, slots: Mapping[Slot, str]) -> str:
-        def expression(part: str | Slot | Maybe) -> str:
-            if isinstance(part, Slot):
-                return slots[part]
-            if isinstance(part, Maybe):
-                return either(map(self._lark.literal, part.texts)) + "?"
-            return self._lark.literal(part) if part.strip() else f"{quoted(part)}?" if part else r"/[ \n]/?"
+        return " ".join(self._pattern_part(part, slots) for part in pattern)
 
-        return " ".join(map(expression, pattern))
+    def _pattern_part(self, part: str | Slot | Maybe, slots: Mapping[Slot, str]) -> str:
+        if isinstance(part, Slot):
+            return slots[part]
+        if isinstance(part, Maybe):
+            return either(map(self._lark.literal, part.texts)) + "?"
+        if part.strip():
+            return self._lark.literal(part)
+        if part:  # a model may leave out space
+            return f"{quoted(part)}?"
+        return r"/[ \n]/?"
 
     def _arguments(self, parameters: Json) -> str:
-        notation, schema = self._syntax.arguments, Schema.of(parameters)
+        notation = self._syntax.arguments
+        schema = Schema.of(parameters)
         if notation == "json":
             return self._json(parameters)
         if notation == "gemma":
@@ -127,109 +173,152 @@ class CallGrammar:
         options = []
         for branch in self._branches(schema):
             if notation == "python":
-                members = [(f'{key} "=" {self._python_value(it)}', need) for key, it, need in self._members(branch)]
-                options.append(f'"(" {self._joined(members, self._pattern((",", " "), {}))} ")"')
+                options.append(self._python_arguments(branch))
             else:
-                members = [(self._tagged(notation, key, it), need) for key, it, need in self._members(branch)]
-                options.append(self._joined(members, ""))
+                options.append(self._tagged_arguments(notation, branch))
         return self._lark.rule(either(options))
 
-    def _members(self, schema: Schema, order: Any = None) -> Iterator[tuple[str, Schema, str]]:
-        """For each member of an object: its key, its schema, and Lark's sign for how often it comes."""
+    def _members(self, schema: Schema, is_sorted: bool = False) -> Iterator[Member]:
         fields = self._checked(schema).fields
-        properties, required = fields.get("properties") or {}, fields.get("required") or []
+        properties = fields.get("properties") or {}
+        required = fields.get("required") or []
         if not isinstance(properties, dict) or not isinstance(required, list):
             raise InvalidRequestError("In a function's schema, properties must be an object, and required a list.")
         names = list(dict.fromkeys([*properties, *map(str, required)]))
-        for name in sorted(names, key=order) if order else names:
-            if (member := schema.member(name)).node is not False:
-                yield quoted(name), member, "" if name in required else "?"
-        if not properties and (others := fields.get("additionalProperties")) is not False:
-            yield ANY_KEY, schema.child(others), "*"
+        if is_sorted:
+            names.sort(key=str.lower)
+        for name in names:
+            member = schema.member(name)
+            if member.node is not False:
+                yield Member(quoted(name), member, "" if name in required else "?")
+        others = fields.get("additionalProperties")
+        if not properties and others is not False:
+            yield Member(ANY_KEY, schema.child(others), "*")
 
     def _joined(self, members: list[tuple[str, str]], separator: str) -> str:
         """The members in order, with the separator only between those that are there."""
-        after, first = '""', '""'  # the members from some place on: when one has come before, and when none has
-        for member, often in reversed(members):
-            member, later = self._lark.rule(member), after
-            after = self._lark.rule(f"({separator} {member}){often} {after}")
-            first = self._lark.rule(f"{member} {after if often == '*' else later}" + (f" | {first}" if often else ""))
-        return first
+        # Rules for the members from some place on.
+        after_another = '""'
+        as_first = '""'
+        for expression, often in reversed(members):
+            member = self._lark.rule(expression)
+            later = after_another
+            after_another = self._lark.rule(f"({separator} {member}){often} {later}")
+            if often == "*":
+                as_first = self._lark.rule(f"{member} {after_another} | {as_first}")
+            elif often == "?":
+                as_first = self._lark.rule(f"{member} {later} | {as_first}")
+            else:
+                as_first = self._lark.rule(f"{member} {later}")
+        return as_first
 
-    def _tagged(self, pattern: Pattern, key: str, schema: Schema) -> str:
+    def _tagged_arguments(self, pattern: Pattern, schema: Schema) -> str:
+        members = [(self._tagged(pattern, member), member.often) for member in self._members(schema)]
+        return self._joined(members, "")
+
+    def _tagged(self, pattern: Pattern, member: Member) -> str:
         at = pattern.index(Slot.VALUE)
-        on_own_lines = pattern[at - 1] == "\n"
-        head, (closer, *tail) = pattern[: at - on_own_lines], pattern[at + 1 + on_own_lines :]
+        head, after = pattern[:at], pattern[at + 1 :]
+        line_end = ""
+        if head[-1] == "\n":  # the value stands on lines of its own
+            line_end = "\n"
+            head, after = head[:-1], after[1:]
+        closer, tail = after[0], after[1:]
         assert isinstance(closer, str)
-        line_end, options = "\n" * on_own_lines, []
-        for branch in self._branches(schema):
-            kind = branch.fields.get("type")
-            for each in [kind] if kind else ALL_TYPES if Slot.TYPE in head or Slot.IS_STRING in head else ["string"]:
-                if each == "string":
-                    value = self._lark.until(self._raw_string(branch, closer, str(head[0])), line_end + closer)
+        # Where no tag tells the type, a value without one in its schema is read as a string.
+        untyped = ALL_TYPES if Slot.TYPE in head or Slot.IS_STRING in head else ("string",)
+
+        options = []
+        for branch in self._branches(member.schema):
+            for kind in _types(branch, untyped):
+                if kind == "string":
+                    text = self._raw_string(branch, closer, str(head[0]))
+                    value = self._lark.until(text, line_end + closer)
                 else:
-                    typed = self._json(self._standalone(branch.child(branch.fields | {"type": each})))
+                    typed = self._json(self._standalone(_with_type(branch, kind)))
                     value = f"{typed} {self._lark.literal(line_end + closer)}"
-                slots = {slot: quoted(text) for slot, text in type_slots(str(each)).items()} | {Slot.KEY: key}
+                slots = {slot: quoted(word) for slot, word in type_slots(str(kind)).items()}
+                slots[Slot.KEY] = member.key
                 options.append(f"{self._pattern(head, slots)} {self._lark.literal(line_end)} {value}")
-        return f"{either(options)} {self._pattern(tuple(tail), {})}"
+        return f"{either(options)} {self._pattern(tail, {})}"
 
-    def _python_value(self, schema: Schema) -> str:
-        def value(branch: Schema) -> str:
-            if "const" in branch.fields:
-                return quoted(python_text(branch.fields["const"]))
-            words = {"boolean": '"True" | "False"', "null": '"None"'}
-            return words.get(str(branch.fields.get("type"))) or self._json(self._standalone(branch))
+    def _python_arguments(self, schema: Schema) -> str:
+        members = []
+        for member in self._members(schema):
+            value = either(map(self._python_value, self._branches(member.schema)))
+            members.append((f'{member.key} "=" {value}', member.often))
+        comma = self._pattern((",", " "), {})
+        return f'"(" {self._joined(members, comma)} ")"'
 
-        return either(map(value, self._branches(schema)))
+    def _python_value(self, branch: Schema) -> str:
+        if "const" in branch.fields:
+            return quoted(python_text(branch.fields["const"]))
+        if words := PYTHON_WORDS.get(str(branch.fields.get("type"))):
+            return words
+        return self._json(self._standalone(branch))
 
     def _gemma_value(self, schema: Schema, depth: int) -> str:
         identity = id(schema.root), msgspec.json.encode(schema.node)
-        if identity not in self._gemma_rules:
-            if depth > MAX_NESTING:
-                raise InvalidRequestError(f"A function's schema nests over {MAX_NESTING} levels.")
-            name = self._gemma_rules[identity] = f"value_{len(self._gemma_rules)}"
-            options = [
-                self._gemma_typed(branch.child(branch.fields | {"type": kind}), depth + 1)
-                for branch in self._branches(schema)
-                for kind in ([branch.fields["type"]] if branch.fields.get("type") else ALL_TYPES)
-            ]
-            self._lark.define(name, either(options))
-        return self._gemma_rules[identity]
+        if identity in self._gemma_rules:
+            return self._gemma_rules[identity]
+        if depth > MAX_NESTING:
+            raise InvalidRequestError(f"A function's schema nests over {MAX_NESTING} levels.")
+        name = f"value_{len(self._gemma_rules)}"
+        self._gemma_rules[identity] = name  # before its body, which may refer to it
+        options = []
+        for branch in self._branches(schema):
+            for kind in _types(branch, ALL_TYPES):
+                options.append(self._gemma_typed(_with_type(branch, kind), depth + 1))
+        self._lark.define(name, either(options))
+        return name
 
     def _gemma_typed(self, schema: Schema, depth: int) -> str:
+        quote = self._lark.literal(GEMMA_QUOTE)
         match self._checked(schema).fields:
             case {"const": value}:
                 # Only the quotes are tags. What stands between them is the caller's text.
-                return f" {self._lark.literal(GEMMA_QUOTE)} ".join(map(quoted, gemma_text(value).split(GEMMA_QUOTE)))
+                return f" {quote} ".join(map(quoted, gemma_text(value).split(GEMMA_QUOTE)))
             case {"type": "string"}:
                 text = self._lark.until(self._raw_string(schema, GEMMA_QUOTE), GEMMA_QUOTE)
-                return f"{self._lark.literal(GEMMA_QUOTE)} {text}"
+                return f"{quote} {text}"
             case {"type": "object"}:
-                members = self._members(schema, order=str.lower)
-                written = [(f'{key} ":" {self._gemma_value(it, depth)}', often) for key, it, often in members]
-                return '"{" ' + self._joined(written, '","') + ' "}"'
-            case {"type": "array", **fields}:
-                item = self._gemma_value(schema.child(fields.get("items")), depth)
-                least, most = _bounds(fields, "Items")
-                more = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}' * (most != 1)
-                return '"[" "]"' if most == 0 else f'"[" ({item} {more}){"" if least else "?"} "]"'
+                return self._gemma_object(schema, depth)
+            case {"type": "array"}:
+                return self._gemma_array(schema, depth)
         return self._json(self._standalone(schema))
 
-    def _raw_string(self, schema: Schema, *marks: str) -> str:
-        """A terminal for a string that is written without quotes or escapes, and so cannot hold `marks`."""
-        from llguidance import regex_to_lark
+    def _gemma_object(self, schema: Schema, depth: int) -> str:
+        members = []
+        for member in self._members(schema, is_sorted=True):
+            value = self._gemma_value(member.schema, depth)
+            members.append((f'{member.key} ":" {value}', member.often))
+        return '"{" ' + self._joined(members, '","') + ' "}"'
 
-        fields, conditions = self._checked(schema).fields, [without(*marks)]
+    def _gemma_array(self, schema: Schema, depth: int) -> str:
+        item = self._gemma_value(schema.child(schema.fields.get("items")), depth)
+        least, most = _bounds(schema.fields, "Items")
+        if most == 0:
+            return '"[" "]"'
+        more = ""
+        if most != 1:
+            most_more = None if most is None else most - 1
+            more = f'("," {item}){_times(max(least - 1, 0), most_more)}'
+        often = "" if least else "?"
+        return f'"[" ({item} {more}){often} "]"'
+
+    def _raw_string(self, schema: Schema, *marks: str) -> str:
+        """A terminal for a string without quotes or escapes, which therefore cannot hold `marks`."""
+        fields = self._checked(schema).fields
         if "const" in fields:
             return quoted(fields["const"])
-        if (bounds := _bounds(fields, "Length")) != (0, None):
-            conditions.append(f"/(?s:.{{{bounds[0]},{'' if bounds[1] is None else bounds[1]}}})/")
-        if isinstance(pattern := fields.get("pattern"), str):
-            inner = re.sub(r"^\^|(?<!\\)\$$", "", pattern)
-            if not LOOKAROUND_OR_ANCHOR.search(inner):
-                before, after = not pattern.startswith("^"), pattern.endswith(inner)
-                conditions.append(f"({ANYTHING * before} /({regex_to_lark(inner, 'dw')})/ {ANYTHING * after})")
+        conditions = [without(*marks)]
+        least, most = _bounds(fields, "Length")
+        if least or most is not None:
+            conditions.append(f"/(?s:.{_times(least, most)})/")
+        pattern = fields.get("pattern")
+        if isinstance(pattern, str):
+            if terminal := _texts_that_match(pattern):
+                conditions.append(terminal)
             elif not self._lenient:
                 raise InvalidRequestError(f"The pattern {pattern[:100]!r} cannot be enforced. Leave it or strict out.")
         return " & ".join(conditions)
@@ -252,7 +341,8 @@ class CallGrammar:
         fields = schema.fields
         if b'"$ref"' not in msgspec.json.encode(fields):
             return fields
-        return dict(moved(fields, "#/$defs/root")) | {"$defs": {"root": moved(schema.root, "#/$defs/root")}}
+        definitions = {"root": moved(schema.root, "#/$defs/root")}
+        return dict(moved(fields, "#/$defs/root")) | {"$defs": definitions}
 
     def _json(self, schema: Any) -> str:
         fields = schema if isinstance(schema, dict) else {"allOf": [schema]}
@@ -263,8 +353,36 @@ class CallGrammar:
         return self._lark.rule(f"%json {text}")
 
 
+def _types(branch: Schema, untyped: tuple[str, ...]) -> tuple[Any, ...]:
+    kind = branch.fields.get("type")
+    return (kind,) if kind else untyped
+
+
+def _with_type(branch: Schema, kind: Any) -> Schema:
+    return branch.child(branch.fields | {"type": kind})
+
+
+def _texts_that_match(pattern: str) -> str | None:
+    """A terminal for a schema's `pattern`, which may match anywhere. None if Lark cannot say it."""
+    from llguidance import regex_to_lark
+
+    inner = re.sub(r"^\^|(?<!\\)\$$", "", pattern)
+    if LOOKAROUND_OR_ANCHOR.search(inner):
+        return None
+    before = "" if pattern.startswith("^") else ANYTHING
+    after = ANYTHING if pattern.endswith(inner) else ""
+    return f"({before} /({regex_to_lark(inner, 'dw')})/ {after})"
+
+
+def _times(least: int, most: int | None) -> str:
+    if most is None:
+        return f"{{{least},}}"
+    return f"{{{least},{most}}}"
+
+
 def _bounds(fields: Mapping[str, Any], of: str) -> tuple[int, int | None]:
-    least, most = fields.get(f"min{of}", 0), fields.get(f"max{of}")
+    least = fields.get(f"min{of}", 0)
+    most = fields.get(f"max{of}")
     if not isinstance(least, int) or not isinstance(most, int | None):
         raise InvalidRequestError(f"In a function's schema, min{of} and max{of} must be whole numbers.")
     return least, most

@@ -1,4 +1,4 @@
-"""Pairing an output's tokens with the bytes that each adds to the reply, so that the bytes join to its text."""
+"""Pairing an output's tokens with the bytes that each adds to the reply's text."""
 
 import bisect
 from typing import NamedTuple
@@ -15,13 +15,15 @@ class ReplyToken(NamedTuple):
 
 
 class ReplyTokens:
-    """One output's tokens. Like its text, a token is held back while it may yet prove to be part of a stop string."""
+    """One output's tokens. Like its text, one is held back while it may be part of a stop string."""
 
     def __init__(self, vocabulary: Vocabulary | None, request: PreparedRequest) -> None:
         assert vocabulary is not None  # a chat cannot be prepared without one
         params = request.params
         self._vocabulary = vocabulary
-        self._unwritten = set(vocabulary.special_ids - request.kept_token_ids if params.skip_special_tokens else ())
+        self._unwritten: set[int] = set()
+        if params.skip_special_tokens:
+            self._unwritten.update(vocabulary.special_ids - request.kept_token_ids)
         if not params.include_stop_str_in_output:
             self._unwritten.update(request.resolved.end_token_ids)
         self._opening = vocabulary.special_ids.issuperset(request.prompt_token_ids)
@@ -38,7 +40,8 @@ class ReplyTokens:
         self._held += new
         self._unshown += b"".join(token.data for token in new)
         size = _size_in(self._unshown, output.text)
-        self._shown, self._unshown = self._shown + size, self._unshown[size:]
+        self._shown += size
+        self._unshown = self._unshown[size:]
         taken = []
         for token in self._held:
             if len(token.data) > self._shown and not output.finish_reason:
@@ -51,13 +54,17 @@ class ReplyTokens:
     def _written(self, token_id: int, logprobs: Logprobs) -> ReplyToken:
         if token_id in self._unwritten:
             return ReplyToken(token_id, logprobs, b"")
-        piece = self._vocabulary.opening(token_id) if self._opening else self._vocabulary[token_id]
-        self._opening = False
-        return ReplyToken(token_id, logprobs, piece.encode() if isinstance(piece, str) else piece)
+        if self._opening:
+            piece = self._vocabulary.opening(token_id)
+            self._opening = False
+        else:
+            piece = self._vocabulary[token_id]
+        data = piece.encode() if isinstance(piece, str) else piece
+        return ReplyToken(token_id, logprobs, data)
 
 
 def _size_in(data: bytes, text: str) -> int:
-    """How many of the first bytes of `data` spell `text`, in which U+FFFD may stand for one to three broken bytes."""
+    """How many of the first bytes spell `text`, in which U+FFFD stands for up to three broken ones."""
 
     def characters(size: int) -> int:
         return len(data[:size].decode(errors="replace"))
