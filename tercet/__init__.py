@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tercet.core.protocol.params import SamplingParams
     from tercet.frontend.inputs.adapters import LoRARequest
     from tercet.frontend.inputs.documents import DocumentPage, document_pages
-    from tercet.frontend.inputs.nemotron_parse import DocumentBlock, document_blocks
+    from tercet.frontend.inputs.vision.nemotron_parse import DocumentBlock, document_blocks
     from tercet.frontend.llm import LLM, AsyncLLM
     from tercet.frontend.outputs import (
         CompletionOutput,
@@ -68,7 +68,7 @@ _MODULES = {
     "frontend.llm": ["LLM", "AsyncLLM"],
     "frontend.inputs.adapters": ["LoRARequest"],
     "frontend.inputs.documents": ["DocumentPage", "document_pages"],
-    "frontend.inputs.nemotron_parse": ["DocumentBlock", "document_blocks"],
+    "frontend.inputs.vision.nemotron_parse": ["DocumentBlock", "document_blocks"],
     "frontend.outputs": [
         "CompletionOutput",
         "Logprob",

@@ -19,7 +19,7 @@ from tercet.frontend.api.json_text import one_line
 from tercet.frontend.batch.config import BatchError, Format
 from tercet.frontend.terminal import show
 
-VERSION = 1
+VERSION = 2
 RECORD_START = b'{"id":"'
 
 
@@ -63,6 +63,11 @@ class Output:
             self._file = self._locked(self._path)
         elif name != "-":
             self._file = open(name, "wb")  # noqa: SIM115
+
+    @property
+    def version(self) -> int:
+        """That of its earliest results, by whose rules it is finished."""
+        return min((stamp.version for stamp in self.finished.values()), default=VERSION)
 
     def read(self) -> None:
         """Learn what earlier runs left, and mend a torn last line once the file is known to be ours."""

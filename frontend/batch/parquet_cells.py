@@ -11,7 +11,7 @@ from pyarrow import types
 PERIOD = "pandas.period"  # stored as a bare count of periods since 1970
 
 
-class Unreadable(NamedTuple):
+class UnreadableCell(NamedTuple):
     """Stands for a cell that Python cannot hold."""
 
     reason: str
@@ -23,7 +23,7 @@ def cells_of(column: Any, field: Any) -> list[Any]:
         getattr(kind, "extension_name", None) or (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
     )
     if extension == PERIOD:
-        return [Unreadable("it is a period of pandas. Save it as text")] * len(column)
+        return [UnreadableCell("it is a period of pandas. Save it as text")] * len(column)
     if types.is_string(kind) or types.is_large_string(kind) or types.is_integer(kind):
         with contextlib.suppress(UnicodeError):
             return list(column.to_pylist())
@@ -34,7 +34,7 @@ def _cell(scalar: Any) -> Any:
     try:
         return _value(scalar)
     except (ValueError, OverflowError, KeyError, pyarrow.ArrowException) as error:  # such as the year 10,000
-        return Unreadable(str(error).rstrip("."))
+        return UnreadableCell(str(error).rstrip("."))
 
 
 def _value(scalar: Any) -> Any:

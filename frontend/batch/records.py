@@ -38,11 +38,12 @@ def _envelope(row: Row) -> Json:
 
 def _flat_generation(row: Row, reply: Json, output: RequestOutput, model_type: str) -> Json:
     choices = list(map(_flat_choice, reply["choices"]))
-    if model_type == "nemotron_parse":
-        from tercet.frontend.inputs.nemotron_parse import document_blocks
+    if output.image_size is not None:
+        from tercet.frontend.inputs.vision.families import family_of  # and numpy
 
-        for index, choice in enumerate(choices):
-            choice["blocks"] = document_blocks(output, index)
+        if find_blocks := family_of(model_type).blocks:
+            for index, choice in enumerate(choices):
+                choice["blocks"] = find_blocks(output, index)
     record: Json = {"id": row.id}
     if row.page:
         record |= {"page": row.page, "page_size": output.image_size}

@@ -1,6 +1,7 @@
 """One run: find what the output lacks, and only then start the engine and fill it in."""
 
 import contextlib
+import functools
 import os
 import stat
 import sys
@@ -20,7 +21,7 @@ from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.service import ANY_MODEL, OpenAI
 from tercet.frontend.api.responder import Responder
-from tercet.frontend.batch import lines, records
+from tercet.frontend.batch import lines, records, version_1
 from tercet.frontend.batch.config import BatchConfig, BatchError
 from tercet.frontend.batch.fingerprint import (
     Fingerprint,
@@ -58,9 +59,14 @@ def run_batch(
     """Return whether every row has a result."""
     _refuse_to_overwrite(config.input_file, config.output_file)
     with contextlib.closing(open_input(config)) as rows:
-        batch = BatchRun(config, rows, engine, api_config, params, speech or SpeechOptions())
+        read_input = functools.partial(BatchRun, config, rows, engine, api_config, params, speech or SpeechOptions())
+        batch = read_input(VERSION)  # first, so that a refused input leaves no empty output
         with contextlib.closing(Output(config.output_file, config.format)) as output:
             output.read()
+            if output.version == 1:
+                if isinstance(rows, TableInput):
+                    rows.read_as_version_1()
+                batch = read_input(1)
             batch.plan(output)
             with start(batch.engine_config) if batch.needs_model else contextlib.nullcontext() as running:
                 if running is not None:
@@ -92,7 +98,10 @@ class BatchRun:
         api_config: ApiConfig,
         params: SamplingParams,
         speech: SpeechOptions,
+        version: int,
     ):
+        self._version = version
+        self._old_defaults: version_1.Defaults | None = None
         self.needs_model = False
         self.engine_config = engine
         # These hold for all rows. Of a model on the hub, the first two are known only once it is downloaded.
@@ -241,7 +250,7 @@ class BatchRun:
         self._stamps[id_] = self._stamp(row)
         if row.fault:
             self._faults[id_] = row.fault
-        if any(map((self._defaults | row.fields).get, TRUNCATING_FIELDS)):
+        if self._version == 1 or any(map((self._defaults | row.fields).get, TRUNCATING_FIELDS)):
             self._may_be_cut.add(id_)
 
     def _stamp(self, row: Row) -> Stamp:
@@ -251,7 +260,7 @@ class BatchRun:
             chat = {"chat_template": self._chat_settings["chat_template"]}  # a reranker's pairs go through it
         fields = lines.with_defaults(row, self._defaults_for(row), lines.FINGERPRINTED_NAMES)
         model = self._adapters.get(str(fields.get("model")), self._model)
-        return Stamp(VERSION, fingerprint(chat | fields, model), row.line)
+        return Stamp(self._version, fingerprint(chat | fields, model), row.line)
 
     def _why_refused(self, id_: str, changes: list[str]) -> str:
         new = self._stamps[id_]
@@ -286,6 +295,8 @@ class BatchRun:
 
             Transcriber(engine, b"", self._params, self._speech)  # a wrong flag would fail each row by itself
         api = OpenAI(engine, self._api_config)
+        if self._version == 1:
+            self._old_defaults = version_1.Defaults(engine, self._api_config)
         tasks = (self._row_task(api, row, stamp) for row, stamp in self._pending_rows())
         with contextlib.closing(as_completed(engine, tasks)) as outcomes:
             for outcome in outcomes:
@@ -317,6 +328,8 @@ class BatchRun:
             raise InvalidRequestError("A batch cannot stream. Leave stream out.")
         as_chat = row.is_text and bool(api.template) and not self._config.raw
         fields = lines.with_defaults(row, self._defaults_for(row))
+        if self._old_defaults is not None:
+            fields = self._old_defaults.for_row(row, as_chat) | fields
         return lines.prepare(api, fields, as_chat, self._config.format)
 
     def _defaults_for(self, row: Row) -> Json:

@@ -215,35 +215,41 @@ class JsonTable:
 
 
 class ParquetTable:
+    int96_unit = "us"  # Spark's times would wrap around as nanoseconds, from the year 2262
+
     def __init__(self, file: BinaryIO, name: str) -> None:
         try:
             import pyarrow.parquet
         except ImportError:
             raise BatchError("Parquet needs pyarrow. Install it with `pip install 'tercet[parquet]'`.") from None
-        self._name, self._errors = name, (pyarrow.ArrowException, OSError, ValueError)
+        self._name, self._errors = name, (pyarrow.ArrowException, OSError, ValueError, OverflowError)
         try:
             # With a buffer, a large group of rows is read a page at a time.
-            # Spark's times would wrap around as nanoseconds, from the year 2262.
             self._file = pyarrow.parquet.ParquetFile(
-                file, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us"
+                file, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit=self.int96_unit
             )
         except self._errors as error:
             raise BatchError(f"{name} is damaged: {error}") from None
         self.columns: list[str] = self._file.schema_arrow.names
 
     def rows(self, wanted: Collection[str]) -> Iterator[TableRow]:
-        from tercet.frontend.batch.parquet_cells import Unreadable, cells_of
+        from tercet.frontend.batch.parquet_cells import UnreadableCell, cells_of
 
         numbers = itertools.count(1)
-        try:
+        with self._named_errors():
             for batch in self._file.iter_batches(PARQUET_ROWS, columns=list(wanted), use_threads=False):
                 for values in zip(*map(cells_of, batch.columns, batch.schema), strict=True):
                     cells, fault = {}, None
                     for name, cell in zip(batch.schema.names, values, strict=True):
-                        if isinstance(cell, Unreadable):
+                        if isinstance(cell, UnreadableCell):
                             fault = f"Its cell under {name!r} cannot be read: {cell.reason}."
                         else:
                             cells[name] = cell
                     yield TableRow(next(numbers), cells, fault)
+
+    @contextlib.contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
         except self._errors as error:
             raise BatchError(f"{self._name} cannot be read: {error}") from None

@@ -11,9 +11,10 @@ from typing import Any
 
 import msgspec
 
+from tercet.frontend.batch import version_1
 from tercet.frontend.batch.config import BatchConfig, BatchError
 from tercet.frontend.batch.rows import MAX_ID_LENGTH, Input, Row, rereadable
-from tercet.frontend.batch.table_files import TableRow, open_table
+from tercet.frontend.batch.table_files import ParquetTable, Table, TableRow, open_table
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".pq"}
 TEXT_SUFFIXES = {"", ".jsonl", ".ndjson", ".json", ".txt"}  # a table too, if there is a prompt
@@ -50,6 +51,7 @@ class TableInput:
         name, self._prompt = config.input_file, config.prompt or ""
         self.name = "Standard input" if name == "-" else name
         self._file = rereadable(name)
+        self._cell_text = _text
         try:
             self._choose_columns(config)
         except BaseException:
@@ -63,10 +65,15 @@ class TableInput:
     def close(self) -> None:
         self._file.close()
 
+    def read_as_version_1(self) -> None:
+        self._cell_text = version_1.cell_text
+        if isinstance(self._table, ParquetTable):
+            self._table = version_1.PlainParquetTable(self._file, self.name)
+
     def _choose_columns(self, config: BatchConfig) -> None:
         in_braces = list(dict.fromkeys(name for _, name in BRACES.findall(self._prompt) if name))
         named = [*filter(None, [config.id_column]), *(name for name in config.keep_columns if name != "*")]
-        self._table = open_table(self._file, self.name, [*in_braces, *named])
+        self._table: Table = open_table(self._file, self.name, [*in_braces, *named])
         columns = list(filter(None, self._table.columns))
         # A name is the column that is spelled so, or else the only one that differs from it in case or in space.
         folded = Counter(map(str.casefold, columns))
@@ -114,10 +121,9 @@ class TableInput:
             row.fault = row.fault or f"It has nothing under {' or '.join(map(repr, texts))}."
         return row
 
-    @staticmethod
-    def _text_under(column: str, given: TableRow, row: Row) -> str:
+    def _text_under(self, column: str, given: TableRow, row: Row) -> str:
         try:
-            return _text(given.cells.get(column))
+            return self._cell_text(given.cells.get(column))
         except UnicodeError:
             row.fault = row.fault or f"Its cell under {column!r} holds bytes that are not UTF-8 text."
             return ""

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import IO
 
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.frontend.inputs.pdf import count_pages
+from tercet.frontend.inputs.pdf import PDF_START, count_pages
 
 MAX_PAGES = 10_000
-PDF_START = b"%PDF-"
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 

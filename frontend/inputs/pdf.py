@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from tercet.core.protocol.errors import InvalidRequestError
 
+PDF_START = b"%PDF-"
 PDFIUM = threading.Lock()  # it may not be called from two threads, even for different files
 MAX_OPEN_FILES = 4
 MAX_READ_BYTES = 1 << 26  # PDFium keeps what it has read of a file, pictures too, until the file is closed

@@ -23,7 +23,7 @@ from tercet.frontend.inputs.settings import checked_params, to_token_params
 from tercet.frontend.inputs.tokenizer import TextEncoder, first_line, most_characters, unread_text
 
 if TYPE_CHECKING:
-    from tercet.frontend.inputs.images import Tiles
+    from tercet.frontend.inputs.vision.processor import Tiles
 
 # Text, ids, or a dict with prompt or prompt_token_ids, multi_modal_data, or encoder_prompt and decoder_prompt.
 Prompt = str | list[int] | Mapping[str, Any]
@@ -84,10 +84,15 @@ class Preparer:
         self._text = self.text_encoder = TextEncoder(tokenizer)
         # An image encoder-decoder's text is only its decoder's prompt, whatever template came with it.
         self.chat_template = "" if info.encoder == "image" else str(getattr(tokenizer, "chat_template", None) or "")
-        self._image_processor, self._placeholders = None, None
+        self._image_processor = None
+        self._placeholders = None
+        self._complete_prompt = None
         if (info.image_shape is not None and not info.speech) or info.image_token_id is not None:
-            from tercet.frontend.inputs.images import ImageProcessor, Placeholders
+            from tercet.frontend.inputs.vision.families import family_of
+            from tercet.frontend.inputs.vision.placeholders import Placeholders
+            from tercet.frontend.inputs.vision.processor import ImageProcessor
 
+            self._complete_prompt = family_of(info.model_type).complete_prompt
             if info.image_shape is not None:
                 self._image_processor = ImageProcessor(info, processor_name, trust_remote_code)
             if info.image_token_id is not None:
@@ -280,8 +285,8 @@ class Preparer:
             output = 1 if params.max_tokens is None else params.max_tokens
             start_token = 1 if info.encoder else 0
             length = limit if info.encoder == "text" else max(1, limit - output - start_token)
-        if info.model_type == "nemotron_parse" and isinstance(text, str) and (text := text.strip()):
-            text = "</s><s>" + text.removeprefix("</s>").removeprefix("<s>")
+        if self._complete_prompt is not None and isinstance(text, str):
+            text = self._complete_prompt(text)
         special = source.add_special_tokens and info.encoder != "image"
         places = self._placeholders
         whole, complete = self._ids(places.widen(text, tiles) if places else text, special, limit, length, side)

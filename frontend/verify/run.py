@@ -15,6 +15,7 @@ from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.inputs.images import load_image
 from tercet.frontend.inputs.tokenizer import first_line
+from tercet.frontend.inputs.vision.families import family_of
 from tercet.frontend.outputs import RequestOutput
 from tercet.frontend.terminal import start_engine
 from tercet.frontend.verify.comparisons import check_logprobs_close, check_outputs_equal
@@ -114,7 +115,7 @@ def _cases(
         picture = Image.new("RGB", (384, 96), "white")
         ImageDraw.Draw(picture).text((20, 20), "INVOICE 2048", "black", ImageFont.load_default(48))
     if info.encoder == "image":
-        standard = "</s><s><predict_bbox><predict_classes><output_markdown>" * (info.model_type == "nemotron_parse")
+        standard = family_of(info.model_type).standard_prompt
         data = {"multi_modal_data": {"image": picture}}
         cases = [Case("image", text, {"prompt": text, **data}, greedy) for text in prompts or [standard]]
     elif picture is not None:

@@ -1,7 +1,5 @@
-"""Pictures, as people give them, to the tiles of pixels that a model reads, and to their places in a prompt."""
+"""Pictures, as people give them, to upright pixels."""
 
 from tercet.frontend.inputs.images.decoding import load_image
-from tercet.frontend.inputs.images.placeholders import Placeholders
-from tercet.frontend.inputs.images.processor import ImageProcessor, Tiles
 
-__all__ = ["ImageProcessor", "Placeholders", "Tiles", "load_image"]
+__all__ = ["load_image"]

@@ -10,7 +10,7 @@ from PIL import Image, PngImagePlugin, TiffImagePlugin, TiffTags
 from PIL.ExifTags import Base as Tag
 
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.frontend.inputs.documents import PDF_START
+from tercet.frontend.inputs.pdf import PDF_START
 
 # Pillow would also run Ghostscript on EPS, and has decoders for rare formats that few have audited.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")

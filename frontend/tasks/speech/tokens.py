@@ -11,7 +11,7 @@ from tercet.frontend.inputs.tokenizer import TextEncoder
 FRAMES_PER_TIMESTAMP = 2
 
 
-class Span(NamedTuple):
+class TimedTokens(NamedTuple):
     """A segment, in frames from the start of its window."""
 
     start: int
@@ -74,15 +74,15 @@ class SpeechTokens:
         words = (id_ for id_ in token_ids if id_ < self._speech.end_token_id)
         return b"".join(map(self._vocabulary.bytes_of, words)).decode(errors="replace").rstrip()
 
-    def split(self, token_ids: list[int], frames: int) -> tuple[list[Span], int]:
+    def split(self, token_ids: list[int], frames: int) -> tuple[list[TimedTokens], int]:
         """The whole segments in a window of `frames`, and the frame at which the next window starts."""
         first = self._no_timestamps + 1
         times = [(id_ - first) * FRAMES_PER_TIMESTAMP for id_ in token_ids]  # negative for text
         cuts = [place for place in range(1, len(times)) if min(times[place - 1], times[place]) >= 0]
         if not cuts:
             end = max(times, default=0)
-            return [Span(0, end if end > 0 else frames, token_ids)], frames
+            return [TimedTokens(0, end if end > 0 else frames, token_ids)], frames
         is_complete = times[-2] < 0 <= times[-1]  # a lone timestamp says that no speech follows
         ends = [*cuts, len(times)] if is_complete else cuts
-        spans = [Span(times[start], times[end - 1], token_ids[start:end]) for start, end in pairwise([0, *ends])]
+        spans = [TimedTokens(times[start], times[end - 1], token_ids[start:end]) for start, end in pairwise([0, *ends])]
         return spans, frames if is_complete else spans[-1].end

@@ -19,7 +19,7 @@ from tercet.frontend.outputs import CompletionOutput, Segment, Transcription
 from tercet.frontend.tasks.speech.audio import Samples, read_samples
 from tercet.frontend.tasks.speech.options import Audio, SpeechOptions, check_audio_extra, check_sampling
 from tercet.frontend.tasks.speech.spectrogram import FRAME_RATE, Spectrogram, is_steady
-from tercet.frontend.tasks.speech.tokens import Span, SpeechTokens
+from tercet.frontend.tasks.speech.tokens import SpeechTokens, TimedTokens
 from tercet.frontend.tasks.speech.turns import Turns
 
 DEFAULT_BEAMS = 5
@@ -110,7 +110,7 @@ class Transcriber:
             if timestamps:
                 spans, advance = self._tokens.split(attempt.token_ids, frames)
             else:
-                spans, advance = [Span(0, frames, attempt.token_ids)], frames
+                spans, advance = [TimedTokens(0, frames, attempt.token_ids)], frames
             # Unless the next window takes up what this one had no tokens for.
             cut_off = attempt.cut_off and advance >= frames
             yield self._accept(spans, start, attempt, cut_off)
@@ -208,7 +208,7 @@ class Transcriber:
             no_speech_prob=no_speech_prob,
         )
 
-    def _accept(self, spans: list[Span], offset: int, attempt: Attempt, cut_off: bool) -> list[Segment]:
+    def _accept(self, spans: list[TimedTokens], offset: int, attempt: Attempt, cut_off: bool) -> list[Segment]:
         """Add a window's spans to the result, and return their segments."""
         result = self.result
         first = len(result.segments)

@@ -196,7 +196,7 @@ OURS = b'{"id":"z","custom_id":"z","tercet":{"version":1,"fingerprint":"x"}}\n'
         (OURS + b"notes", "Line 2 of out is not a record"),
         (OURS + b'{"id":"torn\n' + OURS, "Line 2 of out is not a record"),
         (OURS + OURS, "two records of 'z'"),
-        (b'{"id":"z","tercet":{"version":2,"fingerprint":{}}}\n', "later release"),
+        (b'{"id":"z","tercet":{"version":3,"fingerprint":{}}}\n', "later release"),
     ],
 )
 def test_an_output_that_is_not_ours_is_left_alone(no_model, content, cause):
@@ -261,4 +261,4 @@ def test_the_fingerprint_is_as_documented(tercet):
     assert tercet(*BATCH, "--max-tokens", 8) == 0
     parts = [rb'{"prompt":"\u00e9"}', b'{"model":"m"}', b'{"max_tokens":8,"top_p":1}']
     expected = "-".join(hashlib.sha256(part).hexdigest()[:12] for part in parts)
-    assert read_records()["1"]["tercet"] == {"version": 1, "fingerprint": expected, "line": 1}
+    assert read_records()["1"]["tercet"] == {"version": 2, "fingerprint": expected, "line": 1}

@@ -12,8 +12,9 @@ from PIL import Image
 import tercet
 from tercet import LLM, InvalidRequestError, document_pages
 from tercet.frontend.inputs import documents
-from tercet.frontend.inputs.images import ImageProcessor, pages
-from tercet.frontend.inputs.nemotron_parse import DEVIATION, MEAN
+from tercet.frontend.inputs.vision import pages
+from tercet.frontend.inputs.vision.nemotron_parse import DEVIATION, MEAN
+from tercet.frontend.inputs.vision.processor import ImageProcessor
 from tests.checkpoints import tiny_checkpoint, tiny_tokenizer
 from tests.frontend.command_line import read_records, write_lines
 from tests.frontend.scripted import engine_info, scripted_engine

@@ -13,7 +13,8 @@ from PIL import Image, ImageOps, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
 from tercet import InvalidRequestError
-from tercet.frontend.inputs.images import decoding, processor
+from tercet.frontend.inputs.images import decoding
+from tercet.frontend.inputs.vision import processor
 from tests.frontend.inputs.test_images import PLAIN, noise, page_reader, picture, saved, seen, with_image
 
 BAD_EXIF = [b"garbage!" * 4, b"II*\0\xff\xff\xff\x7f", b"MM\0*\0\0\0\x08\xff\xff\x01\x12", b"II+\0\x08\0\0\0"]

@@ -8,8 +8,8 @@ import transformers
 from PIL import Image
 
 from tercet import CompletionOutput, EngineError, InvalidRequestError, RequestOutput, SamplingParams, document_blocks
-from tercet.frontend.inputs import nemotron_parse
 from tercet.frontend.inputs.images import load_image
+from tercet.frontend.inputs.vision import nemotron_parse
 from tests.checkpoints import tiny_tokenizer
 from tests.frontend.scripted import scripted_engine, tokenizer_named
 
@@ -113,6 +113,7 @@ def test_bad_images_name_their_cause(source, cause):
 def smolvlm(options=SMALL_TILES):
     image_token_id = tokenizer_named(SMOLVLM).convert_tokens_to_ids("<image>")
     info = {"image_shape": (3, 32, 32), "image_tokens": 64, "image_token_id": image_token_id, "max_images": 2}
+    info["model_type"] = "idefics3"
     return scripted_engine(SMOLVLM, model=SMOLVLM, mm_processor_kwargs=options, max_model_len=8192, **info)[0]
 
 

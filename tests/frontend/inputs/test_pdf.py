@@ -5,7 +5,7 @@ import pytest
 
 from tercet import InvalidRequestError, document_pages
 from tercet.frontend.inputs import pdf
-from tercet.frontend.inputs.images.pages import open_page
+from tercet.frontend.inputs.vision.pages import open_page
 
 HELVETICA = b"<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>"
 # No machine has a font of this name, and PDFium's own have only Latin letters.

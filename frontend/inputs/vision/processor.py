@@ -12,11 +12,11 @@ from tercet.checkpoints.adapters import source_of
 from tercet.checkpoints.files import hub_options
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
-from tercet.frontend.inputs import nemotron_parse
 from tercet.frontend.inputs.documents import DocumentPage
 from tercet.frontend.inputs.images.decoding import BYTES_PER_PIXEL, DECODING_MEMORY, Picture, Pixels, open_image
-from tercet.frontend.inputs.images.pages import open_page
 from tercet.frontend.inputs.tokenizer import first_line
+from tercet.frontend.inputs.vision.families import family_of
+from tercet.frontend.inputs.vision.pages import open_page
 
 SOURCE_BYTES_PER_PIXEL = 7  # an array and a Pillow image, which stay while a resized copy is made
 RESIZED_BYTES_PER_PIXEL = 84  # the copies in floats that a processor makes of an image that keeps its size
@@ -48,9 +48,10 @@ class ImageProcessor:
         assert info.image_shape is not None
         self.size = info.image_shape[2], info.image_shape[1]  # width, height
         self._info = info
+        self._family = family_of(info.model_type)
         self._processor = None
         known: Any = ()
-        if info.model_type != nemotron_parse.MODEL_TYPE:
+        if self._family.pixels is None:
             from transformers import AutoImageProcessor
 
             revision = info.revision if name == info.model else None
@@ -67,8 +68,8 @@ class ImageProcessor:
         self._options = info.mm_processor_kwargs | {"input_data_format": "channels_last", "do_convert_rgb": False}
         if "return_row_col_info" in known:
             self._options["return_row_col_info"] = True
-        if info.model_type == "mistral3":  # its sides are rounded to whole tokens
-            self._options["patch_size"] = self.size[0]
+        if self._family.cell_option:  # so that an image's sides are rounded to whole tokens
+            self._options[self._family.cell_option] = self.size[0]
 
     def __call__(self, source: Any, allow_paths: bool) -> Tiles:
         if isinstance(source, DocumentPage):
@@ -84,11 +85,13 @@ class ImageProcessor:
         size = info.mm_processor_kwargs.get("size") or getattr(self._processor, "size", None) or {}
         if self._processor is None or getattr(self._processor, "do_thumbnail", False):  # these pad it to their canvas
             scale = min(ratios)
-        elif info.max_image_tokens and info.model_type != "mistral3":  # for Qwen, longest_edge is an area
+        elif info.max_image_tokens and not self._family.limits_sides:  # for Qwen, longest_edge is an area
             most = min(info.max_image_tokens * math.prod(self.size), size.get("longest_edge") or math.inf)
             scale = min(MAX_PAGE_DPI / POINTS_PER_INCH, math.sqrt(most / area))
+        elif edge := size.get("longest_edge"):
+            scale = edge / max(width, height)
         else:
-            scale = edge / max(width, height) if (edge := size.get("longest_edge")) else max(ratios)
+            scale = max(ratios)
         return float(min(scale, 0.99 * math.sqrt(info.max_image_pixels / area), MAX_PAGE_SIDE / max(width, height)))
 
     def _peak_bytes(self, picture: Picture) -> int:
@@ -107,8 +110,10 @@ class ImageProcessor:
 
     def _tiles(self, image: Pixels) -> Tiles:
         height, width, _ = image.shape
-        if self._processor is None:
-            return Tiles([nemotron_parse.pixels(image, self.size).tobytes()], self.size[::-1], (width, height))
+        if self._family.pixels is not None:
+            canvas = self._family.pixels(image, self.size)
+            return Tiles([canvas.tobytes()], self.size[::-1], (width, height))
+        assert self._processor is not None
         try:
             result = self._processor([image.view(_OwnedArray)], **self._options)
         except (ValueError, TypeError, ArithmeticError) as error:

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from tercet.frontend.outputs import RequestOutput
 
-MODEL_TYPE = "nemotron_parse"
+START = "</s><s>"
+STANDARD_PROMPT = f"{START}<predict_bbox><predict_classes><output_markdown>"
 MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
 DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)
 CORNER = r"<x_(\d+(?:\.\d+)?)><y_(\d+(?:\.\d+)?)>"
@@ -26,6 +27,14 @@ class DocumentBlock:
     kind: str  # the model's class, such as Title, Text or Table
     box: tuple[float, float, float, float]  # left, top, right, bottom, in the page's pixels
     text: str  # Markdown, with tables and formulas in LaTeX
+
+
+def complete_prompt(text: str) -> str:
+    """A caller may leave out the tokens that begin every prompt. An empty one stays empty."""
+    text = text.strip()
+    if not text:
+        return ""
+    return START + text.removeprefix("</s>").removeprefix("<s>")
 
 
 def document_blocks(result: RequestOutput, index: int = 0) -> list[DocumentBlock]:
