@@ -261,7 +261,7 @@ def test_malformed_and_extreme_frames_harm_nobody(engine, client):
     extremes += ["é", b"\xff", [], [0], [[]], [[1]], [2**40], {}, {1: 1}, {"json": {1: b""}}, {"choice": [0]}]
     expected = client.generate([4], GREEDY).outputs
     with Raw(engine.endpoint, rcvhwm=0) as raw:
-        for key in range(1500):
+        for key in range(2000):
             params = {
                 name: rng.choice(extremes) for name in rng.sample(TokenParams.__struct_fields__, rng.randint(1, 2))
             }
@@ -270,10 +270,10 @@ def test_malformed_and_extreme_frames_harm_nobody(engine, client):
                 fields[rng.choice(wire.Request.__struct_fields__[1:])] = rng.choice(extremes)
             raw.send("request", id=key, **fields)
         finished = []
-        while len(finished) < 1500:
+        while len(finished) < 2000:
             finished += raw.receive().get("finished", [])
-        assert sorted(key for key, _ in finished) == list(range(1500))
-        assert 100 < sum(error is None for _, error in finished) < 1400
+        assert sorted(key for key, _ in finished) == list(range(2000))
+        assert 100 < sum(error is None for _, error in finished) < 1900
 
         good = msgspec.msgpack.encode(wire.Request(1, [1], TokenParams(max_tokens=1, structured_outputs={"json": {}})))
         junk = [b"", b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff", good[:-1] + b"\x91" * 100_000, good + b"!"]
