@@ -125,7 +125,9 @@ class PretendCard(TorchDispatchMode):
             return tensors[0]
         elif any(tensor.is_meta for tensor in tensors):
             if any(not tensor.is_meta and tensor.ndim for tensor in tensors):
-                raise Fault(f"A host tensor meets a device tensor in {name}.")
+                if name is not aten.index or not tensors[0].is_meta:
+                    raise Fault(f"A host tensor meets a device tensor in {name}.")
+                self._copy(name, non_blocking=False)  # torch itself moves indexes to the device
             masked = name in INDEXING and any(index.dtype == torch.bool for index in _tensors(arguments[1]))
             self._wait(name, masked or name in READS | SIZED_BY_CONTENTS)
             if name in READS:  # while loading, where a check of values is taken to pass

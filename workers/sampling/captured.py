@@ -7,6 +7,7 @@ from the model's, so that it serves steps of any shape and its variants do not m
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -14,12 +15,13 @@ import torch
 from torch import Tensor
 
 from tercet.ops import Ops
-from tercet.workers.sampling.pending import Draws, PendingTokens
+from tercet.workers.sampling.pending import PendingTokens, describe_draws
 from tercet.workers.sampling.sampler import PlainSettings, Sampler, Shaping
 from tercet.workers.transfer import Array, Staging
 
 
-class PlainDraw(NamedTuple):
+@dataclass
+class PlainDraw:
     """What a graph runs. It holds no `CapturedSampler`, as that cycle would keep dead graphs in memory."""
 
     ops: Ops
@@ -27,7 +29,7 @@ class PlainDraw(NamedTuple):
     num_tokens: int  # as in `SamplingRows`
     flat_history: Tensor
 
-    def __call__(self, states: Tensor, inputs: dict[str, Tensor], shaping: Shaping) -> Draws:
+    def __call__(self, states: Tensor, inputs: dict[str, Tensor], shaping: Shaping) -> Tensor:
         logits = self.logits(states)
         normalizers = self.ops.log_normalizer(logits)
         if self.num_tokens < logits.shape[1]:  # never drawn, so their raw logits are not needed again
@@ -37,8 +39,8 @@ class PlainDraw(NamedTuple):
             scores = logits / inputs["temperatures"][:, None]
         if shaping >= Shaping.TRUNCATION:
             self.ops.truncate(scores, inputs["top_k"], inputs["top_p"])
-        draws = Draws.of(logits, normalizers, self.ops.draw(scores, inputs["noise_keys"]))
-        self.flat_history.index_copy_(0, inputs["addresses"], draws.token_ids)
+        draws = describe_draws(logits, normalizers, self.ops.draw(scores, inputs["noise_keys"]))
+        self.flat_history.index_copy_(0, inputs["addresses"], draws[0])
         return draws
 
 
@@ -46,7 +48,7 @@ class SamplerGraphs(NamedTuple):
     """Those for one number of rows."""
 
     staging: Staging
-    replays: dict[Shaping, Callable[[], Draws]]
+    replays: dict[Shaping, Callable[[], Tensor]]
 
 
 class CapturedSampler:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,40 +34,29 @@ def _groups(picked: Array, *settings: Array) -> dict[tuple[int, ...], Array]:
     return {key: picked[(values == key).all(axis=1)] for key in set(map(tuple, values.tolist()))}
 
 
-class Draws(NamedTuple):
-    """Each is [rows], on the device."""
+def describe_draws(logits: Tensor, normalizers: Tensor, drawn: Tensor) -> Tensor:
+    """[3, rows] int32, so that one copy brings all to the host: the token ids, `drawn`, and the bits of raw logprobs.
 
-    drawn: Tensor  # int32, as `Ops.draw` gives them
-    token_ids: Tensor  # int32, the same with 0 in place of a failure, so that the next step can embed them
-    logprobs: Tensor  # raw; NaN where the logits are not finite
-
-    @classmethod
-    def of(cls, logits: Tensor, normalizers: Tensor, drawn: Tensor) -> "Draws":
-        token_ids = drawn.clamp(min=0).masked_fill_(normalizers.isnan(), 0)
-        logprobs = logits.gather(1, token_ids.long().unsqueeze(1)).view(-1).sub_(normalizers)
-        return cls(drawn, token_ids, logprobs)
+    A token id is 0 where the draw failed, so that the next step can embed it.
+    """
+    token_ids = drawn.clamp(min=0).masked_fill_(normalizers.isnan(), 0)
+    logprobs = logits.gather(1, token_ids.long().unsqueeze(1)).view(-1).sub_(normalizers)
+    return torch.stack([token_ids, drawn, logprobs.view(torch.int32)])
 
 
 class PendingTokens:
     """A step's tokens, on their way to the host."""
 
-    def __init__(self, draws: Draws, count: int) -> None:
-        """The rows after the first `count` are padding."""
-        self._token_ids = draws.token_ids
+    def __init__(self, draws: Tensor, count: int) -> None:
+        """`draws` is from `describe_draws`. Its rows after the first `count` are padding."""
+        self.token_ids = draws[0, :count]  # on the device
         self._count = count
-        self._drawn = download(draws.drawn)
-        self._logprobs = download(draws.logprobs)
-
-    @property
-    def token_ids(self) -> Tensor:
-        """[rows] int32, on the device."""
-        return self._token_ids[: self._count]
+        self._draws = download(draws)
 
     def fetch(self) -> StepResult:
         """Call once, when the device is done, and before these sequences are sampled again."""
-        result = StepResult(
-            token_ids=self._drawn.tolist()[: self._count], logprobs=self._logprobs.tolist()[: self._count]
-        )
+        _, drawn, logprobs = self._draws.numpy()[:, : self._count]
+        result = StepResult(token_ids=drawn.tolist(), logprobs=logprobs.view(np.float32).tolist())
         self._add_extras(result)
         if min(result.token_ids) < 0 or math.isnan(sum(result.logprobs)):
             _mark_failures(result)
@@ -82,7 +70,7 @@ class PendingSamples(PendingTokens):
     """With what some rows get besides their token."""
 
     def __init__(self, rows: SamplingRows, logits: Tensor, normalizers: Tensor, drawn: Tensor) -> None:
-        super().__init__(Draws.of(logits, normalizers, drawn), len(rows.seq_ids))
+        super().__init__(describe_draws(logits, normalizers, drawn), len(rows.seq_ids))
         self._rows = rows
         self._logits = logits
         self._normalizers = normalizers
@@ -91,7 +79,7 @@ class PendingSamples(PendingTokens):
         self._states: list[tuple[dict[int, WorkerSequence], Tensor, NextState]] = []
 
     def add_details(self, picked: Array) -> None:
-        tokens = self._token_ids.long().unsqueeze(1)
+        tokens = self.token_ids.long().unsqueeze(1)
         for (count,), group in _groups(picked, self._rows["logprobs"]).items():
             index = as_index(group, self._logits.device)
             logits, normalizers = self._logits[index], self._normalizers[index]
@@ -108,7 +96,7 @@ class PendingSamples(PendingTokens):
     def add_states(self, picked: Array, scores: Tensor, next_state: NextState) -> None:
         # Taken now, as the next step may give their seq_ids to others before this one is fetched.
         sequences = dict(zip(picked.tolist(), self._rows.sequences[picked], strict=True))
-        drawn_scores = download(scores.gather(1, self._token_ids.long().unsqueeze(1)).view(-1))
+        drawn_scores = download(scores.gather(1, self.token_ids.long().unsqueeze(1)).view(-1))
         self._states.append((sequences, drawn_scores, next_state))
 
     def _add_extras(self, result: StepResult) -> None:

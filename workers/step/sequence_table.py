@@ -69,7 +69,7 @@ class SequenceTable:
 
     def rotary_positions(self, rows: StepRows) -> Array:
         """[tokens], for M-RoPE. Within an image they go on as in text, and the image's own are worked out from them."""
-        rotary = rows.positions.copy()
+        rotary: Array = rows.positions.copy()
         for row, seq_id in enumerate(rows.seq_ids.tolist()):
             for image_end, shift in self._rotary_shifts[seq_id]:
                 first = max(image_end, rows.starts[row]) + rows.offsets[row]
