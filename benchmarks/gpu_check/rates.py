@@ -1,5 +1,7 @@
 """The parts that time the card and single kernels, in this process."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -25,11 +27,13 @@ def card(bench):
 
     config = bench.config("llama")
     rows, inputs = 2 * config.intermediate_size, config.hidden_size
-    x, floats = randn(ops, 1, inputs), ops.pack(randn(ops, rows, inputs))
-    cublas = replay_seconds(bench, ops, lambda: ops.linear(x, floats))
-    for name in ("awq", "q6_k"):  # the first goes to torch's product where that works, the second never
+    floats = ops.pack(randn(ops, rows, inputs))
+    for name in ("awq", "q6_k"):
         weight = ops.pack(random_matrix(name, rows, inputs))
-        bench.record(f"{name} against cuBLAS", cublas / replay_seconds(bench, ops, lambda w=weight: ops.linear(x, w)))
+        for tokens in bench.size((1, 64), (1,)):
+            x = randn(ops, tokens, inputs)
+            cublas, ours = (replay_seconds(bench, ops, partial(ops.linear, x, each)) for each in (floats, weight))
+            bench.record(f"{name} against cuBLAS, batch of {tokens}", cublas / ours)
 
     for name, spread in {"peaked": 6, "flat": 1}.items():
         for rows in (1, bench.size(256, 2)):

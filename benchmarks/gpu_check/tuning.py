@@ -49,6 +49,14 @@ def _sweeps(bench):
     for tokens, rows, columns in [(1, [64], [16]), (512, [64, 128], [128, 256]), (8192, [128, 256], [128, 256])]:
         cases = {f"{tokens} by {shape}": partial(product, bench, exact, tokens, shape) for shape in shapes}
         yield exact, cases, grid(matmul_tile=tiles(rows, columns, [4, 8], [3, 4, 6], [64, 128]))
+    shapes.append((config.hidden_size, config.intermediate_size))
+    for tokens, encoding, columns in [(8, "awq", [16]), (8, "q6_k", [16]), (64, "awq", [64]), (256, "awq", [64, 128])]:
+        cases = {
+            f"{tokens} by {shape} in {encoding}": partial(product, bench, ops, tokens, shape, encoding)
+            for shape in shapes
+        }
+        choices = tiles([64, 128], columns, [4, 8], [3, 4, 5])
+        yield ops, cases, grid(quantized_tile=choices, MATMUL_PROGRAMS_PER_PROCESSOR=[2, 4])
 
 
 def tiles(*choices):

@@ -30,7 +30,7 @@ from tercet.ops.triton.linear import fp8, routing
 from tercet.ops.triton.linear.embedding import embed
 from tercet.ops.triton.linear.matmul import activate_product, grouped_matmul, matmul, mixing_matmul
 from tercet.ops.triton.linear.self_check import with_fastest_unpacking
-from tercet.ops.triton.linear.vector import vector_product
+from tercet.ops.triton.linear.vector import suits_vector_product, vector_product
 from tercet.ops.triton.linear.weights import PANEL, QuantizedWeight, StackedWeight, pack_quantized
 from tercet.ops.triton.scales import RoundedInputs
 from tercet.ops.triton.tiles import GRAPH_SIZES, Card, cdiv, dequantize_tokens
@@ -117,14 +117,13 @@ class TritonOps(Ops):
     def _linear(self, x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
         if self.deterministic:
             return matmul(x, weight, activation, self.card, deterministic=True)
+        if len(x) == 1 and suits_vector_product(weight, self.card):
+            return vector_product(x, weight, activation)
+        matrix = weight.data
         if isinstance(weight, QuantizedWeight):
             if len(x) <= dequantize_tokens(self.card, self.dtype):
                 return matmul(x, weight, activation, self.card, deterministic=False)
             matrix = embed(None, weight, 1.0, self.dtype)
-        elif len(x) == 1:
-            return vector_product(x, weight, activation)
-        else:
-            matrix = weight.data
         return activate_product(F.linear(x, matrix, weight.bias), activation, weight.gated)
 
     def input_group(self, weight: Weight, tokens: int) -> int | None:

@@ -76,7 +76,8 @@ MATMUL: dict[float, tuple[Tile, Tile]] = {
     torch.inf: (Tile(128, 128, 8, 3), Tile(128, 256, 8, 3)),
 }
 MATMUL_OF_FEW_TILES = Tile(128, 128, 8, 5)  # for Hopper, where the largest would leave processors idle
-# The same for quantised weights, whose depth is set by their layout.
+# The same for quantised weights, whose depth is that of their layout.
+QUANTIZED_DEPTH = 128
 QUANTIZED_MATMUL: dict[float, tuple[Tile, Tile]] = {
     16: (Tile(128, 16, 4, 4), Tile(128, 16, 4, 4)),
     32: (Tile(128, 32, 4, 4), Tile(128, 32, 4, 4)),
@@ -84,7 +85,10 @@ QUANTIZED_MATMUL: dict[float, tuple[Tile, Tile]] = {
     torch.inf: (Tile(128, 64, 4, 3), Tile(128, 128, 4, 3)),
 }
 QUANTIZED_MATMUL_OF_FEW_TILES = Tile(64, 16, 4, 5)  # where the inputs may not be split, and processors would be idle
-BYTE_CODE_STAGES = 3  # at most, from 64 tokens on, so that two programs still share one of Hopper's processors
+# On Hopper a program of 4 warps waits for each product, so it needs a second one beside it, which meanwhile unpacks.
+# By their columns, these replace the tiles of which two do not fit with a format's bytes.
+QUANTIZED_MATMUL_OF_MANY_BYTES = {64: Tile(128, 64, 4, 3), 128: Tile(128, 128, 8, 4)}
+HALF_OF_SHARED_MEMORY = 113 << 10
 MATMUL_WITHOUT_TENSOR_CORES = Tile(64, 32, 8, 2)
 MATMUL_NEIGHBOURS = 8  # token tiles that run side by side, and so find their weights in the L2 cache
 MATMUL_PROGRAMS_PER_PROCESSOR = 2  # a product with fewer is split along its inputs; half of this for over 64 tokens
@@ -95,6 +99,7 @@ FP8_MATMUL: dict[float, Tile] = {16: Tile(64, 16, 4, 4), 64: Tile(64, 64, 4, 4),
 FP8_MATMUL_TOKENS = 65  # the fewest, but for experts; fewer gain more from a kernel that can split the inputs
 FP8_ROW_PRODUCT_TOKENS = 4096  # from here on, torch's product applies row scales faster than the next kernel does
 VECTOR = Tile(rows=4, columns=1, warps=4, stages=1, depth=2048)
+FP8_VECTOR = VECTOR._replace(rows=8)  # which reads as many bytes at a time
 
 SCAN = Tile(rows=0, columns=16, warps=1, stages=3)  # columns are a head's values; a program holds all its keys
 
@@ -127,15 +132,17 @@ def matmul_tile(card: Card, dtype: torch.dtype, tokens: int, outputs: int) -> Ti
     return MATMUL_OF_FEW_TILES if too_large else tile
 
 
-def quantized_tile(card: Card, dtype: torch.dtype, tokens: int, rows: int, byte_codes: bool, may_split: bool) -> Tile:
+def quantized_tile(card: Card, dtype: torch.dtype, tokens: int, rows: int, step_bytes: int, may_split: bool) -> Tile:
+    """`step_bytes` are those that a row takes for each QUANTIZED_DEPTH inputs."""
     if not card.uses_tensor_cores(dtype):
         return MATMUL_WITHOUT_TENSOR_CORES
     tile = next(tiles for limit, tiles in QUANTIZED_MATMUL.items() if tokens <= limit)[card.hopper]
     few = QUANTIZED_MATMUL_OF_FEW_TILES
     if not may_split and tokens <= few.columns and cdiv(rows, tile.rows) < card.processors:
         return few
-    if byte_codes and tile.columns >= 64:
-        return tile._replace(stages=min(tile.stages, BYTE_CODE_STAGES))
+    shared = tile.stages * tile.columns * QUANTIZED_DEPTH * dtype.itemsize + (tile.stages - 1) * tile.rows * step_bytes
+    if card.hopper and shared > HALF_OF_SHARED_MEMORY:
+        return QUANTIZED_MATMUL_OF_MANY_BYTES[tile.columns]
     return tile
 
 

@@ -22,7 +22,7 @@ def run(text, operands):
 
 def _execute(operation, a, b=None, c=None, d=None):
     match operation.split("."):
-        case ["mov", "b32"]:
+        case ["mov", "b32"] | ["cvt", "u32", "u16"]:
             return a
         case ["and", "b32"]:
             return a & b
@@ -76,6 +76,7 @@ def run_elementwise(text, tensors):
     """As `tl.inline_asm_elementwise` with a `pack` of 2: neighbours share a register if they fit in one."""
     operands = []
     for tensor in tensors:
-        registers = np.ascontiguousarray(tensor).reshape(-1, 2).view(np.uint32)
+        pairs = np.ascontiguousarray(tensor).reshape(-1, 2)
+        registers = pairs.view(np.uint16).astype(np.uint32) if tensor.itemsize == 1 else pairs.view(np.uint32)
         operands += list(registers.T)
     return run(text, operands).view(np.int16).reshape(tensors[0].shape)

@@ -16,12 +16,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def linear(monkeypatch):
     """The package, which must not be imported before the back end has chosen between a card and the interpreter."""
     kernels()
+    import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     from tercet.ops.triton import linear
 
     def emulate(builder, text, constraints, handles, types, *_):
-        result = TensorHandle(ptx.run_elementwise(text, [handle.data for handle in handles]), handles[0].dtype)
+        result = TensorHandle(ptx.run_elementwise(text, [handle.data for handle in handles]), tl.int16)
         return type("Call", (), {"get_result": lambda index: result})
 
     monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", emulate)
@@ -29,20 +30,25 @@ def linear(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("encoding", CODES)
-def test_every_word_gives_its_levels_exactly(encoding, dtype, linear):
+@pytest.mark.parametrize(
+    ("encoding", "takes_bytes"), [*((name, False) for name in CODES), ("int8", True), ("fp8", True)]
+)
+def test_every_word_gives_its_levels_exactly(encoding, takes_bytes, dtype, linear):
     """Each half of a register takes every value, beside a random other half."""
     random, count = np.random.default_rng(0), CODES[encoding]
     words = np.stack([random.permutation(1 << 16) for _ in range(2)], 1)
+    loaded = words.astype(np.uint16)
     if count == 256:
         words = words[:4096] & 255
+        loaded = words.astype(np.int8).astype(np.int8 if takes_bytes else np.int16)
     high_bits = {"int5": 1, "int6": 2}.get(encoding, 0)
     tops, zeros = random.integers(1 << 16, size=words.shape), random.integers(count, size=words.shape)
     floats = np.zeros(words.shape, np.float32)
-    operands = [words.astype(np.uint16), tops.astype(np.uint16), zeros.astype(np.float32), floats, floats]
+    operands = [loaded, tops.astype(np.uint16), zeros.astype(np.float32), floats, floats]
 
     for zero in (0, count // 2, None) if encoding.startswith("int") else (0,):
-        for part, text in enumerate(linear.assembly.assemble(encoding, dtype, zero, scaled=False, mins=False)):
+        texts = linear.assembly.assemble(encoding, dtype, zero, scaled=False, mins=False, takes_bytes=takes_bytes)
+        for part, text in enumerate(texts):
             codes = words if count == 256 else words >> 4 * part & 15 | (tops >> high_bits * part) % (count // 16) << 4
             expected = levels(encoding)[codes] - torch.as_tensor(zeros if zero is None else zero)
             actual = torch.from_numpy(ptx.run_elementwise(text, operands)).view(dtype).float()
@@ -67,7 +73,8 @@ def test_each_weight_meets_its_own_factors_and_is_rounded_once(with_mins, dtype,
 
 def passes_its_trial(linear, name):
     sample, ops = random_matrix(name, 1, 256).sample, kernels(torch.float16)
-    return linear.self_check.assembly_works(sample, ops.dtype, ops.card, DEVICE)
+    card = ops.card._replace(capability=90) if name == "fp8" and not ON_GPU else ops.card  # which takes bytes
+    return linear.self_check.assembly_works(sample, ops.dtype, card, DEVICE)
 
 
 @pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 0), reason="This card uses no assembly.")
@@ -78,7 +85,7 @@ def test_the_product_passes_its_trial(name, linear):
 
 @pytest.mark.parametrize(
     ("name", "right", "wrong"),
-    [("awq", "$1, 12", "$1, 11"), ("iq4_nl", "0x3f2d1801", "0x3f2d1808"), ("q4_1", "cvt.rn", "no.such.thing")],
+    [("awq", "codes, 12", "codes, 11"), ("iq4_nl", "0x3f2d1801", "0x3f2d1808"), ("q4_1", "cvt.rn", "no.such.thing")],
 )
 def test_wrong_assembly_fails_its_trial(name, right, wrong, linear, monkeypatch, caplog):
     text = linear.assembly._Program.text

@@ -25,6 +25,7 @@ from tests.ops.quantized import FORMATS, random_fp8, random_matrix
 
 # The most shared memory a thread block can have, from the CUDA programming guide's table of compute capabilities.
 SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+HALF_OF_HOPPER_KB = 113  # of a processor's 228, less the 1 that CUDA takes for each block
 PRODUCTS = ("_attention", "_matmul", "_grouped_matmul", "_fp8_matmul")
 SIZES = (1, 3, 16, 17, 40, 256, 4099)  # of steps, in tokens
 META = torch.device("meta")
@@ -165,6 +166,7 @@ def quick_cases(capability):
     if capability >= 89:
         yield half, {}, fp8_layer, {"block": (1, None)}, 4
         yield half, {}, fp8_experts, {"block": (128, 128)}, 6
+        yield half, {}, multiply_quantized, {"name": "fp8", "gated": True, "sizes": (1,)}, 1
 
 
 def all_cases(capability):
@@ -178,7 +180,7 @@ def all_cases(capability):
             yield dtype, {}, fp8_experts, {"block": block, "sizes": (2, 3, 100, 4099)}, 10
     for dtype in (torch.float32, torch.float16, *[torch.bfloat16] * (capability >= 80)):
         for name in FORMATS:
-            yield dtype, {}, multiply_quantized, {"name": name}, 5
+            yield dtype, {}, multiply_quantized, {"name": name}, 6
         for name in (None, "q4_k", "mxfp4", "fp8"):
             yield dtype, {}, mix_experts, {"name": name}, 15
         yield dtype, {}, recur, {"delta": False, "value_size": 64}, 3
@@ -251,9 +253,11 @@ def unpacks(keywords):
     return "TOKENS" in keywords and getattr(keywords.get("PACKING"), "assembly", None) is not None
 
 
-def faults_of_unpacking(kernel):
+def faults_of_unpacking(kernel, capability):
+    if capability == 90 and kernel.metadata.num_warps == 4 and kernel.metadata.shared > HALF_OF_HOPPER_KB << 10:
+        yield "two programs do not fit on a processor"
     loop = machine_code.loop_in_triton(kernel)
-    if "convert_layout" in loop or "local_alloc" in loop:
+    if re.search(r"convert_layout|local_alloc %|local_store", loop):  # the last two convert by way of shared memory
         yield "a layout conversion in the inner loop"
     if "tt.load" in loop:
         yield "a load in the inner loop is not fetched ahead"
@@ -289,7 +293,7 @@ def check(capability, case):
     for kernel, keywords in kernels:
         found = list(faults(kernel, capability, dtype))
         if unpacks(keywords):
-            found += faults_of_unpacking(kernel)
+            found += faults_of_unpacking(kernel, capability)
         if len(kernels) > most:
             found.append("compiled again for a new size")
         verdict = f"FAILED ({'; '.join(found)})" if found else "ok"

@@ -84,6 +84,19 @@ def test_the_activation_is_applied_whether_the_product_is_split_or_whole_or_writ
     assert_close(ops.linear(x, ops.pack(matrix, bias, gated=gated), "silu"), expected, HALF)
 
 
+@pytest.mark.parametrize(("rows", "inputs", "shuffled"), [(10, 4500, False), (70, 300, True), (70, 96, False)])
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_one_token_times_fp8_weights(rows, inputs, shuffled, activation):
+    """96 inputs are one group."""
+    torch.manual_seed(0)
+    ops, matrix, x = kernels(), random_matrix("fp8", rows, inputs, shuffled), randn(1, inputs)
+    if not ON_GPU:
+        ops.card = ops.card._replace(capability=89)  # which has the FP8 type
+    bias, gated = randn(rows) if activation else None, activation is not None
+    expected = REFERENCE.linear(x, REFERENCE.pack(matrix, bias, gated=gated), activation)
+    assert_close(ops.linear(x, ops.pack(matrix, bias, gated=gated), activation), expected, torch.float32)
+
+
 @pytest.mark.parametrize("name", [None, "nvfp4"])
 def test_one_token_s_experts_are_added_up_with_the_same_bits_as_among_other_tokens(name, even_dot):
     torch.manual_seed(0)

@@ -11,10 +11,14 @@ import torch
 
 from tercet.ops.quantization import LEVELS, Encoding
 
-# The codes and their high bits are pairs of 16-bit words. Each factor is two float32s. An offset is minus a min.
+# The codes and their high bits are pairs of 16-bit words, and a code of 8 bits has its sign extended to fill one.
+# Each factor is two float32s. An offset is minus a min.
 CONSTRAINTS = "=r,r,r,r,r,r,r,r,r"
-RESULT, CODES, HIGH, ZEROS, SCALES, OFFSETS = "$0", "$1", "$2", "$4, $3", "$6, $5", "$8, $7"
+CONSTRAINTS_FOR_BYTES = "=r,h,r,r,r,r,r,r,r"  # the codes are two bytes, as they were loaded
+RESULT, LOADED, HIGH, ZEROS, SCALES, OFFSETS = "$0", "$1", "$2", "$4, $3", "$6, $5", "$8, $7"
+CODES = "codes"
 AND_OR, AND_XOR = "0xea", "0x6a"  # the truth tables, for `lop3`, of (a & b) | c and (a & b) ^ c
+SIGN = 0x8000
 HIGH_BITS = {"int5": 1, "int6": 2}  # of each code, above its nibble
 BYTE_CODES = ("int8", "fp8")
 PARTS = 4  # that share a word
@@ -33,11 +37,20 @@ E2M1, E4M3 = Float(2, 1), Float(4, 3)
 HALVES = {torch.float16: ("f16x2", Float(5, 10)), torch.bfloat16: ("bf16x2", Float(8, 7))}
 
 
-def assemble(encoding: Encoding, dtype: torch.dtype, zero: int | None, *, scaled: bool, mins: bool) -> tuple[str, ...]:
+def code_bits(encoding: Encoding) -> int:
+    if encoding in BYTE_CODES:
+        return 8
+    return 4 + HIGH_BITS.get(encoding, 0)
+
+
+def assemble(
+    encoding: Encoding, dtype: torch.dtype, zero: int | None, *, scaled: bool, mins: bool, takes_bytes: bool = False
+) -> tuple[str, ...]:
     """For each part of a word: (level - zero) * scale + offset. Without a `zero`, that is an operand too."""
     texts = []
     for part in range(PARTS):
         program = _Program(dtype)
+        program.take_codes(takes_bytes)
         program.find_levels(encoding, part, zero)
         if scaled:
             program.scale(mins)
@@ -59,17 +72,24 @@ class _Program:
         self.lines: list[str] = []
 
     def text(self) -> str:
-        lines = [".reg .b32 t, a, b, c, d, e", *self.lines, f"mov.b32 {RESULT}, t"]
+        lines = [f".reg .b32 {CODES}, t, a, b, c, d, e", *self.lines, f"mov.b32 {RESULT}, t"]
         return "{ " + "; ".join(lines) + "; }"
 
     def emit(self, operation: str, *operands: str | int) -> None:
         self.lines.append(f"{operation} {', '.join(map(str, operands))}")
 
+    def take_codes(self, as_bytes: bool) -> None:
+        if as_bytes:
+            self.emit("cvt.u32.u16", CODES, LOADED)
+            self.emit("prmt.b32", CODES, CODES, CODES, "0x9180")  # each byte, and above it its sign
+        else:
+            self.emit("mov.b32", CODES, LOADED)
+
     def find_levels(self, encoding: Encoding, part: int, zero: int | None) -> None:
         if encoding == "fp8":
-            self.widen_float(E4M3, position=0, times=1)
+            self.widen_e4m3()
         elif encoding in ("fp4", "nvfp4"):
-            self.widen_float(E2M1, position=4 * part, times=2)
+            self.widen_e2m1(part)
         elif encoding == "nl4":
             self.look_up([level + 128 for level in LEVELS["nl4"]], part)
             self.subtract(self.widen_byte("t"), zero=128)
@@ -98,23 +118,28 @@ class _Program:
         self.fma("t", "t", 1.0, "a")
         return -128
 
-    def widen_float(self, narrow: Float, position: int, times: int) -> None:
-        """Its exponent becomes the low bits of ours, so that subnormals stay subnormal."""
-        width = narrow.exponent_bits + narrow.mantissa_bits
-        target = self.half.mantissa_bits - narrow.mantissa_bits
-        magnitude, sign = (1 << width) - 1 << target, 0x8000
-        if target + width < 15 - width:  # one multiplication makes two copies, which do not overlap
-            within_byte = position % 8
-            self.shift("t", CODES, position, to=within_byte)
-            self.emit("and.b32", "t", "t", _twice((2 << width) - 1 << within_byte))
-            self.emit("mul.lo.u32", "t", "t", (1 << 15 - width | 1 << target) >> within_byte)
-            self.emit("and.b32", "t", "t", _twice(sign | magnitude))
+    def widen_e4m3(self) -> None:
+        """Its exponent becomes the low bits of ours, so subnormals stay subnormal. Its sign is already in place."""
+        target = self.half.mantissa_bits - E4M3.mantissa_bits
+        self.shift("t", CODES, 0, to=target)
+        self.emit("and.b32", "t", "t", _twice(SIGN | 127 << target))
+        self.fma("t", "t", 2.0 ** (self.half.bias - E4M3.bias), -0.0)
+
+    def widen_e2m1(self, part: int) -> None:
+        """Likewise, to twice its value. One copy of the nibble gives the sign, and another the rest."""
+        target = self.half.mantissa_bits - E2M1.mantissa_bits
+        if target + 4 <= 12:  # the copies do not overlap, so one multiplication makes both
+            within_byte = 4 * part % 8
+            self.shift("t", CODES, 4 * part, to=within_byte)
+            self.emit("and.b32", "t", "t", _twice(15 << within_byte))
+            self.emit("mul.lo.u32", "t", "t", (1 << 12 | 1 << target) >> within_byte)
+            self.emit("and.b32", "t", "t", _twice(SIGN | 7 << target))
         else:
-            self.shift("a", CODES, position + width, to=15)
-            self.emit("and.b32", "a", "a", _twice(sign))
-            self.shift("t", CODES, position, to=target)
-            self.emit("lop3.b32", "t", "t", _twice(magnitude), "a", AND_OR)
-        self.fma("t", "t", times * 2.0 ** (self.half.bias - narrow.bias), -0.0)
+            self.shift("a", CODES, 4 * part, to=12)
+            self.emit("and.b32", "a", "a", _twice(SIGN))
+            self.shift("t", CODES, 4 * part, to=target)
+            self.emit("lop3.b32", "t", "t", _twice(7 << target), "a", AND_OR)
+        self.fma("t", "t", 2.0 ** (self.half.bias - E2M1.bias + 1), -0.0)
 
     def look_up(self, table: list[int], part: int) -> None:
         """`prmt` picks four of eight bytes by four nibbles. So both halves of the table are read, and one is kept."""

@@ -91,6 +91,7 @@ def _launch_grouped(
     elif isinstance(routes, SortedRoutes):
         token_tiles, members, sizes = min(pairs, pairs // tile.columns + groups), routes.members, routes.sizes
     else:
+        assert tokens == 1
         token_tiles, experts = count, routes.experts
         if mixed is not None:
             mixing = (mixed, routes.weights, weight.arrivals)
@@ -113,8 +114,7 @@ def _in_column_order(x: Tensor, weight: Weight) -> Tensor:
 def _tile(card: Card, dtype: torch.dtype, weight: Weight, tokens: int, rows: int, may_split: bool) -> Tile:
     if not isinstance(weight, QuantizedWeight):
         return tiles.matmul_tile(card, dtype, tokens, rows)
-    byte_codes = weight.data.dtype == torch.uint8
-    return tiles.quantized_tile(card, dtype, tokens, rows, byte_codes, may_split)._replace(depth=STEP)
+    return tiles.quantized_tile(card, dtype, tokens, rows, weight.packing.step_bytes, may_split)._replace(depth=STEP)
 
 
 @triton.jit(do_not_specialize=["count", "splits"])

@@ -8,7 +8,7 @@ import triton
 from msgspec.structs import replace
 
 from tercet.ops.quantization import Quantized, QuantizedMatrix
-from tercet.ops.triton.linear.assembly import BYTE_CODES, HIGH_BITS, assemble
+from tercet.ops.triton.linear.assembly import BYTE_CODES, assemble, code_bits
 from tercet.ops.triton.linear.matmul import matmul
 from tercet.ops.triton.linear.weights import PANEL, Packing, QuantizedWeight, pack_quantized
 from tercet.ops.triton.tiles import Card
@@ -29,7 +29,7 @@ def with_fastest_unpacking(
     device = weight.data.device
     if device.type == "cpu" or not card.uses_tensor_cores(dtype):
         return weight
-    packing = with_assembly(weight.packing, dtype)
+    packing = with_assembly(weight.packing, dtype, card)
     if (packing, device) not in _verdicts:
         _verdicts[packing, device] = assembly_works(matrix.read(0, 1, device), dtype, card, device)
     if _verdicts[packing, device]:
@@ -37,11 +37,14 @@ def with_fastest_unpacking(
     return weight
 
 
-def with_assembly(packing: Packing, dtype: torch.dtype) -> Packing:
+def with_assembly(packing: Packing, dtype: torch.dtype, card: Card) -> Packing:
     zero = packing.zero if packing.zeros is None else None
     scaled = packing.scales is not None or packing.subscales is not None
-    assembly = assemble(packing.encoding, dtype, zero, scaled=scaled, mins=packing.mins is not None)
-    return dataclasses.replace(packing, assembly=assembly)
+    # Hopper loads a thread's bytes two at a time. Other cards load four, which Triton parts better than we could.
+    takes_bytes = card.hopper and packing.encoding in BYTE_CODES
+    mins = packing.mins is not None
+    assembly = assemble(packing.encoding, dtype, zero, scaled=scaled, mins=mins, takes_bytes=takes_bytes)
+    return dataclasses.replace(packing, assembly=assembly, takes_bytes=takes_bytes)
 
 
 def assembly_works(sample: Quantized, dtype: torch.dtype, card: Card, device: torch.device) -> bool:
@@ -57,7 +60,7 @@ def assembly_works(sample: Quantized, dtype: torch.dtype, card: Card, device: to
 
     matrix = QuantizedMatrix((PANEL, columns), lambda first, end, on: rows.apply(lambda part: part[first:end].to(on)))
     weight = pack_quantized(matrix, None, False, device)
-    weight = replace(weight, packing=with_assembly(weight.packing, dtype))
+    weight = replace(weight, packing=with_assembly(weight.packing, dtype, card))
     try:
         result = matmul(x.to(device), weight, None, card, deterministic=False)
         if ((result - expected.to(device)).abs() <= allowed.to(device)).all():
@@ -72,7 +75,7 @@ def assembly_works(sample: Quantized, dtype: torch.dtype, card: Card, device: to
 def _random_rows(sample: Quantized) -> Quantized:
     """In the same format, with weights that float16 holds."""
     generator = torch.Generator().manual_seed(0)
-    bits = 8 if sample.encoding in BYTE_CODES else 4 + HIGH_BITS.get(sample.encoding, 0)
+    bits = code_bits(sample.encoding)
     codes = torch.randint(1 << bits, (PANEL, sample.codes.shape[1]), dtype=torch.uint8, generator=generator)
     if sample.encoding == "fp8":
         codes[codes & 127 == 127] = 0  # NaN

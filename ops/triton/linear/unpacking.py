@@ -13,7 +13,7 @@ from tercet.ops.quantization import LEVELS
 from tercet.ops.triton.linear import assembly, weights
 
 STEP, PART, PARTS, PANEL = map(tl.constexpr, (weights.STEP, weights.PART, assembly.PARTS, weights.PANEL))
-CONSTRAINTS = tl.constexpr(assembly.CONSTRAINTS)
+CONSTRAINTS, CONSTRAINTS_FOR_BYTES = tl.constexpr(assembly.CONSTRAINTS), tl.constexpr(assembly.CONSTRAINTS_FOR_BYTES)
 SIGN_AND_E4M3 = tl.constexpr(-(1 << 31) | 127 << 20)
 
 
@@ -39,7 +39,7 @@ def load_part(
     places = tl.arange(0, PART)[None, :]
     slots = rows // PANEL * steps * PANEL + rows % PANEL  # of each row's first step
     if data.dtype.element_ty == tl.uint8:
-        codes = tl.load(data + (rows * steps * STEP + places) + step * STEP + INDEX * PART).to(tl.int16)
+        codes = tl.load(data + (rows * steps * STEP + places) + step * STEP + INDEX * PART).to(tl.int8, bitcast=True)
     else:
         codes = tl.load(data + (slots * PART + places) + step * (PANEL * PART), eviction_policy="evict_first")
     if high is None:
@@ -60,8 +60,9 @@ def load_part(
     if PACKING.assembly is None or DTYPE.is_fp32():
         part = _levels(codes.to(tl.int32), tops.to(tl.int32), zeros, INDEX, ENCODING) * scales - mins
     else:
-        operands = (codes, tops, zeros, scales, mins * -1)
-        bits = tl.inline_asm_elementwise(PACKING.assembly[INDEX], CONSTRAINTS, operands, tl.int16, is_pure=True, pack=2)
+        KINDS: tl.constexpr = CONSTRAINTS_FOR_BYTES if PACKING.takes_bytes else CONSTRAINTS
+        operands = (codes if PACKING.takes_bytes else codes.to(tl.int16), tops, zeros, scales, mins * -1)
+        bits = tl.inline_asm_elementwise(PACKING.assembly[INDEX], KINDS, operands, tl.int16, is_pure=True, pack=2)
         part = bits.to(DTYPE, bitcast=True)
     return part.to(DTYPE)
 
@@ -71,7 +72,9 @@ def _levels(
     codes: tl.tensor, tops: tl.tensor, zeros: tl.tensor, INDEX: tl.constexpr, ENCODING: tl.constexpr
 ) -> tl.tensor:
     """Less the `zeros`, which only integers have."""
-    if ENCODING != "int8" and ENCODING != "fp8":
+    if ENCODING == "int8" or ENCODING == "fp8":
+        codes &= 255
+    else:
         codes = codes >> 4 * INDEX & 15
     if ENCODING == "int5":
         codes |= (tops >> INDEX & 1) << 4
@@ -111,29 +114,29 @@ def _factor(
     if FACTOR is None:
         values = tl.full(rows.shape, OTHERWISE, tl.float32)
     else:
-        values = _value(table, rows, step, steps, INDEX * PART, FACTOR)
+        values = load_factor(table, rows, step, steps, INDEX * PART, FACTOR)
         if FACTOR.shared < PART:
-            second = _value(table, rows, step, steps, INDEX * PART + PART // 2, FACTOR)
+            second = load_factor(table, rows, step, steps, INDEX * PART + PART // 2, FACTOR)
             half: tl.constexpr = [rows.shape[0], PART // 2]
             values = _side_by_side(tl.broadcast_to(values, half), tl.broadcast_to(second, half))
     return values
 
 
 @triton.jit
-def _value(
-    table: tl.tensor, rows: tl.tensor, step: tl.tensor, steps: tl.tensor, COLUMN: tl.constexpr, FACTOR: tl.constexpr
+def load_factor(
+    table: tl.tensor, rows: tl.tensor, step: tl.tensor, steps: tl.tensor, column: tl.tensor, FACTOR: tl.constexpr
 ) -> tl.tensor:
-    """That of a COLUMN of the step."""
+    """As float32, for a `column` within the `step`."""
     SPAN: tl.constexpr = FACTOR.record_columns
     if SPAN % STEP.value == 0:  # the step's parts load from one address, and so only once
         STEPS_IN_RECORD: tl.constexpr = SPAN // STEP.value
         record = step.to(tl.uint32) // STEPS_IN_RECORD
     else:
-        record = (step * STEP + COLUMN).to(tl.uint32) // SPAN
-    BYTE: tl.constexpr = FACTOR.offset + (COLUMN // FACTOR.shared * FACTOR.size if SPAN == STEP else 0)
+        record = (step * STEP + column).to(tl.uint32) // SPAN
+    byte = FACTOR.offset + (column // FACTOR.shared * FACTOR.size if SPAN == STEP else 0)
     records = (steps * STEP + (SPAN - 1)) // SPAN
     table += rows // PANEL * records * (FACTOR.record_words * PANEL) + rows % PANEL
-    bits = tl.load(table + record.to(tl.int32) * (FACTOR.record_words * PANEL) + BYTE // 4 * PANEL) >> BYTE % 4 * 8
+    bits = tl.load(table + record.to(tl.int32) * (FACTOR.record_words * PANEL) + byte // 4 * PANEL) >> byte % 4 * 8
     if FACTOR.kind == "float32":
         value = bits.to(tl.float32, bitcast=True)
     elif FACTOR.kind == "bfloat16":

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from tercet.ops.interface import GroupedWeight, Weight
 from tercet.ops.quantization import Encoding, Quantized, QuantizedMatrix
-from tercet.ops.triton.linear.assembly import BYTE_CODES, HIGH_BITS, PARTS
-from tercet.ops.triton.tiles import cdiv
+from tercet.ops.triton.linear.assembly import BYTE_CODES, HIGH_BITS, PARTS, code_bits
+from tercet.ops.triton.tiles import QUANTIZED_DEPTH, cdiv
 
-STEP, PANEL = 128, 64
+STEP, PANEL = QUANTIZED_DEPTH, 64
 PART = STEP // PARTS
 # Each table has a record for every row and run of columns, which holds that run's values of these factors in turn.
 TABLES = {"groups": ("scales", "mins", "zeros"), "subgroups": ("subscales", "submins")}
@@ -44,12 +44,14 @@ class Packing:
 
     encoding: Encoding
     zero: int
+    step_bytes: int  # that a kernel loads of each row in each step
     scales: Factor | None = None
     mins: Factor | None = None
     zeros: Factor | None = None
     subscales: Factor | None = None
     submins: Factor | None = None
     assembly: tuple[str, ...] | None = None  # for each part; without it, unpacking is plain Triton in float32
+    takes_bytes: bool = False  # the assembly widens codes of 8 bits itself
 
 
 class QuantizedWeight(Weight, frozen=True, kw_only=True):
@@ -114,30 +116,33 @@ def _describe(sample: Quantized) -> Packing:
     if sample.group == columns and sample.mins is None:
         del present["scales"]  # they are the `row_scales`
     factors: dict[str, Any] = {}
+    step_bytes = STEP * code_bits(sample.encoding) // 8
     for table in TABLES.values():
         shared = {name: columns // present[name].shape[1] for name in table if name in present}
         widest = max(shared.values(), default=STEP)
         record_columns = STEP if STEP % widest == 0 else widest
         lengths = {name: record_columns // shared[name] * present[name].itemsize for name in shared}
         words, offset = cdiv(sum(lengths.values()), 4), 0
+        records_in_step = 1 if record_columns % STEP == 0 else PARTS
+        step_bytes += 4 * words * records_in_step
         for name, length in lengths.items():
             kind = str(present[name].dtype).removeprefix("torch.")
             if name == "subscales" and sample.encoding == "nvfp4":
                 kind = "float8_e4m3fn"
             factors[name] = Factor(kind, present[name].itemsize, shared[name], offset, record_columns, words)
             offset += length
-    return Packing(sample.encoding, sample.zero, **factors)
+    return Packing(sample.encoding, sample.zero, step_bytes, **factors)
 
 
 def _pack_chunk(chunk: Quantized, packing: Packing) -> dict[str, Tensor]:
     """Its share of each tensor of a `QuantizedWeight`."""
     steps = cdiv(chunk.codes.shape[1], STEP)
-    codes = _padded(chunk.codes, steps * STEP)
+    codes = _padded(chunk.codes, steps * STEP).contiguous()
     pieces = {}
     if chunk.encoding in BYTE_CODES:
         pieces["data"] = codes
     else:
-        parts = codes.reshape(-1, steps, PARTS, PART)
+        parts = codes.view(-1, steps, PARTS, PART)
         if chunk.encoding in HIGH_BITS:
             pieces["high"] = _in_panels(_high_bits(parts >> 4, HIGH_BITS[chunk.encoding]))
             parts = parts & 15
@@ -173,7 +178,7 @@ def _records(factors: list[tuple[Tensor, Factor]], steps: int) -> Tensor:
     for values, factor in factors:
         records = cdiv(steps * STEP, factor.record_columns)
         length = factor.record_columns // factor.shared * factor.size
-        as_bytes = values.flatten().contiguous().view(torch.uint8).view(len(values), -1)
+        as_bytes = values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
         fields.append(_padded(as_bytes, records * length).view(len(values), records, length))
     return _padded(torch.cat(fields, 2), 4 * factor.record_words).view(torch.int32)
 
@@ -188,7 +193,7 @@ def _in_panels(values: Tensor) -> Tensor:
     """[rows, steps, any] -> [panels, steps, PANEL, any]."""
     if len(values) % PANEL:
         values = F.pad(values, (0, 0, 0, 0, 0, -len(values) % PANEL))
-    return values.unflatten(0, (-1, PANEL)).transpose(1, 2)
+    return values.reshape(-1, PANEL, *values.shape[1:]).transpose(1, 2)
 
 
 def kernel_arguments(weight: Weight) -> dict[str, Any]:
