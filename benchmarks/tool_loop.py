@@ -12,8 +12,8 @@ from unittest import mock
 
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
-from tercet.frontend.api.openai import responses
-from tercet.frontend.api.openai.service import OpenAI
+from tercet.frontend.api.openai import response_events
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.tokenizer import TextEncoder
 
@@ -25,7 +25,7 @@ TOOL["parameters"] = PAGE | {"required": ["page"], "additionalProperties": False
 
 
 def run_loop(engine: Engine) -> None:
-    api, rng, grammars = OpenAI(engine, ApiConfig()), random.Random(0), set()
+    model, rng, grammars = ServedModel(engine, ApiConfig()), random.Random(0), set()
     body = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
     items = [{"role": "user", "content": f"Read the first {TURNS} pages of the book, one after another."}]
     print("turn  prompt  new  computed  characters  tokenised  prepare ms  first token ms")
@@ -33,7 +33,7 @@ def run_loop(engine: Engine) -> None:
     for turn in range(1, TURNS + 1):
         with mock.patch.object(TextEncoder, "encode", autospec=True, side_effect=TextEncoder.encode) as encode:
             began = time.perf_counter()
-            responder = responses.respond(api, body | {"input": items})
+            responder = response_events.respond(model, body | {"input": items})
             seconds = time.perf_counter() - began
         (request,) = responder.requests
         grammars.add(str(request.resolved.structured_outputs))

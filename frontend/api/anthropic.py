@@ -11,22 +11,41 @@ from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.params import Natural
 from tercet.core.protocol.validation import ContextLengthError
-from tercet.frontend.api.fields import present, read, unsupported
+from tercet.frontend.api.chat import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Conversation,
+    PreparedChat,
+    TemplateOptions,
+    prepare_chat,
+    prompt_ids,
+)
+from tercet.frontend.api.fields import Label, read, unsupported
+from tercet.frontend.api.generation_settings import CHAT_KINDS, only_one, read_chat_settings, read_prompt_options
 from tercet.frontend.api.json_text import Json, decode, one_line
-from tercet.frontend.api.media import Unreadable
-from tercet.frontend.api.openai.bodies import MAX_MESSAGES, MAX_TOOLS, Label
-from tercet.frontend.api.openai.service import OpenAI
-from tercet.frontend.api.replies.blocks import Block, BlockResponder, Chat, chat_call, chat_tool, joined_fields
+from tercet.frontend.api.media import UnreadablePart
+from tercet.frontend.api.replies.blocks import Block, BlockResponder
+from tercet.frontend.api.replies.tools import CallChoice, ChatTool, chat_call, chat_tool
 from tercet.frontend.api.responder import new_id, packed_reasoning, status_of, unpacked_reasoning
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.outputs import RequestOutput
 
-# Claude Code begins its system text with such a block. It differs between requests, so no prefix would be reused.
+# Claude Code begins its system text with such a block. It differs between requests, so no prefix
+# would be reused.
 BILLING_HEADER = "x-anthropic-billing-header"
-ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
-ERROR_TYPES |= {408: "timeout_error", 424: "api_error", 503: "api_error"}
+SERVER_FEATURES = ("container", "mcp_servers")
+ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    424: "api_error",
+    429: "rate_limit_error",
+    503: "api_error",
+}
 
 
-class Message(Struct):
+class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Json]
 
@@ -59,8 +78,9 @@ class OutputConfig(Struct):
     format: Json | None = None
 
 
-class Prompt(Struct, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+class CountBody(Struct, kw_only=True):
+    model: str = ""
+    messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[Json] = ""
     tools: Annotated[list[ClientTool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice = msgspec.field(default_factory=ToolChoice)
@@ -69,9 +89,7 @@ class Prompt(Struct, kw_only=True):
     output_format: Annotated[Json | None, doc("The older name of output_config.format.")] = None
 
 
-class MessagesBody(Prompt, kw_only=True):
-    """A chat's other fields go with these: model, stream, stop_sequences and every sampling setting."""
-
+class MessagesBody(CountBody, kw_only=True):
     max_tokens: Annotated[Natural, doc("The output also ends where the context does.")]
 
 
@@ -79,58 +97,81 @@ class NoThreads(InvalidRequestError):
     """The SDK's tool runner asks for stored state unbidden. Told this, it sends whole conversations instead."""
 
 
+KINDS = (MessagesBody, *CHAT_KINDS)
+
+
 def error_reply(error: TercetError) -> tuple[int, Json]:
-    kind = ERROR_TYPES.get(status := status_of(error), "invalid_request_error")
-    details = {"details": {"error_code": "thread_unsupported_request"}} if isinstance(error, NoThreads) else {}
-    message = str(error)
-    if isinstance(error, ContextLengthError):  # Claude Code reads from this how much of its history must go
-        message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum. {message}"
-    return status, {"type": "error", "error": {"type": kind, "message": message, **details}}
+    status = status_of(error)
+    details: Json = {"type": ERROR_TYPES.get(status, "invalid_request_error"), "message": str(error)}
+    if isinstance(error, ContextLengthError):
+        # Claude Code reads from this how much of its history must go.
+        counts = f"{error.tokens} tokens > {error.limit} maximum"
+        details["message"] = f"prompt is too long: {counts}. {error}"
+    elif isinstance(error, NoThreads):
+        details["details"] = {"error_code": "thread_unsupported_request"}
+    return status, {"type": "error", "error": details}
 
 
-def respond(api: OpenAI, given: Any) -> "MessagesResponder":
+def respond(model: ServedModel, given: Any) -> "MessagesResponder":
     body = read(given, MessagesBody)
-    fields = _chat_fields(api, body, present(given)) | {"max_tokens": body.max_tokens}
-    chat = api.prepare_dialect(fields, MessagesBody)
-    return MessagesResponder(api.reply_name(chat.body.model), chat, body)
+    _refuse_server_features(given)
+    if given.get("compaction") is not None:  # it asks for a summary, and changes no count of tokens
+        raise unsupported("compaction")
+    settings, options = read_chat_settings(model, given, MessagesBody)
+    budget = body.thinking.budget_tokens
+    settings.thinking_token_budget = only_one("thinking_token_budget", settings.thinking_token_budget, budget)
+    if answer_format := body.output_config.format or body.output_format:
+        strict_format = answer_format | {"strict": True}
+        settings.response_format = only_one("response_format", settings.response_format, strict_format)
+    if body.tool_choice.disable_parallel_tool_use:
+        settings.parallel_tool_calls = False
+    request = settings.agent_request(_conversation(model, body, options), _call_choice(body.tool_choice))
+    return MessagesResponder(model, prepare_chat(model, request), body)
 
 
-def count_tokens(api: OpenAI, given: Any) -> Json:
-    fields = _chat_fields(api, read(given, Prompt), present(given))
-    api.model(str(fields.get("model", "")))  # refuses another's name
-    return {"input_tokens": len(api.chat_ids(fields))}
+def count_tokens(model: ServedModel, given: Any) -> Json:
+    body = read(given, CountBody)
+    _refuse_server_features(given)
+    model.check_name(body.model)
+    options = read_prompt_options(model, given, CountBody)
+    return {"input_tokens": len(prompt_ids(model, _conversation(model, body, options)))}
 
 
-def _chat_fields(api: OpenAI, body: Prompt, given: Json) -> Json:
-    if "thread" in given:
+def _refuse_server_features(given: Json) -> None:
+    if given.get("thread") is not None:
         raise NoThreads("thread is not supported: this server stores no messages. Send the whole conversation.")
-    if needs_server := [name for name in ("container", "mcp_servers") if given.get(name)]:
-        raise unsupported(needs_server[0])
-    messages = [*_turns("system", body.system, "system")]
+    for name in SERVER_FEATURES:
+        if given.get(name):
+            raise unsupported(name)
+
+
+def _conversation(model: ServedModel, body: CountBody, options: TemplateOptions) -> Conversation:
+    messages = list(_turns("system", body.system, "system"))
     for place, message in enumerate(body.messages):
         messages += _turns(message.role, message.content, f"messages[{place}]")
-    choice, thinking, last = body.tool_choice, body.thinking, messages[-1] if messages else {}
-    answer_format = body.output_config.format or body.output_format
-    named = {"type": "function", "function": {"name": choice.name}}
-    fields = {
-        "messages": messages,
-        "tools": list(map(_tool, _offered_tools(body))) or None,
-        "tool_choice": named if choice.type == "tool" else choice.type,
-        "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "response_format": answer_format and answer_format | {"strict": True},
-        "reasoning_effort": body.output_config.effort,
-        "enable_thinking": thinking.type != "disabled" if api.template else None,
-        "thinking_token_budget": thinking.budget_tokens,
-        "continue_final_message": (last.get("role") == "assistant" and not last.get("tool_calls")) or None,
-    }
-    return joined_fields(fields, given, MessagesBody)
+    options.reasoning_effort = only_one("reasoning_effort", options.reasoning_effort, body.output_config.effort)
+    if model.template:
+        thinks = body.thinking.type != "disabled"
+        options.enable_thinking = only_one("enable_thinking", options.enable_thinking, thinks)
+    if messages and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
+        options.continue_final_message = only_one("continue_final_message", options.continue_final_message, True)
+    return Conversation(messages, list(map(_tool, _offered_tools(body))), options)
 
 
-def _offered_tools(body: Prompt) -> list[ClientTool]:
+def _call_choice(choice: ToolChoice) -> CallChoice:
+    if choice.type == "tool":
+        return CallChoice("named", frozenset([choice.name]))
+    if choice.type == "any":
+        return CallChoice("required")
+    return CallChoice(choice.type)
+
+
+def _offered_tools(body: CountBody) -> list[ClientTool]:
     """The request's tools, after the changes that its messages make."""
     known = {tool.name: tool for tool in body.tools}
     removed = set()
-    for block in (block for message in body.messages for block in _blocks(message.content)):
+    blocks = [block for message in body.messages for block in _blocks(message.content)]
+    for block in blocks:
         match block:
             case {"type": "tool_addition", "tool": {"definition": definition}}:
                 tool = read(definition, ClientTool, "tool_addition.tool.definition.")
@@ -143,24 +184,26 @@ def _offered_tools(body: Prompt) -> list[ClientTool]:
     return [tool for name, tool in known.items() if name not in removed]
 
 
-def _tool(tool: ClientTool) -> Json:
+def _tool(tool: ClientTool) -> ChatTool:
     if tool.type not in (None, "custom"):
         raise InvalidRequestError(f"The tool type {str(tool.type)[:64]!r} is not supported. Give it an input_schema.")
-    examples = (f"An example of its input: {one_line(example).decode()}" for example in tool.input_examples)
-    description = "\n".join(filter(None, (tool.description, *examples))) or None
-    return chat_tool(tool.name, description, tool.input_schema, tool.strict)
+    lines = [tool.description] if tool.description else []
+    for example in tool.input_examples:
+        lines.append(f"An example of its input: {one_line(example).decode()}")
+    return chat_tool(tool.name, "\n".join(lines) or None, tool.input_schema, tool.strict)
 
 
 def _turns(role: str, content: str | list[Json], where: str) -> Iterator[Json]:
     """The chat's messages for one of Anthropic's: its results of calls first, and then the rest."""
-    parts: list[Json | Unreadable] = []
+    parts: list[Json | UnreadablePart] = []
     calls, thoughts = [], []
     for block in _blocks(content):
         match block:
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
                 result = [_part(each, where) for each in _blocks(block.get("content") or "")]
-                failed = [{"type": "text", "text": "Error:"}] if block.get("is_error") else []
-                yield {"role": "tool", "tool_call_id": call_id, "content": [*failed, *result] or ""}
+                if block.get("is_error"):
+                    result.insert(0, {"type": "text", "text": "Error:"})
+                yield {"role": "tool", "tool_call_id": call_id, "content": result or ""}
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
                 calls.append(chat_call(call_id, name, arguments))
             case {"type": "thinking", "thinking": str(text)}:
@@ -174,7 +217,8 @@ def _turns(role: str, content: str | list[Json], where: str) -> Iterator[Json]:
                     parts.append({"type": "text", "text": rest})
             case _:
                 parts.append(_part(block, where))
-    if parts or calls or thoughts or (role == "user" and not content):  # or the reply before it would be continued
+    # An empty turn of the user's stays, or the reply before it would be continued.
+    if parts or calls or thoughts or (role == "user" and not content):
         yield {
             "role": role,
             "content": parts or "",
@@ -184,15 +228,19 @@ def _turns(role: str, content: str | list[Json], where: str) -> Iterator[Json]:
 
 
 def _blocks(content: Any) -> list[Any]:
-    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+    if isinstance(content, list):
+        return content
+    if not content:
+        return []
+    return [{"type": "text", "text": content}]
 
 
-def _part(block: Any, where: str) -> Json | Unreadable:
+def _part(block: Any, where: str) -> Json | UnreadablePart:
     match block:
         case {"type": "text", "text": str(text)} | {"type": "tool_reference", "tool_name": str(text)}:
             return {"type": "text", "text": text}
         case {"type": "document", "citations": {"enabled": True}}:
-            return Unreadable(f"{where} has a document that asks for citations, which are not supported.")
+            return UnreadablePart(f"{where} has a document that asks for citations, which are not supported.")
         case {"type": "search_result", "title": str(title), "source": str(source), "content": list(passages)}:
             texts = (str(passage.get("text", "")) for passage in passages if isinstance(passage, dict))
             return {"type": "text", "text": "\n\n".join([title, source, *texts])}
@@ -204,42 +252,52 @@ def _part(block: Any, where: str) -> Json | Unreadable:
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
             return {"type": "image_url", "image_url": {"url": url}}
     kind = str(block.get("type"))[:64] if isinstance(block, dict) else None
-    return Unreadable(
+    return UnreadablePart(
         f"{where} has a block of type {kind!r} that cannot be read. Blocks are text, image (base64 or url), document "
         "(plain text), thinking, tool_use and tool_result, each with its required fields."
     )
 
 
 class MessagesResponder(BlockResponder):
-    def __init__(self, model: str, chat: Chat, body: MessagesBody) -> None:
+    def __init__(self, model: ServedModel, chat: PreparedChat, body: MessagesBody) -> None:
         super().__init__(chat)
         self._max_tokens = body.max_tokens
         self._shows_reasoning = body.thinking.display in (None, "summarized")
-        self.reply = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model, "content": []}
-        self.reply |= {"stop_reason": None, "stop_sequence": None}
+        self.reply = {
+            "id": new_id("msg"),
+            "type": "message",
+            "role": "assistant",
+            "model": model.reply_name(body.model),
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+        }
 
     def ping_events(self) -> list[Json]:
         return [{"type": "ping"}]
 
     def _begin(self, first: RequestOutput) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self.reply | {"content": [], "usage": _usage(first, 0)}}
+        message = self.reply | {"content": [], "usage": _usage(first, generated=0)}
+        yield {"type": "message_start", "message": message}
 
     def _open(self, block: Block) -> Iterator[Json]:
-        empty: Json = {"type": "tool_use", "id": new_id("toolu"), "name": block.name, "input": {}}
-        if block.kind == "content":
+        empty: Json
+        if block.kind == "call":
+            empty = {"type": "tool_use", "id": new_id("toolu"), "name": block.name, "input": {}}
+        elif block.kind == "content":
             empty = {"type": "text", "text": ""}
-        elif block.kind == "reasoning":
+        else:
             empty = {"type": "thinking", "thinking": "", "signature": ""}
         self.reply["content"].append(dict(empty))
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
     def _extend(self, block: Block, text: str) -> Iterator[Json]:
-        if block.kind == "call":  # its input is sent whole, since clients fail on a piece that is not JSON
+        if block.kind == "call":  # its input is sent whole: clients fail on a piece of JSON
             yield {"type": "ping"}
         elif block.kind == "content":
             yield _delta(block, {"type": "text_delta", "text": text})
         else:
-            yield _delta(block, {"type": "thinking_delta", "thinking": text if self._shows_reasoning else ""})
+            yield _delta(block, {"type": "thinking_delta", "thinking": self._shown(text)})
 
     def _close(self, block: Block, is_cut: bool) -> Iterator[Json]:
         whole = self.reply["content"][-1]
@@ -250,22 +308,32 @@ class MessagesResponder(BlockResponder):
         elif block.kind == "content":
             whole["text"] = block.text
         else:
-            whole["thinking"] = block.text if self._shows_reasoning else ""
+            whole["thinking"] = self._shown(block.text)
             whole["signature"] = packed_reasoning(block.text)
             yield _delta(block, {"type": "signature_delta", "signature": whole["signature"]})
         yield {"type": "content_block_stop", "index": block.index}
 
     def _end(self, last: RequestOutput) -> Iterator[Json]:
-        output, generated = last.outputs[0], last.num_generated_tokens
-        reason, sequence = "tool_use" if self._parser.num_calls else "end_turn", None
-        if output.finish_reason != "stop":
-            reason = "max_tokens" if generated >= self._max_tokens else "model_context_window_exceeded"
-        elif isinstance(output.stop_reason, str):
-            reason, sequence = "stop_sequence", output.stop_reason
-        ending = {"stop_reason": reason, "stop_sequence": sequence}
-        self.reply |= ending | {"usage": _usage(last, generated)}
+        ending = self._ending(last)
+        self.reply |= ending
+        self.reply["usage"] = _usage(last, last.num_generated_tokens)
         yield {"type": "message_delta", "delta": ending, "usage": self.reply["usage"]}
         yield {"type": "message_stop"}
+
+    def _ending(self, last: RequestOutput) -> Json:
+        output = last.outputs[0]
+        if output.finish_reason == "stop" and isinstance(output.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
+        if output.finish_reason == "stop":
+            reason = "tool_use" if self._parser.num_calls else "end_turn"
+        elif last.num_generated_tokens >= self._max_tokens:
+            reason = "max_tokens"
+        else:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _shown(self, reasoning: str) -> str:
+        return reasoning if self._shows_reasoning else ""
 
 
 def _delta(block: Block, delta: Json) -> Json:

@@ -1,20 +1,19 @@
-"""Reading a request's fields. One that would change the result is honoured or refused by name, and never dropped.
+"""Reading a request's fields. One that would change the result is honoured or refused by name.
 
-Clients send much that only describes the caller, so an unknown field cannot simply be refused. It is refused if it is
-listed as a setting of some server, or if it looks like a slip for a field of this route.
+Clients send much that only describes the caller, so an unknown field cannot simply be refused. It
+is refused if `field_names.py` lists it as a setting, or if it looks like a slip for a known field.
 """
 
 import difflib
+import functools
 import re
-from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.frontend.api.field_names import HARMLESS, NEUTRAL, SETTINGS, WRAPPERS
-from tercet.frontend.api.field_names import SYNONYMS as SYNONYMS
+from tercet.frontend.api.field_names import HARMLESS, NEUTRAL, SETTINGS, SYNONYMS, WRAPPERS
 from tercet.frontend.api.json_text import Json
 
 MAX_FIELDS = 1024
@@ -22,30 +21,39 @@ MAX_NAME = 100  # the characters of an unknown field's name that are looked at
 SLIP_LIKENESS = 0.82  # one wrong letter in six, or one more or less in four
 
 B = TypeVar("B", bound=Struct)
+Kinds = tuple[type[Struct], ...]
+Label = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
 def _letters(name: str) -> str:
     """The same for snake_case, camelCase and kebab-case."""
-    return re.sub("[-_. ]", "", name[:MAX_NAME].lower())
+    return re.sub("[-_. ]", "", name.lower())
 
 
 SETTING_LETTERS = set(map(_letters, SETTINGS))
 
 
+def read_body(body: Any, kind: type[B], path: str = "") -> B:
+    """A body whose fields all belong to one struct."""
+    return convert(honoured(body, kind, path=path), kind, path)
+
+
 def read(body: Any, kind: type[B], path: str = "") -> B:
-    """Check a decoded body. A null is an absent field, and unknown fields are ignored."""
+    """Check a decoded object. A null is an absent field, and unknown fields are passed over."""
+    return convert(present(body), kind, path)
+
+
+def convert(fields: Json, kind: type[B], path: str = "") -> B:
+    """As `read`, for fields without nulls, such as those from `honoured`."""
     try:
-        return msgspec.convert(present(body), kind, str_keys=True)
+        return msgspec.convert(fields, kind, str_keys=True)
     except (msgspec.ValidationError, OverflowError) as error:
         raise InvalidRequestError(f"Bad request: {error}".replace("$.", path)) from None
 
 
-def honoured(body: Any, *kinds: type[Struct], path: str = "", taken: Collection[str] = ()) -> Json:
-    """The body's fields under the names that `kinds` give them. Refuses any other that would change the result.
-
-    `taken` names the route's other fields, which have been read already.
-    """
-    known = {name: kind for kind in kinds for name in kind.__struct_fields__}
+def honoured(body: Any, *kinds: type[Struct], path: str = "") -> Json:
+    """The fields under the names that `kinds` give them. Refuses any other that changes a result."""
+    known = _owners(kinds)
     given = present(body)
     fields = {name: value for name, value in given.items() if name in known}
     for name, value in given.items():
@@ -61,11 +69,12 @@ def honoured(body: Any, *kinds: type[Struct], path: str = "", taken: Collection[
             if value or name in NEUTRAL:
                 raise unsupported(path + name)
         elif name not in HARMLESS:
-            _refuse_slip(name, value, [*taken, *known], path)
+            _refuse_slip(name[:MAX_NAME], value, kinds, path)
     return fields
 
 
 def present(body: Any) -> Json:
+    """An object without its nulls."""
     if not isinstance(body, dict):
         raise InvalidRequestError("The body must be a JSON object.")
     if len(body) > MAX_FIELDS:
@@ -77,33 +86,52 @@ def unsupported(field: str) -> InvalidRequestError:
     return InvalidRequestError(f"{field} is not supported here. Leave it out: /openapi.json lists the fields.")
 
 
-def _known_synonym(name: str, known: Collection[str]) -> str | None:
-    return next((other for other in SYNONYMS.get(name, ()) if other in known), None)
+@functools.cache
+def _owners(kinds: Kinds) -> dict[str, type[Struct]]:
+    """The struct that has each field."""
+    return {name: kind for kind in kinds for name in kind.__struct_fields__}
+
+
+def _known_synonym(name: str, known: dict[str, type[Struct]]) -> str | None:
+    for other in SYNONYMS.get(name, ()):
+        if other in known:
+            return other
+    return None
+
+
+@functools.cache
+def _field_types(kind: type[Struct]) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(kind)}
 
 
 def _check_type(value: Any, kind: type[Struct], ours: str, theirs: str) -> None:
     """So that an error names the field as the caller spelled it."""
     try:
-        msgspec.convert(value, next(field.type for field in msgspec.structs.fields(kind) if field.name == ours))
+        msgspec.convert(value, _field_types(kind)[ours])
     except (msgspec.ValidationError, OverflowError) as error:
         raise InvalidRequestError(f"Bad {theirs}: {error}") from None
 
 
-def _refuse_slip(name: str, value: Any, known: list[str], path: str) -> None:
-    shown = path + name[:MAX_NAME]
-    if meant := _meant(name, known):
-        raise InvalidRequestError(f"There is no field {shown!r}. Did you mean {path + meant!r}?")
+def _refuse_slip(name: str, value: Any, kinds: Kinds, path: str) -> None:
+    if meant := _meant(name, kinds):
+        raise InvalidRequestError(f"There is no field {path + name!r}. Did you mean {path + meant!r}?")
     if value and _letters(name) in SETTING_LETTERS:
-        raise unsupported(shown)
+        raise unsupported(path + name)
 
 
-def _meant(name: str, known: list[str]) -> str | None:
+@functools.lru_cache(1024)  # a client sends the same unknown fields every time
+def _meant(name: str, kinds: Kinds) -> str | None:
     """The known field that `name` misspells, if there is one."""
     letters = _letters(name)
-    alike = {}  # a slip leaves one end of a name as it is, and comparing all names would be slow
-    for spelling in (spelling for field in known for spelling in SYNONYMS.get(field, [field])):
-        if spelling[0] == letters[:1] or spelling.endswith(letters[-3:]):
-            alike[_letters(spelling)] = spelling
-    close = difflib.get_close_matches(letters, alike, n=1, cutoff=SLIP_LIKENESS)
-    swapped = [other for other in alike if other[0] == letters[:1] and sorted(other) == sorted(letters)]
-    return next((alike[other] for other in close + swapped), None)
+    alike = {}
+    for field in _owners(kinds):
+        for spelling in SYNONYMS.get(field, [field]):
+            # A slip leaves one end of a name as it is, and comparing all names would be slow.
+            if spelling[0] == letters[:1] or spelling.endswith(letters[-3:]):
+                alike[_letters(spelling)] = spelling
+    if close := difflib.get_close_matches(letters, alike, n=1, cutoff=SLIP_LIKENESS):
+        return alike[close[0]]
+    for other, spelling in alike.items():
+        if other[0] == letters[:1] and sorted(other) == sorted(letters):  # letters changed places
+            return spelling
+    return None

@@ -23,7 +23,7 @@ MAX_REDIRECTS = 3
 
 
 @dataclass(frozen=True)
-class Unreadable:
+class UnreadablePart:
     """In a message's content, a part of another API that a chat has no form for."""
 
     error: str
@@ -31,35 +31,56 @@ class Unreadable:
 
 def with_media(messages: list[Json], config: ApiConfig, info: EngineInfo, decode_tools_images: bool) -> list[Json]:
     """The messages with bytes in place of URLs, and with notes. Whatever else is wrong is the engine's to say."""
-    contents = [list(parts) if isinstance(parts := each.get("content"), list) else [] for each in messages]
+    contents = {}  # copies of those that are lists of parts, by their messages' places
+    for place, message in enumerate(messages):
+        if isinstance(message.get("content"), list):
+            contents[place] = list(message["content"])
+    if not contents:
+        return messages
     from_tools = _from_tools(messages)
+
     room = info.max_images
-    for parts in (parts for place, parts in enumerate(contents) if place not in from_tools):
-        for place, part in enumerate(parts):
-            if isinstance(part, Unreadable):
+    for place in sorted(contents.keys() - from_tools):
+        parts = contents[place]
+        for index, part in enumerate(parts):
+            if isinstance(part, UnreadablePart):
                 raise InvalidRequestError(part.error)
-            if _kind(part) in IMAGE_PARTS:
-                room -= 1
-                parts[place] = _loaded(part, config) if room >= 0 else part
-    for parts in (contents[place] for place in sorted(from_tools, reverse=True)):  # the latest images get the room
-        for place, part in reversed(list(enumerate(parts))):
             if _kind(part) in IMAGE_PARTS and room > 0:
                 room -= 1
-                parts[place] = _tools_image(part, config, info, decode_tools_images)
-            elif _kind(part) in IMAGE_PARTS and info.max_images:
-                parts[place] = _note("An image", "the conversation has more images than this model takes")
-            elif _kind(part) in IMAGE_PARTS:
-                parts[place] = _note("An image", "this model cannot see images")
-            elif isinstance(part, Unreadable) or _kind(part) not in (None, "text", "refusal"):
-                parts[place] = _note("A file", "this model cannot read files of its kind")
-    return [
-        message | {"content": parts} if parts else message for message, parts in zip(messages, contents, strict=True)
-    ]
+                parts[index] = _loaded(part, config)
+
+    for place in sorted(contents.keys() & from_tools, reverse=True):  # the latest images get the room
+        parts = contents[place]
+        for index, part in reversed(list(enumerate(parts))):
+            if _kind(part) in IMAGE_PARTS and room > 0:
+                room -= 1
+                parts[index] = _tools_image(part, config, info, decode_tools_images)
+            else:
+                parts[index] = _text_or_note(part, info)
+
+    messages = list(messages)
+    for place, parts in contents.items():
+        messages[place] = messages[place] | {"content": parts}
+    return messages
 
 
 def has_tools_images(messages: list[Json]) -> bool:
-    contents = (messages[place].get("content") for place in _from_tools(messages))
-    return any(_kind(part) in IMAGE_PARTS for parts in contents if isinstance(parts, list) for part in parts)
+    for place in _from_tools(messages):
+        parts = messages[place].get("content")
+        if isinstance(parts, list) and any(_kind(part) in IMAGE_PARTS for part in parts):
+            return True
+    return False
+
+
+def _text_or_note(part: Any, info: EngineInfo) -> Any:
+    """For a part of a tool's result, when there is no room for an image."""
+    if _kind(part) in IMAGE_PARTS and info.max_images:
+        return _note("An image", "the conversation has more images than this model takes")
+    if _kind(part) in IMAGE_PARTS:
+        return _note("An image", "this model cannot see images")
+    if isinstance(part, UnreadablePart) or _kind(part) not in (None, "text", "refusal"):
+        return _note("A file", "this model cannot read files of its kind")
+    return part
 
 
 def _from_tools(messages: list[Json]) -> set[int]:
@@ -98,18 +119,16 @@ def _source(part: Json) -> Any:
 
 def _loaded(part: Json, config: ApiConfig) -> Json:
     url = _source(part)
-    if (
-        part["type"] == "image_url"
-        and isinstance(url, str)
-        and url[:6].lower().startswith(("http:", "https:", "file:"))
-    ):
+    is_url = isinstance(url, str) and url[:6].lower().startswith(("http:", "https:", "file:"))
+    if part["type"] == "image_url" and is_url:
         return {"type": "image_url", "image_url": {"url": _load(url, config)}}
     return part
 
 
 def _load(url: str, config: ApiConfig) -> bytes:
     try:
-        data = _read_file(urlsplit(url), config) if url[0] in "fF" else asyncio.run(_fetch(url, config))
+        is_file = url[:5].lower() == "file:"
+        data = _read_file(urlsplit(url), config) if is_file else asyncio.run(_fetch(url, config))
         if len(data) > config.max_body_bytes:
             raise ValueError(f"it has over {config.max_body_bytes:,} bytes.")
     except (OSError, ValueError, RuntimeError) as error:
@@ -121,7 +140,8 @@ def _read_file(url: SplitResult, config: ApiConfig) -> bytes:
     if config.allowed_local_media_path is None:
         raise ValueError("the server reads no files without --allowed-local-media-path. Send a data URL.")
     path = Path(unquote(url.path)).resolve()
-    allowed = url.netloc in ("", "localhost") and path.is_relative_to(Path(config.allowed_local_media_path).resolve())
+    folder = Path(config.allowed_local_media_path).resolve()
+    allowed = url.netloc in ("", "localhost") and path.is_relative_to(folder)
     if not (allowed and path.is_file()):
         raise ValueError("it names no file under --allowed-local-media-path.")
     with path.open("rb") as file:

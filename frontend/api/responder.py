@@ -6,7 +6,7 @@ import dataclasses
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,6 +17,9 @@ from tercet.core.protocol.params import SamplingParams, TokenParams
 from tercet.frontend.engine.task import Task, run_requests
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import Logprob, Logprobs, RequestOutput
+
+if TYPE_CHECKING:
+    from tercet.frontend.api.served import ServedModel
 
 T = TypeVar("T")
 
@@ -149,7 +152,7 @@ class Endpoint(NamedTuple):
 
     paths: list[str]
     summary: str
-    respond: Callable[[Any, Any], Responder[Any]]  # takes the served model and the body's fields
+    respond: Callable[["ServedModel", Any], Responder[Any]]  # takes the body's fields too
     body: type[Struct]
     read_form: Callable[[str, bytes], Any] | None = None  # for a multipart body, with its Content-Type
 
@@ -202,8 +205,8 @@ class GenerationResponder(Responder[list[RequestOutput]]):
     def _within_limits(self, requests: list[PreparedRequest]) -> list[PreparedRequest]:
         """Refuse what could make too large a reply. A `max_tokens` that was not set is lowered to fit."""
         params = requests[0].resolved
-        least_steps = requests[0].params.max_tokens
-        if least_steps is None:
+        least_steps = params.max_tokens or 0
+        if requests[0].params.max_tokens is None:
             least_steps = max(params.min_tokens or 0, 1)
         sequences = len(requests) * (params.best_of or 1)
         prompt_tokens = 0

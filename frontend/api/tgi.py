@@ -13,9 +13,10 @@ from tercet.core.config import Count
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import MAX_SEQUENCES, MAX_STOP_STRINGS, Natural, SamplingParams, Width
-from tercet.frontend.api.fields import honoured, read
+from tercet.frontend.api.chat import prompt_source
+from tercet.frontend.api.fields import convert, honoured, read, read_body
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.api.openai.service import OpenAI
+from tercet.frontend.api.openai.tokenizing import TokenizeBody, read_conversation
 from tercet.frontend.api.replies.formats import from_format
 from tercet.frontend.api.responder import (
     MAX_PROMPTS,
@@ -26,9 +27,11 @@ from tercet.frontend.api.responder import (
     status_of,
     with_default_length,
 )
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.detokenizer import Detokenizer
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.markers import unbroken
+from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import CompletionOutput, Logprobs, RequestOutput
 
 DEFAULT_MAX_NEW_TOKENS = 100
@@ -58,6 +61,12 @@ class Parameters(Struct, kw_only=True):
     top_n_tokens: Natural = 0
     grammar: Json = {}
     adapter_id: str = ""
+
+    @property
+    def samples(self) -> bool:
+        """In TGI, any setting of sampling turns it on."""
+        settings = (self.temperature, self.top_k, self.top_p, self.typical_p)
+        return self.do_sample or settings != (1, 0, 1, 1)
 
 
 class GenerateBody(Struct, kw_only=True):
@@ -116,85 +125,117 @@ def describe(info: EngineInfo, name: str, validation_workers: int) -> Json:
     }
 
 
-def tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -> list[TextToken]:
+def tokenize(model: ServedModel, given: Any) -> list[TextToken]:
+    body = read(given, TokenizeBody)
+    return _text_tokens(model.engine, body.inputs or "", body.add_special_tokens)
+
+
+def _text_tokens(engine: Engine, text: str, add_special_tokens: bool) -> list[TextToken]:
     if not getattr(engine.tokenizer, "is_fast", False):
         raise Refusal(404, "This model's tokenizer cannot tell where tokens lie. Send /tokenize a prompt, for the ids.")
     if len(text.encode()) > MAX_TOKENIZED_BYTES:
         raise Refusal(413, f"At most {MAX_TOKENIZED_BYTES:,} bytes are tokenised at once. Send parts.")
-    plain, spans = unbroken(text), engine.token_spans(text, add_special_tokens)
+    plain = unbroken(text)
+    spans = engine.token_spans(text, add_special_tokens)
     return [TextToken(token_id, plain[start:stop], start, stop) for token_id, start, stop in spans]
 
 
-def chat_tokenize(api: OpenAI, fields: Any) -> ChatTokens:
-    text, add_special_tokens = api.chat_text(fields)
-    return {"tokenize_response": tokenize(api.engine, text, add_special_tokens), "templated_text": unbroken(text)}
+def chat_tokenize(model: ServedModel, given: Any) -> ChatTokens:
+    source = prompt_source(model, read_conversation(model, given))
+    assert isinstance(source.text, str)
+    tokens = _text_tokens(model.engine, source.text, source.add_special_tokens)
+    return {"tokenize_response": tokens, "templated_text": unbroken(source.text)}
 
 
-class GenerateResponder(GenerationResponder):
-    def __init__(self, api: OpenAI, fields: Any, stream: bool | None = None) -> None:
-        """Where the route does not say `stream`, the body does, and a whole reply stands in an array."""
-        engine, fields = api.engine, honoured(fields, GenerateBody)
-        if isinstance(given := fields.get("parameters"), dict):
-            fields["parameters"] = read(honoured(given, Parameters, path="parameters."), Parameters, "parameters.")
-        body = read(fields, GenerateBody)
-        if engine.info.image_shape is not None and INLINE_IMAGE.search(body.inputs):
-            raise InvalidRequestError("An image in inputs is not supported. Send it to /v1/chat/completions.")
-        self._in_array = stream is None
-        stream = body.stream if stream is None else stream
-        self._asked = asked = body.parameters
+def generate(model: ServedModel, given: Any, stream: bool | None = None) -> "TgiResponder":
+    """Where the route does not say `stream`, the body does, and a whole reply stands in an array."""
+    body = _read_generate_body(given)
+    if stream is not None:
+        body.stream = stream
+    if model.engine.info.image_shape is not None and INLINE_IMAGE.search(body.inputs):
+        raise InvalidRequestError("An image in inputs is not supported. Send it to /v1/chat/completions.")
+    asked = body.parameters
+    if asked.seed is None:  # the reply tells which seed was used
+        asked.seed = secrets.randbits(63)
+    params = _sampling_params(asked, asked.seed, body.stream)
+    adapter = model.adapter(asked.adapter_id)
+    prepare = functools.partial(model.engine.prepare, body.inputs, lora_request=adapter)
+    try:
+        request = with_default_length(prepare, params, DEFAULT_MAX_NEW_TOKENS)
+        return TgiResponder(model.engine, body, request, in_array=stream is None)
+    except InvalidRequestError as error:
+        respelled = re.sub(r"\w+", lambda word: FIELD_NAMES.get(word[0], word[0]), str(error))
+        raise InvalidRequestError(respelled) from None
+
+
+def _read_generate_body(given: Any) -> GenerateBody:
+    fields = honoured(given, GenerateBody)
+    if isinstance(fields.get("parameters"), dict):
+        fields["parameters"] = read_body(fields["parameters"], Parameters, "parameters.")
+    return convert(fields, GenerateBody)
+
+
+def _sampling_params(asked: Parameters, seed: int, stream: bool) -> SamplingParams:
+    if asked.best_of > 1 and (stream or not asked.samples):
+        raise InvalidRequestError("best_of above 1 needs sampling, and cannot stream.")
+    if asked.decoder_input_details and stream:
+        raise InvalidRequestError("decoder_input_details cannot stream.")
+    if not 0 <= seed < 2**64:
+        raise InvalidRequestError("seed must be from 0 to 2**64 - 1.")
+    if seed >= 2**63:  # the engine's seeds are signed
+        seed -= 2**64
+    params = SamplingParams(
+        max_tokens=asked.max_new_tokens,
+        n=asked.best_of,
+        seed=seed,
+        temperature=asked.temperature if asked.samples else 0,
+        top_k=asked.top_k,
+        top_p=asked.top_p,
+        typical_p=asked.typical_p,
+        repetition_penalty=asked.repetition_penalty,
+        frequency_penalty=asked.frequency_penalty,
+        use_beam_search=False,
+        stop=asked.stop,
+        include_stop_str_in_output=True,
+        truncate_prompt_tokens=asked.truncate,
+        structured_outputs=from_format(asked.grammar, "parameters.grammar") or None,
+    )
+    if stream or asked.details or asked.decoder_input_details:
+        params.logprobs = asked.top_n_tokens
+    if asked.decoder_input_details:
+        params.prompt_logprobs = 0
+    return params
+
+
+class TgiResponder(GenerationResponder):
+    def __init__(self, engine: Engine, body: GenerateBody, request: PreparedRequest, in_array: bool) -> None:
+        asked = body.parameters
+        prompt_copies = asked.best_of if asked.decoder_input_details else 0
+        super().__init__([request], body.stream, prompt_copies)
+        self._asked = asked
+        self._in_array = in_array
         self._prefix = body.inputs if asked.return_full_text else ""
-        sampling = asked.do_sample or (asked.temperature, asked.top_k, asked.top_p, asked.typical_p) != (1, 0, 1, 1)
-        if asked.best_of > 1 and (stream or not sampling):
-            raise InvalidRequestError("best_of above 1 needs sampling, and cannot stream.")
-        if asked.decoder_input_details and stream:
-            raise InvalidRequestError("decoder_input_details cannot stream.")
-        if not 0 <= (seed := secrets.randbits(63) if asked.seed is None else asked.seed) < 2**64:
-            raise InvalidRequestError("seed must be from 0 to 2**64 - 1.")
-        self._seed = seed if sampling else None
-        params = SamplingParams(
-            max_tokens=asked.max_new_tokens,
-            n=asked.best_of,
-            seed=seed if seed < 2**63 else seed - 2**64,
-            temperature=asked.temperature if sampling else 0,
-            top_k=asked.top_k,
-            top_p=asked.top_p,
-            typical_p=asked.typical_p,
-            repetition_penalty=asked.repetition_penalty,
-            frequency_penalty=asked.frequency_penalty,
-            use_beam_search=False,
-            stop=asked.stop,
-            include_stop_str_in_output=True,
-            truncate_prompt_tokens=asked.truncate,
-            logprobs=asked.top_n_tokens if stream or asked.details or asked.decoder_input_details else None,
-            prompt_logprobs=0 if asked.decoder_input_details else None,
-            structured_outputs=from_format(asked.grammar, "parameters.grammar") or None,
-        )
-        prepare = functools.partial(engine.prepare, body.inputs, lora_request=api.adapter(asked.adapter_id))
-        try:
-            request = with_default_length(prepare, params, DEFAULT_MAX_NEW_TOKENS)
-            super().__init__([request], stream, asked.best_of if asked.decoder_input_details else 0)
-        except InvalidRequestError as error:
-            respelled = re.sub(r"\w+", lambda word: FIELD_NAMES.get(word[0], word[0]), str(error))
-            raise InvalidRequestError(respelled) from None
-        self._stops = tuple(filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop))
+        stops = [asked.stop] if isinstance(asked.stop, str) else asked.stop
+        self._stops = tuple(filter(None, stops))
         assert engine.vocabulary is not None  # text cannot be prepared without one
         self._vocabulary = engine.vocabulary
-        self._detokenizer = Detokenizer(self._vocabulary, self.requests[0].prompt_token_ids, False)
+        self._detokenizer = Detokenizer(self._vocabulary, request.prompt_token_ids, False)
         self._texts: list[str] = []
         self._count = 0
         self._held: list[Json] = []
 
     def response(self, outputs: Sequence[RequestOutput]) -> Generated | list[Generated]:
         result = outputs[0]
-        best, *others = sorted(result.outputs, key=lambda output: -output.cumulative_logprob / len(output.token_ids))
+        best, *others = sorted(result.outputs, key=_mean_logprob, reverse=True)
         reply = Generated(generated_text=self._prefix + best.text)
         if best.logprobs is not None:
             reply["details"] = self._details(result, best)
             if others:
-                reply["details"]["best_of_sequences"] = [
-                    {"generated_text": self._prefix + other.text} | self._details(result, other) for other in others
-                ]
+                reply["details"]["best_of_sequences"] = [self._other(result, other) for other in others]
         return [reply] if self._in_array else reply
+
+    def _other(self, result: RequestOutput, output: CompletionOutput) -> Json:
+        return {"generated_text": self._prefix + output.text} | self._details(result, output)
 
     def events(self, delta: RequestOutput) -> list[Json]:
         """One for each token. The last carries the whole text, so one that may be the last waits for the end."""
@@ -208,28 +249,37 @@ class GenerateResponder(GenerationResponder):
             if self._asked.top_n_tokens:
                 events[-1]["top_tokens"] = self._top_tokens(entries)
         if output.finish_reason and events:
-            events[-1]["token"].text += self._detokenizer.flush()
-            events[-1]["generated_text"] = self._prefix + "".join(self._texts)
+            last = events[-1]
+            last["token"].text += self._detokenizer.flush()
+            last["generated_text"] = self._prefix + "".join(self._texts)
             if self._asked.details:
-                events[-1]["details"] = self._summary(output, self._count) | {"input_length": delta.num_prompt_tokens}
+                last["details"] = self._ending(output, self._count)
+                last["details"]["input_length"] = delta.num_prompt_tokens
         elif events and self._may_end(events[-1]["token"].id):
             self._held = [events.pop()]
         return events
 
     def _may_end(self, token_id: int) -> bool:
-        params, stops = self.requests[0].resolved, self._stops
-        at_stop = bool(stops) and self._texts[-1].endswith(stops)  # a stop string is released whole
-        return at_stop or self._count == params.max_tokens or token_id in params.end_token_ids
+        params = self.requests[0].resolved
+        if self._texts[-1].endswith(self._stops):  # a stop string is released whole
+            return True
+        return self._count == params.max_tokens or token_id in params.end_token_ids
 
-    def _summary(self, output: CompletionOutput, count: int) -> Json:
-        stopped = "eos_token" if output.stop_reason is None else "stop_sequence"
-        reason = stopped if output.finish_reason == "stop" else "length"
-        return {"finish_reason": reason, "generated_tokens": count, "seed": self._seed}
+    def _ending(self, output: CompletionOutput, count: int) -> Json:
+        if output.finish_reason != "stop":
+            reason = "length"
+        elif output.stop_reason is None:
+            reason = "eos_token"
+        else:
+            reason = "stop_sequence"
+        seed = self._asked.seed if self._asked.samples else None
+        return {"finish_reason": reason, "generated_tokens": count, "seed": seed}
 
     def _details(self, result: RequestOutput, output: CompletionOutput) -> Json:
         scores = output.logprobs or []
-        texts = list(map(Detokenizer(self._vocabulary, result.prompt_token_ids, False).add, output.token_ids))
-        details = self._summary(output, len(scores))
+        detokenizer = Detokenizer(self._vocabulary, result.prompt_token_ids, False)
+        texts = list(map(detokenizer.add, output.token_ids))
+        details = self._ending(output, len(scores))
         details["tokens"] = list(map(self._token, output.token_ids, scores, texts))
         details["prefill"] = list(map(self._token, result.prompt_token_ids, result.prompt_logprobs or ()))
         if self._asked.top_n_tokens:
@@ -246,3 +296,7 @@ class GenerateResponder(GenerationResponder):
             logprob=floored(entries[token_id]) if entries else None,
             special=token_id in self._vocabulary.special_ids,
         )
+
+
+def _mean_logprob(output: CompletionOutput) -> float:
+    return output.cumulative_logprob / len(output.token_ids)

@@ -6,13 +6,17 @@ from typing import Any
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.pooling import require_task
-from tercet.frontend.api.fields import SYNONYMS, read
+from tercet.frontend.api.chat import TemplateOptions
+from tercet.frontend.api.field_names import SYNONYMS
+from tercet.frontend.api.fields import read
+from tercet.frontend.api.generation_settings import CONSTRAINT_FIELDS, ChatSettings
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.api.openai import responses
-from tercet.frontend.api.openai.bodies import CONSTRAINT_FIELDS, ChatBody, ChatInput, CompletionBody
-from tercet.frontend.api.openai.completions import ChatResponder, CompletionResponder
-from tercet.frontend.api.openai.service import OpenAI
+from tercet.frontend.api.openai import chat_completions, completions, responses
+from tercet.frontend.api.openai.chat_completions import ChatBody, ChatResponder
+from tercet.frontend.api.openai.completions import CompletionBody, CompletionResponder
+from tercet.frontend.api.openai.response_events import ResponsesResponder
 from tercet.frontend.api.responder import Responder
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.batch.config import Format
 from tercet.frontend.batch.media import is_recording
 from tercet.frontend.batch.rows import GENERATION_ROUTES, Row, route_of
@@ -24,7 +28,7 @@ from tercet.frontend.tasks.table import ENDPOINTS
 
 RECORDING_FIELDS = {*speech.TranscriptionBody.__struct_fields__, *SAMPLING_SETTINGS}
 COMPLETION_FIELDS = {*CompletionBody.__struct_fields__, "image"} - {"echo", "stream_options"}
-CHAT_FIELDS = {*ChatBody.__struct_fields__, *ChatInput.__struct_fields__}
+CHAT_FIELDS = {*ChatBody.__struct_fields__, *ChatSettings.__struct_fields__, *TemplateOptions.__struct_fields__}
 # A row that has a field on the left has set the flag on the right.
 OTHER_NAMES = {name: group[0] for name, group in SYNONYMS.items()} | dict.fromkeys(
     (*CONSTRAINT_FIELDS, "grammar_string", "regex_pattern"), "structured_outputs"
@@ -43,9 +47,9 @@ def with_defaults(row: Row, defaults: Json, other_names: Mapping[str, str] = OTH
     return {name: value for name, value in defaults.items() if name not in overridden} | row.fields
 
 
-def prepare(api: OpenAI, fields: Json, as_chat: bool, format: Format) -> Responder[Any]:
+def prepare(model: ServedModel, fields: Json, as_chat: bool, format: Format) -> Responder[Any]:
     """`as_chat` makes a user's message of a prompt. Raises `InvalidRequestError`."""
-    info = api.engine.info
+    info = model.engine.info
     if is_recording(fields):
         require_task(info, "transcribe")
         fields.setdefault("response_format", "verbose_json" if fields.get("timestamps") else "json")
@@ -53,48 +57,48 @@ def prepare(api: OpenAI, fields: Json, as_chat: bool, format: Format) -> Respond
         raise InvalidRequestError('This model only transcribes speech. Give it a recording, like {"audio": "a.mp3"}.')
 
     if "url" in fields:
-        return _routed(api, fields.pop("url"), fields, format)
+        return _routed(model, fields.pop("url"), fields, format)
     if info.speech:
         _refuse_unknown(fields, RECORDING_FIELDS)
-        return speech.transcribe(api, fields)
+        return speech.transcribe(model, fields)
     if info.pooling:
-        return _plain_pooling(api, fields, info.pooling.task)
+        return _plain_pooling(model, fields, info.pooling.task)
     if as_chat:
         fields["messages"] = [user_message(fields.pop("prompt"), fields.pop("image", []))]
     if ("messages" in fields) == ("prompt" in fields or "image" in fields):
         raise _lacks("either prompt or messages", fields)
     if "messages" in fields:
         _refuse_unknown(fields, CHAT_FIELDS)
-        return _chat(api, fields)
+        return _chat(model, fields)
     _refuse_unknown(fields, COMPLETION_FIELDS)
-    return _plain_prompt(api, fields)
+    return _plain_prompt(model, fields)
 
 
-def _routed(api: OpenAI, url: str, fields: Json, format: Format) -> Responder[Any]:
+def _routed(model: ServedModel, url: str, fields: Json, format: Format) -> Responder[Any]:
     route = route_of(url, [*GENERATION_ROUTES, *ENDPOINTS])
     if route is None:
         paths = [f"/v1/{name}" for name in GENERATION_ROUTES] + [each.paths[0] for each in ENDPOINTS.values()]
         raise InvalidRequestError(f"The url must be {', '.join(paths[:-1])} or {paths[-1]}, not {url[:200]!r}.")
     if route in ENDPOINTS:
-        return ENDPOINTS[route].respond(api, fields)
+        return ENDPOINTS[route].respond(model, fields)
     if route == "completions":
-        return api.completion(fields)
+        return completions.respond(model, fields)
     if route == "chat/completions":
-        return _chat(api, fields)
-    prepared = responses.prepare(api, fields)
+        return _chat(model, fields)
+    prepared = responses.prepare(model, fields)
     if format == "flat":  # whose record is the same for every route
-        return ChatResponder(api.engine, api.reply_name(prepared.chat.body.model), prepared.chat)
-    return responses.ResponsesResponder(api, prepared, fields)
+        return ChatResponder(model, prepared.chat, prepared.settings)
+    return ResponsesResponder(model, prepared, fields)
 
 
-def _chat(api: OpenAI, fields: Json) -> Responder[Any]:
+def _chat(model: ServedModel, fields: Json) -> Responder[Any]:
     count = fields.get("logprobs")
     if type(count) is int:  # as the flag has it
         fields = {"top_logprobs": count} | fields | {"logprobs": True}
-    return api.chat(fields)
+    return chat_completions.respond(model, fields)
 
 
-def _plain_pooling(api: OpenAI, fields: Json, models_task: str) -> Responder[Any]:
+def _plain_pooling(model: ServedModel, fields: Json, models_task: str) -> Responder[Any]:
     """A plain line's fields say which route it is for. Its text may be named prompt."""
     if fields.keys() & {"messages", "image"}:
         raise InvalidRequestError("This model reads plain text, and takes no messages and no images.")
@@ -113,7 +117,7 @@ def _plain_pooling(api: OpenAI, fields: Json, models_task: str) -> Responder[Any
     _refuse_unknown(fields, {*endpoint.body.__struct_fields__, *pooling.OTHER_NAMES})
     if "truncation" not in fields:  # only a line that names Jina's or Cohere's route asks for their cutting
         fields.setdefault("truncate", False)
-    return endpoint.respond(api, fields)
+    return endpoint.respond(model, fields)
 
 
 def _lacks(needed: str, fields: Json) -> InvalidRequestError:
@@ -130,11 +134,11 @@ def _refuse_unknown(fields: Json, known: set[str]) -> None:
         raise InvalidRequestError(f"There is no field {name[:100]!r}. {hint}")
 
 
-def _plain_prompt(api: OpenAI, fields: Json) -> Responder[Any]:
+def _plain_prompt(model: ServedModel, fields: Json) -> Responder[Any]:
     """Unlike OpenAI's completions, it may have images, and has no limit of 16 tokens."""
     body = read({"prompt": ""} | fields, CompletionBody)
-    options: Json = {"priority": body.priority, "lora_request": api.adapter(body.model)}
+    options: Json = {"priority": body.priority, "lora_request": model.adapter(body.model)}
     key = "prompt" if isinstance(body.prompt, str) else "prompt_token_ids"
     prompt = {key: body.prompt, "multi_modal_data": {"image": fields.get("image")}, "cache_salt": body.cache_salt}
-    request = api.engine.prepare(prompt, body.params(), add_special_tokens=body.add_special_tokens, **options)
-    return CompletionResponder(api.engine, api.reply_name(body.model), body, [request])
+    request = model.engine.prepare(prompt, body.params(), add_special_tokens=body.add_special_tokens, **options)
+    return CompletionResponder(model, body, [request])

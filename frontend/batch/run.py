@@ -19,8 +19,8 @@ from tercet.core.protocol.errors import EngineError, InvalidRequestError, Tercet
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.api.openai.service import ANY_MODEL, OpenAI
 from tercet.frontend.api.responder import Responder
+from tercet.frontend.api.served import ANY_MODEL, ServedModel
 from tercet.frontend.batch import lines, records, version_1
 from tercet.frontend.batch.config import BatchConfig, BatchError
 from tercet.frontend.batch.fingerprint import (
@@ -294,19 +294,19 @@ class BatchRun:
             from tercet.frontend.tasks.speech.transcriber import Transcriber
 
             Transcriber(engine, b"", self._params, self._speech)  # a wrong flag would fail each row by itself
-        api = OpenAI(engine, self._api_config)
+        model = ServedModel(engine, self._api_config)
         if self._version == 1:
             self._old_defaults = version_1.Defaults(engine, self._api_config)
-        tasks = (self._row_task(api, row, stamp) for row, stamp in self._pending_rows())
+        tasks = (self._row_task(model, row, stamp) for row, stamp in self._pending_rows())
         with contextlib.closing(as_completed(engine, tasks)) as outcomes:
             for outcome in outcomes:
                 yield outcome.result()
 
-    def _row_task(self, api: OpenAI, row: Row, stamp: Stamp) -> Task[tuple[Row, Stamp, Json]]:
+    def _row_task(self, model: ServedModel, row: Row, stamp: Stamp) -> Task[tuple[Row, Stamp, Json]]:
         format = self._config.format
-        info = api.engine.info
+        info = model.engine.info
         try:
-            responder = self._responder(api, row)
+            responder = self._responder(model, row)
             row.fields = {}  # its images are large, and no longer needed
             result = yield from responder.task()
         except EngineError:  # no fault of the row's, so it gets no record
@@ -321,16 +321,16 @@ class BatchRun:
             self._note_limit(stamp)
         return row, stamp, records.success(format, row, responder, result, info.model_type)
 
-    def _responder(self, api: OpenAI, row: Row) -> Responder[Any]:
+    def _responder(self, model: ServedModel, row: Row) -> Responder[Any]:
         if row.fault:
             raise InvalidRequestError(row.fault)
         if row.fields.get("stream"):
             raise InvalidRequestError("A batch cannot stream. Leave stream out.")
-        as_chat = row.is_text and bool(api.template) and not self._config.raw
+        as_chat = row.is_text and bool(model.template) and not self._config.raw
         fields = lines.with_defaults(row, self._defaults_for(row))
         if self._old_defaults is not None:
             fields = self._old_defaults.for_row(row, as_chat) | fields
-        return lines.prepare(api, fields, as_chat, self._config.format)
+        return lines.prepare(model, fields, as_chat, self._config.format)
 
     def _defaults_for(self, row: Row) -> Json:
         return self._speech_defaults if is_recording(row.fields) else self._defaults

@@ -10,14 +10,13 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet.core.protocol.errors import EngineError, TercetError
-from tercet.frontend.api import anthropic
-from tercet.frontend.api.openai import service as openai
 from tercet.frontend.compat.rules import UNLOGGED_PATHS
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.exchange import SEND_BODY, error_response, json_response
 from tercet.frontend.http.logs import STATS_SECONDS, STREAMS, log_request
 from tercet.frontend.http.origins import OriginGuard
+from tercet.frontend.http.route_table import error_reply_at
 
 PROBES = {
     "/live": "200 for as long as the server runs",
@@ -65,7 +64,7 @@ class Gate:
             await send(message)
 
         if refusal := self._guard.refusal(scope):
-            await _refused(route, refusal)(scope, receive, send_with_id)
+            await _refused(scope["method"], route, refusal)(scope, receive, send_with_id)
             return
         if route in PROBES and scope["method"] in ("GET", "HEAD", "POST"):
             await (await self._probe(route))(scope, receive, send_with_id)
@@ -74,15 +73,15 @@ class Gate:
         try:
             while self._behind is None and not self.is_closed:
                 await asyncio.sleep(LOADING_SECONDS)
-            await self._app(route)(scope, receive, send_with_id)
+            await self._app(scope["method"], route)(scope, receive, send_with_id)
         finally:
             self.num_open -= 1
             if self._config.enable_log_requests and route not in UNLOGGED_PATHS:
                 log_request(scope, request_id, status, began)
 
-    def _app(self, route: str) -> ASGIApp:
+    def _app(self, method: str, route: str) -> ASGIApp:
         if self._behind is None or (self.is_closed and route not in OPEN_WHILE_DRAINING):
-            return _refused(route, EngineError("The server is stopping."))
+            return _refused(method, route, EngineError("The server is stopping."))
         return self._behind[1]
 
     def _route(self, scope: Scope) -> str:
@@ -115,8 +114,7 @@ class Gate:
             return "dead" if isinstance(error, EngineError) else "unresponsive"
 
 
-def _refused(route: str, error: TercetError) -> Response:
-    error_reply = anthropic.error_reply if route.startswith("/v1/messages") else openai.error_reply
-    response = error_response(error, error_reply)
+def _refused(method: str, route: str, error: TercetError) -> Response:
+    response = error_response(error, error_reply_at(method, route))
     response.headers["Connection"] = "close"
     return response

@@ -7,9 +7,9 @@ import msgspec
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.api.fields import present
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.api.media import Unreadable
+from tercet.frontend.api.media import UnreadablePart
 from tercet.frontend.api.openai.store import ADVICE, ResponseStore
-from tercet.frontend.api.replies.blocks import chat_call
+from tercet.frontend.api.replies.tools import chat_call
 from tercet.frontend.api.responder import Refusal, unpacked_reasoning
 
 
@@ -47,7 +47,9 @@ def add_item(messages: list[Json], item: Json, where: str) -> None:
     """The reasoning, the text and the calls of one reply come as items in a row, and make one message."""
 
     def reply_without(*keys: str) -> Json:
-        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, keys)):
+        """The assistant's message that is being gathered, or a new one if that has these keys."""
+        is_open = bool(messages) and messages[-1]["role"] == "assistant"
+        if not is_open or any(map(messages[-1].get, keys)):
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
@@ -90,13 +92,15 @@ def _reasoning(item: Json, where: str) -> str:
     return "\n".join(part.get("text", "") for part in parts if isinstance(part, dict))
 
 
-def _content(content: Any, where: str) -> str | list[Json | Unreadable]:
+def _content(content: Any, where: str) -> str | list[Json | UnreadablePart]:
     if isinstance(content, str):
         return content
-    return [_part(each, where) for each in (content if isinstance(content, list) else [content])]
+    if not isinstance(content, list):
+        content = [content]
+    return [_part(each, where) for each in content]
 
 
-def _part(given: Any, where: str) -> Json | Unreadable:
+def _part(given: Any, where: str) -> Json | UnreadablePart:
     match given:
         case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
             return {"type": "text", "text": text}
@@ -106,4 +110,4 @@ def _part(given: Any, where: str) -> Json | Unreadable:
             return {"type": "text", "text": text}
         case {"type": "input_image", "image_url": url} if url:
             return {"type": "image_url", "image_url": {"url": url}}
-    return Unreadable(f"{where} may hold only text, and images by their image_url. No files are stored.")
+    return UnreadablePart(f"{where} may hold only text, and images by their image_url. No files are stored.")

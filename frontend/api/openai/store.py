@@ -113,3 +113,6 @@ class ResponseStore:
     def _remove(self, key: Key) -> None:
         if (data := self._entries.pop(key, None)) is not None:
             self._size -= len(data) + ENTRY_BYTES
+
+
+NO_STORE = ResponseStore(0, 0)

@@ -14,8 +14,8 @@ from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.pooling import require_task
 from tercet.frontend.api.fields import honoured, present, read, unsupported
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.api.responder import MAX_PROMPTS, Responder, Summary, new_id
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.task import Task, run_requests
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import RequestOutput, ScoringOutput
@@ -122,13 +122,13 @@ class PoolingResponder(Responder[list[RequestOutput]]):
         return record | {"prompt_tokens": sum(output.num_prompt_tokens for output in result)}
 
 
-def embeddings(api: OpenAI, fields: Any) -> PoolingResponder:
-    body = _read_body(api, "embed", fields, EmbeddingsBody)
+def embeddings(model: ServedModel, fields: Any) -> PoolingResponder:
+    body = _read_body(model, "embed", fields, EmbeddingsBody)
     if body.input_type:
         if body.prompt_name:
             raise InvalidRequestError("input_type means prompt_name. Give only one of them.")
         body = replace(body, prompt_name="query" if body.input_type.endswith("query") else "document")
-    call = pooling_calls(api.engine).embed(body.inputs, body)
+    call = pooling_calls(model.engine).embed(body.inputs, body)
 
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
         vectors: list[Any]
@@ -138,12 +138,12 @@ def embeddings(api: OpenAI, fields: Any) -> PoolingResponder:
             vectors = [result.outputs.embedding for result in call.results(outputs)]
         return [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
 
-    return PoolingResponder(api.names[0], call.requests, entries)
+    return PoolingResponder(model.names[0], call.requests, entries)
 
 
-def classify(api: OpenAI, fields: Any) -> PoolingResponder:
-    body = _read_body(api, "classify", fields, InputBody)
-    call = pooling_calls(api.engine).classify(body.inputs, body)
+def classify(model: ServedModel, fields: Any) -> PoolingResponder:
+    body = _read_body(model, "classify", fields, InputBody)
+    call = pooling_calls(model.engine).classify(body.inputs, body)
 
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
         classes = [result.outputs for result in call.results(outputs)]
@@ -152,25 +152,25 @@ def classify(api: OpenAI, fields: Any) -> PoolingResponder:
             for index, each in enumerate(classes)
         ]
 
-    return PoolingResponder(api.names[0], call.requests, entries)
+    return PoolingResponder(model.names[0], call.requests, entries)
 
 
-def score(api: OpenAI, fields: Any) -> PoolingResponder:
-    body = _read_body(api, "score", fields, ScoreBody)
+def score(model: ServedModel, fields: Any) -> PoolingResponder:
+    body = _read_body(model, "score", fields, ScoreBody)
     queries, documents = ([texts] if isinstance(texts, str) else texts for texts in (body.queries, body.documents))
-    call = _score(api, queries, documents, body)
+    call = _score(model, queries, documents, body)
 
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
         results = enumerate(call.results(outputs))
         return [{"object": "score", "index": index, "score": result.outputs.score} for index, result in results]
 
-    return PoolingResponder(api.names[0], call.requests, entries)
+    return PoolingResponder(model.names[0], call.requests, entries)
 
 
-def rerank(api: OpenAI, fields: Any) -> PoolingResponder:
-    body = _read_body(api, "score", fields, RerankBody)
+def rerank(model: ServedModel, fields: Any) -> PoolingResponder:
+    body = _read_body(model, "score", fields, RerankBody)
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
-    call = _score(api, [body.query], texts, body)
+    call = _score(model, [body.query], texts, body)
 
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
         scores = [result.outputs.score for result in call.results(outputs)]
@@ -181,19 +181,21 @@ def rerank(api: OpenAI, fields: Any) -> PoolingResponder:
                 entry["document"] = {"text": texts[entry["index"]]}
         return ranked
 
-    return PoolingResponder(api.names[0], call.requests, entries, "results")
+    return PoolingResponder(model.names[0], call.requests, entries, "results")
 
 
-def _score(api: OpenAI, queries: list[str], documents: list[str], body: PoolingBody) -> PoolingCall[ScoringOutput]:
+def _score(
+    model: ServedModel, queries: list[str], documents: list[str], body: PoolingBody
+) -> PoolingCall[ScoringOutput]:
     if len(queries) == 1 and len(queries[0]) * len(documents) > MAX_QUERY_COPIES:
         raise InvalidRequestError(
             f"The query's characters times the documents may be at most {MAX_QUERY_COPIES:,}. Shorten the query."
         )
-    return pooling_calls(api.engine, api.own_template).score(queries, documents, body)
+    return pooling_calls(model.engine, model.own_template).score(queries, documents, body)
 
 
-def _read_body(api: OpenAI, task: str, given: Any, kind: type[B]) -> B:
-    require_task(api.engine.info, task)
+def _read_body(model: ServedModel, task: str, given: Any, kind: type[B]) -> B:
+    require_task(model.engine.info, task)
     fields = present(given)
     for theirs, ours in OTHER_NAMES.items():
         if theirs in fields and ours in kind.__struct_fields__:
@@ -206,5 +208,5 @@ def _read_body(api: OpenAI, task: str, given: Any, kind: type[B]) -> B:
     if refused:
         raise unsupported(refused[0])
     body = read(honoured(fields, kind), kind)
-    api.model(body.model)  # refuses another's name
+    model.check_name(body.model)
     return body

@@ -7,8 +7,8 @@ from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api.fields import honoured, read, unsupported
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.api.openai.service import OpenAI
 from tercet.frontend.api.responder import Responder, Summary, TextReply
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.task import Task
 from tercet.frontend.outputs import Segment, Transcription
 from tercet.frontend.tasks.speech.options import ResponseFormat, SpeechOptions
@@ -39,7 +39,7 @@ class TranscriptionResponder(Responder[Transcription]):
     terminator = b"data: [DONE]\n\n"
     checks_as_it_runs = True
 
-    def __init__(self, api: OpenAI, given: Json, translates: bool) -> None:
+    def __init__(self, model: ServedModel, given: Json, translates: bool) -> None:
         """The file is its bytes or, in a batch, a `Path`."""
         from tercet.frontend.tasks.speech.transcriber import Transcriber  # and numpy, which would delay a start
 
@@ -48,7 +48,7 @@ class TranscriptionResponder(Responder[Transcription]):
             fields.setdefault("best_of", fields.pop("n"))
         body = read(fields, TranscriptionBody)
         params = read({name: fields.get(name) for name in SamplingParams.__struct_fields__}, SamplingParams)
-        api.model(body.model)  # refuses another's name
+        model.check_name(body.model)
         _refuse_unsupported(given, body)
         if translates and fields.get("task") == "transcribe":
             raise InvalidRequestError("This route translates. Leave task out, or use /v1/audio/transcriptions.")
@@ -66,7 +66,7 @@ class TranscriptionResponder(Responder[Transcription]):
             self.held_bytes += len(audio)
         self._body = body
         self._has_sent_text = False
-        self._transcriber = Transcriber(api.engine, audio, params, body)
+        self._transcriber = Transcriber(model.engine, audio, params, body)
 
     def task(self) -> Task[Transcription]:
         return self._transcriber.task()
@@ -110,12 +110,12 @@ class TranscriptionResponder(Responder[Transcription]):
         return record
 
 
-def transcribe(api: OpenAI, fields: Json) -> TranscriptionResponder:
-    return TranscriptionResponder(api, fields, translates=False)
+def transcribe(model: ServedModel, fields: Json) -> TranscriptionResponder:
+    return TranscriptionResponder(model, fields, translates=False)
 
 
-def translate(api: OpenAI, fields: Json) -> TranscriptionResponder:
-    return TranscriptionResponder(api, fields, translates=True)
+def translate(model: ServedModel, fields: Json) -> TranscriptionResponder:
+    return TranscriptionResponder(model, fields, translates=True)
 
 
 def _finish_reason(result: Transcription) -> str:

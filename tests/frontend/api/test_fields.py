@@ -9,24 +9,26 @@ import pytest
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import in_pieces, one_line
-from tercet.frontend.api.openai.service import OpenAI
+from tercet.frontend.api.openai import chat_completions, completions
+from tercet.frontend.api.served import ServedModel
 from tests.frontend.scripted import scripted_engine
 
 SCHEMA = {"enum": [1]}
 STRICT, LENIENT = {"json": SCHEMA}, {"json": SCHEMA, "lenient": True}
 MESSAGES = [{"role": "user", "content": "Hi"}]
+chat, complete = chat_completions.respond, completions.respond
 
 
 @pytest.fixture(scope="module")
-def api():
-    return OpenAI(scripted_engine(max_model_len=200_000, max_num_seqs=128)[0], ApiConfig())
+def model():
+    return ServedModel(scripted_engine(max_model_len=200_000, max_num_seqs=128)[0], ApiConfig())
 
 
-def params_of(api, **fields):
+def params_of(model, **fields):
     """The same in a chat and in a completion."""
     fields = {"max_tokens": 5} | fields
-    params = api.chat({"messages": MESSAGES} | fields).requests[0].params
-    assert api.completion({"prompt": "Hi"} | fields).requests[0].params == params
+    params = chat(model, {"messages": MESSAGES} | fields).requests[0].params
+    assert complete(model, {"prompt": "Hi"} | fields).requests[0].params == params
     return params
 
 
@@ -51,8 +53,8 @@ def params_of(api, **fields):
     ],
 )
 @pytest.mark.parametrize("field", ["response_format", "grammar"])
-def test_typed_formats(api, field, given, constraint):
-    assert params_of(api, **{field: given}).structured_outputs == constraint
+def test_typed_formats(model, field, given, constraint):
+    assert params_of(model, **{field: given}).structured_outputs == constraint
 
 
 @pytest.mark.parametrize(
@@ -83,8 +85,8 @@ def test_typed_formats(api, field, given, constraint):
         ({"logit_bias": [[7, 1.5], [8, False]]}, {"logit_bias": {"7": 1.5}, "bad_token_ids": [[8]]}),
     ],
 )
-def test_other_spellings_are_honoured_and_harmless_fields_ignored(api, theirs, ours):
-    assert params_of(api, **theirs) == params_of(api, **ours)
+def test_other_spellings_are_honoured_and_harmless_fields_ignored(model, theirs, ours):
+    assert params_of(model, **theirs) == params_of(model, **ours)
 
 
 @pytest.mark.parametrize(
@@ -125,52 +127,52 @@ def test_other_spellings_are_honoured_and_harmless_fields_ignored(api, theirs, o
         ({"max_tokens": -3}, "max_tokens"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(api, fields, words):
-    for prepare, body in ((api.chat, {"messages": MESSAGES}), (api.completion, {"prompt": "Hi"})):
+def test_what_cannot_be_honoured_is_refused_by_name(model, fields, words):
+    for prepare, body in ((chat, {"messages": MESSAGES}), (complete, {"prompt": "Hi"})):
         with pytest.raises(InvalidRequestError, match=re.escape(words)):
-            prepare(body | fields)
+            prepare(model, body | fields)
 
 
-def test_llama_cpps_lengths_probabilities_and_samplers(api):
-    assert params_of(api, n_probs=3).logprobs == 3
-    assert params_of(api, repeat_last_n=64).repeat_last_n == 64
-    (seven,) = api.engine.tokenize("7", False)
-    assert params_of(api, logit_bias=[["7", -2]]).logit_bias == {seven: -2}
+def test_llama_cpps_lengths_probabilities_and_samplers(model):
+    assert params_of(model, n_probs=3).logprobs == 3
+    assert params_of(model, repeat_last_n=64).repeat_last_n == 64
+    (seven,) = model.engine.tokenize("7", False)
+    assert params_of(model, logit_bias=[["7", -2]]).logit_bias == {seven: -2}
     for name in ("max_tokens", "n_predict", "max_completion_tokens"):
-        for request in api.completion({"prompt": "Hi", name: -1}).requests:  # and not OpenAI's default of 16
+        for request in complete(model, {"prompt": "Hi", name: -1}).requests:  # and not OpenAI's default of 16
             assert request.resolved.max_tokens == 200_000 - len(request.prompt_token_ids)
-        assert api.chat({"messages": MESSAGES, name: -1}).requests[0].params.max_tokens is None
+        assert chat(model, {"messages": MESSAGES, name: -1}).requests[0].params.max_tokens is None
     filters = {"temperature": 0.5, "top_k": 5, "min_p": 0.1}
     usual = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
-    assert params_of(api, samplers=usual, **filters) == params_of(api, temperature_last=True, tfs=1, **filters)
-    few = params_of(api, samplers=["temperature", "top_k"], **filters)
+    assert params_of(model, samplers=usual, **filters) == params_of(model, temperature_last=True, tfs=1, **filters)
+    few = params_of(model, samplers=["temperature", "top_k"], **filters)
     assert (few.temperature, few.temperature_last, few.top_k, few.min_p, few.repeat_last_n) == (0.5, False, 5, 0, 0)
 
 
-def test_a_field_of_the_other_route_is_refused(api):
+def test_a_field_of_the_other_route_is_refused(model):
     for name in ("tools", "top_logprobs", "messages", "chat_template"):
         with pytest.raises(InvalidRequestError, match=f"{name} is not supported"):
-            api.completion({"prompt": "Hi", name: 2})
+            complete(model, {"prompt": "Hi", name: 2})
 
 
 def test_the_template_gets_thinking_and_no_nulls():
     template = "{{ enable_thinking }} {{ 'tool_calls' in messages[0] }}"
-    api = OpenAI(scripted_engine()[0], ApiConfig(chat_template=template))
+    model = ServedModel(scripted_engine()[0], ApiConfig(chat_template=template))
     body = {"messages": [MESSAGES[0] | {"tool_calls": None}], "think": False}
-    assert api.chat(body).requests[0].prompt == "False False"
+    assert chat(model, body).requests[0].prompt == "False False"
 
 
-def test_a_reply_that_could_be_too_large_is_refused_unless_its_length_was_left_open(api):
+def test_a_reply_that_could_be_too_large_is_refused_unless_its_length_was_left_open(model):
     body = {"messages": MESSAGES, "logprobs": True, "top_logprobs": 15, "n": 2}
     for fields in ({}, {"max_tokens": 2**15}):
-        (request,) = api.chat(body | fields).requests
+        (request,) = chat(model, body | fields).requests
         assert request.request.params.max_tokens == request.resolved.max_tokens == 2**15
     with pytest.raises(InvalidRequestError, match="1,048,608 logprobs, and the limit is 1,048,576"):
-        api.chat(body | {"max_tokens": 2**15 + 1})
+        chat(model, body | {"max_tokens": 2**15 + 1})
     echo = {"prompt": [7] * 2**16, "echo": True, "n": 128}
-    assert api.completion(echo | {"max_tokens": 0}).requests
+    assert complete(model, echo | {"max_tokens": 0}).requests
     with pytest.raises(InvalidRequestError, match="tokens and logprobs, and the limit is 8,388,608"):
-        api.completion(echo | {"max_tokens": 1})
+        complete(model, echo | {"max_tokens": 1})
 
 
 def test_json_in_pieces_is_the_same_json():

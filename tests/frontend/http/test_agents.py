@@ -244,7 +244,7 @@ def test_an_empty_turn_a_documents_title_and_a_tools_examples_reach_the_prompt(m
     cited = [user([document | {"citations": {"enabled": True}}])]
     assert "citations" in model.post("/v1/messages", json={"messages": cited, "max_tokens": 1}).text
     tool = _tool(ClientTool("weather", description="Now.", input_examples=[{"city": "Nîmes"}]))
-    assert tool["function"]["description"] == 'Now.\nAn example of its input: {"city":"Nîmes"}'
+    assert tool.definition["function"]["description"] == 'Now.\nAn example of its input: {"city":"Nîmes"}'
 
 
 def test_anthropics_errors(model):

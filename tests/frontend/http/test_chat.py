@@ -10,7 +10,8 @@ import pytest
 import transformers
 
 from tercet import Client, SamplingParams
-from tercet.frontend.api.openai.service import OpenAI
+from tercet.frontend.api.openai import chat_completions
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.config import ServerConfig
 from tests.checkpoints import BOS, CHAT_TEMPLATE, CONTEXT, tiny_checkpoint
@@ -232,8 +233,10 @@ def test_with_a_response_format_the_model_may_answer_or_call(roomy):
 def test_the_template_tells_how_calls_are_written(server):
     def parsed(template, **options):
         with Engine.connect(server.endpoint) as engine:
-            api = OpenAI(engine, ServerConfig(chat_template=template, **options))
-            responder = api.chat(replying('{"name": "clock", "parameters": {}}') | {"tools": [CLOCK]})
+            served = ServedModel(engine, ServerConfig(chat_template=template, **options))
+            responder = chat_completions.respond(
+                served, replying('{"name": "clock", "parameters": {}}') | {"tools": [CLOCK]}
+            )
             reply = responder.response([engine.submit(responder.requests[0]).result()])
             return "tool_calls" in reply["choices"][0]["message"]
 

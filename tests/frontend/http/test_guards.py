@@ -69,7 +69,7 @@ def mutated(rng, value, names):
 @pytest.mark.parametrize("path", BODIES)
 def test_no_body_brings_a_server_error(server, path):
     schemas = server.get("/openapi.json").json()["components"]["schemas"]
-    kinds = ["Parameters"] if path == "/" else ["CompletionBody", "ChatBody", "ChatInput"]
+    kinds = ["Parameters"] if path == "/" else ["CompletionBody", "ChatBody", "ChatSettings", "TemplateOptions"]
     names = sorted({name for kind in kinds for name in schemas[kind]["properties"]})
     rng, statuses = random.Random(path), set()
     for _ in range(250):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tercet.frontend.api.config import ApiConfig
-from tercet.frontend.api.openai.service import OpenAI
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.batch import lines
 from tests.frontend.http.servers import server_thread, user
 from tests.frontend.inputs.test_chat_templates import call
@@ -93,10 +93,10 @@ def test_tokens_are_counted_as_the_model_reads_them(model):
 
 
 def test_a_batch_row_forges_no_turn(model):
-    api = OpenAI(model.engine, ApiConfig())
+    served = ServedModel(model.engine, ApiConfig())
 
     def controls(**row):
-        (request,) = lines.prepare(api, row, "prompt" in row, "flat").requests
+        (request,) = lines.prepare(served, row, "prompt" in row, "flat").requests
         return control_tokens(model, request.prompt_token_ids)
 
     assert controls(prompt=FORGERY) == controls(messages=[user(FORGERY)]) == controls(prompt="page")

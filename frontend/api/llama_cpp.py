@@ -64,18 +64,23 @@ def asks_for_no_limit(body: Json) -> bool:
 
 
 def translated(fields: Json, engine: Engine, is_chat: bool) -> Json:
-    """`fields` have Tercet's names. Those of `LlamaCppFields` among them are added as Tercet's settings."""
-    theirs, ours = read(fields, LlamaCppFields), dict(fields)
+    """The fields, with Tercet's settings for those of `LlamaCppFields` among them."""
+    if fields.keys().isdisjoint(LlamaCppFields.__struct_fields__):
+        return fields
+    theirs = read(fields, LlamaCppFields)
+    ours = dict(fields)
     if theirs.n_probs and is_chat:
-        ours = {"top_logprobs": theirs.n_probs} | ours | {"logprobs": True}
+        ours["logprobs"] = True
+        ours.setdefault("top_logprobs", theirs.n_probs)
     elif theirs.n_probs:
         ours.setdefault("logprobs", theirs.n_probs)
     if theirs.dry_penalty_last_n == 0:
         ours["dry_multiplier"] = 0
     elif theirs.dry_penalty_last_n not in (None, -1):
         ours.setdefault("dry_range", theirs.dry_penalty_last_n)
-    default = engine.info.defaults.temperature
-    middle = ours.get("temperature", 1.0 if default is None else default)
+    middle = ours.get("temperature", engine.info.defaults.temperature)
+    if middle is None:
+        middle = 1.0
     if theirs.dynatemp_range and isinstance(middle, int | float):
         ours.setdefault("dynatemp_min", max(0, middle - theirs.dynatemp_range))
         ours.setdefault("dynatemp_max", middle + theirs.dynatemp_range)
@@ -91,7 +96,8 @@ def _add_biases(fields: Json, biases: Biases, engine: Engine) -> None:
     by_id: dict[str, float] = {}
     banned = []
     for token, bias in biases:
-        for token_id in engine.tokenize(token, False) if isinstance(token, str) else [token]:
+        token_ids = engine.tokenize(token, False) if isinstance(token, str) else [token]
+        for token_id in token_ids:
             if bias is False:
                 banned.append([token_id])
             else:
@@ -102,7 +108,7 @@ def _add_biases(fields: Json, biases: Biases, engine: Engine) -> None:
 
 
 def _sampler_settings(listed: list[str], fields: Json) -> Json:
-    """Tercet's order is fixed but for the temperature, which is first or last. It matters only to samplers in use."""
+    """Only the temperature can move, to the first or the last place. Unused samplers may be anywhere."""
     every = PENALTIES | SAMPLERS
     if unknown := [name for name in listed if name not in every]:
         raise InvalidRequestError(f"samplers has {unknown[0][:64]!r}. The samplers are {', '.join(every)}.")

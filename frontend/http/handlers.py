@@ -1,0 +1,119 @@
+"""The handlers that need more of a request, or of the server, than the model and the body."""
+
+import asyncio
+from importlib.resources import files
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import Response
+
+from tercet.core.protocol.errors import EngineError, TercetError
+from tercet.core.protocol.messages import Stats
+from tercet.frontend.api import adapter_updates, tgi
+from tercet.frontend.api.json_text import Json
+from tercet.frontend.api.openai import model_cards, response_events, tokenizing
+from tercet.frontend.api.responder import Refusal
+from tercet.frontend.http.exchange import error_response, json_response
+from tercet.frontend.http.route import HEAVY_THREADS, LIGHT_THREADS, HttpCall
+
+PAGE = files("tercet.frontend.http") / "page"
+PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+PAGE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # so that the files of two releases are never mixed
+}
+
+
+def create_response(call: HttpCall) -> Any:
+    return response_events.respond(call.model, call.fields, call.key.responses)
+
+
+def stored_response(call: HttpCall) -> Any:
+    if call.request.query_params.get("stream", "false") != "false":
+        raise Refusal(400, "A stored response cannot be streamed. Leave stream out.")
+    return call.key.responses.reply(call.request.path_params["name"])
+
+
+def delete_response(call: HttpCall) -> Json:
+    return call.key.responses.delete(call.request.path_params["name"])
+
+
+def list_models(call: HttpCall) -> Json:
+    return model_cards.all_cards(call.site.models)
+
+
+def describe_model(call: HttpCall) -> Json:
+    return model_cards.one_card(call.site.models, call.request.path_params["name"])
+
+
+def load_adapter(call: HttpCall) -> Any:
+    _check_adapters_may_change(call)
+    return adapter_updates.load(call.model, call.fields)
+
+
+def unload_adapter(call: HttpCall) -> str:
+    _check_adapters_may_change(call)
+    return adapter_updates.unload(call.model, call.fields)
+
+
+def _check_adapters_may_change(call: HttpCall) -> None:
+    if not call.site.config.allow_runtime_lora_updating:
+        raise Refusal(404, "Adapters can be added and removed only with --allow-runtime-lora-updating.")
+
+
+def tokenize(call: HttpCall) -> Any:
+    """vLLM and TGI both have this route, and TGI's body is the one with `inputs`."""
+    is_tgi = isinstance(call.fields, dict) and call.fields.get("inputs") is not None
+    if not is_tgi:
+        return tokenizing.tokenize(call.model, call.fields)
+    try:
+        return tgi.tokenize(call.model, call.fields)
+    except TercetError as error:
+        return error_response(error, tgi.error_reply)
+
+
+def tokenizer_info(call: HttpCall) -> Json:
+    return tokenizing.tokenizer_info(call.model)
+
+
+def info(call: HttpCall) -> Json:
+    model = call.model
+    described = tgi.describe(model.engine.info, model.names[0], LIGHT_THREADS + HEAVY_THREADS)
+    for_page = {
+        "chat": bool(model.template),
+        "max_body_bytes": call.site.config.max_body_bytes,
+        "engine": model.engine.info,
+    }
+    return described | for_page
+
+
+async def stats(call: HttpCall) -> Stats:
+    return await asyncio.wrap_future(call.model.engine.stats())
+
+
+async def health(call: HttpCall) -> Any:
+    try:
+        return {"status": (await stats(call)).state}
+    except EngineError:
+        return json_response({"status": "dead"}, 503)
+
+
+async def metrics(call: HttpCall) -> Response:
+    text = call.site.metrics.render(await stats(call))
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+
+def openapi(call: HttpCall) -> Json:
+    return call.site.openapi()
+
+
+def page(call: HttpCall) -> Response:
+    name = call.request.path_params.get("name", "index.html")
+    if name not in (file.name for file in PAGE.iterdir()):
+        raise Refusal(404, "The page has no such file.")
+    media_type = PAGE_TYPES[name.split(".")[-1]]
+    return Response((PAGE / name).read_bytes(), headers=PAGE_HEADERS, media_type=media_type)

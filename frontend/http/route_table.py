@@ -1,0 +1,136 @@
+"""Every route but the probes. A row is served, guarded and described in /openapi.json."""
+
+from functools import partial
+
+from tercet.core.protocol.messages import Stats
+from tercet.frontend.api import adapter_updates, anthropic, tgi
+from tercet.frontend.api.json_text import Json
+from tercet.frontend.api.openai import chat_completions, completions, errors, responses, tokenizing
+from tercet.frontend.api.openai.choices import Completion
+from tercet.frontend.http import handlers
+from tercet.frontend.http.exchange import ErrorReply
+from tercet.frontend.http.route import Route, post
+from tercet.frontend.tasks.table import ENDPOINTS
+
+anthropic_post = partial(post, error_reply=anthropic.error_reply)
+tgi_post = partial(post, error_reply=tgi.error_reply)
+public_get = partial(Route, "GET", public=True)
+
+ROUTES = [
+    # OpenAI's.
+    post(
+        "/v1/completions",
+        "Continue prompts",
+        completions.respond,
+        completions.KINDS,
+        reply=Completion,
+        takes_request_id=True,
+    ),
+    post(
+        "/v1/chat/completions",
+        "Answer a chat",
+        chat_completions.respond,
+        chat_completions.KINDS,
+        reply=Completion,
+        takes_request_id=True,
+    ),
+    Route(
+        "POST",
+        "/v1/responses",
+        "Answer a chat, and store the response",
+        handlers.create_response,
+        responses.KINDS,
+        takes_request_id=True,
+    ),
+    Route("GET", "/v1/responses/{name}", "A stored response", handlers.stored_response),
+    Route("DELETE", "/v1/responses/{name}", "Forget a stored response", handlers.delete_response),
+    Route("GET", "/v1/models", "List the model's names, and its adapters", handlers.list_models),
+    Route("GET", "/v1/models/{name:path}", "Describe the model", handlers.describe_model),
+    # Those of the tasks besides generation, which batches read too.
+    *(
+        post(path, each.summary, each.respond, (each.body,), read_form=each.read_form)
+        for each in ENDPOINTS.values()
+        for path in each.paths
+    ),
+    # Anthropic's.
+    anthropic_post("/v1/messages", "Anthropic: answer a chat", anthropic.respond, anthropic.KINDS),
+    anthropic_post(
+        "/v1/messages/count_tokens",
+        "Anthropic: count a chat's tokens",
+        anthropic.count_tokens,
+        (anthropic.CountBody,),
+    ),
+    # vLLM's.
+    Route(
+        "POST",
+        "/v1/load_lora_adapter",
+        "Serve one more adapter",
+        handlers.load_adapter,
+        (adapter_updates.LoadBody,),
+        reply=str,
+        is_heavy=True,
+    ),
+    Route(
+        "POST",
+        "/v1/unload_lora_adapter",
+        "Stop serving an adapter",
+        handlers.unload_adapter,
+        (adapter_updates.UnloadBody,),
+        reply=str,
+    ),
+    Route(
+        "POST",
+        "/tokenize",
+        "Turn text or a chat into ids",
+        handlers.tokenize,
+        (tokenizing.TokenizeBody,),
+        reply=Json | list[tgi.TextToken],
+    ),
+    post("/detokenize", "Turn ids into text", tokenizing.detokenize, (tokenizing.DetokenizeBody,)),
+    Route("GET", "/tokenizer_info", "The special tokens and the chat template", handlers.tokenizer_info),
+    # TGI's.
+    tgi_post(
+        "/",
+        "TGI: generate, whole or streamed",
+        tgi.generate,
+        (tgi.GenerateBody,),
+        reply=list[tgi.Generated],
+    ),
+    tgi_post(
+        "/generate",
+        "TGI: generate",
+        partial(tgi.generate, stream=False),
+        (tgi.GenerateBody,),
+        reply=tgi.Generated,
+    ),
+    tgi_post(
+        "/generate_stream",
+        "TGI: stream tokens",
+        partial(tgi.generate, stream=True),
+        (tgi.GenerateBody,),
+        reply=None,
+    ),
+    tgi_post(
+        "/chat_tokenize",
+        "TGI: a chat's prompt and its tokens",
+        tgi.chat_tokenize,
+        chat_completions.KINDS,
+        reply=tgi.ChatTokens,
+    ),
+    Route("GET", "/info", "TGI: the model and the limits", handlers.info, error_reply=tgi.error_reply),
+    # The server's own.
+    Route("GET", "/stats", "The last step's statistics", handlers.stats, reply=Stats),
+    public_get("/health", "ready, recovering or dead", handlers.health),
+    public_get("/metrics", "Prometheus metrics", handlers.metrics, reply=None),
+    public_get("/openapi.json", "This document", handlers.openapi),
+    public_get("/", "A page to try the model on", handlers.page, reply=None),
+    public_get("/page/{name}", "The page's styles and scripts", handlers.page, reply=None),
+]
+
+
+def error_reply_at(method: str, path: str) -> ErrorReply:
+    """The form of an error for a request that is refused before it reaches its route."""
+    for route in ROUTES:
+        if (route.method, route.path) == (method, path):
+            return route.error_reply
+    return errors.error_reply
