@@ -23,7 +23,7 @@ from tercet.ops.interface import (
 )
 from tercet.ops.quantization import QuantizedMatrix, join_rows, quantize_int8
 from tercet.ops.reference import Ops
-from tercet.ops.triton import recurrent, rowwise, sampling
+from tercet.ops.triton import penalties, recurrent, rowwise, sampling
 from tercet.ops.triton.attention.paged import attention
 from tercet.ops.triton.capture import Replay
 from tercet.ops.triton.linear import fp8, routing
@@ -296,6 +296,9 @@ class TritonOps(Ops):
 
     def log_normalizer(self, logits: Tensor) -> Tensor:
         return sampling.log_normalizer(logits)
+
+    def penalize(self, logits: Tensor, history: Tensor, spans: Tensor, amounts: Tensor, longest: int) -> None:
+        penalties.penalize(logits, history, spans, amounts)
 
     def truncate(self, logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         sampling.truncate(logits, top_k.contiguous(), top_p.contiguous())

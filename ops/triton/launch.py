@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """What all kernels share: the options of a launch, and the first line of a kernel.
 
 From Hopper on, a kernel is launched while the one before it still runs, which hides most of the gap between them.
@@ -19,7 +19,7 @@ def options() -> dict[str, Any]:
 
 
 @triton.jit
-def wait_for_inputs():
+def wait_for_inputs() -> None:
     """Before this, a program may read only weights, and may neither write nor end."""
     if cuda_capability_geq(9):
         tl.extra.cuda.gdc_wait()

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Sampling without a sort. Programs take fixed blocks of a row of logits, and one joins what they found.
 
 So a single row uses many processors, and no result depends on the batch.
@@ -27,7 +27,7 @@ def log_normalizer(logits: Tensor) -> Tensor:
 
 
 @triton.jit
-def _log_normalizer(tops, masses, out, runs, BLOCK: tl.constexpr):
+def _log_normalizer(tops: tl.tensor, masses: tl.tensor, out: tl.tensor, runs: tl.tensor, BLOCK: tl.constexpr) -> None:
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     top, mass = _whole_row(tops + row * runs, masses + row * runs, runs, BLOCK)
@@ -46,7 +46,10 @@ def _summaries(logits: Tensor, run: int, *, finite: bool) -> tuple[Tensor, Tenso
 
 
 @triton.jit
-def _summarize(logits, tops, masses, vocab, runs, RUN: tl.constexpr, RUNS: tl.constexpr, FINITE: tl.constexpr):
+def _summarize(
+    logits: tl.tensor, tops: tl.tensor, masses: tl.tensor, vocab: tl.tensor, runs: tl.tensor, RUN: tl.constexpr,
+    RUNS: tl.constexpr, FINITE: tl.constexpr,
+) -> None:  # fmt: skip
     wait_for_inputs()
     row, own = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUNS + tl.arange(0, RUNS)
     ids = own[:, None] * RUN + tl.arange(0, RUN)[None, :]
@@ -60,7 +63,7 @@ def _summarize(logits, tops, masses, vocab, runs, RUN: tl.constexpr, RUNS: tl.co
 
 
 @triton.jit
-def _whole_row(tops, masses, runs, BLOCK: tl.constexpr):
+def _whole_row(tops: tl.tensor, masses: tl.tensor, runs: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     own = tl.arange(0, BLOCK)
     each = tl.load(tops + own, own < runs, -INF)
     top = tl.max(each)
@@ -82,9 +85,10 @@ def truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
 
 @triton.jit(do_not_specialize=["top_ks", "top_ps"])
 def _find_floor(
-    logits, tops, masses, top_ks, top_ps, best_runs, candidates, floors, vocab, runs,
-    RUN: tl.constexpr, RUNS: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor, tops: tl.tensor, masses: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor, best_runs: tl.tensor,
+    candidates: tl.tensor, floors: tl.tensor, vocab: tl.tensor, runs: tl.tensor, RUN: tl.constexpr, RUNS: tl.constexpr,
+    MOST: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """The ordinal of the lowest logit that stays.
 
     Every logit above the top of the MOST-th best run lies in a better run. So those runs are searched first, and the
@@ -115,7 +119,10 @@ def _find_floor(
 
 
 @triton.jit
-def _floor(logits, count, top_k, top_p, top, mass, BLOCK: tl.constexpr):
+def _floor(
+    logits: tl.tensor, count: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, top: tl.tensor, mass: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """And the lowest ordinal that it rests on. `top` and `mass` are those of the whole row."""
     floor = tl.full([], 0, tl.uint32)
     if top_k > 0:
@@ -135,7 +142,7 @@ def _floor(logits, count, top_k, top_p, top, mass, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _drop(logits, floors, vocab, BLOCK: tl.constexpr):
+def _drop(logits: tl.tensor, floors: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr) -> None:
     wait_for_inputs()
     row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x, floor = tl.load(logits + row * vocab + ids, ids < vocab), tl.load(floors + row).to(tl.uint32, bitcast=True)
@@ -143,7 +150,7 @@ def _drop(logits, floors, vocab, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _search(logits, vocab, goal, top, BLOCK: tl.constexpr):
+def _search(logits: tl.tensor, vocab: tl.tensor, goal: tl.tensor, top: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """The highest ordinal such that the tokens at or above it weigh `goal`, found four bits a pass.
 
     A token weighs exp(logit - top), or 1 without a `top`.
@@ -163,7 +170,7 @@ def _search(logits, vocab, goal, top, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _ordinal(x):
+def _ordinal(x: tl.tensor) -> tl.tensor:
     """Unsigned integers in the order of the floats; the two zeros share one."""
     bits = x.to(tl.uint32, bitcast=True)
     return tl.where(x < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000)
@@ -180,7 +187,9 @@ def draw(logits: Tensor, keys: Tensor) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["keys"])
-def _draw(logits, keys, bests, winners, vocab, BLOCK: tl.constexpr):
+def _draw(
+    logits: tl.tensor, keys: tl.tensor, bests: tl.tensor, winners: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     wait_for_inputs()
     row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     key, x = tl.load(keys + row), tl.load(logits + row * vocab + ids, ids < vocab, -INF)
@@ -193,7 +202,9 @@ def _draw(logits, keys, bests, winners, vocab, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _choose_winner(bests, winners, out, blocks, BLOCK: tl.constexpr):
+def _choose_winner(
+    bests: tl.tensor, winners: tl.tensor, out: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     wait_for_inputs()
     row, own = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     places, real = row * blocks + own, own < blocks
@@ -202,13 +213,13 @@ def _choose_winner(bests, winners, out, blocks, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _winner(scores, ids):
+def _winner(scores: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     best = tl.max(scores)
     return best, tl.min(tl.where(scores == best, ids, 1 << 30))
 
 
 @triton.jit
-def _gumbel_noise(key, ids):
+def _gumbel_noise(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
     bits = _mix(_mix(ids.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
     small = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # The language has no log1p. Dividing by what the subtraction really took off cancels its rounding.
@@ -217,7 +228,7 @@ def _gumbel_noise(key, ids):
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)

@@ -144,6 +144,7 @@ def sample(ops, vocab):
     for rows in (1, 16, 37):
         logits = empty(rows, vocab, dtype=torch.float32)
         ops.log_normalizer(logits)
+        ops.penalize(logits, empty(9, 99), empty(rows, 4), floats(rows, 3), 99)
         ops.truncate(logits, empty(99)[rows : 2 * rows], empty(99, dtype=torch.float32)[rows : 2 * rows])
         ops.draw(logits, empty(99, dtype=torch.int64)[rows : 2 * rows])
 
@@ -162,7 +163,7 @@ def quick_cases(capability):
     yield half, {}, mix_experts, {"sizes": (1, 3, 16), "sigmoid": True, "groups": 4, "kept_groups": 2}, 7
     yield half, {}, recur, {"delta": True}, 3
     yield half, {}, normalize, {"shape": (4096,), "residual_dtype": half}, 1
-    yield half, {}, sample, {"vocab": 128256}, 7
+    yield half, {}, sample, {"vocab": 128256}, 9
     if capability >= 89:
         yield half, {}, fp8_layer, {"block": (1, None)}, 4
         yield half, {}, fp8_experts, {"block": (128, 128)}, 6
@@ -171,7 +172,7 @@ def quick_cases(capability):
 
 def all_cases(capability):
     yield from quick_cases(capability)
-    yield torch.float32, {}, sample, {"vocab": 50257}, 7
+    yield torch.float32, {}, sample, {"vocab": 50257}, 9
     for dtype in (torch.float16, torch.bfloat16) if capability >= 89 else ():
         yield dtype, {}, fp8_layer, {"block": (1, None), "hidden": 4096, "inner": 14336}, 4
         yield dtype, {}, fp8_layer, {"block": (128, 128), "hidden": 4096, "inner": 1536}, 4
