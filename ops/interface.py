@@ -1,7 +1,7 @@
 """The data that operations take, the same for every back end."""
 
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from msgspec import Struct
@@ -13,6 +13,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "cl
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 FP8_BLOCK = 128  # the inputs that share a scale, where a whole row does not
 RANK_UNIT = 16  # a `LowRank` has room for a multiple of this
+TASK_FIELDS, MEMBER_FIELDS, HEIR_FIELDS = 6, 3, 3  # the columns of the tensors in `SharedPrefixes`
 
 
 class Weight(Struct, frozen=True):
@@ -129,6 +130,45 @@ class StateLayout(Struct, frozen=True):
     rows: Tensor  # [sequences] int32
 
 
+class Heads(NamedTuple):
+    """Those of an attention layer."""
+
+    queries: int
+    kv: int
+    size: int
+
+
+class SharedPrefixes(Struct, frozen=True):
+    """A plan to read once the keys that several sequences have in common. `ops/prefixes.py` makes it.
+
+    A *task* attends for some queries, its *members*, over a range of keys. It leaves a *part* of the result for each.
+    A query's parts lie side by side, in the order of their keys. All tensors are int32, and unused rows are zeros.
+    """
+
+    # [tasks, 6]: the sequence whose table has the keys, the first member and their number, the first key and the end,
+    # and which of each member's parts this is
+    tasks: Tensor
+    members: Tensor  # [tokens, 3]: a query's token, its position, and its first part
+    heirs: Tensor  # [sequences, 3]: the first key that no task reads for it, its first part, and the parts of a query
+    max_parts: int
+
+
+class PromptChunk(NamedTuple):
+    """Consecutive queries of one sequence."""
+
+    sequence: int
+    first_token: int
+    position: int  # of the first
+    count: int
+
+
+class LongPrompts(Struct, frozen=True):
+    """The queries that `Ops.long_prompt_chunks` chose for another kernel. They are the last of their sequences."""
+
+    chunks: list[PromptChunk]
+    query_ends: Tensor  # [sequences] int32, the token at which each sequence's other queries end
+
+
 class Layout(Struct, frozen=True):
     """Where the queries of each sequence lie in a batch, and where its keys lie in the pool.
 
@@ -143,3 +183,6 @@ class Layout(Struct, frozen=True):
     # [tokens] int32, for an image whose tokens see one another: a causal query sees the keys before this position,
     # which is above its own and at most its `kv_length`. Its window still begins where it would have.
     key_ends: Tensor | None = None
+    # The step's plan. It only saves time, so a back end or a layer may ignore it.
+    shared: SharedPrefixes | None = None
+    long_prompts: LongPrompts | None = None
