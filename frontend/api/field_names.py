@@ -44,6 +44,9 @@ SETTINGS = {
     *_names("add_special_tokens split_special_tokens return_token_ids return_tokens_as_token_ids"),
     # OpenAI's and OpenRouter's.
     *_names("suffix functions function_call audio modalities web_search_options search_parameters store moderation"),
+    *_names("function web_search truncate_for_context_length"),
+    # The keys of `structured_outputs`, put at the top of a body.
+    *_names("json json_object json_mode choice whitespace_pattern disable_any_whitespace"),
     # vLLM's, SGLang's and TensorRT-LLM's.
     *_names("guided_decoding structural_tag prompt_embeds input_embeds input_ids logprob_token_ids logits_processor"),
     *_names("multi_modal_data mm_processor_kwargs media_io_kwargs kv_transfer_params vllm_xargs repetition_detection"),
@@ -66,7 +69,11 @@ SETTINGS = {
     *_names("bad_words_ids force_words_ids suppress_tokens begin_suppress_tokens sequence_bias constraints"),
     *_names("eos_token_id stop_strings stop_words renormalize_logits watermark watermarking_config"),
     *_names("tool_prompt guideline image image_url video adapter adapters lora_id stop_tokens stop_token"),
+    *_names("eos_token bos_token"),
     # Those of servers for embeddings, ranking and speech.
+    *_names("top_n max_tokens_per_doc max_tokens_per_query max_chunks_per_doc relevant_spans"),
+    *_names("embedding_types embd_normalize return_multivector return_embeddings return_sparse"),
+    *_names("chunking_strategy chunking_strategy[type] max_speakers num_speakers"),
     *_names("truncation_direction truncation_strategy max_input_tokens max_query_tokens prompt_template"),
     *_names("temperature_inc temperature_increment_on_fallback logprob_threshold log_prob_threshold logprob_thold"),
     *_names("suppress_blank suppress_nst suppress_regex suppress_numerals min_silence_duration_ms"),
@@ -88,6 +95,8 @@ NEUTRAL: dict[str, list[Any]] = {
     **{name: [-1, 0] for name in _names("t_max_predict_ms adaptive_target")},
     "min_keep": [0, 1],
     "modalities": [["text"]],
+    "embedding_types": [["float"]],
+    "chunking_strategy": ["auto"],
     "function_call": ["none"],
     "tool_choice": ["none", "auto"],
     "reasoning_format": ["auto"],

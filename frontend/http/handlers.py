@@ -15,6 +15,7 @@ from tercet.frontend.api.openai import model_cards, response_events, tokenizing
 from tercet.frontend.api.responder import Refusal
 from tercet.frontend.http.exchange import error_response, json_response
 from tercet.frontend.http.route import HEAVY_THREADS, LIGHT_THREADS, HttpCall
+from tercet.frontend.inputs.vision.families import family_of
 
 PAGE = files("tercet.frontend.http") / "page"
 PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
@@ -85,6 +86,7 @@ def info(call: HttpCall) -> Json:
     described = tgi.describe(model.engine.info, model.names[0], LIGHT_THREADS + HEAVY_THREADS)
     for_page = {
         "chat": bool(model.template),
+        "takes_task_prompt": family_of(model.engine.info.model_type).standard_prompt != "",
         "max_body_bytes": call.site.config.max_body_bytes,
         "engine": model.engine.info,
     }

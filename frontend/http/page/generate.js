@@ -47,11 +47,11 @@ const TASK_READER = {
   about: "This model reads one picture and takes no instructions. If it was trained with task tokens, such as Donut’s <s_cord-v2>, type them as the text. Leave it empty for the model’s standard start.",
 };
 
-export function kindOf({chat, engine}, mode) {
+export function kindOf({chat, engine, takes_task_prompt}, mode) {
   if (engine.pooling?.task === "embed") return KINDS.embedder;
   if (engine.pooling) return engine.pooling.size === 1 ? KINDS.reranker : KINDS.classifier;
   if (engine.speech) return KINDS.listener;
-  if (engine.encoder === "image") return engine.prompts_need_start && engine.model_type !== "nemotron_parse" ? KINDS.reader : TASK_READER;
+  if (engine.encoder === "image") return engine.prompts_need_start && !takes_task_prompt ? KINDS.reader : TASK_READER;
   if (engine.encoder) return chat ? KINDS.chat : KINDS.transform;
   return chat && mode === "chat" ? KINDS.chat : KINDS.plain;
 }

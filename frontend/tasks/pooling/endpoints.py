@@ -28,12 +28,15 @@ Entries = Callable[[Sequence[RequestOutput]], list[Json]]
 
 MAX_QUERY_COPIES = 1 << 25  # characters: a reranker's input has the query once for each document
 # Other servers' names for our fields, and their settings that we lack.
-OTHER_NAMES = {"normalize": "use_activation", "normalized": "use_activation", "output_dimension": "dimensions"}
-OTHER_NAMES |= {"truncation": "truncate", "text_1": "queries", "text_2": "documents", "top_k": "top_n"}
-UNSUPPORTED = (
-    *("instruction", "task", "late_chunking", "rank_fields", "raw_scores"),
-    *("max_chunks_per_doc", "max_tokens_per_doc", "max_tokens_per_query"),
-)
+OTHER_NAMES = {
+    **dict.fromkeys(("normalize", "normalized", "activation", "softmax"), "use_activation"),
+    **dict.fromkeys(("output_dimension", "truncate_dim"), "dimensions"),
+    "truncation": "truncate",
+    "text_1": "queries",
+    "text_2": "documents",
+    "top_k": "top_n",
+}
+UNSUPPORTED = ("instruction", "task", "late_chunking", "rank_fields", "raw_scores")
 NUMBER_TYPE_FIELDS = ("embed_dtype", "embedding_type", "output_dtype", "endianness")
 PLAIN_NUMBER_TYPES = (None, "float", "float32", "native", "little")
 

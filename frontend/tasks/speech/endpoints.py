@@ -21,6 +21,8 @@ UNSUPPORTED = (
     *("include", "keywords", "languages", "known_speaker_names", "known_speaker_references"),
     *("hotwords", "initial_prompt", "word_timestamps", "clip_timestamps", "vad_filter"),
     *("no_speech_threshold", "compression_ratio_threshold", "translate", "diarize", "offset_t", "max_len"),
+    *("duration", "offset_n", "no_timestamps", "no_context", "no_fallback", "tinydiarize", "vad"),
+    *("no_speech_thold", "entropy_thold", "vad_parameters", "hallucination_silence_threshold", "prefix"),
 )
 
 

@@ -2,15 +2,18 @@
 
 import json
 import re
+from unittest import mock
 
 import msgspec
 import pytest
 
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.frontend.api import anthropic, tgi
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import in_pieces, one_line
-from tercet.frontend.api.openai import chat_completions, completions
-from tercet.frontend.api.served import ServedModel
+from tercet.frontend.api.openai import chat_completions, completions, model_cards, responses, tokenizing
+from tercet.frontend.api.served import ServedModel, ServedModels
+from tercet.frontend.tasks.pooling import endpoints as pooling
 from tests.frontend.scripted import scripted_engine
 
 SCHEMA = {"enum": [1]}
@@ -125,6 +128,8 @@ def test_other_spellings_are_honoured_and_harmless_fields_ignored(model, theirs,
         ({"samplers": ["infill"]}, "samplers has 'infill'"),
         ({"logit_bias": [[1]]}, "logit_bias"),
         ({"max_tokens": -3}, "max_tokens"),
+        ({"json_mode": True}, "json_mode is not supported"),
+        ({"truncate_for_context_length": True}, "truncate_for_context_length is not supported"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(model, fields, words):
@@ -160,6 +165,57 @@ def test_the_template_gets_thinking_and_no_nulls():
     model = ServedModel(scripted_engine()[0], ApiConfig(chat_template=template))
     body = {"messages": [MESSAGES[0] | {"tool_calls": None}], "think": False}
     assert chat(model, body).requests[0].prompt == "False False"
+
+
+def test_the_routes_that_only_tokenise_read_a_body_as_a_chat_does():
+    template = "{{ enable_thinking }} {{ messages[0].content }}"
+    model = ServedModel(scripted_engine()[0], ApiConfig(chat_template=template))
+    body = {"messages": MESSAGES, "think": False, "temperature": 0, "user": "u"}
+    ids = chat(model, body).requests[0].prompt_token_ids
+    assert tokenizing.tokenize(model, body)["tokens"] == ids
+    assert tgi.chat_tokenize(model, body)["templated_text"] == "False Hi"
+    assert anthropic.count_tokens(model, body) == {"input_tokens": len(ids)}
+    for route in (tokenizing.tokenize, tgi.chat_tokenize, anthropic.count_tokens):
+        for name in ("functions", "truncate_prompt_tokens", "mm_processor_kwargs"):
+            with pytest.raises(InvalidRequestError, match=f"{name} is not supported"):
+                route(model, body | {name: 1})
+    with pytest.raises(InvalidRequestError, match="messages is not supported"):
+        tokenizing.tokenize(model, {"prompt": "Hi", "messages": MESSAGES})
+
+
+def test_detokenize_can_skip_special_tokens(model):
+    body = {"tokens": [*model.engine.tokenize("Hi", False), model.engine.tokenizer.eos_token_id]}
+    assert tokenizing.detokenize(model, body)["prompt"] == "Hi" + model.engine.tokenizer.eos_token
+    assert tokenizing.detokenize(model, body | {"skip_special_tokens": True})["prompt"] == "Hi"
+
+
+@pytest.mark.parametrize("fields", [{"max_tokens_per_doc": 9}, {"embedding_types": ["int8"]}, {"top_n": 1}])
+def test_a_setting_that_scoring_lacks_is_refused(model, monkeypatch, fields):
+    monkeypatch.setattr(pooling, "require_task", lambda *_: None)
+    with pytest.raises(InvalidRequestError, match=f"{min(fields)} is not supported"):
+        pooling.score(model, {"queries": "a", "documents": "b"} | fields)
+
+
+def test_an_agents_chat_is_prepared_once_though_its_length_is_over_the_context(model):
+    settings = {"max_tokens": 2**31 - 1, "top_k": 3, "repeat_penalty": 1.5}
+    with mock.patch.object(model.engine, "prepare_chat", wraps=model.engine.prepare_chat) as prepare:
+        (first,) = anthropic.respond(model, {"messages": MESSAGES} | settings).requests
+        second = responses.prepare(model, {"input": "Hi"} | settings).chat.request
+    assert prepare.call_count == 2
+    assert first.resolved == second.resolved
+    assert (first.resolved.top_k, first.resolved.repetition_penalty) == (3, 1.5)
+    assert first.resolved.max_tokens == 200_000 - len(first.prompt_token_ids)
+    with pytest.raises(InvalidRequestError, match="compaction is not supported"):
+        anthropic.respond(model, {"messages": MESSAGES, "compaction": {"type": "summarize"}} | settings)
+
+
+def test_a_name_chooses_among_the_served_models(model):
+    first, second = (ServedModel(model.engine, ApiConfig(served_model_name=[name])) for name in "ab")
+    models = ServedModels([first, second])
+    assert [models.choose(name) for name in ("a", "b", "", None)] == [first, second, first, first]
+    assert [card["id"] for card in model_cards.all_cards(models)["data"]] == ["a", "b"]
+    with pytest.raises(InvalidRequestError, match="There is no model 'c'"):
+        chat(models.choose("c"), {"model": "c", "messages": MESSAGES})
 
 
 def test_a_reply_that_could_be_too_large_is_refused_unless_its_length_was_left_open(model):
