@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -213,6 +214,9 @@ class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_default
         return [*(() if self.ignore_eos else self.eos_token_ids or ()), *(self.stop_token_ids or ())]
 
 
+_token_values = attrgetter(*TokenParams.__struct_fields__)
+
+
 class SamplingParams(TokenParams, kw_only=True):
     """A request's settings, with those that the frontend applies to text."""
 
@@ -257,7 +261,7 @@ class SamplingParams(TokenParams, kw_only=True):
 
     def for_core(self) -> TokenParams:
         """The token settings, with schemas as JSON text and callables pickled. The text settings are left out."""
-        fields = {name: getattr(self, name) for name in TokenParams.__struct_fields__}
+        fields = dict(zip(TokenParams.__struct_fields__, _token_values(self), strict=True))
         if (constraint := self.structured_outputs) and constraint.get("json") is not None:
             fields["structured_outputs"] = constraint | {"json": schema_text(constraint["json"])}
         if self.logits_processors:

@@ -8,9 +8,9 @@ from typing import Any
 
 # Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
-}
+_UNPRINTABLE = sorted(set(range(0x100)) - set(_PRINTABLE))
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(0x100 + place): byte for place, byte in enumerate(_UNPRINTABLE)}
 
 
 class Vocabulary(dict[int, str | bytes]):
@@ -19,7 +19,8 @@ class Vocabulary(dict[int, str | bytes]):
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
-        self.special_ids = frozenset(tokenizer.all_special_ids) | {id_ for id_ in added if added[id_].special}
+        added_special = {token_id for token_id, token in added.items() if token.special}
+        self.special_ids = frozenset(tokenizer.all_special_ids) | added_special
         # Decoders drop the space before a text's first word, so tokens are decoded behind another.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_length = len(self._decode(self._anchor))
@@ -69,15 +70,18 @@ class Detokenizer:
         if kept:
             self._skipped = self._skipped.difference(kept)
         self._opening = vocabulary.special_ids.issuperset(prompt)
-        tail = b"".join(map(vocabulary.bytes_of, prompt[-3:]))  # a prompt of ids may end inside a character
-        self._partial = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+        # A prompt of ids may end inside a character.
+        tail = b"".join(map(vocabulary.bytes_of, prompt[-3:]))
+        _, used = codecs.utf_8_decode(tail, "replace", False)
+        self._partial = tail[used:]
 
     def add(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
         piece = self._vocabulary[token_id]
         if self._opening:
-            piece, self._opening = self._vocabulary.opening(token_id), False
+            piece = self._vocabulary.opening(token_id)
+            self._opening = False
         if isinstance(piece, str):
             if not self._partial:
                 return piece
@@ -89,7 +93,9 @@ class Detokenizer:
 
     def skipped_text(self, token_id: int) -> str:
         """The text of a special token that `add` leaves out. Empty for any other token."""
-        return self._vocabulary.text_of(token_id).strip(" ") if token_id in self._skipped else ""
+        if token_id not in self._skipped:
+            return ""
+        return self._vocabulary.text_of(token_id).strip(" ")
 
     def flush(self) -> str:
         partial, self._partial = self._partial, b""
@@ -117,17 +123,16 @@ class StopStrings:
         """The text that may now be shown. A stop string that ends in `new` counts only if `armed`."""
         if not self._held and self._initials.isdisjoint(new):
             return self._unmarked(new)
-        text, old = self._held + new, len(self._held)
-        found = [
-            (start + len(stop), start)
-            for stop in (self._stops if armed else ())
-            if (start := text.find(stop, max(0, old - len(stop) + 1))) >= 0
-        ]
-        if found:
-            end, start = min(found)  # the first to end, so that the split into tokens does not matter
-            self.match, self._held = self._given_as(text[start:end]), ""
-            return self._unmarked(text[:start]) + (self.match if self._include else "")
-        keep = next((start for start in range(len(text)) if self._may_begin(text, start)), len(text))
+        text = self._held + new
+        if armed and (found := self._first_stop(text)):
+            end, start = found
+            self.match = self._given_as(text[start:end])
+            self._held = ""
+            shown = self._unmarked(text[:start])
+            return shown + self.match if self._include else shown
+        keep = 0
+        while keep < len(text) and not self._may_begin(text, keep):
+            keep += 1
         self._held = text[keep:]
         return self._unmarked(text[:keep])
 
@@ -146,14 +151,30 @@ class StopStrings:
         held, self._held = self._held, ""
         return self._unmarked(held)
 
+    def _first_stop(self, text: str) -> tuple[int, int] | None:
+        """Its end and start. The first to end counts, so the split into tokens does not matter."""
+        found = []
+        for stop in self._stops:
+            earliest = max(0, len(self._held) - len(stop) + 1)  # it must end in the new text
+            start = text.find(stop, earliest)
+            if start >= 0:
+                found.append((start + len(stop), start))
+        return min(found, default=None)
+
     def _given_as(self, found: str) -> str:
-        return self._given[self._marked.index(found)] if found in self._marked else found
+        if found in self._marked:
+            return self._given[self._marked.index(found)]
+        return found
 
     def _unmarked(self, text: str) -> str:
-        return text.translate(dict.fromkeys(map(ord, self._marks.values()))) if self._marks else text
+        if self._marks:
+            for mark in self._marks.values():
+                text = text.replace(mark, "")
+        return text
 
     def _may_begin(self, text: str, start: int) -> bool:
         if text[start] not in self._initials:
             return False
-        after = bisect.bisect_right(self._stops, suffix := text[start:])
+        suffix = text[start:]
+        after = bisect.bisect_right(self._stops, suffix)
         return after < len(self._stops) and self._stops[after].startswith(suffix)

@@ -38,8 +38,10 @@ class Sample:
             self.detokenizer = Detokenizer(
                 vocabulary, prepared.prompt_token_ids, params.skip_special_tokens, prepared.kept_token_ids
             )
-        stops = [params.stop] if isinstance(params.stop, str) else params.stop
-        self.stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
+        self.stops = None
+        if params.stop:
+            stops = [params.stop] if isinstance(params.stop, str) else params.stop
+            self.stops = StopStrings(stops, params.include_stop_str_in_output)
         self.texts: list[str] = []
         self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
         self.sums = [0.0]  # the cumulative logprob before each token, and after the last
@@ -52,29 +54,36 @@ class Sample:
         self.finish_reason: wire.FinishReason | None = None
 
     def end(self, reason: wire.FinishReason, stop_token_id: int | None = None) -> None:
-        if self.finish_reason is None:
-            held = self.stops.flush() if self.stops else ""
-            self.tail = held + (self.detokenizer.flush() if self.detokenizer else "")
-            self.stop_reason = stop_token_id
-            self.finish_reason = reason
+        if self.finish_reason is not None:
+            return
+        if self.stops:
+            self.tail += self.stops.flush()
+        if self.detokenizer:
+            self.tail += self.detokenizer.flush()
+        self.stop_reason = stop_token_id
+        self.finish_reason = reason
 
     def since(self, start: int) -> CompletionOutput:
         reason = self.finish_reason  # read first: once it is set, nothing more is added
         end = len(self.token_ids)
         text = "".join(self.texts[start:end])
-        logprobs = None if self.logprobs is None else self.logprobs[start:end]
-        output = CompletionOutput(self.index, text, self.token_ids[start:end], logprobs, self.sums[end])
+        output = CompletionOutput(self.index, text, self.token_ids[start:end], None, self.sums[end])
+        if self.logprobs is not None:
+            output.logprobs = self.logprobs[start:end]
         if reason:
             output.text += self.tail
-            output.finish_reason, output.stop_reason, output.score = reason, self.stop_reason, self.score
+            output.finish_reason = reason
+            output.stop_reason = self.stop_reason
+            output.score = self.score
         return output
 
 
 class Stream:
-    """Iterate over it, with `for` or `async for`, to get deltas, or take the whole with `result` or `wait`.
+    """Iterate over it, with `for` or `async for`, for deltas. `result` and `wait` give the whole.
 
-    Leaving any of these early aborts the request, as does leaving a `with` block. A failed request raises its
-    `TercetError`. The last delta has `finished` set. Beams, and samples that are ranked, come in that one delta.
+    Leaving any of these early aborts the request, as does leaving a `with` block. A failed request
+    raises its `TercetError`. The last delta has `finished` set. Beams, and samples that are ranked,
+    come in that one delta.
     """
 
     def __init__(
@@ -105,8 +114,12 @@ class Stream:
         self._beams = bool(params.use_beam_search)
         self._ranked = self._beams or len(self._samples) > params.n
         self._min_tokens = params.min_tokens or 0
-        self._unwritten = frozenset(() if prepared.params.include_stop_str_in_output else params.end_token_ids)
-        self._prompt_logprobs: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
+        self._unwritten: frozenset[int] = frozenset()  # tokens that the text leaves out
+        if not prepared.params.include_stop_str_in_output:
+            self._unwritten = frozenset(params.end_token_ids)
+        self._prompt_logprobs: list[Logprobs | None] | None = None
+        if params.prompt_logprobs is not None:
+            self._prompt_logprobs = [None]  # nothing predicts the first token
         self._vector: bytes | None = None
         self._unread = self._samples  # those whose end no delta has held
         self._fresh = False  # a step has changed it since the last delta
@@ -133,7 +146,8 @@ class Stream:
             while True:
                 if not self._fresh:
                     refuse_fork(self._pid)
-                    self._readers.append((woken := threading.Event()).set)
+                    woken = threading.Event()
+                    self._readers.append(woken.set)
                     if not self._fresh and not self.done:
                         woken.wait()
                 if (delta := self._delta()) is not None:
@@ -146,7 +160,8 @@ class Stream:
         with self:
             while True:
                 if not self._fresh:
-                    self._readers.append(woken := loop.create_future())
+                    woken = loop.create_future()
+                    self._readers.append(woken)
                     if not self._fresh and not self.done:
                         await woken
                 if (delta := self._delta()) is not None:
@@ -165,7 +180,8 @@ class Stream:
     async def wait(self) -> RequestOutput:
         """As `result`, without blocking the loop."""
         with self:
-            self._finishers.append(woken := asyncio.get_running_loop().create_future())
+            woken = asyncio.get_running_loop().create_future()
+            self._finishers.append(woken)
             if not self.done:
                 await woken
         return self.snapshot()
@@ -181,10 +197,11 @@ class Stream:
         done = self.done
         if done and self.error is not None:
             raise self.error
+        outputs = []
         if not self._ranked:
             outputs = [sample.since(0) for sample in self._samples]
-        else:
-            outputs = [sample.since(0) for sample in self._best()] if done else []
+        elif done:
+            outputs = [sample.since(0) for sample in self._best()]
             for index, output in enumerate(outputs):
                 output.index = index
         return self._output(outputs, done, self._prompt_logprobs)
@@ -216,8 +233,11 @@ class Stream:
             if done and self.error is not None:
                 raise self.error
             return None
-        first, self._first_delta = self._first_delta, False
-        return self._output(outputs, done and self.error is None, self._prompt_logprobs if first else None)
+        finished = done and self.error is None
+        if not self._first_delta:
+            return self._output(outputs, finished, None)
+        self._first_delta = False
+        return self._output(outputs, finished, self._prompt_logprobs)
 
     def _output(
         self, outputs: list[CompletionOutput], finished: bool, prompt_logprobs: list[Logprobs | None] | None
@@ -241,23 +261,31 @@ class Stream:
         )
 
     def _metrics(self) -> RequestMetrics:
-        submitted, first = self.submitted_at, self.first_token_at or 0.0
-        return RequestMetrics(
-            arrival_time=time.time() - (time.monotonic() - submitted),
-            queued_ts=submitted,
+        metrics = RequestMetrics(
+            arrival_time=time.time() - (time.monotonic() - self.submitted_at),
+            queued_ts=self.submitted_at,
             scheduled_ts=self.started_at or 0.0,
-            first_token_ts=first,
-            last_token_ts=first and (self.finished_at or 0.0),
-            first_token_latency=first and first - submitted,
+            first_token_ts=0.0,
+            last_token_ts=0.0,
+            first_token_latency=0.0,
             num_generation_tokens=self.num_generated_tokens,
         )
+        if self.first_token_at is not None:
+            metrics.first_token_ts = self.first_token_at
+            metrics.last_token_ts = self.finished_at or 0.0
+            metrics.first_token_latency = self.first_token_at - self.submitted_at
+        return metrics
 
     def so_far(self) -> wire.Resume | None:
         """What another core needs to go on, or None if every sample has ended. Call it while nothing writes."""
         unended = [sample for sample in self._samples if not sample.finish_reason]
-        samples = [wire.SampleSoFar(sample.index, sample.token_ids, sample.sampler_state) for sample in unended]
-        scored = len(self._prompt_logprobs or [None]) - 1
-        return wire.Resume([] if self._beams else samples, scored) if unended else None
+        if not unended:
+            return None
+        num_scored = len(self._prompt_logprobs or [None]) - 1
+        if self._beams:  # they begin again
+            return wire.Resume([], num_scored)
+        samples = [wire.SampleSoFar(each.index, each.token_ids, each.sampler_state) for each in unended]
+        return wire.Resume(samples, num_scored)
 
     # The `Listener`, called on the connection's thread.
 
@@ -277,13 +305,17 @@ class Stream:
             return
         if self.first_token_at is None:
             self.first_token_at = time.monotonic()
-        detokenizer, stops, text = sample.detokenizer, sample.stops, ""
+        detokenizer = sample.detokenizer
+        stops = sample.stops
+        text = ""
         if detokenizer is not None and token_id not in self._unwritten:
             text = detokenizer.add(token_id)
             if stops:
                 armed = len(sample.token_ids) >= self._min_tokens
-                skipped = detokenizer.skipped_text(token_id)
-                text = stops.add_skipped(skipped, armed) if skipped else stops.add(text, armed)
+                if skipped := detokenizer.skipped_text(token_id):
+                    text = stops.add_skipped(skipped, armed)
+                else:
+                    text = stops.add(text, armed)
         self.num_generated_tokens += 1
         sample.texts.append(text)
         sample.sums.append(sample.sums[-1] + logprob)
@@ -357,6 +389,8 @@ def _drained(waiters: list[Waiter]) -> list[Waiter]:
 
 
 def _release(waiters: list[Waiter]) -> None:
+    if not waiters:
+        return
     futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for waiter in waiters:
         if isinstance(waiter, asyncio.Future):

@@ -136,11 +136,10 @@ class TaskRun(Generic[T]):
             while not self.done:
                 answer: Any = []
                 try:
-                    if not isinstance(step, Submit):
-                        if isinstance(step, Compute | Wait):
-                            answer = await _awaitable(step)
-                        else:
-                            yield step
+                    if isinstance(step, (Compute, Wait)):
+                        answer = await _awaitable(step)
+                    elif not isinstance(step, Submit):
+                        yield step
                     elif not step.stream:
                         answer = await _outputs_of(self._submit_all(step))
                     elif len(step.requests) == 1:  # the path of almost every token

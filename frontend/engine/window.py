@@ -119,7 +119,7 @@ class Window(Generic[T]):
             while not run.done:
                 if isinstance(step, Submit) and not step.requests:
                     step = run.resume([])
-                elif isinstance(step, Submit | Compute | Wait):
+                elif isinstance(step, (Submit, Compute, Wait)):
                     self._begin(run, step)
                     return
                 else:

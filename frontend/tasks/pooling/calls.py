@@ -106,7 +106,8 @@ class PoolingCalls:
             pairs = [(queries[owner], document) for owner, document in zip(owners, documents, strict=True)]
             return _one_each(self._prepare(pairs, options, "documents"), lambda vector: ScoringOutput(vector.item()))
 
-        requests = self._prepare(queries, replace(options, prompt_name=options.prompt_name or "query"), "queries")
+        for_queries = replace(options, prompt_name=options.prompt_name or "query")
+        requests = self._prepare(queries, for_queries, "queries")
         requests += self._prepare(documents, replace(options, prompt_name="document"), "documents")
         similarity = SIMILARITIES[self._model.similarity]
         sources: list[tuple[int, ...]] = [(owner, place) for place, owner in enumerate(owners, len(queries))]
