@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tercet.core.protocol.capacity import cross_length, image_grids, most_blocks, most_output_tokens
 from tercet.core.protocol.errors import InvalidRequestError
@@ -260,11 +260,8 @@ def _with_defaults(asked: TokenParams, defaults: TokenParams) -> TokenParams:
         asked = replace(asked, temperature=0.0)
     beams = _uses_beams(asked, defaults)
     unused = _unused_defaults(asked, defaults, beams)
-    filled = {
-        name: getattr(defaults, name)
-        for name in TokenParams.__struct_fields__
-        if getattr(asked, name) is None and name not in unused
-    }
+    given = asdict(asked)
+    filled = {name: value for name, value in asdict(defaults).items() if given[name] is None and name not in unused}
     for name, companion in COMPANIONS.items():
         if filled.get(name) is not None and getattr(asked, companion) == getattr(NO_PARAMS, companion):
             filled[companion] = getattr(defaults, companion)

@@ -51,6 +51,7 @@ class TableInput:
         name, self._prompt = config.input_file, config.prompt or ""
         self.name = "Standard input" if name == "-" else name
         self._file = rereadable(name)
+        self._table: Table
         self._cell_text = _text
         try:
             self._choose_columns(config)
@@ -73,7 +74,7 @@ class TableInput:
     def _choose_columns(self, config: BatchConfig) -> None:
         in_braces = list(dict.fromkeys(name for _, name in BRACES.findall(self._prompt) if name))
         named = [*filter(None, [config.id_column]), *(name for name in config.keep_columns if name != "*")]
-        self._table: Table = open_table(self._file, self.name, [*in_braces, *named])
+        self._table = open_table(self._file, self.name, [*in_braces, *named])
         columns = list(filter(None, self._table.columns))
         # A name is the column that is spelled so, or else the only one that differs from it in case or in space.
         folded = Counter(map(str.casefold, columns))

@@ -132,8 +132,8 @@ class BaseLLM:
         else:
             _refuse_unknown(options, Options.__optional_keys__, "prompt")
             prepare = self._engine.prepare
-        params = params or SamplingParams()
-        return functools.partial(prepare, prompt, params, allow_paths=True, stop_at_context=True, **options)
+        keywords: dict[str, Any] = {"allow_paths": True, "stop_at_context": True, **options}
+        return functools.partial(prepare, prompt, params or SamplingParams(), **keywords)
 
     def _transcription(
         self, audio: Audio, params: SamplingParams | None, options: SpeechKeywords

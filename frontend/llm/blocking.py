@@ -170,7 +170,10 @@ class LLM(BaseLLM):
 
         def tasks() -> Iterator[Task[list[RequestOutput]]]:
             for index, preparation in enumerate(preparations):
-                yield run_requests([kept.pop(index, None) or prepare_numbered(index, preparation)])
+                if index in kept:
+                    yield run_requests([kept.pop(index)])
+                else:
+                    yield run_requests([prepare_numbered(index, preparation)])
 
         with _progress("Generating", len(preparations), show_progress) as advance:
             results = [result for (result,) in self._run_all(tasks(), "Prompt", advance)]
