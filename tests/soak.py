@@ -25,7 +25,7 @@ from tercet.core.config import EngineConfig
 from tercet.frontend.batch.config import BatchConfig
 from tercet.frontend.batch.run import run_batch
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.server_config import ServerConfig
 from tests import forks
 from tests.checkpoints import tiny_checkpoint
 from tests.helpers import free_port, wait_until

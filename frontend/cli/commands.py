@@ -34,7 +34,7 @@ from tercet.frontend.cli.options import (
     TranscribeFlags,
     VerifyFlags,
 )
-from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.server_config import ServerConfig
 from tercet.frontend.tasks.speech.options import (
     REQUEST_OPTIONS,
     SAMPLING_SETTINGS,

@@ -21,13 +21,13 @@ from tercet.frontend.api.openai.store import NO_STORE, ResponseStore
 from tercet.frontend.api.responder import Refusal, Responder, ShortStream
 from tercet.frontend.api.served import ServedModel, ServedModels
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.exchange import Exchange, ServerState, error_response, json_response, stream_response
 from tercet.frontend.http.gate import CALLERS_ID
 from tercet.frontend.http.metrics import Metrics
 from tercet.frontend.http.openapi import openapi_document
 from tercet.frontend.http.route import HEAVY_THREADS, LIGHT_THREADS, HttpCall, Route, Site
 from tercet.frontend.http.route_table import ROUTES
+from tercet.frontend.http.server_config import ServerConfig
 from tercet.frontend.inputs.tokenizer import TEXT_OWNER
 
 BODY_SECONDS = 60.0  # the longest pause in a body

@@ -12,11 +12,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.frontend.compat.rules import UNLOGGED_PATHS
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.exchange import SEND_BODY, error_response, json_response
 from tercet.frontend.http.logs import STATS_SECONDS, STREAMS, log_request
 from tercet.frontend.http.origins import OriginGuard
 from tercet.frontend.http.route_table import error_reply_at
+from tercet.frontend.http.server_config import ServerConfig
 
 PROBES = {
     "/live": "200 for as long as the server runs",

@@ -15,7 +15,6 @@ from tercet.frontend.api.openai import model_cards, response_events, tokenizing
 from tercet.frontend.api.responder import Refusal
 from tercet.frontend.http.exchange import error_response, json_response
 from tercet.frontend.http.route import HEAVY_THREADS, LIGHT_THREADS, HttpCall
-from tercet.frontend.inputs.vision.families import family_of
 
 PAGE = files("tercet.frontend.http") / "page"
 PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
@@ -82,6 +81,8 @@ def tokenizer_info(call: HttpCall) -> Json:
 
 
 def info(call: HttpCall) -> Json:
+    from tercet.frontend.inputs.vision.families import family_of  # and numpy, which delays a start
+
     model = call.model
     described = tgi.describe(model.engine.info, model.names[0], LIGHT_THREADS + HEAVY_THREADS)
     for_page = {

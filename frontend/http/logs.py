@@ -12,7 +12,7 @@ from tercet.core.protocol.messages import Stats
 from tercet.core.transport.processes import every
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.stream import Stream
-from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.server_config import ServerConfig
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.gate import PROBES
 from tercet.frontend.http.route import Route
 from tercet.frontend.http.route_table import ROUTES
+from tercet.frontend.http.server_config import ServerConfig
 
 NAME_IN_PATH = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
 

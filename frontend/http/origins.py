@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from tercet.frontend.api.responder import Refusal
-from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.server_config import ServerConfig
 
 EVERY_ADDRESS = ("", "0.0.0.0", "::")
 

@@ -10,9 +10,9 @@ from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.keys import KeyScope
 from tercet.frontend.api.openai import errors
 from tercet.frontend.api.served import ServedModel, ServedModels
-from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.exchange import ErrorReply
 from tercet.frontend.http.metrics import Metrics
+from tercet.frontend.http.server_config import ServerConfig
 
 LIGHT_THREADS = 2  # that read and prepare bodies
 HEAVY_THREADS = 4  # the same for long texts and images, so that no short prompt waits behind them

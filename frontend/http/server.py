@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from tercet.core.config import EngineConfig
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.http.config import BACKLOG, ServerConfig
 from tercet.frontend.http.logs import logging_stats
+from tercet.frontend.http.server_config import BACKLOG, ServerConfig
 from tercet.frontend.terminal import describe, say, start_engine
 
 MAX_OPEN_FILES = 1 << 16

@@ -17,9 +17,9 @@ import uvicorn
 
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.app import build_app
-from tercet.frontend.http.config import BACKLOG, ServerConfig
 from tercet.frontend.http.connection import KEEP_ALIVE_SECONDS, HttpConnection
 from tercet.frontend.http.gate import Gate
+from tercet.frontend.http.server_config import BACKLOG, ServerConfig
 
 log = logging.getLogger(__name__)
 

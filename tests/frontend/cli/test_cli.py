@@ -12,7 +12,7 @@ from tercet import SamplingParams
 from tercet.core.config import EngineConfig
 from tercet.frontend.cli import commands
 from tercet.frontend.http import server
-from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.server_config import ServerConfig
 
 GREEDY = ("--temperature", 0, "--max-tokens", 12)
 

@@ -19,7 +19,7 @@ from tercet.checkpoints import progress
 from tercet.checkpoints.files import find_file, hub_cache
 from tercet.core.config import EngineConfig, GenerationOverrides
 from tercet.frontend import compat
-from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.server_config import ServerConfig
 from tercet.inputs import TokensPrompt
 from tercet.outputs import RequestOutput
 from tercet.sampling_params import StructuredOutputsParams

@@ -13,8 +13,8 @@ from pathlib import Path
 import httpx
 import openai
 
-from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.server import listen
+from tercet.frontend.http.server_config import ServerConfig
 from tercet.frontend.http.uvicorn_server import Server
 from tests import forks
 from tests.frontend.http.processors import MARK, SAY, SLOW

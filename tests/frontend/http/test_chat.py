@@ -13,7 +13,7 @@ from tercet import Client, SamplingParams
 from tercet.frontend.api.openai import chat_completions
 from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.http.config import ServerConfig
+from tercet.frontend.http.server_config import ServerConfig
 from tests.checkpoints import BOS, CHAT_TEMPLATE, CONTEXT, tiny_checkpoint
 from tests.frontend.http.servers import replying, user
 

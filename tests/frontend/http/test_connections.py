@@ -8,8 +8,8 @@ import socket
 import pytest
 
 from tercet.frontend.http import connection
-from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.server import listen
+from tercet.frontend.http.server_config import ServerConfig
 from tests.frontend.http.servers import ENDLESS, raw_request, read_all
 from tests.helpers import wait_until
 

@@ -13,8 +13,8 @@ import pytest
 
 import tercet
 from tercet.core.config import EngineConfig
-from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.server import listen, serve
+from tercet.frontend.http.server_config import ServerConfig
 from tercet.frontend.http.uvicorn_server import Server
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.http.processors import SLOW

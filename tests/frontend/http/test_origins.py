@@ -2,8 +2,8 @@
 
 import pytest
 
-from tercet.frontend.http.config import ServerConfig
 from tercet.frontend.http.origins import OriginGuard
+from tercet.frontend.http.server_config import ServerConfig
 
 
 def refusal(headers, address="127.0.0.1", **options):
