@@ -6,7 +6,7 @@ from msgspec import inspect
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.params import SamplingParams
-from tercet.frontend.batch.config import BatchConfig
+from tercet.frontend.batch.options import BatchConfig
 from tercet.frontend.bench.workloads import BenchConfig, Workload
 from tercet.frontend.cli.flags import SHORT, Flag, flags_of
 from tercet.frontend.cli.options import (

@@ -22,7 +22,7 @@ import psutil
 
 from tercet import LLM, EngineError, SamplingParams
 from tercet.core.config import EngineConfig
-from tercet.frontend.batch.config import BatchConfig
+from tercet.frontend.batch.options import BatchConfig
 from tercet.frontend.batch.run import run_batch
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.server_config import ServerConfig

@@ -23,8 +23,8 @@ from tercet.checkpoints.gguf.locate import local_gguf, tagged_in_cache
 from tercet.checkpoints.pooling import Module
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
-from tercet.frontend.batch.config import CHAT_OPTIONS
 from tercet.frontend.batch.media import file_digest, is_recording
+from tercet.frontend.batch.options import CHAT_OPTIONS
 from tercet.frontend.batch.rows import route_of
 from tercet.frontend.inputs.adapters import LoRARequest, read_adapter
 from tercet.frontend.inputs.documents import DocumentPage

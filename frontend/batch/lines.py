@@ -17,8 +17,8 @@ from tercet.frontend.api.openai.completions import CompletionBody, CompletionRes
 from tercet.frontend.api.openai.response_events import ResponsesResponder
 from tercet.frontend.api.responder import Responder
 from tercet.frontend.api.served import ServedModel
-from tercet.frontend.batch.config import Format
 from tercet.frontend.batch.media import is_recording
+from tercet.frontend.batch.options import Format
 from tercet.frontend.batch.rows import GENERATION_ROUTES, Row, route_of
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.tasks.pooling import endpoints as pooling

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from tercet.frontend.api.json_text import one_line
-from tercet.frontend.batch.config import BatchError, Format
+from tercet.frontend.batch.options import BatchError, Format
 from tercet.frontend.terminal import show
 
 VERSION = 2

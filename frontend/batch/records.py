@@ -6,7 +6,7 @@ from typing import Any
 from tercet.core.protocol.errors import TercetError
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.responder import GenerationResponder, Responder, TextReply, new_id
-from tercet.frontend.batch.config import Format
+from tercet.frontend.batch.options import Format
 from tercet.frontend.batch.rows import Row
 from tercet.frontend.outputs import RequestOutput
 

@@ -19,8 +19,8 @@ from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.api.json_text import MAX_DEPTH, too_deep
-from tercet.frontend.batch.config import BatchConfig, BatchError
 from tercet.frontend.batch.media import AUDIO_SUFFIXES, AllPages, documents_in, find_recording, with_page
+from tercet.frontend.batch.options import BatchConfig, BatchError
 from tercet.frontend.inputs.documents import pages_if_document
 
 MAX_ROW_BYTES = 1 << 26  # of a line, in characters, and of a file that is a row or that a row names

@@ -22,7 +22,6 @@ from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.responder import Responder
 from tercet.frontend.api.served import ANY_MODEL, ServedModel
 from tercet.frontend.batch import lines, records, version_1
-from tercet.frontend.batch.config import BatchConfig, BatchError
 from tercet.frontend.batch.fingerprint import (
     Fingerprint,
     adapter_digests,
@@ -33,6 +32,7 @@ from tercet.frontend.batch.fingerprint import (
     model_digest,
 )
 from tercet.frontend.batch.media import is_recording
+from tercet.frontend.batch.options import BatchConfig, BatchError
 from tercet.frontend.batch.output import VERSION, Output, Stamp
 from tercet.frontend.batch.rows import Input, Row, route_of
 from tercet.frontend.batch.tables import TableInput, open_input

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.api.json_text import decode
-from tercet.frontend.batch.config import BatchError
+from tercet.frontend.batch.options import BatchError
 from tercet.frontend.batch.rows import MAX_ROW_BYTES
 
 DELIMITERS = ",;\t|"

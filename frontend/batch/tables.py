@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from tercet.frontend.batch import version_1
-from tercet.frontend.batch.config import BatchConfig, BatchError
+from tercet.frontend.batch.options import BatchConfig, BatchError
 from tercet.frontend.batch.rows import MAX_ID_LENGTH, Input, Row, rereadable
 from tercet.frontend.batch.table_files import ParquetTable, Table, TableRow, open_table
 

@@ -19,7 +19,7 @@ from tercet.core.transport.processes import configure_logging, environment
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import decode
 from tercet.frontend.api.replies.formats import from_schema
-from tercet.frontend.batch.config import API_OPTIONS, BatchConfig
+from tercet.frontend.batch.options import API_OPTIONS, BatchConfig
 from tercet.frontend.bench.workloads import COMMON, PRESETS, BenchConfig, Workload
 from tercet.frontend.cli.checks import check_settings
 from tercet.frontend.cli.flags import Flag, UsageError, flags_of, parse

@@ -8,7 +8,7 @@ import pytest
 from tercet import LLM, Client, InvalidRequestError, SamplingParams
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
-from tercet.frontend.batch.config import BatchConfig, BatchError
+from tercet.frontend.batch.options import BatchConfig, BatchError
 from tercet.frontend.batch.run import run_batch
 from tercet.frontend.engine.handle import Engine
 from tercet.lora.request import LoRARequest

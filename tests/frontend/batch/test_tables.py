@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from tercet.frontend import terminal
-from tercet.frontend.batch.config import BatchConfig
+from tercet.frontend.batch.options import BatchConfig
 from tercet.frontend.batch.tables import open_input
 from tests.frontend.batch.test_batch import greedy
 from tests.frontend.command_line import read_records, write_lines
