@@ -20,8 +20,9 @@ def speed(bench):
 
 
 def families(bench):
-    """The same work on int8 weights, and on the shapes of Qwen3-30B-A3B (experts) and Qwen3.5-9B (recurrent layers)."""
-    _time_engine(bench, "llama", {"int8": GREEDY}, requests=1024, quantization="int8")
+    """The same work in int8 and FP8, and on the shapes of Qwen3-30B-A3B (experts) and Qwen3.5-9B (recurrent)."""
+    for quantization in ("int8", "fp8"):
+        _time_engine(bench, "llama", {quantization: GREEDY}, requests=1024, quantization=quantization)
     for shape in ("experts", "hybrid"):
         _time_engine(bench, shape, {shape: GREEDY}, requests=512, max_model_len=bench.size(4096, 64))
 

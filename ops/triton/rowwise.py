@@ -97,7 +97,7 @@ def write_projection(cache: Tensor, slots: Tensor, qkv: Scaled, angles: Tensor |
     """For the result of a product that has left its scales."""
     kv_heads, heads = cache.shape[2], qkv.values.unflatten(1, (-1, cache.shape[4]))
     q, k, v = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    q_out = q.new_empty(q.shape, dtype=dtype)
+    q_out = torch.empty(q.shape, dtype=dtype, device=q.device)
     _launch_write_kv(cache, slots, q, k, v, angles, qkv, q_out)
     return q_out
 

@@ -186,7 +186,8 @@ def _compressed_tensors(method: str, given: dict[str, Any]) -> Scheme:
     sparsity = (config.sparsity_config or {}).get("format", "dense")
     _require(sparsity == "dense", f"sparse weights ({sparsity!s:.40})")
     bits, blocks, symmetries, has_nvfp4 = set(), set(), set(), False
-    with_fp8_inputs, without = set(), set()
+    with_fp8_inputs: set[Block] = set()
+    without: set[Block] = set()
     for group in config.config_groups.values():
         if (weights := group.weights) is None:
             continue
@@ -206,8 +207,10 @@ def _compressed_tensors(method: str, given: dict[str, Any]) -> Scheme:
         block = _block_of(weights)
         bits.add(weights.num_bits)
         blocks.add(block)
-        if _is_fp8(weights):
-            (with_fp8_inputs if _is_fp8(group.input_activations) else without).add(block)
+        if _is_fp8(weights) and _is_fp8(group.input_activations):
+            with_fp8_inputs.add(block)
+        elif _is_fp8(weights):
+            without.add(block)
     return Scheme(method, "rows", bits, blocks, symmetries == {False}, with_fp8_inputs - without, has_nvfp4)
 
 
