@@ -34,7 +34,7 @@ SAMPLERS = [
     {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 1.2, "no_repeat_ngram_size": 2},
     {"bad_token_ids": [[7], [8, 9]], "allowed_token_ids": [2, 7, 8, 11], "min_tokens": 2, "stop_token_ids": [2]},
     {"forced_bos_token_id": 7, "forced_eos_token_id": 2, "prompt_logprobs": 1},
-    {"use_beam_search": True, "n": 2, "logprobs": 1},
+    {"use_beam_search": True, "n": 2, "logprobs": 1, "renormalize_logits": True},
     {"thinking_token_budget": 0},
     RANDOM | {"n": 2, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "top_a": 0.1, "nsigma": 2, "tfs": 0.9},
     RANDOM | {"eta_cutoff": 1e-3, "epsilon_cutoff": 1e-3, "typical_p": 0.9, "smoothing_factor": 0.3},

@@ -20,7 +20,7 @@ from tercet.workers.models.text.gemma import Gemma3, GemmaConfig
 GLOBAL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 
 
-class Heads(Struct, frozen=True, forbid_unknown_fields=True):
+class LayerHeads(Struct, frozen=True, forbid_unknown_fields=True):
     head_dim: Count | None = None
     num_key_value_heads: Count | None = None
 
@@ -29,7 +29,7 @@ class Gemma4Config(GemmaConfig, kw_only=True):
     sliding_window: int | None = 512
     global_head_dim: Count = 512
     num_global_key_value_heads: Count | None = None
-    per_layer_config: dict[str, Heads] | None = None  # how transformers saves those two
+    per_layer_config: dict[str, LayerHeads] | None = None  # how transformers saves those two
     attention_k_eq_v: bool = False
     num_kv_shared_layers: int = 0
     use_double_wide_mlp: bool = False
@@ -48,11 +48,11 @@ class Gemma4Config(GemmaConfig, kw_only=True):
 
     def heads(self, layer: int) -> tuple[int, int]:
         """The count and the size of a layer's KV heads."""
-        own = Heads(self.global_head_dim, self.num_global_key_value_heads if self.attention_k_eq_v else None)
+        own = LayerHeads(self.global_head_dim, self.num_global_key_value_heads if self.attention_k_eq_v else None)
         if self.per_layer_config is not None:
-            own = {int(index): heads for index, heads in self.per_layer_config.items()}.get(layer, Heads())
+            own = {int(index): heads for index, heads in self.per_layer_config.items()}.get(layer, LayerHeads())
         elif self.is_local(layer):
-            own = Heads()
+            own = LayerHeads()
         return own.num_key_value_heads or self.kv_heads, own.head_dim or self.head_size
 
 
