@@ -58,13 +58,13 @@ def test_weights_stay_as_small_as_they_are_stored(name, bits):
 
 
 @pytest.mark.parametrize("group", [32, 64, 96, 384, 768])
-@pytest.mark.parametrize("extra", [None, "zeros", "mins"])
-def test_groups_of_any_size(group, extra):
+@pytest.mark.parametrize(("encoding", "extra"), [("int4", None), ("int8", "zeros"), ("int4", "mins")])
+def test_groups_of_any_size(group, encoding, extra):
     """768 is the whole row."""
     torch.manual_seed(0)
     codes, scales = torch.randint(16, (5, 768), dtype=torch.uint8), torch.randn(5, 768 // group).half()
     extras = {None: {}, "zeros": {"zeros": codes[:, : 768 // group]}, "mins": {"mins": scales.flip(0)}}
-    matrix = matrix_of(Quantized(encoding="int4", codes=codes, scales=scales, **extras[extra]))
+    matrix = matrix_of(Quantized(encoding=encoding, codes=codes, scales=scales, **extras[extra]))
     assert torch.equal(kernels().embed(ints(range(5)), kernels().pack(matrix)).cpu(), matrix.dequantize())
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tercet.ops.interface import Weight
 from tercet.ops.triton.launch import options, wait_for_inputs
 from tercet.ops.triton.linear import weights
-from tercet.ops.triton.linear.unpacking import PART, PARTS, STEP, load_part
+from tercet.ops.triton.linear.unpacking import STEP, load_part
 from tercet.ops.triton.tiles import ELEMENTS, cdiv
 
 
@@ -36,7 +36,8 @@ def _embed(
     rows, steps = tl.minimum(tokens, count - 1), tl.cdiv(width, STEP)
     if ids is not None:
         rows = tl.load(ids + rows).to(tl.int64)
-    for part in tl.static_range(PARTS):
+    PART: tl.constexpr = STEP if PACKING is None else PACKING.part
+    for part in tl.static_range(STEP // PART):
         features = step * STEP + part * PART + tl.arange(0, PART)[None, :]
         if PACKING is None:
             x = tl.load(matrix[0] + rows * width + features, features < width).to(tl.float32)

@@ -10,7 +10,7 @@ from tercet.ops.interface import Activation, Routes, Weight
 from tercet.ops.triton import tiles
 from tercet.ops.triton.launch import options, wait_for_inputs
 from tercet.ops.triton.linear.routing import SortedRoutes, find_members
-from tercet.ops.triton.linear.unpacking import PART, PARTS, load_part
+from tercet.ops.triton.linear.unpacking import load_part
 from tercet.ops.triton.linear.weights import STEP, QuantizedWeight, StackedWeight, height, kernel_arguments
 from tercet.ops.triton.rowwise import activate, activated, weighted_sum
 from tercet.ops.triton.tiles import Card, Tile, cdiv, next_power_of_2
@@ -240,9 +240,10 @@ def _product(
             right = _load_columns(x, real, step * DEPTH, places[:, None], inputs, RAGGED)
             total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
         else:
-            for part in tl.static_range(PARTS):
+            for part in tl.static_range(DEPTH // PACKING.part):
                 left = load_part(matrix, None, rows, step, steps, part, PACKING, x.dtype.element_ty)
-                right = _load_columns(x, real, step * DEPTH, part * PART + tl.arange(0, PART)[:, None], inputs, RAGGED)
+                places = part * PACKING.part + tl.arange(0, PACKING.part)
+                right = _load_columns(x, real, step * DEPTH, places[:, None], inputs, RAGGED)
                 total = tl.dot(left, right, total, input_precision="ieee")
     if row_scales is not None:
         total *= tl.load(row_scales + rows)

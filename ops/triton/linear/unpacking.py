@@ -12,7 +12,7 @@ import triton.language as tl
 from tercet.ops.quantization import LEVELS
 from tercet.ops.triton.linear import assembly, weights
 
-STEP, PART, PARTS, PANEL = map(tl.constexpr, (weights.STEP, weights.PART, assembly.PARTS, weights.PANEL))
+STEP, PANEL = tl.constexpr(weights.STEP), tl.constexpr(weights.PANEL)
 CONSTRAINTS, CONSTRAINTS_FOR_BYTES = tl.constexpr(assembly.CONSTRAINTS), tl.constexpr(assembly.CONSTRAINTS_FOR_BYTES)
 SIGN_AND_E4M3 = tl.constexpr(-(1 << 31) | 127 << 20)
 
@@ -31,10 +31,11 @@ def load_part(
     matrix: tl.tuple, row_scales: tl.tensor, rows: tl.tensor, step: tl.tensor, steps: tl.tensor,
     INDEX: tl.constexpr, PACKING: tl.constexpr, DTYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[count, PART] weights of `rows`, which is [count, 1] int64. A product leaves out the `row_scales` here.
+    """[count, PACKING.part] weights of `rows`, which is [count, 1] int64. A product leaves out the `row_scales` here.
 
-    A step's four calls load the same words, and the compiler keeps one load. For float32, no assembly is used.
+    A step's calls load the same words, and the compiler keeps one load. For float32, no assembly is used.
     """
+    PART: tl.constexpr = PACKING.part
     data, high, groups, subgroups = matrix
     places = tl.arange(0, PART)[None, :]
     slots = rows // PANEL * steps * PANEL + rows % PANEL  # of each row's first step
@@ -110,12 +111,13 @@ def _factor(
     INDEX: tl.constexpr, PACKING: tl.constexpr, NAME: tl.constexpr, OTHERWISE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A part's values, as float32: [count, 1], or [count, PART] if its halves differ."""
+    PART: tl.constexpr = PACKING.part
     FACTOR: tl.constexpr = getattr(PACKING, NAME)
     if FACTOR is None:
         values = tl.full(rows.shape, OTHERWISE, tl.float32)
     else:
         values = load_factor(table, rows, step, steps, INDEX * PART, FACTOR)
-        if FACTOR.shared < PART:
+        if FACTOR.shared % PACKING.part != 0:
             second = load_factor(table, rows, step, steps, INDEX * PART + PART // 2, FACTOR)
             half: tl.constexpr = [rows.shape[0], PART // 2]
             values = _side_by_side(tl.broadcast_to(values, half), tl.broadcast_to(second, half))
@@ -156,4 +158,4 @@ def load_factor(
 @triton.jit
 def _side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """It moves nothing, since in the tensor cores' layout a thread has the same columns of both halves of a part."""
-    return tl.reshape(tl.permute(tl.join(left, right), [0, 2, 1]), [left.shape[0], PART])
+    return tl.reshape(tl.permute(tl.join(left, right), [0, 2, 1]), [left.shape[0], 2 * left.shape[1]])

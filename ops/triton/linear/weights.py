@@ -2,7 +2,8 @@
 
 A kernel takes STEP columns at a time, in four parts. Codes of under 8 bits are in 16-bit words, and nibble j of a
 step's word i is the code of column i of part j. Unpacking a part is then the same shift and mask for every word, so
-words go from shared memory straight into the tensor cores' layout. Codes of 8 bits stay in plain rows.
+words go from shared memory straight into the tensor cores' layout. Codes of 8 bits stay in plain rows,
+and are taken in two parts, so that a load has 64 neighbouring bytes in either case.
 
 Factors are packed into 32-bit words, since Triton fetches nothing narrower ahead of its use. The words of PANEL
 neighbouring rows lie together, step after step, so that a program reads long runs of memory.
@@ -44,6 +45,7 @@ class Packing:
 
     encoding: Encoding
     zero: int
+    part: int  # the columns that a kernel unpacks and multiplies at a time
     step_bytes: int  # that a kernel loads of each row in each step
     scales: Factor | None = None
     mins: Factor | None = None
@@ -123,7 +125,7 @@ def _describe(sample: Quantized) -> Packing:
         record_columns = STEP if STEP % widest == 0 else widest
         lengths = {name: record_columns // shared[name] * present[name].itemsize for name in shared}
         words, offset = cdiv(sum(lengths.values()), 4), 0
-        records_in_step = 1 if record_columns % STEP == 0 else PARTS
+        records_in_step = 1 if record_columns % STEP == 0 else PARTS  # at most
         step_bytes += 4 * words * records_in_step
         for name, length in lengths.items():
             kind = str(present[name].dtype).removeprefix("torch.")
@@ -131,7 +133,8 @@ def _describe(sample: Quantized) -> Packing:
                 kind = "float8_e4m3fn"
             factors[name] = Factor(kind, present[name].itemsize, shared[name], offset, record_columns, words)
             offset += length
-    return Packing(sample.encoding, sample.zero, step_bytes, **factors)
+    part = 2 * PART if sample.encoding in BYTE_CODES else PART
+    return Packing(sample.encoding, sample.zero, part, step_bytes, **factors)
 
 
 def _pack_chunk(chunk: Quantized, packing: Packing) -> dict[str, Tensor]:
