@@ -30,13 +30,13 @@ FILLERS = {"user": "Continue.", "assistant": "OK."}  # some templates refuse an 
 EMPTY_SCHEMA = {"type": "object", "properties": {}}
 
 
-class Conversation(Struct):
+class ChatHistory(Struct):
     turns: list[Turn]
     tools: Sequence[Any]
     syntax: CallSyntax  # in which calls are written as text
 
 
-Repair = Callable[[Conversation], Conversation]
+Repair = Callable[[ChatHistory], ChatHistory]
 
 
 def _of_turns(change: Callable[[list[Turn]], Iterable[Turn]]) -> Repair:
@@ -65,7 +65,7 @@ def _completed(call: ToolCall, number: int) -> ToolCall:
     return replace(call, arguments=arguments, given=given)
 
 
-def complete_tools(conversation: Conversation) -> Conversation:
+def complete_tools(conversation: ChatHistory) -> ChatHistory:
     def completed(tool: Any) -> Any:
         if not isinstance(tool, Mapping) or not isinstance(function := tool.get("function"), Mapping):
             return tool
@@ -172,7 +172,7 @@ def results_as_text(turns: list[Turn]) -> Iterator[Turn]:
         yield from [_merged(list(map(_result_as_text, group)))] if are_results else group
 
 
-def calls_as_text(conversation: Conversation) -> Conversation:
+def calls_as_text(conversation: ChatHistory) -> ChatHistory:
     syntax = conversation.syntax
 
     def written(turn: Turn) -> Turn:
@@ -185,7 +185,7 @@ def calls_as_text(conversation: Conversation) -> Conversation:
     return replace(conversation, turns=[written(turn) if turn.calls else turn for turn in conversation.turns])
 
 
-def tools_as_text(conversation: Conversation) -> Conversation:
+def tools_as_text(conversation: ChatHistory) -> ChatHistory:
     turns = conversation.turns
     if not conversation.tools:
         return conversation
@@ -234,7 +234,7 @@ _TIDYING: tuple[Repair, ...] = (system_as_user, alternate)  # these are applied 
 _APPLIED = (*(repair for repair in REPAIRS if repair not in _TIDYING), *_TIDYING)
 
 
-def repaired(conversation: Conversation, chosen: Iterable[Repair]) -> Conversation:
+def repaired(conversation: ChatHistory, chosen: Iterable[Repair]) -> ChatHistory:
     for repair in sorted(chosen, key=_APPLIED.index):
         conversation = repair(conversation)
     return conversation

@@ -20,7 +20,7 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.inputs.chat import repairs
 from tercet.frontend.inputs.chat.messages import ImagePart, Messages, ToolCall, Turn, read_turns
 from tercet.frontend.inputs.chat.reasoning import EFFORTS, NO_EFFORT, nearest_effort, with_thinking_switch
-from tercet.frontend.inputs.chat.repairs import REPAIRS, Conversation, Repair, repaired
+from tercet.frontend.inputs.chat.repairs import REPAIRS, ChatHistory, Repair, repaired
 from tercet.frontend.inputs.chat.shield import Shield
 from tercet.frontend.inputs.chat.syntax import (
     CALL_SYNTAXES,
@@ -73,7 +73,7 @@ class ChatTemplate:
         self._reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
         self.reasoning = next((it for it in REASONING_SYNTAXES.values() if any(s in text for s in it.signs)), None)
 
-        question = Conversation(SAMPLE_TURNS[:1], SAMPLE_TOOLS, CALL_SYNTAXES["hermes"])
+        question = ChatHistory(SAMPLE_TURNS[:1], SAMPLE_TOOLS, CALL_SYNTAXES["hermes"])
         styles = itertools.starmap(FieldStyle, itertools.product((False, True), repeat=2))
         toolless = replace(question, tools=())
         self._style = next((style for style in styles if QUESTION in self._try(toolless, style)), FieldStyle())
@@ -130,10 +130,10 @@ class ChatTemplate:
             except RecursionError:
                 raise InvalidRequestError("A value in the messages or the tools is nested too deeply.") from None
 
-        def apply(conversation: Conversation) -> str:
+        def apply(conversation: ChatHistory) -> str:
             return self._markers.settled(self._apply(conversation, self._style, image_token, **options, **variables))
 
-        given = Conversation(turns, tools, self.calls)
+        given = ChatHistory(turns, tools, self.calls)
         if not tools and all(turn.role in ("user", "assistant") and not turn.calls for turn in given.turns):
             with contextlib.suppress(Exception):  # a template that drops such turns means to
                 return apply(given), _images(given.turns)
@@ -174,7 +174,7 @@ class ChatTemplate:
         return list(filter(self._takes, EFFORTS))
 
     def _takes(self, effort: str) -> bool:
-        question = Conversation(SAMPLE_TURNS[:1], (), self.calls)
+        question = ChatHistory(SAMPLE_TURNS[:1], (), self.calls)
         return bool(self._try(question, self._style, reasoning_effort=effort, enable_thinking=True, thinking=True))
 
     def _reply_marks(self) -> list[str]:
@@ -184,7 +184,7 @@ class ChatTemplate:
         return [reasoning.start, reasoning.end, *marks_of(self.calls.spellings, self.calls.arguments)]
 
     def _find_repairs(
-        self, given: Conversation, apply: Callable[[Conversation], str], image_token: str | None
+        self, given: ChatHistory, apply: Callable[[ChatHistory], str], image_token: str | None
     ) -> frozenset[Repair]:
         """Add repairs until the template writes everything, and then take back those that it does not need."""
         marked, owners = _marked(given)
@@ -192,7 +192,7 @@ class ChatTemplate:
         has_result_images = any(isinstance(part, ImagePart) for part in results)
         images_due = len(_images(given.turns)) if has_result_images and image_token else 0
         tool_name = _name_of(given.tools[-1]) if given.tools else ""
-        tried: list[tuple[Conversation, list[int] | None]] = []
+        tried: list[tuple[ChatHistory, list[int] | None]] = []
 
         def lost(chosen: frozenset[Repair]) -> list[int] | None:
             """The places of the turns that are not written whole, or None if the template raises or loses more."""
@@ -223,7 +223,7 @@ class ChatTemplate:
                 )
         return self._always
 
-    def _learn_style(self, sample: Conversation) -> str:
+    def _learn_style(self, sample: ChatHistory) -> str:
         """Find the style in which the template writes a call. Returns what follows the question, or nothing."""
         as_python = ""
         for ids, null_content, as_text in itertools.product(get_args(IdStyle), (False, True), (False, True)):
@@ -236,13 +236,13 @@ class ChatTemplate:
                 as_python = written
         return as_python
 
-    def _try(self, conversation: Conversation, style: FieldStyle, **variables: Any) -> str:
+    def _try(self, conversation: ChatHistory, style: FieldStyle, **variables: Any) -> str:
         try:
             return self._apply(conversation, style, None, add_generation_prompt=True, **variables)
         except Exception:
             return ""
 
-    def _apply(self, conversation: Conversation, style: FieldStyle, image_token: str | None, **options: Any) -> str:
+    def _apply(self, conversation: ChatHistory, style: FieldStyle, image_token: str | None, **options: Any) -> str:
         messages = list(_spelled(conversation.turns, style, image_token))
         tools = list(conversation.tools) if conversation.tools or style.tools_as_list else None
         apply = self._tokenizer.apply_chat_template
@@ -296,7 +296,7 @@ def _name_of(tool: Any) -> str:
     return ""
 
 
-def _marked(conversation: Conversation) -> tuple[Conversation, list[int]]:
+def _marked(conversation: ChatHistory) -> tuple[ChatHistory, list[int]]:
     """The conversation with a numbered mark for each text, and for each mark the place of its turn."""
     owners: list[int] = []
 
