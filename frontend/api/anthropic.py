@@ -14,7 +14,7 @@ from tercet.core.protocol.validation import ContextLengthError
 from tercet.frontend.api.chat import (
     MAX_MESSAGES,
     MAX_TOOLS,
-    Conversation,
+    ChatInput,
     PreparedChat,
     TemplateOptions,
     prepare_chat,
@@ -145,7 +145,7 @@ def _refuse_server_features(given: Json) -> None:
             raise unsupported(name)
 
 
-def _conversation(model: ServedModel, body: CountBody, options: TemplateOptions) -> Conversation:
+def _conversation(model: ServedModel, body: CountBody, options: TemplateOptions) -> ChatInput:
     messages = list(_turns("system", body.system, "system"))
     for place, message in enumerate(body.messages):
         messages += _turns(message.role, message.content, f"messages[{place}]")
@@ -155,7 +155,7 @@ def _conversation(model: ServedModel, body: CountBody, options: TemplateOptions)
         options.enable_thinking = only_one("enable_thinking", options.enable_thinking, thinks)
     if messages and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
         options.continue_final_message = only_one("continue_final_message", options.continue_final_message, True)
-    return Conversation(messages, list(map(_tool, _offered_tools(body))), options)
+    return ChatInput(messages, list(map(_tool, _offered_tools(body))), options)
 
 
 def _call_choice(choice: ToolChoice) -> CallChoice:

@@ -43,7 +43,7 @@ class TemplateOptions(Struct, kw_only=True):
     split_special_tokens: Annotated[bool, doc("A control token that the chat's own text spells stays text.")] = True
 
 
-class Conversation(Struct):
+class ChatInput(Struct):
     """All that decides a chat's prompt."""
 
     messages: list[Json]  # in the form that chat templates read, which is OpenAI's
@@ -52,7 +52,7 @@ class Conversation(Struct):
 
 
 class ChatRequest(Struct, kw_only=True):
-    conversation: Conversation
+    conversation: ChatInput
     params: SamplingParams
     model_name: str = ""  # of the model or of one of its adapters
     priority: int = 0
@@ -113,19 +113,19 @@ def prepare_chat(model: ServedModel, chat: ChatRequest) -> PreparedChat:
     return PreparedChat(chat, request, form)
 
 
-def prompt_ids(model: ServedModel, conversation: Conversation) -> list[int]:
+def prompt_ids(model: ServedModel, conversation: ChatInput) -> list[int]:
     """A chat's prompt, even if the context cannot hold it."""
     template = _template(model, conversation)
     return _through_template(model, conversation, template, model.engine.tokenize_chat)
 
 
-def prompt_source(model: ServedModel, conversation: Conversation) -> Source:
+def prompt_source(model: ServedModel, conversation: ChatInput) -> Source:
     """A chat's prompt as text with its breaks, however long."""
     template = _template(model, conversation)
     return _through_template(model, conversation, template, model.engine.render_chat)
 
 
-def _template(model: ServedModel, conversation: Conversation) -> ChatTemplate | None:
+def _template(model: ServedModel, conversation: ChatInput) -> ChatTemplate | None:
     requested = conversation.options.chat_template
     if requested is not None and not model.config.trust_request_chat_template:
         raise InvalidRequestError("A request's chat_template runs only with --trust-request-chat-template.")
@@ -184,7 +184,7 @@ def _reasoning_before_answer(
 
 def _through_template(
     model: ServedModel,
-    conversation: Conversation,
+    conversation: ChatInput,
     template: ChatTemplate | None,
     function: Callable[..., T],
 ) -> T:
@@ -216,7 +216,7 @@ def _through_template(
     return render(with_media(messages, model.config, info, decode_tools_images=True))
 
 
-def _check_size(conversation: Conversation) -> None:
+def _check_size(conversation: ChatInput) -> None:
     """One message or tool of a dialect may stand for several here, or for none."""
     count = len(conversation.messages)
     if not 1 <= count <= MAX_MESSAGES:

@@ -9,7 +9,7 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Int64
 from tercet.core.protocol.params import Natural, SamplingParams
 from tercet.frontend.api import llama_cpp
-from tercet.frontend.api.chat import ChatRequest, Conversation, TemplateOptions
+from tercet.frontend.api.chat import ChatInput, ChatRequest, TemplateOptions
 from tercet.frontend.api.fields import Label, convert, honoured, unsupported
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.replies.formats import from_format, from_schema
@@ -89,7 +89,7 @@ class ChatSettings(GenerationSettings, kw_only=True):
             params.max_tokens = self.max_completion_tokens
         return params
 
-    def request(self, conversation: Conversation, call_choice: CallChoice) -> ChatRequest:
+    def request(self, conversation: ChatInput, call_choice: CallChoice) -> ChatRequest:
         return ChatRequest(
             conversation=conversation,
             params=self.params(),
@@ -103,7 +103,7 @@ class ChatSettings(GenerationSettings, kw_only=True):
             separate_reasoning=self.separate_reasoning,
         )
 
-    def agent_request(self, conversation: Conversation, call_choice: CallChoice) -> ChatRequest:
+    def agent_request(self, conversation: ChatInput, call_choice: CallChoice) -> ChatRequest:
         """For the dialects of agents, whose reply is one list of blocks."""
         without_place = {
             "n": self.n > 1,

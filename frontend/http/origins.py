@@ -3,6 +3,7 @@
 A browser sends any page's simple POST without asking, and a page can point its own name at this machine.
 """
 
+import functools
 import ipaddress
 from urllib.parse import urlsplit
 
@@ -47,6 +48,7 @@ class OriginGuard:
         return origin.partition("://")[2].lower() == headers.get("host", "/").lower()
 
 
+@functools.lru_cache(64)  # every request brings one of a few names, and parsing it is slow
 def _name_in(host: str) -> str:
     """A host without its port."""
     try:
@@ -55,6 +57,7 @@ def _name_in(host: str) -> str:
         return host
 
 
+@functools.lru_cache(64)
 def _is_loopback(name: str) -> bool:
     try:
         address = ipaddress.ip_address(name)

@@ -17,7 +17,7 @@ tgi_post = partial(post, error_reply=tgi.error_reply)
 public_get = partial(Route, "GET", public=True)
 
 ROUTES = [
-    # OpenAI's.
+    # Rows are tried in order, so the routes that answer most requests come first.
     post(
         "/v1/completions",
         "Continue prompts",
@@ -42,6 +42,14 @@ ROUTES = [
         responses.KINDS,
         takes_request_id=True,
     ),
+    anthropic_post("/v1/messages", "Anthropic: answer a chat", anthropic.respond, anthropic.KINDS),
+    anthropic_post(
+        "/v1/messages/count_tokens",
+        "Anthropic: count a chat's tokens",
+        anthropic.count_tokens,
+        (anthropic.CountBody,),
+    ),
+    # OpenAI's others.
     Route("GET", "/v1/responses/{name}", "A stored response", handlers.stored_response),
     Route("DELETE", "/v1/responses/{name}", "Forget a stored response", handlers.delete_response),
     Route("GET", "/v1/models", "List the model's names, and its adapters", handlers.list_models),
@@ -51,14 +59,6 @@ ROUTES = [
         post(path, each.summary, each.respond, (each.body,), read_form=each.read_form)
         for each in ENDPOINTS.values()
         for path in each.paths
-    ),
-    # Anthropic's.
-    anthropic_post("/v1/messages", "Anthropic: answer a chat", anthropic.respond, anthropic.KINDS),
-    anthropic_post(
-        "/v1/messages/count_tokens",
-        "Anthropic: count a chat's tokens",
-        anthropic.count_tokens,
-        (anthropic.CountBody,),
     ),
     # vLLM's.
     Route(

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.frontend.api.chat import MAX_MESSAGES, MAX_TOOLS, Conversation, PreparedChat, TemplateOptions, prepare_chat
+from tercet.frontend.api.chat import MAX_MESSAGES, MAX_TOOLS, ChatInput, PreparedChat, TemplateOptions, prepare_chat
 from tercet.frontend.api.fields import Label, read
 from tercet.frontend.api.generation_settings import CHAT_KINDS, ChatSettings, read_chat_settings
 from tercet.frontend.api.json_text import Json
@@ -66,7 +66,7 @@ def respond(model: ServedModel, given: Any) -> "ChatResponder":
     return ChatResponder(model, chat, settings, body.stream_options)
 
 
-def conversation_of(body: ChatBody, given: Json, options: TemplateOptions) -> Conversation:
+def conversation_of(body: ChatBody, given: Json, options: TemplateOptions) -> ChatInput:
     """The template gets each tool as it was sent, with any keys that `Tool` lacks."""
     tools = []
     for place, tool in enumerate(body.tools):
@@ -74,7 +74,7 @@ def conversation_of(body: ChatBody, given: Json, options: TemplateOptions) -> Co
         parameters = function.parameters or function.arguments
         is_strict = bool(function.strict or tool.strict)
         tools.append(ChatTool(function.name, parameters, is_strict, given["tools"][place]))
-    return Conversation(body.messages, tools, options)
+    return ChatInput(body.messages, tools, options)
 
 
 def read_choice(choice: str | Json) -> CallChoice:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.frontend.api.chat import MAX_MESSAGES, MAX_TOOLS, Conversation, PreparedChat, prepare_chat
+from tercet.frontend.api.chat import MAX_MESSAGES, MAX_TOOLS, ChatInput, PreparedChat, prepare_chat
 from tercet.frontend.api.fields import Label, present, read
 from tercet.frontend.api.generation_settings import CHAT_KINDS, ChatSettings, only_one, read_chat_settings
 from tercet.frontend.api.json_text import Json
@@ -106,7 +106,7 @@ def prepare(model: ServedModel, given: Any, store: ResponseStore = NO_STORE) -> 
     messages, callees = _messages_and_callees(body, earlier, items)
     tools = [_function(name, callee.tool) for name, callee in callees]
     choice = read_choice(_with_full_names(body.tool_choice))
-    request = settings.agent_request(Conversation(messages, tools, options), choice)
+    request = settings.agent_request(ChatInput(messages, tools, options), choice)
     chat = prepare_chat(model, request)
     return PreparedResponse(body, settings, chat, earlier + items, dict(callees))
 

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tercet.core.config import doc
-from tercet.frontend.api.chat import Conversation, prompt_ids
+from tercet.frontend.api.chat import ChatInput, prompt_ids
 from tercet.frontend.api.fields import honoured, read, read_body
 from tercet.frontend.api.generation_settings import GenerationSettings, read_prompt_options, refuse_truncation
 from tercet.frontend.api.json_text import Json
@@ -56,7 +56,7 @@ def tokenize(model: ServedModel, given: Any) -> Json:
     }
 
 
-def read_conversation(model: ServedModel, given: Any, *others: type[Struct]) -> Conversation:
+def read_conversation(model: ServedModel, given: Any, *others: type[Struct]) -> ChatInput:
     """Of a chat's body, which may have the fields of `others` too."""
     options = read_prompt_options(model, given, ChatBody, *others)
     return conversation_of(read(given, ChatBody), given, options)
