@@ -124,10 +124,17 @@ class StateLayout(Struct, frozen=True):
 
     The row holds the state before those tokens, and is updated in place. Sequences have distinct rows, but for those
     with row 0. They are padding: their tokens give zeros, and row 0 is neither read nor written.
+
+    A sequence's last tokens may be drafts, which can be taken back. The row keeps them apart from its state, and the
+    next call says how many to go on from. That gives the same bits as if the others had never been.
     """
 
     query_starts: Tensor  # [sequences + 1] int32, offsets into tokens, from 0 to all of them
     rows: Tensor  # [sequences] int32
+    # Both or neither, each [sequences] int32, and 0 for padding.
+    accepted: Tensor | None = None  # how many of the row's drafts stand before the sequence's tokens
+    # How many of its last tokens are drafts. It may be `accepted` more than all of them, and those then stay drafts.
+    drafts: Tensor | None = None
 
 
 class Heads(NamedTuple):

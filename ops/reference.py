@@ -286,14 +286,16 @@ class Ops:
         """A causal convolution of each channel: [tokens, channels], with any stride between tokens -> the same.
 
         `kernel` is [taps, channels] float32, and its last tap multiplies the token's own input. `bias` is float32.
-        `state` is [rows, taps - 1, channels] float32, with any stride between rows: the latest inputs, oldest first.
+        `state` is [rows, taps - 1 + max_drafts, channels] float32, with any stride between rows: the latest inputs,
+        oldest first, and then those of the drafts.
         """
         out = x.new_zeros(x.shape)
-        for first, end, row in _sequences(layout):
-            inputs = torch.cat([state[row], x[first:end].float()])
-            sums = (inputs.unfold(0, len(kernel), 1) * kernel.T).sum(-1)
+        before = len(kernel) - 1
+        for first, end, row, accepted, drafts in _sequences(layout):
+            inputs = torch.cat([state[row, : before + accepted], x[first:end].float()])
+            sums = (inputs[accepted:].unfold(0, len(kernel), 1) * kernel.T).sum(-1)
             out[first:end] = _finished(sums if bias is None else sums + bias, activation, False)
-            state[row] = inputs[end - first :]
+            state[row, : before + drafts] = inputs[-(before + drafts) :]
         return out
 
     def scan(
@@ -306,6 +308,7 @@ class Ops:
         recurrence: Recurrence,
         state: Tensor,
         layout: StateLayout,
+        journal: Tensor | None = None,
     ) -> Tensor:
         """The gated delta rule or, without `betas`, Mamba 2, one token at a time -> [tokens, heads, value_size].
 
@@ -313,6 +316,9 @@ class Ops:
         [tokens, heads], all with any stride between tokens. Neighbouring heads share a key head. `state` is
         [rows, heads, key_size, value_size] float32, with any stride between rows. The order of elements within its
         last two dimensions is the back end's own. Arithmetic is in float32.
+
+        Drafts need a `journal`, [rows, heads, max_drafts, key_size + value_size + 1] float32. They leave the state as
+        it is, and each gets an entry there with the key, update and decay that change the state if it is accepted.
         """
         q, k = (x.float().repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
         if betas is not None:
@@ -321,9 +327,18 @@ class Ops:
         steps = F.softplus(steps.float() + recurrence.step_bias)
         decays = torch.exp(-recurrence.rates * steps)
         out = v.new_zeros(v.shape)
-        for first, end, row in _sequences(layout):
+        for first, end, row, accepted, drafts in _sequences(layout):
             memory = state[row]
-            for t in range(first, end):
+            first_draft = end - drafts
+            for t in range(first - accepted, end):
+                if t == first_draft:
+                    memory = memory.clone()
+                if t < first:
+                    assert journal is not None
+                    key, update, decay = journal[row, :, t - first + accepted].split([k.shape[2], v.shape[2], 1], 1)
+                    memory *= decay[:, None]
+                    memory += key[:, :, None] * update[:, None]
+                    continue
                 memory *= decays[t, :, None, None]
                 if betas is None:
                     update = v[t] * steps[t, :, None]
@@ -332,6 +347,9 @@ class Ops:
                 memory += k[t, :, :, None] * update[:, None]
                 recalled = (memory * q[t, :, :, None]).sum(1)
                 out[t] = recalled if recurrence.skip is None else recalled + recurrence.skip[:, None] * v[t]
+                if t >= first_draft:
+                    assert journal is not None
+                    journal[row, :, t - first_draft] = torch.cat([k[t], update, decays[t, :, None]], 1)
         return out
 
     def norm(
@@ -519,10 +537,16 @@ def _finished(y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
     return _activated(gate, activation, up)
 
 
-def _sequences(layout: StateLayout) -> Iterator[tuple[int, int, int]]:
-    """The first token, the end and the row of each sequence that has tokens and is no padding."""
-    spans = zip(pairwise(layout.query_starts.tolist()), layout.rows.tolist(), strict=True)
-    return ((first, end, row) for (first, end), row in spans if row and first < end)
+def _sequences(layout: StateLayout) -> Iterator[tuple[int, int, int, int, int]]:
+    """The first token, the end, the row, `accepted` and `drafts` of each sequence that has tokens and is no padding."""
+    for index, (first, end) in enumerate(pairwise(layout.query_starts.tolist())):
+        row = int(layout.rows[index])
+        if not row or first == end:
+            continue
+        if layout.accepted is None or layout.drafts is None:
+            yield first, end, row, 0, 0
+        else:
+            yield first, end, row, int(layout.accepted[index]), int(layout.drafts[index])
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

@@ -54,8 +54,6 @@ class Combination:
     @classmethod
     def draw(cls, rng):
         features = {name for name in FEATURES if rng.random() < (0.35 if name == "hybrid" else 0.6)}
-        if {"hybrid", "drafts"} <= features and rng.random() < 0.8:  # or a refusal would hide most of the hybrids
-            features.remove("drafts")
 
         def pick(feature, *choices):
             return rng.choice(choices) if feature in features else None
@@ -71,7 +69,6 @@ class Combination:
         """The words with which the engine must refuse to start, if it must."""
         refusals = {  # in the order in which it looks
             "quantization need the C or Triton kernels": (self.quantization, self.backend) == ("int8", "reference"),
-            "has recurrent layers, whose state cannot be taken back": "hybrid" in self.features and self.drafts,
             "enable_lora is for models .* native code": self.family in ON_TRANSFORMERS and self.adapter == "beside",
             "An encoder-decoder cannot have a draft": self.family in ("flan-t5", "bart") and self.drafts == "model",
             "A draft model needs all of a sequence's": self.family in ("mistral", "phi3") and self.drafts == "model",

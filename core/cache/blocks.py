@@ -21,7 +21,7 @@ class BlockPool:
 
     def allocate(self) -> int:
         if not self._empty:
-            self._withdraw(next(iter(self._idle)))
+            self.withdraw(next(iter(self._idle)))
         block = self._empty.pop()
         self.references[block] = 1
         return block
@@ -59,15 +59,18 @@ class BlockPool:
     def publish(self, block: int, digest: bytes) -> None:
         """Let later lookups find this block, in place of any other with the same contents."""
         if (twin := self._by_hash.get(digest)) is not None:
-            self._withdraw(twin)
+            self.withdraw(twin)
         self._by_hash[digest] = block
         self._hash_of[block] = digest
 
     def forget(self) -> None:
         for block in list(self._hash_of):
-            self._withdraw(block)
+            self.withdraw(block)
 
-    def _withdraw(self, block: int) -> None:
+    def withdraw(self, block: int) -> None:
+        """Let no lookup find this block."""
+        if block not in self._hash_of:
+            return
         del self._by_hash[self._hash_of.pop(block)]
         if block in self._idle:
             del self._idle[block]

@@ -107,6 +107,14 @@ class KVCache:
 
     def grow(self, job: Job, sequence: Sequence, seq_id: int, count: int, step: Step) -> None:
         """Give the sequence blocks and a state of its own for `count` more tokens, and note the changes in `step`."""
+        self.add_blocks(sequence, seq_id, count, step)
+        if self.states:
+            if self.states.is_worth_saving(job, sequence.computed):
+                self._save_state(self.states, job, sequence)
+            self.states.own(sequence, step)
+
+    def add_blocks(self, sequence: Sequence, seq_id: int, count: int, step: Step) -> None:
+        """As `grow`, for a sequence that has its state for this step."""
         for entry, shared in self._unowned(sequence, count):
             block = self.pool.allocate()
             sequence.blocks[entry : entry + 1] = [block]
@@ -114,10 +122,14 @@ class KVCache:
             if shared:
                 self.pool.release([shared])
                 step.block_copies.append((block, shared))
-        if self.states:
-            if self.states.is_worth_saving(job, sequence.computed):
-                self._save_state(self.states, job, sequence)
-            self.states.own(sequence, step)
+
+    def settle_state(self, ticket: bytes, job: Job, sequence: Sequence, reached: range) -> None:
+        """Save or drop a state that was set aside, now that the positions which it serves are known."""
+        assert self.states is not None
+        name = None
+        if point := self.states.last_save_point(reached):
+            name = self._hash(job, sequence, point // self._block_size - 1)
+        self.states.redeem(ticket, name)
 
     def publish(self, job: Job, sequence: Sequence) -> None:
         """Cache the full blocks of known tokens that a plan has computed.
@@ -201,7 +213,7 @@ class KVCache:
         """Cache the state that earlier steps left, if it stands at the end of a block of known tokens."""
         count, rest = divmod(sequence.computed, self._block_size)
         if self._caching and count and not rest and sequence.computed <= len(sequence.tokens):
-            states.pool.publish(sequence.state, self._hash(job, sequence, count - 1))
+            states.save(sequence.state, self._hash(job, sequence, count - 1))
 
     def _with_whole_windows(self, job: Job, count: int) -> int:
         """The most of the first `count` blocks such that all that the next token sees through a window is cached."""

@@ -94,7 +94,9 @@ class DraftPolicy:
         sequence.reserved += length
         plan.budget -= length
         plan.step.max_drafts[place] = length
-        self._kv.grow(row.job, sequence, plan.step.seq_ids[place], sequence.reserved, plan.step)
+        self._kv.add_blocks(sequence, plan.step.seq_ids[place], sequence.reserved, plan.step)
+        if self._kv.states and (ticket := self._kv.states.set_aside(sequence)):
+            plan.state_tickets[place] = ticket
 
     def _acceptance(self, sequence: Sequence) -> Acceptance:
         if sequence.acceptance is None:

@@ -28,6 +28,7 @@ class Plan:
         self.step = Step()
         self.rows: list[PlannedRow] = []
         self.jobs: set[Job] = set()
+        self.state_tickets: dict[int, bytes] = {}  # by row, from `StateCache.set_aside`
         self.counts = Counts()
         self._images = images
         self._joined: Job | None = None  # whose sequence joined last

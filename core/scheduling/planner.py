@@ -144,6 +144,8 @@ class Planner:
         block_has_room = position % self._info.block_size > 0
         if not (at_last_token and generating and block_has_room and sequence.sent == known):
             return False
+        if self._kv.states:  # drafts may have left its state in the cache
+            self._kv.states.own(sequence, plan.step)
         plan.jobs.add(job)
         plan.add_row(job, sequence, sequence.seq_id, 1)
         return True

@@ -18,6 +18,15 @@ def apply_result(queues: Queues, plan: Plan, result: StepResult) -> None:
     for index, scores in result.prompt_logprobs.items():
         if not plan.rows[index].job.finished:
             _take_scores(queues, plan.rows[index], scores)
+    lengths_before = {index: len(plan.rows[index].sequence.tokens) for index in plan.state_tickets}
+    _take_samples(queues, plan, result)
+    for index, ticket in plan.state_tickets.items():
+        row = plan.rows[index]
+        reached = range(lengths_before[index], len(row.sequence.tokens))  # the positions of its new tokens
+        queues.kv.settle_state(ticket, row.job, row.sequence, reached)
+
+
+def _take_samples(queues: Queues, plan: Plan, result: StepResult) -> None:
     counts = plan.counts
     entry = 0  # in the result's columns
     for index, row in enumerate(plan.rows):

@@ -244,7 +244,8 @@ class CpuOps(Ops):
         activation: Activation | None = None,
     ) -> Tensor:
         out, kind = self._empty(*x.shape), ACTIVATIONS.index(activation)
-        self._call(_kernels.convolve, out, x, kernel, bias, state, layout.query_starts, layout.rows, kind)
+        drafts = layout.accepted, layout.drafts
+        self._call(_kernels.convolve, out, x, kernel, bias, state, layout.query_starts, layout.rows, kind, *drafts)
         return out
 
     def scan(
@@ -257,9 +258,11 @@ class CpuOps(Ops):
         recurrence: Recurrence,
         state: Tensor,
         layout: StateLayout,
+        journal: Tensor | None = None,
     ) -> Tensor:
         out, rule = self._empty(*v.shape), (recurrence.rates, recurrence.step_bias, recurrence.skip)
-        self._call(_kernels.scan, out, q, k, v, steps, betas, *rule, state, layout.query_starts, layout.rows)
+        sequences = layout.query_starts, layout.rows, layout.accepted, layout.drafts
+        self._call(_kernels.scan, out, q, k, v, steps, betas, *rule, state, *sequences, journal)
         return out
 
     def rotate(self, q: Tensor, angles: Tensor) -> None:

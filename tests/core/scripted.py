@@ -65,7 +65,7 @@ class ScriptedWorker:
     def __init__(self, info):
         self.info = info
         self.kv = {}  # (block, offset) -> (group, (state, what stood before it, its token, its position))
-        self.states = {}  # row -> (state, the tokens that it sums up)
+        self.states = {}  # row -> {tokens summed up: state}, with more than one after drafts
         self.sequences = {}
         self.images = {}
         self.encoder_runs = 0
@@ -99,7 +99,7 @@ class ScriptedWorker:
             states, *others = (self._read(sequence, g, start, start + count) for g in range(len(self.info.windows)))
             assert all(other[start:] == states[start:] for other in others)
             if self.info.num_states:
-                self._recur(step.state_rows[row], start, states)
+                self._recur(step.state_rows[row], start, states, max(0, samples - 1))
             self._score(result, row, sequence.join, states, start)
             for length in range(start + count - samples + 1, start + count + 1):
                 self._sample(result, sequence, states[length - 1], length)
@@ -146,7 +146,7 @@ class ScriptedWorker:
             self.kv |= {(to, at): self.kv.get((source, at)) for at in offsets}
         for to, source in step.state_copies:
             assert 1 <= to <= self.info.num_states
-            self.states[to] = self.states[source] if source else (0, 0)
+            self.states[to] = self.states[source] if source else {0: 0}
         for digest in step.dropped_images:
             del self.images[digest]
 
@@ -209,9 +209,9 @@ class ScriptedWorker:
             states.append(last := state)
         return states
 
-    def _recur(self, row, start, states):
-        assert self.states[row] == (states[start - 1] if start else 0, start), "a state sums up another prefix"
-        self.states[row] = states[-1], len(states)
+    def _recur(self, row, start, states, drafts):
+        assert self.states[row].get(start) == (states[start - 1] if start else 0), "a state sums up another prefix"
+        self.states[row] = {length: states[length - 1] for length in range(len(states) - drafts, len(states) + 1)}
 
     def _score(self, result, row, join, states, start):
         needed = states[max(start, join.score_from) : join.prompt_length - 1]

@@ -19,8 +19,8 @@ def test_a_combination_is_right_or_clearly_refused(seed, tmp_path):
         assert "preemptions" in happened or "killed core" in combination.features  # whose count dies with it
 
 
-def test_the_seeds_run_every_pair_of_features_that_may_be_combined():
+def test_the_seeds_run_every_pair_of_features():
     drawn = [Combination.draw(random.Random(seed)) for seed in SEEDS]
     running = [combination.features for combination in drawn if not combination.refusal]
     pairs = itertools.combinations(FEATURES, 2)
-    assert [pair for pair in pairs if not any(map(set(pair).issubset, running))] == [("hybrid", "drafts")]
+    assert [pair for pair in pairs if not any(map(set(pair).issubset, running))] == []

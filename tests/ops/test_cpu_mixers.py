@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from tercet.ops import Layout, Ops, Recurrence, Router, Routes, StateLayout
 from tests.ops.quantized import random_matrix
+from tests.ops.recurrent import MAX_DRAFTS, TOKENS, check_drafts
 from tests.ops.test_cpu import CPU, FLOATS, REFERENCE, Scene, ints, make_ops, ops, same_bits, strided
 
 __all__ = ["make_ops", "ops"]  # fixtures
@@ -153,6 +154,32 @@ def test_scan(ops, delta, key_size, value_size):
     check_recurrent(ops, run, (4, key_size, value_size), [*inputs, strided(27, 4) if delta else None])
 
 
+@pytest.mark.parametrize(("channels", "taps"), [(5, 2), (1100, 4)])
+def test_a_convolution_takes_drafts_back(ops, channels, taps):
+    kernel = torch.randn(taps, channels)
+    for backend in (ops, REFERENCE):
+
+        def run(x, state, layout, backend=backend):
+            return backend.convolve(x, kernel, None, state, layout)
+
+        check_drafts(run, [torch.randn(3 * TOKENS, channels)], [(taps - 1 + MAX_DRAFTS, channels)])
+
+
+@pytest.mark.parametrize("delta", [True, False])
+@pytest.mark.parametrize(("key_size", "value_size"), [(7, 3), (32, 128), (20, 85)])
+def test_a_scan_takes_drafts_back(ops, delta, key_size, value_size):
+    recurrence = Recurrence(torch.rand(16), torch.randn(16), None if delta else torch.randn(16))
+    shapes = [(2, key_size), (2, key_size), (16, value_size), (16,), (16,)]
+    *inputs, betas = (torch.randn(3 * TOKENS, *shape) for shape in shapes)
+    states = [(16, key_size, value_size), (16, MAX_DRAFTS, key_size + value_size + 1)]
+    for backend in (ops, REFERENCE):
+
+        def run(q, k, v, steps, betas, state, journal, layout, backend=backend):
+            return backend.scan(q, k, v, steps, betas, recurrence, state, layout, journal)
+
+        check_drafts(run, [*inputs, betas if delta else None], states)
+
+
 @pytest.mark.parametrize("dtype", FLOATS[:2])
 def test_caps_sinks_and_tokens_that_see_ahead(make_ops, dtype):
     ops, reference = make_ops(dtype), Ops(CPU, dtype)
@@ -188,9 +215,16 @@ def test_indices_out_of_range_are_refused(ops):
     x, weight = torch.randn(1, 4), ops.pack_groups(2, lambda _: (torch.randn(4, 4), None))
     with pytest.raises(IndexError, match="expert does not exist"):
         ops.grouped_linear(x, weight, Routes(ints([[2]]), x))
-    for layout, message in [(([0, 1], [2]), "outside the state"), (([0, 2], [1]), "span the tokens")]:
+    layouts = [
+        (([0, 1], [2]), "row lies outside the state"),
+        (([0, 2], [1]), "span the tokens"),
+        (([0, 1], [1], [4], [0]), "drafts lie outside the state"),
+        (([0, 1], [1], [0], [-1]), "drafts lie outside the state"),
+        (([0, 1], [1], [2], [2]), "all stay drafts, or none"),
+    ]
+    for layout, message in layouts:
         with pytest.raises(IndexError, match=message):
-            ops.convolve(x, torch.randn(2, 4), None, torch.zeros(2, 1, 4), StateLayout(*map(ints, layout)))
+            ops.convolve(x, torch.randn(2, 4), None, torch.zeros(2, 4, 4), StateLayout(*map(ints, layout)))
     with pytest.raises(IndexError, match="key_end"):
         layout = Layout(ints([0, 1]), ints([1]), ints([[0]]), 1, ints([2]))
         ops.attention(x[None], torch.zeros(1, 2, 1, 16, 4), layout, 1.0, causal=True)

@@ -8,6 +8,7 @@ import torch
 
 from tercet.ops import Recurrence, Router, StateLayout
 from tests.ops.quantized import random_matrix
+from tests.ops.recurrent import MAX_DRAFTS, TOKENS, check_drafts
 from tests.ops.test_triton import DEVICE, HALF, ON_GPU, REFERENCE, assert_close, even_dot, ints, kernels, randn, strided
 
 __all__ = ["even_dot"]
@@ -109,3 +110,13 @@ def test_scan(delta, key_size, value_size):
         return ops.scan(q, k, v, steps, betas, recurrence, state, layout)
 
     check_recurrent(run, (2, key_size, value_size), [*inputs, betas if delta else None])
+
+
+@pytest.mark.parametrize("channels, taps", [(5, 2), (70, 4)])
+def test_a_convolution_takes_drafts_back(channels, taps):
+    kernel = randn(taps, channels)
+
+    def run(x, state, layout):
+        return kernels().convolve(x, kernel, None, state, layout)
+
+    check_drafts(run, [randn(3 * TOKENS, channels)], [(taps - 1 + MAX_DRAFTS, channels)])

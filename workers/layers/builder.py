@@ -108,6 +108,7 @@ class Builder:
         self.ops = ops
         self.config = config
         self.parallel = parallel
+        self.max_drafts = config.speculation.num_speculative_tokens if config.speculation else 0  # in a row of a step
         self.dry_run = dry_run or isinstance(tensors, BlankTensors)
         self.narrows_floats = False  # a family sets it if its float32 checkpoints were widened from float16
         self.bytes = 0

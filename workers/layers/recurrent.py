@@ -36,7 +36,10 @@ class ShortConvolution(Convolving):
 
 @dataclass(kw_only=True)
 class Scanning(Convolving):
-    """`into` gives queries, keys and values, which are convolved, then the result's gate, the steps and any betas."""
+    """`into` gives queries, keys and values, which are convolved, then the result's gate, the steps and any betas.
+
+    Its second state is the memory of each head. In an engine with drafts, the third is their journal.
+    """
 
     activation: Activation
     recurrence: Recurrence
@@ -44,14 +47,17 @@ class Scanning(Convolving):
     def scan(self, x: Values, context: Context) -> tuple[Tensor, Tensor]:
         """[tokens, heads, value_size], and its gate."""
         assert context.state_layout is not None
-        (_, channels), (heads, key_size, value_size) = self.state_shapes
-        values, projected = heads * value_size, self.into(x, context.adapters)
+        channels = self.kernel.shape[1]
+        heads, key_size, value_size = self.state_shapes[1]
+        values = heads * value_size
+        projected = self.into(x, context.adapters)
         mixed, gate, steps, betas = projected.tensor_split([channels, channels + values, channels + values + heads], 1)
         keys = (channels - values) // 2
         q, k, v = self.convolve(mixed, context, self.activation).split_with_sizes([keys, keys, values], dim=1)
         q, k, v = q.unflatten(1, (-1, key_size)), k.unflatten(1, (-1, key_size)), v.unflatten(1, (-1, value_size))
-        state, layout = context.states[self.first_state + 1], context.state_layout
-        return self.ops.scan(q, k, v, steps, betas if betas.shape[1] else None, self.recurrence, state, layout), gate
+        state, *journal = context.states[self.first_state + 1 : self.first_state + len(self.state_shapes)]
+        any_betas = betas if betas.shape[1] else None
+        return self.ops.scan(q, k, v, steps, any_betas, self.recurrence, state, context.state_layout, *journal), gate
 
 
 @dataclass(kw_only=True)
@@ -117,7 +123,7 @@ def short_convolution(
         out=build.pack_columns(out, share),
         kernel=weight,
         kernel_bias=bias,
-        state_shapes=[(len(weight) - 1, weight.shape[1])],
+        state_shapes=[_latest_inputs(build, weight)],
     )
 
 
@@ -142,7 +148,10 @@ def scanning_fields(
         return build.keep(build.tensors.read(f"{name}.{part}", shape.heads)[heads])
 
     weight, bias = _keep_kernel(build, list(map(Matrix.rows, kernels, shares)))
-    memory = (heads.stop - heads.start, shape.key_size, shape.value_size)
+    own_heads = heads.stop - heads.start
+    state_shapes = [_latest_inputs(build, weight), (own_heads, shape.key_size, shape.value_size)]
+    if build.max_drafts:
+        state_shapes.append((own_heads, build.max_drafts, shape.key_size + shape.value_size + 1))
     return {
         "ops": build.ops,
         "parallel": build.parallel,
@@ -151,8 +160,14 @@ def scanning_fields(
         "kernel": weight,
         "kernel_bias": bias,
         "recurrence": Recurrence(by_head("A_log").exp(), by_head("dt_bias"), by_head("D") if skips else None),
-        "state_shapes": [(shape.taps - 1, weight.shape[1]), memory],
+        "state_shapes": state_shapes,
     }
+
+
+def _latest_inputs(build: Builder, kernel: Tensor) -> tuple[int, ...]:
+    """The shape of a convolution's state."""
+    taps, channels = kernel.shape
+    return taps - 1 + build.max_drafts, channels
 
 
 def _keep_kernel(build: Builder, parts: Sequence[Matrix]) -> tuple[Tensor, Tensor | None]:

@@ -50,6 +50,8 @@ class Batch(Struct, kw_only=True):
     # tokens, which is zeros at its start, and is updated in place. Padding has a `kv_length` of 0, and row 0.
     states: Sequence[Tensor] = ()
     state_rows: Tensor | None = None  # [sequences] int32
+    accepted: Tensor | None = None  # these two are as in `StateLayout`, if the spec has `max_drafts`
+    drafts: Tensor | None = None
     adapter_indexes: Tensor | None = None  # [tokens] int32, if any token has an adapter
 
     rotary_positions: Tensor | None = None  # [tokens] int32, where they are not `positions`
@@ -66,6 +68,7 @@ class ModelSpec(Struct, kw_only=True):
     # The caches that this worker holds, which under parallelism are its share.
     layer_kv: list[KVSpec] = []
     states: list[tuple[int, ...]] = []  # the shapes of what recurrent layers keep for each sequence
+    max_drafts: int = 0  # the last tokens that those states can take back
     # As in `EngineInfo`.
     encoder: Literal["text", "image"] | None = None
     max_encoder_len: int = 0

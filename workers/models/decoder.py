@@ -29,6 +29,7 @@ class Decoder(Model):
         self.parallel = build.parallel
         self.hidden_size = hidden_size
         self._num_adapters = 1 + build.config.max_loras
+        self._max_drafts = build.max_drafts
 
     @abstractmethod
     def embed(self, batch: Batch) -> Tensor:
@@ -38,6 +39,8 @@ class Decoder(Model):
         specs = (KVSpec(layer.kv_heads, layer.head_size, layer.window, layer.kv_parts) for layer in self.stack.caching)
         layer_kv, states = [spec.within(max_model_len) for spec in specs], self.stack.state_shapes
         more |= {"hidden_size": self.hidden_size, "layer_kv": layer_kv, "states": states}
+        if states:
+            more["max_drafts"] = self._max_drafts
         return ModelSpec(vocab_size=vocab_size, max_model_len=max_model_len, **more)
 
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:
@@ -62,13 +65,16 @@ class Decoder(Model):
         by_position = [self.ops.take(table, positions) for table in tables]
         if batch.images is not None and batch.image_angles is not None:
             by_position[0].index_copy_(0, batch.images[0], batch.image_angles)
+        state_layout = None
+        if batch.state_rows is not None:
+            state_layout = StateLayout(batch.layout.query_starts, batch.state_rows, batch.accepted, batch.drafts)
         return Context(
             kv,
             batch.layer_kv,
             batch.cross,
             by_position,
             batch.states,
-            None if batch.state_rows is None else StateLayout(batch.layout.query_starts, batch.state_rows),
+            state_layout,
             additions=[(batch.images[0], rows) for rows in batch.deepstack[self.first_layer :]] if batch.images else (),
             adapters=self.adapter_routes(batch.adapter_indexes),
         )

@@ -56,10 +56,10 @@ def load_model(
         raise ValueError(f"The config.json of {config.model} is wrong: {cause}") from None
     if spec.encoder and parallel.stages > 1:
         raise ValueError("An encoder-decoder has no pipeline stages. Use tensor_parallel_size.")
-    if spec.states and config.speculation:
+    if spec.states and spec.max_drafts < plan.max_drafts:  # a family from a plugin, with recurrent layers of its own
         raise ValueError(
-            f"{checkpoint.model_type!r} has recurrent layers, whose state cannot be taken back after a wrong draft. "
-            "Unset speculative_config and num_speculative_tokens."
+            f"The code for {checkpoint.model_type!r} has states but no `max_drafts`, so it cannot take back a wrong "
+            "draft. Unset speculative_config and num_speculative_tokens."
         )
     if config.takes_adapters and (not blank.adaptable or blank.pooler or spec.encoder == "image"):
         raise ValueError(

@@ -46,6 +46,12 @@ def with_pool_sizes(runner: Runner, info: EngineInfo, free_at_start: int) -> Eng
             log.info("max_num_seqs is lowered to %d, as there is room for %d recurrent states.", seqs, states)
         info = replace(info, num_states=states, max_num_seqs=seqs)
         room -= (states + 1) * runner.plan.state_bytes
+    if runner.proposer is not None and (each := runner.proposer.state_bytes):
+        seqs = min(info.max_num_seqs, max(1, int(room * STATE_SHARE) // each))
+        if seqs < info.max_num_seqs:
+            log.info("max_num_seqs is lowered to %d, as there is room for so many of the draft model's states.", seqs)
+        info = replace(info, max_num_seqs=seqs)
+        room -= (seqs + 1) * each
     info = replace(info, num_kv_blocks=config.num_kv_blocks or _num_blocks(runner, info, room))
     return replace(info, max_model_len=_usable_length(runner, info))
 

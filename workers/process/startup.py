@@ -101,13 +101,7 @@ def _plan_pools(
         family, _ = find_family(checkpoint.model_type)
         unstaged = Parallel(parallel.tensor_rank, parallel.tensor_size)
         whole = family(Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, unstaged)).spec
-    plan = PoolPlan(spec, whole)
-    if plan.is_recurrent and config.speculation:
-        raise ValueError(
-            f"{checkpoint.model_type!r} has recurrent layers, whose state cannot be taken back after a wrong draft. "
-            "Unset speculative_config and num_speculative_tokens."
-        )
-    return plan
+    return PoolPlan(spec, whole)
 
 
 def _allocate_and_warm_up(runner: Runner, info: EngineInfo, parallel: Parallel) -> None:
@@ -117,7 +111,7 @@ def _allocate_and_warm_up(runner: Runner, info: EngineInfo, parallel: Parallel) 
     max_model_len = parallel.least(info.max_model_len, device)
     budget = info.max_num_batched_tokens
     shapes = graph_shapes(runner.ops, max_rows, budget, drafts=runner.proposer is not None)
-    runner.allocate(info.num_kv_blocks, info.max_model_len, shapes, info.num_states)
+    runner.allocate(info.num_kv_blocks, info.max_model_len, shapes, info.num_states, info.max_num_seqs)
     if device.type != "cpu":
         warm_up(runner, max_model_len, max_rows, budget)
 

@@ -35,8 +35,6 @@ class Trials:
             step.starts.append(len(row.prompt) - row.length)
             step.counts.append(row.length)
             step.samples.append(row.samples)
-            if self._runner.plan.is_recurrent:
-                step.state_rows.append(NULL_BLOCK)
         return step
 
     def join(self, seq_id: int, prompt: list[int], params: TokenParams) -> Join:

@@ -94,6 +94,8 @@ class BatchInputs:
             layer_kv=[LayerKV(cache, slots[group], layouts[group]) for cache, group in view.pools.layers],
             states=view.pools.states,
             state_rows=tensors.get("state_rows"),
+            accepted=tensors.get("accepted"),
+            drafts=tensors.get("drafts"),
             adapter_indexes=tensors.get("adapter_indexes"),
             rotary_positions=tensors.get("rotary_positions"),
         )
@@ -117,6 +119,8 @@ class BatchInputs:
             arrays["cross_lengths"][real_rows] = table.cross_lengths[rows.seq_ids]
         if "state_rows" in arrays:
             arrays["state_rows"][real_rows] = rows.state_rows
+        if "drafts" in arrays:
+            arrays["accepted"][real_rows], arrays["drafts"][real_rows] = self._view.pools.state_positions.advance(rows)
         if "adapter_indexes" in arrays:
             arrays["adapter_indexes"][real_tokens] = table.adapter_indexes[rows.token_seq_ids]
         if "rotary_positions" in arrays:
@@ -155,6 +159,8 @@ class BatchInputs:
             fields["cross_lengths"] = (rows,), torch.int32
         if plan.is_recurrent:
             fields["state_rows"] = (rows,), torch.int32
+        if plan.max_drafts:
+            fields["accepted"] = fields["drafts"] = (rows,), torch.int32
         if self._shape.adapted:
             fields["adapter_indexes"] = (tokens,), torch.int32
         if spec.has_mrope:

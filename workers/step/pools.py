@@ -17,6 +17,7 @@ from torch import Tensor
 from tercet.core.protocol.steps import NULL_BLOCK, Step
 from tercet.ops import Ops
 from tercet.workers.models.base import KVSpec, ModelSpec
+from tercet.workers.step.states import StatePositions
 from tercet.workers.transfer import upload
 
 MAX_GROUPS = 12  # each is a block table that the core and the workers keep up
@@ -45,6 +46,7 @@ class PoolPlan:
         self.layers = spec.layer_kv
         self.state_shapes = spec.states
         self.is_recurrent = bool(whole.states)
+        self.max_drafts = spec.max_drafts  # that its states can take back
 
         kinds = Counter(Group.of(layer) for layer in whole.layer_kv)
         if not kinds:  # tokens still have their slots
@@ -98,6 +100,7 @@ class Pools:
         }
         unused = {shape: iter(stack.unbind()) for shape, stack in self._stacks.items()}
         self.states = [next(unused[shape]) for shape in plan.state_shapes]
+        self.state_positions = StatePositions(num_states)
         # Each stack's rows. Making these views would take the host longer than to launch their copies.
         self._state_rows = [stack.unbind(1) for stack in self._stacks.values()]
 
@@ -113,8 +116,9 @@ class Pools:
         if step.block_copies:
             copies, originals = upload(np.array(step.block_copies).T, self._ops.device)
             self._ops.copy_blocks(self.kv, copies, originals)
-        for rows in self._state_rows:
-            for to, source in step.state_copies:
+        for to, source in step.state_copies:
+            self.state_positions.copy(to, source)
+            for rows in self._state_rows:
                 if source == NULL_BLOCK:
                     rows[to].zero_()
                 else:

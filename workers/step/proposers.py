@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tercet.core.protocol.steps import Step
+from tercet.core.protocol.steps import NULL_BLOCK, Step
 from tercet.ops import Ops
 from tercet.workers.models.base import Model
 from tercet.workers.parallel import Parallel
@@ -30,10 +30,11 @@ class Proposer(ABC):
 
     table: SequenceTable
     token_values = 0  # of its KV, for each token that the pool can hold
+    state_bytes = 0  # of its recurrent layers, for each sequence
     weight_bytes = 0
 
-    def allocate(self, table: SequenceTable, num_blocks: int, shapes: list[Shape]) -> int:
-        """Returns the bytes of its KV."""
+    def allocate(self, table: SequenceTable, num_blocks: int, num_seqs: int, shapes: list[Shape]) -> int:
+        """Returns the bytes of its KV and states."""
         self.table = table
         return 0
 
@@ -96,6 +97,7 @@ class ModelProposer(Proposer):
 
     Its KV lies in a pool of its own, under the ids of the large model's blocks. It is computed only when a draft is
     asked for, so it may lag behind, and the prefix cache holds for it the blocks that it has caught up with.
+    If it has recurrent layers, each seq_id has one state, and it reads every sequence from the start.
     """
 
     def __init__(self, model: Model, ops: Ops, parallel: Parallel, target: PoolPlan, vocab_size: int, budget: int):
@@ -110,13 +112,14 @@ class ModelProposer(Proposer):
         self._group = target.windows.tolist().index(0)  # one that keeps all of a sequence's blocks
         self._runner: ModelRunner | None = None
         self.token_values = self._plan.token_values * self._ids_per_block
+        self.state_bytes = self._plan.state_bytes
         self.weight_bytes = model.weight_bytes
 
-    def allocate(self, table: SequenceTable, num_blocks: int, shapes: list[Shape]) -> int:
+    def allocate(self, table: SequenceTable, num_blocks: int, num_seqs: int, shapes: list[Shape]) -> int:
         self.table = table
         self._runner = None  # first, for its memory
         num_ids = num_blocks * self._ids_per_block
-        pools = Pools(self._plan, self._ops, num_ids, table.block_size, num_states=0)
+        pools = Pools(self._plan, self._ops, num_ids, table.block_size, num_states=num_seqs)
         self._runner = ModelRunner(self.model, self._ops, table, pools, shapes, borrowed_group=self._group)
         self._blocks = table.block_tables[:, :, self._group]
         self._is_filled = np.zeros(1 + num_ids, np.bool_)  # by block: it holds the KV of the tokens that are there now
@@ -145,6 +148,8 @@ class ModelProposer(Proposer):
         step = self._catching_up(known)
         while step.seq_ids:
             rows = StepRows(step)
+            if self._plan.is_recurrent:
+                self._give_states(rows, known)
             self.run(rows, sampler)
             passes.append((rows.num_tokens, int(rows.positions.sum())))
             going_on = []
@@ -170,6 +175,14 @@ class ModelProposer(Proposer):
             tokens = sampler.guess(self._logits(states), seq_ids, positions, self.table.history)
         self.table.store(self.table.addresses(seq_ids, positions), self._parallel.broadcast(tokens))
 
+    def _give_states(self, rows: StepRows, known: dict[int, int]) -> None:
+        """Tokens past the `known` lengths are drafts, which the large model may yet reject."""
+        assert self._runner is not None
+        rows.drafts = np.maximum(rows.ends - [known[seq_id] for seq_id in rows.seq_ids.tolist()], 0)
+        rows.state_rows = 1 + rows.seq_ids
+        beginning = rows.state_rows[rows.starts == 0].tolist()
+        self._runner.pools.copy(Step(state_copies=[(row, NULL_BLOCK) for row in beginning]))
+
     def _catching_up(self, known: dict[int, int]) -> Step:
         """One pass towards the sequences' last tokens. Those that it does not reach get no draft in this step."""
         budget = self._budget
@@ -192,6 +205,8 @@ class ModelProposer(Proposer):
         block_size = self.table.block_size
         last_block = (length - 1) // block_size
         start = min(int(self._computed[seq_id]), length - 1)
+        if self._plan.is_recurrent:  # a state skips no token
+            return start
         while start // block_size < last_block and self._is_filled[self._blocks[seq_id, start // block_size]]:
             start += block_size - start % block_size
         return start

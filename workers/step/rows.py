@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tercet.core.protocol.steps import Step
+from tercet.core.protocol.steps import NULL_BLOCK, Step
 from tercet.workers.transfer import Array
 
 
@@ -15,7 +15,8 @@ class StepRows:
             [step.seq_ids, step.starts, step.counts, step.samples], np.int32
         )
         self.ends = self.starts + self.counts
-        self.state_rows = step.state_rows
+        self.state_rows = np.array(step.state_rows or [NULL_BLOCK] * len(self), np.int32)
+        self.drafts = np.maximum(self.samples - 1, 0)  # the last tokens up to its end, which may prove wrong
         self.query_starts = np.zeros(len(self) + 1, np.int32)  # [rows + 1], offsets into the batch
         self.counts.cumsum(out=self.query_starts[1:])
         self.offsets = self.query_starts[:-1] - self.starts  # from a position to its index in the batch

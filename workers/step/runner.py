@@ -65,8 +65,13 @@ class Runner:
         self._parallel = parallel
         self._head: TokenHead | None = None
 
-    def allocate(self, num_blocks: int, max_model_len: int, shapes: list[Shape], num_states: int = 0) -> None:
-        """Make the table of sequences, the pools, and graphs of these `shapes` that are bound to both."""
+    def allocate(
+        self, num_blocks: int, max_model_len: int, shapes: list[Shape], num_states: int = 0, num_seqs: int = 0
+    ) -> None:
+        """Make the table of sequences, the pools, and graphs of these `shapes` that are bound to both.
+
+        `num_seqs` is how many sequences may get drafts.
+        """
         config = self.config
         if self._head is not None:  # first, for their memory
             self._head = None
@@ -84,7 +89,7 @@ class Runner:
         self._head = TokenHead(self.model, self.table, self._parallel, self.sampler, captured, self.proposer)
         self.kv_bytes = pools.nbytes
         if self.proposer is not None:
-            self.kv_bytes += self.proposer.allocate(self.table, num_blocks, shapes)
+            self.kv_bytes += self.proposer.allocate(self.table, num_blocks, num_seqs, shapes)
 
     def load_adapter(self, load: LoadAdapter) -> str | None:
         """Returns what is wrong, if the adapter cannot be used."""

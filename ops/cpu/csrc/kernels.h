@@ -17,6 +17,7 @@ enum {
     MAX_HEAD_SIZE = 576,
     MAX_EXPERTS = 4096,
     MAX_TAPS = 16,
+    MAX_DRAFT_KEY_SIZE = 1024,  // a strip of a state is copied to the stack for drafts
     MAX_RANK = 4096,
     LOW_RANK_STRIP = 16,
     CHUNK = 16,  // a block's keys lie as [block_size / CHUNK, head_size, CHUNK], its values as [block_size, head_size]
@@ -71,7 +72,11 @@ typedef struct {
 } Cache;
 
 // A recurrent layer's state, and a `StateLayout` of ops/interface.py.
-typedef struct { float *data; const int32_t *starts, *rows; long sequences, available, stride; } States;
+typedef struct {
+    float *data;
+    const int32_t *starts, *rows, *accepted, *drafts;
+    long sequences, available, stride, max_drafts;
+} States;
 
 // Where a head's keys begin in a block, in elements. Its values lie `values_offset` further on.
 static inline long values_offset(const Cache *cache) { return cache->heads * cache->block_size * cache->head_size; }
@@ -133,8 +138,9 @@ typedef struct {
 typedef struct {
     States states;
     const float *q, *k, *v, *steps, *betas, *rates, *step_bias, *skip;
-    float *out;
+    float *out, *journal;
     long tokens, heads, key_heads, key_size, value_size, q_stride, k_stride, v_stride, step_stride, beta_stride;
+    long journal_stride;
 } Scan;
 typedef struct { float *q; const float *angles; long tokens, heads, size, rotated, stride, angle_stride; } Rotate;
 typedef struct {

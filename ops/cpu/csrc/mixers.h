@@ -59,10 +59,13 @@ static PyObject *reduce(PyObject *self, PyObject *args) {
 }
 
 // The state's first dimension must be 'r'.
-static States states(Shapes *s, PyObject *state, const char *dimensions, PyObject *starts, PyObject *rows) {
+static States states(Shapes *s, PyObject *state, const char *dimensions, PyObject *starts, PyObject *rows,
+                     PyObject *accepted, PyObject *drafts) {
     Tensor data = tensor(s, state, "state", F32 | ROW_STRIDE, dimensions);
     States result = {data.data, .available = s->size['r'], .stride = data.stride};
     result.rows = tensor(s, rows, "rows", I32, "S").data;
+    result.accepted = tensor(s, accepted, "accepted", I32 | OPTIONAL, "S").data;
+    result.drafts = tensor(s, drafts, "drafts", I32 | OPTIONAL, "S").data;
     result.starts = tensor(s, starts, "query_starts", I32, "s").data;
     require(s, s->size['s'] == s->size['S'] + 1, "query_starts", "has the wrong shape");
     result.sequences = s->size['S'];
@@ -70,25 +73,30 @@ static States states(Shapes *s, PyObject *state, const char *dimensions, PyObjec
 }
 
 static PyObject *convolve(PyObject *self, PyObject *args) {
-    PyObject *out, *x, *kernel, *bias, *state, *starts, *rows;
+    PyObject *out, *x, *kernel, *bias, *state, *starts, *rows, *accepted = Py_None, *drafts = Py_None;
     Convolve op;
-    PARSE("convolve", "OOOOOOOi", &out, &x, &kernel, &bias, &state, &starts, &rows, &op.activation);
+    PARSE("convolve", "OOOOOOOi|OO", &out, &x, &kernel, &bias, &state, &starts, &rows, &op.activation, &accepted,
+          &drafts);
     check_activation(&s, op.activation, false);
-    op.states = states(&s, state, "rkc", starts, rows);
+    op.states = states(&s, state, "rkc", starts, rows, accepted, drafts);
     Tensor input = tensor(&s, x, "x", F32 | ROW_STRIDE, "Tc");
     op.kernel = tensor(&s, kernel, "kernel", F32, "tc").data;
     op.bias = tensor(&s, bias, "bias", F32 | OPTIONAL, "c").data;
     op.out = tensor(&s, out, "out", F32, "Tc").data;
     op.x = input.data, op.stride = input.stride, op.tokens = s.size['T'], op.channels = s.size['c'];
     op.taps = s.size['t'];
-    require(&s, op.taps == s.size['k'] + 1 && op.taps <= MAX_TAPS, "kernel", "must fit the state and 16 taps");
+    op.states.max_drafts = s.size['k'] - (op.taps - 1);
+    require(&s, op.states.max_drafts >= 0 && op.taps <= MAX_TAPS, "kernel", "must fit the state and 16 taps");
     return wrap(&s, (Call){variant->convolve, .convolve = op});
 }
 
 static PyObject *scan(PyObject *self, PyObject *args) {
     PyObject *out, *q, *k, *v, *steps, *betas, *rates, *step_bias, *skip, *state, *starts, *rows;
-    PARSE("scan", "OOOOOOOOOOOO", &out, &q, &k, &v, &steps, &betas, &rates, &step_bias, &skip, &state, &starts, &rows);
-    Scan op = {.states = states(&s, state, "rqkv", starts, rows)};
+    PyObject *accepted = Py_None, *drafts = Py_None, *journal = Py_None;
+    PARSE("scan", "OOOOOOOOOOOO|OOO", &out, &q, &k, &v, &steps, &betas, &rates, &step_bias, &skip, &state, &starts,
+          &rows, &accepted, &drafts, &journal);
+    Scan op = {.states = states(&s, state, "rqkv", starts, rows, accepted, drafts)};
+    Tensor entries = tensor(&s, journal, "journal", F32 | ROW_STRIDE | OPTIONAL, "rqde");
     Tensor queries = tensor(&s, q, "q", F32 | ROW_STRIDE, "Thk"), keys = tensor(&s, k, "k", F32 | ROW_STRIDE, "Thk");
     Tensor values = tensor(&s, v, "v", F32 | ROW_STRIDE, "Tqv");
     Tensor raw_steps = tensor(&s, steps, "steps", F32 | ROW_STRIDE, "Tq");
@@ -101,6 +109,11 @@ static PyObject *scan(PyObject *self, PyObject *args) {
     op.v = values.data, op.v_stride = values.stride, op.steps = raw_steps.data, op.step_stride = raw_steps.stride;
     op.betas = raw_betas.data, op.beta_stride = raw_betas.stride, op.tokens = s.size['T'];
     op.heads = s.size['q'], op.key_heads = s.size['h'], op.key_size = s.size['k'], op.value_size = s.size['v'];
+    if (entries.data) {
+        op.journal = entries.data, op.journal_stride = entries.stride, op.states.max_drafts = s.size['d'];
+        require(&s, s.size['e'] == op.key_size + op.value_size + 1, "journal", "has the wrong shape");
+        require(&s, op.key_size <= MAX_DRAFT_KEY_SIZE, "keys", "may have at most 1024 values, with drafts");
+    }
     require(&s, s.failed || op.heads % op.key_heads == 0, "v's heads", "must be a multiple of k's");
     return wrap(&s, (Call){variant->scan, .scan = op});
 }

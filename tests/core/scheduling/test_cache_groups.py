@@ -52,7 +52,7 @@ def test_a_hit_needs_only_the_window_and_falls_back_when_part_of_that_is_gone():
     simulation = Simulation(make_info(kv_windows=[0, 8]))
     simulation.run(request(0, text(41), max_tokens=1))
     pool = simulation.scheduler.queues.kv.pool
-    pool._withdraw(next(block for step in simulation.steps for _, entry, block in step.block_edits if entry == 17))
+    pool.withdraw(next(block for step in simulation.steps for _, entry, block in step.block_edits if entry == 17))
     simulation.run(request(1, text(41), max_tokens=1))
     assert simulation.cached[1] == 32  # the window's ninth block was lost
 
@@ -77,6 +77,43 @@ def test_the_next_turn_of_a_chat_goes_on_from_a_state_in_the_last_answer():
     answer = [token for token, _ in simulation.run(request(0, text(20), max_tokens=150, **LONG))[0].tokens[0]]
     simulation.run(request(1, text(20) + answer + text(5), max_tokens=1))
     assert simulation.cached[1] == 128
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("accuracy", [0, 0.7, 1])
+def test_drafts_that_run_past_a_point_still_leave_its_state_in_the_cache(accuracy, stages):
+    for length in range(20, 32):
+        simulation = hybrid(num_speculative_tokens=5, pipeline_parallel_size=stages)
+        simulation.worker.accuracy = accuracy
+        first = request(0, text(length), max_tokens=270, **LONG)
+        tokens = text(length) + [token for token, _ in simulation.run(first)[0].tokens[0]]
+        assert simulation.counts["draft_tokens"]
+        for key, known in [(1, 140), (2, 270)]:
+            simulation.run(request(key, tokens[:known], max_tokens=1))
+        assert simulation.cached == {0: 0, 1: 128, 2: 256}
+        assert all(len(name) == 32 for name in simulation.scheduler.queues.kv.states.pool._by_hash), "a ticket is left"
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_later_turns_go_on_rightly_from_states_that_drafts_left_however_the_answer_ended(seed):
+    """The scripted worker checks every state that it reads."""
+    rng = random.Random(seed)
+    info = make_info(
+        num_states=rng.choice([9, 40]), block_size=rng.choice([1, 2]), num_kv_blocks=rng.choice([150, 900])
+    )
+    simulation = Simulation(info, num_speculative_tokens=rng.choice([3, 12]))
+    prompts = {0: text(3, seed)}
+    for key in range(24):
+        earlier = max(0, key - 3)
+        answer = [token for token, _ in simulation.heard[earlier].tokens.get(0, [])]
+        prompts[key] = (prompts[earlier] + answer)[: rng.randint(20, 60)]
+        simulation.add(request(key, prompts[key], max_tokens=30, temperature=0, ignore_eos=rng.random() < 0.7))
+        for _ in range(rng.randrange(20)):
+            rng.choice([simulation.plan, simulation.complete])()
+        if rng.random() < 0.3:
+            simulation.scheduler.abort("client", rng.randint(earlier, key))
+    simulation.run()
+    assert simulation.counts["accepted_draft_tokens"] and simulation.counts["cache_hits"]
 
 
 def test_without_the_cache_a_hybrids_prompt_is_not_cut_and_its_state_not_copied():

@@ -80,7 +80,7 @@ def random_simulation(rng, kind):
         info,
         enable_prefix_caching=rng.random() < 0.8,
         admission_policy=rng.choice(["max-utilization", "max-utilization", "no-evict"]),
-        num_speculative_tokens=0 if info.num_states else rng.choice([0, 4]),
+        num_speculative_tokens=rng.choice([0, 4]),
         pipeline_parallel_size=rng.choice([1, 1, 1, 3]),
     )
 
@@ -123,8 +123,6 @@ def test_every_request_gets_what_it_gets_alone(kind, monkeypatch):
                 assert mine == (tokens[: len(mine)] if index in disturbed[each.id] else tokens), seed
         crowd.counts["preemptions"] = crowd.scheduler.queues.num_preemptions
         seen = {name: count + crowd.counts[name] for name, count in seen.items()}
-    if "num_states" in KINDS[kind]:
-        del seen["accepted_draft_tokens"]
     assert all(seen.values()), seen
 
 

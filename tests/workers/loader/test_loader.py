@@ -176,7 +176,6 @@ TWO_SHARES = {"parallel": Parallel(tensor_size=2)}
         ("olmo2", {}, {"parallel": Parallel(tensor_size=2)}, "no tensor or pipeline parallelism"),
         ("gemma4", {}, {"parallel": Parallel(stages=2)}, "shared KV or per-layer embeddings has no pipeline stages"),
         ("qwen3_next", {"linear_num_key_heads": 1, "linear_num_value_heads": 3}, TWO_SHARES, r"These do: 1\."),
-        ("lfm2", {}, {"num_speculative_tokens": 2}, "recurrent layers.*Unset speculative_config"),
         ("mixtral", {"num_experts_per_tok": 5}, {}, "5 experts for each token, out of 4"),
         ("mixtral", {"quantization_config": {"quant_method": "gptq", "desc_act": True}}, {}, "Experts.*desc_act"),
         ("deepseek_v3", {"n_group": 3}, {}, "16 experts do not make 3 equal groups"),

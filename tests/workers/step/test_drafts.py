@@ -26,6 +26,7 @@ STYLES = [
     {"temperature": 1, "structured_outputs": {"regex": PATTERN}, "ignore_eos": False, "max_tokens": 40},
 ]
 DRAFTS = {"num_speculative_tokens": 4}
+HYBRIDS = ["qwen3_5", "granite", "lfm2"]  # with a gated delta net, Mamba 2 and a short convolution
 
 
 def requests(styles):
@@ -51,7 +52,10 @@ def cramped_run(worker, asked):
     return simulation
 
 
-@pytest.mark.parametrize(("family", "draft"), [("llama", "llama"), ("llama", "mistral"), ("gemma4", "llama")])
+@pytest.mark.parametrize(
+    ("family", "draft"),
+    [("llama", "llama"), ("llama", "mistral"), ("gemma4", "llama"), *((each, each) for each in HYBRIDS)],
+)
 def test_a_draft_model_changes_no_bit(family, draft):
     worker, asked = worker_of(family, draft), requests(STYLES)
     asked[0].prompt_token_ids[-1] = worker.info.vocab_size - 1  # which a draft model with less padding lacks
@@ -63,7 +67,7 @@ def test_a_draft_model_changes_no_bit(family, draft):
     worker.runner.sampler.constraints.close()
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma4"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma4", *HYBRIDS])
 def test_a_model_that_drafts_for_itself_is_always_right(family):
     """So its KV is right after hits, forks, preemption and a crash, and it draws with the same noise."""
     worker, asked = worker_of(family, family), requests(STYLES[:2] * 2)
@@ -72,9 +76,10 @@ def test_a_model_that_drafts_for_itself_is_always_right(family):
         assert simulation.counts["accepted_draft_tokens"] == simulation.counts["draft_tokens"] > 80
 
 
-def test_a_draft_model_goes_on_rightly_from_a_wrong_guess(monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3", *HYBRIDS])
+def test_a_draft_model_goes_on_rightly_from_a_wrong_guess(monkeypatch, family):
     """It does not see the bans, so it is wrong exactly where they rule out the best token."""
-    worker, results = worker_of("qwen3", "qwen3"), []
+    worker, results = worker_of(family, family), []
     monkeypatch.setattr(worker, "run", lambda step: results.append(Worker.run(worker, step)) or results[-1])
     worker.simulation(**DRAFTS).run(*requests([STYLES[4] | {"logprobs": 0, "max_tokens": 90}]))
     verdicts = [(result.drafts[0], result.details) for result in results if result.drafts]
@@ -97,6 +102,22 @@ def test_a_draft_model_reads_a_prompt_in_chunks_and_a_cached_one_not_again(monke
     read.clear()
     simulation.run(request(3, ids[:100], cache_salt="a third", n=3, seed=0, max_tokens=9, ignore_eos=True))
     assert read[0].starts.tolist() == [0, 96, 96]  # samples share the prompt's blocks
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_hybrids_next_turn_goes_on_from_a_state_in_the_middle_of_a_draft(family):
+    worker = worker_of(family, family)
+
+    def next_turn(prompt_length, **options):
+        simulation, (ids,) = worker.simulation(**options), prompts([prompt_length])
+        answer = simulation.run(request(0, ids, temperature=0, max_tokens=30, ignore_eos=True))[0].tokens[0]
+        ids += [token for token, _ in answer]
+        heard = simulation.run(request(1, ids, temperature=0, max_tokens=6, ignore_eos=True))
+        assert simulation.cached[1] == 128
+        return heard
+
+    for length in (110, 112):
+        assert next_turn(length, **DRAFTS) == next_turn(length)
 
 
 def test_reasoning_ends_at_its_budget_within_a_draft():
@@ -129,7 +150,7 @@ def test_constrained_text_is_drafted_from_repeats():
 )
 def test_what_is_guessed_from_repeats(lookup, tokens, draft):
     proposer, written = NgramProposer(*lookup), []
-    proposer.allocate(SimpleNamespace(sequences={0: SimpleNamespace(token_ids=tokens)}, write=written.extend), 0, [])
+    proposer.allocate(SimpleNamespace(sequences={0: SimpleNamespace(token_ids=tokens)}, write=written.extend), 0, 1, [])
     assert proposer.propose([0], [6], None).lengths == [len(draft)]
     assert written == [(0, position, token) for position, token in enumerate(draft, len(tokens))]
 
@@ -156,8 +177,6 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("family", "draft", "cause"),
     [
-        ("lfm2", "llama", "'lfm2' has recurrent layers"),
-        ("llama", "lfm2", "'lfm2' has recurrent layers"),
         ("bart", "llama", "An encoder-decoder cannot have a draft model"),
         ("llama", "bart", "is an encoder-decoder"),
         ("mistral", "llama", "Set max_model_len to 24 or less"),
