@@ -475,6 +475,27 @@ class Ops:
         """Contiguous [rows, vocab] float32 -> [rows]: logsumexp, or NaN for a row with any value that is not finite."""
         return logits.logsumexp(-1).masked_fill(~logits.isfinite().all(-1), math.nan)
 
+    def penalize(self, logits: Tensor, history: Tensor, spans: Tensor, amounts: Tensor, longest: int) -> None:
+        """Apply the repetition penalty, and then the frequency and presence penalties, in place.
+
+        `spans` is [rows, 4] int32: a row of `history`, an end in it, a count of 1 to `longest` tokens before that end,
+        and how many of the last are output. Only those count for frequency and presence. `amounts` is [rows, 3]
+        float32, in the order above. The logit of a token that stands there is divided by the first, or multiplied if
+        it is negative.
+        """
+        seq_ids, ends, counts, generated = spans.long().split(1, dim=1)
+        scale, frequency, presence = amounts.split(1, dim=1)
+        back = torch.arange(longest, device=logits.device)
+        # Past its count a row repeats its furthest token, and a token named twice is given the same value twice.
+        tokens = history[seq_ids, ends - 1 - torch.minimum(back, counts - 1)].long()
+        in_output = back < torch.minimum(generated, counts)
+        values = logits.gather(1, tokens)
+        # Counted where these logits lie, which are about to be rewritten, so nothing as wide as the vocabulary is made.
+        times = logits.scatter_(1, tokens, 0.0).scatter_add_(1, tokens, in_output.float()).gather(1, tokens)
+        values = torch.where(values < 0, values * scale, values / scale)
+        values -= times * frequency + times.clamp(max=1) * presence
+        logits.scatter_(1, tokens, values)
+
     def truncate(self, logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         """Set to -inf, in place, what top-k and then top-p drop. `top_k` is [rows] int32, `top_p` [rows] float32.
 

@@ -16,7 +16,7 @@ from tercet.workers.constraints.processes import ConstraintProcesses
 from tercet.workers.sampling.logprobs import PendingDetails
 from tercet.workers.sampling.pending import PendingSamples, PendingScores, as_index
 from tercet.workers.sampling.rows import SamplingRows, Tables
-from tercet.workers.sampling.stages import filters
+from tercet.workers.sampling.stages import filters, penalties
 from tercet.workers.sampling.stages.constraint import Cursor
 from tercet.workers.sampling.stages.order import ban_padding, build_stages, is_random
 from tercet.workers.sampling.stages.processors import Chain, import_processor
@@ -28,6 +28,7 @@ RANDOM, DETAILS, BEAM = (1 << bit for bit in range(60, 63))
 STAGE_BITS = RANDOM - 1
 # A stage makes several arrays as large as its input, so it gets this many values at most: logits, tokens or listed ids.
 STAGE_VALUES = 1 << 22
+NO_PENALTIES = (1, 0, 0)  # as amounts of `Ops.penalize`
 
 
 class Shaping(IntEnum):
@@ -36,16 +37,14 @@ class Shaping(IntEnum):
     NONE = 0
     TEMPERATURE = 1
     TRUNCATION = 2  # top-k and top-p
+    PENALTIES = 3  # repetition, frequency and presence
 
 
 class PlainSettings(NamedTuple):
-    """Each is [rows], or one number for all. A row that leaves a stage out has the value that changes nothing."""
+    """What `CapturedSampler` needs for some rows."""
 
     shaping: Shaping
-    noise_keys: Array
-    temperatures: Array | float = 1
-    top_k: Array | int = 0
-    top_p: Array | float = 1
+    inputs: dict[str, Array]  # by the name of its buffer; a row that leaves a stage out has values that change nothing
 
 
 class Sampler:
@@ -76,7 +75,9 @@ class Sampler:
         self._host_bits = sum(stage.on_host << number for number, stage in enumerate(self._stages))
         self._temperature_bit = self._first_bit(filters.temperature)  # the other one follows the filters
         self._truncation_bit = self._first_bit(filters.top_k_top_p)
-        self._plain_bits = RANDOM | self._first_bit(ban_padding) | self._temperature_bit | self._truncation_bit
+        self._penalty_bit = self._first_bit(penalties.repetition)
+        shaping_bits = self._temperature_bit | self._truncation_bit | self._penalty_bit
+        self._plain_bits = RANDOM | self._first_bit(ban_padding) | shaping_bits
         self._vocab_size = vocab_size
         self._tables = Tables(num_seqs, len(self._stages))
         self._last_joined: tuple[TokenParams, int, list[object]] | None = None  # and what `_prepare` made of them
@@ -126,22 +127,28 @@ class Sampler:
         return pending
 
     def plain_settings(self, seq_ids: Array, lengths: Array, history: Tensor) -> PlainSettings | None:
-        """What `CapturedSampler` needs to sample these rows. None if any of them is not plain."""
+        """For rows as in `sample`. None if any of them is not plain."""
         features = self._tables.features[seq_ids]
         used = int(np.bitwise_or.reduce(features))
         if used & ~self._plain_bits:
             return None
         rows = self._rows(seq_ids, lengths, history)
-        keys = _noise_keys(rows, features, used)
-        if not used & (self._temperature_bit | self._truncation_bit):
-            return PlainSettings(Shaping.NONE, keys)
-        temperatures = np.where(features & self._temperature_bit, rows["temperature"], 1)
-        if not used & self._truncation_bit:
-            return PlainSettings(Shaping.TEMPERATURE, keys, temperatures)
-        truncated = features & self._truncation_bit
-        top_k = np.where(truncated, filters.top_k_limits(rows, self._vocab_size), 0)
-        top_p = np.where(truncated, rows["top_p"], 1)
-        return PlainSettings(Shaping.TRUNCATION, keys, temperatures, top_k, top_p)
+        shaping = Shaping.NONE
+        inputs = {"noise_keys": _noise_keys(rows, features, used)}
+        if used & self._temperature_bit:
+            shaping = Shaping.TEMPERATURE
+            inputs["temperatures"] = np.where(features & self._temperature_bit, rows["temperature"], 1)
+        if used & self._truncation_bit:
+            shaping = Shaping.TRUNCATION
+            truncated = features & self._truncation_bit
+            inputs["top_k"] = np.where(truncated, filters.top_k_limits(rows, self._vocab_size), 0)
+            inputs["top_p"] = np.where(truncated, rows["top_p"], 1)
+        if used & self._penalty_bit:
+            shaping = Shaping.PENALTIES
+            inputs["spans"], amounts = penalties.repetition_settings(rows)
+            penalized = features & self._penalty_bit
+            inputs["amounts"] = np.where(penalized[:, None], amounts, NO_PENALTIES)
+        return PlainSettings(shaping, inputs)
 
     def guess(self, logits: Tensor, seq_ids: Array, lengths: Array, history: Tensor) -> Tensor:
         """A draft model's tokens, by the same noise and all stages that need no wait. It overwrites `logits`."""

@@ -137,5 +137,7 @@ class Runner:
         # Workers that share a model compute logits together, and only one of them knows which rows are plain.
         if self.sampler is None or not self._parallel.is_alone:
             return None
-        history = self.table.flat_history
-        return CapturedSampler(self.sampler, self.ops, self.model.logits, graphs.example_states(), history, sizes)
+        table = self.table
+        return CapturedSampler(
+            self.sampler, self.ops, self.model.logits, graphs.example_states(), table.history, table.flat_history, sizes
+        )

@@ -28,21 +28,22 @@ def wants_repetition(params: TokenParams) -> bool:
     return bool(has_penalty) and params.repeat_last_n != 0
 
 
+def repetition_settings(rows: SamplingRows) -> tuple[Array, Array]:
+    """The spans and the amounts, as `Ops.penalize` takes them."""
+    scales, last_n = rows["repetition_penalty"], rows["repeat_last_n"]
+    window = np.where(last_n > 0, np.minimum(last_n, rows.lengths), rows.lengths)
+    generated = np.minimum(rows.generated, window)
+    counts = np.where(scales == 1, np.maximum(generated, 1), window)
+    spans = np.array([rows.seq_ids, rows.lengths, counts, generated], np.int32).T
+    amounts = np.array([scales, rows["frequency_penalty"], rows["presence_penalty"]], np.float32).T
+    return spans, amounts
+
+
 def repetition(logits: Tensor, rows: SamplingRows) -> None:
     """The repetition penalty, over prompt and output; then presence and frequency, over the output alone."""
-    scales = rows["repetition_penalty"]
-    window = np.where(rows["repeat_last_n"] > 0, np.minimum(rows["repeat_last_n"], rows.lengths), rows.lengths)
-    generated = np.minimum(rows.generated, window)
-    recent = rows.recent(np.where(scales == 1, np.maximum(generated, 1), window))
-    tokens = torch.where(recent < 0, recent[:, :1], recent)  # a token named twice is given the same value twice
-    in_output = torch.arange(tokens.shape[1], device=logits.device) < rows.column(generated, np.int64)
-    values = logits.gather(1, tokens)
-    # Counted where these logits lie, as they are about to be rewritten: nothing as wide as the vocabulary is touched.
-    counts = logits.scatter_(1, tokens, 0.0).scatter_add_(1, tokens, in_output.float()).gather(1, tokens)
-    scale = rows.column(scales)
-    values = torch.where(values < 0, values * scale, values / scale)
-    values -= counts * rows.column("frequency_penalty") + counts.clamp(max=1) * rows.column("presence_penalty")
-    logits.scatter_(1, tokens, values)
+    spans, amounts = repetition_settings(rows)
+    longest = int(spans[:, 2].max())
+    rows.ops.penalize(logits, rows.history, rows.upload(spans, np.int32), rows.upload(amounts, np.float32), longest)
 
 
 def _repeat_lengths(recent: Tensor, suffix: Tensor) -> Tensor:
