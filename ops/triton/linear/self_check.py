@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tercet.ops.quantization import Quantized, QuantizedMatrix
 from tercet.ops.triton.linear.assembly import BYTE_CODES, assemble, code_bits
 from tercet.ops.triton.linear.matmul import matmul
-from tercet.ops.triton.linear.weights import PANEL, Packing, QuantizedWeight, pack_quantized
+from tercet.ops.triton.linear.weights import PANEL, PanelPacking, QuantizedWeight, pack_quantized
 from tercet.ops.triton.tiles import Card
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ TOKENS = 16
 COLUMN_GAP = 37  # between the columns that are checked, which so lie in every part, and in both halves of a register
 TOLERANCE = 2**-6  # of one weight: four roundings of bfloat16
 
-_verdicts: dict[tuple[Packing, torch.device], bool] = {}
+_verdicts: dict[tuple[PanelPacking, torch.device], bool] = {}
 
 
 def with_fastest_unpacking(
@@ -37,7 +37,7 @@ def with_fastest_unpacking(
     return weight
 
 
-def with_assembly(packing: Packing, dtype: torch.dtype, card: Card) -> Packing:
+def with_assembly(packing: PanelPacking, dtype: torch.dtype, card: Card) -> PanelPacking:
     zero = packing.zero if packing.zeros is None else None
     scaled = packing.scales is not None or packing.subscales is not None
     # Hopper loads a thread's bytes two at a time. Other cards load four, which Triton parts better than we could.

@@ -40,7 +40,7 @@ class Factor:
 
 
 @dataclass(frozen=True)
-class Packing:
+class PanelPacking:
     """All that a kernel is compiled for. It does not depend on the matrix's shape, but through the size of a group."""
 
     encoding: Encoding
@@ -59,7 +59,7 @@ class Packing:
 class QuantizedWeight(Weight, frozen=True, kw_only=True):
     """`data` is [panels, steps, PANEL, PART] int16, or [rows, steps * STEP] uint8 for codes of 8 bits."""
 
-    packing: Packing
+    packing: PanelPacking
     rows: int
     columns: int
     order: Tensor | None  # as in `QuantizedMatrix`, but padding is `in_features`
@@ -113,7 +113,7 @@ def pack_quantized(matrix: QuantizedMatrix, bias: Tensor | None, gated: bool, de
     )  # fmt: skip
 
 
-def _describe(sample: Quantized) -> Packing:
+def _describe(sample: Quantized) -> PanelPacking:
     columns, present = sample.codes.shape[1], sample.factors
     if sample.group == columns and sample.mins is None:
         del present["scales"]  # they are the `row_scales`
@@ -134,10 +134,10 @@ def _describe(sample: Quantized) -> Packing:
             factors[name] = Factor(kind, present[name].itemsize, shared[name], offset, record_columns, words)
             offset += length
     part = 2 * PART if sample.encoding in BYTE_CODES else PART
-    return Packing(sample.encoding, sample.zero, part, step_bytes, **factors)
+    return PanelPacking(sample.encoding, sample.zero, part, step_bytes, **factors)
 
 
-def _pack_chunk(chunk: Quantized, packing: Packing) -> dict[str, Tensor]:
+def _pack_chunk(chunk: Quantized, packing: PanelPacking) -> dict[str, Tensor]:
     """Its share of each tensor of a `QuantizedWeight`."""
     steps = cdiv(chunk.codes.shape[1], STEP)
     codes = _padded(chunk.codes, steps * STEP).contiguous()
