@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.rounds import ratios, spread
 from tercet import LLM
-from tercet.frontend.bench.workloads import CHAT, COMMON, PRESETS, Workload
+from tercet.frontend.tools.bench.workloads import CHAT, COMMON, PRESETS, Workload
 
 
 def save_adapter(folder, rank):

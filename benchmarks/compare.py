@@ -17,8 +17,8 @@ import time
 from msgspec.structs import replace
 
 from benchmarks.rounds import ratios, spread
-from tercet.frontend.bench.run import bench_server
-from tercet.frontend.bench.workloads import COMMON, PRESETS, Workload
+from tercet.frontend.tools.bench.run import bench_server
+from tercet.frontend.tools.bench.workloads import COMMON, PRESETS, Workload
 
 BATCH = 16  # of the libraries that cannot add a request to a running batch
 

@@ -15,8 +15,8 @@ from urllib.request import Request, urlopen
 import numpy as np
 
 from benchmarks.rounds import ratios, spread
-from tercet.frontend.bench.run import bench_server
-from tercet.frontend.bench.workloads import COMMON, LARGE, Workload
+from tercet.frontend.tools.bench.run import bench_server
+from tercet.frontend.tools.bench.workloads import COMMON, LARGE, Workload
 
 MAX_TOKENS = 128
 ROUNDS = 5

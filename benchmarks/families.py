@@ -26,7 +26,7 @@ from benchmarks.rounds import spread
 from tercet import LLM
 from tercet.checkpoints.config import transformers_config
 from tercet.checkpoints.gguf.file import GGUFFile
-from tercet.frontend.bench.workloads import COMMON, Workload
+from tercet.frontend.tools.bench.workloads import COMMON, Workload
 from tests.gguf_files import write
 
 CROWD = Workload(**COMMON | {"num_prompts": 16, "input_len": [32, 128], "output_len": [16, 64], "seed": 0})

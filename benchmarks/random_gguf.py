@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 from transformers import AutoTokenizer
 
-from tercet.frontend.bench.workloads import CHAT
+from tercet.frontend.tools.bench.workloads import CHAT
 from tests.gguf_files import vocabulary_keys
 
 LAYERS, HIDDEN, FEED_FORWARD, HEADS, KV_HEADS, VOCAB = 32, 4096, 14336, 32, 8, 128256

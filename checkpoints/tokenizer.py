@@ -14,7 +14,7 @@ from tercet.core.transport.processes import collector_paused
 
 log = logging.getLogger(__name__)
 
-ADVICE = "Name the model's own tokenizer with --tokenizer."
+ADVICE = "Name the model's own tokenizer with tokenizer=NAME."
 PROCESSOR_TEMPLATES = ("processor_config.json", "chat_template.json")  # in the order in which a processor prefers them
 FEWEST_TOKENS = 8  # without its files, transformers makes up a tokenizer of special tokens and one or two others
 TOKENIZER_FILE = re.compile(r"[^/]*(token|vocab|merges|tekken|\.model$|\.spm$|\.py$)|[^/]*chat_template")

@@ -7,7 +7,6 @@ from msgspec import inspect
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.batch.options import BatchConfig
-from tercet.frontend.bench.workloads import BenchConfig, Workload
 from tercet.frontend.cli.flags import SHORT, Flag, flags_of
 from tercet.frontend.cli.options import (
     CommonFlags,
@@ -19,6 +18,7 @@ from tercet.frontend.cli.options import (
 )
 from tercet.frontend.http.server_config import ServerConfig
 from tercet.frontend.tasks.speech.options import REQUEST_OPTIONS, SpeechOptions
+from tercet.frontend.tools.bench.workloads import BenchConfig, Workload
 
 PAGE = Path(__file__).with_name("options.md")
 HEAD = """# Options

@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from tercet.frontend.verify.reference import still_image_processor
+from tercet.frontend.tools.verify.reference import still_image_processor
 from tests.checkpoints import CHAT_TEMPLATE, DECODER, TOWER, VOCAB, randomize, tiny_tokenizer
 
 TEXT = DECODER | {"vocab_size": VOCAB + 8}

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from tercet.checkpoints.gguf.file import GGUFFile
 
-ADVICE = "Name the original model's tokenizer with --tokenizer."
+ADVICE = "Name the original model's tokenizer with tokenizer=NAME."
 SPACE = "▁"  # SentencePiece's
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"

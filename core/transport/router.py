@@ -84,7 +84,7 @@ class RouterSocket:
             self._stop_authenticator = authenticator.stop
             authenticator.configure_curve(location=config.zmq_keys)
         elif endpoint.startswith("tcp://") and not config.zmq_insecure and not _is_loopback(endpoint):
-            raise EngineError("beyond 127.0.0.1 it needs --zmq-keys (see `tercet keys`), or else --zmq-insecure.")
+            raise EngineError("beyond 127.0.0.1 it needs zmq_keys (see `tercet keys`), or else zmq_insecure.")
 
 
 def _is_loopback(endpoint: str) -> bool:

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs as it runs, so that help is quick and the children start early."""
 
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -13,16 +14,15 @@ from msgspec import Struct
 
 from tercet.checkpoints.files import hub_cache
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.errors import EngineError
+from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.core.protocol.params import SamplingParams
 from tercet.core.transport.processes import configure_logging, environment
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import decode
 from tercet.frontend.api.replies.formats import from_schema
 from tercet.frontend.batch.options import API_OPTIONS, BatchConfig
-from tercet.frontend.bench.workloads import COMMON, PRESETS, BenchConfig, Workload
 from tercet.frontend.cli.checks import check_settings
-from tercet.frontend.cli.flags import Flag, UsageError, flags_of, parse
+from tercet.frontend.cli.flags import Flag, UsageError, flags_of, parse, with_flags
 from tercet.frontend.cli.options import (
     SECTIONS,
     ChatFlags,
@@ -43,6 +43,7 @@ from tercet.frontend.tasks.speech.options import (
     check_sampling,
 )
 from tercet.frontend.terminal import VISIBLE, say, show, start_engine
+from tercet.frontend.tools.bench.workloads import COMMON, PRESETS, BenchConfig, Workload
 
 if TYPE_CHECKING:
     from tercet.frontend.engine.handle import Engine
@@ -114,7 +115,7 @@ def serve(values: Values) -> int:
     except ValueError as error:
         raise UsageError(str(error)) from None
     except EngineError as error:
-        log.error("%s", str(error).translate(VISIBLE))
+        log.error("%s", with_flags(str(error), flags_of(EngineConfig)).translate(VISIBLE))
         return 1
     return 0
 
@@ -158,7 +159,7 @@ def verify(values: Values) -> int:
         if not prompts:
             raise UsageError(f"{options.prompts} has no prompts.")
     _check_files([options.audio] if options.audio else [])
-    from tercet.frontend.verify.run import verify
+    from tercet.frontend.tools.verify.run import verify
 
     return 0 if verify(_engine_config(values), prompts, options.image, options.audio) else 1
 
@@ -167,7 +168,7 @@ def bench(values: Values) -> int:
     """Measure the throughput and latency of a model, or of any OpenAI-compatible server."""
     import msgspec
 
-    from tercet.frontend.bench import run as bench
+    from tercet.frontend.tools.bench import run as bench
 
     options = _build(BenchConfig, values)
     model, preset = PRESETS[options.workload]
@@ -276,7 +277,11 @@ def dispatch(words: Sequence[str]) -> int:
             raise UsageError("TERCET_LOG_LEVEL must be debug, info, warning or error.") from None
         for note in notes:
             log.warning("%s", note)
-        return command.run(values)
+        try:
+            return command.run(values)
+        except (TercetError, UsageError) as error:
+            error.args = (with_flags(str(error), itertools.chain(*command.groups().values())),)
+            raise
 
 
 HELP_END = """MODEL is a name on the Hugging Face Hub, a folder or a .gguf file.

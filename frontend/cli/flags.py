@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import msgspec
@@ -30,6 +30,11 @@ VLLM_LISTS = (
     *("numa_bind_nodes", "numa_bind_cpus", "kv_cache_dtype_skip_layers", "cpu_offload_params", "offload_params"),
 )
 MAX_METAVAR_LENGTH = 40  # a longer list of choices goes into the help's text, where it can wrap
+QUOTES = "'\""
+# An option in a sentence, perhaps with its value. Quoted texts are matched whole, as they are the user's own.
+KEYWORD = re.compile(
+    r"""(?<!\w)('[^']*'|"[^"]*")|(?<![^\s(])(?P<name>[a-z0-9_]+)(=(?P<value>'[^']*'|"[^"]*"|\w+))?(?=[.,:;)]*(\s|$))"""
+)
 AS_VALUE = "\0"  # no real word holds it, so in front of one it keeps argparse from seeing a flag there
 
 Given = bool | str | list[str]  # a switch's state, or a flag's words
@@ -139,6 +144,23 @@ def _reader(kinds: list[inspect.Type]) -> tuple[str, Callable[[str], Any]]:
 
 def as_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def with_flags(message: str, flags: Iterable[Flag]) -> str:
+    """A message from the engine, which names options as Python's keywords, for someone at a command line."""
+    names = {flag.field.name for flag in flags}
+
+    def respelled(found: re.Match[str]) -> str:
+        name, value = found["name"], found["value"]
+        if name not in names or (value is None and "_" not in name):  # a plain word, such as "model"
+            return found[0]
+        if value in (None, "True"):
+            return as_flag(name)
+        if value == "False":
+            return as_flag(f"no_{name}")
+        return f"{as_flag(name)} {value.strip(QUOTES)}"
+
+    return KEYWORD.sub(respelled, message)
 
 
 def flags_of(struct: type[Struct], without: Collection[str] = (), optional: bool = False) -> list[Flag]:

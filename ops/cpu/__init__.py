@@ -15,7 +15,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]  # docume
 from tercet.ops.cpu import _kernels
 from tercet.ops.cpu.memory import Arena, Slabs, reserve
 from tercet.ops.cpu.recording import Recording, ViewsOnly
-from tercet.ops.cpu.weights import FLOATS, PackedGroups, PackedWeight, Packing, for_kernel, in_short_groups
+from tercet.ops.cpu.weights import FLOATS, PackedGroups, PackedWeight, PanelFormat, for_kernel, in_short_groups
 from tercet.ops.interface import (
     RANK_UNIT,
     Activation,
@@ -94,7 +94,7 @@ class CpuOps(Ops):
             weight, bias = group(index)
             weight = self._as_held(weight)
             if index == 0:
-                packing, order = Packing.of(weight, gated), None if isinstance(weight, Tensor) else weight.order
+                packing, order = PanelFormat.of(weight, gated), None if isinstance(weight, Tensor) else weight.order
                 panels, panel_bytes = _kernels.packed_shape(self.variant, packing)
                 data = self._slabs.empty((count * panels, panel_bytes), torch.uint8)
             self._pack_into(data[index * panels : (index + 1) * panels], packing, weight)
@@ -112,7 +112,7 @@ class CpuOps(Ops):
             return in_short_groups(weight)
         return weight
 
-    def _pack_into(self, data: Tensor, packing: Packing, weight: Tensor | QuantizedMatrix) -> None:
+    def _pack_into(self, data: Tensor, packing: PanelFormat, weight: Tensor | QuantizedMatrix) -> None:
         if isinstance(weight, Tensor):
             self._call(_kernels.pack, data, packing, weight)
             return

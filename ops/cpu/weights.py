@@ -14,7 +14,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # as in kernels.h
 SHORT_GROUP = 256
 
 
-class Packing(NamedTuple):
+class PanelFormat(NamedTuple):
     """All that decides a matrix's layout. csrc/matrices.h reads it."""
 
     inputs: int
@@ -56,14 +56,14 @@ class Packing(NamedTuple):
 
 
 class PackedWeight(Weight, frozen=True):
-    packing: Packing
+    packing: PanelFormat
     order: Tensor | None  # as in `QuantizedMatrix`
 
 
 class PackedGroups(GroupedWeight, frozen=True):
     """The matrices' panels lie end to end."""
 
-    packing: Packing
+    packing: PanelFormat
     order: Tensor | None
 
 
@@ -79,7 +79,7 @@ def in_short_groups(matrix: QuantizedMatrix) -> QuantizedMatrix:
     return QuantizedMatrix(matrix.shape, read, matrix.order)
 
 
-def for_kernel(weight: Weight) -> tuple[Tensor, Packing, Tensor | None]:
+def for_kernel(weight: Weight) -> tuple[Tensor, PanelFormat, Tensor | None]:
     if not isinstance(weight, PackedWeight | PackedGroups):
         raise ValueError("The packed weight has the wrong layout: another back end packed it.")
     return weight.data, weight.packing, weight.order

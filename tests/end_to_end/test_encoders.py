@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tercet import LLM, InvalidRequestError, SamplingParams, document_blocks
 from tercet.core.config import EngineConfig
-from tercet.frontend.verify.run import COORDINATE, TIE, TOLERANCE, verify
+from tercet.frontend.tools.verify.run import COORDINATE, TIE, TOLERANCE, verify
 from tercet.testing import Reference, check_logprobs_close, check_outputs_equal
 from tests.checkpoints import BOS, CORPUS, EOS, tiny_checkpoint
 from tests.helpers import wait_until

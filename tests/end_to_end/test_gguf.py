@@ -4,7 +4,7 @@ import re
 
 from tercet import LLM, SamplingParams
 from tercet.core.config import EngineConfig
-from tercet.frontend.verify.run import TIE, TOLERANCE, verify
+from tercet.frontend.tools.verify.run import TIE, TOLERANCE, verify
 from tercet.testing import Reference, check_outputs_equal
 from tests.gguf_files import LLAMA, QWEN2
 from tests.helpers import free_port

@@ -54,7 +54,7 @@ def command(capfd, monkeypatch, tmp_path):
 
     tercet = InProcess(capfd)
     monkeypatch.setattr(commands, "start_engine", tercet.start)
-    monkeypatch.setattr("tercet.frontend.verify.run.start_engine", tercet.start)
+    monkeypatch.setattr("tercet.frontend.tools.verify.run.start_engine", tercet.start)
     monkeypatch.chdir(tmp_path)
     return run
 
@@ -253,7 +253,7 @@ def test_verify_agrees_and_notices_a_difference(embedder, reranker, command, mon
     for llm in (embedder, reranker):
         status, said = command(llm, "verify")
         assert status == 0 and "agrees with transformers in 4 of 4 cases" in said, said
-    monkeypatch.setattr("tercet.frontend.verify.pooling._pooled", lambda states, *_: states[0])
+    monkeypatch.setattr("tercet.frontend.tools.verify.pooling._pooled", lambda states, *_: states[0])
     status, said = command(embedder, "verify")
     assert status == 1 and "DISAGREES with transformers in 4 of 4" in said
 

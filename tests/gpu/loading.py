@@ -14,13 +14,13 @@ import transformers
 from safetensors import safe_open
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.gpu_check.bench import LLAMA_8B, QWEN3_30B_A3B
 from tercet.core.config import EngineConfig
 from tercet.ops import load_ops
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 from tests.gpu.pretend import META, Fault, PretendCard, _tensors, aten
+from tests.gpu.shapes import LLAMA_8B, QWEN3_30B_A3B
 
 # For each billion weights. Experts are stored in many small tensors, each of which takes a copy.
 BOUNDS = {"torch calls": 15_000, "copies": 400, "headers parsed": 50, "MB written by the host": 120}

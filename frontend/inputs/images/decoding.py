@@ -133,7 +133,9 @@ def _file(source: Any, allow_paths: bool) -> IO[bytes]:
 def _upright(image: Image.Image, in_place: bool) -> Image.Image:
     image.load()
     with contextlib.suppress(Exception):  # malformed EXIF or XMP, which viewers ignore too
-        return ImageOps.exif_transpose(image, in_place=in_place) or image
+        if not in_place:
+            return ImageOps.exif_transpose(image)
+        ImageOps.exif_transpose(image, in_place=True)
     return image
 
 

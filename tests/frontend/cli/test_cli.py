@@ -11,6 +11,7 @@ import pytest
 from tercet import SamplingParams
 from tercet.core.config import EngineConfig
 from tercet.frontend.cli import commands
+from tercet.frontend.cli.flags import flags_of, with_flags
 from tercet.frontend.http import server
 from tercet.frontend.http.server_config import ServerConfig
 
@@ -139,12 +140,12 @@ def test_a_batch_whose_flags_the_model_cannot_honour_runs_no_row(tercet):
         ("batch m -i in", "required: -o/--output-file"),
         ('batch m -i in -o out --structured-outputs {"type":"object"}', """Write '{"json": SCHEMA}'"""),
         ('chat m --structured-outputs {"regex":"a","choice":["b"]}', "exactly one of"),
-        ("batch m -i in -o out --logprobs 21", "max_logprobs is 20"),
-        ("batch m -i in -o out --use-beam-search --top-p .5", "cannot honour top_p"),
+        ("batch m -i in -o out --logprobs 21", "--max-logprobs is 20"),
+        ("batch m -i in -o out --use-beam-search --top-p .5", "cannot honour --top-p"),
         ("batch m -i in -o out --stop x --skip-tokenizer-init", "--stop needs a tokenizer"),
-        ("generate m hi --n 3 --best-of 2", "above best_of"),
-        ("generate m hi --max-tokens 99 --max-model-len 64", "max_tokens is 99"),
-        ("bench --beams 4 --max-num-seqs 2", "max_num_seqs is 2"),
+        ("generate m hi --n 3 --best-of 2", "above --best-of"),
+        ("generate m hi --max-tokens 99 --max-model-len 64", "--max-tokens is 99"),
+        ("bench --beams 4 --max-num-seqs 2", "--max-num-seqs is 2"),
         ("generate m hi --logprobs 1", "only with --json"),
         ("generate m \udcff", "prompt is not UTF-8"),
         ("generate m", "Give a prompt"),
@@ -159,8 +160,8 @@ def test_a_batch_whose_flags_the_model_cannot_honour_runs_no_row(tercet):
         ("serve m --no-enable-chunked-prefill", "always chunked"),
         ("serve --connect ipc://x --dtype float16", "dtype would have no effect"),
         ("core m", "--zmq tcp://"),
-        ("core m --zmq ipc://x -dp 2", "data_parallel_size 1"),
-        ("bench --url http://127.0.0.1:1 -tp 2", "tensor_parallel_size would have no effect"),
+        ("core m --zmq ipc://x -dp 2", "--data-parallel-size 1"),
+        ("bench --url http://127.0.0.1:1 -tp 2", "--tensor-parallel-size would have no effect"),
         ("bench --api-key k", "goes with --url"),
     ],
 )
@@ -211,7 +212,9 @@ def test_keys_are_made_once(no_model):
 
 def test_verify_gets_the_prompts_and_sets_the_status(no_model, monkeypatch):
     calls = []
-    monkeypatch.setattr("tercet.frontend.verify.run.verify", lambda *given: calls.append(given) or len(calls) == 1)
+    monkeypatch.setattr(
+        "tercet.frontend.tools.verify.run.verify", lambda *given: calls.append(given) or len(calls) == 1
+    )
     Path("prompts").write_bytes(b"\xef\xbb\xbfone\r\n\r\ntwo")
     assert [no_model("verify", "m", "--prompts", "prompts"), no_model("verify", "m")] == [0, 1]
     assert [prompts for _, prompts, *_ in calls] == [["one", "two"], None]
@@ -225,7 +228,7 @@ def test_generate_uses_the_template_unless_raw(tercet, tiny_llm, monkeypatch):
     assert tercet.out == greedy(tiny_llm, "Hello") + "\n"
     assert tercet("generate", "m", "Hello", "--raw", "--system", "x") == 1
     assert tercet("generate", "m", "Hello", "--max-tokens", 600) == 1
-    assert "max_tokens is 600" in tercet.err
+    assert "--max-tokens is 600" in tercet.err
 
 
 def test_generate_prints_samples_and_logprobs(tercet):
@@ -262,3 +265,15 @@ def test_chat_forgets_the_oldest_turns_when_the_context_is_full(tercet, tiny_llm
     assert tercet.out.endswith(greedy(tiny_llm, [user("2" * 250)]) + "\n")
     assert "oldest 2 messages are forgotten" in tercet.err
     assert "this model takes 512" in tercet.err
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("Lower max_model_len, or set convert='none'.", "Lower --max-model-len, or set --convert none."),
+        ("The model's max_num_seqs needs enforce_eager=True.", "The model's --max-num-seqs needs --enforce-eager."),
+        ("/a/max_model_len has generation_config.json and 'a num_kv_blocks b' in its dtype.", None),
+    ],
+)
+def test_a_message_names_flags_at_a_command_line(message, shown):
+    assert with_flags(message, flags_of(EngineConfig)) == (shown or message)

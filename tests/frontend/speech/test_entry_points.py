@@ -13,7 +13,7 @@ from tercet import LLM, AsyncLLM
 from tercet.core.config import EngineConfig
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http import exchange
-from tercet.frontend.verify import run as verify
+from tercet.frontend.tools.verify import run as verify
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.command_line import read_records, write_lines
 from tests.frontend.http.conftest import browser, tab  # noqa: F401

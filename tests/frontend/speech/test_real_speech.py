@@ -11,9 +11,9 @@ import tercet
 from tercet import LLM
 from tercet.core.config import EngineConfig
 from tercet.frontend.tasks.speech.audio import read_samples
-from tercet.frontend.verify.comparisons import check_outputs_equal
-from tercet.frontend.verify.reference import Reference
-from tercet.frontend.verify.speech import SpeechCase, SpeechCheck
+from tercet.frontend.tools.verify.comparisons import check_outputs_equal
+from tercet.frontend.tools.verify.reference import Reference
+from tercet.frontend.tools.verify.speech import SpeechCase, SpeechCheck
 from tests.frontend.speech.recordings import RATE, encoded
 
 pytestmark = pytest.mark.speech

@@ -9,7 +9,7 @@ import transformers
 from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.checkpoints.gguf.model import GGUFModel
 from tercet.checkpoints.tokenizer import open_tokenizer
-from tercet.frontend.verify.pooling import PoolingReference
+from tercet.frontend.tools.verify.pooling import PoolingReference
 from tests.gguf_files import FAMILIES, LLAMA, QWEN2, convert, write
 from tests.gguf_files.make_families import PROMPT
 from tests.workers.model_driver import assert_close, load, run

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tercet.frontend.verify.dequantize import dequantized_weights
+from tercet.frontend.tools.verify.dequantize import dequantized_weights
 from tests.checkpoints import tiny_checkpoint
 from tests.workers.loader.formats.make_samples import SAMPLES
 from tests.workers.model_driver import assert_close, load, run

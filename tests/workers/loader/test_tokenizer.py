@@ -187,7 +187,7 @@ def test_a_template_is_found_wherever_transformers_saves_one(tmp_path, files, ex
 @pytest.mark.parametrize("family", ["flan-t5", "mt5", "bart", "mbart", "llama", "mistral", "qwen2", "gpt2"])
 def test_a_checkpoint_without_tokenizer_files_is_refused(tmp_path, family):
     folder = without_tokenizer(family, tmp_path)
-    with pytest.raises(ValueError, match=f"The tokenizer of {folder} cannot be loaded.*--tokenizer"):
+    with pytest.raises(ValueError, match=f"The tokenizer of {folder} cannot be loaded.*tokenizer=NAME"):
         started(folder)
     assert started(folder, tokenizer=tiny_checkpoint(family)).tokenizer == tiny_checkpoint(family)
 
@@ -195,7 +195,7 @@ def test_a_checkpoint_without_tokenizer_files_is_refused(tmp_path, family):
 @pytest.mark.parametrize("vocab_size", [300, 1000])
 def test_another_models_tokenizer_is_refused(vocab_size):
     folder = tiny_checkpoint("llama", vocab_size=vocab_size)
-    with pytest.raises(ValueError, match=f"has 384 tokens, and the model has {vocab_size:,}.*--tokenizer"):
+    with pytest.raises(ValueError, match=f"has 384 tokens, and the model has {vocab_size:,}.*tokenizer=NAME"):
         started(folder)
 
 

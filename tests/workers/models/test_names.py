@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tercet.frontend.verify.pooling import PoolingReference
+from tercet.frontend.tools.verify.pooling import PoolingReference
 from tests.checkpoints import GROUPED, LATENT, tiny_checkpoint
 from tests.vision_checkpoints import vision_checkpoint
 from tests.workers.model_driver import assert_close, causal_logits, load, run

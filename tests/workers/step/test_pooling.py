@@ -15,7 +15,7 @@ from tercet.core.config import EngineConfig
 from tercet.frontend.inputs.tokenizer import TextEncoder
 from tercet.frontend.tasks.pooling.calls import PoolingCalls
 from tercet.frontend.tasks.pooling.preparer import PoolingOptions
-from tercet.frontend.verify.pooling import PoolingReference
+from tercet.frontend.tools.verify.pooling import PoolingReference
 from tests.checkpoints import CORPUS, tiny_checkpoint
 from tests.gguf_files import QWEN3, write
 from tests.pooling_checkpoints import CHECKPOINTS, LIMIT, classifier, dense, pooling, pooling_checkpoint

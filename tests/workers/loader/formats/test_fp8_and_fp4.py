@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tercet.frontend.verify.dequantize import dequantized_weights
+from tercet.frontend.tools.verify.dequantize import dequantized_weights
 from tests.checkpoints import tiny_checkpoint
 from tests.vision_checkpoints import vision_checkpoint
 from tests.workers.loader.formats.make_samples import SAMPLES, digest

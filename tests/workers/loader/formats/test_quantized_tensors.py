@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tercet.core.config import EngineConfig
 from tercet.frontend.batch.fingerprint import model_digest
-from tercet.frontend.verify.dequantize import dequantized_weights
+from tercet.frontend.tools.verify.dequantize import dequantized_weights
 from tercet.ops import load_ops
 from tercet.ops.quantization import QuantizedMatrix
 from tercet.testing import Reference

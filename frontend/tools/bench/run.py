@@ -15,8 +15,8 @@ from msgspec.structs import asdict, replace
 from tercet.checkpoints.config import transformers_config
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
-from tercet.frontend.bench.workloads import Requests, Timing, Workload
 from tercet.frontend.engine.handle import Engine
+from tercet.frontend.tools.bench.workloads import Requests, Timing, Workload
 
 COUNTED_TYPES = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "t5", "mt5", "bart", "mbart"}
 
@@ -45,7 +45,7 @@ def bench_engine(engine: Engine, config: EngineConfig, workload: Workload) -> Re
 
 
 def bench_server(url: str, model: str | None, api_key: str | None, workload: Workload) -> Report:
-    from tercet.frontend.bench.remote import RemoteServer
+    from tercet.frontend.tools.bench.remote import RemoteServer
 
     server = RemoteServer(url, model, api_key)
     _warm_up(server.run, workload)

@@ -24,8 +24,8 @@ from tercet.frontend.tasks.speech.options import Audio, SpeechOptions
 from tercet.frontend.tasks.speech.spectrogram import FRAME_RATE
 from tercet.frontend.tasks.speech.tokens import SpeechTokens
 from tercet.frontend.tasks.speech.transcriber import Transcriber
-from tercet.frontend.verify.reference import Reference
-from tercet.frontend.verify.report import Comparison
+from tercet.frontend.tools.verify.reference import Reference
+from tercet.frontend.tools.verify.report import Comparison
 
 BEAMS = 3
 NO_WINDOW = RequestOutput("", None, [], None, None, 0, [CompletionOutput(0, "", [], [])], True)

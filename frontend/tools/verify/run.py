@@ -18,11 +18,11 @@ from tercet.frontend.inputs.tokenizer import first_line
 from tercet.frontend.inputs.vision.families import family_of
 from tercet.frontend.outputs import RequestOutput
 from tercet.frontend.terminal import start_engine
-from tercet.frontend.verify.comparisons import check_logprobs_close, check_outputs_equal
-from tercet.frontend.verify.pooling import PoolingReference, compare_cases, run_cases
-from tercet.frontend.verify.reference import Reference
-from tercet.frontend.verify.report import Comparison, report, shortened
-from tercet.frontend.verify.speech import SpeechCheck, speech_cases
+from tercet.frontend.tools.verify.comparisons import check_logprobs_close, check_outputs_equal
+from tercet.frontend.tools.verify.pooling import PoolingReference, compare_cases, run_cases
+from tercet.frontend.tools.verify.reference import Reference
+from tercet.frontend.tools.verify.report import Comparison, report, shortened
+from tercet.frontend.tools.verify.speech import SpeechCheck, speech_cases
 
 TOLERANCE = 1e-3  # on a logprob in float32
 TIE = 1e-4  # candidates this close may be taken in either order

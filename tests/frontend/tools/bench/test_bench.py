@@ -8,8 +8,8 @@ import pytest
 import transformers
 
 from tercet.core.config import EngineConfig
-from tercet.frontend.bench import run as bench
-from tercet.frontend.bench.workloads import COMMON, PRESETS, Workload
+from tercet.frontend.tools.bench import run as bench
+from tercet.frontend.tools.bench.workloads import COMMON, PRESETS, Workload
 from tests.checkpoints import DECODER_ONLY, TEXT_TO_TEXT, tiny_checkpoint
 from tests.gguf_files import convert
 from tests.helpers import free_port

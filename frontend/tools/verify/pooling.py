@@ -23,8 +23,8 @@ from tercet.core.protocol.messages import EngineInfo, PoolingInfo
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.tasks.pooling.calls import Vector, pooling_calls, vector_of
 from tercet.frontend.tasks.pooling.preparer import Pair, PoolingOptions
-from tercet.frontend.verify.reference import load_weights
-from tercet.frontend.verify.report import report, shortened
+from tercet.frontend.tools.verify.reference import load_weights
+from tercet.frontend.tools.verify.report import report, shortened
 
 TOLERANCE = 1e-4  # in float32, and relative to the largest value where that is above 1
 ROUNDED_TOLERANCE = 0.1  # on the length of the difference, relative to the vector's own, or to 1 for a classifier's

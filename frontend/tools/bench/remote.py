@@ -13,7 +13,7 @@ import aiohttp
 import msgspec
 
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
-from tercet.frontend.bench.workloads import Requests, Timing, Workload
+from tercet.frontend.tools.bench.workloads import Requests, Timing, Workload
 
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=900, sock_read=900)  # seconds of silence
 

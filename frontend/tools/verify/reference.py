@@ -51,7 +51,7 @@ def load_weights(auto: Any, name: str, config: Any, dtype: str, **hub: Any) -> L
     """The model of an auto class. Quantised weights are dequantised first, and a GGUF file is always a causal model."""
     import transformers as hf
 
-    from tercet.frontend.verify.dequantize import dequantized_weights
+    from tercet.frontend.tools.verify.dequantize import dequantized_weights
 
     if shards := find_gguf(name, hub["revision"]):
         return _load_gguf(shards, config, dtype)
