@@ -1,7 +1,10 @@
 # mypy: allow-untyped-decorators
 """The matmul for what cuBLAS cannot do: quantised weights, experts, and sums in an order that ignores the batch."""
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,7 +25,7 @@ def matmul(x: Tensor, weight: Weight, activation: Activation | None, card: Card,
     When `deterministic`, one program sums each result, from first to last. Otherwise a product that would leave
     processors idle is split along its inputs.
     """
-    x = _in_column_order(x, weight)
+    x = _prepare_inputs(x, weight)
     (tokens, inputs), rows = x.shape, height(weight)
     gated = weight.gated and activation is not None
     outputs = rows // 2 if gated else rows
@@ -37,7 +40,7 @@ def matmul(x: Tensor, weight: Weight, activation: Activation | None, card: Card,
     _matmul[neighbours, row_tiles, cdiv(token_tiles, tiles.MATMUL_NEIGHBOURS) * splits](
         x, weight.bias, out, parts, tokens, x.stride(0), inputs, outputs, splits, **kernel_arguments(weight),
         KIND=activation, GATED=gated, ROWS=tile.rows, TOKENS=tile.columns, DEPTH=tile.depth,
-        RAGGED=inputs % tile.depth != 0, num_warps=tile.warps, num_stages=tile.stages, **options(),
+        RAGGED=inputs % tile.depth != 0, **_options(tile, card),
     )  # fmt: skip
     if parts is None or splits == 1:
         return out
@@ -78,7 +81,7 @@ def _launch_grouped(
 ) -> Tensor:
     stacked, groups, outputs = weight.stacked, weight.groups, weight.out_features
     count = groups if routes is None else routes.experts.shape[1]
-    x = _in_column_order(x, stacked)
+    x = _prepare_inputs(x, stacked)
     if x.ndim == 2:
         x = x[:, None].expand(-1, count, -1)
     (tokens, _, inputs), rows = x.shape, height(stacked) // groups
@@ -100,14 +103,25 @@ def _launch_grouped(
         x, stacked.bias, out, experts, members, sizes, mixing, tokens, x.stride(0), x.stride(1), inputs, outputs,
         groups, **kernel_arguments(stacked), KIND=activation, GATED=weight.gated, COUNT=count,
         GROUPS=next_power_of_2(groups), ROWS=tile.rows, TOKENS=tile.columns, DEPTH=tile.depth,
-        RAGGED=inputs % tile.depth != 0, num_warps=tile.warps, num_stages=tile.stages, **options(),
+        RAGGED=inputs % tile.depth != 0, **_options(tile, card),
     )  # fmt: skip
     return out
 
 
-def _in_column_order(x: Tensor, weight: Weight) -> Tensor:
-    if isinstance(weight, QuantizedWeight):
-        return weight.in_column_order(x)
+def _options(tile: Tile, card: Card) -> dict[str, Any]:
+    chosen = options() | {"num_warps": tile.warps, "num_stages": tile.stages}
+    if card.capability == 120:
+        chosen["maxnreg"] = 255  # all that there are: unless it is told so, ptxas spills to fit more programs
+    return chosen
+
+
+def _prepare_inputs(x: Tensor, weight: Weight) -> Tensor:
+    """Triton fetches inputs ahead only if their width is a multiple of 16. A quantised matrix has room for that."""
+    if not isinstance(weight, QuantizedWeight):
+        return x
+    x = weight.in_column_order(x)
+    if x.shape[-1] % 16:
+        x = F.pad(x, (0, -x.shape[-1] % 16))
     return x
 
 
