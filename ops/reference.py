@@ -15,9 +15,11 @@ from tercet.ops.interface import (
     SWIGLU_LIMIT,
     Activation,
     GroupedWeight,
+    Heads,
     JoinedWeight,
     Layout,
     LowRank,
+    PromptChunk,
     Recurrence,
     Router,
     Routes,
@@ -26,6 +28,7 @@ from tercet.ops.interface import (
     Values,
     Weight,
 )
+from tercet.ops.prefixes import PrefixFinder
 from tercet.ops.quantization import QuantizedMatrix, round_to_fp8
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -470,6 +473,17 @@ class Ops:
                 shares = scores.softmax(-1)[..., :length].unflatten(0, (kv_heads, -1))
                 out[first:last] = torch.einsum("hgqk,hkd->qhgd", shares, v).flatten(1, 2)
         return out.flatten(1)
+
+    def prefix_finder(self, heads: Heads, block_size: int) -> PrefixFinder | None:
+        """What plans a layout's `shared` for such a layer, if this back end follows such plans."""
+        return None
+
+    def prepare_long_prompts(self, heads: Heads, block_size: int, max_queries: int, max_length: int) -> None:
+        """At start-up, for a back end that has another kernel for them. This may wait for the device."""
+
+    def long_prompt_chunks(self, prompt: PromptChunk, heads: Heads) -> list[PromptChunk]:
+        """For a layout's `long_prompts`: those of a sequence's last queries that the other kernel should take."""
+        return []
 
     def log_normalizer(self, logits: Tensor) -> Tensor:
         """Contiguous [rows, vocab] float32 -> [rows]: logsumexp, or NaN for a row with any value that is not finite."""

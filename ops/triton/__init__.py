@@ -12,7 +12,9 @@ from torch import Tensor
 from tercet.ops.interface import (
     Activation,
     GroupedWeight,
+    Heads,
     Layout,
+    PromptChunk,
     Recurrence,
     Router,
     Routes,
@@ -21,10 +23,12 @@ from tercet.ops.interface import (
     Values,
     Weight,
 )
+from tercet.ops.prefixes import PrefixFinder
 from tercet.ops.quantization import QuantizedMatrix, join_rows, quantize_int8
 from tercet.ops.reference import Ops
 from tercet.ops.triton import penalties, recurrent, rowwise, sampling
-from tercet.ops.triton.attention.paged import attention
+from tercet.ops.triton.attention.cudnn import Cudnn, attend_chunk
+from tercet.ops.triton.attention.paged import PagedAttention, prefix_finder
 from tercet.ops.triton.capture import Replay
 from tercet.ops.triton.linear import fp8, routing
 from tercet.ops.triton.linear.embedding import embed
@@ -57,6 +61,7 @@ class TritonOps(Ops):
         self.card = Card.of(device)
         if dtype == torch.bfloat16 and self.card.capability < 80:
             raise ValueError("This card has no bfloat16 arithmetic. Use float16 or float32.")
+        self._cudnn = Cudnn(device, dtype)
         torch.backends.cudnn.allow_tf32 = False  # the default would round a vision model's float32 convolutions
 
     def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
@@ -228,8 +233,9 @@ class TritonOps(Ops):
         recurrence: Recurrence,
         state: Tensor,
         layout: StateLayout,
+        journal: Tensor | None = None,
     ) -> Tensor:
-        return recurrent.scan(q, k, v, steps, betas, recurrence, state, layout)
+        return recurrent.scan(q, k, v, steps, betas, recurrence, state, layout, journal)
 
     def norm(
         self,
@@ -289,10 +295,30 @@ class TritonOps(Ops):
         sinks: Tensor | None = None,
         value_size: int | None = None,
     ) -> Tensor:
-        return attention(
+        paged = PagedAttention(
             q, cache, layout, scale, self.card, deterministic=self.deterministic, causal=causal, window=window,
             bias=bias, cap=cap, sinks=sinks, value_size=value_size,
         )  # fmt: skip
+        is_plain = causal and layout.key_ends is None and bias is None and not cap and value_size is None
+        if layout.long_prompts is None or not is_plain:
+            return paged.run()
+        chunks = layout.long_prompts.chunks
+        if not self._cudnn.serves(Heads(q.shape[1], cache.shape[2], q.shape[2]), chunks, window):
+            return paged.run()
+        out = paged.run(without_long_prompts=True)
+        for chunk in chunks:
+            attend_chunk(q, cache, layout.block_tables[chunk.sequence], chunk, scale, sinks, out)
+        return out
+
+    def prefix_finder(self, heads: Heads, block_size: int) -> PrefixFinder:
+        return prefix_finder(heads, block_size, self.card, self.dtype, self.deterministic)
+
+    def prepare_long_prompts(self, heads: Heads, block_size: int, max_queries: int, max_length: int) -> None:
+        if not self.deterministic:  # cuDNN's bits depend on where a prompt is cut
+            self._cudnn.prepare(heads, block_size, max_queries, max_length, self.card)
+
+    def long_prompt_chunks(self, prompt: PromptChunk, heads: Heads) -> list[PromptChunk]:
+        return self._cudnn.cut(prompt, heads)
 
     def log_normalizer(self, logits: Tensor) -> Tensor:
         return sampling.log_normalizer(logits)

@@ -1,6 +1,7 @@
 """`make gpu-dry-run`: the GPU path's own code, on a card that is only pretended. See docs/gpu.md."""
 
 import contextlib
+import random
 import sys
 import tempfile
 import traceback
@@ -10,12 +11,14 @@ from unittest.mock import patch
 import torch
 import transformers
 
+from tercet.ops.prefixes import PrefixFinder
 from tercet.ops.triton import TritonOps
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.memory import profile_run
 from tercet.workers.sampling import Sampler
 from tests import gguf_files, pooling_checkpoints
 from tests.checkpoints import tiny_checkpoint
+from tests.core.simulation import request
 from tests.gpu import loading
 from tests.gpu.pretend import META, Fault, PretendCard
 from tests.gpu.scenarios import (
@@ -99,6 +102,29 @@ def sweep(model, **options):
     return f"steps of {len(sizes)} sizes met only the {len(card.variants)} variants that start-up compiled"
 
 
+def long_and_shared(config, *, on_cudnn=True, **options):
+    """Long prompts of ragged lengths, and then many samples of prompts that begin as one of those did."""
+    card, rng, find, plans = PretendCard(), random.Random(0), PrefixFinder.find, []
+    watch = Watch(card)
+
+    def note(finder, rows):
+        plans.append(find(finder, rows))
+        return plans[-1]
+
+    with tempfile.TemporaryDirectory() as folder, card.plugged_in():
+        transformers.AutoConfig.for_model(**config).save_pretrained(folder)
+        worker = Worker(folder, watch, dtype="bfloat16", load_format="dummy", **FULL_SIZE | options)
+        prompts = [rng.choices(range(6, 999), k=length) for length in (16000, 5000, 9001, 4096)]
+        prompts += [prompts[-1] + [key] * 9 for key in range(20)]
+        style = RANDOM | {"max_tokens": 3, "ignore_eos": True}
+        requests = [request(key, ids, n=1 + key % 4, **style) for key, ids in enumerate(prompts)]
+        with patch.object(PrefixFinder, "find", note):
+            worker.serve(requests, num_speculative_tokens=options.get("num_speculative_tokens", 0))
+    calls = max(counts["cuDNN calls"] for counts in watch.most.values())
+    assert any(plans) and bool(calls) == on_cudnn
+    return f"{sum(map(bool, plans))} steps shared a prefix; cuDNN has {len(card.cudnn_plans)} plans from start-up"
+
+
 def planted_fault(message):
     def norm(ops, x, *_, **__):
         PLANTED[message](x)
@@ -179,6 +205,10 @@ def cases():
     yield "adapters: int8 encoder-decoder", lambda: adapters("flan-t5", quantization="int8")
     yield "adapters: fp8", lambda: adapters("llama", quantization="fp8")
     yield from loading.cases()
+    llama, hybrid = LLAMA_8B | TWO_LAYERS, sweeps()["hybrid"][0]()
+    yield "attention: 8B", lambda: long_and_shared(llama, num_speculative_tokens=2)
+    yield "attention: hybrid, eager", lambda: long_and_shared(hybrid, enforce_eager=True)
+    yield "attention: deterministic", lambda: long_and_shared(llama, on_cudnn=False, deterministic=True)
     for gigabytes in (24, 80):
         yield f"Llama-3.1-8B, {gigabytes} GB", lambda gigabytes=gigabytes: llama_8b(gigabytes)
     for name, (model, options) in sweeps().items():

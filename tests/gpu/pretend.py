@@ -35,6 +35,7 @@ class PretendCard(TorchDispatchMode):
         self.total, self.used, self.peak = gigabytes << 30, CONTEXT_BYTES, 0
         self.counts = Counter()  # of a step: the host's "launches", "copies" and "torch calls", and all "kernels"
         self.variants = set()  # of kernels, that Triton would have compiled
+        self.cudnn_plans = set()
         self._in_step = self._is_ready = self._capturing = False
         self._graph_pool = 0  # bytes
         self._storages = {}
@@ -54,6 +55,7 @@ class PretendCard(TorchDispatchMode):
         }
         with (
             patch.multiple(torch.cuda, **memory),
+            patch.object(torch.backends.cuda, "can_use_cudnn_attention", _cudnn_serves),
             patch.object(Tensor, "pin_memory", lambda tensor: tensor),
             patch.object(KernelInterface, "__getitem__", lambda kernel, grid: self._launcher(kernel, grid)),
             patch.object(TritonOps, "capture", lambda ops, forward: self._capture(forward)),
@@ -132,6 +134,8 @@ class PretendCard(TorchDispatchMode):
             self._wait(name, masked or name in READS | SIZED_BY_CONTENTS)
             if name in READS:  # while loading, where a check of values is taken to pass
                 return True
+        if name is aten._scaled_dot_product_cudnn_attention:
+            self._plan_cudnn(tensors, any(arguments[6:7]))
         result = function(*arguments, **options)
         if made := [tensor for tensor in _tensors(result) if tensor.is_meta]:
             if not function.is_view and name not in NO_LAUNCH:
@@ -139,6 +143,16 @@ class PretendCard(TorchDispatchMode):
             for tensor in made:
                 self._count(tensor.untyped_storage())
         return result
+
+    def _plan_cudnn(self, tensors, is_causal):
+        """torch builds a plan for each combination of these."""
+        plan = is_causal, *((tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors)
+        if any(tensor.data_ptr() % 16 for tensor in tensors):
+            raise Fault("cuDNN is given an address that is not a multiple of 16.")
+        if self._is_ready and plan not in self.cudnn_plans:
+            raise Fault(f"cuDNN builds a plan after ready, for {plan}.")
+        self.cudnn_plans.add(plan)
+        self.counts["cuDNN calls"] += 1
 
     def _copy(self, name, non_blocking):
         if self._capturing:
@@ -163,6 +177,12 @@ class PretendCard(TorchDispatchMode):
             self.peak = max(self.peak, self.used)
             if self.used > self.total:
                 raise torch.OutOfMemoryError(f"{self.used:,} bytes are more than the card has.")
+
+
+def _cudnn_serves(call):
+    """On Hopper, by torch's sdp_utils.cpp."""
+    head_size = call.query.shape[3]
+    return call.query.dtype != torch.float32 and head_size <= 256 and head_size % 8 == 0
 
 
 class _MetaTensors(Tensors):

@@ -18,8 +18,10 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from msgspec.structs import replace
 
 from tercet.ops import Layout, Recurrence, Router, StateLayout, load_ops
+from tercet.ops.interface import PromptChunk, SharedPrefixes
 from tests.ops import machine_code
 from tests.ops.quantized import FORMATS, random_fp8, random_matrix
 
@@ -50,7 +52,7 @@ def floats(*shape):
     return empty(*shape, dtype=torch.float32)
 
 
-def attend(ops, head_size, group=4, block_size=16, extras=False, value_size=None):
+def attend(ops, head_size, group=4, block_size=16, extras=False, value_size=None, shared=False):
     """Steps of many sizes, with index tensors at every alignment."""
     cache = empty(9, 1 if value_size else 2, 2, block_size, head_size, dtype=ops.dtype)
     options = {"value_size": value_size}
@@ -59,9 +61,22 @@ def attend(ops, head_size, group=4, block_size=16, extras=False, value_size=None
     for sequences, queries, blocks in [(1, 1, 1), (1, 1, 2048), (3, 5, 70), (256, 1, 16), (1, 16, 1), (17, 1001, 65)]:
         indices = empty(1 << 16)[sequences:]
         layout = Layout(indices[: sequences + 1], indices[:sequences], empty(sequences, blocks), queries)
+        if shared and sequences > 1:
+            plan = SharedPrefixes(empty(99, 6)[sequences % 4 :], indices, indices, max_parts=sequences)
+            layout = replace(layout, shared=plan)
         q = empty(sequences * queries, 2 * group + 4, head_size, dtype=ops.dtype)[:, : 2 * group]
         for causal, window in [(True, None), (True, 4096), (False, None)]:
             ops.attention(q, cache, layout, 0.1, causal=causal, window=window, **options)
+
+
+def attend_on_cudnn(ops, head_size):
+    from tercet.ops.triton.attention.cudnn import attend_chunk
+
+    q, cache = empty(9000, 12, head_size, dtype=ops.dtype)[:, :8], empty(9, 2, 2, 16, head_size, dtype=ops.dtype)
+    out = empty(9000, 8 * head_size, dtype=ops.dtype)
+    for first, position, count in [(0, 0, 4096), (1, 11111, 1001), (7, 2049, 8192)]:
+        for sinks in (None, floats(9)[1:]):
+            attend_chunk(q, cache, empty(2000)[first:], PromptChunk(0, first, position, count), 0.1, sinks, out)
 
 
 def store(ops, head_size, rotated):
@@ -152,10 +167,12 @@ def sample(ops, vocab):
 def quick_cases(capability):
     """(dtype, options of the back end, what to launch, its arguments, the most variants that it may compile)."""
     half = torch.bfloat16 if capability >= 80 else torch.float16
-    yield half, {}, attend, {"head_size": 128}, 3
     if capability < 80:
+        yield half, {}, attend, {"head_size": 128}, 3
         return
-    yield half, {"deterministic": True}, attend, {"head_size": 64, "extras": True}, 2
+    yield half, {}, attend, {"head_size": 128, "shared": True}, 6
+    yield half, {}, attend_on_cudnn, {"head_size": 128}, 2
+    yield half, {"deterministic": True}, attend, {"head_size": 64, "extras": True, "shared": True}, 2
     yield half, {}, store, {"head_size": 128, "rotated": 128}, 2
     yield half, {"quantization": "int8"}, multiply, {"gated": True, "activation": "silu", "sizes": (1, 3, 4099)}, 4
     yield half, {}, multiply, {"gated": True, "activation": "silu"}, 3
@@ -185,12 +202,15 @@ def all_cases(capability):
         for name in (None, "q4_k", "mxfp4", "fp8"):
             yield dtype, {}, mix_experts, {"name": name}, 15
         yield dtype, {}, recur, {"delta": False, "value_size": 64}, 3
-        for options in ({}, {"deterministic": True}):
+        for head_size in (64, 80, 256) if capability >= 80 and dtype != torch.float32 else ():
+            yield dtype, {}, attend_on_cudnn, {"head_size": head_size}, 2
+        for options, variants in (({}, 6), ({"deterministic": True}, 2)):
             for head_size, extras in itertools.product((8, 64, 80, 128, 256, 512), (False, True)):
                 if (capability, dtype, head_size) != (75, torch.float32, 512):  # which is refused
-                    yield dtype, options, attend, {"head_size": head_size, "extras": extras}, 3
+                    yield dtype, options, attend, {"head_size": head_size, "extras": extras, "shared": True}, variants
             for group in (16, 128) if capability >= 80 else ():
-                yield dtype, options, attend, {"head_size": 576, "value_size": 512, "group": group}, 3
+                latent = {"head_size": 576, "value_size": 512, "group": group, "shared": True}
+                yield dtype, options, attend, latent, variants
         for group, block_size in [(1, 128), (7, 48), (48, 16)]:
             yield dtype, {}, attend, {"head_size": 128, "group": group, "block_size": block_size}, 3
         for head_size, rotated in [(8, 8), (64, 0), (80, 20), (128, 128), (256, 256)]:

@@ -159,6 +159,10 @@ class Attention(Projecting):
     mixes_tokens = True
     kv_parts: ClassVar[int] = 2  # what it caches of its own tokens: keys and values, a latent, or nothing
 
+    @property
+    def query_heads(self) -> int:
+        return self.into.weight.out_features // self.head_size
+
 
 @dataclass(kw_only=True)
 class SelfAttention(Attention):
@@ -171,6 +175,10 @@ class SelfAttention(Attention):
     gated: bool = False  # `into` ends with as many rows as the queries have, whose sigmoid multiplies the result
     angles: int = 0  # this and the next are places in the context's `by_position`
     query_scales: int | None = None
+
+    @property
+    def query_heads(self) -> int:
+        return (super().query_heads - 2 * self.kv_heads) // (1 + self.gated)
 
     def __call__(self, x: Values, context: Context) -> Tensor:
         ops, projected = self.ops, self.into.scaled(x, context.adapters)
@@ -198,7 +206,7 @@ class SelfAttention(Attention):
     def _adjusted(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Queries, keys and values by head, after their norms and scales, and the result's gate."""
         ops, projected = self.ops, projected.unflatten(1, (-1, self.head_size))
-        heads = (projected.shape[1] - 2 * self.kv_heads) // (1 + self.gated)
+        heads = self.query_heads
         q, k, v, gate = projected.split_with_sizes([heads, self.kv_heads, self.kv_heads, heads * self.gated], dim=1)
         if self.qk_norms:
             q, k = self.qk_norms[0](q), self.qk_norms[1](k)

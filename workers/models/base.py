@@ -21,6 +21,7 @@ class KVSpec(Struct, frozen=True):
     head_size: int
     window: int | None = None  # as in `Ops.attention`; the blocks behind it are freed
     parts: int = 2  # keys and values, or 1 for a latent that stands for both
+    query_heads: int | None = None  # by default, as many as `heads`. They only tune the plans for attention.
 
     def within(self, max_model_len: int) -> "KVSpec":
         """A window that no sequence outgrows frees nothing."""

@@ -36,7 +36,10 @@ class Decoder(Model):
         """[tokens, hidden], the first layer's input."""
 
     def describe(self, vocab_size: int, max_model_len: int, **more: Any) -> ModelSpec:
-        specs = (KVSpec(layer.kv_heads, layer.head_size, layer.window, layer.kv_parts) for layer in self.stack.caching)
+        specs = [
+            KVSpec(layer.kv_heads, layer.head_size, layer.window, layer.kv_parts, layer.query_heads)
+            for layer in self.stack.caching
+        ]
         layer_kv, states = [spec.within(max_model_len) for spec in specs], self.stack.state_shapes
         more |= {"hidden_size": self.hidden_size, "layer_kv": layer_kv, "states": states}
         if states:

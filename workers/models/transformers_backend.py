@@ -139,7 +139,7 @@ class _PagedPass:
         q, k, v = (x if x.shape[3] == size else F.pad(x, (0, size - x.shape[3])) for x in (q, k, v))
         q, k, v = (x[0].transpose(0, 1).to(self.ops.dtype).contiguous() for x in (q, k, v))
         if self.layer_kv is None:
-            self._survey(module, k, v, window, options)
+            self._survey(module, q, k, v, window, options)
             return q[None, ..., :value_size].contiguous()
         cache, slots, layout = next(self.layer_kv)
         cap, sinks = options.get("softcap"), None if options.get("s_aux") is None else options["s_aux"].float()
@@ -147,14 +147,14 @@ class _PagedPass:
         out = self.ops.attention(q, cache, layout, scale, causal=True, window=window, cap=cap, sinks=sinks)
         return out.view(1, *q.shape)[..., :value_size].contiguous()
 
-    def _survey(self, module: Any, k: Tensor, v: Tensor, window: Any, options: dict[str, Any]) -> None:
+    def _survey(self, module: Any, q: Tensor, k: Tensor, v: Tensor, window: Any, options: dict[str, Any]) -> None:
         found = {feature: options.get(name) is not None for name, feature in FEATURES.items() if name in options}
         found["keys and values with different heads"] = k.shape != v.shape
         found["attention that is not causal"] = not getattr(module, "is_causal", True)
         found["an attention mask of its own"] = not isinstance(window, int | None)
         for feature in filter(found.get, found):
             raise UnsupportedError(self.model_type, feature)
-        self.specs.append(KVSpec(k.shape[1], k.shape[2], window))
+        self.specs.append(KVSpec(k.shape[1], k.shape[2], window, query_heads=q.shape[1]))
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:

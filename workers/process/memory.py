@@ -24,6 +24,7 @@ CPU_POOL_BYTES = 768 << 20
 CPU_STATE_BYTES = 2 << 30  # the same for recurrent states, unless that is fewer than `AMPLE_STATES`
 AMPLE_STATES = 64
 STATE_SHARE = 0.5  # the most of the caches' memory that recurrent states take
+PROFILE_CONTEXT = 10000  # tokens before a long prompt's chunk, whose attention then has results to merge
 GPU_HEADROOM_BYTES = 512 << 20  # for fragmentation, the smaller graphs, and kernels that load later
 
 
@@ -173,12 +174,13 @@ def profile_run(runner: Runner, budget: int) -> int:
         most_samples += config.speculation.num_speculative_tokens
 
     longest = max(1, min(budget, spec.max_model_len - 1))
+    context = max(0, min(PROFILE_CONTEXT, runner.table.history.shape[1] - 1 - longest))
     if runner.model.pooler and runner.model.pooler.info.whole_prompts:
-        longest = spec.max_model_len
+        longest, context = spec.max_model_len, 0
     most_rows = min(config.max_num_seqs, budget)
-    few_long_rows = min(most_rows, math.ceil(budget / longest)), longest
-    many_short_rows = most_rows, min(longest, budget // most_rows)
-    for count, length in (few_long_rows, many_short_rows):
-        row = TrialRow([0] * length, length, min(length, most_samples), params)
+    few_long_rows = min(most_rows, math.ceil(budget / longest)), longest, context
+    many_short_rows = most_rows, min(longest, budget // most_rows), 0
+    for count, length, computed in (few_long_rows, many_short_rows):
+        row = TrialRow([0] * (computed + length), length, min(length, most_samples), params)
         trials.run(trials.step([row] * count, encodes))
     return trials.drop_image()

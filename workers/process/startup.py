@@ -30,6 +30,7 @@ from tercet.workers.process import memory
 from tercet.workers.process.drafts import load_proposer
 from tercet.workers.process.warmup import warm_up
 from tercet.workers.sampling import Sampler
+from tercet.workers.step.attention_plan import prepare_long_prompts
 from tercet.workers.step.graphs import graph_shapes
 from tercet.workers.step.pools import PoolPlan
 from tercet.workers.step.proposers import ModelProposer
@@ -78,6 +79,9 @@ def start_runner(
     runner = Runner(config, model, ops, parallel, sampler, plan, proposer)
 
     log.info("Sizing the KV cache and warming up.")
+    prepare_long_prompts(ops, spec, config.block_size, _step_tokens(config, ops))
+    if isinstance(proposer, ModelProposer):
+        prepare_long_prompts(ops, proposer.model.spec, config.block_size, _step_tokens(config, ops))
     try:
         info = memory.with_pool_sizes(runner, _describe(runner, checkpoint, tokenizer), free_at_start)
         _allocate_and_warm_up(runner, info, parallel)

@@ -6,18 +6,22 @@ steps here go through that code, so nothing lists kernels. `make gpu-dry-run` fa
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 
 from msgspec.structs import replace
 
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import Splice, Step
+from tercet.ops.prefixes import MIN_ROWS
 from tercet.workers.process.trials import TRIAL_IMAGE, TrialRow, Trials
+from tercet.workers.step.attention_plan import AttentionPlanner
 from tercet.workers.step.proposers import ModelProposer
 from tercet.workers.step.rows import StepRows
 from tercet.workers.step.runner import Runner
 from tercet.workers.step.tokens import SCORE_SLICE
 
 CONTEXT = 1024  # tokens, enough for attention to split a sequence's keys
+SHORT_PROMPT = 16  # tokens, more than attention takes for decoding
 MOST_IMAGE_CELLS = 1024  # larger images take seconds
 GREEDY = TokenParams(max_tokens=1, seed=0, temperature=0)
 # torch's kernels need no compiling, but each is loaded when it is first used.
@@ -63,7 +67,7 @@ class Warmup:
             self._context = min(CONTEXT, self._longest)
 
     def run_model(self) -> None:
-        for step in self._steps():
+        for step in chain(self._steps(), self._sharing_steps(self._runner.model_runner.planner)):
             self._trials.run(step)
         if self._spec.encoder == "text":
             longest = self._spec.max_encoder_len
@@ -83,7 +87,7 @@ class Warmup:
         self._trials.drop_image()
 
     def run_draft_model(self, draft: ModelProposer) -> None:
-        for step in self._steps():
+        for step in chain(self._steps(), self._sharing_steps(draft.planner)):
             self._trials.run(Step(joins=step.joins))
             draft.run(StepRows(step), self._runner.sampler)
 
@@ -92,6 +96,15 @@ class Warmup:
             yield self._decoding_step(rows)
         for tokens in rising_sizes(self._budget):
             yield self._mixed_step(tokens)
+
+    def _sharing_steps(self, planner: AttentionPlanner) -> Iterator[Step]:
+        """A prompt beside rows that decode, to be run while the planner acts as if they shared a prefix."""
+        if planner.sharing_groups(self._max_rows):
+            length = min(SHORT_PROMPT, self._longest, self._budget - (MIN_ROWS - 1))
+            prompt = TrialRow([0] * max(length, self._context), length, samples=1, params=GREEDY)
+            decoding = TrialRow([0], length=1, samples=1, params=GREEDY)
+            with planner.as_if_shared():
+                yield self._trials.step([prompt] + [decoding] * (MIN_ROWS - 1))
 
     def _decoding_step(self, count: int) -> Step:
         """The first row is greedy, so that the stages get logits that begin at the second row's alignment."""

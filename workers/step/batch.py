@@ -9,7 +9,9 @@ from torch import Tensor
 
 from tercet.core.protocol.steps import NULL_BLOCK
 from tercet.ops import Layout
+from tercet.ops.interface import LongPrompts
 from tercet.workers.models.base import Batch, LayerKV, Model
+from tercet.workers.step.attention_plan import CROSS, AttentionPlanner, PrefixBuffers, PrefixPlans
 from tercet.workers.step.pools import Pools
 from tercet.workers.step.rows import StepRows
 from tercet.workers.step.sequence_table import SequenceTable
@@ -23,6 +25,7 @@ class Shape(NamedTuple):
     rows: int
     decoding: bool  # each row has one token
     adapted: bool = False  # some token has an adapter
+    shared: bool = False  # some rows read a common prefix together
 
 
 class ModelView(NamedTuple):
@@ -31,6 +34,7 @@ class ModelView(NamedTuple):
     model: Model
     table: SequenceTable
     pools: Pools
+    planner: AttentionPlanner
     # The core hands out no blocks for a draft model. Its pools have a block of all its layers for each block of this
     # group of the large model.
     borrowed_group: int | None = None
@@ -59,6 +63,11 @@ class ModelView(NamedTuple):
         width = math.ceil(self.table.cross_lengths[rows.seq_ids].max() / self.table.block_size)
         return self.table.cross_tables[rows.seq_ids, :width]
 
+    def shared_prefixes(self, rows: StepRows, tables: Array, cross_tables: Array | None) -> PrefixPlans | None:
+        if cross_tables is None:
+            return self.planner.shared_prefixes(rows, tables, None)
+        return self.planner.shared_prefixes(rows, tables, (cross_tables, self.table.cross_lengths[rows.seq_ids]))
+
     def gather_tokens(self, addresses: Tensor, out: Tensor) -> None:
         torch.index_select(self.table.flat_history, 0, addresses, out=out)
         if self.borrowed_group is not None:  # the large model may have more ids
@@ -72,7 +81,13 @@ class BatchInputs:
     """
 
     def __init__(
-        self, view: ModelView, shape: Shape, max_query_length: int, tables: Tensor, cross_tables: Tensor | None
+        self,
+        view: ModelView,
+        shape: Shape,
+        max_query_length: int,
+        tables: Tensor,
+        cross_tables: Tensor | None,
+        long_prompts: dict[int, LongPrompts],
     ) -> None:
         """`tables` and `cross_tables` are as `view` gives them, and the caller keeps them up to date."""
         self._view = view
@@ -80,12 +95,21 @@ class BatchInputs:
         self._staging = Staging(self._fields(), view.table.device)
         tensors = self._staging.tensors
 
-        query_starts = tensors["query_starts"]
-        layouts = [Layout(query_starts, tensors["kv_lengths"], each, max_query_length) for each in tables.unbind(1)]
+        self._prefixes = None
+        if shape.shared:
+            finders = view.planner.sharing_groups(shape.rows)
+            self._prefixes = PrefixBuffers(finders, shape.rows, shape.tokens, view.table.device)
+
+        def layout(group: int, lengths: Tensor, table: Tensor) -> Layout:
+            shared = None if self._prefixes is None else self._prefixes.by_group.get(group)
+            starts = tensors["query_starts"]
+            return Layout(starts, lengths, table, max_query_length, shared=shared, long_prompts=long_prompts.get(group))
+
+        layouts = [layout(group, tensors["kv_lengths"], table) for group, table in enumerate(tables.unbind(1))]
         slots = tensors["slots"][:, : shape.tokens].unbind()
         cross = None
         if cross_tables is not None:
-            cross = Layout(query_starts, tensors["cross_lengths"], cross_tables, max_query_length)
+            cross = layout(CROSS, tensors["cross_lengths"], cross_tables)
         self.batch = Batch(
             token_ids=torch.empty(shape.tokens, dtype=torch.int32, device=view.table.device),
             positions=tensors["positions"],
@@ -100,8 +124,8 @@ class BatchInputs:
             rotary_positions=tensors.get("rotary_positions"),
         )
 
-    def write(self, rows: StepRows, tables: Array) -> None:
-        """`tables` is the view's `block_tables` for these rows."""
+    def write(self, rows: StepRows, tables: Array, prefixes: PrefixPlans | None) -> None:
+        """`tables` and `prefixes` are the view's `block_tables` and `shared_prefixes` for these rows."""
         table = self._view.table
         arrays = self._staging.arrays
         real_rows = slice(len(rows))
@@ -125,11 +149,11 @@ class BatchInputs:
             arrays["adapter_indexes"][real_tokens] = table.adapter_indexes[rows.token_seq_ids]
         if "rotary_positions" in arrays:
             arrays["rotary_positions"][real_tokens] = table.rotary_positions(rows)
-        self._send()
+        self._send(prefixes)
 
     def write_padding(self) -> None:
         self._pad(0)
-        self._send()
+        self._send(None)
 
     def _pad(self, real_rows: int) -> None:
         self._staging.clear()
@@ -139,7 +163,9 @@ class BatchInputs:
         else:  # the first row of padding takes all the tokens that are left
             query_starts[real_rows + 1 :] = self._shape.tokens
 
-    def _send(self) -> None:
+    def _send(self, prefixes: PrefixPlans | None) -> None:
+        if self._prefixes is not None:
+            self._prefixes.write(prefixes or {})
         self._staging.send()
         self._view.gather_tokens(self._staging.tensors["addresses"], self.batch.token_ids)
 

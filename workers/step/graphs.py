@@ -64,6 +64,8 @@ class Graphs:
 
         if view.model.adapters is not None:  # a step without adapters then pays nothing for them
             shapes = [shape._replace(adapted=adapted) for shape in shapes for adapted in (True, False)]
+        # Likewise, a step that shares no prefix launches nothing for one.
+        shapes = shapes + [shape._replace(shared=True) for shape in shapes if view.planner.sharing_groups(shape.rows)]
         if ops.device.type == "cpu":
             # The others wait until they are needed. This one refuses a model that cannot be captured at start-up.
             self._capture(shapes[0])
@@ -82,14 +84,20 @@ class Graphs:
 
     def forward(self, rows: StepRows, shape: Shape) -> Tensor:
         """The states of all the step's tokens. They hold until the next replay of any graph."""
+        tables = self._view.block_tables(rows)
+        self._tables.write(tables)
+        cross_tables = None
+        if self._cross_tables is not None:
+            cross_tables = self._view.cross_tables(rows)
+            self._cross_tables.write(cross_tables)
+        prefixes = self._view.shared_prefixes(rows, tables, cross_tables)
+        if prefixes is not None:
+            shape = shape._replace(shared=True)
+
         if shape not in self.captured:
             self._capture(shape)
         inputs, replay = self.captured[shape]
-        tables = self._view.block_tables(rows)
-        self._tables.write(tables)
-        if self._cross_tables is not None:
-            self._cross_tables.write(self._view.cross_tables(rows))
-        inputs.write(rows, tables)
+        inputs.write(rows, tables, prefixes)
         return replay()[: rows.num_tokens]
 
     def example_states(self) -> Tensor:
@@ -103,7 +111,8 @@ class Graphs:
         if self._cross_tables is not None:
             cross_tables = self._cross_tables.tensor[: shape.rows]
         max_query_length = 1 if shape.decoding else shape.tokens
-        inputs = BatchInputs(self._view, shape, max_query_length, self._tables.tensor[: shape.rows], cross_tables)
+        tables = self._tables.tensor[: shape.rows]
+        inputs = BatchInputs(self._view, shape, max_query_length, tables, cross_tables, long_prompts={})
         inputs.write_padding()  # a GPU runs the model before it captures it
         forward = partial(self._view.model.forward, inputs.batch, self._view.pools.kv)
         self.captured[shape] = Graph(inputs, self._ops.capture(forward))

@@ -9,6 +9,7 @@ from tercet.core.protocol.steps import Splice, Step
 from tercet.ops import Ops
 from tercet.workers.models.base import Batch, Model
 from tercet.workers.models.bert import Bert
+from tercet.workers.step.attention_plan import AttentionPlanner
 from tercet.workers.step.batch import BatchInputs, ModelView, Shape
 from tercet.workers.step.encoders import Encoders
 from tercet.workers.step.graphs import Graphs
@@ -34,9 +35,10 @@ class ModelRunner:
         self.model = model
         self.pools = pools
         self.encoders = Encoders(model, table)
+        self.planner = AttentionPlanner(ops, pools.plan, table.block_size, has_cross=bool(model.spec.encoder))
         self.graphs: Graphs | None = None
         self._ops = ops
-        self._view = ModelView(model, table, pools, borrowed_group)
+        self._view = ModelView(model, table, pools, self.planner, borrowed_group)
         self._shapes = shapes
         self.capture()
 
@@ -84,12 +86,17 @@ class ModelRunner:
         view = self._view
         device = self._ops.device
         tables = view.block_tables(rows)
-        cross_tables = None
+        cross_tables = uploaded_cross_tables = None
         if self.model.spec.encoder:
-            cross_tables = upload(view.cross_tables(rows), device)
-        shape = Shape(rows.num_tokens, len(rows), rows.decoding, view.is_adapted(rows))
-        inputs = BatchInputs(view, shape, int(rows.counts.max()), upload(tables, device), cross_tables)
-        inputs.write(rows, tables)
+            cross_tables = view.cross_tables(rows)
+            uploaded_cross_tables = upload(cross_tables, device)
+        prefixes = view.shared_prefixes(rows, tables, cross_tables)
+        long_prompts = self.planner.long_prompts(rows)
+
+        shape = Shape(rows.num_tokens, len(rows), rows.decoding, view.is_adapted(rows), shared=prefixes is not None)
+        longest = int(rows.counts.max())
+        inputs = BatchInputs(view, shape, longest, upload(tables, device), uploaded_cross_tables, long_prompts)
+        inputs.write(rows, tables, prefixes)
         return inputs.batch
 
     def _encode(self, model: Bert, rows: StepRows, output_rows: Tensor | None) -> Tensor:

@@ -13,6 +13,7 @@ from tercet.ops import Ops
 from tercet.workers.models.base import Model
 from tercet.workers.parallel import Parallel
 from tercet.workers.sampling import Sampler
+from tercet.workers.step.attention_plan import AttentionPlanner
 from tercet.workers.step.batch import Shape
 from tercet.workers.step.model_runner import ModelRunner
 from tercet.workers.step.pools import PoolPlan, Pools
@@ -114,6 +115,11 @@ class ModelProposer(Proposer):
         self.token_values = self._plan.token_values * self._ids_per_block
         self.state_bytes = self._plan.state_bytes
         self.weight_bytes = model.weight_bytes
+
+    @property
+    def planner(self) -> AttentionPlanner:
+        assert self._runner is not None
+        return self._runner.planner
 
     def allocate(self, table: SequenceTable, num_blocks: int, num_seqs: int, shapes: list[Shape]) -> int:
         self.table = table

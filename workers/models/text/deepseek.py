@@ -105,8 +105,12 @@ class LatentAttention(Attention):
     out_of_latent: GroupedWeight
     kv_parts = 1
 
+    @property
+    def query_heads(self) -> int:
+        return self.into_latent.groups
+
     def __call__(self, x: Values, context: Context) -> Tensor:
-        ops, rank, heads = self.ops, self.into_latent.out_features, self.into_latent.groups
+        ops, rank, heads = self.ops, self.into_latent.out_features, self.query_heads
         q, rotary_key, latent = self.into(x, context.adapters).tensor_split([-self.head_size, -rank], dim=1)
         if self.query_norm and self.query_up:
             q = self.query_up(self.query_norm(q), context.adapters)
