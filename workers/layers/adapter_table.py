@@ -1,4 +1,12 @@
-"""The adapters that a model holds: checking one against the model, and putting it at an index."""
+"""The adapters that a model holds: checking one against the model, and putting it at an index.
+
+A request carries its adapter's digest, which starts the chain of block hashes. Workers read an
+adapter from a copy in a folder that the launcher owns, so it outlasts the caller's files, the
+workers and the core. An adapter that is given as the model is merged by the loader instead.
+
+Each linear layer adds the change before its activation. On a GPU that is two grouped products. The
+C kernels have an operation for it, as their panels would pad a rank of 16 to twice its size.
+"""
 
 import re
 from pathlib import Path
