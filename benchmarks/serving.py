@@ -1,6 +1,6 @@
 """How the engine behaves around its raw speed, on SmolLM2-135M.
 
-    python benchmarks/serving.py [start] [idle] [memory] [fairness] [speculation] [perplexity]
+    python benchmarks/serving.py [start] [idle] [memory] [fairness] [speculation]
 
 Times are compared within one run. Run it on a machine that is otherwise idle, with the model already downloaded.
 """
@@ -8,7 +8,6 @@ Times are compared within one run. Run it on a machine that is otherwise idle, w
 import contextlib
 import gc
 import itertools
-import math
 import random
 import socket
 import statistics
@@ -136,21 +135,7 @@ def speculation():
             print(f"speculation, {name}: {statistics.median(ratios):.2f} times the speed, prompt included")
 
 
-def perplexity():
-    text = "".join((DOCS / name).read_text() for name in ("architecture.md", "protocol.md", "parallelism.md"))
-    results = []
-    for quantization in (None, "int8"):
-        with LLM(MODEL, quantization=quantization) as llm:
-            ids = llm.get_tokenizer().encode(text)
-            pieces = [ids[first : first + 512] for first in range(0, len(ids) - 1, 512)]
-            scored = llm.generate(pieces, SamplingParams(max_tokens=0, prompt_logprobs=0))
-        pairs = (pair for each in scored for pair in zip(each.prompt_token_ids, each.prompt_logprobs, strict=True))
-        results.append(math.exp(-statistics.fmean(entry[token].logprob for token, entry in pairs if entry)))
-    plain, int8 = results
-    print(f"perplexity of {len(ids):,} tokens of these docs: {plain:.3f}, int8 {int8:.3f} ({int8 / plain - 1:+.2%})")
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (start, idle, memory, fairness, speculation, perplexity)}
+    parts = {part.__name__: part for part in (start, idle, memory, fairness, speculation)}
     for name in sys.argv[1:] or parts:
         parts[name]()
