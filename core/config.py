@@ -179,6 +179,20 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     enable_prefix_caching: Annotated[
         bool, doc("Do not compute again the start of a prompt, or an encoder's input, that is still in the KV cache.")
     ] = True
+    kv_offloading_size: Annotated[
+        Annotated[float, Meta(ge=0, le=2**30)] | None,
+        doc(
+            "Keep copies of cached KV and recurrent states in this many GiB of host memory, so that prompts still hit "
+            "after the KV cache has evicted them."
+        ),
+    ] = None
+    kv_offloading_dir: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        doc(
+            "Keep those copies in this folder instead, within kv_offloading_size. They then serve a restarted engine "
+            "and other replicas too."
+        ),
+    ] = None
     admission_policy: Annotated[
         Literal["max-utilization", "no-evict"],
         doc(
@@ -273,6 +287,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ValueError(f"num_remote_workers is above the {self.num_workers} that the parallel sizes call for")
         if self.data_parallel_size > 1 and (self.zmq or self.worker_endpoint):
             raise ValueError("zmq and worker_endpoint belong to one core, so they need data_parallel_size 1")
+        if self.kv_offloading_dir is not None and not self.kv_offloading_size:
+            raise ValueError("kv_offloading_dir needs kv_offloading_size, the GiB that the folder may take")
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise ValueError("kv_offloading_size extends the prefix cache, so it needs enable_prefix_caching")
         if len(self.named_adapters) < len(self.lora_modules):
             raise ValueError("lora_modules gives one name to several adapters")
         if self.data_parallel_backend == "ray":

@@ -1,5 +1,6 @@
 """The core's loop: clients on one side, workers on the other, the scheduler between."""
 
+import contextlib
 import itertools
 import logging
 import time
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 CHECK_MS = int(CHECK_SECONDS * 1000)
 RETRY_MS = 10  # for a client whose socket was full
 FAREWELL_MS = 500
+LAST_SAVES_SECONDS = 2.0  # of the three that the launcher gives a core to end
 
 
 class Core:
@@ -31,6 +33,7 @@ class Core:
         self._routers: list[RouterSocket] = []
         self._workers: Workers | None = None
         self._gateway: Gateway | None = None
+        self._is_fed = True  # all that is planned has been sent. The signal to stop can come between the two.
         self._restarts = 0
         self._fruitless_restarts = 0  # since a step was last completed
         self._iteration = 0
@@ -73,6 +76,9 @@ class Core:
         if self._gateway is not None:
             self._gateway.say_farewell(Error("engine_failed", cause))
         if self._workers is not None:
+            if self._gateway is not None and self._arguments.config.kv_offloading_dir is not None:
+                with contextlib.suppress(WorkerLostError, EngineError):
+                    self._finish_saves(self._workers)
             self._workers.close()
         for router in self._routers:
             router.close(linger_ms=FAREWELL_MS)
@@ -104,14 +110,30 @@ class Core:
     def _feed(self, workers: Workers) -> None:
         if not self._scheduler.in_flight:
             self._step_began = time.monotonic()
+        self._is_fed = False
         self._send_commands(workers)
         while (step := self._scheduler.plan()) is not None:
             workers.send(step)
         self._send_commands(workers)
+        self._is_fed = True
 
     def _send_commands(self, workers: Workers) -> None:
         for command in self._scheduler.commands.take():
             workers.send(command)
+
+    def _finish_saves(self, workers: Workers) -> None:
+        """Let the last blocks reach the disk, for a program that ends as soon as it has its reply."""
+        saves = self._scheduler.saves
+        assert saves is not None
+        deadline = time.monotonic() + LAST_SAVES_SECONDS
+        while workers.info is not None and saves.is_busy and time.monotonic() < deadline:
+            if self._is_fed:
+                saves.send()
+                self._send_commands(workers)
+            workers.router.socket.poll(RETRY_MS)
+            while (message := workers.receive()) is not None:
+                if not isinstance(message, StepResult):
+                    self._scheduler.commands.answer(message)
 
     def _recover(self, error: WorkerLostError) -> None:
         if isinstance(error, WorkerMissingError):
@@ -163,7 +185,7 @@ class Core:
             kv_bytes=self._info.kv_bytes,
             worker_restarts=self._restarts,
             step=self._last_step,
-            total=self._total,
+            total=self._total + queues.offload_counts,
         )
 
 

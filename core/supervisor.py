@@ -51,6 +51,7 @@ class Workers:
         self._infos: dict[int, EngineInfo] = {}  # by rank
         self._pulses: dict[int, Pulse] = {}  # by rank
         self._missing_answers: dict[int, int] = {}  # by a command's key
+        self._reports: dict[int, steps.OffloadReport] = {}  # the sums of the answers so far, likewise
         self._decoder = msgspec.msgpack.Decoder(steps.FromWorker)
         self._started = self._moved = self._next_check = time.monotonic()
 
@@ -146,12 +147,16 @@ class Workers:
             raise self._lost(self._ranks[identity])
 
     def _settles_its_command(self, done: steps.CommandDone) -> bool:
-        """Any worker's error does, and otherwise the last worker's answer."""
+        """Any worker's error does, and otherwise the last worker's answer, which gets the others' reports."""
+        if done.report is not None:
+            done.report += self._reports.pop(done.key, steps.OffloadReport())
         missing = self._missing_answers.pop(done.key, 0)
         if done.error is not None or missing == 1:
             return True
         if missing > 1:
             self._missing_answers[done.key] = missing - 1
+            if done.report is not None:
+                self._reports[done.key] = done.report
         return False
 
     def _note_pulse(self, progress: steps.Progress) -> None:

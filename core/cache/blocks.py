@@ -1,7 +1,7 @@
 """A pool of KV blocks, or of recurrent states: reference counts, and a cache of finished ones by hash."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Reversible
+from collections.abc import Callable, Iterable, Reversible
 
 from tercet.core.protocol.steps import NULL_BLOCK
 
@@ -14,6 +14,9 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unreferenced, least recently used first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        # For offloading. A block does not change between these two calls.
+        self.on_cached: Callable[[int, bytes], None] = lambda block, digest: None  # also whenever it becomes idle
+        self.on_withdrawn: Callable[[int], None] = lambda block: None
 
     @property
     def num_free(self) -> int:
@@ -37,6 +40,7 @@ class BlockPool:
             if self.references[block] == 0:
                 if block in self._hash_of:
                     self._idle[block] = None
+                    self.on_cached(block, self._hash_of[block])
                 else:
                     self._empty.append(block)
 
@@ -47,21 +51,13 @@ class BlockPool:
     def is_cached(self, block: int) -> bool:
         return block in self._hash_of
 
-    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
-        """The cached blocks up to the first miss. Nothing is retained."""
-        found = []
-        for digest in hashes:
-            if (block := self._by_hash.get(digest)) is None:
-                break
-            found.append(block)
-        return found
-
     def publish(self, block: int, digest: bytes) -> None:
         """Let later lookups find this block, in place of any other with the same contents."""
         if (twin := self._by_hash.get(digest)) is not None:
             self.withdraw(twin)
         self._by_hash[digest] = block
         self._hash_of[block] = digest
+        self.on_cached(block, digest)
 
     def forget(self) -> None:
         for block in list(self._hash_of):
@@ -72,6 +68,7 @@ class BlockPool:
         if block not in self._hash_of:
             return
         del self._by_hash[self._hash_of.pop(block)]
+        self.on_withdrawn(block)
         if block in self._idle:
             del self._idle[block]
             self._empty.append(block)

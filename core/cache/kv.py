@@ -7,23 +7,14 @@ Entries that it does not hold are null.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from tercet.core.cache.blocks import BlockPool
+from tercet.core.cache.prefixes import Hit, Prefixes, block_name
 from tercet.core.cache.states import StateCache
 from tercet.core.protocol.capacity import pool_size
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.steps import NULL_BLOCK, Step
-from tercet.core.requests.jobs import Job, Sequence, digest, packed
-
-
-class Hit(NamedTuple):
-    """What the cache holds of a job."""
-
-    cross: list[int]  # the blocks of its encoder input, all or none
-    prefix: list[int]  # the start of its first sequence's table
-    state: int = NULL_BLOCK  # the recurrent state after that prefix
-    branch: int = 0  # the tokens whose KV is cached, with or without a state
+from tercet.core.requests.jobs import Job, Sequence
 
 
 class KVCache:
@@ -32,25 +23,23 @@ class KVCache:
         self.states: StateCache | None = None
         if info.num_states:
             self.states = StateCache(info.num_states, info.block_size, caching=caching)
+        self.pools = [self.pool]  # by `CacheEntry.pool`
+        if self.states:
+            self.pools.append(self.states.pool)
+        self.prefixes = Prefixes(info)
         self._block_size = info.block_size
         self._caching = caching
         self._groups = len(info.windows)
-        self._windows = {group: window for group, window in enumerate(info.windows) if window}
-        self._full_groups = [group for group in range(self._groups) if group not in self._windows]
 
     def find(self, job: Job) -> Hit:
         if not self._caching:
             return Hit([], [])
-        columns = self._full_columns(job)
-        count = min(map(len, columns.values()), default=self._reusable_blocks(job))
-        count = self._with_whole_windows(job, count)
-        branch = count * self._block_size
-        count, state = self._with_saved_state(job, count)
-        return Hit(self._cached_cross(job), self._prefix_table(job, columns, count), state, branch)
+        return self.prefixes.find(job, self.pool.get, self.states.pool.get if self.states else None)
 
-    def has_room(self, job: Job, hit: Hit) -> bool:
+    def blocks_to_admit(self, job: Job, hit: Hit) -> int:
+        """The free blocks that the job needs to start."""
         shared = sum(self.pool.references[block] > 0 for block in hit.cross + hit.prefix)
-        return job.next_blocks - shared <= self.pool.num_free
+        return job.next_blocks - shared
 
     def admit(self, job: Job, hit: Hit) -> None:
         """Take the hit, and new blocks for the rest of the encoder input and of the first sequence.
@@ -66,7 +55,7 @@ class KVCache:
         needed = self._blocks_for(min(len(first.tokens), job.max_positions))
         first.blocks = hit.prefix + [NULL_BLOCK] * ((needed - cached) * self._groups)
         for index in range(cached, needed):
-            for group in self._full_groups:
+            for group in self.prefixes.full_groups:
                 first.blocks[index * self._groups + group] = self.pool.allocate()
         first.published = cached
         first.computed = first.drafted = cached * self._block_size
@@ -87,8 +76,8 @@ class KVCache:
 
         The workers know the windows, and need no word of it.
         """
-        for group, window in self._windows.items():
-            entry = (self._first_visible(position, window) - 1) * self._groups + group
+        for group, window in self.prefixes.windows.items():
+            entry = (self.prefixes.first_visible(position, window) - 1) * self._groups + group
             while entry >= 0 and sequence.blocks[entry]:
                 self.pool.release([sequence.blocks[entry]])
                 sequence.blocks[entry] = NULL_BLOCK
@@ -128,7 +117,7 @@ class KVCache:
         assert self.states is not None
         name = None
         if point := self.states.last_save_point(reached):
-            name = self._hash(job, sequence, point // self._block_size - 1)
+            name = self.prefixes.hash(job, sequence, point // self._block_size - 1)
         self.states.redeem(ticket, name)
 
     def publish(self, job: Job, sequence: Sequence) -> None:
@@ -142,7 +131,7 @@ class KVCache:
         for index in range(sequence.published, full):
             for group in range(self._groups):
                 if block := sequence.blocks[index * self._groups + group]:
-                    self.pool.publish(block, _name(self._hash(job, sequence, index), group))
+                    self.pool.publish(block, block_name(self.prefixes.hash(job, sequence, index), group))
             sequence.published = index + 1
 
     def release(self, job: Job, sequence: Sequence) -> None:
@@ -160,76 +149,18 @@ class KVCache:
         if self.states:
             self.states.pool.forget()
 
-    def _cached_cross(self, job: Job) -> list[int]:
-        blocks = self.pool.lookup(self._cross_hashes(job))
-        if len(blocks) < self._blocks_for(job.cross_length):
-            return []
-        return blocks
-
     def _new_cross_blocks(self, job: Job) -> list[int]:
         blocks = [self.pool.allocate() for _ in range(self._blocks_for(job.cross_length))]
         if self._caching:
-            for block, name in zip(blocks, self._cross_hashes(job), strict=True):
+            for block, name in zip(blocks, self.prefixes.cross_names(job), strict=True):
                 self.pool.publish(block, name)
         return blocks
-
-    def _reusable_blocks(self, job: Job) -> int:
-        """Reuse stops before the first position that still needs logits, and before the point where sequences fork."""
-        if job.needs_prompt_logprobs or len(job.sequences) > 1:
-            return job.scored // self._block_size
-        return (len(job.sequences[0].tokens) - 1) // self._block_size
-
-    def _full_columns(self, job: Job) -> dict[int, list[int]]:
-        """The cached blocks of each group that has no window, up to the first miss."""
-        first = job.sequences[0]
-        count = self._reusable_blocks(job)
-        columns = {}
-        for group in self._full_groups:
-            columns[group] = self.pool.lookup(_name(self._hash(job, first, index), group) for index in range(count))
-            count = len(columns[group])
-        return columns
-
-    def _with_saved_state(self, job: Job, count: int) -> tuple[int, int]:
-        """The most of the first `count` blocks after which a recurrent state is saved, and that state."""
-        if not self.states:
-            return count, NULL_BLOCK
-        while count:
-            if state := self.states.pool.get(job.sequences[0].hashes[count - 1]):
-                return count, state
-            count = self._with_whole_windows(job, count - 1)
-        return 0, NULL_BLOCK
-
-    def _prefix_table(self, job: Job, columns: dict[int, list[int]], count: int) -> list[int]:
-        table = [NULL_BLOCK] * (count * self._groups)
-        for group, blocks in columns.items():
-            table[group :: self._groups] = blocks[:count]
-        hashes = job.sequences[0].hashes
-        for group, window in self._windows.items():
-            for index in range(self._first_visible(count * self._block_size, window), count):
-                table[index * self._groups + group] = self.pool.get(_name(hashes[index], group))
-        return table
 
     def _save_state(self, states: StateCache, job: Job, sequence: Sequence) -> None:
         """Cache the state that earlier steps left, if it stands at the end of a block of known tokens."""
         count, rest = divmod(sequence.computed, self._block_size)
         if self._caching and count and not rest and sequence.computed <= len(sequence.tokens):
-            states.save(sequence.state, self._hash(job, sequence, count - 1))
-
-    def _with_whole_windows(self, job: Job, count: int) -> int:
-        """The most of the first `count` blocks such that all that the next token sees through a window is cached."""
-        if not self._windows:
-            return count
-        size = self._block_size
-        widest = max(self._windows.values())
-        index = count - 1
-        while index >= self._first_visible(count * size, widest):
-            name = self._hash(job, job.sequences[0], index)
-            for group, window in self._windows.items():
-                if index >= self._first_visible(count * size, window) and not self.pool.get(_name(name, group)):
-                    count = index
-                    break
-            index -= 1
-        return count
+            states.save(sequence.state, self.prefixes.hash(job, sequence, count - 1))
 
     def _unowned(self, sequence: Sequence, count: int) -> Iterator[tuple[int, int]]:
         """The entries that `count` more tokens write to and that are null or held by others too, with their blocks."""
@@ -241,30 +172,5 @@ class KVCache:
             if self.pool.references[block] != 1:
                 yield entry, block
 
-    def _first_visible(self, position: int, window: int) -> int:
-        """The index of the first block that the token at `position` attends to."""
-        return max(0, position + 1 - window) // self._block_size
-
     def _blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self._block_size)
-
-    def _hash(self, job: Job, sequence: Sequence, index: int) -> bytes:
-        """Covers the block's tokens, the images that begin in it, and everything before it."""
-        hashes = sequence.hashes
-        while len(hashes) <= index:
-            start = len(hashes) * self._block_size
-            end = start + self._block_size
-            images = [image.digest for image in job.images if start <= image.offset < end]
-            previous = hashes[-1] if hashes else job.root
-            hashes.append(digest(previous, packed(sequence.tokens[start:end]), *images))
-        return hashes[index]
-
-    def _cross_hashes(self, job: Job) -> Iterator[bytes]:
-        # Longer than any other name, so never equal to a decoder block's.
-        return (job.root + packed([index]) for index in range(self._blocks_for(job.cross_length)))
-
-
-def _name(prefix_hash: bytes, group: int) -> bytes:
-    if group == 0:
-        return prefix_hash
-    return prefix_hash + group.to_bytes(2)

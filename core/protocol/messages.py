@@ -109,7 +109,7 @@ class Subscribe(ToCore):
 
 
 class ResetPrefixCache(Struct, tag="reset_prefix_cache", forbid_unknown_fields=True):
-    """Forget the cached KV, recurrent states and image embeddings.
+    """Forget the cached KV, recurrent states and image embeddings, and delete what is offloaded.
 
     Running requests keep what they hold.
     """
@@ -333,6 +333,11 @@ class Counts(Struct):
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    offload_queries: int = 0  # of `cache_queries`, the tokens that the pool lacked, if KV is offloaded
+    offload_hits: int = 0  # of `cache_hits`, the tokens that were loaded back
+    offload_saved_bytes: int = 0
+    offload_loaded_bytes: int = 0
+    offload_failures: int = 0  # blocks and states that could not be saved, or were found and could not be loaded
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*map(operator.add, astuple(self), astuple(other)))

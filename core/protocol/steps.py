@@ -20,6 +20,10 @@ from tercet.core.protocol.provenance import Provenance
 
 NULL_BLOCK = 0  # takes the writes of padding; the pool's blocks, and its rows of recurrent state, count from 1
 NO_ADAPTER = 0  # the index of the plain model; those of adapters count from 1
+BLOCKS = 0  # the number of the pool of KV blocks
+STATES = 1  # and of the pool of recurrent states
+
+Place = tuple[int, int]  # a pool's number, and a block or a row in it
 
 
 class WorkerMessage(Struct, tag=True, omit_defaults=True):
@@ -48,7 +52,39 @@ class LoadAdapter(WorkerMessage):
     adapter: Adapter
 
 
-Action = CompileConstraint | LoadAdapter | ControlAction
+class CacheEntry(NamedTuple):
+    """A block of KV, or a row of recurrent state."""
+
+    pool: int
+    name: bytes  # in the prefix cache
+    place: int = NULL_BLOCK
+
+    @property
+    def key(self) -> bytes:
+        return bytes([self.pool]) + self.name
+
+
+class Offload(WorkerMessage):
+    """Copy these to the store, or mark them as used if it has them. The last counts as the most recent."""
+
+    entries: list[CacheEntry]
+    withdrawn: list[Place] = []  # as in `Step`, and applied first
+
+
+class FindOffloaded(WorkerMessage):
+    """The answer says which of these the store lacks."""
+
+    entries: list[CacheEntry]
+
+
+class LoadOffloaded(WorkerMessage):
+    """Copy these from the store to their places, which no later step uses until the answer has come."""
+
+    entries: list[CacheEntry]
+
+
+OffloadAction = Offload | FindOffloaded | LoadOffloaded
+Action = CompileConstraint | LoadAdapter | OffloadAction | ControlAction
 
 
 class WorkerCommand(WorkerMessage):
@@ -118,6 +154,7 @@ class Splice(NamedTuple):
 class Step(WorkerMessage):
     """Applied in the order of the fields."""
 
+    withdrawn: list[Place] = []  # entries of an `Offload` that may change from now on, so an unfinished copy is void
     joins: list[Join] = []
     forks: list[tuple[int, int]] = []  # (seq_id, the seq_id that it becomes a copy of)
     token_edits: list[tuple[int, int, int]] = []  # (seq_id, position, token), of those that the core chose
@@ -196,11 +233,28 @@ class Progress(WorkerMessage):
     counter: int
 
 
+class OffloadReport(Struct, omit_defaults=True):
+    missing: list[int] = []  # the indexes of the entries that were not found, or not loaded
+    saved_bytes: int = 0
+    loaded_bytes: int = 0
+    failures: int = 0
+
+    def __add__(self, other: "OffloadReport") -> "OffloadReport":
+        """Each worker has a part of every entry, so what one of them lacks is missing."""
+        return OffloadReport(
+            sorted({*self.missing, *other.missing}),
+            self.saved_bytes + other.saved_bytes,
+            self.loaded_bytes + other.loaded_bytes,
+            self.failures + other.failures,
+        )
+
+
 class CommandDone(WorkerMessage):
     """A second one, with an error, says that what the command made has been lost."""
 
     key: int
     error: str | None = None
+    report: OffloadReport | None = None  # for an `OffloadAction`
 
 
 class Candidate(Struct, array_like=True):

@@ -7,7 +7,7 @@ urgent and then oldest job first, so prefill, decoding, cache hits and recomputa
 import math
 from bisect import bisect_left
 
-from tercet.core.cache.kv import Hit
+from tercet.core.cache.prefixes import Hit
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo, Started
 from tercet.core.protocol.steps import Encode
@@ -28,6 +28,7 @@ class Planner:
         self._pipeline = pipeline
         self._crashes = crashes
         self._may_preempt = config.admission_policy != "no-evict"
+        self._offloads = bool(config.kv_offloading_size)
 
     def fill(self, plan: Plan) -> bool:
         """Returns whether all running jobs fitted.
@@ -75,9 +76,13 @@ class Planner:
             hit = self._kv.find(job)
             if not plan.fits_whole(self._unsplittable_tokens(job, hit)):
                 return
-            if not self._make_room(job, hit, more_urgent_than):
-                return
-            self._admit(job, plan, hit)
+            if not self._fits(job, hit):
+                if not self._make_room(more_urgent_than):
+                    return
+            elif self._offloads and self._queues.fetches.begin(job, hit):
+                self._queues.waiting.discard(job)
+            else:
+                self._admit(job, plan, hit)
 
     def _is_in_flight(self, job: Job) -> bool:
         return any(job in plan.jobs for plan in self._pipeline.in_flight)
@@ -90,19 +95,27 @@ class Planner:
             return 0
         return job.cross_length
 
-    def _make_room(self, job: Job, hit: Hit, priority: float) -> bool:
-        """Preempt jobs of that priority or later until the job fits. Returns whether it does."""
+    def _make_room(self, priority: float) -> bool:
+        """Preempt a job of that priority or later, if there is one.
+
+        A hit must be found anew after that, as the job's blocks may take the place of equal ones in the cache.
+        """
         running = self._queues.running
-        while not self._fits(job, hit):
-            if not self._may_preempt or not running or running[-1].priority < priority:
-                return False
-            self._preempt_last()
+        if not self._may_preempt or not running or running[-1].priority < priority:
+            return False
+        self._preempt_last()
         return True
 
     def _fits(self, job: Job, hit: Hit) -> bool:
-        if not self._may_preempt and self._queues.promised_blocks + job.worst_blocks > self._kv.pool.size:
+        """Beside the jobs that run, and those whose offloaded prefixes are being fetched."""
+        queues = self._queues
+        fetches = queues.fetches
+        promised = queues.promised_blocks + fetches.promised_blocks
+        if not self._may_preempt and promised + job.worst_blocks > self._kv.pool.size:
             return False
-        return job.num_seqs <= len(self._queues.free_seq_ids) and self._kv.has_room(job, hit)
+        if job.num_seqs + fetches.kept_seqs > len(queues.free_seq_ids):
+            return False
+        return self._kv.blocks_to_admit(job, hit) + fetches.kept_blocks <= self._kv.pool.num_free
 
     def _preempt_last(self) -> None:
         self._queues.pause(self._queues.running[-1])
@@ -112,11 +125,14 @@ class Planner:
         self._kv.admit(job, hit)
         first = job.sequences[0]
         source = job.request.encoder_token_ids
-        cached = first.computed
-        if hit.cross:
-            cached += len(source)
-        plan.counts.cache_queries += len(first.tokens) + len(source)
+        cached = self._kv.prefixes.cached_tokens(job, hit)
+        queries = len(first.tokens) + len(source)
+        plan.counts.cache_queries += queries
         plan.counts.cache_hits += cached
+        if self._offloads:
+            loaded = self._queues.fetches.loaded_tokens(job, hit)
+            plan.counts.offload_queries += queries - cached + loaded
+            plan.counts.offload_hits += loaded
         if not job.started:
             self._queues.outputs[job.client].started.append(Started(job.id, cached))
         self._queues.run(job)

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from tercet.core.cache.kv import KVCache
-from tercet.core.protocol.messages import Ended, Error, Finished, Outputs, RequestId
+from tercet.core.protocol.messages import Counts, Ended, Error, Finished, Outputs, RequestId
 from tercet.core.requests.jobs import Job, Sequence
 from tercet.core.scheduling.commands import Commands
+from tercet.core.scheduling.fetches import Fetches
 from tercet.core.scheduling.needs import CompiledConstraints, LoadedAdapters, Resource
 from tercet.core.scheduling.waiting import WaitingQueue
 
@@ -22,6 +23,8 @@ class Queues:
         self.waiting = WaitingQueue()
         self.running: list[Job] = []  # by rank
         self.resources = self._new_resources()
+        self.offload_counts = Counts()  # since the start, of what happens between steps
+        self.fetches = Fetches(kv, commands, self._wake, self.offload_counts)
         self.free_seq_ids = list(reversed(range(num_seqs)))
         self.outputs: defaultdict[Hashable, Outputs] = defaultdict(Outputs)  # by client, until they are taken
         self.num_jobs = 0
@@ -62,6 +65,7 @@ class Queues:
 
     def run(self, job: Job) -> None:
         self.waiting.discard(job)
+        self.fetches.release(job)
         insort(self.running, job, key=lambda other: other.rank)
         job.spare_seq_ids = [self.free_seq_ids.pop() for _ in range(job.num_seqs)]
         job.running = True
@@ -82,6 +86,7 @@ class Queues:
     def start_over(self) -> None:
         """Put every job back in the queue, for workers that hold nothing."""
         self.resources = self._new_resources()
+        self.fetches.lose_workers()
         for jobs in self.jobs.values():
             for job in jobs.values():
                 for sequence in job.sequences:
@@ -114,6 +119,7 @@ class Queues:
         self._vacate(job)
         for resource in self.resources:
             resource.release(job)
+        self.fetches.release(job)
         job.finished = True
         self.outputs[job.client].finished.append(Finished(job.id, error))
         del self.jobs[job.client][job.id]

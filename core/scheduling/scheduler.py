@@ -36,6 +36,7 @@ from tercet.core.scheduling.plan import Plan
 from tercet.core.scheduling.planner import Planner
 from tercet.core.scheduling.queues import Queues
 from tercet.core.scheduling.results import apply_result, end_without_tokens
+from tercet.core.scheduling.saves import Saves
 
 BYTES_PER_TOKEN = 40  # a Python int, and its place in a list
 MAX_OPEN_CONTROLS = 1024
@@ -56,6 +57,9 @@ class Scheduler:
         self._drafts: DraftPolicy | None = None
         if config.speculation is not None and draft_costs is not None:
             self._drafts = DraftPolicy(config.speculation.num_speculative_tokens, draft_costs, self._kv)
+        self.saves: Saves | None = None
+        if config.kv_offloading_size:
+            self.saves = Saves(self._kv, self.commands, self.queues.offload_counts)
         self._keys = itertools.count()
         self._seeds = SeedSource(config.seed)
         self._controls: dict[int, tuple[ControlAction, OnDone]] = {}  # by the key of their command
@@ -92,6 +96,7 @@ class Scheduler:
         if len(self._controls) >= MAX_OPEN_CONTROLS:
             raise QueueFullError(f"The workers have yet to answer {MAX_OPEN_CONTROLS:,} controls. Try again later.")
         self._kv.forget()  # resetting the prefix cache is the only action
+        self.queues.fetches.forget()
         self._images.forget()
 
         def finish(error: str | None) -> None:
@@ -114,23 +119,16 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The next step, if there is work and the workers have room for it.
 
-        The commands that there are before this call go to the workers before the step, and the
-        others after it.
+        Call it until it returns None. The commands that there are before these calls go to the
+        workers before the steps, and the others after them.
         """
-        if self._one_step_runs_alone() or not self._pipeline.has_room():
-            return None
-        plan = Plan(self._info.max_num_batched_tokens, self._images)
-        if self._needs_trial:
-            self._needs_trial = False
-            plan.step = trial_step(self._info)
-        else:
-            all_fitted = self._planner.fill(plan)
-            if all_fitted and self._drafts is not None:
-                self._drafts.offer(plan)
-        if not plan.jobs and not plan.step.seq_ids:
-            return None
-        self.in_flight.append(plan)
-        return plan.step
+        step = self._next_step()
+        if self.saves is not None:
+            if step is None:
+                self.saves.send()
+            else:
+                step.withdrawn = self.saves.take_withdrawn()
+        return step
 
     def apply(self, result: StepResult) -> Counts:
         """Take the result of the oldest step in flight."""
@@ -145,6 +143,8 @@ class Scheduler:
         self._crashes.record(self._jobs_at_the_workers())
         self.queues.start_over()
         self.commands.clear()
+        if self.saves is not None:
+            self.saves.lose_workers()
         self.in_flight.clear()
         self._images.forget()
         self._needs_trial = True
@@ -152,6 +152,22 @@ class Scheduler:
         self._controls = {}
         for action, on_done in unanswered.values():
             self.control(action, on_done)
+
+    def _next_step(self) -> Step | None:
+        if self._one_step_runs_alone() or not self._pipeline.has_room():
+            return None
+        plan = Plan(self._info.max_num_batched_tokens, self._images)
+        if self._needs_trial:
+            self._needs_trial = False
+            plan.step = trial_step(self._info)
+        else:
+            all_fitted = self._planner.fill(plan)
+            if all_fitted and self._drafts is not None:
+                self._drafts.offer(plan)
+        if not plan.jobs and not plan.step.seq_ids:
+            return None
+        self.in_flight.append(plan)
+        return plan.step
 
     def _check_room(self, size: int) -> None:
         queues = self.queues
@@ -168,6 +184,7 @@ class Scheduler:
 
     def _jobs_at_the_workers(self) -> set[Job]:
         jobs = {job for plan in self.in_flight for job in plan.jobs}
+        jobs |= {fetch.job for fetch in self.queues.fetches.under_way if fetch.is_load}
         for resource in self.queues.resources:
             if resource.can_crash_workers:
                 jobs |= resource.unanswered_jobs

@@ -30,6 +30,11 @@ COUNTERS = {  # by their fields in `Counts`
     "encoder_runs": ("encoder_runs", "Inputs that an encoder has read."),
     "draft_tokens": ("spec_decode_num_draft_tokens", "Tokens guessed."),
     "accepted_draft_tokens": ("spec_decode_num_accepted_tokens", "Guessed tokens that were right."),
+    "offload_queries": ("external_prefix_cache_queries", "Tokens that the KV cache lacked, while KV is offloaded."),
+    "offload_hits": ("external_prefix_cache_hits", "Tokens whose offloaded KV was loaded back."),
+    "offload_saved_bytes": ("kv_offload_saved_bytes", "Bytes of KV and states offloaded."),
+    "offload_loaded_bytes": ("kv_offload_loaded_bytes", "Bytes of KV and states loaded back."),
+    "offload_failures": ("kv_offload_failures", "Blocks and states that could not be saved or loaded."),
 }
 LABELS = ["model_name", "engine"]  # the second is a replica's number
 

@@ -95,9 +95,16 @@ class Simulation:
             self.scheduler.commands.answer(CommandDone(command.key, error))
             self.listen()
         elif self.sent:
-            result = self.worker.run(msgspec.msgpack.decode(self.sent.popleft(), type=Step))
+            result = self.run_step(msgspec.msgpack.decode(self.sent.popleft(), type=Step))
             self.counts.update(msgspec.structs.asdict(self.scheduler.apply(result)))
             self.listen()
+
+    def run_step(self, step):
+        return self.worker.run(step)
+
+    @property
+    def is_idle(self):
+        return not self.scheduler.queues.jobs and not self.sent
 
     def crash(self):
         self.sent.clear()
@@ -115,7 +122,7 @@ class Simulation:
     def run(self, *requests):
         self.add(*requests)
         for _ in range(5000):
-            if not self.scheduler.queues.jobs and not self.sent:
+            if self.is_idle:
                 self.plan()
                 assert not self.compiling and not self.compiled
                 return self.heard
@@ -158,10 +165,12 @@ class Simulation:
         sequences = [sequence for job in jobs for sequence in job.sequences]
         held = Counter(block for owner in sequences for block in owner.blocks if block)
         held.update(block for job in jobs for block in job.cross_blocks)
+        loads = [fetch.held for fetch in queues.fetches.under_way]
+        held.update(block for load in loads for block in load.cross + load.prefix if block)
         assert held == {block: count for block, count in enumerate(pool.references) if count}
         assert pool.num_free == pool.size - len(held)
         if states := queues.kv.states:
-            rows = Counter(sequence.state for sequence in sequences if sequence.state)
+            rows = Counter(owner.state for owner in [*sequences, *loads] if owner.state)
             assert rows == {row: count for row, count in enumerate(states.pool.references) if count}
             assert states.pool.num_free == states.pool.size - len(rows)
         for job in queues.running:

@@ -1,17 +1,19 @@
 """A worker's life: load the model, report ready, then run steps and commands until it is ended."""
 
+import contextlib
 import gc
 
 from tercet.checkpoints.files import keep_commits
 from tercet.core.protocol import steps
 from tercet.core.protocol.messages import ResetPrefixCache
 from tercet.core.protocol.provenance import Provenance
+from tercet.workers.offload import start_offloader
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.link import Link
 from tercet.workers.process.startup import loaded_parts, start_runner
 from tercet.workers.step.runner import PendingStep
 
-COMPILING_POLL_MS = 2
+BACKGROUND_POLL_MS = 2  # while a constraint compiles, or KV is copied
 
 
 class Worker:
@@ -26,6 +28,7 @@ class Worker:
         ready = steps.Ready(info, provenance=Provenance(load.commits, loaded_parts(self._runner, info)))
         if self._runner.proposer is not None:
             ready.draft_costs = measure_costs(self._runner, info.max_model_len, info.max_num_batched_tokens)
+        self._offloader = start_offloader(self._runner, info, rank)
         gc.freeze()  # or each full collection would walk all of torch and transformers, in the middle of a step
         link.loading = False
         link.send(ready)
@@ -35,6 +38,7 @@ class Worker:
             if self._running is not None and self._running.fence.passed():
                 self._report_step()
             self._report_constraints()
+            self._report_copies()
             match self._link.receive(self._timeout_ms()):
                 case steps.Step() as step:
                     self._begin_step(step)
@@ -54,10 +58,14 @@ class Worker:
         if self._running is not None:
             return 0
         if self._constraints is not None and self._constraints.is_compiling:
-            return COMPILING_POLL_MS
+            return BACKGROUND_POLL_MS
+        if self._offloader is not None and self._offloader.is_busy:
+            return BACKGROUND_POLL_MS
         return None
 
     def _begin_step(self, step: steps.Step) -> None:
+        if self._offloader is not None:
+            self._offloader.before_step(step)
         if step.max_drafts:  # where its rows begin, and their drafts, depend on the last step's tokens
             self._report_step()
         # Otherwise a GPU gets this step's forward pass before the host waits for those tokens.
@@ -73,15 +81,27 @@ class Worker:
                 return  # `_report_constraints` answers
             case steps.LoadAdapter():
                 self._report_step()
-                error = self._runner.load_adapter(action)
+                with self._offloader.paused() if self._offloader else contextlib.nullcontext():
+                    error = self._runner.load_adapter(action)
             case ResetPrefixCache():
                 self._runner.forget_images()
+                if self._offloader is not None:
+                    self._offloader.obey(key, action)
+                    return  # `_report_copies` answers
+            case steps.Offload() | steps.FindOffloaded() | steps.LoadOffloaded() if self._offloader is not None:
+                self._offloader.obey(key, action)
+                return
         self._link.send(steps.CommandDone(key, error))
 
     def _report_step(self) -> None:
         if self._running is not None:
             self._link.send(self._running.finish())
             self._running = None
+
+    def _report_copies(self) -> None:
+        if self._offloader is not None and self._offloader.is_busy:
+            for answer in self._offloader.take_answers():
+                self._link.send(answer)
 
     def _report_constraints(self) -> None:
         if self._constraints is not None:

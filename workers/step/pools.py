@@ -108,6 +108,18 @@ class Pools:
     def nbytes(self) -> int:
         return self.kv.nbytes + sum(stack.nbytes for stack in self._stacks.values())
 
+    @property
+    def block_tensors(self) -> list[Tensor]:
+        """All that is kept of a block, for offloading. Each is [planes, blocks, ...]."""
+        return [self.kv]
+
+    @property
+    def state_tensors(self) -> list[Tensor]:
+        """The same for a row of recurrent state."""
+        if not self._stacks:
+            return []
+        return [*self._stacks.values(), *self.state_positions.tensors]
+
     def clear_null_block(self) -> None:
         """It must be finite, as kernels may multiply what stands behind a window by 0."""
         self.kv[:, NULL_BLOCK].zero_()

@@ -6,6 +6,8 @@ draft's, and the position at which a step begins says how many were accepted.
 """
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tercet.core.protocol.steps import NULL_BLOCK
 from tercet.workers.step.rows import StepRows
@@ -17,6 +19,11 @@ class StatePositions:
         # By row of the pool. The null row's stay 0.
         self._settled = np.zeros(1 + num_states, np.int32)  # the tokens that its state sums up
         self._drafts = np.zeros(1 + num_states, np.int32)  # those that are noted beside it
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Views, each [1, rows, 1], through which a row's position is offloaded with it."""
+        return [torch.from_numpy(array).view(1, -1, 1) for array in (self._settled, self._drafts)]
 
     def copy(self, to: int, source: int) -> None:
         self._settled[to] = self._settled[source]
