@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.rounds import ratios, spread
 from tercet import LLM, SamplingParams
-from tercet.frontend.bench.workloads import CHAT
+from tercet.frontend.tools.bench.workloads import CHAT
 
 FIRST_TOKEN = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
 
