@@ -28,6 +28,7 @@ MAX_PIECES = 16  # of a branch, since a row merges their parts one after another
 MAX_PARTS = 4096  # of a step, each with all heads of a query
 PARTS_PER_TOKEN = 4  # that there is room for on average
 FIXED_PARTS_PER_TOKEN = 64
+MAX_REUSES = 32  # of a plan. Beams come to share more as they go on.
 
 
 class Rows(NamedTuple):
@@ -38,6 +39,17 @@ class Rows(NamedTuple):
     kv_lengths: Array  # [rows]
     causal: bool
     window: int  # or 0
+
+    @property
+    def counts(self) -> Array:
+        return np.asarray(self.query_starts[1:] - self.query_starts[:-1])
+
+    @property
+    def first_keys(self) -> Array:
+        """The first that any of each row's queries sees."""
+        if not self.window:
+            return np.zeros_like(self.kv_lengths)
+        return np.asarray(np.maximum(self.kv_lengths - self.counts + (1 - self.window), 0))
 
 
 class Room(NamedTuple):
@@ -71,7 +83,7 @@ class SortedRows(NamedTuple):
 
     indexes: Array  # in the step
     counts: Array  # of queries
-    firsts: list[int]  # the first key that any of a row's queries sees
+    firsts: list[int]  # their `first_keys`
     common: list[int]  # [rows - 1], where what a row has in common with the next one ends
     token_starts: list[int]  # [rows + 1]
     read_starts: list[int]  # [rows + 1], the running sum of what each row would take for a key alone
@@ -97,12 +109,27 @@ class PrefixFinder:
         tasks, parts = self._room_for_branches(rows, tokens)
         return Room(tasks + self.busy_tasks, parts + self.busy_tasks * self.task_tokens)
 
+    def candidates(self, rows: Rows) -> list[int]:
+        """The rows that have the same block as others, at the end of the first shortest task that they could join.
+
+        This is all that a step without sharing pays, so it looks at one block of each row.
+        """
+        count, width = rows.tables.shape
+        if not self.can_share(count, rows.window) or count * width * self.block_size * self.kv_heads < MIN_STEP_SAVING:
+            return []
+        last_key = self._min_keys - 1
+        if rows.window:
+            keys = rows.first_keys // self._min_keys * self._min_keys + last_key
+            blocks = rows.tables[np.arange(count), np.minimum(keys // self.block_size, width - 1)].tolist()
+        else:
+            blocks = rows.tables[:, min(last_key // self.block_size, width - 1)].tolist()
+        if len(set(blocks)) == count:
+            return []
+        uses = Counter(blocks)
+        return [row for row, block in enumerate(blocks) if block and uses[block] > 1]
+
     def find(self, rows: Rows) -> PrefixPlan | None:
-        """None if sharing would not pay. That is quick to find out where little is shared."""
-        if not self.can_share(len(rows.tables), rows.window):
-            return None
-        if int(rows.kv_lengths.sum()) * self.kv_heads < MIN_STEP_SAVING:
-            return None
+        """None if sharing would not pay."""
         ordered = self._sort(rows)
         if ordered is None:
             return None
@@ -127,14 +154,11 @@ class PrefixFinder:
         return Room(parts // self.task_tokens + rows // MIN_ROWS + self.busy_tasks, parts)
 
     def _sort(self, rows: Rows) -> SortedRows | None:
-        counts = rows.query_starts[1:] - rows.query_starts[:-1]
-        starts = rows.kv_lengths - counts
-        firsts = np.maximum(starts + 1 - rows.window, 0) if rows.window else np.zeros_like(starts)
-        indexes = self._with_a_common_block(rows.tables, firsts)
-        if len(indexes) < MIN_ROWS:
-            return None
+        indexes = np.array(self.candidates(rows), np.int64)
+        counts = rows.counts
+        firsts = rows.first_keys
         # All of a row's queries see the keys before its limit, and it keeps at least one key for itself.
-        limits = starts if rows.causal else rows.kv_lengths - 1
+        limits = rows.kv_lengths - (counts if rows.causal else 1)
         is_short = 2 * counts[indexes] <= self.task_tokens
         indexes = indexes[is_short & (limits[indexes] >= self._min_keys)]
         if len(indexes) < MIN_ROWS:
@@ -159,17 +183,6 @@ class PrefixFinder:
             token_starts=list(accumulate(counts.tolist(), initial=0)),
             read_starts=list(accumulate(reads.tolist(), initial=0)),
         )
-
-    def _with_a_common_block(self, tables: Array, firsts: Array) -> Array:
-        """The rows that have the same block as another, at the first end of a shortest task that they see."""
-        probed_keys = firsts // self._min_keys * self._min_keys + (self._min_keys - 1)
-        columns = np.minimum(probed_keys // self.block_size, tables.shape[1] - 1)
-        blocks = tables[np.arange(len(tables)), columns]
-        uses = Counter(blocks.tolist())
-        common = [block for block, count in uses.items() if count > 1 and block]
-        if not common:
-            return np.zeros(0, np.int64)
-        return np.flatnonzero(np.isin(blocks, common))
 
     def _branches(self, rows: SortedRows, room: Room) -> list[Branch]:
         """Each comes before those that grow from it. They take over the keys of one that is left out."""
@@ -256,6 +269,56 @@ class PrefixFinder:
         positions = rows.kv_lengths[token_rows] - (rows.query_starts[token_rows + 1] - tokens)
         token_parts = heirs[token_rows, 1] + numbers * heirs[token_rows, 2]
         return PrefixPlan(np.array(tasks, np.int32), np.stack([tokens, positions, token_parts], axis=1), heirs)
+
+
+class PlanKeeper:
+    """Finds one block table's plans, step after step. While the same rows only decode, one plan serves many steps.
+
+    A plan is reused only if the step's own tables bear it out, so it does not matter what happened in between.
+    """
+
+    def __init__(self, finder: PrefixFinder) -> None:
+        self.finder = finder
+        self._reuses_left = 0
+        self._candidates: list[int] = []
+        self._rows: Rows | None = None  # that the plan was made for, with only the columns that it shares
+        self._plan: PrefixPlan | None = None
+        self._is_own: Array = np.zeros((0, 0), np.bool_)  # [rows, those columns]
+        self._member_rows: Array = np.zeros(0, np.int64)
+
+    def find(self, rows: Rows) -> PrefixPlan | None:
+        candidates = self.finder.candidates(rows)
+        if len(candidates) < MIN_ROWS:
+            return None
+        kept = self._rows
+        if kept is None or not self._reuses_left or candidates != self._candidates or not self._holds(kept, rows):
+            self._keep(rows, candidates, self.finder.find(rows))
+            return self._plan
+        self._reuses_left -= 1
+        if self._plan is None:
+            return None
+        members = self._plan.members.copy()
+        members[:, 1] += (rows.kv_lengths - kept.kv_lengths)[self._member_rows]  # the positions
+        return self._plan._replace(members=members)
+
+    def _holds(self, kept: Rows, rows: Rows) -> bool:
+        if not np.array_equal(rows.query_starts, kept.query_starts) or (rows.kv_lengths < kept.kv_lengths).any():
+            return False
+        same = rows.tables[:, : kept.tables.shape[1]] == kept.tables
+        return bool((same | self._is_own).all())
+
+    def _keep(self, rows: Rows, candidates: list[int], plan: PrefixPlan | None) -> None:
+        shared_blocks = np.zeros(len(rows.tables), np.int32)
+        if plan is not None:
+            shared_blocks = -(-plan.heirs[:, 0] // self.finder.block_size)
+            self._member_rows = rows.query_starts.searchsorted(plan.members[:, 0], side="right") - 1
+        width = shared_blocks.max()
+        self._is_own = np.arange(width) >= shared_blocks[:, None]
+        copies = rows.tables[:, :width].copy(), rows.query_starts.copy(), rows.kv_lengths.copy()
+        self._rows = Rows(*copies, rows.causal, rows.window)
+        self._candidates = candidates
+        self._plan = plan
+        self._reuses_left = MAX_REUSES
 
 
 def _fill_behind_windows(tables: Array, first_blocks: Array) -> None:

@@ -24,12 +24,13 @@ def answers(bench):
 def kernels(bench):
     """Every kernel against the reference, with every encoding of quantised weights."""
     tests = [f"tests/ops/test_triton{name}.py" for name in ("", "_mixers", "_quantized", "_assembly", "_fp8")]
+    tests += ["tests/ops/test_triton_prefixes.py", "tests/ops/test_triton_cudnn.py"]
     _pytest(bench, bench.size(tests, [f"{tests[0]}::test_a_capture_follows_its_inputs"]))
 
 
 def models(bench):
     """Every family and sampler stage on tiny checkpoints, in steps that never wait for the device."""
-    _pytest(bench, ["tests/ops/test_triton_engine.py"])
+    _pytest(bench, ["tests/ops/test_triton_engine.py", "tests/workers/step/test_attention_plan.py"])
 
 
 def engine(bench):

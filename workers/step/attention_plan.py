@@ -17,7 +17,7 @@ from tercet.ops.interface import (
     PromptChunk,
     SharedPrefixes,
 )
-from tercet.ops.prefixes import PrefixFinder, PrefixPlan, Rows
+from tercet.ops.prefixes import PlanKeeper, PrefixFinder, PrefixPlan, Rows
 from tercet.workers.models.base import KVSpec, ModelSpec
 from tercet.workers.step.pools import PoolPlan
 from tercet.workers.step.rows import StepRows
@@ -30,7 +30,7 @@ PrefixPlans = dict[int, PrefixPlan]  # by group
 class Reader(NamedTuple):
     """The layers that follow one block table."""
 
-    finder: PrefixFinder
+    plans: PlanKeeper
     window: int  # or 0
 
 
@@ -58,9 +58,9 @@ class AttentionPlanner:
         for layer, place in zip(plan.layers, plan.places, strict=True):
             heads = _heads(layer)
             if finder := ops.prefix_finder(heads, block_size):
-                self._readers[place.group] = Reader(finder, layer.window or 0)
+                self._readers[place.group] = Reader(PlanKeeper(finder), layer.window or 0)
                 if has_cross:
-                    self._readers[CROSS] = Reader(finder, window=0)
+                    self._readers[CROSS] = Reader(PlanKeeper(finder), window=0)
             if _has_dense_prompts(layer):
                 self._prompt_heads[place.group] = heads
 
@@ -75,7 +75,8 @@ class AttentionPlanner:
 
     def sharing_groups(self, rows: int) -> dict[int, PrefixFinder]:
         """Those that can have a plan in a step of up to so many rows."""
-        return {group: finder for group, (finder, window) in self._readers.items() if finder.can_share(rows, window)}
+        readers = self._readers.items()
+        return {group: plans.finder for group, (plans, window) in readers if plans.finder.can_share(rows, window)}
 
     def shared_prefixes(self, rows: StepRows, tables: Array, cross: tuple[Array, Array] | None) -> PrefixPlans | None:
         """None if the step's layouts are to have no `shared`.
@@ -83,12 +84,12 @@ class AttentionPlanner:
         `tables` is [rows, groups, blocks], and `cross` has the tables and the lengths of cross-attention.
         """
         plans = {}
-        for group, (finder, window) in self._readers.items():
+        for group, (keeper, window) in self._readers.items():
             if group != CROSS:
-                plan = finder.find(Rows(tables[:, group], rows.query_starts, rows.ends, causal=True, window=window))
+                plan = keeper.find(Rows(tables[:, group], rows.query_starts, rows.ends, causal=True, window=window))
             else:
                 assert cross is not None
-                plan = finder.find(Rows(cross[0], rows.query_starts, cross[1], causal=False, window=0))
+                plan = keeper.find(Rows(cross[0], rows.query_starts, cross[1], causal=False, window=0))
             if plan is not None:
                 plans[group] = plan
         if plans or (self._always_shares and self.sharing_groups(len(rows))):

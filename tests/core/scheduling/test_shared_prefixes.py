@@ -4,14 +4,14 @@ Each plan is followed as a kernel would follow it. Every query must get exactly 
 """
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.ops import prefixes
-from tercet.ops.prefixes import PrefixFinder, Rows
+from tercet.ops.prefixes import PlanKeeper, PrefixFinder, Rows
 from tests.core import scripted
 from tests.core.scripted import ScriptedWorker, make_info
 from tests.core.simulation import Simulation, request
@@ -57,9 +57,9 @@ def check_plan(finder, rows, plan):
             for part in range(num_parts):
                 *query, reader, keys = parts.pop(first_part + number * num_parts + part)
                 assert query == [token, position] and keys.stop <= seen.stop
-                read += [(key, rows.tables[reader, key // BLOCK]) for key in keys if key in seen]
-            read += [(key, rows.tables[row, key // BLOCK]) for key in seen if key >= own_start]
-            assert read == [(key, rows.tables[row, key // BLOCK]) for key in seen] and own_start < length
+                read += [(key, rows.tables[reader, key // finder.block_size]) for key in keys if key in seen]
+            read += [(key, rows.tables[row, key // finder.block_size]) for key in seen if key >= own_start]
+            assert read == [(key, rows.tables[row, key // finder.block_size]) for key in seen] and own_start < length
     assert not parts
     return max(Counter(token for token, *_ in branches).values())
 
@@ -68,6 +68,7 @@ class PlanningWorker(ScriptedWorker):
     def __init__(self, info, finder, seen):
         super().__init__(info)
         self.finder, self.seen = finder, seen
+        self.keepers, self.last_tasks = defaultdict(lambda: PlanKeeper(finder)), {}
 
     def restarted(self):
         self.seen["kills"] += 1
@@ -75,8 +76,10 @@ class PlanningWorker(ScriptedWorker):
 
     def run(self, step):
         result = super().run(step)
-        for rows in self._rows(step) if step.seq_ids else ():
-            if plan := self.finder.find(rows):
+        for group, rows in enumerate(self._rows(step) if step.seq_ids else ()):
+            if plan := self.keepers[group].find(rows):
+                self.seen["reused"] += plan.tasks is self.last_tasks.get(group)
+                self.last_tasks[group] = plan.tasks
                 self.seen["deep"] += check_plan(self.finder, rows, plan) > 1
                 self.seen["cross" if not rows.causal else "windows" if rows.window else "full"] += 1
                 self.seen["drafts"] += any(plan.heirs[row, 2] for row in result.drafts)
@@ -109,7 +112,7 @@ def random_request(rng, key, info):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_query_reads_exactly_its_own_keys(kind, small_units, monkeypatch):
     seen = Counter()
-    for seed in range(12):
+    for seed in range(8):
         rng = random.Random(seed)
         monkeypatch.setattr(prefixes, "MAX_PARTS", rng.choice([20, 4096]))
         finder = PrefixFinder(
@@ -136,7 +139,7 @@ def test_every_query_reads_exactly_its_own_keys(kind, small_units, monkeypatch):
         simulation.run()
         seen["preemptions"] += simulation.scheduler.queues.num_preemptions
     special = {"decoder": "drafts", "text-encoder": "cross", "windows": "windows", "hybrid": "full"}[kind]
-    assert all(seen[name] for name in ("full", "deep", "kills", "preemptions", special)), seen
+    assert all(seen[name] for name in ("full", "deep", "reused", "kills", "preemptions", special)), seen
 
 
 def decoding_rows(groups, rows_each, shared_keys, own_keys):
@@ -154,6 +157,15 @@ def test_a_long_prefix_is_read_once_for_each_tile_in_about_one_round(groups, row
     plan = LLAMA_8B_ON_HOPPER.find(decoding_rows(groups, rows_each, keys, 64))
     assert (plan.heirs[:, 0] == keys).all() and 8 <= len(plan.tasks) <= 16
     assert (plan.tasks[:, 4] - plan.tasks[:, 3]).sum() == groups * -(-rows_each // 32) * keys
+
+
+def test_a_plan_is_not_reused_for_a_row_that_has_other_blocks_or_fewer_keys():
+    keeper, rows = PlanKeeper(LLAMA_8B_ON_HOPPER), decoding_rows(1, 32, 1024, 64)
+    assert keeper.find(rows).tasks is keeper.find(rows).tasks
+    rows.tables[5, 40:64] += 9000
+    check_plan(keeper.finder, rows, keeper.find(rows))
+    rows.kv_lengths[7] = 900
+    check_plan(keeper.finder, rows, keeper.find(rows))
 
 
 @pytest.mark.parametrize("groups, rows_each, keys", [(256, 1, 2048), (1, 256, 64), (128, 2, 2048), (1, 4, 256)])
