@@ -14,13 +14,13 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.gpu_check import checks, profiling, rates, sharing, speed, tuning
+from benchmarks.gpu_check import checks, offloading, profiling, rates, sharing, speed, tuning
 from benchmarks.gpu_check.bench import Bench
 
 # A fault in a kernel spoils its process's CUDA context, so the part that runs kernels in this one comes last.
 USUAL = [checks.answers, speed.speed, speed.deterministic, speed.idle, speed.baseline, rates.card]
 OTHERS = [checks.kernels, checks.models, checks.engine, checks.graphs, checks.recovery, sharing.parallel]
-OTHERS += [speed.families, profiling.profile, tuning.tune]
+OTHERS += [offloading.offloading, speed.families, profiling.profile, tuning.tune]
 PARTS = {part.__name__: part for part in [*USUAL, *OTHERS]}
 PART_SECONDS = 480
 

@@ -1,6 +1,7 @@
 """The simulation with a store beside the worker, whose copies run at times of their own."""
 
 import random
+import time
 
 from tercet.core.protocol import steps
 from tercet.core.protocol.messages import ResetPrefixCache
@@ -81,6 +82,7 @@ class OffloadSimulation(Simulation):
         rng = random.Random(seed)
         self._start = start_offloader or (lambda: ScriptedOffloader(self.worker, self.store, rng, loss))
         self.offloader = self._start()
+        self.offload_counts = self.scheduler.queues.offload_counts
 
     @property
     def is_idle(self):
@@ -101,6 +103,8 @@ class OffloadSimulation(Simulation):
         return super().run_step(step)
 
     def copy(self):
+        if not isinstance(self.offloader, ScriptedOffloader) and self.offloader.is_busy and not self.sent:
+            time.sleep(0.002)  # its threads are at work
         for answer in self.offloader.take_answers():
             self.scheduler.commands.answer(answer)
         self.listen()

@@ -50,8 +50,8 @@ class Copier:
         if self._stream is None:
             yield
             return
-        with torch.cuda.stream(self._stream):
-            yield
+        torch.cuda.set_stream(self._stream)  # for this thread, which would otherwise also be on the first card
+        yield
         self._stream.synchronize()
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from torch import Tensor
 
 from tercet.core.protocol.messages import ResetPrefixCache
-from tercet.core.protocol.steps import CommandDone, FindOffloaded, LoadOffloaded, Offload, OffloadAction, Step
+from tercet.core.protocol.steps import BLOCKS, CommandDone, FindOffloaded, LoadOffloaded, Offload, OffloadAction, Step
 from tercet.workers.offload.copier import Copier
 from tercet.workers.offload.fetcher import Fetcher
 from tercet.workers.offload.saver import Saver
@@ -28,6 +28,7 @@ class Offloader:
     def __init__(self, runner: Runner, store: Store) -> None:
         self.store = store
         self._device = runner.ops.device
+        self._proposer = runner.proposer
         tensors = pool_tensors(runner)
         self._saver = Saver(store, Copier(tensors, self._device))
         self._fetcher = Fetcher(store, [Copier(tensors, self._device) for _ in range(LOADING_THREADS)])
@@ -57,6 +58,8 @@ class Offloader:
                 self._fetcher.find(key, entries)
             case LoadOffloaded(entries):
                 self._saver.withdraw((entry.pool, entry.place) for entry in entries)
+                if self._proposer is not None:
+                    self._proposer.forget_blocks([entry.place for entry in entries if entry.pool == BLOCKS])
                 self._fetcher.load(key, entries, Fence(self._device))
 
     def take_answers(self) -> list[CommandDone]:

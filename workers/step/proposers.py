@@ -47,6 +47,9 @@ class Proposer(ABC):
     def observe(self, step: Step, rows: StepRows) -> None:
         """Hear what the model computes, in every step."""
 
+    def forget_blocks(self, blocks: list[int]) -> None:  # noqa: B027
+        """These get other tokens' KV without a step, from an offloaded copy."""
+
 
 class NgramProposer(Proposer):
     """Guesses what followed the longest run of a sequence's last tokens that it has had before."""
@@ -139,6 +142,9 @@ class ModelProposer(Proposer):
         self._computed[rows.seq_ids] = np.minimum(self._computed[rows.seq_ids], settled)
         rewritten = self._blocks[rows.token_seq_ids, rows.positions // self.table.block_size]
         self._is_filled[rewritten] = False
+
+    def forget_blocks(self, blocks: list[int]) -> None:
+        self._is_filled[blocks] = False
 
     def propose(self, seq_ids: list[int], limits: list[int], sampler: Sampler | None) -> Proposal:
         room = {}  # by seq_id, for draft tokens

@@ -116,7 +116,7 @@ def test_only_a_window_and_one_state_are_loaded():
     info, asked = make_info(**scripted.ONLY_WINDOWS | scripted.HYBRID), request(0, PROMPT, **GREEDY)
     later = OffloadSimulation(info, store=stored(asked, info=info))
     later.run(asked)
-    assert later.scheduler.queues.offload_counts.offload_loaded_bytes == 2 + 1
+    assert later.offload_counts.offload_loaded_bytes == 2 + 1
 
 
 def test_an_encoder_does_not_run_again():
@@ -138,7 +138,7 @@ def test_requests_that_arrive_together_load_their_prefix_once():
     later = OffloadSimulation(store=stored(request(0, PROMPT, **GREEDY)))
     later.run(*(request(key, [*PROMPT, key + 1], **GREEDY) for key in range(6)))
     assert set(later.cached.values()) == {40}
-    assert later.scheduler.queues.offload_counts.offload_loaded_bytes == 10
+    assert later.offload_counts.offload_loaded_bytes == 10
 
 
 def test_salts_and_adapters_share_nothing():
@@ -171,7 +171,7 @@ def test_what_was_loaded_before_a_reset_is_not_used_after_it():
     later.scheduler.control(ResetPrefixCache(), lambda _: None)
     later.copy()  # the load ends before the worker hears of the reset
     later.run()
-    assert later.scheduler.queues.offload_counts.offload_loaded_bytes == 10 and later.cached[0] == 0
+    assert later.offload_counts.offload_loaded_bytes == 10 and later.cached[0] == 0
 
 
 def test_a_prompt_is_sent_to_the_store_chunk_by_chunk():

@@ -4,7 +4,6 @@ import resource
 import shutil
 import signal
 import threading
-import time
 
 import pytest
 from msgspec.structs import replace
@@ -38,12 +37,6 @@ class Engine(OffloadSimulation):
             return Offloader(worker.runner, store)
 
         super().__init__(worker.info, worker.restarted(), start_offloader=start, **options)
-        self.offload_counts = self.scheduler.queues.offload_counts
-
-    def copy(self):
-        if not self.sent and self.offloader.is_busy:
-            time.sleep(0.002)
-        super().copy()
 
 
 def worker_on(folder, family="llama", model=None, **options):
@@ -84,9 +77,11 @@ def test_a_chats_next_turn_goes_on_from_output_that_was_drafted(family, tmp_path
     turn = request(0, PROMPT + [token for token, _ in heard[0].tokens[0]], **GREEDY | {"max_tokens": 20})
     expected = worker.restarted().simulation().run(turn)
 
+    worker.runner.proposer._is_filled[:] = True  # as other prompts would leave it
     later = Engine(worker, **drafts)
     assert later.run(turn) == expected
     assert later.cached[0] == 128
+    assert later.counts["accepted_draft_tokens"] >= later.counts["draft_tokens"] - 4 > 0  # it drafts for itself
 
 
 def test_memory_gives_back_what_the_pool_has_evicted():
