@@ -135,6 +135,7 @@ class StateLayout(Struct, frozen=True):
     accepted: Tensor | None = None  # how many of the row's drafts stand before the sequence's tokens
     # How many of its last tokens are drafts. It may be `accepted` more than all of them, and those then stay drafts.
     drafts: Tensor | None = None
+    max_query_length: int | None = None  # no sequence has more tokens
 
 
 class Heads(NamedTuple):

@@ -102,6 +102,9 @@ VECTOR = Tile(rows=4, columns=1, warps=4, stages=1, depth=2048)
 FP8_VECTOR = VECTOR._replace(rows=8)  # which reads as many bytes at a time
 
 SCAN = Tile(rows=0, columns=16, warps=1, stages=3)  # columns are a head's values; a program holds all its keys
+# The same for prompts, where rows are a chunk's tokens. By the most bytes that a key has in a product.
+CHUNKED_SCAN = {256: Tile(rows=64, columns=32, warps=4, stages=2), 512: Tile(rows=32, columns=32, warps=4, stages=2)}
+CHUNKED_SCAN_WAVES = 4  # its programs for each processor, if there are sequences for so many
 
 ELEMENTS = 1024  # that a program of a row-wise kernel handles, at least
 VOCAB_BLOCK = 4096

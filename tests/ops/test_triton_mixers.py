@@ -9,7 +9,19 @@ import torch
 from tercet.ops import Recurrence, Router, StateLayout
 from tests.ops.quantized import random_matrix
 from tests.ops.recurrent import MAX_DRAFTS, TOKENS, check_drafts
-from tests.ops.test_triton import DEVICE, HALF, ON_GPU, REFERENCE, assert_close, even_dot, ints, kernels, randn, strided
+from tests.ops.test_triton import (
+    DEVICE,
+    DTYPES,
+    HALF,
+    ON_GPU,
+    REFERENCE,
+    assert_close,
+    even_dot,
+    ints,
+    kernels,
+    randn,
+    strided,
+)
 
 __all__ = ["even_dot"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -120,3 +132,90 @@ def test_a_convolution_takes_drafts_back(channels, taps):
         return kernels().convolve(x, kernel, None, state, layout)
 
     check_drafts(run, [randn(3 * TOKENS, channels)], [(taps - 1 + MAX_DRAFTS, channels)])
+
+
+@pytest.mark.parametrize("delta", [True, False])
+@pytest.mark.parametrize("key_size, value_size", [(7, 20), *[(128, 128)] * ON_GPU])
+def test_a_scan_takes_drafts_back(delta, key_size, value_size):
+    heads = 4 if ON_GPU else 1 if delta else 2
+    recurrence = Recurrence(randn(heads).abs(), randn(heads), None if delta else randn(heads))
+    shapes = [(1, key_size), (1, key_size), (heads, value_size), (heads,), (heads,)]
+    *inputs, betas = (randn(3 * TOKENS, *shape) for shape in shapes)
+
+    def run(q, k, v, steps, betas, state, journal, layout):
+        return kernels().scan(q, k, v, steps, betas, recurrence, state, layout, journal)
+
+    states = [(heads, key_size, value_size), (heads, MAX_DRAFTS, key_size + value_size + 1)]
+    check_drafts(run, [*inputs, betas if delta else None], states)
+
+
+def prompt_inputs(tokens, delta, heads, key_size, value_size, dtype):
+    """The inputs of a scan, and its parameters. The first head forgets slowly, and the last within a token."""
+    q, k = (strided(tokens, max(1, heads // 2), key_size, dtype=dtype).mul_(key_size**-0.5) for _ in range(2))
+    v, steps, betas = (strided(tokens, heads, *shape, dtype=dtype) for shape in [(value_size,), (), ()])
+    rates = torch.logspace(-2, 1.5, heads, device=DEVICE)
+    recurrence = Recurrence(rates, randn(heads), None if delta else randn(heads))
+    return [q, k, v, steps, betas if delta else None], recurrence
+
+
+def check_prompts(inputs, recurrence, state, layout, journal=None):
+    """Against the reference, with errors measured by the largest value. Returns the outputs."""
+    dtype = inputs[0].dtype
+    stored = [state.clone(), None if journal is None else journal.clone()]
+    exact = [None if x is None else x.float() for x in inputs]
+    expected = REFERENCE.scan(*exact, recurrence, stored[0], layout, stored[1])
+    out = kernels(dtype).scan(*inputs, recurrence, state, layout, journal)
+    size = expected.nan_to_num().abs().max()
+    assert_close((out / size).to(dtype), expected / size, dtype)
+    size = stored[0].nan_to_num().abs().max()
+    state_type = dtype if ON_GPU else torch.float32  # the interpreter does not round to TF32
+    assert_close((state / size).to(state_type), stored[0] / size, state_type)
+    return out
+
+
+@pytest.mark.parametrize("delta", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("heads, key_size, value_size", [(2, 7, 16), *[(4, 128, 128), (6, 256, 72)] * ON_GPU])
+def test_prompts_go_in_chunks_beside_sequences_that_decode_or_check_drafts(delta, dtype, heads, key_size, value_size):
+    # (tokens, row, accepted, drafts): a prompt may follow drafts, after a hit in the cache. One has NaNs.
+    sequences = [(1, 3, 1, 0), (150, 1, 0, 0), (0, 0, 0, 0), (64, 5, 2, 0), (66, 6, 0, 0), (3, 2, 0, 2), (70, 0, 0, 0)]
+    counts, rows, accepted, drafts = zip(*sequences, strict=True)
+    starts = list(accumulate(counts, initial=0))
+    inputs, recurrence = prompt_inputs(starts[-1], delta, heads, key_size, value_size, dtype)
+    inputs[1][starts[4]] = math.nan
+    state, journal = randn(7, heads, key_size, value_size), randn(7, heads, 2, key_size + value_size + 1)
+    state[0] = math.nan
+    layout = StateLayout(*map(ints, [starts, rows, accepted, drafts]))
+    out = check_prompts(inputs, recurrence, state, layout, journal)
+    assert out[: starts[4]].isfinite().all() and not out[starts[6] :].any()
+
+
+def test_chunks_of_a_token_that_is_repeated_and_never_forgotten():
+    """Then each update depends most on the others, and a series for the inverse would overflow."""
+    (q, k, v, steps, betas), recurrence = prompt_inputs(100, True, 1, 16, 40, HALF)
+    k[:] = k[0].clone()
+    layout = StateLayout(ints([0, 100]), ints([1]))
+    check_prompts([q, k, v, steps - 20, betas + 8], recurrence, randn(2, 1, 16, 40), layout)
+
+
+def test_prompts_are_found_among_hundreds_of_sequences():
+    counts = [0] * 255 + [65, 64, 1]
+    inputs, recurrence = prompt_inputs(sum(counts), False, 1, 16, 16, HALF)
+    layout = StateLayout(ints(list(accumulate(counts, initial=0))), ints([0] * 255 + [1, 2, 3]))
+    check_prompts(inputs, recurrence, randn(4, 1, 16, 16), layout)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_only_deterministic_keeps_a_prompts_bits_wherever_it_is_cut(deterministic):
+    inputs, recurrence = prompt_inputs(64, False, 1, 16, 16, HALF)
+
+    def state_after(cuts):
+        state = torch.zeros(2, 1, 16, 16, device=DEVICE)
+        for first, end in pairwise(cuts):
+            part = [None if x is None else x[first:end] for x in inputs]
+            layout = StateLayout(ints([0, end - first]), ints([1]))
+            kernels(HALF, deterministic=deterministic).scan(*part, recurrence, state, layout)
+        return state
+
+    has_tensor_cores = kernels().card.uses_tensor_cores(HALF)
+    assert torch.equal(state_after([0, 64]), state_after([0, 40, 64])) == (deterministic or not has_tensor_cores)
