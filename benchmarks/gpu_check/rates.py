@@ -5,15 +5,18 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from tercet.ops import Layout, load_ops
+from tercet.ops import Layout, Recurrence, StateLayout, load_ops
 from tests.ops.quantized import random_matrix
 
 BLOCK_SIZE = 16
 DECODES = {"decode": [1024] * 256, "long decode": [32768], "uneven decode": [32768] + [256] * 255}
+# The key heads, heads and values of a head in Qwen3.5-9B and Granite 4.0 H Tiny.
+SCANS = {"delta net": (16, 32, 128), "Mamba 2": (1, 48, 64)}
+SCAN_KEY_SIZE = 128
 
 
 def card(bench):
-    """What the card can do, and the attention kernel and quantised products beside it."""
+    """What the card can do, and attention, quantised products and recurrent layers beside it."""
     ops = kernels(bench)
     source = randn(ops, bench.size(1 << 29, 1 << 10))
     target, square = torch.empty_like(source), randn(ops, *[bench.size(8192, 32)] * 2)
@@ -48,6 +51,31 @@ def card(bench):
     k, v = randn(ops, 2, sequences, cache.shape[2], length, q.shape[3])
     fused = replay_seconds(bench, ops, lambda: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
     bench.record("prefill against torch", fused / replay_seconds(bench, ops, attend))
+
+    in_order = kernels(bench, deterministic=True)
+    for name in SCANS:
+        chunks, tokens = (replay_seconds(bench, each, scan_case(bench, each, name)) for each in (ops, in_order))
+        bench.record(f"{name} prompt in chunks, ms", chunks * 1e3)
+        bench.record(f"{name} chunks against single tokens", tokens / chunks)
+
+
+def scan_case(bench, ops, name, sequences=1):
+    """One recurrent layer, on 8,192 tokens of prompts."""
+    key_heads, heads, value_size = bench.size(SCANS[name], (1, 1, 16))
+    tokens, sequences = bench.size((8192, sequences), (32, 1))
+    q, k = randn(ops, 2, tokens, key_heads, SCAN_KEY_SIZE)
+    v = randn(ops, tokens, heads, value_size)
+    steps, betas = randn(ops, 2, tokens, heads)
+    rates, step_bias, skip = torch.rand(3, heads, device=ops.device)
+    if name == "Mamba 2":
+        betas = None
+    else:
+        skip = None
+    recurrence = Recurrence(rates, step_bias, skip)
+    state = torch.zeros(1 + sequences, heads, SCAN_KEY_SIZE, value_size, device=ops.device)
+    indexes = torch.arange(1 + sequences, dtype=torch.int32, device=ops.device)
+    layout = StateLayout(indexes * (tokens // sequences), indexes[1:])
+    return partial(ops.scan, q, k, v, steps, betas, recurrence, state, layout)
 
 
 def kernels(bench, **options):

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 from msgspec.structs import replace
 
-from benchmarks.gpu_check.rates import DECODES, attention_case, kernels, randn, replay_seconds
+from benchmarks.gpu_check.rates import DECODES, SCANS, attention_case, kernels, randn, replay_seconds, scan_case
 from tests.ops.quantized import random_matrix
 
 UNCACHED_BYTES = 200 << 20  # of weights that are taken in turn, so that none is still in the L2 cache
@@ -57,6 +57,10 @@ def _sweeps(bench):
         }
         choices = tiles([64, 128], columns, [4, 8], [3, 4, 5])
         yield ops, cases, grid(quantized_tile=choices, MATMUL_PROGRAMS_PER_PROCESSOR=[2, 4])
+    prompts = itertools.product(SCANS, (1, 16))
+    cases = {f"{name}, {count} prompts": partial(scan, bench, ops, name, count) for name, count in prompts}
+    chunked = [{512: tile} for tile in tiles([32, 64], [16, 32, 64], [4, 8], [1, 2, 3])]
+    yield ops, cases, grid(CHUNKED_SCAN=chunked)
 
 
 def tiles(*choices):
@@ -71,6 +75,10 @@ def grid(**choices):
 
 def attention(bench, ops, queries, lengths):
     return attention_case(bench, ops, bench.size(queries, 9), bench.size(lengths, [16]))[0], 1
+
+
+def scan(bench, ops, name, sequences):
+    return scan_case(bench, ops, name, sequences), 1
 
 
 def product(bench, ops, tokens, shape, encoding=None):

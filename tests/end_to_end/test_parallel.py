@@ -25,8 +25,8 @@ PARAMS = [SamplingParams(max_tokens=16, logprobs=0, **style) for style in STYLES
 LONG = SamplingParams(temperature=0, max_tokens=300, ignore_eos=True)
 
 
-def tokens_despite(llm, disturbance):
-    stream = llm.stream(PROMPTS[0], LONG)
+def tokens_despite(llm, disturbance, params=LONG):
+    stream = llm.stream(PROMPTS[0], params)
     tokens = list(next(stream).outputs[0].token_ids)
     disturbance()
     return tokens + [token for delta in stream for token in delta.outputs[0].token_ids]
@@ -44,6 +44,20 @@ def test_parallel_workers_give_the_tokens_of_one(tiny_llm, tensor, pipeline):
         if tensor == 1:
             assert tokens_despite(llm, workers(core)[0].kill) == tokens_despite(tiny_llm, lambda: None)
             assert llm.stats().worker_restarts == 1
+
+
+@pytest.mark.parametrize(("family", "tensor", "pipeline"), [("qwen3_5", 2, 1), ("granite", 1, 2)])
+def test_a_hybrids_workers_take_drafts_back_together_and_after_one_is_killed(family, tensor, pipeline):
+    model = tiny_checkpoint(family)
+    few_tokens = SamplingParams(temperature=1, seed=0, max_tokens=150, ignore_eos=True, allowed_token_ids=[10, 11])
+    with LLM(model, device="cpu") as plain:
+        (expected,) = plain.generate([PROMPTS[0]], few_tokens)
+    options = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline, "num_speculative_tokens": 3}
+    llm, core = start_watched(model, **options)
+    with llm:
+        assert tokens_despite(llm, workers(core)[0].kill, few_tokens) == list(expected.outputs[0].token_ids)
+        stats = llm.stats()
+        assert stats.worker_restarts == 1 and 0 < stats.accepted_draft_tokens < stats.draft_tokens
 
 
 def test_a_worker_under_torchrun_joins_over_tcp_and_rejoins_when_killed(tiny_llm):

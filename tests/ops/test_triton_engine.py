@@ -107,6 +107,16 @@ def test_a_draft_model_does_not_wait_for_the_card(draft):
 
 
 @needs_a_card
+@pytest.mark.parametrize("family", ["qwen3_5", "granite", "lfm2"])
+def test_a_hybrid_takes_drafts_back_without_waiting_for_the_card(family):
+    model = tiny_checkpoint(family)
+    drafts = {"speculative_config": {"model": model}, "num_speculative_tokens": 3}
+    banned = {"bad_token_ids": [[token] for token in range(6, 380, 2)]}  # which the draft model does not see
+    styles = [banned | {"max_tokens": 40}]
+    check_against_the_reference_back_end(model, styles, skip_tokenizer_init=False, **drafts)
+
+
+@needs_a_card
 @pytest.mark.parametrize("name", pooling_checkpoints.CHECKPOINTS)
 def test_a_pooling_model_does_not_wait_for_the_card(name):
     def vectors(**backend):

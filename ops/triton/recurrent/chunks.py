@@ -147,9 +147,6 @@ def _prepare_chunks(
             else:
                 query_scale = _inverse_lengths(query) * KEY**-0.5
                 key_scale = _inverse_lengths(key)
-                beta = 1 / (1 + tl.exp(-tl.load(betas + tokens * beta_stride + head, real, 0.0).to(tl.float32)))
-                overlaps = _product(key, tl.trans(key)) * decays * (beta * key_scale)[:, None] * key_scale[None, :]
-                tl.store(inverses + entries, _inverse(overlaps, LEVELS) * beta[None, :], real[:, None])
             mix = _product(query, tl.trans(key)) * decays * query_scale[:, None] * key_scale[None, :]
             tl.store(mixes + entries, mix, real[:, None])
 
@@ -159,6 +156,11 @@ def _prepare_chunks(
             tl.store(own_scales + KEY_SCALE * plane, tl.exp(log_decays) * key_scale, real)
             tl.store(own_scales + UPDATE_SCALE * plane, tl.exp(last_log_decay - log_decays) * key_scale, real)
             tl.store(scales + CHUNK_DECAY * plane + head * num_tokens + start, tl.exp(last_log_decay))
+
+            if betas is not None:  # last, as the inverse needs all the registers
+                beta = 1 / (1 + tl.exp(-tl.load(betas + tokens * beta_stride + head, real, 0.0).to(tl.float32)))
+                overlaps = _product(key, tl.trans(key)) * decays * (beta * key_scale)[:, None] * key_scale[None, :]
+                tl.store(inverses + entries, _inverse(overlaps, LEVELS) * beta[None, :], real[:, None])
 
 
 @triton.jit
