@@ -57,7 +57,7 @@ def test_a_hybrids_workers_take_drafts_back_together_and_after_one_is_killed(fam
     with llm:
         assert tokens_despite(llm, workers(core)[0].kill, few_tokens) == list(expected.outputs[0].token_ids)
         stats = llm.stats()
-        assert stats.worker_restarts == 1 and 0 < stats.accepted_draft_tokens < stats.draft_tokens
+        assert stats.worker_restarts == 1 and 0 < stats.total.accepted_draft_tokens < stats.total.draft_tokens
 
 
 def test_a_worker_under_torchrun_joins_over_tcp_and_rejoins_when_killed(tiny_llm):

@@ -70,7 +70,10 @@ class Decoder(Model):
             by_position[0].index_copy_(0, batch.images[0], batch.image_angles)
         state_layout = None
         if batch.state_rows is not None:
-            state_layout = StateLayout(batch.layout.query_starts, batch.state_rows, batch.accepted, batch.drafts)
+            layout = batch.layout
+            state_layout = StateLayout(
+                layout.query_starts, batch.state_rows, batch.accepted, batch.drafts, layout.max_query_length
+            )
         return Context(
             kv,
             batch.layer_kv,
