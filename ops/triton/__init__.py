@@ -235,7 +235,10 @@ class TritonOps(Ops):
         layout: StateLayout,
         journal: Tensor | None = None,
     ) -> Tensor:
-        return recurrent.scan(q, k, v, steps, betas, recurrence, state, layout, journal)
+        chunking = None
+        if not self.deterministic:
+            chunking = recurrent.chunking_for(self.card, k, layout)
+        return recurrent.scan(q, k, v, steps, betas, recurrence, state, layout, journal, chunking)
 
     def norm(
         self,

@@ -217,6 +217,7 @@ def cases():
 
 def sweeps():
     llama = LLAMA_8B | TWO_LAYERS
+    hybrid = QWEN3_5_9B | TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"]}
     return {
         "8B": (lambda: llama, {}),
         "8B, int8, eager": (lambda: llama, {"quantization": "int8", "enforce_eager": True}),
@@ -225,7 +226,9 @@ def sweeps():
             {"deterministic": True, "num_speculative_tokens": 3},
         ),
         "experts": (lambda: QWEN3_30B_A3B | TWO_LAYERS, {}),
-        "hybrid": (lambda: QWEN3_5_9B | TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"]}, {}),
+        "hybrid": (lambda: hybrid, {}),
+        "hybrid, drafts": (lambda: hybrid, {"num_speculative_tokens": 3}),
+        "Mamba 2": (lambda: tiny_checkpoint("granite"), {}),
         "GPT-2": (lambda: {"model_type": "gpt2", "n_layer": 2}, {}),  # its rows of logits have every alignment
         "T5": (lambda: FLAN_T5_BASE | {"num_layers": 1}, {}),
         "BERT, int8": (lambda: {"model_type": "bert", "num_hidden_layers": 1}, {"quantization": "int8"}),

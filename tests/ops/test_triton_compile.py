@@ -28,7 +28,7 @@ from tests.ops.quantized import FORMATS, random_fp8, random_matrix
 # The most shared memory a thread block can have, from the CUDA programming guide's table of compute capabilities.
 SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 HALF_OF_HOPPER_KB = 113  # of a processor's 228, less the 1 that CUDA takes for each block
-PRODUCTS = ("_attention", "_matmul", "_grouped_matmul", "_fp8_matmul")
+PRODUCTS = ("_attention", "_matmul", "_grouped_matmul", "_fp8_matmul", "_prepare_chunks", "_scan_chunks")
 SIZES = (1, 3, 16, 17, 40, 256, 4099)  # of steps, in tokens
 META = torch.device("meta")
 
@@ -135,14 +135,18 @@ def fp8_experts(ops, block, sizes=(2, 3, 16)):
         ops.mix_experts(empty(tokens, 512, dtype=ops.dtype), into, down, routes, "silu")
 
 
-def recur(ops, delta, key_size=128, value_size=128):
-    for sequences, queries in [(1, 1), (16, 1), (3, 37)]:
+def recur(ops, delta, key_size=128, value_size=128, max_drafts=0):
+    state = floats(9, 16, key_size, value_size)
+    journal = floats(9, 16, max_drafts, key_size + value_size + 1) if max_drafts else None
+    recurrence = Recurrence(floats(16), floats(16), None if delta else floats(16))
+    for sequences, queries in [(1, 1), (16, 1), (3, 37), (1, 4096)]:
         indices, tokens = empty(99)[sequences:], sequences * queries
-        layout = StateLayout(indices[: sequences + 1], indices[:sequences])
-        ops.convolve(empty(tokens, 6144, dtype=ops.dtype), floats(4, 6144), None, floats(9, 3, 6144), layout, "silu")
+        counts = indices[:sequences] if max_drafts else None
+        layout = StateLayout(indices[: sequences + 1], indices[:sequences], counts, counts)
+        x, latest = empty(tokens, 6144, dtype=ops.dtype), floats(9, 3 + max_drafts, 6144)
+        ops.convolve(x, floats(4, 6144), None, latest, layout, "silu")
         k, v, steps = (empty(tokens, *shape, dtype=ops.dtype) for shape in [(8, key_size), (16, value_size), (16,)])
-        recurrence = Recurrence(floats(16), floats(16), None if delta else floats(16))
-        ops.scan(k, k, v, steps, steps if delta else None, recurrence, floats(9, 16, key_size, value_size), layout)
+        ops.scan(k, k, v, steps, steps if delta else None, recurrence, state, layout, journal)
 
 
 def normalize(ops, shape, centered=False, residual_dtype=None):
@@ -178,7 +182,7 @@ def quick_cases(capability):
     yield half, {}, multiply, {"gated": True, "activation": "silu"}, 3
     yield half, {}, multiply_quantized, {"name": "q5_k", "shuffled": True, "sizes": (1, 3)}, 1
     yield half, {}, mix_experts, {"sizes": (1, 3, 16), "sigmoid": True, "groups": 4, "kept_groups": 2}, 7
-    yield half, {}, recur, {"delta": True}, 3
+    yield half, {}, recur, {"delta": True, "max_drafts": 3}, 6
     yield half, {}, normalize, {"shape": (4096,), "residual_dtype": half}, 1
     yield half, {}, sample, {"vocab": 128256}, 9
     if capability >= 89:
@@ -201,7 +205,9 @@ def all_cases(capability):
             yield dtype, {}, multiply_quantized, {"name": name}, 6
         for name in (None, "q4_k", "mxfp4", "fp8"):
             yield dtype, {}, mix_experts, {"name": name}, 15
-        yield dtype, {}, recur, {"delta": False, "value_size": 64}, 3
+        for delta, (key_size, value_size) in itertools.product((True, False), [(16, 8), (128, 64), (256, 128)]):
+            yield dtype, {}, recur, {"delta": delta, "key_size": key_size, "value_size": value_size}, 5
+        yield dtype, {}, recur, {"delta": False, "max_drafts": 32}, 6
         for head_size in (64, 80, 256) if capability >= 80 and dtype != torch.float32 else ():
             yield dtype, {}, attend_on_cudnn, {"head_size": head_size}, 2
         for options, variants in (({}, 6), ({"deterministic": True}, 2)):
