@@ -154,9 +154,9 @@ def every_sampler_stage():
     return columns
 
 
-def draft_model():
-    drafts = {"speculative_config": {"model": tiny_checkpoint("gemma4")}, "num_speculative_tokens": 2}
-    card, worker, columns = run(tiny_checkpoint("llama"), SAMPLERS, skip_tokenizer_init=False, **drafts)
+def draft_model(family, draft):
+    drafts = {"speculative_config": {"model": tiny_checkpoint(draft)}, "num_speculative_tokens": 2}
+    card, worker, columns = run(tiny_checkpoint(family), SAMPLERS, skip_tokenizer_init=False, **drafts)
     assert worker.runner.proposer._is_filled[1:].any()
     with card.plugged_in():
         measure_costs(worker.runner, worker.info.max_model_len, worker.info.max_num_batched_tokens)
@@ -200,7 +200,8 @@ def cases():
     yield "pooling: int8", lambda: run_pooling(embedder(), quantization="int8", num_kv_blocks=None)
     yield "top-p", lambda: run(tiny_checkpoint("llama"), [RANDOM | {"top_p": 0.9}] * 3)[2]
     yield "every sampler stage", every_sampler_stage
-    yield "a draft model", draft_model
+    yield "a draft model", lambda: draft_model("llama", "gemma4")
+    yield "a hybrid that drafts for another", lambda: draft_model("qwen3_5", "granite")
     yield "adapters", lambda: adapters("llama", num_kv_blocks=None)
     yield "adapters: int8 encoder-decoder", lambda: adapters("flan-t5", quantization="int8")
     yield "adapters: fp8", lambda: adapters("llama", quantization="fp8")
