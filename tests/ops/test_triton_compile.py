@@ -202,7 +202,9 @@ def all_cases(capability):
             yield dtype, {}, fp8_experts, {"block": block, "sizes": (2, 3, 100, 4099)}, 10
     for dtype in (torch.float32, torch.float16, *[torch.bfloat16] * (capability >= 80)):
         for name in FORMATS:
-            yield dtype, {}, multiply_quantized, {"name": name}, 6
+            if name != "int6 with mins":  # which no checkpoint has
+                yield dtype, {}, multiply_quantized, {"name": name}, 6
+        yield dtype, {"deterministic": True}, multiply_quantized, {"name": "awq", "gated": True}, 4
         for name in (None, "q4_k", "mxfp4", "fp8"):
             yield dtype, {}, mix_experts, {"name": name}, 15
         for delta, (key_size, value_size) in itertools.product((True, False), [(16, 8), (128, 64), (256, 128)]):
@@ -284,11 +286,13 @@ def faults_of_unpacking(kernel, capability):
     if capability == 90 and kernel.metadata.num_warps == 4 and kernel.metadata.shared > HALF_OF_HOPPER_KB << 10:
         yield "two programs do not fit on a processor"
     loop = machine_code.loop_in_triton(kernel)
-    if re.search(r"convert_layout|local_alloc %|local_store", loop):  # the last two convert by way of shared memory
+    instructions = machine_code.inner_loop(kernel)
+    # A conversion that only renames a thread's registers is free. Any other goes through shared memory or a shuffle.
+    moves_data = any(instruction.startswith(("STS", "SHFL")) for instruction in instructions)
+    if moves_data and re.search(r"convert_layout|local_alloc %|local_store", loop):
         yield "a layout conversion in the inner loop"
     if "tt.load" in loop:
         yield "a load in the inner loop is not fetched ahead"
-    instructions = machine_code.inner_loop(kernel)
     if instructions.count("WARPGROUP.DEPBAR.LE") > loop.count("warp_group_dot_wait"):
         yield "each tensor-core instruction is waited for"
     if any(instruction.startswith(("LDL", "STL")) for instruction in instructions):
