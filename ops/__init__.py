@@ -21,12 +21,15 @@ from tercet.ops.interface import (
     Values,
     Weight,
 )
+from tercet.ops.kv_types import UNSCALED, KVScales
 from tercet.ops.reference import Ops
 
 __all__ = [
+    "UNSCALED",
     "Activation",
     "GroupedWeight",
     "JoinedWeight",
+    "KVScales",
     "Layout",
     "LowRank",
     "Ops",
@@ -50,6 +53,7 @@ def load_ops(
     *,
     deterministic: bool = False,
     quantization: str | None = None,
+    kv_dtype: torch.dtype | None = None,
 ) -> Ops:
     """The named back end; for "auto", the fastest one that this device has."""
     # Sought by its path, because the package around it cannot be imported without it.
@@ -63,13 +67,13 @@ def load_ops(
             os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
         from tercet.ops.triton import TritonOps
 
-        return TritonOps(device, dtype, deterministic=deterministic, quantization=quantization)
+        return TritonOps(device, dtype, deterministic=deterministic, quantization=quantization, kv_dtype=kv_dtype)
     if backend == "cpu":
         if device.type != "cpu" or not built:
             raise ValueError("ops_backend='cpu' needs device='cpu', and an install made with a C compiler.")
         from tercet.ops.cpu import CpuOps
 
-        return CpuOps(device, dtype, quantization=quantization)
+        return CpuOps(device, dtype, quantization=quantization, kv_dtype=kv_dtype)
     if deterministic or quantization:
         raise ValueError("deterministic and quantization need the C or Triton kernels, not the reference back end.")
-    return Ops(device, dtype)
+    return Ops(device, dtype, kv_dtype)

@@ -28,6 +28,7 @@ from tercet.ops.interface import (
     Values,
     Weight,
 )
+from tercet.ops.kv_types import UNSCALED, KVScales, to_stored
 from tercet.ops.prefixes import PrefixFinder
 from tercet.ops.quantization import QuantizedMatrix, round_to_fp8
 
@@ -50,10 +51,11 @@ class Ops:
 
     name = "reference"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
         self.device = device
         self.dtype = dtype
-        self.kv_dtype = dtype
+        self.model_dtype = dtype  # the one that was asked for, which a back end's activations may exceed
+        self.kv_dtype = kv_dtype or dtype
 
     def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         """Copy a stored [out, in] matrix, of any float type and strides, to the device in this back end's layout.
@@ -80,13 +82,16 @@ class Ops:
         data, bias = torch.stack([part.data for part in parts]), torch.stack(biases) if biases else None
         return GroupedWeight(data, bias, parts[0].in_features, parts[0].out_features, gated, count)
 
-    def allocate_kv(self, layers: int, blocks: int, heads: int, block_size: int, head_size: int) -> Tensor:
-        """[layers, blocks, 2, heads, block_size, head_size], uninitialised.
+    def allocate_kv(
+        self, layers: int, blocks: int, heads: int, block_size: int, head_size: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """[layers, blocks, 2, heads, block_size, head_size], uninitialised, and by default of `kv_dtype`.
 
         The order of elements within the last two dimensions is the back end's own. A latent cache, which holds
         keys alone, is a view of this memory with 1 in place of the 2.
         """
-        return torch.empty(layers, blocks, 2, heads, block_size, head_size, dtype=self.kv_dtype, device=self.device)
+        shape = (layers, blocks, 2, heads, block_size, head_size)
+        return torch.empty(shape, dtype=dtype or self.kv_dtype, device=self.device)
 
     def copy_blocks(self, kv: Tensor, copies: Tensor, originals: Tensor) -> None:
         """In every layer of the pool. No original is among the copies before it."""
@@ -395,7 +400,13 @@ class Ops:
         q.copy_(_rotate(q, angles))
 
     def write_kv(
-        self, cache: Tensor, slots: Tensor, k: Tensor, v: Tensor, rope: tuple[Tensor, Tensor] | None = None
+        self,
+        cache: Tensor,
+        slots: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rope: tuple[Tensor, Tensor] | None = None,
+        scales: KVScales = UNSCALED,
     ) -> None:
         """Store `k` and `v`, [tokens, heads, head_size] with any stride between tokens, in one layer's `cache`.
 
@@ -409,16 +420,18 @@ class Ops:
             q.copy_(_rotate(q, angles))
             k = _rotate(k, angles)
         blocks, offsets = slots // cache.shape[3], slots % cache.shape[3]
-        cache[blocks, 0, :, offsets] = k.to(cache.dtype)
+        cache[blocks, 0, :, offsets] = to_stored(k, cache.dtype, scales.keys)
         if cache.shape[1] == 2:
-            cache[blocks, 1, :, offsets] = v.to(cache.dtype)
+            cache[blocks, 1, :, offsets] = to_stored(v, cache.dtype, scales.values)
 
-    def write_projection(self, cache: Tensor, slots: Tensor, qkv: Values, angles: Tensor | None) -> Tensor:
+    def write_projection(
+        self, cache: Tensor, slots: Tensor, qkv: Values, angles: Tensor | None, scales: KVScales = UNSCALED
+    ) -> Tensor:
         """As `write_kv`, for queries, keys and values that stand side by side. Returns the queries, by head."""
         kv_heads, head_size = cache.shape[2], cache.shape[4]
-        heads = self.apply_scales(qkv).unflatten(1, (-1, head_size))
+        heads: Tensor = self.apply_scales(qkv).unflatten(1, (-1, head_size))
         q, k, v = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-        self.write_kv(cache, slots, k, v, None if angles is None else (q, angles))
+        self.write_kv(cache, slots, k, v, None if angles is None else (q, angles), scales)
         return q
 
     def attention(
@@ -434,6 +447,7 @@ class Ops:
         cap: float | None = None,
         sinks: Tensor | None = None,
         value_size: int | None = None,
+        scales: KVScales = UNSCALED,
     ) -> Tensor:
         """[tokens, heads, head_size], with any stride between tokens -> [tokens, heads * value_size].
 
@@ -444,6 +458,7 @@ class Ops:
         With a `cap`, a scaled score s first becomes cap * tanh(s / cap). `sinks` is [heads] float32: for each head,
         one more score in the softmax, whose value is zero. `value_size` is given just for a latent cache, whose
         values are the last so many elements of its keys. Heads have up to 512 elements, and latent ones up to 576.
+        `scales` are those that the cache was written with. Sums are float32, whatever its type.
         """
         _, _, kv_heads, block_size, head_size = cache.shape
         value_size = value_size or head_size
@@ -453,7 +468,8 @@ class Ops:
             blocks = cache[layout.block_tables[row, : math.ceil(length / block_size)]]
             end = starts[row + 1]
             stored = blocks.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].float()
-            k, v = stored[0], stored[-1, ..., -value_size:]  # [kv_heads, keys, size]
+            k = stored[0] * scales.keys  # [kv_heads, keys, size]
+            v = stored[-1, ..., -value_size:] * scales.values
             for first in range(starts[row], end if length else 0, QUERY_SLICE):
                 last = min(first + QUERY_SLICE, end)
                 grouped = q[first:last].float().view(last - first, kv_heads, -1, head_size)

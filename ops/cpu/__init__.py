@@ -29,6 +29,7 @@ from tercet.ops.interface import (
     StateLayout,
     Weight,
 )
+from tercet.ops.kv_types import UNSCALED, KVScales
 from tercet.ops.quantization import FACTORS, QuantizedMatrix, quantize_int8
 from tercet.ops.reference import Ops
 
@@ -39,7 +40,7 @@ ACTIVATIONS: tuple[Activation | None, ...] = (None, *get_args(Activation))  # as
 
 
 class CpuOps(Ops):
-    """Activations and sums are float32. `dtype` is the type of the KV cache; if it has 16 bits, of the weights too.
+    """Activations and sums are float32. `dtype` is the KV cache's default type, and with 16 bits the weights'.
     With bfloat16, a processor that multiplies that type also rounds the inputs of products to it.
 
     Takes over torch's threads: they become `threads`, and torch keeps one, so that its pool never spins against ours.
@@ -53,14 +54,15 @@ class CpuOps(Ops):
         dtype: torch.dtype,
         quantization: str | None = None,
         *,
+        kv_dtype: torch.dtype | None = None,
         variant: str | None = None,
     ) -> None:
         if dtype not in FLOATS:
             raise ValueError(f"The CPU kernels take float32, bfloat16 or float16, not {dtype}.")
         if quantization not in (None, "int8"):
             raise ValueError(f"The only quantization is 'int8', not {quantization!r}.")
-        super().__init__(device, torch.float32)
-        self.kv_dtype = dtype
+        super().__init__(device, torch.float32, kv_dtype or dtype)
+        self.model_dtype = dtype
         self.quantization = quantization
         self.variant = variant or _kernels.variants(dtype == torch.bfloat16)[0]
         self.threads = torch.get_num_threads()
@@ -106,8 +108,8 @@ class CpuOps(Ops):
     def _as_held(self, weight: Tensor | QuantizedMatrix) -> Tensor | QuantizedMatrix:
         if isinstance(weight, Tensor) and self.quantization:
             return quantize_int8(weight)
-        if isinstance(weight, Tensor) and (self.kv_dtype != torch.float32 or weight.dtype not in FLOATS):
-            return weight.to(self.kv_dtype)
+        if isinstance(weight, Tensor) and (self.model_dtype != torch.float32 or weight.dtype not in FLOATS):
+            return weight.to(self.model_dtype)
         if isinstance(weight, QuantizedMatrix) and weight.sample.encoding == "nvfp4":
             return in_short_groups(weight)
         return weight
@@ -120,9 +122,12 @@ class CpuOps(Ops):
             factors = {name: factor.contiguous() for name, factor in chunk.factors.items()}
             self._call(_kernels.pack_codes, data, packing, first, chunk.codes.contiguous(), *map(factors.get, FACTORS))
 
-    def allocate_kv(self, layers: int, blocks: int, heads: int, block_size: int, head_size: int) -> Tensor:
+    def allocate_kv(
+        self, layers: int, blocks: int, heads: int, block_size: int, head_size: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
         shape = (layers, blocks, 2, heads, block_size, head_size)
-        return torch.from_numpy(reserve(math.prod(shape) * self.kv_dtype.itemsize)).view(self.kv_dtype).view(shape)
+        dtype = dtype or self.kv_dtype
+        return torch.from_numpy(reserve(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
     def copy_blocks(self, kv: Tensor, copies: Tensor, originals: Tensor) -> None:
         blocks = kv.view(*kv.shape[:2], -1).view(torch.uint8)
@@ -283,9 +288,16 @@ class CpuOps(Ops):
         return out
 
     def write_kv(
-        self, cache: Tensor, slots: Tensor, k: Tensor, v: Tensor, rope: tuple[Tensor, Tensor] | None = None
+        self,
+        cache: Tensor,
+        slots: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rope: tuple[Tensor, Tensor] | None = None,
+        scales: KVScales = UNSCALED,
     ) -> None:
-        self._call(_kernels.write_kv, cache, slots, k, v, *(rope or (None, None)))
+        q, angles = rope or (None, None)
+        self._call(_kernels.write_kv, cache, slots, k, v, q, angles, 1 / scales.keys, 1 / scales.values)
 
     def attention(
         self,
@@ -300,13 +312,13 @@ class CpuOps(Ops):
         cap: float | None = None,
         sinks: Tensor | None = None,
         value_size: int | None = None,
+        scales: KVScales = UNSCALED,
     ) -> Tensor:
         value_size = value_size or q.shape[-1]
         out = self._empty(q.shape[0], q.shape[1] * value_size)
         where = layout.query_starts, layout.kv_lengths, layout.block_tables, layout.key_ends
-        self._call(
-            _kernels.attention, out, q, cache, *where, bias, sinks, scale, causal, window or 0, cap or 0.0, value_size
-        )
+        rule = bias, sinks, scale * scales.keys, causal, window or 0, cap or 0.0
+        self._call(_kernels.attention, out, q, cache, *where, *rule, value_size, scales.values)
         return out
 
     def log_normalizer(self, logits: Tensor) -> Tensor:

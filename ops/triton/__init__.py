@@ -23,6 +23,7 @@ from tercet.ops.interface import (
     Values,
     Weight,
 )
+from tercet.ops.kv_types import UNSCALED, KVScales
 from tercet.ops.prefixes import PrefixFinder
 from tercet.ops.quantization import QuantizedMatrix, join_rows, quantize_int8
 from tercet.ops.reference import Ops
@@ -46,9 +47,14 @@ class TritonOps(Ops):
     name = "triton"
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, deterministic: bool = False, quantization: str | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        deterministic: bool = False,
+        quantization: str | None = None,
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, kv_dtype)
         if quantization not in (None, "int8"):
             raise ValueError(f"The Triton kernels have no quantization {quantization!r}. Use 'int8' or none.")
         if device.type == "cpu" and dtype == torch.bfloat16:
@@ -59,9 +65,9 @@ class TritonOps(Ops):
             importlib.reload(tl)
         self.deterministic, self.quantization = deterministic, quantization
         self.card = Card.of(device)
-        if dtype == torch.bfloat16 and self.card.capability < 80:
+        if torch.bfloat16 in (dtype, kv_dtype) and self.card.capability < 80:
             raise ValueError("This card has no bfloat16 arithmetic. Use float16 or float32.")
-        self._cudnn = Cudnn(device, dtype)
+        self._cudnn = Cudnn(device, dtype, self.kv_dtype)
         torch.backends.cudnn.allow_tf32 = False  # the default would round a vision model's float32 convolutions
 
     def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
@@ -275,14 +281,22 @@ class TritonOps(Ops):
         rowwise.rotate(q, angles)
 
     def write_kv(
-        self, cache: Tensor, slots: Tensor, k: Tensor, v: Tensor, rope: tuple[Tensor, Tensor] | None = None
+        self,
+        cache: Tensor,
+        slots: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rope: tuple[Tensor, Tensor] | None = None,
+        scales: KVScales = UNSCALED,
     ) -> None:
-        rowwise.write_kv(cache, slots, k, v, rope)
+        rowwise.write_kv(cache, slots, k, v, rope, scales)
 
-    def write_projection(self, cache: Tensor, slots: Tensor, qkv: Values, angles: Tensor | None) -> Tensor:
+    def write_projection(
+        self, cache: Tensor, slots: Tensor, qkv: Values, angles: Tensor | None, scales: KVScales = UNSCALED
+    ) -> Tensor:
         if isinstance(qkv, Scaled):
-            return rowwise.write_projection(cache, slots, qkv, angles, self.dtype)
-        return super().write_projection(cache, slots, qkv, angles)
+            return rowwise.write_projection(cache, slots, qkv, angles, scales, self.dtype)
+        return super().write_projection(cache, slots, qkv, angles, scales)
 
     def attention(
         self,
@@ -297,10 +311,12 @@ class TritonOps(Ops):
         cap: float | None = None,
         sinks: Tensor | None = None,
         value_size: int | None = None,
+        scales: KVScales = UNSCALED,
     ) -> Tensor:
+        scale *= scales.keys
         paged = PagedAttention(
             q, cache, layout, scale, self.card, deterministic=self.deterministic, causal=causal, window=window,
-            bias=bias, cap=cap, sinks=sinks, value_size=value_size,
+            bias=bias, cap=cap, sinks=sinks, value_size=value_size, value_scale=scales.values,
         )  # fmt: skip
         is_plain = causal and layout.key_ends is None and bias is None and not cap and value_size is None
         if layout.long_prompts is None or not is_plain:
@@ -310,7 +326,7 @@ class TritonOps(Ops):
             return paged.run()
         out = paged.run(without_long_prompts=True)
         for chunk in chunks:
-            attend_chunk(q, cache, layout.block_tables[chunk.sequence], chunk, scale, sinks, out)
+            attend_chunk(q, cache, layout.block_tables[chunk.sequence], chunk, scale, sinks, out, scales.values)
         return out
 
     def prefix_finder(self, heads: Heads, block_size: int) -> PrefixFinder:

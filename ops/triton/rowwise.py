@@ -10,6 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tercet.ops.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Scaled, Values
+from tercet.ops.kv_types import KVScales
+from tercet.ops.triton import float8
+from tercet.ops.triton.float8 import to_stored
 from tercet.ops.triton.launch import options, wait_for_inputs
 from tercet.ops.triton.scales import RoundedInputs, apply_scales, load_token_scales, scale_arguments, store_rounded
 from tercet.ops.triton.tiles import ELEMENTS, cdiv, next_power_of_2
@@ -88,17 +91,21 @@ def _norm(
         store_rounded(tl.where(inside, y, 0.0), codes, scales, scale_stride, rows, rows < count, 0, PADDED, IN_BLOCKS)
 
 
-def write_kv(cache: Tensor, slots: Tensor, k: Tensor, v: Tensor, rope: tuple[Tensor, Tensor] | None) -> None:
+def write_kv(
+    cache: Tensor, slots: Tensor, k: Tensor, v: Tensor, rope: tuple[Tensor, Tensor] | None, scales: KVScales
+) -> None:
     q, angles = rope or (None, None)
-    _launch_write_kv(cache, slots, q, k, v, angles, None, None)
+    _launch_write_kv(cache, slots, q, k, v, angles, None, None, scales)
 
 
-def write_projection(cache: Tensor, slots: Tensor, qkv: Scaled, angles: Tensor | None, dtype: torch.dtype) -> Tensor:
+def write_projection(
+    cache: Tensor, slots: Tensor, qkv: Scaled, angles: Tensor | None, scales: KVScales, dtype: torch.dtype
+) -> Tensor:
     """For the result of a product that has left its scales."""
     kv_heads, heads = cache.shape[2], qkv.values.unflatten(1, (-1, cache.shape[4]))
     q, k, v = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     q_out = torch.empty(q.shape, dtype=dtype, device=q.device)
-    _launch_write_kv(cache, slots, q, k, v, angles, qkv, q_out)
+    _launch_write_kv(cache, slots, q, k, v, angles, qkv, q_out, scales)
     return q_out
 
 
@@ -111,6 +118,7 @@ def _launch_write_kv(
     angles: Tensor | None,
     qkv: Scaled | None,
     q_out: Tensor | None,
+    scales: KVScales,
 ) -> None:
     tokens, kv_heads, head_size = k.shape
     heads, q_stride = (0, 0) if q is None else (q.shape[1], q.stride(0))
@@ -118,10 +126,10 @@ def _launch_write_kv(
     rows, columns = _tile(head_size)
     kv_programs = cdiv(tokens * kv_heads, rows)
     _write_kv[(kv_programs + cdiv(tokens * heads, rows),)](
-        cache, slots, q, k, v, *scale_arguments(qkv)[1:], q_out, angles, tokens, kv_programs,
-        q_stride, k.stride(0), v.stride(0), angle_stride,
+        float8.for_kernel(cache), slots, q, k, v, *scale_arguments(qkv)[1:], q_out, angles, tokens, kv_programs,
+        q_stride, k.stride(0), v.stride(0), angle_stride, 1 / scales.keys, 1 / scales.values,
         HEADS=heads, KV_HEADS=kv_heads, HEAD=head_size, HALF=half, PARTS=cache.shape[1], BLOCK=cache.shape[3],
-        ROWS=rows, COLUMNS=columns, **options(),
+        FLOAT8=float8.NAMES.get(cache.dtype), ROWS=rows, COLUMNS=columns, **options(),
     )  # fmt: skip
 
 
@@ -130,8 +138,9 @@ def _write_kv(
     cache: tl.tensor, slots: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, token_scales: tl.tensor,
     column_scales: tl.tensor, bias: tl.tensor, q_out: tl.tensor, angles: tl.tensor, count: tl.tensor,
     kv_programs: tl.tensor, q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor, angle_stride: tl.tensor,
+    key_factor: tl.tensor, value_factor: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD: tl.constexpr, HALF: tl.constexpr, PARTS: tl.constexpr,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr, FLOAT8: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Rows are (token, head) pairs. The first programs store keys and values; the others rotate queries.
 
@@ -152,10 +161,10 @@ def _write_kv(
             )  # fmt: skip
         _move_head(
             k + tokens * k_stride + heads * HEAD, stored, (HEADS + heads) * HEAD, angles, tokens * angle_stride, real,
-            token_scale, column_scales, bias, HEAD, HALF, COLUMNS,
+            token_scale, column_scales, bias, key_factor, FLOAT8, HEAD, HALF, COLUMNS,
         )  # fmt: skip
         if PARTS == 2:
-            tl.store(stored + KV_HEADS * BLOCK * HEAD + columns, values, inside)
+            tl.store(stored + KV_HEADS * BLOCK * HEAD + columns, to_stored(values, value_factor, FLOAT8), inside)
     elif q is not None:
         _move_queries(
             q, q_out, angles, token_scales, column_scales, bias, program - kv_programs, count, q_stride, angle_stride,
@@ -197,14 +206,14 @@ def _move_queries(
     target = source if q_out is None else q_out + tokens * HEADS * HEAD + first
     _move_head(
         source, target, first, angles, tokens * angle_stride, real, load_token_scales(token_scales, tokens, real),
-        column_scales, bias, 2 * HALF if q_out is None else HEAD, HALF, COLUMNS,
+        column_scales, bias, 1.0, None, 2 * HALF if q_out is None else HEAD, HALF, COLUMNS,
     )  # fmt: skip
 
 
 @triton.jit
 def _move_head(
     source: tl.tensor, target: tl.tensor, first: tl.tensor, angles: tl.tensor, angle_rows: tl.tensor, real: tl.tensor,
-    token_scale: tl.tensor, column_scales: tl.tensor, bias: tl.tensor,
+    token_scale: tl.tensor, column_scales: tl.tensor, bias: tl.tensor, factor: tl.tensor, FLOAT8: tl.constexpr,
     MOVED: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Moves the first MOVED elements of each head, and rotates the first 2 * HALF of those."""
@@ -214,12 +223,13 @@ def _move_head(
         cos, sin = tl.load(angles + angle_rows + pairs, inside), tl.load(angles + angle_rows + HALF + pairs, inside)
         low = _load_head(source, first, pairs, inside, token_scale, column_scales, bias)
         high = _load_head(source, first, HALF + pairs, inside, token_scale, column_scales, bias)
-        tl.store(target + pairs, low * cos - high * sin, inside)
-        tl.store(target + HALF + pairs, high * cos + low * sin, inside)
+        tl.store(target + pairs, to_stored(low * cos - high * sin, factor, FLOAT8), inside)
+        tl.store(target + HALF + pairs, to_stored(high * cos + low * sin, factor, FLOAT8), inside)
     if 2 * HALF < MOVED:
         columns = tl.arange(0, COLUMNS)[None, :]
         rest = real & (columns >= 2 * HALF) & (columns < MOVED)
-        tl.store(target + columns, _load_head(source, first, columns, rest, token_scale, column_scales, bias), rest)
+        unrotated = _load_head(source, first, columns, rest, token_scale, column_scales, bias)
+        tl.store(target + columns, to_stored(unrotated, factor, FLOAT8), rest)
 
 
 @triton.jit

@@ -194,6 +194,9 @@ def cases():
         yield ", ".join(options), lambda options=options: run(tiny_checkpoint("mixtral"), **options)[2]
     for name in ("llama", "gemma4_moe", "deepseek_v3", "qwen3_next", "flan-t5"):
         yield f"fp8: {name}", lambda name=name: run(tiny_checkpoint(name), quantization="fp8")[2]
+    for name in ("gemma4", "deepseek_v3", "flan-t5"):
+        yield f"fp8 cache: {name}", lambda name=name: run(tiny_checkpoint(name), kv_cache_dtype="fp8")[2]
+    yield "fp8 cache: with scales", lambda: run(SAMPLES / "ct-fp8", kv_cache_dtype="fp8")[2]
     for name, make in pooling_checkpoints.CHECKPOINTS.items():
         yield f"pooling: {name}", lambda make=make: run_pooling(make())
     embedder = pooling_checkpoints.CHECKPOINTS["every module"]
@@ -208,6 +211,7 @@ def cases():
     yield from loading.cases()
     llama, hybrid = LLAMA_8B | TWO_LAYERS, sweeps()["hybrid"][0]()
     yield "attention: 8B", lambda: long_and_shared(llama, num_speculative_tokens=2)
+    yield "attention: 8B, fp8 cache", lambda: long_and_shared(llama, kv_cache_dtype="fp8")
     yield "attention: hybrid, eager", lambda: long_and_shared(hybrid, enforce_eager=True)
     yield "attention: deterministic", lambda: long_and_shared(llama, on_cudnn=False, deterministic=True)
     for gigabytes in (24, 80):

@@ -31,6 +31,7 @@ HALF_OF_HOPPER_KB = 113  # of a processor's 228, less the 1 that CUDA takes for 
 PRODUCTS = ("_attention", "_matmul", "_grouped_matmul", "_fp8_matmul", "_prepare_chunks", "_scan_chunks")
 SIZES = (1, 3, 16, 17, 40, 256, 4099)  # of steps, in tokens
 META = torch.device("meta")
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def test_every_kernel_compiles_for_hopper_and_attention_fits_a_t4():
@@ -54,7 +55,7 @@ def floats(*shape):
 
 def attend(ops, head_size, group=4, block_size=16, extras=False, value_size=None, shared=False):
     """Steps of many sizes, with index tensors at every alignment."""
-    cache = empty(9, 1 if value_size else 2, 2, block_size, head_size, dtype=ops.dtype)
+    cache = empty(9, 1 if value_size else 2, 2, block_size, head_size, dtype=ops.kv_dtype)
     options = {"value_size": value_size}
     if extras:
         options |= {"bias": floats(2 * group, 257), "sinks": floats(2 * group), "cap": 50.0}
@@ -72,7 +73,7 @@ def attend(ops, head_size, group=4, block_size=16, extras=False, value_size=None
 def attend_on_cudnn(ops, head_size):
     from tercet.ops.triton.attention.cudnn import attend_chunk
 
-    q, cache = empty(9000, 12, head_size, dtype=ops.dtype)[:, :8], empty(9, 2, 2, 16, head_size, dtype=ops.dtype)
+    q, cache = empty(9000, 12, head_size, dtype=ops.dtype)[:, :8], empty(9, 2, 2, 16, head_size, dtype=ops.kv_dtype)
     out = empty(9000, 8 * head_size, dtype=ops.dtype)
     for first, position, count in [(0, 0, 4096), (1, 11111, 1001), (7, 2049, 8192)]:
         for sinks in (None, floats(9)[1:]):
@@ -176,6 +177,8 @@ def quick_cases(capability):
         return
     yield half, {}, attend, {"head_size": 128, "shared": True}, 6
     yield half, {}, attend_on_cudnn, {"head_size": 128}, 2
+    yield half, {"kv_dtype": E4M3}, attend_on_cudnn, {"head_size": 128}, 2
+    yield half, {"kv_dtype": E4M3}, store, {"head_size": 128, "rotated": 128}, 1
     yield half, {"deterministic": True}, attend, {"head_size": 64, "extras": True, "shared": True}, 2
     yield half, {}, store, {"head_size": 128, "rotated": 128}, 2
     yield half, {"quantization": "int8"}, multiply, {"gated": True, "activation": "silu", "sizes": (1, 3, 4099)}, 4
@@ -219,6 +222,7 @@ def all_cases(capability):
             for group in (16, 128) if capability >= 80 else ():
                 latent = {"head_size": 576, "value_size": 512, "group": group, "shared": True}
                 yield dtype, options, attend, latent, variants
+        yield from cases_of_narrow_caches(capability, dtype)
         for group, block_size in [(1, 128), (7, 48), (48, 16)]:
             yield dtype, {}, attend, {"head_size": 128, "group": group, "block_size": block_size}, 3
         for head_size, rotated in [(8, 8), (64, 0), (80, 20), (128, 128), (256, 256)]:
@@ -231,6 +235,22 @@ def all_cases(capability):
         for shape, centered, added in itertools.product([(576,), (16384,), (8, 128)], (False, True), (None, dtype)):
             yield dtype, {}, normalize, {"shape": shape, "centered": centered, "residual_dtype": added}, 1
         yield dtype, {}, normalize, {"shape": (512,), "residual_dtype": torch.float32}, 1
+
+
+def cases_of_narrow_caches(capability, dtype):
+    for kv_dtype in (each for each in (E4M3, E5M2, torch.float16) if each != dtype):
+        options = {"kv_dtype": kv_dtype}
+        yield dtype, options, store, {"head_size": 80, "rotated": 20}, 2
+        yield dtype, options, attend, {"head_size": 128, "shared": True}, 6
+        if capability >= 80 and dtype != torch.float32:
+            yield dtype, options, attend_on_cudnn, {"head_size": 128}, 2
+    options = {"kv_dtype": E4M3}
+    for head_size in (64, 256, 512):
+        if (capability, dtype, head_size) != (75, torch.float32, 512):
+            yield dtype, options, attend, {"head_size": head_size}, 3
+    yield dtype, options | {"deterministic": True}, attend, {"head_size": 128}, 2
+    if capability >= 80:
+        yield dtype, options, attend, {"head_size": 576, "value_size": 512, "group": 16}, 3
 
 
 def compile_for(capability, dtype, options, launch, arguments):

@@ -26,9 +26,9 @@ PROMPTS = [random.Random(length).choices(range(6, 380), k=length) for length in 
 SOURCES = [random.Random(length).choices(range(6, 380), k=length) for length in (5, 90, 64)]
 
 
-def load(folder, backend="reference", dtype=torch.float32, parallel=None, **options):
+def load(folder, backend="reference", dtype=torch.float32, parallel=None, kv_dtype=None, **options):
     config = EngineConfig(model=str(folder), **options)
-    ops = load_ops(backend, CPU, dtype)
+    ops = load_ops(backend, CPU, dtype, kv_dtype=kv_dtype)
     return load_model(open_checkpoint(config), ops, config, parallel or Parallel()), ops
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tercet.core.config import EngineConfig
-from tercet.ops import Activation, GroupedWeight, JoinedWeight, Ops, Weight
+from tercet.ops import UNSCALED, Activation, GroupedWeight, JoinedWeight, KVScales, Ops, Weight
 from tercet.ops.quantization import QuantizedMatrix, join_rows, quantize_fp8
 from tercet.workers import progress
 from tercet.workers.layers.linear import AdaptedLinear, Linear, Origin, Part
@@ -23,6 +23,7 @@ from tercet.workers.layers.modules import (
     Stack,
 )
 from tercet.workers.loader.checkpoint import Checkpoint
+from tercet.workers.loader.kv_scales import read_kv_scales
 from tercet.workers.loader.tensors import AnyMatrix, BlankTensors, Tensors, as_floats
 from tercet.workers.parallel import Parallel
 
@@ -46,6 +47,7 @@ class Matrix(NamedTuple):
     bias: Tensor | None = None
     scale: float = 1.0  # multiplies the weight when it is packed
     origin: Origin | None = None  # where adapters may change it
+    name: str = ""  # of the stored layer
 
     def rows(self, part: slice) -> "Matrix":
         weight = self.weight[part] if isinstance(self.weight, Tensor) else self.weight.rows(part)
@@ -62,7 +64,7 @@ class Matrix(NamedTuple):
 
     def _with_rows(self, weight: AnyMatrix, rows: slice | Tensor) -> "Matrix":
         origin = None if self.origin is None else self.origin._replace(rows=self.origin.rows[rows])
-        return Matrix(weight, None if self.bias is None else self.bias[rows], self.scale, origin)
+        return Matrix(weight, None if self.bias is None else self.bias[rows], self.scale, origin, self.name)
 
     def columns(self, part: slice) -> "Matrix":
         return self._replace(
@@ -131,7 +133,7 @@ class Builder:
     def matrix(self, name: str, rows: int, columns: int, *, bias: bool = False, transposed: bool = False) -> Matrix:
         weight = self.tensors.matrix(name, rows, columns, transposed)
         origin = Origin(name, (rows, columns), transposed, torch.arange(rows)) if self.config.takes_adapters else None
-        return Matrix(weight, self.tensors.read(f"{name}.bias", rows) if bias else None, origin=origin)
+        return Matrix(weight, self.tensors.read(f"{name}.bias", rows) if bias else None, origin=origin, name=name)
 
     def keep(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """A contiguous copy on the device."""
@@ -265,6 +267,7 @@ class Builder:
             head_size=head_size,
             scale=scale or head_size**-0.5,
             gated=len(parts) == 4,
+            kv_scales=self._scales_beside(qkv[1]) if more.get("causal", True) else UNSCALED,  # an encoder keeps no KV
             **more,
         )
 
@@ -282,7 +285,17 @@ class Builder:
             kv_heads=len(k.weight) // head_size,
             head_size=head_size,
             scale=scale or head_size**-0.5,
+            kv_scales=self._scales_beside(qkv[1]),
         )
+
+    def kv_scales(self, attention: str) -> KVScales:
+        """The checkpoint's for the layer of that name, if the cache has the type that they are calibrated for."""
+        if self.dry_run or self.ops.kv_dtype != torch.float8_e4m3fn:
+            return UNSCALED
+        return read_kv_scales(self.tensors, attention)
+
+    def _scales_beside(self, keys: Matrix) -> KVScales:
+        return self.kv_scales(keys.name.rpartition(".")[0])
 
     def stack(self, layers: list[list[Branch]], final_norm: Norm | None, *, post_norm: bool = False) -> Stack:
         return Stack(self.ops, layers, final_norm, post_norm)

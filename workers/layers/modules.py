@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tercet.ops import Activation, Layout, Ops, StateLayout, Values, Weight
+from tercet.ops import UNSCALED, Activation, KVScales, Layout, Ops, StateLayout, Values, Weight
 from tercet.workers import progress
 from tercet.workers.layers.linear import AdapterRoutes, Linear
 from tercet.workers.parallel import Parallel
@@ -156,6 +156,7 @@ class Attention(Projecting):
     scale: float
     window: int | None = None
     layer: int = 0  # among the caches
+    kv_scales: KVScales = UNSCALED
     mixes_tokens = True
     kv_parts: ClassVar[int] = 2  # what it caches of its own tokens: keys and values, a latent, or nothing
 
@@ -187,9 +188,9 @@ class SelfAttention(Attention):
         gate = None
         if self.gated or self.qk_norms or self.v_norm or self.query_scales is not None:
             q, k, v, gate = self._adjusted(ops.apply_scales(projected), context)
-            ops.write_kv(cache, slots, k, v, None if angles is None else (q, angles))
+            ops.write_kv(cache, slots, k, v, None if angles is None else (q, angles), self.kv_scales)
         else:
-            q = ops.write_projection(cache, slots, projected, angles)
+            q = ops.write_projection(cache, slots, projected, angles, self.kv_scales)
         y = ops.attention(
             q,
             cache,
@@ -200,6 +201,7 @@ class SelfAttention(Attention):
             bias=self.bias,
             cap=self.cap,
             sinks=self.sinks,
+            scales=self.kv_scales,
         )
         return y if gate is None else ops.activate(gate, "sigmoid", y)
 
@@ -226,11 +228,12 @@ class CrossAttention(Attention):
     def __call__(self, x: Values, context: Context) -> Tensor:
         assert context.cross is not None
         q = self.into(x, context.adapters).unflatten(1, (-1, self.head_size))
-        return self.ops.attention(q, context.kv[self.layer], context.cross, self.scale, causal=False)
+        cache = context.kv[self.layer]
+        return self.ops.attention(q, cache, context.cross, self.scale, causal=False, scales=self.kv_scales)
 
     def write(self, states: Tensor, slots: Tensor, kv: Tensor, adapters: AdapterRoutes | None) -> None:
         k, v = self.keys_and_values(states, adapters).unflatten(1, (2, -1, self.head_size)).unbind(1)
-        self.ops.write_kv(kv[self.layer], slots, k, v)
+        self.ops.write_kv(kv[self.layer], slots, k, v, scales=self.kv_scales)
 
 
 @dataclass
@@ -302,7 +305,7 @@ class Stack:
         assert isinstance(shape, Attention)
         if self._scratch is None or self._scratch.shape[1] < blocks[-1]:
             self._scratch = self.ops.allocate_kv(
-                1, int(blocks[-1]), shape.kv_heads, SCRATCH_BLOCK_SIZE, shape.head_size
+                1, int(blocks[-1]), shape.kv_heads, SCRATCH_BLOCK_SIZE, shape.head_size, self.ops.model_dtype
             )
         layout = Layout(arrays[1], arrays[2], arrays[3], max(lengths))
         return self(embedded, Context(self._scratch, [(self._scratch[0], arrays[0], layout)], adapters=adapters), rows)

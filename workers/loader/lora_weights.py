@@ -130,6 +130,9 @@ class MergedTensors(Tensors):
             raise ValueError(f"{self._title} Its {name} has the shape {[*tensor.shape]}, not {[*shape]}.")
         return tensor
 
+    def find(self, name: str) -> Tensor | None:
+        return self._base.find(name)
+
     def matrix(self, name: str, rows: int, columns: int, transposed: bool = False) -> AnyMatrix:
         if self._replaces(f"{name}.weight"):
             return self._merged(name, super().matrix(name, rows, columns, transposed))

@@ -34,6 +34,10 @@ class Tensors(ABC):
     def read(self, name: str, *shape: int) -> Tensor:
         """A tensor that must not be written to, on any device."""
 
+    def find(self, name: str) -> Tensor | None:
+        """A tensor that few checkpoints have, in whatever shape it is stored."""
+        return None
+
     def matrix(self, name: str, rows: int, columns: int, transposed: bool = False) -> AnyMatrix:
         """The [rows, columns] weight of the layer `name`, in the format that it is stored in.
 
@@ -104,6 +108,9 @@ class StoredTensors(Tensors):
         tensor = file.take(name)
         self._open = file if file.taken_bytes < MAPPING_BYTES else None
         return tensor
+
+    def find(self, name: str) -> Tensor | None:
+        return self.raw(name) if name in self.names else None
 
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = self.raw(name)

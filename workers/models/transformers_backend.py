@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from tercet.checkpoints.files import hub_options
-from tercet.ops import Layout, Ops
+from tercet.ops import UNSCALED, KVScales, Layout, Ops
 from tercet.workers.layers import Builder
 from tercet.workers.layers.rope import check_rope_type
 from tercet.workers.layers.transformers_modules import has_plain_experts, load_module, torch_threads
@@ -48,6 +48,7 @@ class TransformersModel(Model):
         _check_config(build, skeleton, text)
         self.spec = ModelSpec(vocab_size=0, max_model_len=build.max_model_len(_longest(build, text)))
         self.model = load_module(build, skeleton)
+        self._kv_scales: dict[Any, KVScales] = {}  # by module. The trial's cache is not rounded, and has none.
         if build.dry_run:
             self._survey_without_weights()
             return
@@ -59,9 +60,10 @@ class TransformersModel(Model):
         except Exception as error:  # the code is not ours, and may raise anything
             cause = f"code that fails on paged attention ({type(error).__name__}: {error!s:.200})"
             raise UnsupportedError(self.model_type, cause) from error
+        self._kv_scales = {module: build.kv_scales(name) for name, module in self.model.named_modules()}
 
     def forward(self, batch: Batch, kv: Tensor) -> Tensor:
-        states = self._run(batch, _PagedPass(self.ops, self.model_type, batch.layer_kv))
+        states = self._run(batch, _PagedPass(self.ops, self.model_type, batch.layer_kv, self._kv_scales))
         return states if batch.output_rows is None else states[batch.output_rows]
 
     def logits(self, states: Tensor) -> Tensor:
@@ -88,7 +90,7 @@ class TransformersModel(Model):
         body = getattr(self.model.base_model, "decoder", self.model.base_model)
         self._body = body.forward
         body.forward = lambda *_, **__: self._output_type(last_hidden_state=self._states)
-        self._run(_trial_batch(ids, range(4)), survey := _PagedPass(self.ops, self.model_type, None))
+        self._run(_trial_batch(ids, range(4)), survey := _PagedPass(self.ops, self.model_type, None, {}))
         return survey.specs
 
     def _survey_without_weights(self) -> None:
@@ -114,11 +116,14 @@ class TransformersModel(Model):
         spec.layer_kv = [layer.within(spec.max_model_len) for layer in self._survey(ids)]
         if not spec.layer_kv:
             raise UnsupportedError(self.model_type, "no attention")
-        caches = [self.ops.allocate_kv(1, 1, layer.heads, BLOCK_SIZE, layer.head_size)[0] for layer in spec.layer_kv]
+        dtype = self.ops.model_dtype
+        caches = [
+            self.ops.allocate_kv(1, 1, layer.heads, BLOCK_SIZE, layer.head_size, dtype)[0] for layer in spec.layer_kv
+        ]
         batches = [_trial_batch(ids, span, caches) for span in (range(4), range(4, TRIAL_TOKENS))]
         got = torch.cat([self.logits(self.forward(batch, caches[0])) for batch in batches])
         errors = (got - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1)
-        exact = self.ops.kv_dtype == torch.float32
+        exact = dtype == torch.float32
         if not (errors.max() < 1e-3 if exact else errors.median() < 0.2):  # rounding may pick other experts for a few
             raise UnsupportedError(self.model_type, "results that change under paged attention")
 
@@ -128,8 +133,11 @@ class _PagedPass:
 
     current: "_PagedPass | None" = None  # not every model passes keyword arguments down to its attention
 
-    def __init__(self, ops: Ops, model_type: str, layer_kv: Sequence[LayerKV] | None) -> None:
+    def __init__(
+        self, ops: Ops, model_type: str, layer_kv: Sequence[LayerKV] | None, kv_scales: dict[Any, KVScales]
+    ) -> None:
         self.ops, self.model_type = ops, model_type
+        self.kv_scales = kv_scales
         self.layer_kv = None if layer_kv is None else iter(layer_kv)
         self.specs: list[KVSpec] = []  # what a survey found
 
@@ -143,8 +151,11 @@ class _PagedPass:
             return q[None, ..., :value_size].contiguous()
         cache, slots, layout = next(self.layer_kv)
         cap, sinks = options.get("softcap"), None if options.get("s_aux") is None else options["s_aux"].float()
-        self.ops.write_kv(cache, slots, k, v)
-        out = self.ops.attention(q, cache, layout, scale, causal=True, window=window, cap=cap, sinks=sinks)
+        scales = self.kv_scales.get(module, UNSCALED)
+        self.ops.write_kv(cache, slots, k, v, scales=scales)
+        out = self.ops.attention(
+            q, cache, layout, scale, causal=True, window=window, cap=cap, sinks=sinks, scales=scales
+        )
         return out.view(1, *q.shape)[..., :value_size].contiguous()
 
     def _survey(self, module: Any, q: Tensor, k: Tensor, v: Tensor, window: Any, options: dict[str, Any]) -> None:

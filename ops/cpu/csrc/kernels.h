@@ -23,11 +23,14 @@ enum {
     CHUNK = 16,  // a block's keys lie as [block_size / CHUNK, head_size, CHUNK], its values as [block_size, head_size]
 };
 
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, INT32, INT64, TYPE_COUNT } Type;
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, INT32, INT64, E4M3, E5M2, TYPE_COUNT } Type;
 typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU, ACTIVATION_COUNT } Activation;
 
+static inline bool is_float8(Type type) { return type == E4M3 || type == E5M2; }
+
 static inline long type_size(Type type) {
-    return type == INT64 ? 8 : type == INT8 || type == UINT8 ? 1 : type == FLOAT32 || type == INT32 ? 4 : 2;
+    if (type == INT8 || type == UINT8 || is_float8(type)) return 1;
+    return type == INT64 ? 8 : type == FLOAT32 || type == INT32 ? 4 : 2;
 }
 
 static inline bool all_below(const int32_t *indices, long count, long limit) {
@@ -153,14 +156,14 @@ typedef struct {
     Cache cache;
     const int32_t *slots;
     const float *k, *v, *angles;
-    float *q;
+    float *q, key_factor, value_factor;  // these multiply what goes to a cache of 8-bit floats
     long tokens, group, rotated, k_stride, v_stride, q_stride, angle_stride;
 } WriteKv;
 typedef struct {
     Cache cache;
     const int32_t *starts, *lengths, *tables, *key_ends;
     const float *q, *bias, *sinks;
-    float *out, scale, cap;
+    float *out, scale, cap, value_scale;
     int causal;
     long tokens, sequences, group, q_stride, table_width, table_stride, window, reach, value_size;
 } Attention;

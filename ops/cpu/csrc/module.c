@@ -46,7 +46,7 @@ static int to_variant(PyObject *name, void *result) {
     if (!PyArg_ParseTuple(args, "O&" format ":" name, to_variant, &variant, __VA_ARGS__)) return NULL
 
 static Cache cache(Shapes *s, PyObject *pool) {
-    Tensor data = tensor(s, pool, "cache", ANY_FLOAT, "bwhcd");
+    Tensor data = tensor(s, pool, "cache", ANY_FLOAT | FLOAT8, "bwhcd");
     require(s, s->size['w'] <= 2, "cache", "must hold keys and values, or keys alone");
     require(s, s->size['c'] % CHUNK == 0, "block_size", "must be a multiple of 16");
     require(s, s->size['d'] <= MAX_HEAD_SIZE, "head_size", "must be at most 576");
@@ -240,8 +240,10 @@ static PyObject *norm(PyObject *self, PyObject *args) {
 
 static PyObject *write_kv(PyObject *self, PyObject *args) {
     PyObject *pool, *slots, *k, *v, *q, *angles;
-    PARSE("write_kv", "OOOOOO", &pool, &slots, &k, &v, &q, &angles);
-    WriteKv op = {.cache = cache(&s, pool)};
+    WriteKv op = {.key_factor = 1, .value_factor = 1};
+    PARSE("write_kv", "OOOOOO|ff", &pool, &slots, &k, &v, &q, &angles, &op.key_factor, &op.value_factor);
+    op.cache = cache(&s, pool);
+    require(&s, is_float8(op.cache.type) || (op.key_factor == 1 && op.value_factor == 1), "scales", "need FP8");
     op.slots = tensor(&s, slots, "slots", I32, "T").data;
     Tensor keys = tensor(&s, k, "k", F32 | ROW_STRIDE, "Thd"), values = tensor(&s, v, "v", F32 | ROW_STRIDE, "Thd");
     op.k = keys.data, op.k_stride = keys.stride, op.v = values.data, op.v_stride = values.stride;
@@ -258,9 +260,9 @@ static PyObject *write_kv(PyObject *self, PyObject *args) {
 
 static PyObject *attention(PyObject *self, PyObject *args) {
     PyObject *out, *q, *pool, *starts, *lengths, *tables, *key_ends, *bias, *sinks;
-    Attention op;
-    PARSE("attention", "OOOOOOOOOfplfl", &out, &q, &pool, &starts, &lengths, &tables, &key_ends, &bias, &sinks,
-          &op.scale, &op.causal, &op.window, &op.cap, &op.value_size);
+    Attention op = {.value_scale = 1};
+    PARSE("attention", "OOOOOOOOOfplfl|f", &out, &q, &pool, &starts, &lengths, &tables, &key_ends, &bias, &sinks,
+          &op.scale, &op.causal, &op.window, &op.cap, &op.value_size, &op.value_scale);
     require(&s, op.window >= 0, "window", "must not be negative");
     op.cache = cache(&s, pool);
     Tensor queries = tensor(&s, q, "q", F32 | ROW_STRIDE, "Tqd");

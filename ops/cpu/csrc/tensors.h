@@ -19,10 +19,11 @@ typedef struct {
 enum {
     F32 = 1 << FLOAT32, I8 = 1 << INT8, BYTES = 1 << UINT8, I32 = 1 << INT32, I64 = 1 << INT64,
     ANY_FLOAT = F32 | 1 << BFLOAT16 | 1 << FLOAT16,
-    OPTIONAL = 1 << 8,     // may be None
-    ROW_STRIDE = 1 << 9,   // the first dimension may have any stride
-    ANY_STRIDES = 1 << 10,
-    HEAD_STRIDE = 1 << 11,  // and so may the second
+    FLOAT8 = 1 << E4M3 | 1 << E5M2,
+    OPTIONAL = 1 << 16,    // may be None
+    ROW_STRIDE = 1 << 17,  // the first dimension may have any stride
+    ANY_STRIDES = 1 << 18,
+    HEAD_STRIDE = 1 << 19,  // and so may the second
 };
 
 typedef struct { void *data; Type type; long stride, head_stride, last_stride; } Tensor;
@@ -42,7 +43,9 @@ static void require(Shapes *shapes, bool holds, const char *subject, const char 
 }
 
 static Type type_of(const DLTensor *tensor) {
-    static const uint8_t codes[TYPE_COUNT] = {[FLOAT32] = 2, [BFLOAT16] = 4, [FLOAT16] = 2, [UINT8] = 1};  // else 0
+    static const uint8_t codes[TYPE_COUNT] = {
+        [FLOAT32] = 2, [BFLOAT16] = 4, [FLOAT16] = 2, [UINT8] = 1, [E4M3] = 10, [E5M2] = 12,  // else 0
+    };
     Type type = 0;
     while (type < TYPE_COUNT && (tensor->code != codes[type] || tensor->bits != 8 * type_size(type))) type++;
     return type;

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tercet.ops.interface import Heads, Layout, PromptChunk
+from tercet.ops.triton import float8
 from tercet.ops.triton.attention import chunks
 from tercet.ops.triton.attention.form import Form, form_of
 from tercet.ops.triton.attention.keys import load_keys, load_values, locate
@@ -32,9 +33,10 @@ TOLERANCE = 2**-5  # of a result between -1 and 1: several roundings of bfloat16
 class Cudnn:
     """It serves the heads for which it was prepared, and gave the same results as Tercet's kernel."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
         self._device = device
         self._dtype = dtype
+        self._kv_dtype = kv_dtype
         self._ready: dict[Heads, set[chunks.Shape]] = {}
 
     def prepare(self, heads: Heads, block_size: int, max_queries: int, max_length: int, card: Card) -> None:
@@ -82,7 +84,7 @@ class Cudnn:
         length = chunk.position + chunk.count
         blocks = cdiv(length, block_size)
         q = self._random(chunk.count, heads.queries, heads.size)
-        cache = self._random(blocks, 2, heads.kv, block_size, heads.size)
+        cache = self._random(blocks, 2, heads.kv, block_size, heads.size).to(self._kv_dtype)
         indices = [0, chunk.count], [length], [[*reversed(range(blocks))]]
         starts, lengths, tables = (torch.tensor(each, dtype=torch.int32).to(self._device) for each in indices)
         scale = 9 / heads.size**0.5  # so that a few keys decide each result, and a wrong one shows
@@ -96,10 +98,17 @@ class Cudnn:
 
 
 def attend_chunk(
-    q: Tensor, cache: Tensor, table: Tensor, chunk: PromptChunk, scale: float, sinks: Tensor | None, out: Tensor
+    q: Tensor,
+    cache: Tensor,
+    table: Tensor,
+    chunk: PromptChunk,
+    scale: float,
+    sinks: Tensor | None,
+    out: Tensor,
+    value_scale: float = 1.0,
 ) -> None:
     """Write a chunk's rows of `out`. `q` and `out` are the whole step's, and `table` is the sequence's."""
-    form = form_of(q.shape[1], cache.shape[1:], None)
+    form = form_of(q.shape[1], cache.shape[1:], cache.dtype, None)
     tokens = slice(chunk.first_token, chunk.first_token + chunk.count)
     calls = chunks.calls_for(chunk)
     square = calls[-1]
@@ -113,11 +122,12 @@ def attend_chunk(
     parts = q.new_empty((rows if len(calls) > 1 else 0, form.width + TRAILER.value), dtype=torch.float32)
     results = out[tokens]
     for first, call in zip(first_rows, calls, strict=True):
-        k, v = _gathered(cache, table, call, chunk.position + chunk.count, form)
+        k, v = _gathered(cache, table, call, chunk.position + chunk.count, form, q.dtype)
         result, log_sums = dense_attention(padded[first : first + call.shape.queries], k, v, scale, call.shape.causal)
         _absorb[(cdiv(rows, each),)](
             result, log_sums, log_sums.stride(0), front - first, parts, results, log_sums if sinks is None else sinks,
-            int(sinks is not None), rows, int(call is calls[0]), int(call is square), FORM=form, ROWS=each, **options(),
+            int(sinks is not None), value_scale, rows, int(call is calls[0]), int(call is square),
+            FORM=form, ROWS=each, **options(),
         )  # fmt: skip
 
 
@@ -133,13 +143,17 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool)
     return result[0].transpose(0, 1).contiguous(), log_sums.reshape(q.shape[1:3]).contiguous()
 
 
-def _gathered(cache: Tensor, table: Tensor, call: chunks.Call, length: int, form: Form) -> tuple[Tensor, Tensor]:
+def _gathered(
+    cache: Tensor, table: Tensor, call: chunks.Call, length: int, form: Form, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """The call's keys and values, [keys, kv_heads, size] each. Those past the sequence's `length` are zeros."""
     count = call.shape.keys
-    k, v = cache.new_empty((2, count, form.kv_heads, form.head_size)).unbind()
+    k, v = cache.new_empty((2, count, form.kv_heads, form.head_size), dtype=dtype).unbind()
     each = max(1, ELEMENTS // form.width)
     grid = cdiv(count, each), form.kv_heads
-    _gather[grid](cache, table, k, v, call.first_key, count, length, FORM=form, KEYS=each, **options())
+    _gather[grid](
+        float8.for_kernel(cache), table, k, v, call.first_key, count, length, FORM=form, KEYS=each, **options()
+    )
     return k, v
 
 
@@ -156,8 +170,8 @@ def _gather(
     dims = tl.arange(0, FORM.width)[None, :]
     places = ((numbers.to(tl.int64) * FORM.kv_heads + kv_head) * FORM.head_size)[:, None] + dims
     inside = (numbers < count)[:, None] & (dims < FORM.head_size)
-    tl.store(k + places, load_keys(stored, real, FORM), inside)
-    tl.store(v + places, load_values(stored, real, FORM), inside)
+    tl.store(k + places, load_keys(stored, real, k.dtype.element_ty, FORM), inside)
+    tl.store(v + places, load_values(stored, real, v.dtype.element_ty, FORM), inside)
 
 
 @triton.jit(
@@ -165,7 +179,7 @@ def _gather(
 )
 def _absorb(
     result: tl.tensor, log_sums: tl.tensor, log_stride: tl.tensor, skipped: tl.tensor,
-    parts: tl.tensor, out: tl.tensor, sinks: tl.tensor, has_sinks: tl.tensor,
+    parts: tl.tensor, out: tl.tensor, sinks: tl.tensor, has_sinks: tl.tensor, value_scale: tl.tensor,
     count: tl.tensor, is_first: tl.tensor, is_last: tl.tensor, FORM: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge a call's result into a chunk's `parts`, or after the last call into `out`.
@@ -187,6 +201,6 @@ def _absorb(
     top, mass, total = merge(top, mass, total, part_top, 1.0, part)
     if is_last != 0:
         sink_scores = tl.load(sinks + heads, rows < tl.where(has_sinks != 0, count, 0), -float("inf"))
-        tl.store(out + places, mean(top, mass, total, sink_scores), inside)
+        tl.store(out + places, mean(top, mass, total, sink_scores, value_scale), inside)
     else:
         store_part(parts, rows, real, top, mass, total, FORM.width)

@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 
+from tercet.ops.triton import float8
 from tercet.ops.triton.tiles import next_power_of_2
 
 MIN_WIDTH = 16  # of a product on the tensor cores
@@ -26,10 +27,11 @@ class Form:
     block_size: int
     width: int  # `value_size`, padded to a power of 2
     front_width: int  # likewise
+    float8: str | None  # as in float8.py
 
 
 @cache
-def form_of(heads: int, cache_shape: torch.Size, value_size: int | None) -> Form:
+def form_of(heads: int, cache_shape: torch.Size, cache_dtype: torch.dtype, value_size: int | None) -> Form:
     """`cache_shape` is that of one block."""
     parts, kv_heads, block_size, head_size = cache_shape
     value_size = value_size or head_size
@@ -43,4 +45,5 @@ def form_of(heads: int, cache_shape: torch.Size, value_size: int | None) -> Form
         block_size=block_size,
         width=max(MIN_WIDTH, next_power_of_2(value_size)),
         front_width=max(MIN_WIDTH, next_power_of_2(head_size - value_size)),
+        float8=float8.NAMES.get(cache_dtype),
     )

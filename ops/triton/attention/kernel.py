@@ -36,7 +36,7 @@ def _attention(
     q: tl.tensor, q_stride: tl.tensor, cache: tl.tensor, out: tl.tensor,
     query_starts: tl.tensor, query_ends: tl.tensor, kv_lengths: tl.tensor, key_ends: tl.tensor, sequences: tl.tensor,
     tables: tl.tensor, table_stride: tl.tensor, few: tl.tensor, ahead: tl.tensor, behind: tl.tensor,
-    bias: tl.tensor, reach: tl.tensor, sinks: tl.tensor, scale: tl.tensor, cap: tl.tensor,
+    bias: tl.tensor, reach: tl.tensor, sinks: tl.tensor, scale: tl.tensor, cap: tl.tensor, value_scale: tl.tensor,
     shared_parts: tl.tensor, tasks: tl.tensor, members: tl.tensor, heirs: tl.tensor, num_heirs: tl.tensor,
     parts: tl.tensor, max_parts: tl.tensor, joins: tl.tensor, pieces: tl.tensor, tiles_each: tl.tensor,
     shares: tl.tensor, role: tl.tensor,
@@ -90,7 +90,7 @@ def _attention(
     end = tl.where(role == PROMPTS, first_row + 1, queries * FORM.group)
     for first in range(first_row, end, tiles_each * ROWS):
         _attend_rows(
-            q, q_stride, cache, out, key_ends, tables, few, ahead, behind, bias, reach, sinks, scale, cap,
+            q, q_stride, cache, out, key_ends, tables, few, ahead, behind, bias, reach, sinks, scale, cap, value_scale,
             shared_parts, members, heirs, task_part, first_inherited, inherited, parts, first_part, piece, share,
             kv_head, first, first_token, queries, length, origin, size, spans, FORM, ROWS, KEYS, FIXED_SPANS,
         )  # fmt: skip
@@ -100,7 +100,7 @@ def _attention(
 def _attend_rows(
     q: tl.tensor, q_stride: tl.tensor, cache: tl.tensor, out: tl.tensor, key_ends: tl.tensor, table: tl.tensor,
     few: tl.tensor, ahead: tl.tensor, behind: tl.tensor,
-    bias: tl.tensor, reach: tl.tensor, sinks: tl.tensor, scale: tl.tensor, cap: tl.tensor,
+    bias: tl.tensor, reach: tl.tensor, sinks: tl.tensor, scale: tl.tensor, cap: tl.tensor, value_scale: tl.tensor,
     shared_parts: tl.tensor, members: tl.tensor, heirs: tl.tensor, task_part: tl.tensor,
     first_inherited: tl.tensor, inherited: tl.tensor,
     parts: tl.tensor, first_part: tl.tensor, piece: tl.tensor, share: tl.tensor,
@@ -182,12 +182,13 @@ def _attend_rows(
         store_part(shared_parts, (first_slots + task_part) * FORM.heads + heads, real, top, mass, total, FORM.width)
     elif first_part < 0:
         results = out + ((tokens * FORM.heads + heads) * FORM.value_size)[:, None]
-        tl.store(results + dims, mean(top, mass, total, None if sinks is None else tl.load(sinks + heads)), inside)
+        result = mean(top, mass, total, None if sinks is None else tl.load(sinks + heads), value_scale)
+        tl.store(results + dims, result, inside)
 
 
 @triton.jit(do_not_specialize=["few"])
 def _join(
-    parts: tl.tensor, joins: tl.tensor, sinks: tl.tensor, out: tl.tensor, few: tl.tensor,
+    parts: tl.tensor, joins: tl.tensor, sinks: tl.tensor, value_scale: tl.tensor, out: tl.tensor, few: tl.tensor,
     FORM: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes ROWS heads of one piece's sequence, if that piece is the first."""
@@ -201,5 +202,5 @@ def _join(
         places = (first_part * few + query) * FORM.heads + heads
         top, mass, total = merge_stored(parts, places, few * FORM.heads, spans, every_row, ROWS, FORM.width, 8)
         results = out + (((first_token + query).to(tl.int64) * FORM.heads + heads) * FORM.value_size)[:, None]
-        result = mean(top, mass, total, None if sinks is None else tl.load(sinks + heads))
+        result = mean(top, mass, total, None if sinks is None else tl.load(sinks + heads), value_scale)
         tl.store(results + dims, result, dims < FORM.value_size)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from tercet.ops.triton.attention.parts import LOG2_E
+from tercet.ops.triton.float8 import from_stored
 from tercet.ops.triton.rowwise import tanh
 
 
@@ -18,26 +19,30 @@ def locate(cache: tl.tensor, table: tl.tensor, keys: tl.tensor, real: tl.tensor,
 
 
 @triton.jit
-def load_keys(stored: tl.tensor, real: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def load_keys(stored: tl.tensor, real: tl.tensor, DTYPE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
     """[keys, width], without their fronts. Those that are not `real` are zeros."""
-    return _load(stored + (FORM.head_size - FORM.value_size), real, FORM.value_size, FORM.width)
+    return _load(stored + (FORM.head_size - FORM.value_size), real, FORM.value_size, FORM.width, DTYPE, FORM)
 
 
 @triton.jit
-def load_fronts(stored: tl.tensor, real: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    return _load(stored, real, FORM.head_size - FORM.value_size, FORM.front_width)
+def load_fronts(stored: tl.tensor, real: tl.tensor, DTYPE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    return _load(stored, real, FORM.head_size - FORM.value_size, FORM.front_width, DTYPE, FORM)
 
 
 @triton.jit
-def load_values(stored: tl.tensor, real: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def load_values(stored: tl.tensor, real: tl.tensor, DTYPE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
     """Not for a latent, whose values are its keys."""
-    return _load(stored + FORM.kv_heads * FORM.block_size * FORM.head_size, real, FORM.value_size, FORM.width)
+    return _load(
+        stored + FORM.kv_heads * FORM.block_size * FORM.head_size, real, FORM.value_size, FORM.width, DTYPE, FORM
+    )
 
 
 @triton.jit
-def _load(first: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def _load(
+    first: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
     dims = tl.arange(0, WIDTH)[None, :]
-    return tl.load(first + dims, real[:, None] & (dims < SIZE), 0.0)
+    return from_stored(tl.load(first + dims, real[:, None] & (dims < SIZE), 0), DTYPE, FORM.float8)
 
 
 @triton.jit
@@ -55,10 +60,12 @@ def attend(
         keys = start + tl.arange(0, KEYS)
         real = keys < end if MASKED else tl.full([KEYS], True, tl.int1)  # what lies past the end may be NaN
         stored = locate(cache, table, keys, real, FORM)
-        values = load_keys(stored, real, FORM)
+        values = load_keys(stored, real, query.dtype, FORM)
         scores = tl.dot(query, tl.trans(values), input_precision="ieee")
         if FORM.value_size < FORM.head_size:
-            scores = tl.dot(front, tl.trans(load_fronts(stored, real, FORM)), scores, input_precision="ieee")
+            scores = tl.dot(
+                front, tl.trans(load_fronts(stored, real, query.dtype, FORM)), scores, input_precision="ieee"
+            )
         if cap is not None:
             scores = tanh(scores * (1 / cap)) * cap
         if bias is not None:
@@ -69,7 +76,7 @@ def attend(
         new_top = tl.maximum(top, tl.max(scores, 1) * to_base_2)
         shares, fade = tl.exp2(tl.fma(scores, to_base_2, -new_top[:, None])), tl.exp2(top - new_top)
         if not FORM.latent:
-            values = load_values(stored, real, FORM)
+            values = load_values(stored, real, query.dtype, FORM)
         total = tl.dot(shares.to(values.dtype), values, total * fade[:, None], input_precision="ieee")
         top, mass = new_top, mass * fade + tl.sum(shares, 1)
     return top, mass, total

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tercet.ops.interface import Heads, Layout, SharedPrefixes
 from tercet.ops.prefixes import PrefixFinder
-from tercet.ops.triton import tiles
+from tercet.ops.triton import float8, tiles
 from tercet.ops.triton.attention.form import form_of
 from tercet.ops.triton.attention.kernel import DECODING, JOIN_FIELDS, PROMPTS, SHARED, _attention, _join
 from tercet.ops.triton.attention.parts import TRAILER
@@ -47,14 +47,15 @@ class PagedAttention:
         cap: float | None = None,
         sinks: Tensor | None = None,
         value_size: int | None = None,
+        value_scale: float = 1.0,
     ) -> None:
         self._q = q
-        self._cache = cache
+        self._cache = float8.for_kernel(cache)
         self._layout = layout
         self._card = card
         self._deterministic = deterministic
         self._sinks = sinks
-        self._form = form_of(q.shape[1], cache.shape[1:], value_size)
+        self._form = form_of(q.shape[1], cache.shape[1:], cache.dtype, value_size)
         self._sequences = layout.kv_lengths.shape[0]
         self._few = min(layout.max_query_length, tiles.MAX_DECODE_QUERIES)
         self._span = tiles.DETERMINISTIC_SPAN if deterministic else tiles.MIN_SPAN
@@ -66,6 +67,7 @@ class PagedAttention:
         self._bias = None if bias is None else bias.contiguous()
         self._reach = 0 if bias is None else bias.shape[1] // 2
         self._scale = float(scale)
+        self._value_scale = value_scale
         self._cap = cap / scale if cap else None
 
         self._shared = layout.shared
@@ -123,7 +125,17 @@ class PagedAttention:
         self._launch(DECODING.value, phase, programs, split=split, tiles_each=tiles_each, shares=shares)
         if pieces:
             grid = pieces, cdiv(form.heads, JOIN_HEADS)
-            _join[grid](parts, joins, self._sinks, self._out, self._few, FORM=form, ROWS=JOIN_HEADS, **options())
+            _join[grid](
+                parts,
+                joins,
+                self._sinks,
+                self._value_scale,
+                self._out,
+                self._few,
+                FORM=form,
+                ROWS=JOIN_HEADS,
+                **options(),
+            )
 
     def _launch(
         self,
@@ -159,7 +171,7 @@ class PagedAttention:
             self._q, self._q.stride(0), self._cache, self._out,
             layout.query_starts, query_ends, layout.kv_lengths, self._key_ends, self._sequences,
             layout.block_tables, layout.block_tables.stride(0), self._few, self._ahead, self._behind,
-            self._bias, self._reach, self._sinks, self._scale, self._cap,
+            self._bias, self._reach, self._sinks, self._scale, self._cap, self._value_scale,
             self._shared_parts, tasks, members, heirs, num_heirs,
             parts, max_parts, joins, pieces, tiles_each, shares, role,
             FORM=self._form, ROWS=tile.rows, KEYS=tile.columns, SPAN=self._span, FIXED_SPANS=self._deterministic,

@@ -28,11 +28,13 @@ def merge(
 
 
 @triton.jit
-def mean(top: tl.tensor, mass: tl.tensor, total: tl.tensor, sink_scores: tl.tensor) -> tl.tensor:
+def mean(
+    top: tl.tensor, mass: tl.tensor, total: tl.tensor, sink_scores: tl.tensor, value_scale: tl.tensor
+) -> tl.tensor:
     """The result of attention, from the part that has all of a row's keys."""
     if sink_scores is not None:
         mass += tl.exp2(sink_scores * LOG2_E - top)  # which is inf without keys, and so gives zeros
-    return total * (1 / tl.where(mass == 0, 1.0, mass))[:, None]
+    return total * (value_scale / tl.where(mass == 0, 1.0, mass))[:, None]
 
 
 @triton.jit

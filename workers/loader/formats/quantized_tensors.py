@@ -26,7 +26,7 @@ STACK_PARTS = {
     "_weight_scale_2": "weight_scale_2",
 }
 STACK_UNUSED = ("_activation_scale", "_input_scale")
-# These are fixed scales for activations, keys and values. Activations that are rounded get scales of their own.
+# These are no part of a weight. Activations that are rounded get scales of their own, and kv_scales.py reads the KV's.
 UNUSED_PARTS = {"input_scale", "input_zero_point", "output_scale", "output_zero_point", "activation_scale"}
 UNUSED_PARTS |= {"input_global_scale", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias"}
 BIASES = {"bias", "e_score_correction_bias"}  # these stand beside a quantised weight as they are
@@ -59,6 +59,9 @@ class QuantizedTensors(Tensors):
         if name.removesuffix(".weight") in self._layers:
             raise ValueError(f"The tensor {name} is quantised, but only linear layers and embeddings may be.")
         return self._stored.read(name, *shape)
+
+    def find(self, name: str) -> Tensor | None:
+        return self._stored.find(name)
 
     def matrix(self, name: str, rows: int, columns: int, transposed: bool = False) -> AnyMatrix:
         if name not in self._layers:

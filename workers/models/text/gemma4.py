@@ -68,7 +68,8 @@ class SharedAttention(Attention):
         q = self.q_norm(self.into(x, context.adapters).unflatten(1, (-1, self.head_size)))
         self.ops.rotate(q, context.by_position[self.source.angles])
         cache, _, layout = context.layer_kv[self.source.layer]
-        return self.ops.attention(q, cache, layout, self.scale, causal=True, window=self.source.window)
+        window, scales = self.source.window, self.source.kv_scales
+        return self.ops.attention(q, cache, layout, self.scale, causal=True, window=window, scales=scales)
 
 
 @dataclass(kw_only=True)

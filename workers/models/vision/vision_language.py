@@ -131,7 +131,7 @@ class _TowerAttention:
         q, k, v = (part[0].transpose(0, 1) for part in (q, k, v))
         blocks = torch.arange(math.ceil(tokens / SCRATCH_BLOCK_SIZE), dtype=torch.int32)
         if self._scratch.shape[1] < len(blocks):
-            self._scratch = ops.allocate_kv(1, len(blocks), heads, SCRATCH_BLOCK_SIZE, size)
+            self._scratch = ops.allocate_kv(1, len(blocks), heads, SCRATCH_BLOCK_SIZE, size, ops.model_dtype)
         ops.write_kv(self._scratch[0], torch.arange(tokens, dtype=torch.int32), k, v)
         parts = []
         for queries in q.split(QUERY_SLICE):

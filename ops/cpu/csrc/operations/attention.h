@@ -171,10 +171,12 @@ static void transpose_latent(const float *from, float *to, long size, long strid
 static void widen_all(const char *from, Type type, float *to, long count) {
     if (type == BFLOAT16) for (long i = 0; i < count; i += LANES) store(to + i, widen(from + 2 * i, BFLOAT16));
     else if (type == FLOAT16) for (long i = 0; i < count; i += LANES) store(to + i, widen(from + 2 * i, FLOAT16));
+    else if (type == E4M3) for (long i = 0; i < count; i += LANES) store(to + i, widen_float8(from + i, E4M3));
+    else if (type == E5M2) for (long i = 0; i < count; i += LANES) store(to + i, widen_float8(from + i, E5M2));
     else memcpy(to, from, count * sizeof(float));
 }
 
-// Copies a chunk that cannot be read where it lies: it has 16-bit floats, or its values are a part of its keys or do
+// Copies a chunk that cannot be read where it lies: it has narrow floats, or its values are a part of its keys or do
 // not fill whole vectors.
 static void stage_chunk(const Cache *cache, const char *keys, const char *values, float *to, long value_size,
                         long value_stride) {
@@ -188,7 +190,8 @@ static void stage_chunk(const Cache *cache, const char *keys, const char *values
             const void *from = values + (key * head_size + i) * size;
             Floats ragged = {0};
             if (i + LANES > head_size) from = memcpy(&ragged, from, (head_size - i) * size);
-            store(to + key * value_stride + i, widen(from, cache->type));
+            Floats widened = is_float8(cache->type) ? widen_float8(from, cache->type) : widen(from, cache->type);
+            store(to + key * value_stride + i, widened);
         }
 }
 
@@ -290,7 +293,7 @@ static void attend(const void *context, long index) {
             attend_span(op, queries + i, next - i, head, start, upcoming);
         }
     for (Query *query = queries; query < queries + count; query++) {
-        float scale = 1 / sum_of(query->total);
+        float scale = op->value_scale / sum_of(query->total);
         for (long i = 0; i < size; i += LANES)  // adding 0 drops the sign of a zero, which masked keys can change
             store_up_to(query->result + i, size - i, load(query->out + i) * scale + 0.0f);
     }

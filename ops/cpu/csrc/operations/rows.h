@@ -136,9 +136,14 @@ static const char *rotate_queries(const void *arguments) {
     return NULL;
 }
 
-INLINE void write_head(const Cache *cache, long at, long step, const float *x) {
+INLINE void write_head(const Cache *cache, long at, long step, const float *x, float factor) {
     long size = cache->head_size;
-    if (cache->type != FLOAT32)
+    uint8_t *bytes = (uint8_t *)cache->data + at;
+    if (cache->type == E4M3)
+        for (long i = 0; i < size; i++) bytes[i * step] = narrow_to_float8(x[i] * factor, E4M3);
+    else if (cache->type == E5M2)
+        for (long i = 0; i < size; i++) bytes[i * step] = narrow_to_float8(x[i] * factor, E5M2);
+    else if (cache->type != FLOAT32)
         for (long i = 0; i < size; i++) ((uint16_t *)cache->data)[at + i * step] = narrow(x[i], cache->type);
     else if (step == 1) memcpy((float *)cache->data + at, x, size * sizeof(float));
     else for (long i = 0; i < size; i++) ((float *)cache->data)[at + i * step] = x[i];
@@ -160,9 +165,10 @@ static void write_tokens(const void *context, long index) {
         }
         long offset = op->slots[token] % cache->block_size;
         long keys = keys_offset(cache, op->slots[token] / cache->block_size, head);
-        write_head(cache, keys + offset / CHUNK * CHUNK * size + offset % CHUNK, CHUNK, key);
+        write_head(cache, keys + offset / CHUNK * CHUNK * size + offset % CHUNK, CHUNK, key, op->key_factor);
         if (cache->parts == 1) continue;
-        write_head(cache, keys + values_offset(cache) + offset * size, 1, op->v + token * op->v_stride + head * size);
+        const float *value = op->v + token * op->v_stride + head * size;
+        write_head(cache, keys + values_offset(cache) + offset * size, 1, value, op->value_factor);
     }
 }
 

@@ -109,6 +109,42 @@ INLINE Floats widen(const void *from, Type type) {
     return type == FLOAT32 ? load(from) : type == BFLOAT16 ? widen_bfloat16(from) : widen_float16(from);
 }
 
+// LANES signed bytes.
+INLINE Halves extend_bytes(const void *from) {
+#if LANES == 16
+    return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+#elif LANES == 8
+    return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
+#else
+    const int8_t *bytes = from;
+    return (Halves){bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
+// An E5M2 is the high byte of a float16. An E4M3's bits, one place lower, are those of a float16 256 times smaller.
+INLINE Floats widen_float8(const void *from, Type type) {
+    if (type == E5M2) {
+        Halves halves = extend_bytes(from) << 8;
+        return widen_float16(&halves);
+    }
+    Halves halves = extend_bytes(from) << 7 & 0xBFFF;
+    halves |= (halves + 0x80) & 0x4000;  // only NaN, which is all ones, carries into the exponent's top bit
+    return widen_float16(&halves) * 256;
+}
+
+// To the nearest finite 8-bit float, ties to even. NaN stays NaN.
+INLINE uint8_t narrow_to_float8(float x, Type type) {
+    if (x != x) return 0x7F;
+    int dropped = type == E4M3 ? 20 : 21, bias = type == E4M3 ? 7 : 15;  // bits of the mantissa; the exponent's bias
+    float largest = type == E4M3 ? 448 : 57344, least_normal = type == E4M3 ? 0x1p-6f : 0x1p-14f;
+    union { float value; uint32_t bits; } in = {x}, size = {MIN(fabsf(x), largest)};
+    uint8_t sign = in.bits >> 24 & 0x80;
+    if (size.value < least_normal)
+        return sign | (uint8_t)(size.value * ((1 << (23 - dropped)) / least_normal) + ROUNDER - ROUNDER);
+    uint32_t half = (1 << (dropped - 1)) - 1 + (size.bits >> dropped & 1);
+    return sign | (size.bits - ((127 - bias) << 23) + half) >> dropped;
+}
+
 // To the nearest 16-bit float, ties to even.
 INLINE uint16_t narrow(float x, Type type) {
     union { float value; uint32_t bits; } in = {x}, size = {fabsf(x)};
