@@ -99,10 +99,17 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         doc(
-            "The number type of the weights and the KV cache. auto is float32 on a CPU. On a GPU it is bfloat16, or "
+            "The number type of the weights and activations. auto is float32 on a CPU. On a GPU it is bfloat16, or "
             "float16 if the config or the card asks for that; but Gemma 2, Gemma 3 and GLM-4, which overflow in "
             "float16, take float32 on a card without bfloat16. On a CPU with AMX, or AMD's with AVX-512, bfloat16 "
             "also makes products in that type, which is faster for prompts and crowds."
+        ),
+    ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "fp8", "fp8_e5m2"],
+        doc(
+            "The number type of the KV cache. auto is that of dtype. With half the bits, twice the tokens fit, at some "
+            "cost in accuracy. fp8 is E4M3, with the checkpoint's scales if it has any. Sums stay in float32."
         ),
     ] = "auto"
     quantization: Annotated[

@@ -99,6 +99,8 @@ def _progress_lines(engine: "Engine | None", total: int, done_before: int) -> It
 
 def describe(info: EngineInfo) -> str:
     cache = f"KV cache of {info.num_kv_blocks * info.block_size:,} tokens ({_size(info.kv_bytes)})"
+    if info.kv_cache_dtype:
+        cache += f" in {info.kv_cache_dtype}"
     return (
         f"{info.model} on {info.device}: {info.ops_backend} back end, {info.dtype}, "
         f"context of {info.max_model_len:,} tokens, "

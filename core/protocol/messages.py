@@ -201,6 +201,7 @@ class EngineInfo(Struct, kw_only=True, omit_defaults=True):
     kv_bytes: int
 
     # These are left out for models that have no use for them.
+    kv_cache_dtype: str | None = None  # if it is not `dtype`
     kv_windows: list[int] | None = None  # of each group of layers, or 0 where it keeps every token
     num_states: int = 0  # the rows of the pool of recurrent states
     # Where images may be of any size, `image_shape` and `image_tokens` are those of one cell of an

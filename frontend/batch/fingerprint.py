@@ -43,6 +43,7 @@ MODEL_OPTIONS = (
     "generation_config",
     "override_generation_config",
     "dtype",
+    "kv_cache_dtype",
     "quantization",
     "mm_processor_kwargs",
 )

@@ -41,6 +41,7 @@ CONVERSIONS = {"embed": "embed", "embedding": "embed", "generate": "none"}  # a 
 # Tercet's option, and vLLM's other spellings of its values. None stands for the default.
 SPELLINGS: dict[str, dict[str, Any]] = {
     "dtype": {"half": "float16", "float": "float32"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "load_format": dict.fromkeys(["hf", "safetensors", "pt", "gguf"], "auto"),  # the files show which it is
     "max_model_len": {"auto": None, "-1": None},
     "device": {"gpu": "cuda"},

@@ -65,7 +65,7 @@ def test_keys_are_rotated_and_then_scaled():
 def test_attention_equals_the_reference(dtype, kv_dtype, deterministic):
     """A prompt, drafts, and a sequence that is long enough to be split."""
     ops, scales = kernels(dtype, deterministic=deterministic), SCALES if kv_dtype in FLOAT8 else UNSCALED
-    q, cache, layout = paged([(40, 50), (3, 30), (1, 300)], dtype, heads=2, kv_heads=1, head_size=24)
+    q, cache, layout = paged([(40, 50), (3, 30), (1, 530)], dtype, heads=2, kv_heads=1, head_size=24)
     cache = rounded(cache, kv_dtype, scales)
     for extras in ({}, {"window": 20, "cap": 1.5, "sinks": randn(2), "bias": randn(2, 9)}):
         options = {"causal": True, "scales": scales, **extras}

@@ -17,6 +17,7 @@ from tercet.checkpoints.tokenizer import check_tokenizer_fits, open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo
 from tercet.ops import Ops, load_ops
+from tercet.ops.kv_types import KV_DTYPES
 from tercet.workers.device import free_memory
 from tercet.workers.layers import Builder
 from tercet.workers.loader.checkpoint import Checkpoint, open_checkpoint
@@ -94,7 +95,10 @@ def start_runner(
 def _load_ops(config: EngineConfig, device: torch.device, checkpoint: Checkpoint) -> Ops:
     dtype = _choose_dtype(config.dtype, device, checkpoint)
     at_load = "int8" if config.quantization == "int8" else None  # any other value names the checkpoint's own format
-    return load_ops(config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=at_load)
+    kv_dtype = dtype if config.kv_cache_dtype == "auto" else KV_DTYPES[config.kv_cache_dtype]
+    return load_ops(
+        config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=at_load, kv_dtype=kv_dtype
+    )
 
 
 def _plan_pools(
@@ -105,6 +109,8 @@ def _plan_pools(
         family, _ = find_family(checkpoint.model_type)
         unstaged = Parallel(parallel.tensor_rank, parallel.tensor_size)
         whole = family(Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, unstaged)).spec
+    if config.kv_cache_dtype != "auto" and not whole.layer_kv:
+        raise ValueError(f"kv_cache_dtype would have no effect, as {config.model} keeps no KV cache. Unset it.")
     return PoolPlan(spec, whole)
 
 
@@ -182,7 +188,8 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         block_size=config.block_size,
         num_kv_blocks=0,
         device=str(ops.device),
-        dtype=str(ops.kv_dtype).removeprefix("torch."),  # the C kernels sum in float32 whatever it is
+        dtype=str(ops.model_dtype).removeprefix("torch."),  # the C kernels sum in float32 whatever it is
+        kv_cache_dtype=None if ops.kv_dtype == ops.model_dtype else config.kv_cache_dtype,
         ops_backend=ops.name,
         weight_bytes=weight_bytes,
         kv_bytes=0,

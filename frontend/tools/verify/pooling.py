@@ -162,7 +162,7 @@ def compare_cases(
     config: EngineConfig, info: EngineInfo, cases: list[PoolingCase], reference: PoolingReference
 ) -> bool:
     """Print a table and a verdict, and return whether the two agree."""
-    exact = info.dtype == "float32" and not config.quantization and not reference.is_quantized
+    exact = info.dtype == "float32" and not (info.kv_cache_dtype or config.quantization or reference.is_quantized)
     rows: list[Sequence[str]] = []
     for case in cases:
         ids, expected = reference.run(case.texts, case.prompt_name)

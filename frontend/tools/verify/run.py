@@ -139,6 +139,8 @@ def _what_is_rounded(config: EngineConfig, info: EngineInfo, reference: Referenc
     """Why the engine cannot equal transformers. Empty if it must."""
     if info.dtype != "float32":
         return f"The engine computes in {info.dtype}."
+    if info.kv_cache_dtype:
+        return f"The engine rounds its KV cache to {info.kv_cache_dtype}."
     if config.quantization or reference.engine_rounds_weights:
         return "The engine rounds some of the weights as it loads them."
     if reference.is_quantized and info.ops_backend != "reference":

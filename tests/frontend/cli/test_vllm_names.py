@@ -96,7 +96,7 @@ def test_a_wrong_config_file_gets_one_line(no_model, text, cause):
 
 
 def test_all_refusals_come_in_one_message_from_one_table(no_model):
-    options = {"cpu_offload_gb": 4, "kv_cache_dtype": "fp8", "block_size": 8, "max_num_seq": 2, "hf_token": "secret"}
+    options = {"cpu_offload_gb": 4, "kv_cache_dtype": "nvfp4", "block_size": 8, "max_num_seq": 2, "hf_token": "secret"}
     with pytest.raises(ValueError) as caught:
         LLM("m", swap_space=4, **options)
     words = [word for name, value in options.items() for word in (f"--{name}", value)]
@@ -107,12 +107,14 @@ def test_all_refusals_come_in_one_message_from_one_table(no_model):
 
 def test_usual_keyword_arguments_work_and_one_line_names_the_needless(caplog):
     needless = {"swap_space": 4, "disable_log_stats": True, "tokenizer_mode": "auto", "cpu_offload_gb": 0}
-    needless |= {"enable_chunked_prefill": True, "kv_cache_dtype": "auto", "distributed_executor_backend": "mp"}
+    needless |= {"enable_chunked_prefill": True, "distributed_executor_backend": "mp"}
     honoured = {"dtype": "half", "load_format": "safetensors", "max_model_len": "1K", "num_gpu_blocks_override": 9}
-    honoured["task"] = "embed"
+    honoured |= {"task": "embed", "kv_cache_dtype": "fp8_e4m3"}
     unset = {"max_num_seqs": None, "tokenizer_revision": None}
     config = compat.engine_config({"model": "m"} | needless | honoured | unset)
-    assert config == EngineConfig(model="m", dtype="float16", max_model_len=1024, num_kv_blocks=9, convert="embed")
+    assert config == EngineConfig(
+        model="m", dtype="float16", max_model_len=1024, num_kv_blocks=9, convert="embed", kv_cache_dtype="fp8"
+    )
     (note,) = caplog.messages
     assert all(name in note for name in needless)
 
