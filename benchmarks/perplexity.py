@@ -3,6 +3,7 @@
     python -m benchmarks.perplexity kernels model.gguf   # the C kernels, beside the same weights as floats
     python -m benchmarks.perplexity int8 FLOAT_MODEL     # quantization="int8"
     python -m benchmarks.perplexity fp8 FLOAT_MODEL      # FP8 weights and activations, rounded as a GPU rounds them
+    python -m benchmarks.perplexity kv FLOAT_MODEL       # each kv_cache_dtype
 
 The text is cut and scored as `llama-perplexity -c 512` does it, so that program's figure compares with these.
 perplexity.txt is prose from the docs of Tercet 0.1.0. It is a sample and never changes, or figures would not compare.
@@ -21,6 +22,7 @@ import transformers
 from tercet import LLM, SamplingParams
 from tercet.ops import Ops
 from tercet.ops.interface import FP8_BLOCK
+from tercet.ops.kv_types import KV_DTYPES
 from tercet.ops.quantization import FP8_MAX, quantize_fp8
 
 TEXT = Path(__file__).with_suffix(".txt")
@@ -50,6 +52,12 @@ def kernels(model, text, count):
 def int8(model, text, count):
     yield "float32", engine_logprobs(model, text, count)
     yield "int8", engine_logprobs(model, text, count, quantization="int8")
+
+
+def kv(model, text, count):
+    yield "float32", engine_logprobs(model, text, count)
+    for name in KV_DTYPES:
+        yield name, engine_logprobs(model, text, count, kv_cache_dtype=name)
 
 
 def fp8(model, text, count):
@@ -96,7 +104,7 @@ def transformers_logprobs(network, prompt):
 
 
 def main():
-    parts = {part.__name__: part for part in (kernels, int8, fp8)}
+    parts = {part.__name__: part for part in (kernels, int8, fp8, kv)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("model")

@@ -27,6 +27,11 @@ def card(bench):
     for name, lengths in DECODES.items():
         attend, _, cache = attention_case(bench, ops, 1, bench.size(lengths, [32]))
         bench.record(f"{name} % of copy", 100 * cache.nbytes / replay_seconds(bench, ops, attend) / copy_rate)
+    for name, queries, lengths in (("decode", 1, DECODES["decode"]), ("prefill", 512, [8192])):
+        shape = bench.size((queries, lengths), (1, [32]))
+        cases = (attention_case(bench, each, *shape) for each in (ops, kernels(bench, kv_dtype=torch.float8_e4m3fn)))
+        wide, narrow = (replay_seconds(bench, ops, attend) for attend, *_ in cases)
+        bench.record(f"fp8 cache against 16 bits, {name}", wide / narrow)
 
     config = bench.config("llama")
     rows, inputs = 2 * config.intermediate_size, config.hidden_size
@@ -97,7 +102,7 @@ def attention_case(bench, ops, queries, lengths):
     """With the heads of Llama-3.1-8B, and blocks in random order."""
     config, counts = bench.config("llama"), torch.tensor(lengths) // BLOCK_SIZE
     q = randn(ops, len(lengths) * queries, config.num_attention_heads, config.head_dim)
-    cache = randn(ops, counts.sum(), 2, config.num_key_value_heads, BLOCK_SIZE, config.head_dim)
+    cache = randn(ops, counts.sum(), 2, config.num_key_value_heads, BLOCK_SIZE, config.head_dim).to(ops.kv_dtype)
     tables = torch.zeros(len(lengths), bench.size(8192, 2), dtype=torch.int64)  # as wide as a graph's
     tables[torch.arange(tables.shape[1]) < counts[:, None]] = torch.randperm(len(cache))
     indices = torch.arange(len(lengths) + 1) * queries, torch.tensor(lengths), tables
