@@ -24,7 +24,11 @@ def answers(bench):
 def kernels(bench):
     """Every kernel against the reference, with every encoding of quantised weights."""
     tests = [f"tests/ops/test_triton{name}.py" for name in ("", "_mixers", "_quantized", "_assembly", "_fp8")]
-    tests += ["tests/ops/test_triton_prefixes.py", "tests/ops/test_triton_cudnn.py"]
+    tests += [
+        "tests/ops/test_triton_prefixes.py",
+        "tests/ops/test_triton_cudnn.py",
+        "tests/ops/test_triton_kv_types.py",
+    ]
     _pytest(bench, bench.size(tests, [f"{tests[0]}::test_a_capture_follows_its_inputs"]))
 
 

@@ -199,6 +199,7 @@ def all_cases(capability):
     yield torch.float32, {}, sample, {"vocab": 50257}, 9
     for dtype in (torch.float16, torch.bfloat16) if capability >= 89 else ():
         yield dtype, {}, fp8_layer, {"block": (1, None), "hidden": 4096, "inner": 14336}, 4
+        yield dtype, {"kv_dtype": E4M3}, fp8_layer, {"block": (1, None)}, 4
         yield dtype, {}, fp8_layer, {"block": (128, 128), "hidden": 4096, "inner": 1536}, 4
         for block in [(1, None), (128, 128)]:
             yield dtype, {}, fp8_layer, {"block": block, "by_torch": False, "sizes": (65, 256, 4099)}, 8

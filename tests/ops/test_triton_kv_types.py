@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tercet.ops import UNSCALED, Layout, prefixes
+from tercet.ops import UNSCALED, KVScales, Layout, prefixes
 from tercet.ops.kv_types import to_stored
-from tests.ops import test_triton_cudnn, test_triton_prefixes
+from tests.ops import test_triton_cudnn, test_triton_fp8, test_triton_prefixes
 from tests.ops.float8 import FLOAT8, SCALES, assert_same_numbers, every_number, hard_to_round
 from tests.ops.test_triton import DEVICE, HALF, REFERENCE, assert_close, ints, kernels, paged, randn
 
@@ -56,6 +56,15 @@ def test_keys_are_rotated_and_then_scaled():
     (cache, rotated), (expected_cache, expected) = results
     assert_same_numbers(cache, expected_cache)
     assert_close(rotated, expected, torch.float32)
+
+
+def test_the_result_of_a_product_in_fp8_gets_its_own_scales_and_then_the_caches():
+    qkv, slots = test_triton_fp8.sums_of(5, 8 * 32), ints([3, 17, 18, 40, 9])
+    cache, expected = (torch.zeros(3, 2, 2, 16, 32, dtype=E4M3, device=DEVICE) for _ in range(2))
+    scales = KVScales(keys=0.3, values=0.07)
+    kernels(HALF).write_projection(cache, slots, qkv, None, scales)
+    REFERENCE.write_projection(expected, slots, qkv, None, scales)
+    assert_same_numbers(cache, expected)
 
 
 @pytest.mark.parametrize(
