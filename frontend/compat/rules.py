@@ -97,7 +97,7 @@ RULES: dict[str, Rule] = {
     "offload_group_size": _only(0, reason="weights stay on the device. Use a quantised checkpoint, or more devices"),
     **_each(
         "mamba_backend mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_philox_rounds gdn_prefill_backend",
-        _any("recurrent layers have one kernel, and keep their state in float32"),
+        _any("recurrent layers choose their own kernels, and keep their state in float32"),
     ),
     "enable_mamba_cache_stochastic_rounding": _switch("recurrent layers keep their state in float32"),
     **_each("mamba_block_size mamba_cache_mode prefix_match_unit", _any("the scheduler chooses where a hit can end")),

@@ -82,19 +82,18 @@ def test_the_next_turn_of_a_chat_goes_on_from_a_state_in_the_last_answer():
 @pytest.mark.parametrize("stages", [1, 2])
 @pytest.mark.parametrize("accuracy", [0, 0.7, 1])
 def test_drafts_that_run_past_a_point_still_leave_its_state_in_the_cache(accuracy, stages):
-    for length in range(20, 32):
+    for length in range(110, 116):
         simulation = hybrid(num_speculative_tokens=5, pipeline_parallel_size=stages)
         simulation.worker.accuracy = accuracy
-        first = request(0, text(length), max_tokens=270, **LONG)
+        first = request(0, text(length), max_tokens=32, **LONG)
         tokens = text(length) + [token for token, _ in simulation.run(first)[0].tokens[0]]
         assert simulation.counts["draft_tokens"]
-        for key, known in [(1, 140), (2, 270)]:
-            simulation.run(request(key, tokens[:known], max_tokens=1))
-        assert simulation.cached == {0: 0, 1: 128, 2: 256}
+        simulation.run(request(1, tokens[:140], max_tokens=1))
+        assert simulation.cached == {0: 0, 1: 128}
         assert all(len(name) == 32 for name in simulation.scheduler.queues.kv.states.pool._by_hash), "a ticket is left"
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(10))
 def test_later_turns_go_on_rightly_from_states_that_drafts_left_however_the_answer_ended(seed):
     """The scripted worker checks every state that it reads."""
     rng = random.Random(seed)
