@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Each token's choice of experts, and each expert's list of tokens. Neither ever leaves the device."""
 
 import torch
@@ -44,10 +44,11 @@ def sort_routes(experts: Tensor, weights: Tensor, total: int) -> Routes:
 
 @triton.jit
 def _choose_experts(
-    logits, bias, scales, experts, weights, TOTAL: tl.constexpr, COLUMNS: tl.constexpr, COUNT: tl.constexpr,
+    logits: tl.tensor, bias: tl.tensor, scales: tl.tensor, experts: tl.tensor, weights: tl.tensor,
+    TOTAL: tl.constexpr, COLUMNS: tl.constexpr, COUNT: tl.constexpr,
     CHOICES: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr,
     GROUP_ROWS: tl.constexpr, KEPT_GROUPS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     wait_for_inputs()
     token, ids, choices = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS), tl.arange(0, CHOICES)
     scores = tl.load(logits + token * TOTAL + ids, ids < TOTAL, -INF).to(tl.float32)
@@ -84,7 +85,10 @@ def _choose_experts(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _list_members(experts, members, sizes, tokens, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+def _list_members(
+    experts: tl.tensor, members: tl.tensor, sizes: tl.tensor, tokens: tl.tensor,
+    COUNT: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     wait_for_inputs()
     expert, size = tl.program_id(0), 0
     for start in range(0, tokens * COUNT, BLOCK):
@@ -96,7 +100,10 @@ def _list_members(experts, members, sizes, tokens, COUNT: tl.constexpr, BLOCK: t
 
 
 @triton.jit
-def find_members(members, sizes, tokens, experts, tile, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
+def find_members(
+    members: tl.tensor, sizes: tl.tensor, tokens: tl.tensor, experts: tl.tensor, tile: tl.tensor,
+    EXPERTS: tl.constexpr, TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Counting each expert's tiles in turn: a `tile`'s expert, its members, and which of them are real.
 
     Past the last tile, the expert is out of range.
