@@ -7,6 +7,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 MAX_RANK = 4096  # of an adapter
+# The methods of `speculative_config` that draft with a trained head, by all of vLLM's names for them.
+HEAD_METHODS = {"mtp": "mtp", "eagle3": "eagle3", "dflash": "dflash", "dflash2": "dflash"}
+HEAD_METHODS |= {f"{family}_mtp": "mtp" for family in ("deepseek", "gemma4", "glm4_moe", "qwen3_5", "qwen3_next")}
 
 Count = Annotated[int, Meta(ge=1)]
 MatchLength = Annotated[int, Meta(ge=1, le=64)]
@@ -20,7 +23,7 @@ def doc(text: str) -> Meta:
 class SpeculativeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The contents of `speculative_config`."""
 
-    method: str | None = None  # "draft_model" or "ngram"
+    method: str | None = None  # without one, the model's config tells
     model: Annotated[str, Meta(min_length=1)] | None = None
     revision: str | None = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=32)] = 8
@@ -28,16 +31,23 @@ class SpeculativeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     prompt_lookup_max: MatchLength | None = None
 
     def __post_init__(self) -> None:
-        if self.method not in (None, "ngram", "draft_model"):
-            raise ValueError(f"the method {self.method!r} is not supported. These are: 'draft_model' and 'ngram'")
-        if (self.method == "ngram") == (self.model is not None):
-            raise ValueError("it takes either a model, or the method 'ngram'")
+        if self.method not in (None, "ngram", "draft_model", *HEAD_METHODS):
+            supported = "'draft_model', 'mtp', 'eagle3', 'dflash', 'ngram' and 'none'"
+            raise ValueError(f"the method {self.method!r} is not supported. These are: {supported}")
+        if self.head_method not in (None, "mtp") and self.model is None:
+            raise ValueError(f"the method {self.method!r} needs the head's checkpoint as its model")
+        if self.head_method is None and (self.method == "ngram") == (self.model is not None):
+            raise ValueError("it takes either a model, or the method 'ngram' or 'mtp'")
         if self.model is None and self.revision is not None:
             raise ValueError("a revision goes with a model")
-        if self.model is not None and (self.prompt_lookup_min or self.prompt_lookup_max):
+        if self.method != "ngram" and (self.prompt_lookup_min or self.prompt_lookup_max):
             raise ValueError("prompt_lookup_min and prompt_lookup_max go with the method 'ngram'")
         if self.lookup_range[0] > self.lookup_range[1]:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+
+    @property
+    def head_method(self) -> str | None:
+        return HEAD_METHODS.get(self.method or "")
 
     @property
     def lookup_range(self) -> tuple[int, int]:
@@ -219,7 +229,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         dict[str, Any] | None,
         doc(
             'Have a small model draft tokens, as in {"model": NAME, "num_speculative_tokens": 8}, or guess them from '
-            'repeats, with {"method": "ngram"}. The output stays the same.'
+            'repeats, with {"method": "ngram"}. The model may be a trained head. A checkpoint with an MTP head of its '
+            'own may draft with it unasked, which {"method": "none"} prevents. The output stays the same.'
         ),
     ] = None
 
@@ -307,9 +318,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
                 )
             if ":" in self.device:
                 raise ValueError("Ray assigns the GPUs, so device takes no number")
-        if (speculation := self.speculation) and speculation.model and self.pipeline_parallel_size > 1:
+        speculation = self.speculation
+        if speculation and (speculation.model or speculation.head_method) and self.pipeline_parallel_size > 1:
             raise ValueError(
-                "a draft model needs pipeline_parallel_size 1. Use tensor_parallel_size, or 'ngram' drafts"
+                "a head or a draft model needs pipeline_parallel_size 1. Use tensor_parallel_size, or 'ngram' drafts"
             )
 
     @classmethod
@@ -328,6 +340,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         given: dict[str, Any] = {"method": "ngram"}
         if self.speculative_config is not None:
             given = dict(self.speculative_config)
+        if given.get("method") == "none":
+            if len(given) > 1 or self.num_speculative_tokens:
+                raise ValueError("speculative_config: the method 'none' takes no other setting")
+            return None
         if given.get("model") in ("ngram", "[ngram]"):  # as vLLM also spells it
             given = {"method": "ngram"} | given | {"model": None}
         count = self.num_speculative_tokens

@@ -96,6 +96,7 @@ class GGUFModel:
         self._check_keys(keys)
         self.views: dict[str, View] = {}  # by transformers' names
         self.absent: dict[str, str] = {}  # the other names that the architecture has, and what the file lacks for each
+        self.mtp_views: dict[str, View] = {}  # those of its MTP head, which transformers' models lack
         self._name_tensors(keys)
 
     @property
@@ -134,6 +135,10 @@ class GGUFModel:
             else:
                 self.views[name] = view
                 left -= {*view.sources}
+        for name, view in names.mtp_views(self.config, layer):
+            stored = view.under(f"blk.{keys.layers}.")
+            if all(source in self.file.tensors for source in stored.sources):
+                self.mtp_views[name] = stored
         for name in sorted(left):
             owner, number, *_ = (*name.split("."), "")
             if not (owner == "blk" and number.isdecimal() and keys.layers <= int(number) < keys.stored_layers):

@@ -38,6 +38,21 @@ def outer_views(config: Config) -> Views:
         yield from _weights({"model.per_layer_projection_norm": "per_layer_proj_norm"})
 
 
+def mtp_views(config: Config, layer: list[tuple[str, View]]) -> Views:
+    """Those of the first MTP head, within its block, given an ordinary layer's. It shares the model's tables."""
+    if config["model_type"].startswith("qwen"):
+        name, projection = "mtp.layers.0", "mtp.fc"
+        norms = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+    else:
+        name = f"model.layers.{config['num_hidden_layers']}"
+        projection = f"{name}.eh_proj"
+        norms = [f"{name}.enorm", f"{name}.hnorm", f"{name}.shared_head.norm"]
+    yield from _weights({projection: "nextn.eh_proj"})
+    yield from _norms(config, dict(zip(norms, ["nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"], strict=True)))
+    for part, view in layer:
+        yield f"{name}.{part}", view
+
+
 def _weights(names: dict[str, str], *, bias: bool = False, **more: Any) -> Views:
     for name, stored in names.items():
         for part in ("weight", "bias") if bias else ("weight",):

@@ -209,6 +209,10 @@ class DraftCosts(Struct):
     model: PassCosts
     draft_model: PassCosts | None = None
     stall: float = 0.0  # the seconds that a GPU idles before a step with `max_drafts`, while the host prepares it
+    # The longest draft of a trained head, which a checkpoint may bring unasked. `draft_model` then has its passes, by
+    # their sequences. It never has to catch up.
+    head_length: int = 0
+    one_pass: bool = False  # gives a whole draft
 
 
 class Ready(WorkerMessage):

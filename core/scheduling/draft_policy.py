@@ -143,7 +143,7 @@ class DraftPolicy:
             size += more
             attended += context
             gained += sum(each.acceptance.use * each.acceptance.rate**length for each in prospects)
-            if self._costs.draft_model is not None:
+            if self._costs.draft_model is not None and (length == 1 or not self._costs.one_pass):
                 drafting_seconds += self._costs.draft_model.seconds(more, context)
             new_speed = gained / (model.seconds(size, attended) + drafting_seconds)
             if new_speed <= speed:
@@ -156,7 +156,7 @@ class DraftPolicy:
         """A draft model must first read all that the sequence has gained without it."""
         row = prospect.row
         behind = row.start - row.sequence.drafted
-        if self._costs.draft_model is None or behind <= 2 * (self._most + 1):
+        if self._costs.draft_model is None or self._costs.head_length or behind <= 2 * (self._most + 1):
             return True
         expected_tokens = min(row.job.max_positions - row.start, EXPECTED_TOKENS)
         saved_seconds = expected_tokens * prospect.acceptance.rate / 2 / speed

@@ -55,7 +55,9 @@ class Scheduler:
         self._crashes = CrashTracker(self.queues)
         self._planner = Planner(config, info, self.queues, self._pipeline, self._crashes)
         self._drafts: DraftPolicy | None = None
-        if config.speculation is not None and draft_costs is not None:
+        if draft_costs is not None and draft_costs.head_length:
+            self._drafts = DraftPolicy(draft_costs.head_length, draft_costs, self._kv)
+        elif draft_costs is not None and config.speculation is not None:
             self._drafts = DraftPolicy(config.speculation.num_speculative_tokens, draft_costs, self._kv)
         self.saves: Saves | None = None
         if config.kv_offloading_size:

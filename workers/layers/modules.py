@@ -164,6 +164,10 @@ class Attention(Projecting):
     def query_heads(self) -> int:
         return self.into.weight.out_features // self.head_size
 
+    def store(self, x: Values, context: Context) -> object:
+        """Only write the tokens' KV, if this kind has any of its own."""
+        raise NotImplementedError
+
 
 @dataclass(kw_only=True)
 class SelfAttention(Attention):
@@ -181,9 +185,10 @@ class SelfAttention(Attention):
     def query_heads(self) -> int:
         return (super().query_heads - 2 * self.kv_heads) // (1 + self.gated)
 
-    def __call__(self, x: Values, context: Context) -> Tensor:
+    def store(self, x: Values, context: Context) -> tuple[Tensor, Tensor | None]:
+        """Returns the queries, and the result's gate."""
         ops, projected = self.ops, self.into.scaled(x, context.adapters)
-        cache, slots, layout = context.layer_kv[self.layer]
+        cache, slots, _ = context.layer_kv[self.layer]
         angles = context.by_position[self.angles] if context.by_position else None
         gate = None
         if self.gated or self.qk_norms or self.v_norm or self.query_scales is not None:
@@ -191,6 +196,11 @@ class SelfAttention(Attention):
             ops.write_kv(cache, slots, k, v, None if angles is None else (q, angles), self.kv_scales)
         else:
             q = ops.write_projection(cache, slots, projected, angles, self.kv_scales)
+        return q, gate
+
+    def __call__(self, x: Values, context: Context) -> Tensor:
+        ops, (q, gate) = self.ops, self.store(x, context)
+        cache, _, layout = context.layer_kv[self.layer]
         y = ops.attention(
             q,
             cache,
@@ -244,6 +254,7 @@ class Stack:
     layers: list[list[Branch]]
     final_norm: Norm | None
     post_norm: bool  # a branch's norm follows its sum, and does not precede it
+    taps: Sequence[int] = ()  # for a draft head: the stream after so many layers stands beside the final states
     _scratch: Tensor | None = None  # an encoder's pool, kept because fresh pages must be zeroed
 
     def __post_init__(self) -> None:
@@ -266,7 +277,9 @@ class Stack:
         """[tokens, hidden], which is overwritten -> the final states of `rows`, or of all tokens."""
         ops = self.ops
         update: Values | None = None  # the last branch's result, which the next norm adds to the stream
+        tapped: dict[int, Tensor] = {}
         for index, layer in enumerate(self.layers):
+            self._tap(tapped, index, stream, update)
             for branch in layer:
                 if branch.norm and not self.post_norm:
                     inner = branch(_add_and_norm(branch.norm, stream, update, branch.reader), context)
@@ -287,7 +300,17 @@ class Stack:
             progress.tick()
         if self.final_norm is None:
             return self._add(stream, update)
-        return ops.apply_scales(_add_and_norm(self.final_norm, stream, update, None))
+        self._tap(tapped, len(self.layers), stream, update)
+        final = ops.apply_scales(_add_and_norm(self.final_norm, stream, update, None))
+        if not self.taps:
+            return final
+        assert rows is None
+        return side_by_side(ops, [final, *(tapped[depth] for depth in self.taps)])
+
+    def _tap(self, tapped: dict[int, Tensor], depth: int, stream: Tensor, update: Values | None) -> None:
+        """It takes a copy, so that the model computes just as it would without a head."""
+        if depth in self.taps:
+            tapped[depth] = side_by_side(self.ops, [stream]) if update is None else self._add(stream, update)
 
     def _add(self, stream: Tensor, update: Values | None) -> Tensor:
         return stream if update is None else self.ops.add(stream, self.ops.apply_scales(update))
@@ -316,6 +339,11 @@ class Stack:
                 if isinstance(branch, CrossAttention):
                     branch.write(states, slots, kv, adapters)
             progress.tick()
+
+
+def side_by_side(ops: Ops, parts: Sequence[Tensor]) -> Tensor:
+    """Each [tokens, any] -> a new [tokens, all their widths]."""
+    return ops.concatenate([part[:, None] for part in parts]).flatten(1)
 
 
 def _add_and_norm(norm: Norm, stream: Tensor, update: Values | None, reader: Weight | None) -> Values:

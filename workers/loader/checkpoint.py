@@ -183,6 +183,7 @@ class GGUFCheckpoint(Checkpoint):
         if self.model_type not in (self._model.config["model_type"], "mistral"):
             raise ValueError(f"hf_overrides cannot give a GGUF file the model_type {self.model_type!r}.")
         self.generation_config = self._model.generation_config
+        self.mtp_names = self._model.mtp_views.keys()
 
     def file(self, name: str, *, download: bool = True) -> None:
         """What lies beside a GGUF file is no part of it."""

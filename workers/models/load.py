@@ -69,8 +69,8 @@ def load_model(
     for layer in spec.layer_kv:
         if layer.head_size > (most := MAX_HEAD_SIZES[layer.parts]):
             raise ValueError(f"The model has heads of {layer.head_size:,} values, and up to {most} are supported.")
-    _check_heads(plan.head_counts, parallel.tensor_size)
-    _check_memory(ops.device, plan.elements * FEWEST_BITS // 8 if quantized else plan.bytes, quantized)
+    check_heads(plan.head_counts, parallel.tensor_size)
+    check_memory(ops.device, plan.elements * FEWEST_BITS // 8 if quantized else plan.bytes, quantized)
     if check is not None:
         check(spec)
     if not (quantized or scheme) and (preview := _preview(checkpoint)):
@@ -88,7 +88,7 @@ def load_model(
             tensors = MergedTensors(tensors, checkpoint.adapter, refusal(config.model))
     if quantized or scheme:  # only the tensors tell which layers are quantised, and how
         family(plan := Builder(checkpoint, tensors, ops, config, parallel, dry_run=True))
-        _check_memory(ops.device, plan.bytes, quantized=True)
+        check_memory(ops.device, plan.bytes, quantized=True)
     build = Builder(checkpoint, tensors, ops, config, parallel)
     try:
         with watched("Loading the weights", plan.bytes, lambda: build.bytes, shown=parallel.tensor_rank == 0):
@@ -117,7 +117,7 @@ def _preview(checkpoint: Checkpoint) -> Tensors | None:
     return preview
 
 
-def _check_heads(counts: set[tuple[int, int]], size: int) -> None:
+def check_heads(counts: set[tuple[int, int]], size: int) -> None:
     def works(size: int) -> bool:
         return all(heads % size == 0 and max(kv_heads, size) % min(kv_heads, size) == 0 for heads, kv_heads in counts)
 
@@ -128,7 +128,7 @@ def _check_heads(counts: set[tuple[int, int]], size: int) -> None:
         )
 
 
-def _check_memory(device: torch.device, needed: int, quantized: bool) -> None:
+def check_memory(device: torch.device, needed: int, quantized: bool) -> None:
     free = free_memory(device)
     if needed > free:
         smaller = "a quantisation with fewer bits" if quantized else "a quantised checkpoint, quantization='int8'"

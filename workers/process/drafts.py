@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from tercet.checkpoints.tokenizer import open_tokenizer
@@ -18,6 +19,7 @@ from tercet.workers.models.base import ModelSpec
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 from tercet.workers.process.trials import Trials
+from tercet.workers.step.heads import BlockProposer, HeadProposer
 from tercet.workers.step.pools import PoolPlan
 from tercet.workers.step.proposers import ModelProposer, NgramProposer, Proposer
 from tercet.workers.step.rows import StepRows
@@ -95,7 +97,24 @@ def measure_costs(runner: Runner, max_model_len: int, budget: int) -> DraftCosts
         costs.stall = min(host_time, device_time)
     if draft is not None:
         costs.draft_model = _time_passes(guess, sizes, length)
+    if isinstance(head := runner.proposer, HeadProposer):
+        costs.draft_model = _time_head(runner, head, sizes, length)
+        costs.head_length = head.longest
+        costs.one_pass = isinstance(head, BlockProposer)
     return costs
+
+
+def _time_head(runner: Runner, head: HeadProposer, sizes: list[int], length: int) -> PassCosts:
+    """One pass for each number of sequences, all of which are the first."""
+    tokens_each = 1 + head.longest if isinstance(head, BlockProposer) else 1
+
+    def guess(step: Step) -> None:
+        ones = np.ones(step.counts[0], np.int32)
+        known = max(2, step.starts[0] - head.longest)
+        head.draft(0 * ones, known * ones, tokens_each * ones, runner.sampler)
+        Fence(runner.ops.device).wait()
+
+    return _time_passes(guess, sorted({min(math.ceil(size / tokens_each), head.num_seqs) for size in sizes}), length)
 
 
 def _time_passes(run: Callable[[Step], None], sizes: list[int], length: int) -> PassCosts:

@@ -1,12 +1,13 @@
 """From the engine's options to a runner that is ready for steps."""
 
+import gc
 import hashlib
 import logging
 import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -24,17 +25,20 @@ from tercet.workers.loader.checkpoint import Checkpoint, open_checkpoint
 from tercet.workers.loader.defaults import generation_defaults, stop_strings
 from tercet.workers.loader.tensors import BlankTensors
 from tercet.workers.models import find_family
-from tercet.workers.models.base import ModelSpec
+from tercet.workers.models.base import Model, ModelSpec
+from tercet.workers.models.heads.load import HeadSource, find_head
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 from tercet.workers.process import memory
 from tercet.workers.process.drafts import load_proposer
+from tercet.workers.process.heads import HeadUnusableError, attach_head, together, with_default_head, with_whole_context
 from tercet.workers.process.warmup import warm_up
 from tercet.workers.sampling import Sampler
 from tercet.workers.step.attention_plan import prepare_long_prompts
 from tercet.workers.step.graphs import graph_shapes
+from tercet.workers.step.heads import HeadProposer
 from tercet.workers.step.pools import PoolPlan
-from tercet.workers.step.proposers import ModelProposer
+from tercet.workers.step.proposers import ModelProposer, Proposer
 from tercet.workers.step.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -55,41 +59,101 @@ def start_runner(
     ops = _load_ops(config, device, checkpoint)
     has_sampler = parallel.is_last_stage and parallel.tensor_rank == 0
     tokenizer_for = _tokenizer_loader(config)
-    model = load_model(checkpoint, ops, config, parallel, check=tokenizer_for if has_sampler else None)
+    asked_head = find_head(config, checkpoint)
+    drafting = with_default_head(config, checkpoint, ops, parallel)  # a recurrent layer is built with room for drafts
+
+    def check(spec: ModelSpec) -> None:
+        if has_sampler:
+            tokenizer_for(spec)
+        if asked_head is not None:
+            asked_head.check(checkpoint, ops, config, parallel)
+
+    model = load_model(checkpoint, ops, drafting, parallel, check)
     if model.adapters is not None:
         is_local = rank < config.num_workers - config.num_remote_workers
         store = Path(adapter_store) if adapter_store and is_local else None
         model.adapters.start(store)
         model.weight_bytes += model.adapters.allocated_bytes
 
-    spec = model.spec
-    plan = _plan_pools(spec, checkpoint, ops, config, parallel)
     sampler = None
-    tokenizer = None
     if has_sampler:
-        tokenizer = tokenizer_for(spec)
         sampler = Sampler(
             ops,
             num_seqs=config.max_num_seqs,
-            vocab_size=spec.vocab_size,
-            tokenizer=tokenizer,
+            vocab_size=model.spec.vocab_size,
+            tokenizer=tokenizer_for(model.spec),
             named_processors=config.logits_processors,
-            speech=spec.speech,
+            speech=model.spec.speech,
         )
-    proposer = load_proposer(config, spec, plan, ops, parallel, tokenizer, _step_tokens(config, ops))
-    runner = Runner(config, model, ops, parallel, sampler, plan, proposer)
-
-    log.info("Sizing the KV cache and warming up.")
-    prepare_long_prompts(ops, spec, config.block_size, _step_tokens(config, ops))
-    if isinstance(proposer, ModelProposer):
-        prepare_long_prompts(ops, proposer.model.spec, config.block_size, _step_tokens(config, ops))
+    loaded = Loaded(checkpoint, model, ops, parallel, sampler, free_at_start)
+    if drafting is not config and (started := _start_with_default_head(loaded, drafting)):
+        return started
+    runner = loaded.runner(config, asked_head)
     try:
-        info = memory.with_pool_sizes(runner, _describe(runner, checkpoint, tokenizer), free_at_start)
-        _allocate_and_warm_up(runner, info, parallel)
+        return runner, loaded.allocate(runner, loaded.sizes(runner))
     except torch.OutOfMemoryError:
         advice = "Lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs."
         raise ValueError(f"{device} has too little memory for this model's steps. {advice}") from None
-    return runner, replace(info, kv_bytes=runner.kv_bytes)
+
+
+class Loaded(NamedTuple):
+    """A model on its device. The methods are the rest of the start, in their order."""
+
+    checkpoint: Checkpoint
+    model: Model
+    ops: Ops
+    parallel: Parallel
+    sampler: Sampler | None
+    free_at_start: int
+
+    @property
+    def tokenizer(self) -> Any:
+        return None if self.sampler is None else self.sampler.tokenizer
+
+    def runner(self, config: EngineConfig, head: HeadSource | None) -> Runner:
+        model, ops, parallel = self.model, self.ops, self.parallel
+        proposer: Proposer | None = None
+        if head is not None:
+            proposer = attach_head(head, model, ops, config, parallel)
+        plan = _plan_pools(model.spec, self.checkpoint, ops, config, parallel)
+        if head is None:
+            proposer = load_proposer(config, model.spec, plan, ops, parallel, self.tokenizer, _step_tokens(config, ops))
+        return Runner(config, model, ops, parallel, self.sampler, plan, proposer)
+
+    def sizes(self, runner: Runner) -> EngineInfo:
+        log.info("Sizing the KV cache and warming up.")
+        config, ops = runner.config, self.ops
+        prepare_long_prompts(ops, self.model.spec, config.block_size, _step_tokens(config, ops))
+        if isinstance(runner.proposer, ModelProposer):
+            prepare_long_prompts(ops, runner.proposer.model.spec, config.block_size, _step_tokens(config, ops))
+        return memory.with_pool_sizes(runner, _describe(runner, self.checkpoint, self.tokenizer), self.free_at_start)
+
+    def allocate(self, runner: Runner, info: EngineInfo) -> EngineInfo:
+        _allocate_and_warm_up(runner, info, self.parallel)
+        return replace(info, kv_bytes=runner.kv_bytes)
+
+
+def _start_with_default_head(loaded: Loaded, config: EngineConfig) -> tuple[Runner, EngineInfo] | None:
+    """None, with the model as it was, if the head would make the start fail or the context shorter."""
+    model, ops, parallel = loaded.model, loaded.ops, loaded.parallel
+    plain_spec = model.spec
+
+    def start() -> tuple[Runner, EngineInfo]:
+        runner = together(lambda: loaded.runner(config, find_head(config, loaded.checkpoint)), ops, parallel)
+        info = together(lambda: with_whole_context(loaded.sizes(runner), config, model), ops, parallel)
+        return runner, together(lambda: loaded.allocate(runner, info), ops, parallel)
+
+    try:
+        started = start()
+    except HeadUnusableError as error:
+        log.warning("The checkpoint's MTP head is not used. %s", str(error))
+    else:
+        log.info('Drafts come from the MTP head of the checkpoint, unless speculative_config is {"method": "none"}.')
+        return started
+    model.spec = plain_spec
+    gc.collect()  # for the head's memory
+    torch.cuda.empty_cache()
+    return None
 
 
 def _load_ops(config: EngineConfig, device: torch.device, checkpoint: Checkpoint) -> Ops:
@@ -136,6 +200,8 @@ def loaded_parts(runner: Runner, info: EngineInfo) -> dict[str, str]:
         parts["the tokenizer's vocabulary"] = _digest(runner.sampler.tokenizer.get_vocab())
     if isinstance(runner.proposer, ModelProposer):
         parts["the draft model's weights or config"] = runner.proposer.model.digest
+    if isinstance(runner.proposer, HeadProposer):
+        parts["the draft head's weights or config"] = runner.proposer.head.digest
     for adapter in info.adapters or ():
         parts[f"the adapter {adapter.name!r}"] = adapter.digest
     return parts

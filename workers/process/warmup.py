@@ -15,6 +15,7 @@ from tercet.core.protocol.steps import Splice, Step
 from tercet.ops.prefixes import MIN_ROWS
 from tercet.workers.process.trials import TRIAL_IMAGE, TrialRow, Trials
 from tercet.workers.step.attention_plan import AttentionPlanner
+from tercet.workers.step.heads import HeadProposer
 from tercet.workers.step.proposers import ModelProposer
 from tercet.workers.step.rows import StepRows
 from tercet.workers.step.runner import Runner
@@ -41,6 +42,8 @@ def warm_up(runner: Runner, max_model_len: int, max_rows: int, budget: int) -> N
     if isinstance(draft := runner.proposer, ModelProposer):
         length = min(max_model_len, draft.model.spec.max_model_len)
         Warmup(runner, Trials(runner, adapted=False), length, max_rows, budget).run_draft_model(draft)
+    if isinstance(head := runner.proposer, HeadProposer):
+        Warmup(runner, Trials(runner, adapted=False), max_model_len, max_rows, budget).run_head(head)
     runner.model_runner.pools.clear_null_block()
 
 
@@ -90,6 +93,14 @@ class Warmup:
         for step in chain(self._steps(), self._sharing_steps(draft.planner)):
             self._trials.run(Step(joins=step.joins))
             draft.run(StepRows(step), self._runner.sampler)
+
+    def run_head(self, head: HeadProposer) -> None:
+        """Its drafts. It has absorbed the model's own steps."""
+        prompt = [0] * max(2, self._context - head.longest)
+        for rows in rising_sizes(self._max_rows):
+            self._trials.run(Step(joins=[self._trials.join(seq_id, prompt, SAMPLED) for seq_id in range(rows)]))
+            for length in rising_sizes(min(head.longest, max(1, self._budget // rows))):
+                head.propose(list(range(rows)), [length] * rows, self._runner.sampler)
 
     def _steps(self) -> Iterator[Step]:
         for rows in rising_sizes(self._max_rows):

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
 from tercet.core.config import EngineConfig
@@ -12,6 +13,7 @@ from tercet.workers.models.base import Model
 from tercet.workers.parallel import Parallel
 from tercet.workers.sampling import CapturedSampler, Sampler
 from tercet.workers.step.batch import Shape
+from tercet.workers.step.heads import HeadProposer
 from tercet.workers.step.model_runner import ModelRunner
 from tercet.workers.step.pools import PoolPlan, Pools
 from tercet.workers.step.proposers import Proposer
@@ -88,6 +90,8 @@ class Runner:
         captured = self._capture_sampler(shapes)
         self._head = TokenHead(self.model, self.table, self._parallel, self.sampler, captured, self.proposer)
         self.kv_bytes = pools.nbytes
+        if isinstance(self.proposer, HeadProposer):
+            self.proposer.pools = pools
         if self.proposer is not None:
             self.kv_bytes += self.proposer.allocate(self.table, num_blocks, num_seqs, shapes)
 
@@ -111,7 +115,7 @@ class Runner:
         self.model_runner.prepare(step)
         pending = self._begin(step)
         if step.seq_ids:
-            states = self.model_runner.run(pending.rows, pending.wanted, step.splices)
+            states = self._final_states(pending, step)
             if self._parallel.is_last_stage:
                 pending.read(states)
         return pending
@@ -119,7 +123,17 @@ class Runner:
     def sample(self, pending: PendingStep) -> PendingStep:
         """The step before must be finished, as the sampler may read its tokens on the host."""
         pending.sample()
+        if isinstance(self.proposer, HeadProposer) and len(pending.rows):
+            self.proposer.absorb(pending.rows)
+            pending.fence = Fence(self.ops.device)
         return pending
+
+    def _final_states(self, pending: PendingStep, step: Step) -> Tensor:
+        rows = pending.rows
+        if isinstance(self.proposer, HeadProposer):  # which reads those of all tokens
+            states = self.model_runner.run(rows, np.arange(rows.num_tokens), step.splices)
+            return self.proposer.tap(states, pending.wanted)
+        return self.model_runner.run(rows, pending.wanted, step.splices)
 
     def _begin(self, step: Step) -> PendingStep:
         if self.model.pooler is not None:
@@ -138,6 +152,8 @@ class Runner:
         if self.sampler is None or not self._parallel.is_alone:
             return None
         table = self.table
-        return CapturedSampler(
-            self.sampler, self.ops, self.model.logits, graphs.example_states(), table.history, table.flat_history, sizes
-        )
+        states = graphs.example_states()
+        if isinstance(self.proposer, HeadProposer):
+            states = states[:, : self.model.spec.hidden_size].contiguous()
+        logits = self.model.logits
+        return CapturedSampler(self.sampler, self.ops, logits, states, table.history, table.flat_history, sizes)

@@ -21,11 +21,11 @@ def find_scheme(checkpoint: Checkpoint) -> Scheme | None:
     if given := checkpoint.quantization_config:
         scheme = read_scheme(model, given)
     elif not checkpoint.is_quantized and checkpoint.options.load_format != "dummy":
-        has_weights = _has_weights(checkpoint)
+        is_here = has_weights(checkpoint)
         # An old config may have been left beside float weights, so weights that are here speak first.
-        if names_a_format or not has_weights:
+        if names_a_format or not is_here:
             with suppress(HubUnreachableError):  # `open_weights` asks again if the tensors need one
-                scheme = _old_scheme(checkpoint, download=not has_weights)
+                scheme = _old_scheme(checkpoint, download=not is_here)
     if names_a_format:
         _confirm(checkpoint, scheme, str(asked).partition("_")[0])  # vLLM adds a kernel's name, as in awq_marlin
     return scheme
@@ -62,7 +62,7 @@ def open_weights(checkpoint: Checkpoint, scheme: Scheme | None) -> tuple[Tensors
     return QuantizedTensors(tensors, scheme) if scheme else tensors, scheme
 
 
-def _has_weights(checkpoint: Checkpoint) -> bool:
+def has_weights(checkpoint: Checkpoint) -> bool:
     """Whether all of them are on this machine."""
     for name in WEIGHT_FILES:
         if path := checkpoint.file(name, download=False):

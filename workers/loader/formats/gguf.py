@@ -30,7 +30,8 @@ FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfl
 class GGUFTensors(Tensors):
     def __init__(self, model: GGUFModel) -> None:
         self._model = model
-        self.names = model.views.keys()
+        self._views = model.views | model.mtp_views
+        self.names = self._views.keys()
         _report_widening(model)
 
     def read(self, name: str, *shape: int) -> Tensor:
@@ -69,7 +70,7 @@ class GGUFTensors(Tensors):
     def _view(self, name: str) -> View:
         if name not in self.names:
             raise ValueError(f"{self._model.file.path} lacks the tensor {self._model.absent.get(name, name)}.")
-        return self._model.views[name]
+        return self._views[name]
 
     @contextmanager
     def _checked(self, view: View, shape: tuple[int, ...]) -> Iterator[None]:

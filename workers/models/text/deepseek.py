@@ -109,7 +109,8 @@ class LatentAttention(Attention):
     def query_heads(self) -> int:
         return self.into_latent.groups
 
-    def __call__(self, x: Values, context: Context) -> Tensor:
+    def store(self, x: Values, context: Context) -> Tensor:
+        """Returns the queries."""
         ops, rank, heads = self.ops, self.into_latent.out_features, self.query_heads
         q, rotary_key, latent = self.into(x, context.adapters).tensor_split([-self.head_size, -rank], dim=1)
         if self.query_norm and self.query_up:
@@ -117,8 +118,14 @@ class LatentAttention(Attention):
         plain, rotary = q.unflatten(1, (heads, -1)).tensor_split([self.into_latent.in_features], dim=2)
         q = ops.concatenate([rotary, ops.grouped_linear(plain, self.into_latent, None)])
         key = ops.concatenate([rotary_key[:, None], self.latent_norm(latent)[:, None]])
-        cache, slots, layout = context.layer_kv[self.layer]
+        cache, slots, _ = context.layer_kv[self.layer]
         ops.write_kv(cache, slots, key, key, (q, context.by_position[0]))
+        return q
+
+    def __call__(self, x: Values, context: Context) -> Tensor:
+        ops, rank, heads = self.ops, self.into_latent.out_features, self.query_heads
+        q = self.store(x, context)
+        cache, _, layout = context.layer_kv[self.layer]
         latents = ops.attention(q, cache, layout, self.scale, causal=True, value_size=rank)
         return ops.grouped_linear(latents.unflatten(1, (heads, rank)), self.out_of_latent, None).flatten(1)
 

@@ -111,7 +111,7 @@ class Gemma4(Gemma3):
     def __init__(self, build: Builder, settings: dict[str, Any] | None = None) -> None:
         if settings is None and "text_config" in build.checkpoint.config:  # its towers for images and audio are unused
             settings = build.checkpoint.text_config
-        self._sources: dict[bool, SelfAttention] = {}  # the latest layer with KV of its own, local and not
+        self.kv_sources: dict[bool, SelfAttention] = {}  # the latest layer with KV of its own, local and not
         super().__init__(build, settings)
         config, width = self.config, self.config.hidden_size_per_layer_input
         if width:
@@ -165,7 +165,7 @@ class Gemma4(Gemma3):
         q = build.matrix(f"{name}.q_proj", heads * size, hidden, bias=bias)
         out = build.matrix(f"{name}.o_proj", hidden, heads * size, bias=bias)
         if config.shares_kv(index):
-            if (source := self._sources.get(is_local)) is None:
+            if (source := self.kv_source(index)) is None:
                 raise ValueError(f"The config's num_kv_shared_layers leaves layer {index} no KV of its kind to share.")
             share = build.parallel.share(heads, size)
             return SharedAttention(
@@ -181,7 +181,7 @@ class Gemma4(Gemma3):
                 q_norm=self.norm(build, f"{name}.q_norm", size),
             )
         parts = "kk" if config.attention_k_eq_v and not is_local else "kv"
-        self._sources[is_local] = build.self_attention(
+        self.kv_sources[is_local] = build.self_attention(
             norm,
             [q, *(build.matrix(f"{name}.{part}_proj", kv_heads * size, hidden, bias=bias) for part in parts)],
             out,
@@ -192,7 +192,11 @@ class Gemma4(Gemma3):
             qk_norms=self.qk_norms(build, name, size),
             v_norm=Norm(build.ops, build.keep(torch.ones(size)), None, config.rms_norm_eps),
         )
-        return self._sources[is_local]
+        return self.kv_sources[is_local]
+
+    def kv_source(self, index: int) -> SelfAttention | None:
+        """The attention whose KV a layer without its own reads."""
+        return self.kv_sources.get(self.config.is_local(index))
 
     def feed_forward(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
         config, hidden, read = self.config, self.hidden_size, build.tensors.read

@@ -36,7 +36,8 @@ class Qwen3Next(Qwen3Moe):
 
     def attention(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
         config, name, bias = self.config, f"{layer}.self_attn", self.config.attention_bias
-        if not config.is_full(index, "linear_attention", config.full_attention_interval):
+        is_mtp = index == config.num_hidden_layers
+        if not is_mtp and not config.is_full(index, "linear_attention", config.full_attention_interval):
             return self._delta_net(build, norm, f"{layer}.linear_attn")
         heads, size = config.num_attention_heads, config.head_size
         q, gate = _regrouped(self.projection(build, f"{name}.q_proj", 2 * heads, bias=bias), heads, size, size)

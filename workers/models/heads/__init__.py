@@ -1,0 +1,1 @@
+"""Trained draft heads: small networks that guess a model's next tokens from its own states."""
