@@ -14,11 +14,11 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.gpu_check import checks, offloading, profiling, rates, sharing, speed, tuning
+from benchmarks.gpu_check import attention, checks, offloading, profiling, rates, sharing, speed, tuning
 from benchmarks.gpu_check.bench import Bench
 
-# A fault in a kernel spoils its process's CUDA context, so the part that runs kernels in this one comes last.
-USUAL = [checks.answers, speed.speed, speed.deterministic, speed.idle, speed.baseline, rates.card]
+# A fault in a kernel spoils its process's CUDA context, so the parts that run kernels in this one come last.
+USUAL = [checks.answers, speed.speed, speed.deterministic, speed.idle, speed.baseline, rates.card, attention.plans]
 OTHERS = [checks.kernels, checks.models, checks.engine, checks.graphs, checks.recovery, sharing.parallel]
 OTHERS += [offloading.offloading, speed.families, profiling.profile, tuning.tune]
 PARTS = {part.__name__: part for part in [*USUAL, *OTHERS]}
@@ -36,6 +36,8 @@ ROWS = [
     ("decode attention, 1 x 32,768 keys, % of copy rate", "long decode % of copy", ">= 80", None),
     ("decode attention, 1 x 32,768 and 255 x 256, % of copy", "uneven decode % of copy", "", None),
     ("prefill attention against torch's fused attention", "prefill against torch", ">= 0.8", None),
+    ("prompt of 8,192 at the end of 32,768, speed-up from cuDNN", "cuDNN, 8192 of 32768", ">= 1.3", None),
+    ("128 rows on 8,192 shared keys, speed-up from sharing", "sharing, 1 x 128 on 8192", ">= 10", None),
     ("Qwen3-0.6B shape, 256 sequences, % of time idle", "idle %", "<= 3", None),
     ("cost of deterministic, one request, %", "single cost", "<= 15", None),
     ("cost of deterministic, saturated, %", "saturated cost", "<= 15", None),

@@ -1,4 +1,8 @@
-"""Attention is planned once for a step, on the host and outside any graph. All layers of a group follow the plan."""
+"""Attention is planned once for a step, on the host and outside any graph. All layers of a group follow the plan.
+
+What rows share is found from their block tables, so the core says nothing about it. A step that shares nothing replays
+a graph without the launches for it. The C kernels take no plan: they compare tables as they go, span by span.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
