@@ -161,7 +161,7 @@ class SharedPrefixes(Struct, frozen=True):
     max_parts: int
 
 
-class PromptChunk(NamedTuple):
+class PromptChunk(Struct, frozen=True, order=True):
     """Consecutive queries of one sequence."""
 
     sequence: int

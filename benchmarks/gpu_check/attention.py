@@ -1,13 +1,14 @@
 """Attention with a step's plan, beside the same attention without one."""
 
 import time
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 
 from benchmarks.gpu_check.rates import BLOCK_SIZE, kernels, randn, replay_seconds
-from tercet.ops import Layout
+from tercet.ops import Layout, prefixes
 from tercet.ops.interface import Heads, LongPrompts, PromptChunk
 from tercet.ops.prefixes import Rows
 from tercet.workers.step.attention_plan import PrefixBuffers
@@ -24,8 +25,9 @@ def plans(bench):
     """Shared prefixes and long prompts: the same results as without a plan, and how much sooner."""
     for deterministic in bench.size((False, True), (False,)):
         ops = kernels(bench, deterministic=deterministic)
-        for case in bench.size(SHARED, [(1, 32, 2304, 16)]):
-            _time_sharing(bench, ops, *case)
+        for case in bench.size(SHARED, [(1, 8, 128, 16)]):
+            with patch.object(prefixes, "MIN_STEP_SAVING", bench.size(prefixes.MIN_STEP_SAVING, 1)):
+                _time_sharing(bench, ops, *case)
 
     ops = kernels(bench)
     for heads in (HEADS, WIDE_HEADS):
@@ -39,8 +41,8 @@ def _time_sharing(bench, ops, groups, rows_each, shared_keys, own_keys):
     heads = bench.size(HEADS, Heads(queries=4, kv=1, size=16))
     count, shared, own = groups * rows_each, shared_keys // BLOCK_SIZE, own_keys // BLOCK_SIZE
     blocks = 1 + np.random.default_rng(0).permutation(groups * shared + count * own).astype(np.int32)
-    prefixes = blocks[: groups * shared].reshape(groups, shared).repeat(rows_each, axis=0)
-    tables = np.hstack([prefixes, blocks[groups * shared :].reshape(count, own)])
+    common = blocks[: groups * shared].reshape(groups, shared).repeat(rows_each, axis=0)
+    tables = np.hstack([common, blocks[groups * shared :].reshape(count, own)])
     rows = Rows(tables, np.arange(count + 1), np.full(count, shared_keys + own_keys), causal=True, window=0)
     name = f"{'deterministic ' * ops.deterministic}sharing, {groups} x {rows_each} on {shared_keys}"
 
