@@ -14,6 +14,7 @@ class ScriptedOffloader:
     def __init__(self, worker, store, rng, loss=0.0):
         self.worker, self.store, self.rng, self.loss = worker, store, rng, loss
         self.saves = {}  # by place
+        self.promised = {}  # by place: the entry and its contents, which may not change until it is withdrawn
         self.tasks = []  # (key, action)
 
     @property
@@ -27,7 +28,11 @@ class ScriptedOffloader:
         match action:
             case steps.Offload(entries, withdrawn):
                 self._withdraw(withdrawn)
-                self.saves |= {(entry.pool, entry.place): entry for entry in entries}
+                for entry in entries:
+                    place = entry.pool, entry.place
+                    self._withdraw([place])
+                    self.saves[place] = entry
+                    self.promised[place] = entry, self._read(entry)
             case steps.LoadOffloaded(entries):
                 self._withdraw((entry.pool, entry.place) for entry in entries)
                 for entry in entries:
@@ -59,6 +64,9 @@ class ScriptedOffloader:
     def _withdraw(self, places):
         for place in places:
             self.saves.pop(place, None)
+            if place in self.promised:
+                entry, contents = self.promised.pop(place)
+                assert self._read(entry) == contents, "a late copy would have saved another prefix"
 
     def _read(self, entry):
         if entry.pool == steps.STATES:

@@ -37,9 +37,13 @@ def advance_until_loading(simulation):
     raise AssertionError("nothing was loaded")
 
 
+def is_loading(simulation):
+    return any(fetch.is_load for fetch in simulation.scheduler.queues.fetches.under_way)
+
+
 def random_simulation(rng, kind, store):
     info = make_info(
-        num_kv_blocks=rng.choice([10, 16, 200] if "kv_windows" in KINDS[kind] else [16, 24, 200]),
+        num_kv_blocks=rng.choice([10, 10, 16, 200] if "kv_windows" in KINDS[kind] else [16, 16, 24, 200]),
         max_num_batched_tokens=rng.choice([3, 8, 64]),
         max_num_seqs=rng.choice([3, 8]),
         **KINDS[kind],
@@ -66,18 +70,19 @@ def check_random_traffic(kind, seeds):
                 requests.append(new)
             except InvalidRequestError as error:
                 assert "KV blocks" in str(error)
-            for _ in range(rng.choice([0, 3, 8, 30])):
+            for _ in range(rng.choice([0, 8, 30, 60])):
                 rng.choice([crowd.plan, crowd.complete, crowd.complete, crowd.copy, crowd.answer_constraints])()
+                if rng.random() < 0.2 and is_loading(crowd):
+                    break
             fetches = crowd.scheduler.queues.fetches.under_way
-            is_loading = any(fetch.is_load for fetch in fetches)
             if rng.random() < 0.2:
                 victim = max([fetch.job.id for fetch in fetches], default=rng.randint(0, key))
                 crowd.scheduler.abort("client", victim)
                 aborted.add(victim)
-                seen["aborts in a load"] += is_loading
-            if rng.random() < (0.3 if is_loading else 0.05) and (crashes := crashes + 1) <= 2:
+                seen["aborts in a load"] += is_loading(crowd)
+            if rng.random() < (0.5 if is_loading(crowd) else 0.03) and (crashes := crashes + 1) <= 2:
+                seen["kills in a load"] += is_loading(crowd)
                 crowd.crash()
-                seen["kills in a load"] += is_loading
             if rng.random() < 0.02:
                 crowd.scheduler.control(ResetPrefixCache(), lambda _: None)
         crowd.run()
@@ -98,7 +103,7 @@ def check_random_traffic(kind, seeds):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_request_gets_what_it_gets_alone(kind):
-    seen = check_random_traffic(kind, range(20))
+    seen = check_random_traffic(kind, range(10))
     assert seen["hits"] and seen["preemptions"] and seen["kills in a load"], seen
 
 

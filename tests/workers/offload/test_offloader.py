@@ -91,6 +91,11 @@ def test_blocks_of_8_bit_floats_return_to_a_cache_of_their_own_type_alone(tmp_pa
     assert cached_after(other, each, other.simulation().run(each)) == 0
 
 
+def test_a_cache_of_eight_bits_is_offloaded_as_it_is(tmp_path):
+    worker, each = worker_on(tmp_path, kv_cache_dtype="fp8"), request(0, PROMPT, **GREEDY)
+    assert cached_after(worker, each, Engine(worker).run(each)) == 96
+
+
 def test_memory_gives_back_what_the_pool_has_evicted():
     worker = Worker("llama", **SMALL | {"num_kv_blocks": 8, "kv_offloading_size": 0.01})
     engine = Engine(worker)
@@ -116,6 +121,7 @@ def test_the_identity_covers_weights_types_layouts_and_kernels(tmp_path, monkeyp
     flip(copy / "model.safetensors", -5000)
     others = [identity(str(copy)), identity(rank=1)]
     changes = {"dtype": "float16", "block_size": 32, "ops_backend": "reference", "quantization": "int8"}
+    changes["kv_cache_dtype"] = "fp8"
     changes["kv_cache_dtype"] = "fp8"
     others += [identity(**{name: value}) for name, value in changes.items()]
     others.append(identity(hf_overrides={"rms_norm_eps": 0.1}))
