@@ -16,6 +16,9 @@ from tercet.frontend.inputs.chat.syntax import GEMMA_QUOTE, json_type_of
 BRACKETS = {"(": ")", "[": "]", "{": "}"}
 WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+EXACT_WORD = re.compile(rf"true|false|null|True|False|None|{NUMBER.pattern}")  # in JSON or in Python
+# A value without quotes that runs on into the next key, because the comma between them is missing.
+RUNS_INTO_KEY = re.compile(rf"(^({EXACT_WORD.pattern})|\s)[A-Za-z_]\w*[=:]")
 ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.|\Z)", re.DOTALL)
 # What follows a backslash, and what the two stand for.
 ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\n": "", "": ""}
@@ -96,8 +99,11 @@ def json_string(text: str) -> str | None:
         return None
 
 
-def literal_as_json(reader: Reader, emit: Emit, keywords: bool = False) -> Reading[None]:
-    """One value in Python's or Gemma's notation. With `keywords`, its brackets hold name=value."""
+def literal_as_json(reader: Reader, emit: Emit, keywords: bool = False, bare_strings: bool = True) -> Reading[None]:
+    """One value in Python's or Gemma's notation.
+
+    With `keywords`, its brackets hold name=value. With `bare_strings`, a string may lack its quotes.
+    """
     closers: list[str] = []  # in JSON, of the brackets that are open
     expected: list[str] = []  # the same, as the model must write them
     separator = ""  # held back, since a comma may turn out to be the last thing in its brackets
@@ -123,14 +129,14 @@ def literal_as_json(reader: Reader, emit: Emit, keywords: bool = False) -> Readi
             separator = ""
         else:
             is_key = closers[-1:] == ["}"] and separator != ": "
-            if not (yield from _scalar(reader, emit, separator, is_key)):
+            if not (yield from _scalar(reader, emit, separator, is_key, bare_strings)):
                 return
             separator = ""
         if not closers:
             return
 
 
-def _scalar(reader: Reader, emit: Emit, before: str, is_key: bool) -> Reading[bool]:
+def _scalar(reader: Reader, emit: Emit, before: str, is_key: bool, bare_strings: bool) -> Reading[bool]:
     if (yield from reader.take_exactly(GEMMA_QUOTE)):
         emit(before)
         yield from _gemma_string(reader, emit)
@@ -148,8 +154,10 @@ def _scalar(reader: Reader, emit: Emit, before: str, is_key: bool) -> Reading[bo
         return False
     if is_key:
         emit(before + quoted(word))
-    else:
-        emit(before + _word_as_json(word))
+        return True
+    if RUNS_INTO_KEY.search(word) or not (bare_strings or EXACT_WORD.fullmatch(word)):
+        return False
+    emit(before + _word_as_json(word))
     return True
 
 
@@ -200,7 +208,8 @@ def _gemma_string(reader: Reader, emit: Emit) -> Reading[None]:
 
 def typed(text: str, types: set[str] | None) -> str:
     """`text` as a value of one of the types, and else as a string."""
-    for candidate in (text.strip(), from_literal(text)):
+    may_be_string = not types or "string" in types  # then none and [draft] are text, and no null or list
+    for candidate in (text.strip(), from_literal(text, bare_strings=not may_be_string)):
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
             kind = json_type_of(msgspec.json.decode(candidate))
             if _is_meant(kind, text, types):
@@ -217,11 +226,11 @@ def _is_meant(kind: str, text: str, types: set[str] | None) -> bool:
     return kind in types or (kind == "integer" and "number" in types)
 
 
-def from_literal(text: str) -> str:
+def from_literal(text: str, bare_strings: bool) -> str:
     """The JSON for one value in Python's notation, as some templates print them. Or else nothing."""
     reader = Reader(text.strip(), ended=True)
     pieces: list[str] = []
-    next(literal_as_json(reader, pieces.append), None)
+    next(literal_as_json(reader, pieces.append, bare_strings=bare_strings), None)
     return "".join(pieces) if reader.at == len(reader.text) else ""
 
 

@@ -120,6 +120,47 @@ def test_a_value_that_the_reply_ends_in_is_not_taken_for_whole():
     assert calls_in("qwen3_coder", "<tool_call>\n<function=save>\n<parameter=path>\n/home") == []
 
 
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("pythonic", "[save(times=2 mode=3)]"),
+        ("pythonic", "[save(times=2mode=3)]"),
+        ("pythonic", "[save(path=a.txt mode=w)]"),
+        ("gemma4", "<|tool_call>call:save{times:2mode:3}<tool_call|>"),
+        ("gemma4", "<|tool_call>call:save{times:true mode:3}<tool_call|>"),
+    ],
+)
+def test_a_dropped_comma_does_not_join_two_arguments(family, text):
+    assert calls_in(family, text) == []
+
+
+@pytest.mark.parametrize("word", ["12:30", "2024-01-01T10:00", "https://a.example/?b=c"])
+def test_a_value_without_its_quotes_may_hold_a_colon(word):
+    assert calls_in("gemma4", f"<|tool_call>call:save{{mode:{word}}}<tool_call|>") == [{"mode": word}]
+
+
+@pytest.mark.parametrize(
+    ("types", "text", "value"),
+    [
+        (["string", "null"], "none", "none"),
+        (["string", "null"], "NULL", "NULL"),
+        (["string", "null"], "None", None),
+        (["string", "null"], "null", None),
+        (["string", "array"], "[draft]", "[draft]"),
+        (["string", "array"], "['a', True, 1]", ["a", True, 1]),
+        (None, "(see above)", "(see above)"),
+        (None, "{'a': None}", {"a": None}),
+        (["array"], "[a, b]", ["a", "b"]),
+        (["boolean"], "TRUE", True),
+    ],
+)
+def test_a_text_that_may_be_a_string_is_another_value_only_if_it_is_spelled_as_one(types, text, value):
+    functions = {"save": {"properties": {"mode": {"type": types}}}}
+    form = ReplyForm(calls=CALL_SYNTAXES["qwen3_coder"], functions=functions)
+    reply = write_calls(form.calls, [("save", {"mode": text})])
+    assert list(runnable(parsed(form, [reply], "stop")[2])) == [{"mode": value}]
+
+
 def work(family, text, size):
     """The Python calls that parsing takes."""
     count = 0
