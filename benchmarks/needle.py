@@ -1,6 +1,6 @@
 """What a narrower KV cache costs in finding a fact at the far end of a long context.
 
-    python -m benchmarks.retrieval HuggingFaceTB/SmolLM2-135M-Instruct --length 4096
+    python -m benchmarks.needle HuggingFaceTB/SmolLM2-135M-Instruct --length 4096
 
 A document lists the codes of several lockers, and prose follows up to the length. Then one code is begun, and the model
 must go on with its five digits. A document's questions share its KV, so each costs only a few tokens.
