@@ -1,4 +1,9 @@
-"""The number types that a KV cache may have, and how keys and values are rounded to them."""
+"""The number types that a KV cache may have, and how keys and values are rounded to them.
+
+Only storage is narrow. Queries stay as they are, and attention widens keys and values as it reads them, because a
+card's FP8 products keep too few bits of a long sum. The keys' scale joins that of the scores, and the values' that of
+the result. An encoder's scratch pool is no cache, and keeps the model's type.
+"""
 
 from typing import NamedTuple
 

@@ -35,6 +35,7 @@ ROWS = [
     ("decode attention, 256 x 1,024 keys, % of copy rate", "decode % of copy", ">= 80", None),
     ("decode attention, 1 x 32,768 keys, % of copy rate", "long decode % of copy", ">= 80", None),
     ("decode attention, 1 x 32,768 and 255 x 256, % of copy", "uneven decode % of copy", "", None),
+    ("decode attention, speed-up from an FP8 cache", "fp8 cache against 16 bits, decode", "", None),
     ("prefill attention against torch's fused attention", "prefill against torch", ">= 0.8", None),
     ("prompt of 8,192 at the end of 32,768, speed-up from cuDNN", "cuDNN, 8192 of 32768", ">= 1.3", None),
     ("128 rows on 8,192 shared keys, speed-up from sharing", "sharing, 1 x 128 on 8192", ">= 10", None),
