@@ -19,6 +19,7 @@ from tercet.frontend.api.json_text import Json
 MAX_FIELDS = 1024
 MAX_NAME = 100  # the characters of an unknown field's name that are looked at
 SLIP_LIKENESS = 0.82  # one wrong letter in six, or one more or less in four
+NAME_OF_AN_ID = re.compile(r".+([-_]id|Id|ID)s?")
 
 B = TypeVar("B", bound=Struct)
 Kinds = tuple[type[Struct], ...]
@@ -123,8 +124,11 @@ def _refuse_slip(name: str, value: Any, kinds: Kinds, path: str) -> None:
 def _meant(name: str, kinds: Kinds) -> str | None:
     """The known field that `name` misspells, if there is one."""
     letters = _letters(name)
+    is_id = NAME_OF_AN_ID.fullmatch(name)
     alike = {}
     for field in _owners(kinds):
+        if is_id and not NAME_OF_AN_ID.fullmatch(field):  # a caller's message_id is no slip for messages
+            continue
         for spelling in SYNONYMS.get(field, [field]):
             # A slip leaves one end of a name as it is, and comparing all names would be slow.
             if spelling[0] == letters[:1] or spelling.endswith(letters[-3:]):
