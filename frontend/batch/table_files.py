@@ -90,6 +90,7 @@ class CsvTable:
                 continue
             self._refuse_joined_rows(record)
             self._refuse_broken_row(record, previous)
+            self._refuse_prose_as_row(record, previous)
             previous = cells
             fault = None
             if _width(cells) > len(self.columns):
@@ -146,6 +147,19 @@ class CsvTable:
                 f"{self._name} has only {len(cells)} of its {width} cells on line {record.line:,}, which may be "
                 "a piece of the row before or after it. Put quotes around a cell that holds a line break. If the line "
                 f"is a row, give it a {self._form.delimiter!r} for each missing cell. If it is a note, delete it."
+            )
+
+    def _refuse_prose_as_row(self, record: CsvRecord, previous: list[str]) -> None:
+        """The rest of a cell may have commas enough for a row. Then words stand for its id, and a space follows."""
+        cells = record.cells
+        if previous is self._form.header or min(len(previous), len(cells)) < 2:
+            return
+        lacks_key = KEY.fullmatch(previous[0].strip()) and cells[0].strip() and not KEY.fullmatch(cells[0].strip())
+        if lacks_key and cells[1].startswith(" ") and not previous[1].startswith(" ") and self._form.delimiter in ",;":
+            raise BatchError(
+                f"{self._name} has prose on line {record.line:,}, which may be a piece of the row before it. Put "
+                "quotes around a cell that holds a line break. If the line is a row, delete the space after its "
+                f"first {self._form.delimiter!r}."
             )
 
     def _form_with(self, delimiter: str, expected: Collection[str]) -> CsvForm:

@@ -129,6 +129,12 @@ def test_quotes_and_short_rows_that_leave_no_doubt(tmp_path, data, texts):
     assert [(prompt, fault) for _, prompt, _, fault in rows_of(path, "{text}")] == [(text, None) for text in texts]
 
 
+@pytest.mark.parametrize("data", ["id,text\n1,a\nlast,b", "id, text\n1, a\nlast, b", "id,text\n1, a\nlast, b"])
+def test_a_row_may_have_a_word_for_its_id(tmp_path, data):
+    (path := tmp_path / "t.csv").write_text(data)
+    assert [row[0] for row in rows_of(path, "{text}")] == ["1", "last"]
+
+
 def test_one_column_may_hold_commas_and_a_bad_row_fails_alone(tmp_path):
     (path := tmp_path / "t.csv").write_text("Notes\n\ntext\nOne, two\n\nThree\n")
     assert [row[:2] for row in rows_of(path, "{text}")] == [("1", "One, two"), ("2", "Three")]
@@ -163,6 +169,8 @@ def test_one_column_may_hold_commas_and_a_bad_row_fails_alone(tmp_path):
         (b"id,text,n\n1,One\nand two,a\n2,b,c", ["{text}"], "only 2 of its 3 cells on line 3"),
         (b"id,n,text\n1,a,One\ntwo, three\n2,b,c", ["{text}"], "only 2 of its 3 cells on line 3"),
         (b"name,text,n\nAnn,One\nand two,a\nBo,b,c", ["{text}"], "only 2 of its 3 cells on line 3"),
+        (b"id,text\n1,Dear Ann\nThanks, Bob\n2,b", ["{text}"], "prose on line 3"),
+        (b"id,text\n1,One\ntwo, three, four\n2,b", ["{text}"], "prose on line 3"),
         (b"id,text\n1,caf\xe9", ["{text}"], "not UTF-8"),
         (b"id,text\n", ["{text}"], "has no rows"),
         (b"PK\x03\x04", ["{text}"], "workbook"),
