@@ -5,7 +5,7 @@ import runpy
 from msgspec import Struct
 
 from tercet import SamplingParams
-from tercet.frontend.api.fields import read
+from tercet.frontend.api.fields import read_body
 from tercet.frontend.api.responder import Endpoint, Responder
 from tercet.frontend.engine.task import Submit
 from tercet.frontend.http import app, route_table
@@ -17,11 +17,13 @@ from tests.frontend.scripted import scripted_engine
 
 class ShoutBody(Struct):
     text: str
+    model: str = ""
 
 
 class ShoutResponder(Responder):
     def __init__(self, model, fields):
-        self._request = model.engine.prepare(read(fields, ShoutBody).text, SamplingParams())
+        body = read_body(fields, ShoutBody)
+        self._request = model.engine.prepare(body.text, SamplingParams(), lora_request=model.adapter(body.model))
 
     def task(self):
         (output,) = yield Submit([self._request])
@@ -46,3 +48,5 @@ def test_a_row_of_the_table_is_a_route_and_a_batchs_url(no_model, monkeypatch):
     assert read_records()["1"]["shout"] == "CAT"
     with server_thread(no_model.engine) as server:
         assert server.ok("/v1/shout", text="cat") == {"shout": "CAT"}
+        assert "temperature" in server.refusal("/v1/shout", text="cat", temperature=0.5)
+        assert "no model 'other'" in server.refusal("/v1/shout", 404, text="cat", model="other")
