@@ -125,6 +125,7 @@ class Join(Struct, array_like=True):
     images: list[tuple[int, int, int]] = []  # (the position after it, rows, columns), for rotary positions
     pooling: Pooling | None = None  # its one sampled position then gives a vector, and no token
     adapter_index: int = NO_ADAPTER
+    salt: bytes = b""  # a digest of its cache salt and its adapter
 
 
 class Encode(Struct, array_like=True):
@@ -155,6 +156,7 @@ class Step(WorkerMessage):
     """Applied in the order of the fields."""
 
     withdrawn: list[Place] = []  # entries of an `Offload` that may change from now on, so an unfinished copy is void
+    answers: list[tuple[bytes, list[int]]] = []  # (salt, output) of sequences that have ended, for suffix drafts
     joins: list[Join] = []
     forks: list[tuple[int, int]] = []  # (seq_id, the seq_id that it becomes a copy of)
     token_edits: list[tuple[int, int, int]] = []  # (seq_id, position, token), of those that the core chose
@@ -208,7 +210,7 @@ class PassCosts(Struct):
 class DraftCosts(Struct):
     model: PassCosts
     draft_model: PassCosts | None = None
-    stall: float = 0.0  # the seconds that a GPU idles before a step with `max_drafts`, while the host prepares it
+    stall: float = 0.0  # the seconds that a GPU idles before a step with `max_drafts`, if the proposer must wait
     # The longest draft of a trained head, which a checkpoint may bring unasked. `draft_model` then has its passes, by
     # their sequences. It never has to catch up.
     head_length: int = 0

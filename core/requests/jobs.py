@@ -93,10 +93,10 @@ class Job:
         if params.structured_outputs:
             self.constraint_digest = constraint_digest(params.structured_outputs)
 
-        salt = _salt(request)
-        self.images = _images(request, info, salt)  # those that stand in the prompt
+        self.salt = _salt(request)
+        self.images = _images(request, info, self.salt)  # those that stand in the prompt
         # Names the encoder's input, and starts the chain of the decoder's block hashes.
-        self.root = digest(salt, packed(request.encoder_token_ids))
+        self.root = digest(self.salt, packed(request.encoder_token_ids))
         if info.encoder == "image":
             self.root = self.images.pop().digest
 

@@ -131,6 +131,7 @@ class Plan:
             images=[(image.end, *image.grid) for image in job.images],
             pooling=job.request.pooling,
             adapter_index=job.adapter_index,
+            salt=job.salt,
         )
         self.step.joins.append(join)
         self._joined = job

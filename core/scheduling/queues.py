@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 from tercet.core.cache.kv import KVCache
 from tercet.core.protocol.messages import Counts, Ended, Error, Finished, Outputs, RequestId
+from tercet.core.requests.acceptance import can_draft
 from tercet.core.requests.jobs import Job, Sequence
 from tercet.core.scheduling.commands import Commands
 from tercet.core.scheduling.fetches import Fetches
@@ -14,7 +15,9 @@ from tercet.core.scheduling.waiting import WaitingQueue
 
 
 class Queues:
-    def __init__(self, kv: KVCache, commands: Commands, num_seqs: int, num_adapters: int) -> None:
+    def __init__(
+        self, kv: KVCache, commands: Commands, num_seqs: int, num_adapters: int, *, keeps_answers: bool
+    ) -> None:
         self.kv = kv
         self._commands = commands
         self._num_seqs = num_seqs
@@ -27,6 +30,8 @@ class Queues:
         self.fetches = Fetches(kv, commands, self._wake, self.offload_counts)
         self.free_seq_ids = list(reversed(range(num_seqs)))
         self.outputs: defaultdict[Hashable, Outputs] = defaultdict(Outputs)  # by client, until they are taken
+        self._keeps_answers = keeps_answers
+        self.answers: list[tuple[bytes, list[int]]] = []  # as in `Step`, until the next one takes them
         self.num_jobs = 0
         self.num_bytes = 0
         self.num_started = 0
@@ -107,6 +112,7 @@ class Queues:
 
     def end(self, job: Job, sequence: Sequence, ended: Ended) -> None:
         self.outputs[job.client].ended.append(ended)
+        self._keep_answer(job, sequence)
         self.release(job, sequence)
         sequence.ended = True
         job.sequences.remove(sequence)
@@ -116,6 +122,8 @@ class Queues:
             self.finish(job)
 
     def finish(self, job: Job, error: Error | None = None) -> None:
+        for sequence in job.sequences:  # a stop string, too, ends them by an abort
+            self._keep_answer(job, sequence)
         self._vacate(job)
         for resource in self.resources:
             resource.release(job)
@@ -129,6 +137,11 @@ class Queues:
         self.num_bytes -= job.size
         if job.started:
             self.num_started -= 1
+
+    def _keep_answer(self, job: Job, sequence: Sequence) -> None:
+        """Only that of a running job, so that no more pile up than there are seq_ids."""
+        if self._keeps_answers and job.running and can_draft(job.params) and len(sequence.tokens) > job.prompt_length:
+            self.answers.append((job.salt, sequence.tokens[job.prompt_length :]))
 
     def _new_resources(self) -> list[Resource]:
         """In the order in which a job acquires them."""

@@ -51,7 +51,8 @@ class Scheduler:
         self._pipeline = Pipeline(config.pipeline_parallel_size)
         self.in_flight = self._pipeline.in_flight
         self.commands = Commands()
-        self.queues = Queues(self._kv, self.commands, info.max_num_seqs, config.max_loras)
+        keeps_answers = config.speculation is not None and config.speculation.keeps_answers
+        self.queues = Queues(self._kv, self.commands, info.max_num_seqs, config.max_loras, keeps_answers=keeps_answers)
         self._crashes = CrashTracker(self.queues)
         self._planner = Planner(config, info, self.queues, self._pipeline, self._crashes)
         self._drafts: DraftPolicy | None = None
@@ -99,6 +100,7 @@ class Scheduler:
             raise QueueFullError(f"The workers have yet to answer {MAX_OPEN_CONTROLS:,} controls. Try again later.")
         self._kv.forget()  # resetting the prefix cache is the only action
         self.queues.fetches.forget()
+        self.queues.answers.clear()
         self._images.forget()
 
         def finish(error: str | None) -> None:
@@ -168,6 +170,7 @@ class Scheduler:
                 self._drafts.offer(plan)
         if not plan.jobs and not plan.step.seq_ids:
             return None
+        plan.step.answers, self.queues.answers = self.queues.answers, []
         self.in_flight.append(plan)
         return plan.step
 

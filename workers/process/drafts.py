@@ -20,8 +20,9 @@ from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 from tercet.workers.process.trials import Trials
 from tercet.workers.step.heads import BlockProposer, HeadProposer
+from tercet.workers.step.lookup import lookup_proposer
 from tercet.workers.step.pools import PoolPlan
-from tercet.workers.step.proposers import ModelProposer, NgramProposer, Proposer
+from tercet.workers.step.proposers import ModelProposer, Proposer
 from tercet.workers.step.rows import StepRows
 from tercet.workers.step.runner import Runner
 from tercet.workers.transfer import Fence
@@ -40,7 +41,7 @@ def load_proposer(
     if (speculation := config.speculation) is None:
         return None
     if speculation.model is None:
-        return NgramProposer(*speculation.lookup_range)
+        return lookup_proposer(speculation)
     if spec.encoder:
         raise ValueError("An encoder-decoder cannot have a draft model. Use the method 'ngram' in speculative_config.")
     if plan.windows.all():
@@ -91,7 +92,8 @@ def measure_costs(runner: Runner, max_model_len: int, budget: int) -> DraftCosts
         Fence(runner.ops.device).wait()
 
     costs = DraftCosts(_time_passes(check, sizes, length))
-    if not on_cpu:
+    assert runner.proposer is not None
+    if not on_cpu and not runner.proposer.drafts_ahead:
         host_time = min(launch_times)
         device_time = max(0.0, costs.model.times[0] - host_time)
         costs.stall = min(host_time, device_time)

@@ -66,10 +66,10 @@ class Worker:
     def _begin_step(self, step: steps.Step) -> None:
         if self._offloader is not None:
             self._offloader.before_step(step)
-        if step.max_drafts:  # where its rows begin, and their drafts, depend on the last step's tokens
+        if self._runner.must_wait(step, self._running):
             self._report_step()
         # Otherwise a GPU gets this step's forward pass before the host waits for those tokens.
-        forward = self._runner.forward(step)
+        forward = self._runner.forward(step, self._running)
         self._report_step()
         self._running = self._runner.sample(forward)
 
@@ -84,7 +84,7 @@ class Worker:
                 with self._offloader.paused() if self._offloader else contextlib.nullcontext():
                     error = self._runner.load_adapter(action)
             case ResetPrefixCache():
-                self._runner.forget_images()
+                self._runner.forget_cached()
                 if self._offloader is not None:
                     self._offloader.obey(key, action)
                     return  # `_report_copies` answers

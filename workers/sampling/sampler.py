@@ -21,6 +21,7 @@ from tercet.workers.sampling.stages.constraint import Cursor
 from tercet.workers.sampling.stages.order import ban_padding, build_stages, is_random
 from tercet.workers.sampling.stages.processors import Chain, import_processor
 from tercet.workers.sequence import WorkerSequence
+from tercet.workers.shifts import Shifts
 from tercet.workers.transfer import Array
 
 # A sequence's features: a bit for each stage from the lowest up, and these.
@@ -150,10 +151,20 @@ class Sampler:
             inputs["amounts"] = np.where(penalized[:, None], amounts, NO_PENALTIES)
         return PlainSettings(shaping, inputs)
 
-    def guess(self, logits: Tensor, seq_ids: Array, lengths: Array, history: Tensor) -> Tensor:
-        """A draft model's tokens, by the same noise and all stages that need no wait. It overwrites `logits`."""
+    def guess(self, logits: Tensor, seq_ids: Array, lengths: Array, history: Tensor, shifts: Shifts | None) -> Tensor:
+        """A draft model's tokens, by the same noise and all stages that need no wait. It overwrites `logits`.
+
+        The noise follows the `shifts`. Penalties do not, so they miss as many of the last tokens.
+        """
         features = self._tables.features[seq_ids] & ~self._host_bits
-        return self._draw(logits, self._rows(seq_ids, lengths, history), features).clamp_(0, logits.shape[1] - 1)
+        rows = self._rows(seq_ids, lengths, history)
+        keys = None
+        if shifts is not None and (features & RANDOM).any():
+            choices = shifts.choices(lengths)
+            width = choices.shape[1]
+            possible = self._rows(seq_ids.repeat(width), choices.ravel(), history)
+            keys = shifts.pick(_noise_keys(possible, features.repeat(width), RANDOM).reshape(choices.shape))
+        return self._draw(logits, rows, features, keys).clamp_(0, logits.shape[1] - 1)
 
     def reads_on_host(self, seq_ids: list[int]) -> bool:
         """Whether `sample` needs the `token_ids` of any of these sequences."""
@@ -168,11 +179,13 @@ class Sampler:
         entries = np.arange(len(seq_ids))
         return SamplingRows(self._ops, self._tables, history, self.num_tokens, {}, entries, seq_ids, lengths)
 
-    def _draw(self, scores: Tensor, rows: SamplingRows, features: Array) -> Tensor:
+    def _draw(self, scores: Tensor, rows: SamplingRows, features: Array, keys: Tensor | None = None) -> Tensor:
         used = int(np.bitwise_or.reduce(features))
         for number in _stage_numbers(used):
             self._apply(number, scores, rows, np.flatnonzero(features & (1 << number)))
-        return self._ops.draw(scores, rows.upload(_noise_keys(rows, features, used)))
+        if keys is None:
+            keys = rows.upload(_noise_keys(rows, features, used))
+        return self._ops.draw(scores, keys)
 
     def _first_bit(self, apply: Callable[[Tensor, SamplingRows], None]) -> int:
         """The feature of the first stage with this function."""

@@ -11,6 +11,7 @@ from tercet.core.protocol.steps import NULL_BLOCK
 from tercet.ops import Layout
 from tercet.ops.interface import LongPrompts
 from tercet.workers.models.base import Batch, LayerKV, Model
+from tercet.workers.shifts import Shifts
 from tercet.workers.step.attention_plan import CROSS, AttentionPlanner, PrefixBuffers, PrefixPlans
 from tercet.workers.step.pools import Pools
 from tercet.workers.step.rows import StepRows
@@ -46,7 +47,7 @@ class ModelView(NamedTuple):
         """[rows, groups, blocks], as the layers follow them."""
         plan = self.pools.plan
         block_size = self.table.block_size
-        width = math.ceil(rows.ends.max() / block_size)
+        width = math.ceil((rows.ends + self.table.slack(rows.seq_ids)).max() / block_size)
         tables = self.table.block_tables[rows.seq_ids, :width].transpose(0, 2, 1)
         groups = len(plan.groups)
         if self.borrowed_group is not None:
@@ -64,9 +65,14 @@ class ModelView(NamedTuple):
         return self.table.cross_tables[rows.seq_ids, :width]
 
     def shared_prefixes(self, rows: StepRows, tables: Array, cross_tables: Array | None) -> PrefixPlans | None:
-        if cross_tables is None:
-            return self.planner.shared_prefixes(rows, tables, None)
-        return self.planner.shared_prefixes(rows, tables, (cross_tables, self.table.cross_lengths[rows.seq_ids]))
+        cross = None
+        if cross_tables is not None:
+            cross = cross_tables, self.table.cross_lengths[rows.seq_ids]
+        plans = self.planner.shared_prefixes(rows, tables, cross)
+        if plans and self.table.is_shifted:  # the host cannot tell where a window begins
+            windows = self.pools.plan.windows
+            return {group: plan for group, plan in plans.items() if group == CROSS or not windows[group]} or None
+        return plans
 
     def gather_tokens(self, addresses: Tensor, out: Tensor) -> None:
         torch.index_select(self.table.flat_history, 0, addresses, out=out)
@@ -136,9 +142,7 @@ class BatchInputs:
         arrays["kv_lengths"][real_rows] = rows.ends
         arrays["positions"][real_tokens] = rows.positions
         arrays["addresses"][real_tokens] = table.addresses(rows.token_seq_ids, rows.positions)
-        entries, within = np.divmod(rows.positions, table.block_size)
-        blocks = tables[rows.token_rows, :, entries].T  # [groups, tokens]
-        arrays["slots"][:, real_tokens] = blocks * table.block_size + within
+        arrays["slots"][:, real_tokens] = self._slots(tables, rows.token_rows, rows.positions)
         if "cross_lengths" in arrays:
             arrays["cross_lengths"][real_rows] = table.cross_lengths[rows.seq_ids]
         if "state_rows" in arrays:
@@ -150,10 +154,37 @@ class BatchInputs:
         if "rotary_positions" in arrays:
             arrays["rotary_positions"][real_tokens] = table.rotary_positions(rows)
         self._send(prefixes)
+        if shifts := table.shifts(rows.token_seq_ids):
+            self._shift(rows, tables, shifts)
+        self._gather_tokens()
 
     def write_padding(self) -> None:
         self._pad(0)
         self._send(None)
+        self._gather_tokens()
+
+    def _slots(self, tables: Array, token_rows: Array, positions: Array) -> Array:
+        """[groups, ...], for positions of any shape."""
+        block_size = self._view.table.block_size
+        entries, within = np.divmod(positions, block_size)
+        blocks = tables.transpose(1, 0, 2)[:, token_rows, entries]
+        return np.asarray(blocks * block_size + within)
+
+    def _shift(self, rows: StepRows, tables: Array, shifts: Shifts) -> None:
+        """Move the inputs on by the drafts that the step before accepted. `shifts` are those of the tokens."""
+        tensors = self._staging.tensors
+        row_shifts = self._view.table.shifts(rows.seq_ids)
+        assert row_shifts is not None
+        for name in tensors.keys() & {"addresses", "positions", "rotary_positions"}:
+            tensors[name][: rows.num_tokens].add_(shifts.counts)
+        for name in tensors.keys() & {"kv_lengths", "accepted"}:
+            tensors[name][: len(rows)].add_(row_shifts.counts)
+        slots = self._slots(tables, rows.token_rows[:, None], shifts.choices(rows.positions))
+        tensors["slots"][:, : rows.num_tokens].copy_(shifts.pick(slots))
+        if self._prefixes is not None:
+            for shared in self._prefixes.by_group.values():
+                tokens, positions, _ = shared.members.unbind(1)
+                positions.add_(shifts.counts.index_select(0, tokens))
 
     def _pad(self, real_rows: int) -> None:
         self._staging.clear()
@@ -167,6 +198,8 @@ class BatchInputs:
         if self._prefixes is not None:
             self._prefixes.write(prefixes or {})
         self._staging.send()
+
+    def _gather_tokens(self) -> None:
         self._view.gather_tokens(self._staging.tensors["addresses"], self.batch.token_ids)
 
     def _fields(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:

@@ -71,6 +71,7 @@ class HeadPass(Model):
 
 
 class HeadProposer(Proposer):
+    drafts_ahead = True
     pools: Pools  # the target's, which the runner gives it before `allocate`
 
     def __init__(self, head: Head, target: Model, parallel: Parallel, longest: int) -> None:
@@ -109,7 +110,7 @@ class HeadProposer(Proposer):
         self._keep(rows, states)
 
     def propose(self, seq_ids: list[int], limits: list[int], sampler: Sampler | None) -> Proposal:
-        known = [len(self.table.sequences[seq_id].token_ids) for seq_id in seq_ids]
+        known = [self.table.length(seq_id) for seq_id in seq_ids]
         return self.draft(np.array(seq_ids, np.int32), np.array(known, np.int32), np.array(limits, np.int32), sampler)
 
     def draft(self, seq_ids: Array, known: Array, limits: Array, sampler: Sampler | None) -> Proposal:
@@ -132,7 +133,7 @@ class HeadProposer(Proposer):
         if sampler is None:
             tokens = torch.empty(len(seq_ids), dtype=torch.int32, device=self._device)
         else:
-            tokens = sampler.guess(logits, seq_ids, positions, self.table.history)
+            tokens = sampler.guess(logits, seq_ids, positions, self.table.history, self.table.shifts(seq_ids))
         self.table.store(self.table.addresses(seq_ids, positions), self._parallel.broadcast(tokens))
         return tokens
 
@@ -165,7 +166,7 @@ class ChainProposer(HeadProposer):
         self._states.index_copy_(0, places, states.index_select(0, self._upload(kept)))
 
     def _places(self, seq_ids: Array, positions: Array) -> Tensor:
-        return self._upload(seq_ids * self._ring_size + positions % self._ring_size)
+        return self._upload(seq_ids * self._ring_size) + self.table.true_positions(seq_ids, positions) % self._ring_size
 
     def _draft(self, seq_ids: Array, known: Array, lengths: Array, sampler: Sampler | None) -> list[tuple[int, int]]:
         order = np.argsort(-lengths, kind="stable")  # so that those which go on are always the first
@@ -204,7 +205,7 @@ class BlockProposer(HeadProposer):
         step.samples = lengths.tolist()
         rows = StepRows(step)
         offsets = upload(rows.positions - rows.starts[rows.token_rows], self._device)
-        ends = upload(rows.ends[rows.token_rows], self._device)
+        ends = self.table.true_positions(rows.token_seq_ids, rows.ends[rows.token_rows])
         token_ids = self._tokens_at(rows.token_seq_ids, rows.positions).masked_fill_(offsets > 0, self.head.mask_id)
         states = self._filling(rows, token_ids, offsets, ends).index_select(0, self._upload(rows.sampled))
         logits = self.head.logits(states)

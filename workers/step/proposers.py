@@ -33,6 +33,7 @@ class Proposer(ABC):
     token_values = 0  # of its KV, for each token that the pool can hold
     state_bytes = 0  # of its recurrent layers, for each sequence
     weight_bytes = 0
+    drafts_ahead = False  # whether it can draft from tokens that only the device has, at shifted positions
 
     def allocate(self, table: SequenceTable, num_blocks: int, num_seqs: int, shapes: list[Shape]) -> int:
         """Returns the bytes of its KV and states."""
@@ -41,59 +42,17 @@ class Proposer(ABC):
 
     @abstractmethod
     def propose(self, seq_ids: list[int], limits: list[int], sampler: Sampler | None) -> Proposal:
-        """Write drafts to the table's history, behind the tokens that the host knows."""
+        """Write drafts to the table's history, behind each sequence's `length`."""
 
     @abstractmethod
     def observe(self, step: Step, rows: StepRows) -> None:
-        """Hear what the model computes, in every step."""
+        """Hear what the model computes, in every step, with the rows at their true positions."""
 
     def forget_blocks(self, blocks: list[int]) -> None:  # noqa: B027
         """These get other tokens' KV without a step, from an offloaded copy."""
 
-
-class NgramProposer(Proposer):
-    """Guesses what followed the longest run of a sequence's last tokens that it has had before."""
-
-    def __init__(self, shortest: int, longest: int) -> None:
-        self._shortest = shortest
-        self._longest = longest
-        self._texts: dict[int, str] = {}  # by seq_id, a character for each token, as strings are quick to search
-
-    def propose(self, seq_ids: list[int], limits: list[int], sampler: Sampler | None) -> Proposal:
-        lengths = []
-        edits = []
-        for seq_id, limit in zip(seq_ids, limits, strict=True):
-            draft = self._guess(seq_id, limit)
-            lengths.append(len(draft))
-            known = len(self._texts[seq_id])
-            edits += [(seq_id, position, token) for position, token in enumerate(draft, known)]
-        self.table.write(edits)
-        return Proposal(lengths, [])
-
-    def observe(self, step: Step, rows: StepRows) -> None:
-        for join in step.joins:
-            self._texts.pop(join.seq_id, None)
-
-    def _guess(self, seq_id: int, limit: int) -> list[int]:
-        tokens = self.table.sequences[seq_id].token_ids
-        text = self._texts.get(seq_id, "")
-        text += "".join(map(chr, tokens[len(text) :]))
-        self._texts[seq_id] = text
-
-        matched = self._shortest - 1
-        end = len(text) - 1  # of the latest earlier run that equals the last `matched` tokens
-        while matched < self._longest:
-            start = text.rfind(text[-matched - 1 :], 0, end)
-            if start < 0:
-                break
-            matched += 1
-            end = start + matched
-        if matched < self._shortest:
-            return []
-        if matched < self._longest:  # the longer the copying has gone on, the further it is likely to go
-            limit = min(limit, 2 * (matched - self._shortest + 1))
-        period = len(tokens) - end
-        return [tokens[end + offset % period] for offset in range(limit)]
+    def forget_answers(self) -> None:  # noqa: B027
+        """The prefix cache is being reset."""
 
 
 class ModelProposer(Proposer):
@@ -118,6 +77,9 @@ class ModelProposer(Proposer):
         self.token_values = self._plan.token_values * self._ids_per_block
         self.state_bytes = self._plan.state_bytes
         self.weight_bytes = model.weight_bytes
+        # A state cannot read a token again, as `_first_missing` needs. And whether a worker is ahead is a matter of
+        # timing, so workers that share a model would come to different passes.
+        self.drafts_ahead = parallel.is_alone and not self._plan.is_recurrent
 
     @property
     def planner(self) -> AttentionPlanner:
@@ -138,8 +100,9 @@ class ModelProposer(Proposer):
     def observe(self, step: Step, rows: StepRows) -> None:
         for join in step.joins:
             self._computed[join.seq_id] = 0
-        settled = np.where(rows.samples > 1, rows.ends, rows.starts)  # the next step tells where a draft went wrong
-        self._computed[rows.seq_ids] = np.minimum(self._computed[rows.seq_ids], settled)
+        # It has read all of a draft but the last token, and the next step tells where that went wrong.
+        undrafted = np.minimum(self._computed[rows.seq_ids], rows.starts)
+        self._computed[rows.seq_ids] = np.where(rows.samples > 1, rows.ends - 1, undrafted)
         rewritten = self._blocks[rows.token_seq_ids, rows.positions // self.table.block_size]
         self._is_filled[rewritten] = False
 
@@ -150,8 +113,8 @@ class ModelProposer(Proposer):
         room = {}  # by seq_id, for draft tokens
         known = {}  # the lengths of the sequences that have some
         for seq_id, limit in zip(seq_ids, limits, strict=True):
-            length = len(self.table.sequences[seq_id].token_ids)
-            room[seq_id] = min(limit, self.model.spec.max_model_len - length)
+            length = self.table.length(seq_id)
+            room[seq_id] = min(limit, self.model.spec.max_model_len - length - int(self.table.slack(seq_id)))
             if room[seq_id] > 0:
                 known[seq_id] = length
 
@@ -184,7 +147,8 @@ class ModelProposer(Proposer):
         if sampler is None:
             tokens = torch.empty(len(seq_ids), dtype=torch.int32, device=self._ops.device)
         else:
-            tokens = sampler.guess(self._logits(states), seq_ids, positions, self.table.history)
+            shifts = self.table.shifts(seq_ids)
+            tokens = sampler.guess(self._logits(states), seq_ids, positions, self.table.history, shifts)
         self.table.store(self.table.addresses(seq_ids, positions), self._parallel.broadcast(tokens))
 
     def _give_states(self, rows: StepRows, known: dict[int, int]) -> None:
@@ -214,6 +178,8 @@ class ModelProposer(Proposer):
 
     def _first_missing(self, seq_id: int, length: int) -> int:
         """The position to go on from. The last token is always computed, for its logits."""
+        if self.table.slack(seq_id):  # if its whole draft was right, it has not read the last token of that
+            return length - 2
         block_size = self.table.block_size
         last_block = (length - 1) // block_size
         start = min(int(self._computed[seq_id]), length - 1)

@@ -13,6 +13,7 @@ from tercet.workers.models.base import Model
 from tercet.workers.parallel import Parallel
 from tercet.workers.sampling import CapturedSampler, Sampler
 from tercet.workers.step.batch import Shape
+from tercet.workers.step.graphs import MIXED_SIZES
 from tercet.workers.step.heads import HeadProposer
 from tercet.workers.step.model_runner import ModelRunner
 from tercet.workers.step.pools import PoolPlan, Pools
@@ -22,6 +23,8 @@ from tercet.workers.step.sequence_table import SequenceTable
 from tercet.workers.step.tokens import TokenHead, TokenStep
 from tercet.workers.step.vectors import VectorStep
 from tercet.workers.transfer import Array, Fence
+
+MAX_SAMPLED_WITH_DRAFTS = 256  # tokens in a graph of the sampler, which holds their logits for good
 
 
 class PendingStep(Protocol):
@@ -105,24 +108,43 @@ class Runner:
             self.model_runner.capture()
         return error
 
-    def forget_images(self) -> None:
+    def forget_cached(self) -> None:
+        """What the worker keeps of earlier requests beside their KV."""
         self.model_runner.encoders.embeddings.clear()
+        if self.proposer is not None:
+            self.proposer.forget_answers()
 
-    def forward(self, step: Step) -> PendingStep:
-        """If the step has `max_drafts`, the one before must be finished."""
+    def must_wait(self, step: Step, running: PendingStep | None) -> bool:
+        """Whether the running step must be finished before this one's `forward`."""
+        if not step.max_drafts or not isinstance(running, TokenStep):
+            return False
+        if step.splices:  # images are laid out by the host's positions of all rows
+            return True
+        assert self.proposer is not None
+        drafting = {step.seq_ids[row] for row, limit in step.max_drafts.items() if limit}
+        return not self.proposer.drafts_ahead and running.samples_any(drafting)
+
+    def forward(self, step: Step, running: PendingStep | None = None) -> PendingStep:
+        """`running` is the step before, unless that is finished."""
         progress.tick()
+        unfetched = None
+        if step.max_drafts and isinstance(running, TokenStep):
+            unfetched = running.unfetched({step.seq_ids[row] for row in step.max_drafts})
         self.table.update(step)
         self.model_runner.prepare(step)
-        pending = self._begin(step)
-        if step.seq_ids:
-            states = self._final_states(pending, step)
-            if self._parallel.is_last_stage:
-                pending.read(states)
+        with self.table.ahead_of(unfetched):
+            pending = self._begin(step)
+            if step.seq_ids:
+                states = self._final_states(pending, step)
+                if self._parallel.is_last_stage:
+                    pending.read(states)
         return pending
 
     def sample(self, pending: PendingStep) -> PendingStep:
         """The step before must be finished, as the sampler may read its tokens on the host."""
         pending.sample()
+        if self.plan.max_drafts:
+            self.model_runner.pools.state_positions.place(pending.rows)
         if isinstance(self.proposer, HeadProposer) and len(pending.rows):
             self.proposer.absorb(pending.rows)
             pending.fence = Fence(self.ops.device)
@@ -151,6 +173,10 @@ class Runner:
         # Workers that share a model compute logits together, and only one of them knows which rows are plain.
         if self.sampler is None or not self._parallel.is_alone:
             return None
+        if speculation := self.config.speculation:  # each draft token is sampled too
+            most = min(sizes[-1] * (1 + speculation.num_speculative_tokens), MAX_SAMPLED_WITH_DRAFTS)
+            capped = {min(size, most) for size in MIXED_SIZES}
+            sizes += sorted(size for size in capped if size > sizes[-1])
         table = self.table
         states = graphs.example_states()
         if isinstance(self.proposer, HeadProposer):

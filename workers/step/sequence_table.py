@@ -1,6 +1,8 @@
 """The sequences that the worker holds: their tokens on the device, and their block tables on the host."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from tercet.core.protocol.steps import Join, Step
 from tercet.workers.models.base import ModelSpec
 from tercet.workers.sequence import WorkerSequence
+from tercet.workers.shifts import Shifts, Unfetched
 from tercet.workers.step.rows import StepRows
 from tercet.workers.transfer import Array, upload
 
@@ -24,6 +27,7 @@ class SequenceTable:
         self.block_size = block_size
         self.device = device
         self.sequences: dict[int, WorkerSequence] = {}
+        self._unfetched: Unfetched | None = None
 
         # Sampled tokens go straight here, so that the next step need not wait for the host to learn them.
         # A token's *address* is its index in the flat history. The last address takes the writes of padding.
@@ -51,15 +55,57 @@ class SequenceTable:
         for seq_id, entry, block in step.block_edits:
             self._entries[seq_id, entry] = block
 
+    @contextmanager
+    def ahead_of(self, unfetched: Unfetched | None) -> Iterator[None]:
+        """Within this, the host's positions leave out accepted drafts, and all that follows them here is shifted."""
+        self._unfetched = unfetched
+        try:
+            yield
+        finally:
+            self._unfetched = None
+
+    @property
+    def is_shifted(self) -> bool:
+        return self._unfetched is not None and self._unfetched.accepted is not None
+
+    def length(self, seq_id: int) -> int:
+        """The tokens that a sequence is sure to have in the history. It may have up to `slack` more."""
+        sequence = self.sequences[seq_id]
+        length = len(sequence.token_ids) - sequence.num_drafts
+        if self._unfetched is not None and seq_id in self._unfetched.sampled:
+            return length + 1
+        return length
+
+    def slack(self, seq_ids: Array | int) -> Array | int:
+        if self._unfetched is None:
+            return 0
+        return np.asarray(self._unfetched.slack[seq_ids])
+
+    def shifts(self, seq_ids: Array) -> Shifts | None:
+        """None if the host's positions of these are the true ones."""
+        if self._unfetched is None or self._unfetched.accepted is None:
+            return None
+        slack = self._unfetched.slack[seq_ids]
+        if not slack.any():
+            return None
+        return Shifts(slack, self._unfetched.accepted.index_select(0, upload(seq_ids, self.device)))
+
+    def true_positions(self, seq_ids: Array, positions: Array) -> Tensor:
+        """On the device, and of the same type."""
+        uploaded = upload(positions, self.device)
+        if shifts := self.shifts(seq_ids):
+            return uploaded + shifts.counts.to(uploaded.dtype)
+        return uploaded
+
     def addresses(self, seq_ids: Array, positions: Array) -> Array:
         """int64, where these tokens lie in `flat_history`."""
         return np.asarray(seq_ids.astype(np.int64) * self._length + positions)
 
     def read(self, addresses: Array) -> Tensor:
-        return self.flat_history.index_select(0, upload(addresses, self.device))
+        return self.flat_history.index_select(0, self._on_device(addresses))
 
     def store(self, addresses: Array, tokens: Tensor) -> None:
-        self.flat_history.index_copy_(0, upload(addresses, self.device), tokens)
+        self.flat_history.index_copy_(0, self._on_device(addresses), tokens)
 
     def write(self, edits: list[tuple[int, int, int]]) -> None:
         """Put each (seq_id, position, token) in the history."""
@@ -75,6 +121,12 @@ class SequenceTable:
                 first = max(image_end, rows.starts[row]) + rows.offsets[row]
                 rotary[first : rows.query_starts[row + 1]] -= shift
         return rotary
+
+    def _on_device(self, addresses: Array) -> Tensor:
+        uploaded = upload(addresses, self.device)
+        if self.is_shifted and (shifts := self.shifts(addresses // self._length)):
+            return uploaded + shifts.counts
+        return uploaded
 
     def _join(self, joins: list[Join]) -> None:
         """All their tokens go to the device together. A repeated prompt is then copied there."""

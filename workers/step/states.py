@@ -34,7 +34,11 @@ class StatePositions:
         noted = self._drafts[rows.state_rows]
         accepted = np.where(noted, rows.starts - self._settled[rows.state_rows], 0)
         assert ((accepted >= 0) & (accepted <= noted)).all(), "a recurrent state is not at its sequence's position"
+        self.place(rows)
+        return accepted, self._drafts[rows.state_rows]
+
+    def place(self, rows: StepRows) -> None:
+        """Note where the rows end. If the device shifted them, this is called again with their true positions."""
         drafts = np.where(rows.state_rows == NULL_BLOCK, 0, rows.drafts)
         self._settled[rows.state_rows] = rows.ends - drafts
         self._drafts[rows.state_rows] = drafts
-        return accepted, drafts

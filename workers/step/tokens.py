@@ -11,6 +11,7 @@ from tercet.workers.models.base import Model
 from tercet.workers.parallel import Parallel
 from tercet.workers.sampling import CapturedSampler, PendingScores, PendingTokens, Sampler
 from tercet.workers.sequence import WorkerSequence
+from tercet.workers.shifts import Unfetched
 from tercet.workers.step.drafts import Drafts
 from tercet.workers.step.proposers import Proposer
 from tercet.workers.step.rows import StepRows
@@ -44,14 +45,14 @@ class TokenStep:
     fence: Fence
 
     def __init__(self, step: Step, head: TokenHead) -> None:
+        self._step = step
         self._head = head
+        self._is_shifted = head.table.is_shifted
         self._seat_new_sequences(step)
         self._drafts = None
         if head.proposer is not None and step.max_drafts:
             self._drafts = Drafts(step, head.table, head.proposer, head.sampler)  # which lengthens the rows
         self.rows = StepRows(step)
-        if head.proposer is not None:
-            head.proposer.observe(step, self.rows)
 
         self._spans = self._scored_spans()
         self.wanted = self.rows.sampled
@@ -59,32 +60,31 @@ class TokenStep:
             self.wanted = np.concatenate([self.wanted, *(self.rows.indexes(*span) for span in self._spans)])
 
         self._scores: list[tuple[int, PendingScores]] = []  # by row
+        self._states: Tensor | None = None  # [sampled, hidden], until the host knows their positions
         self._logits: Tensor | None = None  # [sampled, vocab], until they are sampled
         self._samples: PendingTokens | None = None
         self._sequences: list[WorkerSequence] = []  # of each sampled token, if this worker keeps tokens on the host
         self._stored_tokens: Tensor | None = None  # as the history has them, on their way to the host
 
     def read(self, states: Tensor) -> None:
-        head, rows = self._head, self.rows
-        sampled = len(rows.sampled)
+        sampled = len(self.rows.sampled)
         if self._spans:
             self._score(states[sampled:])
         if not sampled:
             return
         if len(self.wanted) > sampled:
             states = states[:sampled]
-        if head.captured_sampler is not None:
-            addresses = head.table.addresses(rows.sampled_seq_ids, rows.sampled_positions)
-            self._samples = head.captured_sampler.sample(
-                states, rows.sampled_seq_ids, rows.sampled_positions, addresses
-            )
-        if self._samples is None:
-            self._logits = head.model.logits(states)
+        if self._is_shifted:
+            self._states = states
         else:
-            self._keep_on_host(self._samples.token_ids)
+            self._start_sampling(states)
 
     def sample(self) -> None:
+        if self._is_shifted:
+            self._catch_up_with_device()
         head, rows = self._head, self.rows
+        if head.proposer is not None:
+            head.proposer.observe(self._step, rows)
         if self._logits is not None:
             tokens = head.parallel.broadcast(self._draw(self._logits))
             head.table.store(head.table.addresses(rows.sampled_seq_ids, rows.sampled_positions), tokens)
@@ -106,6 +106,36 @@ class TokenStep:
         for row, scores in self._scores:
             result.prompt_logprobs.setdefault(row, []).extend(scores.fetch())
         return result
+
+    def samples_any(self, seq_ids: set[int]) -> bool:
+        return not seq_ids.isdisjoint(self.rows.sampled_seq_ids.tolist())
+
+    def unfetched(self, seq_ids: set[int]) -> Unfetched:
+        """What it adds to these sequences. For the time between `sample` and `finish`."""
+        sampled = seq_ids.intersection(self.rows.sampled_seq_ids.tolist())
+        if self._drafts is None:
+            return Unfetched(sampled, np.zeros(len(self._head.table.history), np.int32), None)
+        return Unfetched(sampled, *self._drafts.verdict_on_device(seq_ids))
+
+    def _catch_up_with_device(self) -> None:
+        """The step before has finished, so the host now knows where the device put the rows."""
+        assert self._drafts is not None and self._states is not None
+        self._drafts.place_rows()
+        self.rows = StepRows(self._step)
+        self._start_sampling(self._states)
+        self._states = None
+
+    def _start_sampling(self, states: Tensor) -> None:
+        head, rows = self._head, self.rows
+        if head.captured_sampler is not None:
+            addresses = head.table.addresses(rows.sampled_seq_ids, rows.sampled_positions)
+            self._samples = head.captured_sampler.sample(
+                states, rows.sampled_seq_ids, rows.sampled_positions, addresses
+            )
+        if self._samples is None:
+            self._logits = head.model.logits(states)
+        else:
+            self._keep_on_host(self._samples.token_ids)
 
     def _seat_new_sequences(self, step: Step) -> None:
         sampler, sequences = self._head.sampler, self._head.table.sequences

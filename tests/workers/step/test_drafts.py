@@ -4,14 +4,12 @@ import json
 import re
 import shutil
 from functools import cache
-from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from tercet.core.config import EngineConfig
 from tercet.workers.process.drafts import measure_costs
-from tercet.workers.step.proposers import NgramProposer
 from tests.checkpoints import tiny_checkpoint, tiny_tokenizer
 from tests.core.simulation import request
 from tests.workers.step.test_runner import Worker, prompts, restore_torch  # noqa: F401
@@ -135,24 +133,6 @@ def test_constrained_text_is_drafted_from_repeats():
     assert drafting.run(asked) == worker.simulation().run(asked) and drafting.heard[0].endings[0][0] == "stop"
     assert 20 < drafting.counts["accepted_draft_tokens"] < drafting.counts["draft_tokens"]
     worker.runner.sampler.constraints.close()
-
-
-@pytest.mark.parametrize(
-    ("lookup", "tokens", "draft"),
-    [
-        ((3, 16), [1, 2, 3, 4, 5, 6, 1, 2, 3], [4, 5]),
-        ((3, 16), [1, 2, 3, 4, 5, 6, 2, 3], []),
-        ((2, 2), [1, 2, 3, 4, 5, 6, 2, 3], [4, 5, 6, 2, 3, 4]),
-        ((1, 4), [7, 1, 2, 8, 9, 2, 5, 1, 2], [8, 9, 2, 5]),  # the longest match, and not the latest
-        ((3, 16), [70_000] * 6, [70_000] * 6),
-        ((3, 16), [1, 1], []),
-    ],
-)
-def test_what_is_guessed_from_repeats(lookup, tokens, draft):
-    proposer, written = NgramProposer(*lookup), []
-    proposer.allocate(SimpleNamespace(sequences={0: SimpleNamespace(token_ids=tokens)}, write=written.extend), 0, 1, [])
-    assert proposer.propose([0], [6], None).lengths == [len(draft)]
-    assert written == [(0, position, token) for position, token in enumerate(draft, len(tokens))]
 
 
 def test_costs_are_measured_for_both_models_within_the_limits():

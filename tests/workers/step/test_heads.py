@@ -52,11 +52,11 @@ def watch_guesses(monkeypatch, worker):
     drafts, under_way, runner = [], {}, worker.runner
     guess, draft = runner.sampler.guess, runner.proposer.draft
 
-    def watched_guess(logits, seq_ids, positions, history):
+    def watched_guess(logits, seq_ids, positions, history, shifts):
         for seq_id, row in zip(seq_ids.tolist(), logits, strict=True):
             under_way.setdefault(seq_id, []).append(row.clone())
         # By the noise alone, as a random head would seldom be right.
-        return guess(logits.zero_(), seq_ids, positions, history)
+        return guess(logits.zero_(), seq_ids, positions, history, shifts)
 
     def watched_draft(seq_ids, known, limits, sampler):
         proposal = draft(seq_ids, known, limits, sampler)
