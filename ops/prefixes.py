@@ -66,7 +66,7 @@ class PrefixPlan(NamedTuple):
 
 
 @dataclass
-class Branch:
+class CommonSpan:
     """The keys in [begin, end), which the sorted rows in [first, last) have in common."""
 
     first: int
@@ -184,7 +184,7 @@ class PrefixFinder:
             read_starts=list(accumulate(reads.tolist(), initial=0)),
         )
 
-    def _branches(self, rows: SortedRows, room: Room) -> list[Branch]:
+    def _branches(self, rows: SortedRows, room: Room) -> list[CommonSpan]:
         """Each comes before those that grow from it. They take over the keys of one that is left out."""
         branches = []
         pending = [(0, len(rows.indexes), 0)]  # rows, and the first key that no branch of theirs has
@@ -204,7 +204,7 @@ class PrefixFinder:
                     pending.append((child_first, child_last, begin))
         return branches
 
-    def _branch(self, rows: SortedRows, first: int, last: int, begin: int, end: int, room: Room) -> Branch | None:
+    def _branch(self, rows: SortedRows, first: int, last: int, begin: int, end: int, room: Room) -> CommonSpan | None:
         """None if it is not worth its tasks, or they do not fit."""
         is_root = begin == 0
         firsts = rows.firsts[first:last]
@@ -225,16 +225,16 @@ class PrefixFinder:
         saving = reads * keys_seen - TASK_READS * tiles * (end - begin)
         if saving < MIN_BRANCH_SAVING:
             return None
-        return Branch(first, last, begin, end, tiles, saving, pieces)
+        return CommonSpan(first, last, begin, end, tiles, saving, pieces)
 
-    def _fill_device(self, branches: list[Branch]) -> None:
+    def _fill_device(self, branches: list[CommonSpan]) -> None:
         """Cut long branches into pieces. Rounding down keeps the tasks to one round of the processors."""
         work = sum(branch.tiles * (branch.end - branch.begin) for branch in branches)
         for branch in branches:
             keys = branch.end - branch.begin
             branch.pieces = max(1, min(keys * self.busy_tasks // work, keys // MIN_TASK_KEYS, MAX_PIECES))
 
-    def _cuts(self, branch: Branch) -> list[int]:
+    def _cuts(self, branch: CommonSpan) -> list[int]:
         """Where its pieces begin, and where the last ends."""
         if self.fixed_span is not None:
             later = range(branch.end - (branch.pieces - 1) * self.fixed_span, branch.end + 1, self.fixed_span)
@@ -242,7 +242,7 @@ class PrefixFinder:
         units = (branch.end - branch.begin) // KEY_UNIT
         return [branch.begin + units * piece // branch.pieces * KEY_UNIT for piece in range(branch.pieces + 1)]
 
-    def _write(self, rows: Rows, ordered: SortedRows, branches: list[Branch]) -> PrefixPlan:
+    def _write(self, rows: Rows, ordered: SortedRows, branches: list[CommonSpan]) -> PrefixPlan:
         own_starts = np.zeros(len(ordered.indexes), np.int32)
         num_parts = np.zeros(len(ordered.indexes), np.int32)  # of each of a row's queries
         tasks = []

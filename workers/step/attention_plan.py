@@ -31,7 +31,7 @@ CROSS = -1  # stands for a group, for the blocks of cross-attention
 PrefixPlans = dict[int, PrefixPlan]  # by group
 
 
-class Reader(NamedTuple):
+class TableReader(NamedTuple):
     """The layers that follow one block table."""
 
     plans: PlanKeeper
@@ -57,14 +57,14 @@ class AttentionPlanner:
     def __init__(self, ops: Ops, plan: PoolPlan, block_size: int, *, has_cross: bool) -> None:
         self._always_shares = False
         self._ops = ops
-        self._readers: dict[int, Reader] = {}
+        self._readers: dict[int, TableReader] = {}
         self._prompt_heads: dict[int, Heads] = {}  # of the groups whose long prompts may take another kernel
         for layer, place in zip(plan.layers, plan.places, strict=True):
             heads = _heads(layer)
             if finder := ops.prefix_finder(heads, block_size):
-                self._readers[place.group] = Reader(PlanKeeper(finder), layer.window or 0)
+                self._readers[place.group] = TableReader(PlanKeeper(finder), layer.window or 0)
                 if has_cross:
-                    self._readers[CROSS] = Reader(PlanKeeper(finder), window=0)
+                    self._readers[CROSS] = TableReader(PlanKeeper(finder), window=0)
             if _has_dense_prompts(layer):
                 self._prompt_heads[place.group] = heads
 

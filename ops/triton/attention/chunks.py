@@ -17,14 +17,14 @@ SPEEDUPS = {128: 1.4, 256: 3.3}  # over Tercet's kernel on an H200, with the gat
 MIN_SAVING = 1 << 32  # in pairs of a query and a key, times the width of the queries. The launches cost about as much.
 
 
-class Shape(NamedTuple):
+class ChunkShape(NamedTuple):
     queries: int
     keys: int
     causal: bool
 
 
 class Call(NamedTuple):
-    shape: Shape
+    shape: ChunkShape
     first_key: int
 
 
@@ -35,13 +35,13 @@ def calls_for(chunk: PromptChunk) -> list[Call]:
     first_key = 0
     for run in KEY_RUNS:
         while first_key + run <= chunk.position:
-            calls.append(Call(Shape(size, run, causal=False), first_key))
+            calls.append(Call(ChunkShape(size, run, causal=False), first_key))
             first_key += run
     side = cdiv(chunk.position + chunk.count - first_key, SQUARE_UNIT) * SQUARE_UNIT
-    return [*calls, Call(Shape(side, side, causal=True), first_key)]
+    return [*calls, Call(ChunkShape(side, side, causal=True), first_key)]
 
 
-def cut_prompt(prompt: PromptChunk, heads: Heads, ready: set[Shape]) -> Iterator[PromptChunk]:
+def cut_prompt(prompt: PromptChunk, heads: Heads, ready: set[ChunkShape]) -> Iterator[PromptChunk]:
     """The chunks that are worth their calls, from the prompt's end on. Its first queries, the cheapest, may be left."""
     left = prompt.count
     while 2 * left > min(QUERY_SIZES):
@@ -60,7 +60,7 @@ def cut_prompt(prompt: PromptChunk, heads: Heads, ready: set[Shape]) -> Iterator
 
 def trial_chunks(heads: Heads, max_queries: int, max_length: int) -> Iterator[PromptChunk]:
     """A few chunks, whose calls have the shapes that are worth preparing for prompts within these limits."""
-    seen: set[Shape] = set()
+    seen: set[ChunkShape] = set()
     most = min(max(QUERY_SIZES), max_queries, max_length)
     for count in [*range(SQUARE_UNIT, most, SQUARE_UNIT), most]:
         last_position = max_length - count

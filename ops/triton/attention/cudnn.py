@@ -37,7 +37,7 @@ class Cudnn:
         self._device = device
         self._dtype = dtype
         self._kv_dtype = kv_dtype
-        self._ready: dict[Heads, set[chunks.Shape]] = {}
+        self._ready: dict[Heads, set[chunks.ChunkShape]] = {}
 
     def prepare(self, heads: Heads, block_size: int, max_queries: int, max_length: int, card: Card) -> None:
         """Only the first call for these heads does anything."""
