@@ -45,7 +45,7 @@ class Track:
         import av
 
         failure = None
-        for packet in self._container.demux(self._stream):
+        for packet in self._packets():
             try:
                 frames = packet.decode()
             except av.FFmpegError as error:  # a torn packet, or a tag between two files
@@ -65,6 +65,14 @@ class Track:
         if failure and not self._seconds:
             raise failure
         self._check_length()
+
+    def _packets(self) -> Iterator[Any]:
+        """The track's. FFmpeg may not know when pictures begin that it has not decoded, so their packets must tell."""
+        for packet in self._container.demux(self._stream, *self._container.streams.video):
+            if packet.stream.index == self._stream.index:
+                yield packet
+            elif self._first_byte is None and packet.pts is not None and packet.pts >= 0:
+                self._origin = min(self._origin, float(packet.pts * packet.stream.time_base))
 
     def _pause_before(self, frame: Any) -> float:
         if frame.time is None:

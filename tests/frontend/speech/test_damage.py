@@ -38,12 +38,12 @@ def with_hole(data, fill):
     return data[:start] + fill * size + data[start + size :]
 
 
-def timed(starts, format="matroska", codec="pcm_s16le", with_video=False, **options):
+def timed(starts, format="matroska", codec="pcm_s16le", video_codec=None, **options):
     """A second of the tone at each of these times."""
     with av.open(file := io.BytesIO(), "w", format, options=options) as container:
         sound = container.add_stream(codec, RATE, layout="mono")
-        if with_video:
-            video = container.add_stream("mpeg4", 1, width=16, height=16)
+        if video_codec:
+            video = container.add_stream(video_codec, 1, width=16, height=16)
             for second in range(10):
                 picture = av.VideoFrame(16, 16, "yuv420p")
                 picture.pts = second
@@ -106,9 +106,15 @@ def test_a_large_tag_between_two_files_is_no_hole():
     assert len(samples_of(joined)) / RATE == pytest.approx(2 * SECONDS, abs=0.3)
 
 
+@pytest.mark.parametrize(("format", "codec"), [("matroska", "flac"), ("matroska", "aac"), ("mp4", "aac")])
+@pytest.mark.parametrize("video_codec", ["mpeg4", "libx264"])
+def test_sound_that_begins_after_the_pictures_keeps_its_time(format, codec, video_codec):
+    assert sounding_seconds(timed([3, 4], format, codec, video_codec=video_codec)) == [3, 4]
+
+
 def test_times_follow_the_containers_clock():
     assert sounding_seconds(timed([0, 1, 14, 15, 20])) == [0, 1, 14, 15, 20]
     assert sounding_seconds(timed([7, 8, 10])) == [0, 1, 3]
-    assert sounding_seconds(timed([3, 4], with_video=True)) == [3, 4]  # so that subtitles fit the pictures
+    assert sounding_seconds(timed([3, 4], video_codec="mpeg4")) == [3, 4]  # so that subtitles fit the pictures
     with pytest.raises(InvalidRequestError, match="lasts over 60 seconds"):
         samples_of(timed([0, 10**6], live="1"))
