@@ -4,20 +4,26 @@
     python -m benchmarks.lookup_drafts wrong
     python -m benchmarks.lookup_drafts wrong-batch
 
-In `rewrite` the model is shown a file, and writes it again with one name changed. In the other two, every draft is
-wrong: the requests may use only a few tokens, so a match is nearly always found, and may repeat no run of three, so
-what followed the match is banned. Times are those of whole requests, prompts included, and nothing is cached.
+In `rewrite` the model is shown a file, and is asked for it again with one name changed. The answer is cut at the
+file's length. In the other two, every draft is wrong: the requests may use only a few tokens, so a match is nearly
+always found, and may repeat no run of three, so what followed the match is banned.
+
+A first request reads the prompts into the prefix cache, and a second one writes the answers. Drafts speed up only the
+second, so its ratio is given alone, and then with the prompts' time added.
 """
 
 import argparse
+import itertools
 import random
 import time
+from functools import partial
 from typing import NamedTuple
 
 from benchmarks.rounds import ratios
 from tercet import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SECONDS = 60
 FEW_TOKENS = list(range(1000, 1016))
 FILE = '''import csv
 from dataclasses import dataclass
@@ -67,7 +73,8 @@ def rewrite(llm, round_):
     text = tokenizer.apply_chat_template(
         [{"role": "user", "content": task}], add_generation_prompt=True, tokenize=False
     )
-    return Case([tokenizer.encode(text + "```python\n")], SamplingParams(temperature=0, max_tokens=300, stop="```"))
+    params = SamplingParams(temperature=0, max_tokens=len(tokenizer.encode(FILE)))
+    return Case([tokenizer.encode(text + "```python\n")], params)
 
 
 def always_wrong(round_, count, prompt_length, max_tokens):
@@ -85,34 +92,45 @@ CASES = {
 
 
 def run(llm, case, salt):
-    """The answers, and the seconds that they took."""
+    """The answers, the seconds that writing them took, and those with the prompts'."""
     # Each prompt has its own salt, as another's answer could hold a right guess.
     prompts = [{"prompt_token_ids": ids, "cache_salt": f"{salt} {key}"} for key, ids in enumerate(case.prompts)]
     began = time.perf_counter()
+    llm.generate(prompts, SamplingParams(max_tokens=1))
+    shown = time.perf_counter()
     results = llm.generate(prompts, case.params)
-    return [result.outputs[0].token_ids for result in results], time.perf_counter() - began
+    ended = time.perf_counter()
+    return [result.outputs[0].token_ids for result in results], ended - shown, ended - began
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=CASES)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, help="by default, as many as begin within a minute")
     options = parser.parse_args()
-    sizes = {"max_model_len": 1024, "max_num_seqs": 32, "num_kv_blocks": 256}
-    with LLM(MODEL, **sizes) as plain, LLM(MODEL, speculative_config={"method": "suffix"}, **sizes) as drafting:
-        seconds = {plain: [], drafting: []}
-        for round_ in range(options.rounds):
+    engine = partial(LLM, options.model, max_model_len=1024, max_num_seqs=32, num_kv_blocks=256)
+    with engine() as plain, engine(speculative_config={"method": "suffix"}) as drafting:
+        writing, whole = {plain: [], drafting: []}, {plain: [], drafting: []}
+        deadline = time.perf_counter() + SECONDS
+        for round_ in itertools.count():
             case = CASES[options.case](plain, round_)
             answers = {}
-            for llm in reversed(seconds) if round_ % 2 else seconds:
-                answers[llm], taken = run(llm, case, round_)
-                seconds[llm].append(taken)
+            for llm in reversed(whole) if round_ % 2 else whole:
+                answers[llm], writing_seconds, whole_seconds = run(llm, case, round_)
+                writing[llm].append(writing_seconds)
+                whole[llm].append(whole_seconds)
             assert answers[plain] == answers[drafting]
+            if round_ + 1 == options.rounds or (not options.rounds and time.perf_counter() > deadline):
+                break
         counts = drafting.stats().total
     steps = counts.generated_tokens - counts.accepted_draft_tokens
-    print(f"{counts.accepted_draft_tokens:,} of {counts.draft_tokens:,} draft tokens were right.")
+    print(
+        f"In {round_ + 1} rounds, {counts.accepted_draft_tokens:,} of {counts.draft_tokens:,} draft tokens were right."
+    )
     print(f"A sequence got {counts.generated_tokens / steps:.2f} tokens a step.")
-    print(f"With drafts it ran at {ratios(seconds[plain], seconds[drafting])} times the speed.")
+    print(f"With drafts it wrote at {ratios(writing[plain], writing[drafting])} times the speed,")
+    print(f"or {ratios(whole[plain], whole[drafting])} with the prompts' time.")
 
 
 if __name__ == "__main__":

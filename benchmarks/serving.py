@@ -1,6 +1,6 @@
 """How the engine behaves around its raw speed, on SmolLM2-135M.
 
-    python benchmarks/serving.py [start] [idle] [memory] [fairness] [speculation]
+    python benchmarks/serving.py [start] [idle] [memory] [fairness]
 
 Times are compared within one run. Run it on a machine that is otherwise idle, with the model already downloaded.
 """
@@ -23,7 +23,6 @@ import psutil
 from tercet import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DOCS = Path(__file__).parents[1] / "docs"
 
 
 def greedy(count):
@@ -115,27 +114,7 @@ def fairness():
     print(f"4,000 tokens take {first_token:.2f} s; 8 streams pause {pause:.2f} s at most, 1/{first_token / pause:.1f}")
 
 
-def speculation():
-    text = (DOCS / "architecture.md").read_text().partition("## Scheduling")[2][:600].replace("\n", " ")
-    cases = {
-        "copying": (f"Text: {text}\n\nThe same text again, word for word.\n\nText: {text[:20]}", greedy(128)),
-        "no matches": ("Once upon a time", SamplingParams(seed=0, temperature=1.5, max_tokens=128, ignore_eos=True)),
-    }
-    with LLM(MODEL) as plain, LLM(MODEL, num_speculative_tokens=8) as drafting:
-        for name, (prompt, params) in cases.items():
-            ratios = []
-            for round_ in range(5):
-                seconds, outputs = [], []
-                for llm in (plain, drafting):
-                    began = time.perf_counter()
-                    outputs.append(llm.generate({"prompt": prompt, "cache_salt": str(round_)}, params)[0].outputs)
-                    seconds.append(time.perf_counter() - began)
-                assert outputs[0] == outputs[1]
-                ratios.append(seconds[0] / seconds[1])
-            print(f"speculation, {name}: {statistics.median(ratios):.2f} times the speed, prompt included")
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (start, idle, memory, fairness, speculation)}
+    parts = {part.__name__: part for part in (start, idle, memory, fairness)}
     for name in sys.argv[1:] or parts:
         parts[name]()
