@@ -12,6 +12,7 @@ from tercet.core.protocol.steps import Step
 from tercet.workers.step.answers import AnswerStore
 from tercet.workers.step.lookup import lookup_proposer
 from tests.core.simulation import request
+from tests.workers.step.test_drafts import STYLES, cramped_run, requests
 from tests.workers.step.test_runner import Worker, prompts, restore_torch  # noqa: F401
 
 SUFFIX = {"speculative_config": {"method": "suffix"}}
@@ -105,6 +106,17 @@ def test_an_answer_is_drafted_from_an_earlier_one_with_the_same_salt_only(family
     assert accepted(4, "ours") > 25
     simulation.scheduler.control(ResetPrefixCache(), lambda error: None)
     assert accepted(5, "ours") == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_suffix_drafts_change_no_bit_after_preemption_or_a_crash(family):
+    worker, asked = suffix_worker(family), requests(STYLES)
+    plain, drafting = worker.simulation().run(*asked), worker.simulation(**SUFFIX)
+    assert drafting.run(*asked) == plain
+    again = cramped_run(worker, asked)  # with the answers of the run before
+    assert again.heard == plain and again.counts["accepted_draft_tokens"] > drafting.counts["accepted_draft_tokens"]
+    worker.runner.sampler.constraints.close()
+    worker.runner.forget_cached()
 
 
 def test_an_answer_that_a_stop_string_aborts_is_kept_and_other_methods_send_none():

@@ -4,7 +4,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from tests.checkpoints import tiny_checkpoint
 from tests.core.simulation import request
+from tests.gpu.scenarios import adapter_styles, requests_for
+from tests.vision_checkpoints import vision_checkpoint
 from tests.workers.step.overlap import Overlapping
 from tests.workers.step.test_drafts import DRAFTS, HYBRIDS, STYLES, requests, worker_of
 from tests.workers.step.test_heads import case
@@ -61,6 +64,20 @@ def test_a_proposers_logits_are_the_same_ahead_as_after_a_wait(monkeypatch, prop
     assert waiting.run(*asked) == heard and torch.equal(torch.cat(seen), logits)
     assert ahead.counts == waiting.counts and ahead.tally["shifted"] > 3 and not ahead.tally["waits"]
     assert 3 < ahead.counts["accepted_draft_tokens"] < ahead.counts["draft_tokens"]
+
+
+@pytest.mark.parametrize("inputs", ["adapters", "images"])
+def test_shifted_steps_keep_adapters_and_the_rotary_positions_after_an_image(inputs):
+    folder, styles = vision_checkpoint("qwen2_5_vl"), [{}] * 3
+    if inputs == "adapters":
+        folder = tiny_checkpoint("llama")
+        styles = adapter_styles(folder)
+    options = {"speculative_config": {"model": folder}, "enable_lora": inputs == "adapters"}
+    worker = Worker(folder=folder, ops_backend="cpu", skip_tokenizer_init=True, num_kv_blocks=64, **options | DRAFTS)
+    asked = requests_for(worker.info, [style | FEW_TOKENS | {"seed": 0, "max_tokens": 24} for style in styles])
+    simulation = overlapping(worker)
+    assert simulation.run(*asked) == worker.simulation().run(*asked)
+    assert simulation.tally["shifted"] > 2 and simulation.counts["accepted_draft_tokens"] > 10
 
 
 @pytest.mark.parametrize("kind", ["lookup", "recurrent draft model"])
