@@ -93,19 +93,26 @@ def add_mtp(folder, model, layer):
     save_file(tensors, Path(folder) / "model.safetensors", {"format": "pt"})
 
 
+def random_mtp(model):
+    torch.manual_seed(1)
+    return randomize(mtp_layer(model))
+
+
+def copy_with_mtp(source, model, layer):
+    folder = shutil.copytree(source, new_folder(), dirs_exist_ok=True)
+    add_mtp(folder, model, layer)
+    return str(folder)
+
+
 @cache
 def with_mtp(family):
     """A checkpoint with its head, and the reference."""
-    folder, model = new_folder(), model_in(tiny_checkpoint(family))
-    shutil.copytree(tiny_checkpoint(family), folder, dirs_exist_ok=True)
-    torch.manual_seed(1)
-    layer = mtp_layer(model)
-    for parameter in layer.parameters():
-        if parameter.ndim == 1 and "qwen" in family:
-            parameter.data.zero_()
-    layer = randomize(layer)
-    add_mtp(folder, model, layer)
+    model = model_in(tiny_checkpoint(family))
+    layer = random_mtp(model)
+    return copy_with_mtp(tiny_checkpoint(family), model, layer), mtp_reference(model, layer)
 
+
+def mtp_reference(model, layer):
     def reference(known, draft):
         states = model.model(torch.tensor([known[:-1]])).last_hidden_state
         logits = []
@@ -115,7 +122,7 @@ def with_mtp(family):
             logits.append(model.lm_head(last[0, 0]))
         return logits
 
-    return str(folder), reference
+    return reference
 
 
 # Gemma 4's assistant
@@ -296,3 +303,26 @@ def dflash(family, *, version, speculators=False):
         if version == 2:
             config |= {"architectures": ["DFlash2DraftModel"], "is_causal": False}
     return plain.save(config | {"block_size": 8}, reference)
+
+
+# The model's family, and what makes its head.
+SEPARATE = {
+    "eagle3": ("qwen3", lambda family: eagle3(family, speculators=False)),
+    "eagle3, speculators": ("qwen3_5", lambda family: eagle3(family, speculators=True)),
+    "dflash": ("qwen3", lambda family: dflash(family, version=1)),
+    "dflash2": ("qwen3_5", lambda family: dflash(family, version=2)),
+    "dflash2, speculators": ("qwen3", lambda family: dflash(family, version=2, speculators=True)),
+    "assistant": ("gemma4", lambda family: assistant(family, ordered=True)),
+    "assistant, every token": ("gemma4_moe", lambda family: assistant(family, ordered=False)),
+}
+
+
+def head_options(name):
+    """For a family with an MTP head or one of the `SEPARATE`: the model's folder, the options, and the reference."""
+    if name in SEPARATE:
+        family, make = SEPARATE[name]
+        folder, (head, reference) = tiny_checkpoint(family), make(family)
+        drafts = {"model": head}
+    else:
+        (folder, reference), drafts = with_mtp(name), {"method": "mtp"}
+    return folder, {"speculative_config": drafts | {"num_speculative_tokens": 4}}, reference

@@ -11,6 +11,7 @@ import pytest
 from tercet import LLM, SamplingParams
 from tercet.testing import check_outputs_equal
 from tests.checkpoints import tiny_checkpoint
+from tests.heads import with_mtp
 from tests.helpers import free_port, is_gone, start_watched, wait_until, workers
 
 PROMPTS = [list(range(10, 10 + length)) for length in (3, 40, 17, 90, 5)]
@@ -58,6 +59,19 @@ def test_a_hybrids_workers_take_drafts_back_together_and_after_one_is_killed(fam
         assert tokens_despite(llm, workers(core)[0].kill, few_tokens) == list(expected.outputs[0].token_ids)
         stats = llm.stats()
         assert stats.worker_restarts == 1 and 0 < stats.total.accepted_draft_tokens < stats.total.draft_tokens
+
+
+def test_a_checkpoints_own_head_changes_no_token_when_a_worker_is_killed():
+    model, _ = with_mtp("qwen3_5")
+    params = SamplingParams(temperature=1, seed=0, max_tokens=150, ignore_eos=True, allowed_token_ids=[10, 11])
+    with LLM(model, device="cpu", speculative_config={"method": "none"}) as plain:
+        (expected,) = plain.generate([PROMPTS[0]], params)
+        plain_bytes = plain._engine.info.weight_bytes
+    llm, core = start_watched(model)
+    with llm:
+        assert llm._engine.info.weight_bytes > plain_bytes
+        assert tokens_despite(llm, workers(core)[0].kill, params) == list(expected.outputs[0].token_ids)
+        assert llm.stats().worker_restarts == 1
 
 
 def test_a_worker_under_torchrun_joins_over_tcp_and_rejoins_when_killed(tiny_llm):

@@ -33,6 +33,7 @@ from tests.gpu.scenarios import (
 )
 from tests.gpu.shapes import FLAN_T5_BASE, LLAMA_8B, QWEN3_06B, QWEN3_5_9B, QWEN3_30B_A3B
 from tests.gpu.sweep import Sweep
+from tests.heads import head_options
 from tests.workers.loader.formats.make_samples import SAMPLES
 
 KINDS = ["prefill", "mixed", "decoding"]
@@ -163,6 +164,14 @@ def draft_model(family, draft):
     return columns
 
 
+def head(name):
+    folder, drafts, _ = head_options(name)
+    card, worker, columns = run(folder, SAMPLERS, skip_tokenizer_init=False, num_speculative_tokens=4, **drafts)
+    with card.plugged_in():
+        measure_costs(worker.runner, worker.info.max_model_len, worker.info.max_num_batched_tokens)
+    return columns
+
+
 def adapters(family, **options):
     model = tiny_checkpoint(family)
     _, worker, columns = run(model, adapter_styles(model), enable_lora=True, **options)
@@ -204,6 +213,8 @@ def cases():
     yield "top-p", lambda: run(tiny_checkpoint("llama"), [RANDOM | {"top_p": 0.9}] * 3)[2]
     yield "every sampler stage", every_sampler_stage
     yield "a draft model", lambda: draft_model("llama", "gemma4")
+    for name in ("qwen3_5", "eagle3", "dflash2, speculators", "assistant"):
+        yield f"a head: {name}", lambda name=name: head(name)
     yield "a hybrid that drafts for another", lambda: draft_model("qwen3_5", "granite")
     yield "adapters", lambda: adapters("llama", num_kv_blocks=None)
     yield "adapters: int8 encoder-decoder", lambda: adapters("flan-t5", quantization="int8")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -272,6 +273,13 @@ class Stack:
                     branch.first_state = len(self.state_shapes)
                     self.state_shapes += branch.state_shapes
         self._last_mixer = [branch for branch in self.layers[-1] if branch.mixes_tokens][-1]
+
+    def take_state_shapes(self, other: "Stack") -> None:
+        """Those of the same layers, built with room for another number of drafts."""
+        for own, others in zip(chain(*self.layers), chain(*other.layers), strict=True):
+            if isinstance(own, Recurrent) and isinstance(others, Recurrent):
+                own.state_shapes = others.state_shapes
+        self.__post_init__()
 
     def __call__(self, stream: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
         """[tokens, hidden], which is overwritten -> the final states of `rows`, or of all tokens."""

@@ -77,7 +77,7 @@ def _room(runner: Runner, info: EngineInfo, free_at_start: int) -> int:
 
 
 def _num_states(runner: Runner, room: int) -> int:
-    state_bytes = max(1, runner.plan.state_bytes)
+    state_bytes = max(1, runner.plan.counted_state_bytes)
     wanted = 2 * runner.config.max_num_seqs
     if runner.ops.device.type == "cpu":
         wanted = min(wanted, CPU_STATE_BYTES // state_bytes)

@@ -26,7 +26,7 @@ from tercet.workers.loader.defaults import generation_defaults, stop_strings
 from tercet.workers.loader.tensors import BlankTensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model, ModelSpec
-from tercet.workers.models.heads.load import HeadSource, find_head
+from tercet.workers.models.heads.load import HeadSource, decoder_of, find_head
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 from tercet.workers.process import memory
@@ -86,7 +86,7 @@ def start_runner(
             speech=model.spec.speech,
         )
     loaded = Loaded(checkpoint, model, ops, parallel, sampler, free_at_start)
-    if drafting is not config and (started := _start_with_default_head(loaded, drafting)):
+    if drafting is not config and (started := _start_with_default_head(loaded, drafting, config)):
         return started
     runner = loaded.runner(config, asked_head)
     try:
@@ -133,13 +133,18 @@ class Loaded(NamedTuple):
         return replace(info, kv_bytes=runner.kv_bytes)
 
 
-def _start_with_default_head(loaded: Loaded, config: EngineConfig) -> tuple[Runner, EngineInfo] | None:
-    """None, with the model as it was, if the head would make the start fail or the context shorter."""
+def _start_with_default_head(
+    loaded: Loaded, config: EngineConfig, given: EngineConfig
+) -> tuple[Runner, EngineInfo] | None:
+    """None, with the model as the `given` options make it, if the head would fail or shorten the context."""
     model, ops, parallel = loaded.model, loaded.ops, loaded.parallel
-    plain_spec = model.spec
+    checkpoint, loaded_spec = loaded.checkpoint, model.spec
+    family, _ = find_family(checkpoint.model_type)
+    plain = family(Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, given, parallel))
 
     def start() -> tuple[Runner, EngineInfo]:
-        runner = together(lambda: loaded.runner(config, find_head(config, loaded.checkpoint)), ops, parallel)
+        runner = together(lambda: loaded.runner(config, find_head(config, checkpoint)), ops, parallel)
+        runner.plan.counted_state_bytes = PoolPlan(plain.spec, plain.spec).state_bytes
         info = together(lambda: with_whole_context(loaded.sizes(runner), config, model), ops, parallel)
         return runner, together(lambda: loaded.allocate(runner, info), ops, parallel)
 
@@ -150,7 +155,9 @@ def _start_with_default_head(loaded: Loaded, config: EngineConfig) -> tuple[Runn
     else:
         log.info('Drafts come from the MTP head of the checkpoint, unless speculative_config is {"method": "none"}.')
         return started
-    model.spec = plain_spec
+    model.spec = replace(loaded_spec, states=plain.spec.states, max_drafts=0)
+    if loaded_spec.states:
+        decoder_of(model).stack.take_state_shapes(decoder_of(plain).stack)
     gc.collect()  # for the head's memory
     torch.cuda.empty_cache()
     return None

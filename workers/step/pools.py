@@ -66,6 +66,8 @@ class PoolPlan:
             plane, offset = divmod(within_group, self.width // kind.width)
             self.places.append(LayerPlace(self.groups.index(kind) + turn, plane, offset))
             placed[kind] += 1
+        # What a state counts for when the pool gets its rows. Room for drafts that nobody asked for is left out.
+        self.counted_state_bytes = self.state_bytes
         self.depth = max((place.plane + 1 for place in self.places), default=0)
 
     @property

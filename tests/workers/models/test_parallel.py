@@ -19,6 +19,7 @@ from tercet.core.scheduling.scheduler import Scheduler
 from tercet.workers.parallel import Parallel
 from tercet.workers.process.startup import start_runner
 from tests.checkpoints import DECODER_ONLY, TEXT_TO_TEXT, VOCAB, tiny_checkpoint
+from tests.heads import head_options
 from tests.pooling_checkpoints import CHECKPOINTS
 from tests.workers.loader.formats.make_samples import SAMPLES
 from tests.workers.model_driver import CPU, PROMPTS, SOURCES, assert_close, load, run
@@ -158,6 +159,22 @@ def test_workers_that_share_a_model_come_to_the_same_drafts(method, split, worke
     options |= {"model": folder, "device": "cpu"} | parallel
     jobs = [workers.submit(replay, options, rank, f"file://{tmp_path}/group", simulation.steps) for rank in range(2)]
     results = [job.result(timeout=120) for job in jobs][split == "pipeline"]
+    assert [(each.token_ids, each.drafts) for each in results] == [(each.token_ids, each.drafts) for each in expected]
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "dflash2, speculators", "assistant"])
+@torch.no_grad()
+def test_shares_of_a_head_guess_what_one_worker_does(name, workers, tmp_path):
+    (folder, drafts, _), expected = head_options(name), []
+    worker = Worker(folder=folder, **drafts)
+    worker.run = lambda step: expected.append(Worker.run(worker, step)) or expected[-1]
+    simulation = worker.simulation(**DRAFTS)
+    simulation.run(*requests([{"temperature": 1, "allowed_token_ids": list(range(6, 120, 12))}] * 2))
+    assert 0 < simulation.counts["accepted_draft_tokens"] < simulation.counts["draft_tokens"]
+
+    options = drafts | {"model": folder, "device": "cpu", "tensor_parallel_size": 2}
+    jobs = [workers.submit(replay, options, rank, f"file://{tmp_path}/group", simulation.steps) for rank in range(2)]
+    results, _ = (job.result(timeout=120) for job in jobs)
     assert [(each.token_ids, each.drafts) for each in results] == [(each.token_ids, each.drafts) for each in expected]
 
 

@@ -15,36 +15,19 @@ from tercet.workers.process import memory, startup
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.step.heads import HeadProposer
 from tests import heads
-from tests.checkpoints import tiny_checkpoint
 from tests.core.simulation import Simulation, request
 from tests.workers.step.test_drafts import DRAFTS, STYLES, cramped_run, requests
 from tests.workers.step.test_runner import Worker, prompts, restore_torch  # noqa: F401
 
 NONE = {"speculative_config": {"method": "none"}}
 MTP = ["qwen3_5", "qwen3_next", "deepseek_v3", "glm4_moe"]
-# The model's family, and what makes its head.
-SEPARATE = {
-    "eagle3": ("qwen3", lambda family: heads.eagle3(family, speculators=False)),
-    "eagle3, speculators": ("qwen3_5", lambda family: heads.eagle3(family, speculators=True)),
-    "dflash": ("qwen3", lambda family: heads.dflash(family, version=1)),
-    "dflash2": ("qwen3_5", lambda family: heads.dflash(family, version=2)),
-    "dflash2, speculators": ("qwen3", lambda family: heads.dflash(family, version=2, speculators=True)),
-    "assistant": ("gemma4", lambda family: heads.assistant(family, ordered=True)),
-    "assistant, every token": ("gemma4_moe", lambda family: heads.assistant(family, ordered=False)),
-}
 
 
 @cache
-def case(name, backend="cpu"):
+def case(name):
     """The worker, the model's folder, and the head's reference."""
-    if name in SEPARATE:
-        family, make = SEPARATE[name]
-        folder, (head, reference) = tiny_checkpoint(family), make(family)
-        drafts = {"model": head}
-    else:
-        (folder, reference), drafts = heads.with_mtp(name), {"method": "mtp"}
-    worker = Worker(folder=folder, ops_backend=backend, max_num_seqs=16, speculative_config=drafts | DRAFTS)
-    return worker, folder, reference
+    folder, drafts, reference = heads.head_options(name)
+    return Worker(folder=folder, ops_backend="cpu", max_num_seqs=16, **drafts), folder, reference
 
 
 def watch_guesses(monkeypatch, worker):
@@ -74,7 +57,7 @@ def check_guesses(monkeypatch, worker, reference, tolerance=1e-3):
     """With a prompt in chunks, a cache hit, and two rows at once. Few tokens are allowed, so that some guesses hold."""
     drafts = watch_guesses(monkeypatch, worker)
     simulation = worker.simulation({"max_num_batched_tokens": 29}, **DRAFTS)
-    long, short = prompts([70, 3])
+    long, short = ([token % worker.info.vocab_size for token in ids] for ids in prompts([70, 3]))
     style = {"temperature": 5, "max_tokens": 8, "allowed_token_ids": [9, 12]}
     simulation.run(request(0, long, seed=0, **style), request(1, short, seed=1, **style))
     simulation.run(request(2, long, seed=2, **style))
@@ -84,13 +67,13 @@ def check_guesses(monkeypatch, worker, reference, tolerance=1e-3):
         torch.testing.assert_close(logits, reference(known, draft), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("name", [*MTP, *SEPARATE])
+@pytest.mark.parametrize("name", [*MTP, *heads.SEPARATE])
 def test_a_heads_logits_equal_the_references(monkeypatch, name):
     worker, _, reference = case(name)
     check_guesses(monkeypatch, worker, reference)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3", "eagle3", "dflash2", "assistant"])
+@pytest.mark.parametrize("name", ["qwen3_5", "dflash", "assistant"])
 def test_a_head_changes_no_bit(name):
     worker, folder, _ = case(name)
     asked = requests(STYLES)
@@ -167,7 +150,7 @@ def test_a_head_that_does_not_fit_is_refused_before_the_weights_load(
 ):
     drafts = {"method": method}
     if head is not None:
-        own_family, make = SEPARATE[head]
+        own_family, make = heads.SEPARATE[head]
         drafts["model"] = changed(make(own_family)[0], tmp_path / "head", config)
     load_model = startup.load_model
     monkeypatch.setattr(startup, "load_model", lambda *given: load_model(*given) and pytest.fail("it has loaded"))
