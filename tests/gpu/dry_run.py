@@ -19,7 +19,7 @@ from tercet.workers.sampling import Sampler
 from tests import gguf_files, pooling_checkpoints
 from tests.checkpoints import tiny_checkpoint
 from tests.core.simulation import request
-from tests.gpu import loading, offloading
+from tests.gpu import loading, offloading, overlap
 from tests.gpu.pretend import META, Fault, PretendCard
 from tests.gpu.scenarios import (
     CHECKPOINTS,
@@ -220,6 +220,7 @@ def cases():
     yield "adapters: int8 encoder-decoder", lambda: adapters("flan-t5", quantization="int8")
     yield "adapters: fp8", lambda: adapters("llama", quantization="fp8")
     yield from loading.cases()
+    yield from overlap.cases()
     yield from offloading.cases()
     llama, hybrid = LLAMA_8B | TWO_LAYERS, sweeps()["hybrid"][0]()
     yield "attention: 8B", lambda: long_and_shared(llama, num_speculative_tokens=2)

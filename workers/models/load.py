@@ -54,21 +54,7 @@ def load_model(
     except (msgspec.ValidationError, StrictDataclassError) as error:  # the second is from transformers' configs
         cause = " ".join(str(error).replace("$.", "").split())
         raise ValueError(f"The config.json of {config.model} is wrong: {cause}") from None
-    if spec.encoder and parallel.stages > 1:
-        raise ValueError("An encoder-decoder has no pipeline stages. Use tensor_parallel_size.")
-    if spec.states and spec.max_drafts < plan.max_drafts:  # a family from a plugin, with recurrent layers of its own
-        raise ValueError(
-            f"The code for {checkpoint.model_type!r} has states but no `max_drafts`, so it cannot take back a wrong "
-            "draft. Unset speculative_config and num_speculative_tokens."
-        )
-    if config.takes_adapters and (not blank.adaptable or blank.pooler or spec.encoder == "image"):
-        raise ValueError(
-            "enable_lora is for models that generate from text on Tercet's native code. It is not for those that "
-            f"embed, classify, transcribe or only read images, nor for transformers' code. {SERVE_ALONE}"
-        )
-    for layer in spec.layer_kv:
-        if layer.head_size > (most := MAX_HEAD_SIZES[layer.parts]):
-            raise ValueError(f"The model has heads of {layer.head_size:,} values, and up to {most} are supported.")
+    _check_options(blank, plan)
     check_heads(plan.head_counts, parallel.tensor_size)
     check_memory(ops.device, plan.elements * FEWEST_BITS // 8 if quantized else plan.bytes, quantized)
     if check is not None:
@@ -105,6 +91,26 @@ def load_model(
     # A CUDA graph holds NCCL's sums. A CPU's recording holds only the operations of `ops`.
     model.capturable &= parallel.is_alone or (parallel.stages == 1 and ops.device.type != "cpu")
     return model
+
+
+def _check_options(blank: Model, plan: Builder) -> None:
+    """Refuse what this model cannot do."""
+    spec, checkpoint, config, parallel = blank.spec, plan.checkpoint, plan.config, plan.parallel
+    if spec.encoder and parallel.stages > 1:
+        raise ValueError("An encoder-decoder has no pipeline stages. Use tensor_parallel_size.")
+    if spec.states and spec.max_drafts < plan.max_drafts:  # a family from a plugin, with recurrent layers of its own
+        raise ValueError(
+            f"The code for {checkpoint.model_type!r} has states but no `max_drafts`, so it cannot take back a wrong "
+            "draft. Unset speculative_config and num_speculative_tokens."
+        )
+    if config.takes_adapters and (not blank.adaptable or blank.pooler or spec.encoder == "image"):
+        raise ValueError(
+            "enable_lora is for models that generate from text on Tercet's native code. It is not for those that "
+            f"embed, classify, transcribe or only read images, nor for transformers' code. {SERVE_ALONE}"
+        )
+    for layer in spec.layer_kv:
+        if layer.head_size > (most := MAX_HEAD_SIZES[layer.parts]):
+            raise ValueError(f"The model has heads of {layer.head_size:,} values, and up to {most} are supported.")
 
 
 def _preview(checkpoint: Checkpoint) -> Tensors | None:

@@ -114,7 +114,7 @@ class OwnLayers(Llama):
         self.angles = Rope.of(settings, config.max_position_embeddings).table(length, config.head_size, self.ops.device)
 
 
-class Vocabulary:
+class HeadTables:
     """The embeddings and the output layer of a separate head. Each is the target's, unless the head brings its own."""
 
     def __init__(self, build: Builder, layers: Llama, head: Head, draft_vocab_size: int | None) -> None:

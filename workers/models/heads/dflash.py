@@ -14,7 +14,7 @@ from tercet.workers.layers import Branch, Builder
 from tercet.workers.layers.linear import Linear
 from tercet.workers.layers.modules import Context
 from tercet.workers.models.base import Batch, LayerKV
-from tercet.workers.models.heads.base import BlockHead, OwnLayers, Vocabulary, checked_taps, require, result_of
+from tercet.workers.models.heads.base import BlockHead, HeadTables, OwnLayers, checked_taps, require, result_of
 from tercet.workers.models.text.llama import Llama
 
 
@@ -94,7 +94,7 @@ class DFlash(BlockHead):
             raise ValueError(f"Its mask_token_id is {self.mask_id:,}, which is no token of the model.")
         require("hidden_size", layers.hidden_size, target.hidden_size)
         self.taps = checked_taps(self._tapped_depths(), target)
-        self._vocabulary = Vocabulary(build, layers, self, config.draft_vocab_size)
+        self._tables = HeadTables(build, layers, self, config.draft_vocab_size)
 
         self._projection = build.linear(build.matrix("fc", layers.hidden_size, self.tapped_width))
         self._state_norm = layers.norm(build, "hidden_norm")
@@ -120,7 +120,7 @@ class DFlash(BlockHead):
         return states
 
     def fill(self, batch: Batch, kv: Tensor, token_ids: Tensor, offsets: Tensor, ends: Tensor) -> Tensor:
-        stream = self._vocabulary.embed(token_ids, self._config.input_embedding_scale)
+        stream = self._tables.embed(token_ids, self._config.input_embedding_scale)
         context = self._layers.context(batch, kv, stream)._replace(layer_kv=self._seeing_blocks(batch, ends))
         branches = [branch for layer in self._layers.stack.layers for branch in layer]
         for index, branch in enumerate(branches):
@@ -133,7 +133,7 @@ class DFlash(BlockHead):
         return self._final_norm(stream)
 
     def logits(self, states: Tensor) -> Tensor:
-        config, logits = self._config, self._vocabulary.logits(states)
+        config, logits = self._config, self._tables.logits(states)
         if config.output_multiplier != 1:
             logits *= config.output_multiplier
         if cap := config.final_logit_softcapping:

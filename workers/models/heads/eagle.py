@@ -12,8 +12,8 @@ from tercet.workers.layers.modules import side_by_side
 from tercet.workers.models.base import Batch
 from tercet.workers.models.heads.base import (
     ChainHead,
+    HeadTables,
     OwnLayers,
-    Vocabulary,
     checked_taps,
     first_attention,
     require,
@@ -45,7 +45,7 @@ class Eagle3(ChainHead):
         require("target_hidden_size", config.target_hidden_size or hidden, target.hidden_size)
         depth = target.config.num_hidden_layers
         self.taps = checked_taps(config.eagle_aux_hidden_state_layer_ids or [2, depth // 2, depth - 3], target)
-        self._vocabulary = Vocabulary(build, layers, self, config.draft_vocab_size)
+        self._tables = HeadTables(build, layers, self, config.draft_vocab_size)
 
         self._tap_norms: list[Norm] = []
         if config.fc_norm:
@@ -83,10 +83,10 @@ class Eagle3(ChainHead):
         return side_by_side(ops, [final, stream])
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._vocabulary.logits(states[:, : self.state_size].contiguous())
+        return self._tables.logits(states[:, : self.state_size].contiguous())
 
     def _joined(self, next_ids: Tensor, normed_states: Tensor) -> Tensor:
-        return side_by_side(self.ops, [self._embedding_norm(self._vocabulary.embed(next_ids)), normed_states])
+        return side_by_side(self.ops, [self._embedding_norm(self._tables.embed(next_ids)), normed_states])
 
     def _build_layer(self, build: Builder, name: str) -> None:
         """Its attention takes the embedding and the state side by side."""

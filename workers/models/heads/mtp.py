@@ -15,7 +15,7 @@ from tercet.workers.models.text.llama import Llama
 from tercet.workers.models.text.qwen3_next import Qwen3Next
 
 
-class Names(NamedTuple):
+class MtpNames(NamedTuple):
     embedding_norm: str
     state_norm: str
     projection: str
@@ -26,12 +26,12 @@ class Names(NamedTuple):
         return f"{self.state_norm}.weight" in stored
 
 
-QWEN_NAMES = Names("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm")
+QWEN_NAMES = MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm")
 
 
-def deepseek_names(num_layers: int) -> Names:
+def deepseek_names(num_layers: int) -> MtpNames:
     layer = f"model.layers.{num_layers}"
-    return Names(f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", layer, f"{layer}.shared_head.norm")
+    return MtpNames(f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", layer, f"{layer}.shared_head.norm")
 
 
 class MtpHead(ChainHead):
