@@ -1,8 +1,8 @@
 """What a narrower KV cache costs in finding a fact at the far end of a long context.
 
-    python -m benchmarks.needle HuggingFaceTB/SmolLM2-135M-Instruct --length 4096
+    python -m benchmarks.needle HuggingFaceTB/SmolLM2-135M-Instruct --length 2048
 
-A document lists the codes of several lockers, and prose follows up to the length. Then one code is begun, and the model
+A document begins with a few facts, and prose follows up to the length. Then one fact is begun again, and the model
 must go on with its five digits. A document's questions share its KV, so each costs only a few tokens.
 """
 
@@ -15,12 +15,17 @@ import numpy as np
 from tercet import LLM, SamplingParams
 
 PROSE = Path(__file__).with_name("perplexity.txt")
-OWNERS = ("Alice", "Boris", "Carmen", "Dmitri", "Elena", "Farid", "Greta", "Hiro", "Ingrid", "Jamal", "Keiko", "Lucas")
+FACTS = (  # worded unlike each other, or a small model mixes them up whatever its cache is
+    "The secret code of Alice's locker is",
+    "Captain Boris sails a ship with the hull number",
+    "Grandmother won the lottery with ticket",
+    "The purple dragon sleeps on a pile of exactly",
+    "To telephone the bakery, dial",
+    "Our astronomer named her comet",
+    "The stolen violin bears the engraving",
+    "Farmer Hiro's postal code is",
+)
 ROOM = 32  # tokens for a question and its answer
-
-
-def statement(owner):
-    return f"\nThe code of {owner}'s locker is"
 
 
 def document(tokenizer, length, seed):
@@ -30,8 +35,8 @@ def document(tokenizer, length, seed):
         return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     rng = random.Random(seed)
-    facts = [(statement(owner), f" {rng.randrange(10_000, 100_000)}.") for owner in rng.sample(OWNERS, len(OWNERS))]
-    start = tokenizer.encode("Remember these codes." + "".join(map("".join, facts)) + "\n\n")
+    facts = [(f"\n{fact}", f" {rng.randrange(10_000, 100_000)}") for fact in rng.sample(FACTS, len(FACTS))]
+    start = tokenizer.encode("Remember these facts." + "".join(f"{fact}{number}." for fact, number in facts) + "\n\n")
     prose = encode(PROSE.read_text("utf-8"))
     first = rng.randrange(len(prose))
     filler = [prose[(first + index) % len(prose)] for index in range(length - ROOM - len(start))]
@@ -66,7 +71,7 @@ def logprob_of(token, likeliest):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--length", type=int, default=4096)
+    parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--documents", type=int, default=2)
     parser.add_argument("--types", nargs="+", default=["auto", "float16", "bfloat16", "fp8", "fp8_e5m2"])
     options = parser.parse_args()
