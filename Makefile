@@ -78,7 +78,7 @@ compile-kernels: install
 
 # Runs the GPU path's steps on a card that is only pretended. It needs no GPU.
 gpu-dry-run: install
-	$(BIN)/python -m tests.gpu.dry_run
+	$(BIN)/python -m tests.gpu.dry_run $(ARGS)
 
 # Installs nothing and fetches nothing. ARGS names parts, or is --small or --help.
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))

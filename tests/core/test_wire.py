@@ -319,7 +319,7 @@ def test_an_open_or_busy_endpoint_is_refused(tmp_path):
         path.bind(str(tmp_path / "s"))
         path.listen()
         for endpoint, cause in [
-            ("tcp://*:0", "--zmq-keys"),
+            ("tcp://*:0", "zmq_keys"),
             (f"tcp://127.0.0.1:{port.getsockname()[1]}", "already in use"),
             (f"ipc://{tmp_path}/s", "already in use"),
             ("5555", "tcp://HOST:PORT"),

@@ -1,5 +1,6 @@
 """`make gpu-dry-run`: the GPU path's own code, on a card that is only pretended. See docs/gpu.md."""
 
+import argparse
 import contextlib
 import random
 import sys
@@ -37,6 +38,7 @@ from tests.heads import head_options
 from tests.workers.loader.formats.make_samples import SAMPLES
 
 KINDS = ["prefill", "mixed", "decoding"]
+SLOW_KINDS = {"sweep", "attention", "a head", "fp8", "fp8 cache", "overlap"}
 HOST_WORK = ["launches", "copies", "torch calls"]
 PLANTED = {
     "meets a device tensor": lambda x: x + torch.ones(x.shape[1]),
@@ -259,13 +261,28 @@ def sweeps():
     }
 
 
+def chosen_cases():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the cases whose names hold one of these")
+    parser.add_argument("--quick", action="store_true", help="run only one case of each slow kind")
+    options = parser.parse_args()
+    slow_kinds_seen = set()
+    for name, case in cases():
+        kind = name.partition(":")[0]
+        if options.words and not any(word in name for word in options.words):
+            continue
+        if options.quick and kind in slow_kinds_seen:
+            continue
+        if kind in SLOW_KINDS:
+            slow_kinds_seen.add(kind)
+        yield name, case
+
+
 def main():
     failures = 0
     print(f"{'':36}{'Kernels in a step':>36}{'The host, in a decoding step':>36}")
     print(f"{'':36}{''.join(f'{heading:>12}' for heading in KINDS + HOST_WORK)}")
-    for name, case in cases():
-        if sys.argv[1:] and not any(word in name for word in sys.argv[1:]):
-            continue
+    for name, case in chosen_cases():
         try:
             print(f"{name:36}{case()}", flush=True)
         except Exception:

@@ -178,7 +178,7 @@ def quick_cases(capability):
     yield half, {}, attend, {"head_size": 128, "shared": True}, 6
     yield half, {}, attend_on_cudnn, {"head_size": 128}, 2
     yield half, {"kv_dtype": E4M3}, attend_on_cudnn, {"head_size": 128}, 2
-    yield half, {"kv_dtype": E4M3}, store, {"head_size": 128, "rotated": 128}, 1
+    yield half, {"kv_dtype": E4M3}, store, {"head_size": 128, "rotated": 128}, 2
     yield half, {"deterministic": True}, attend, {"head_size": 64, "extras": True, "shared": True}, 2
     yield half, {}, store, {"head_size": 128, "rotated": 128}, 2
     yield half, {"quantization": "int8"}, multiply, {"gated": True, "activation": "silu", "sizes": (1, 3, 4099)}, 4
