@@ -31,6 +31,7 @@ class ReplyParser:
         self._reader = Reader()
         self._pieces = Pieces(form.parallel)
         self._calls = CallReader(self._reader, self._pieces, form.calls or CallSyntax(()), form.functions)
+        self._is_plain = False  # all the rest of the reply is content
         if any(syntax and syntax.has_headers for syntax in (form.calls, form.reasoning)):
             self._reading = self._messages()
         else:
@@ -42,6 +43,8 @@ class ReplyParser:
 
     def feed(self, text: str, finish_reason: str | None) -> list[Piece]:
         """What `text` adds to the reply."""
+        if self._is_plain:
+            return [Piece("content", text)] if text else []
         self._reader.extend(text)
         self._reader.ended = finish_reason is not None
         self._reader.was_cut = finish_reason not in (None, "stop")
@@ -57,6 +60,11 @@ class ReplyParser:
             if reasoning is not THINK:  # whose tags are ordinary text after a reply's beginning
                 framing = tuple(filter(None, (reasoning.start, reasoning.answer_start, *reasoning.framing)))
         yield from self._calls.read(trigger="")
+        if not framing and not self._calls.triggers:
+            self._pieces.add_text("content", reader.text[reader.at :])
+            self._pieces.keep_space("content")
+            self._is_plain = True
+            return
         while mark := (yield from self._text("content", framing)):
             reader.at += len(mark)
             if reasoning is not None and mark == reasoning.start:
@@ -155,13 +163,7 @@ class ReplyParser:
 
     def _copy(self, kind: PieceKind, marks: tuple[str, ...]) -> Reading[str]:
         """Add text up to one of `marks`. The space before it is held back, or else added at the reply's end."""
-
-        def add(text: str) -> None:
-            self._pieces.add_text(kind, text)
-            if not marks:
-                self._pieces.keep_space(kind)
-
-        mark = yield from self._reader.copy(add, marks)
+        mark = yield from self._reader.copy(lambda text: self._pieces.add_text(kind, text), marks)
         if not mark:
             self._pieces.keep_space(kind)
         return mark

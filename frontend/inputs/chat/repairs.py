@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.inputs.chat.messages import REASONING_KEYS, ImagePart, ToolCall, Turn
-from tercet.frontend.inputs.chat.syntax import CallSyntax, write_calls
+from tercet.frontend.inputs.chat.syntax import CallSyntax, ReasoningSyntax, write_calls
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -34,6 +34,7 @@ class ChatHistory(Struct):
     turns: list[Turn]
     tools: Sequence[Any]
     syntax: CallSyntax  # in which calls are written as text
+    reasoning: ReasoningSyntax | None = None  # in which a call's reasoning goes with it, if the template reads none
 
 
 Repair = Callable[[ChatHistory], ChatHistory]
@@ -180,7 +181,11 @@ def calls_as_text(conversation: ChatHistory) -> ChatHistory:
         calls = [
             (call.name, call.arguments_text if syntax.arguments == "json" else call.arguments) for call in turn.calls
         ]
-        return replace(turn, parts=_joined([*turn.parts, write_calls(syntax, calls)], "\n"), calls=[])
+        parts = [*turn.parts, write_calls(syntax, calls)]
+        tags, reasoning = conversation.reasoning, turn.fields.get("reasoning")
+        if tags and reasoning:
+            parts.insert(0, f"{tags.start}\n{reasoning}\n{tags.end}")
+        return replace(turn, parts=_joined(parts, "\n"), calls=[])
 
     return replace(conversation, turns=[written(turn) if turn.calls else turn for turn in conversation.turns])
 

@@ -36,6 +36,7 @@ from tercet.frontend.inputs.markers import markers_of, unbroken
 from tercet.frontend.inputs.tokenizer import first_line
 
 MARK = re.compile(r"mark(\d+)end", re.IGNORECASE)
+READS_REASONING = re.compile(r"""reasoning_content|[.'"](reasoning|thinking)\b""")  # a message's field
 QUESTION, FUNCTION, UNCALLED, KEY, RESULT = (f"mark{number}end" for number in range(5))
 SAMPLE_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": []}
 SAMPLE_TOOLS = [
@@ -134,6 +135,8 @@ class ChatTemplate:
             return self._markers.settled(self._apply(conversation, self._style, image_token, **options, **variables))
 
         given = ChatHistory(turns, tools, self.calls)
+        if variables.get("enable_thinking") is not False and not READS_REASONING.search(self.text):
+            given.reasoning = self.reasoning
         if not tools and all(turn.role in ("user", "assistant") and not turn.calls for turn in given.turns):
             with contextlib.suppress(Exception):  # a template that drops such turns means to
                 return apply(given), _images(given.turns)

@@ -50,3 +50,15 @@ def test_an_effort_reaches_the_template_as_it_takes_it(template, variables, expe
     engine = scripted_engine()[0]
     ids = engine.tokenize_chat([user("Hi ")], chat_template=template, chat_template_kwargs=variables)
     assert engine.detokenize(ids) == "Hi " + expected
+
+
+def test_a_template_that_reads_no_reasoning_keeps_that_of_a_call():
+    template = "{% for m in messages %}[{{ m.content }}]{% endfor %}{{ '<think></think>' if enable_thinking is false }}"
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [user("a"), {"role": "assistant", "reasoning": "Hm.", "tool_calls": [call]}]
+    messages.append({"role": "tool", "tool_call_id": "1", "content": "b"})
+    engine = scripted_engine()[0]
+    for is_on in (True, False):
+        options = {"chat_template": template, "chat_template_kwargs": {"enable_thinking": is_on}}
+        prompt = engine.detokenize(engine.tokenize_chat(messages, **options))
+        assert ("[<think>\nHm.\n</think>\n<tool_call>" in prompt) == is_on
