@@ -67,10 +67,13 @@ def main():
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         model, more, _ = qwen3_5(Path(folder), options.layers)
         more |= {"device": "cpu", "skip_tokenizer_init": True, "max_model_len": LONGEST, "max_num_seqs": 1}
-        plain, headed = (
-            OneSequence(EngineConfig(model=model, speculative_config=method, **more), clock)
-            for method in ({"method": "none"}, {"method": "mtp", "num_speculative_tokens": drafts})
-        )
+        threads = torch.get_num_threads()
+
+        def start(**speculative_config):
+            torch.set_num_threads(threads)  # the C kernels take torch's threads over, and leave it one
+            return OneSequence(EngineConfig(model=model, speculative_config=speculative_config, **more), clock)
+
+        plain, headed = start(method="none"), start(method="mtp", num_speculative_tokens=drafts)
         rounds = [(plain.seconds(), headed.seconds(), headed.seconds(drafts)) for _ in range(1 + options.rounds)]
     rounds = rounds[1:]  # the first records the graphs
     drafting = [with_drafts / base for base, _, with_drafts in rounds]
