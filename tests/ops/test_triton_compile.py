@@ -42,6 +42,7 @@ def test_every_kernel_compiles_for_hopper_and_attention_fits_a_t4():
     compiled = set(re.findall(r"^ok +sm_(\d+) (\w+)", run.stdout, re.MULTILINE))
     source = "".join(path.read_text() for path in (Path(__file__).parents[2] / "ops/triton").rglob("*.py"))
     launched = set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
+    launched &= set(re.findall(r"^def (\w+)", source, re.MULTILINE))  # a dict is indexed in the same way
     assert compiled == {*itertools.product(["90"], launched), ("75", "_attention"), ("75", "_join")}
 
 
