@@ -16,6 +16,8 @@ NATIVE = {
     "gemma3_text": "text.gemma:Gemma3",
     "gemma4": "text.gemma4:Gemma4",
     "gemma4_text": "text.gemma4:Gemma4",
+    "gemma4_unified": "text.gemma4:Gemma4Unified",
+    "gemma4_unified_text": "text.gemma4:Gemma4Unified",
     "glm4_moe": "text.deepseek:Glm4Moe",
     "gpt2": "text.gpt2:GPT2",
     "gpt_oss": "text.gpt_oss:GptOss",

@@ -225,3 +225,14 @@ class Gemma4(Gemma3):
             experts=experts,
             router_norm=Norm(build.ops, scale, None, config.rms_norm_eps),
         )
+
+
+class Gemma4Unified(Gemma4):
+    """Gemma 4 12B, whose layers have no embeddings of their own."""
+
+    defaults: ClassVar[dict[str, Any]] = Gemma4.defaults | {
+        "num_hidden_layers": 30,
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    }
