@@ -192,7 +192,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Count | None,
         doc(
             "The most tokens that one step computes. A longer prompt takes several steps. The default is 256 on a CPU"
-            " and 8192 on a GPU."
+            " and 8192 on a GPU, or 2048 with experts in host memory."
         ),
     ] = None
     block_size: Annotated[
@@ -208,6 +208,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1), doc("The share of a GPU's memory that the engine may take.")
     ] = 0.9
+    cpu_moe: Annotated[
+        bool,
+        doc("Keep the experts in host memory and run them on the CPU, while the GPU runs the rest of the model."),
+    ] = False
+    n_cpu_moe: Annotated[int, Meta(ge=0), doc("As cpu_moe, for the experts of only the model's first N layers.")] = 0
     enable_prefix_caching: Annotated[
         bool, doc("Do not compute again the start of a prompt, or an encoder's input, that is still in the KV cache.")
     ] = True
@@ -262,6 +267,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
 
     tensor_parallel_size: Annotated[Count, doc("Split each layer among this many devices.")] = 1
+    enable_expert_parallel: Annotated[
+        bool, doc("Give each of the tensor_parallel_size devices whole experts, in place of a slice of every expert.")
+    ] = False
     pipeline_parallel_size: Annotated[
         Count, doc("Divide the layers into this many stages, each on its own devices.")
     ] = 1
@@ -368,6 +376,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             return msgspec.convert(given, SpeculativeConfig)
         except msgspec.ValidationError as error:
             raise ValueError(f"speculative_config: {error}") from None
+
+    @property
+    def has_host_experts(self) -> bool:
+        return self.cpu_moe or self.n_cpu_moe > 0
 
     @property
     def takes_adapters(self) -> bool:

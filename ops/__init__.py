@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from tercet.ops.host import Host
 from tercet.ops.interface import (
     Activation,
     GroupedWeight,
@@ -40,6 +41,7 @@ __all__ = [
     "StateLayout",
     "Values",
     "Weight",
+    "attach_host",
     "load_ops",
 ]
 
@@ -56,8 +58,7 @@ def load_ops(
     kv_dtype: torch.dtype | None = None,
 ) -> Ops:
     """The named back end; for "auto", the fastest one that this device has."""
-    # Sought by its path, because the package around it cannot be imported without it.
-    built = PathFinder.find_spec("_kernels", [str(Path(__file__).with_name("cpu"))]) is not None
+    built = _has_c_kernels()
     if backend == "auto":
         backend = "triton" if device.type == "cuda" else "cpu" if built else "reference"
         if backend == "reference":
@@ -77,3 +78,20 @@ def load_ops(
     if deterministic or quantization:
         raise ValueError("deterministic and quantization need the C or Triton kernels, not the reference back end.")
     return Ops(device, dtype, kv_dtype)
+
+
+def attach_host(ops: Ops, quantization: str | None = None) -> None:
+    """Give a GPU's back end the C kernels beside it. Triton's interpreter counts as a GPU."""
+    if ops.device.type == "cpu" and ops.name != "triton":
+        raise ValueError(
+            "cpu_moe and n_cpu_moe leave the rest of the model to a GPU, but this engine runs all of it on the CPU. "
+            "Unset them, or use a CUDA device and a build of torch for it."
+        )
+    if not _has_c_kernels():
+        raise ValueError("cpu_moe and n_cpu_moe need the C kernels. Reinstall Tercet with a C compiler.")
+    ops.host = Host(ops, load_ops("cpu", torch.device("cpu"), ops.model_dtype, quantization=quantization))
+
+
+def _has_c_kernels() -> bool:
+    # Sought by its path, because the package around it cannot be imported without it.
+    return PathFinder.find_spec("_kernels", [str(Path(__file__).with_name("cpu"))]) is not None

@@ -122,7 +122,6 @@ RULES: dict[str, Rule] = {
         "mp", "uni", reason="workers are processes. For more machines see data_parallel_backend and worker_endpoint"
     ),
     "max_parallel_loading_workers": _any("each worker reads only its own share"),
-    "enable_expert_parallel": _switch("tensor_parallel_size divides the experts' work"),
     **_each(
         "attention_config kernel_config ir_op_priority moe_backend linear_backend mm_encoder_attn_backend",
         _any("each operation has one kernel for each device"),

@@ -100,12 +100,14 @@ class CpuOps(Ops):
                 panels, panel_bytes = _kernels.packed_shape(self.variant, packing)
                 data = self._slabs.empty((count * panels, panel_bytes), torch.uint8)
             self._pack_into(data[index * panels : (index + 1) * panels], packing, weight)
-            biases += [] if bias is None else [bias.float()]
+            biases += [] if bias is None else [bias.to(self.device, torch.float32)]
         order = None if order is None else order.to(torch.int32, copy=True)
         bias = torch.stack(biases) if biases else None
         return PackedGroups(data, bias, packing.inputs, packing.outputs, gated, count, packing, order)
 
     def _as_held(self, weight: Tensor | QuantizedMatrix) -> Tensor | QuantizedMatrix:
+        if isinstance(weight, Tensor):
+            weight = weight.to(self.device)  # random weights are made on the card, even for experts on the host
         if isinstance(weight, Tensor) and self.quantization:
             return quantize_int8(weight)
         if isinstance(weight, Tensor) and (self.model_dtype != torch.float32 or weight.dtype not in FLOATS):

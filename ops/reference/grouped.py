@@ -86,6 +86,22 @@ class GroupedOps(LinearOps):
         results = self.grouped_linear(self._as_multiplied(inner, down_group), down, routes)
         return self.weighted_sum(results, routes.weights)
 
+    def mix_held_experts(
+        self, x: Values, into: GroupedWeight, down: GroupedWeight, routes: Routes, activation: Activation, first: int
+    ) -> Tensor:
+        """As `mix_experts`, where the weights are only those of the experts from `first` on. The others add nothing.
+
+        Only a GPU can capture it.
+        """
+        x = self.apply_scales(x)
+        own = routes.experts - first
+        tokens, choices = ((own >= 0) & (own < into.groups)).nonzero(as_tuple=True)
+        out = x.new_zeros(len(x), down.out_features)
+        if not len(tokens):
+            return out
+        single = Routes(own[tokens, choices, None], routes.weights[tokens, choices, None])
+        return out.index_add_(0, tokens, self.mix_experts(x[tokens], into, down, single, activation))
+
     def allocate_low_rank(self, adapters: int, rank: int, inputs: int, outputs: tuple[int, ...]) -> LowRank:
         """Adapters that change nothing yet. The parts' matrices form two larger ones, the second block-diagonal."""
         parts, zeros = len(outputs), partial(torch.zeros, dtype=self.dtype, device=self.device)

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +43,7 @@ from tercet.ops.triton.tiles import GRAPH_SIZES, Card, cdiv, dequantize_tokens
 
 
 class TritonOps(Ops):
-    """No operation waits for the device or reads a tensor's contents on the host."""
+    """No operation but `run_on_host` waits for the device or reads a tensor's contents on the host."""
 
     name = "triton"
 
@@ -68,6 +69,7 @@ class TritonOps(Ops):
         if torch.bfloat16 in (dtype, kv_dtype) and self.card.capability < 80:
             raise ValueError("This card has no bfloat16 arithmetic. Use float16 or float32.")
         self._cudnn = Cudnn(device, dtype, self.kv_dtype)
+        self._capturing: Replay | None = None
         torch.backends.cudnn.allow_tf32 = False  # the default would round a vision model's float32 convolutions
 
     def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
@@ -114,7 +116,24 @@ class TritonOps(Ops):
         return sorted({min(size, max_rows) for size in GRAPH_SIZES})
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return Replay(forward) if self.device.type == "cuda" else forward
+        if self.device.type == "cpu":
+            return forward
+        # A first run compiles the kernels, which a capture could not. It stays off the capture's stream, so that
+        # cuBLAS takes its workspace for that stream from the pool: torch frees it when any one graph ends, and only
+        # the pool's memory outlasts that.
+        forward()
+        self._capturing = replay = Replay(forward)
+        try:
+            replay.capture()
+        finally:
+            self._capturing = None
+        return replay
+
+    def run_on_host(self, task: Callable[[], None]) -> None:
+        if self._capturing is None:
+            super().run_on_host(task)
+        else:
+            self._capturing.cut(partial(super().run_on_host, task))
 
     def embed(self, ids: Tensor, table: Weight, scale: float = 1.0) -> Tensor:
         return embed(ids, table, scale, self.dtype)
@@ -201,14 +220,28 @@ class TritonOps(Ops):
         if len(x) == 1:
             inner = self.grouped_linear(self.apply_scales(x), into, routes, activation)
             return mixing_matmul(inner, down, routes, self.card)
+        return self.weighted_sum(self._apply_experts(x, into, down, routes, activation), routes.weights)
+
+    def mix_held_experts(
+        self, x: Values, into: GroupedWeight, down: GroupedWeight, routes: Routes, activation: Activation, first: int
+    ) -> Tensor:
+        assert isinstance(into, StackedWeight) and isinstance(down, StackedWeight)
+        held = range(first, first + into.groups)
+        results = self._apply_experts(x, into, down, routing.sort_held(routes, held), activation)
+        return rowwise.weighted_sum(results, routes.weights, results.dtype, only=(routes.experts, held))
+
+    def _apply_experts(
+        self, x: Values, into: StackedWeight, down: StackedWeight, routes: Routes, activation: Activation
+    ) -> Tensor:
+        """[tokens, count, hidden]. A choice that is among no expert's members is not written."""
         into_group, down_group = self.input_group(into, len(x)), self.input_group(down, len(x))
         if into_group is None or down_group is None:
-            return super().mix_experts(x, into, down, routes, activation)
+            inner = self.grouped_linear(self.apply_scales(x), into, routes, activation)
+            return self.grouped_linear(inner, down, routes)
         sums = fp8.grouped_product(self.round_inputs(x, into_group), into, routes, self.dtype)
         rounded = RoundedInputs.empty(len(sums), into.out_features, down_group, self.device)
         rowwise.finish_into(None, rounded, sums, activation, into.gated)
-        results = fp8.grouped_product(rounded, down, routes, self.dtype)
-        return self.weighted_sum(results.view(len(x), -1, down.out_features), routes.weights)
+        return fp8.grouped_product(rounded, down, routes, self.dtype).view(len(x), -1, down.out_features)
 
     def _as_groups(self, matrices: Tensor) -> GroupedWeight:
         groups, outputs, inputs = matrices.shape

@@ -10,7 +10,7 @@ import transformers
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import NULL_BLOCK, Encode, Join, Splice, Step
-from tercet.ops import load_ops
+from tercet.ops import attach_host, load_ops
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
@@ -29,6 +29,8 @@ SOURCES = [random.Random(length).choices(range(6, 380), k=length) for length in 
 def load(folder, backend="reference", dtype=torch.float32, parallel=None, kv_dtype=None, **options):
     config = EngineConfig(model=str(folder), **options)
     ops = load_ops(backend, CPU, dtype, kv_dtype=kv_dtype)
+    if config.has_host_experts:
+        attach_host(ops)
     return load_model(open_checkpoint(config), ops, config, parallel or Parallel()), ops
 
 

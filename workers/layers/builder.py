@@ -88,6 +88,15 @@ class Matrix(NamedTuple):
         return self.split(*[len(self.weight) // count] * count)
 
 
+class ExpertLayer(NamedTuple):
+    """A worker's part of one layer's experts."""
+
+    number: int  # of the layer, in the whole model
+    nbytes: int
+    elements: int  # as in `Builder`
+    on_host: bool
+
+
 class Builder:
     """What a family's constructor is given.
 
@@ -117,6 +126,7 @@ class Builder:
         self.elements = 0  # of the matrices that a dry run passed over
         self.head_counts: set[tuple[int, int]] = set()  # of queries and of keys, which tensor parallelism divides
         self.adapted: list[AdaptedLinear] = []
+        self.expert_layers: list[ExpertLayer] = []
         self._tables: dict[str, Embedding] = {}
         self._element_bytes: dict[object, float] = {}  # by format
 
@@ -149,7 +159,7 @@ class Builder:
         to_fp8 = roundable and self.checkpoint.rounds_to_fp8 and rows >= MIN_FP8_ROWS
         if self.dry_run:
             for part in parts:
-                self._measure(part.weight, 1, to_fp8)
+                self._measure(self.ops, part.weight, 1, to_fp8)
             return Weight(torch.empty(0), None, 0, 0, gated)
         if (merged := _joined(parts, self.ops.device)) is None:
             return JoinedWeight.of([self.pack(part, roundable=roundable) for part in parts], gated=gated)
@@ -174,18 +184,22 @@ class Builder:
         return self.adapted[-1]
 
     def pack_groups(
-        self, count: int, parts: Callable[[int], Sequence[Matrix]], roundable: bool = False
+        self, count: int, parts: Callable[[int], Sequence[Matrix]], roundable: bool = False, ops: Ops | None = None
     ) -> GroupedWeight:
-        """`count` linear layers of one shape. Each has one part, or a gate and what it multiplies."""
+        """`count` linear layers of one shape. Each has one part, or a gate and what it multiplies.
+
+        `ops` is the back end that will run them, if that is not the model's.
+        """
+        ops = ops or self.ops
         first, to_fp8 = parts(0), roundable and self.checkpoint.rounds_to_fp8
         if self.dry_run:
             for part in first:
-                self._measure(part.weight, count, to_fp8)
+                self._measure(ops, part.weight, count, to_fp8)
             return GroupedWeight(torch.empty(0), None, 0, 0, False, count)
 
         def group(index: int) -> tuple[AnyMatrix, Tensor | None]:
             own = parts(index) if index else first
-            merged = _joined(own, self.ops.device)
+            merged = _joined(own, ops.device)
             if merged is None or not _same_format(own[0].weight, first[0].weight):
                 raise ValueError(
                     "The experts of one layer differ in their format or their order of inputs, which is not "
@@ -196,7 +210,7 @@ class Builder:
                 merged = quantize_fp8(merged)
             return merged, _joined_bias(own)
 
-        packed = self.ops.pack_groups(count, group, gated=len(first) == 2)
+        packed = ops.pack_groups(count, group, gated=len(first) == 2)
         self.bytes += packed.nbytes
         return packed
 
@@ -300,18 +314,18 @@ class Builder:
     def stack(self, layers: list[list[Branch]], final_norm: Norm | None, *, post_norm: bool = False) -> Stack:
         return Stack(self.ops, layers, final_norm, post_norm)
 
-    def _measure(self, weight: AnyMatrix, count: int, to_fp8: bool) -> None:
+    def _measure(self, ops: Ops, weight: AnyMatrix, count: int, to_fp8: bool) -> None:
         """Only the back end knows how wide it packs, so it is given a sample of each format."""
         rows, columns = weight.shape
         if isinstance(weight, Tensor):
-            kind: object = weight.dtype, to_fp8
+            kind: object = ops, weight.dtype, to_fp8
             blank = torch.zeros((), dtype=weight.dtype).expand(SAMPLE_ROWS, SAMPLE_COLUMNS)
             sample: AnyMatrix = quantize_fp8(blank) if to_fp8 else blank
         else:
             sample, row = weight.rows(slice(SAMPLE_ROWS)), weight.sample
-            kind = sample.shape, row.codes.shape, row.format
+            kind = ops, sample.shape, row.codes.shape, row.format
         if kind not in self._element_bytes:
-            self._element_bytes[kind] = self.ops.pack(sample).nbytes / (len(sample) * sample.shape[1])
+            self._element_bytes[kind] = ops.pack(sample).nbytes / (len(sample) * sample.shape[1])
         self.elements += count * rows * columns
         self.bytes += round(count * rows * columns * self._element_bytes[kind])
 

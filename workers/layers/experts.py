@@ -1,17 +1,26 @@
-"""Mixtures of experts. Under tensor parallelism each worker holds a slice of every expert."""
+"""Mixtures of experts.
 
+Under tensor parallelism each worker holds a slice of every expert or, with `enable_expert_parallel`, some whole ones.
+Every worker has all tokens and makes the same choices, so in both cases the workers only add up their results, and no
+token travels. Either kind of share may lie in host memory, where `ops/host.py` runs it.
+"""
+
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
-from tercet.ops import Activation, GroupedWeight, Router, Values, Weight
-from tercet.workers.layers.builder import Builder, Matrix
+from tercet.ops import Activation, GroupedWeight, Ops, Router, Routes, Values, Weight
+from tercet.ops.host import Host
+from tercet.workers.layers.builder import Builder, ExpertLayer, Matrix
 from tercet.workers.layers.linear import Linear
 from tercet.workers.layers.modules import Branch, Context, FeedForward, Norm
 
 MAX_EXPERTS = 4096
+LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")  # in the name of a tensor
 
 
 @dataclass(kw_only=True)
@@ -21,23 +30,36 @@ class Experts(Branch):
     into: GroupedWeight
     down: GroupedWeight
     activation: Activation
+    first_held: int | None = None  # the weights are only of the experts from this one on
+    host: Host | None = None  # if the weights lie there
     shared: FeedForward | None = None  # an expert that every token takes
     shared_gate: Linear | None = None  # one row, whose sigmoid weighs it
 
     @property
-    def reader(self) -> Weight:
-        return self.into
+    def reader(self) -> Weight | None:
+        return None if self.host else self.into
 
     def __call__(self, x: Values, context: Context, *, routed_by: Tensor | None = None) -> Tensor:
         ops, adapters = self.ops, context.adapters
         routes = ops.route(self.scores(x if routed_by is None else routed_by, adapters), self.router)
-        y = ops.mix_experts(x, self.into, self.down, routes, self.activation)
+        y = self._mix(x, routes)
         if self.shared and self.shared.out:
             common = self.shared.out(self.shared(x, context), adapters)
             if self.shared_gate:
                 common = ops.weighted_sum(common[:, None], self.shared_gate(x, adapters, "sigmoid"))
             y = ops.add(y, common)
         return self.parallel.sum(y)
+
+    def _mix(self, x: Values, routes: Routes) -> Tensor:
+        """This worker's part of the result."""
+        if self.host is None:
+            return self._mix_on(self.ops, x, routes)
+        return self.host.mix_experts(self.ops.apply_scales(x), routes, partial(self._mix_on, self.host.ops))
+
+    def _mix_on(self, ops: Ops, x: Values, routes: Routes) -> Tensor:
+        if self.first_held is None:
+            return ops.mix_experts(x, self.into, self.down, routes, self.activation)
+        return ops.mix_held_experts(x, self.into, self.down, routes, self.activation, self.first_held)
 
 
 class StoredExperts(NamedTuple):
@@ -83,7 +105,20 @@ def routed_experts(
     quantization = build.checkpoint.config.get("quantization_config") or {}
     if quantization.get("desc_act") and not quantization.get("static_groups"):
         raise ValueError("Experts that were quantised with desc_act are not supported. Load another quantisation.")
-    share = build.parallel.share(stored.down(0).weight.shape[1])
+    number = _layer_number(scores)
+    host = None
+    if build.config.cpu_moe or number < build.config.n_cpu_moe:
+        host = build.ops.host
+        assert host is not None
+        if not build.dry_run:
+            host.prepare(scores.weight.shape[1], router.count)
+    held, own = _own_share(build, stored, count)
+    ops = build.ops if host is None else host.ops
+    bytes_before, elements_before = build.bytes, build.elements
+    into = build.pack_groups(len(held), own.into, roundable=True, ops=ops)
+    down = build.pack_groups(len(held), lambda index: [own.down(index)], roundable=True, ops=ops)
+    nbytes, elements = build.bytes - bytes_before, build.elements - elements_before
+    build.expert_layers.append(ExpertLayer(number, nbytes, elements, on_host=host is not None))
     return Experts(
         ops=build.ops,
         parallel=build.parallel,
@@ -91,7 +126,33 @@ def routed_experts(
         out=None,
         scores=build.linear(scores, roundable=False),
         router=router,
-        into=build.pack_groups(count, lambda index: [part.rows(share) for part in stored.into(index)], roundable=True),
-        down=build.pack_groups(count, lambda index: [build.columns(stored.down(index), share)], roundable=True),
+        into=into,
+        down=down,
         activation=activation,
+        first_held=held.start if len(held) < count else None,
+        host=host,
     )
+
+
+def _layer_number(scores: Matrix) -> int:
+    """As llama.cpp's `n_cpu_moe` counts: layers without experts too. A head's one layer may have no number."""
+    numbered = LAYER_NUMBER.search(scores.name)
+    return int(numbered[1]) if numbered else 0
+
+
+def _own_share(build: Builder, stored: StoredExperts, count: int) -> tuple[range, StoredExperts]:
+    """The experts that this worker holds, and what it holds of each."""
+    parallel = build.parallel
+    if not build.config.enable_expert_parallel:
+        share = parallel.share(stored.down(0).weight.shape[1])
+        return range(count), StoredExperts(
+            lambda index: [part.rows(share) for part in stored.into(index)],
+            lambda index: build.columns(stored.down(index), share),
+        )
+    if count < parallel.tensor_size:
+        raise ValueError(
+            f"enable_expert_parallel needs an expert for each of the {parallel.tensor_size} workers, but a layer has "
+            f"{count}. Unset it, or lower tensor_parallel_size."
+        )
+    held = range(count)[parallel.share(count)]
+    return held, StoredExperts(lambda index: stored.into(held[index]), lambda index: stored.down(held[index]))

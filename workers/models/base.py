@@ -11,6 +11,7 @@ from torch import Tensor
 from tercet.core.protocol.messages import SpeechInfo
 from tercet.ops import Layout
 from tercet.workers.layers.adapter_table import Adapters
+from tercet.workers.layers.builder import ExpertLayer
 from tercet.workers.layers.pooler import Pooler
 
 
@@ -95,6 +96,7 @@ class Model(ABC):
     spec: ModelSpec
     capturable = True  # whether `Ops.capture` may be given `forward`
     weight_bytes = 0  # of this worker's share; the loader sets it
+    expert_layers: Sequence[ExpertLayer] = ()  # likewise
     digest = ""  # of its checkpoint; likewise
     pooler: Pooler | None = None  # the loader gives one to a model that embeds or classifies
     adaptable = False  # whether its layers get each batch's adapters

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 import torch
@@ -11,7 +12,6 @@ from tercet.checkpoints.digests import WatchedFiles
 from tercet.checkpoints.progress import watched
 from tercet.core.config import EngineConfig
 from tercet.ops import Ops
-from tercet.workers.device import free_memory
 from tercet.workers.layers import Builder
 from tercet.workers.layers.adapter_table import SERVE_ALONE, Adapters
 from tercet.workers.loader.checkpoint import Checkpoint
@@ -20,12 +20,12 @@ from tercet.workers.loader.lora_weights import MergedTensors, refusal
 from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model, ModelSpec
+from tercet.workers.models.fit import WeightSizes, check_fit
 from tercet.workers.models.pooled import find_pooled_family
 from tercet.workers.parallel import Parallel
 
 log = logging.getLogger(__name__)
 
-FEWEST_BITS = 4  # that a quantised weight takes
 MAX_HEAD_SIZES = {1: 576, 2: 512}  # of a latent, and of keys and values
 
 
@@ -55,8 +55,12 @@ def load_model(
         cause = " ".join(str(error).replace("$.", "").split())
         raise ValueError(f"The config.json of {config.model} is wrong: {cause}") from None
     _check_options(blank, plan)
+    _check_expert_options(family, plan)
     check_heads(plan.head_counts, parallel.tensor_size)
-    check_memory(ops.device, plan.elements * FEWEST_BITS // 8 if quantized else plan.bytes, quantized)
+    if not quantized:
+        check_fit(ops, config, WeightSizes.of(plan), quantized=False)
+    elif not (plan.expert_layers and Path(config.model).exists()):  # or the exact check, below, gives better advice
+        check_fit(ops, config, WeightSizes.at_fewest_bits(plan), quantized=True)
     if check is not None:
         check(spec)
     if not (quantized or scheme) and (preview := _preview(checkpoint)):
@@ -74,7 +78,7 @@ def load_model(
             tensors = MergedTensors(tensors, checkpoint.adapter, refusal(config.model))
     if quantized or scheme:  # only the tensors tell which layers are quantised, and how
         family(plan := Builder(checkpoint, tensors, ops, config, parallel, dry_run=True))
-        check_memory(ops.device, plan.bytes, quantized=True)
+        check_fit(ops, config, WeightSizes.of(plan), quantized=True)
     build = Builder(checkpoint, tensors, ops, config, parallel)
     try:
         with watched("Loading the weights", plan.bytes, lambda: build.bytes, shown=parallel.tensor_rank == 0):
@@ -82,6 +86,7 @@ def load_model(
     except torch.OutOfMemoryError:
         raise ValueError(f"{ops.device} ran out of memory while the weights loaded.") from None
     model.weight_bytes = build.bytes
+    model.expert_layers = build.expert_layers
     model.digest = checkpoint.digest()  # now, while the system still has the files in memory
     files.check()
     if config.takes_adapters:
@@ -113,6 +118,29 @@ def _check_options(blank: Model, plan: Builder) -> None:
             raise ValueError(f"The model has heads of {layer.head_size:,} values, and up to {most} are supported.")
 
 
+def _check_expert_options(family: Callable[[Builder], Model], plan: Builder) -> None:
+    config, checkpoint, parallel = plan.config, plan.checkpoint, plan.parallel
+    if not (config.has_host_experts or config.enable_expert_parallel):
+        return
+    whole = plan
+    if parallel.stages > 1:  # another stage may have the experts
+        unstaged = Parallel(parallel.tensor_rank, parallel.tensor_size)
+        family(whole := Builder(checkpoint, plan.tensors, plan.ops, config, unstaged))
+    layers = whole.expert_layers
+    if config.has_host_experts and not layers:
+        raise ValueError(
+            f"cpu_moe and n_cpu_moe are for models with experts on Tercet's native code, which {config.model} is not. "
+            "Unset them."
+        )
+    if config.has_host_experts and not any(layer.on_host for layer in layers):
+        raise ValueError(
+            f"n_cpu_moe is {config.n_cpu_moe}, but the model's first {layers[0].number} layers have no experts. "
+            "Raise it or unset it."
+        )
+    if config.enable_expert_parallel and (not layers or parallel.tensor_size == 1):
+        log.warning("enable_expert_parallel changes nothing without both experts and a tensor_parallel_size above 1.")
+
+
 def _preview(checkpoint: Checkpoint) -> Tensors | None:
     """The blanks on which a dry run finds the same faults as on the weights, if those are still to be downloaded."""
     if checkpoint.adapter or checkpoint.options.load_format == "dummy":  # a merged adapter may change shapes
@@ -131,14 +159,4 @@ def check_heads(counts: set[tuple[int, int]], size: int) -> None:
         sizes = ", ".join(str(size) for size in range(1, max(counts)[0] + 1) if works(size))
         raise ValueError(
             f"tensor_parallel_size is {size}, which does not divide this model's heads. These do: {sizes}."
-        )
-
-
-def check_memory(device: torch.device, needed: int, quantized: bool) -> None:
-    free = free_memory(device)
-    if needed > free:
-        smaller = "a quantisation with fewer bits" if quantized else "a quantised checkpoint, quantization='int8'"
-        raise ValueError(
-            f"The weights need {needed / 1e9:,.1f} GB{' or more' * quantized} but {device} has {free / 1e9:,.1f} GB "
-            f"free. Try {smaller}, more devices or a smaller model."
         )

@@ -36,6 +36,17 @@ def block_bytes(runner: Runner) -> int:
     return max(1, values * runner.config.block_size * runner.ops.kv_dtype.itemsize)
 
 
+def experts_advice(runner: Runner) -> str:
+    """A sentence for the end of a message about a full card, if experts could leave it."""
+    on_card = [layer for layer in runner.model.expert_layers if not layer.on_host]
+    if runner.ops.device.type == "cpu" or not on_card:
+        return ""
+    return (
+        f" Or move experts to host memory: from {on_card[0].number + 1} up, each step of n_cpu_moe frees "
+        f"{on_card[0].nbytes / 1e9:,.1f} GB."
+    )
+
+
 def with_pool_sizes(runner: Runner, info: EngineInfo, free_at_start: int) -> EngineInfo:
     """`info` with the sizes of the pools, and the limits that follow. `free_at_start` is from before the weights."""
     config = runner.config
@@ -108,14 +119,12 @@ def _longest_sequence(info: EngineInfo) -> int:
 def _usable_length(runner: Runner, info: EngineInfo) -> int:
     """The model's context, lowered if the pool cannot hold it and the user did not insist."""
     fits = _longest_sequence(info)
-    advice = "Raise num_kv_blocks or gpu_memory_utilization, or free some memory"
+    advice = "Raise num_kv_blocks or gpu_memory_utilization, or free some memory." + experts_advice(runner)
     if not fits:
-        raise ValueError(f"The KV pool has no room for even one request. {advice}.")
+        raise ValueError(f"The KV pool has no room for even one request. {advice}")
     if fits < info.max_model_len:
         if runner.config.max_model_len is not None:
-            raise ValueError(
-                f"max_model_len is {info.max_model_len:,} but the KV pool holds {fits:,} tokens. {advice}."
-            )
+            raise ValueError(f"max_model_len is {info.max_model_len:,} but the KV pool holds {fits:,} tokens. {advice}")
         log.warning(
             "max_model_len is lowered from %d to %d tokens, all that the KV pool holds.", info.max_model_len, fits
         )

@@ -17,7 +17,7 @@ from tercet.checkpoints.files import commit_of
 from tercet.checkpoints.tokenizer import check_tokenizer_fits, open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo
-from tercet.ops import Ops, load_ops
+from tercet.ops import Ops, attach_host, load_ops
 from tercet.ops.kv_types import KV_DTYPES
 from tercet.workers.device import free_memory
 from tercet.workers.layers import Builder
@@ -44,6 +44,7 @@ from tercet.workers.step.runner import Runner
 log = logging.getLogger(__name__)
 
 STEP_TOKENS = {"cpu": 256, "cuda": 8192}
+HOST_STEP_TOKENS = 2048  # with experts in host memory, where a longer step would hold up the others for many seconds
 DEFAULT_MAX_IMAGES = 4
 OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # families whose activations are too large for it
 
@@ -92,7 +93,7 @@ def start_runner(
     try:
         return runner, loaded.allocate(runner, loaded.sizes(runner))
     except torch.OutOfMemoryError:
-        advice = "Lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs."
+        advice = f"Lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs.{memory.experts_advice(runner)}"
         raise ValueError(f"{device} has too little memory for this model's steps. {advice}") from None
 
 
@@ -126,10 +127,13 @@ class Loaded(NamedTuple):
         prepare_long_prompts(ops, self.model.spec, config.block_size, _step_tokens(config, ops))
         if isinstance(runner.proposer, ModelProposer):
             prepare_long_prompts(ops, runner.proposer.model.spec, config.block_size, _step_tokens(config, ops))
-        return memory.with_pool_sizes(runner, _describe(runner, self.checkpoint, self.tokenizer), self.free_at_start)
+        info = _describe(runner, self.checkpoint, self.tokenizer)
+        with ops.real_tokens(0):  # trial steps are for the card's sake
+            return memory.with_pool_sizes(runner, info, self.free_at_start)
 
     def allocate(self, runner: Runner, info: EngineInfo) -> EngineInfo:
-        _allocate_and_warm_up(runner, info, self.parallel)
+        with self.ops.real_tokens(0):
+            _allocate_and_warm_up(runner, info, self.parallel)
         return replace(info, kv_bytes=runner.kv_bytes)
 
 
@@ -167,9 +171,12 @@ def _load_ops(config: EngineConfig, device: torch.device, checkpoint: Checkpoint
     dtype = _choose_dtype(config.dtype, device, checkpoint)
     at_load = "int8" if config.quantization == "int8" else None  # any other value names the checkpoint's own format
     kv_dtype = dtype if config.kv_cache_dtype == "auto" else KV_DTYPES[config.kv_cache_dtype]
-    return load_ops(
+    ops = load_ops(
         config.ops_backend, device, dtype, deterministic=config.deterministic, quantization=at_load, kv_dtype=kv_dtype
     )
+    if config.has_host_experts:
+        attach_host(ops, at_load)
+    return ops
 
 
 def _plan_pools(
@@ -220,7 +227,11 @@ def _digest(value: object) -> str:
 
 
 def _step_tokens(config: EngineConfig, ops: Ops) -> int:
-    return config.max_num_batched_tokens or STEP_TOKENS[ops.device.type]
+    if config.max_num_batched_tokens:
+        return config.max_num_batched_tokens
+    if config.has_host_experts:
+        return min(HOST_STEP_TOKENS, STEP_TOKENS[ops.device.type])
+    return STEP_TOKENS[ops.device.type]
 
 
 def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineInfo:

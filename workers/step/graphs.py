@@ -98,7 +98,8 @@ class Graphs:
             self._capture(shape)
         inputs, replay = self.captured[shape]
         inputs.write(rows, tables, prefixes)
-        return replay()[: rows.num_tokens]
+        with self._ops.real_tokens(rows.num_tokens):
+            return replay()[: rows.num_tokens]
 
     def example_states(self) -> Tensor:
         """The states of some padding, which show their width and their type."""
@@ -115,4 +116,5 @@ class Graphs:
         inputs = BatchInputs(self._view, shape, max_query_length, tables, cross_tables, long_prompts={})
         inputs.write_padding()  # a GPU runs the model before it captures it
         forward = partial(self._view.model.forward, inputs.batch, self._view.pools.kv)
-        self.captured[shape] = Graph(inputs, self._ops.capture(forward))
+        with self._ops.real_tokens(0):
+            self.captured[shape] = Graph(inputs, self._ops.capture(forward))

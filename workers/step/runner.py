@@ -116,6 +116,8 @@ class Runner:
 
     def must_wait(self, step: Step, running: PendingStep | None) -> bool:
         """Whether the running step must be finished before this one's `forward`."""
+        if self.ops.host is not None and self.ops.host.is_used:
+            return True  # this thread computes during `forward`, so the running step's tokens would come a step late
         if not step.max_drafts or not isinstance(running, TokenStep):
             return False
         if step.splices:  # images are laid out by the host's positions of all rows

@@ -34,12 +34,19 @@ def route(logits: Tensor, router: Router) -> Routes:
 
 def sort_routes(experts: Tensor, weights: Tensor, total: int) -> Routes:
     """One token's routes need no sorting."""
+    routes = Routes(experts, weights)
+    if len(experts) == 1:
+        return routes
+    return sort_held(routes, range(total))
+
+
+def sort_held(routes: Routes, held: range) -> SortedRoutes:
+    """With the members of only these experts."""
+    experts = routes.experts
     tokens, count = experts.shape
-    if tokens == 1:
-        return Routes(experts, weights)
-    members, sizes = experts.new_empty((total, tokens)), experts.new_empty(total)
-    _list_members[(total,)](experts, members, sizes, tokens, COUNT=count, BLOCK=2048, **options())
-    return SortedRoutes(experts, weights, members, sizes)
+    members, sizes = experts.new_empty((len(held), tokens)), experts.new_empty(len(held))
+    _list_members[(len(held),)](experts, members, sizes, tokens, FIRST=held.start, COUNT=count, BLOCK=2048, **options())
+    return SortedRoutes(experts, routes.weights, members, sizes)
 
 
 @triton.jit
@@ -87,13 +94,13 @@ def _choose_experts(
 @triton.jit(do_not_specialize=["tokens"])
 def _list_members(
     experts: tl.tensor, members: tl.tensor, sizes: tl.tensor, tokens: tl.tensor,
-    COUNT: tl.constexpr, BLOCK: tl.constexpr,
+    FIRST: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs()
     expert, size = tl.program_id(0), 0
     for start in range(0, tokens * COUNT, BLOCK):
         pairs = start + tl.arange(0, BLOCK)
-        mine = (tl.load(experts + pairs, pairs < tokens * COUNT, -1) == expert).to(tl.int32)
+        mine = (tl.load(experts + pairs, pairs < tokens * COUNT, -1) == FIRST + expert).to(tl.int32)
         tl.store(members + expert.to(tl.int64) * tokens + size + tl.cumsum(mine) - 1, pairs, mine > 0)
         size += tl.sum(mine)
     tl.store(sizes + expert, size)

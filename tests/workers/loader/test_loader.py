@@ -236,7 +236,7 @@ def test_an_adapter_on_the_hub_is_merged_into_its_base(hub):
 
 def test_weights_are_counted_as_the_back_end_packs_them(monkeypatch):
     size = load(tiny_checkpoint("mistral"))[0].weight_bytes
-    monkeypatch.setattr("tercet.workers.models.load.free_memory", lambda device: size - 1)
+    monkeypatch.setattr("tercet.workers.models.fit.free_memory", lambda device: size - 1)
     with pytest.raises(ValueError, match="The weights need"):
         load(tiny_checkpoint("mistral"))
     assert load(tiny_checkpoint("mistral"), dtype=torch.bfloat16)[0].weight_bytes < size

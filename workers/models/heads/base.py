@@ -31,6 +31,7 @@ class Head(ABC):
     layer_kv: Sequence[KVSpec] = ()
     capturable = True  # as in `Model`, and so are the next two
     weight_bytes = 0
+    host_bytes = 0  # of those, in experts that lie in host memory
     digest = ""
     shares_output = False  # its logits come from the target's output layer
 

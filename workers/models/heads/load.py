@@ -17,12 +17,13 @@ from tercet.workers.loader.formats.detect import find_scheme, has_weights, open_
 from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model
+from tercet.workers.models.fit import WeightSizes, check_fit
 from tercet.workers.models.heads.assistant import Assistant
 from tercet.workers.models.heads.base import Head
 from tercet.workers.models.heads.dflash import DFlash
 from tercet.workers.models.heads.eagle import Eagle3
 from tercet.workers.models.heads.mtp import QWEN_NAMES, MtpHead, deepseek_names
-from tercet.workers.models.load import check_heads, check_memory
+from tercet.workers.models.load import check_heads
 from tercet.workers.models.text.llama import Llama
 from tercet.workers.parallel import Parallel
 
@@ -61,7 +62,7 @@ class HeadSource:
     def load(self, model: Model, ops: Ops, config: EngineConfig, parallel: Parallel) -> Head:
         tensors = self._tensors(ops, config)
         planned = self._build(model, tensors, ops, config, parallel, dry_run=True)
-        check_memory(ops.device, planned.weight_bytes, quantized=False)
+        check_fit(ops, config, WeightSizes(planned.weight_bytes - planned.host_bytes, experts=()), quantized=False)
         try:
             head = self._build(model, tensors, ops, config, parallel, dry_run=False)
             head.round_output(model.weight_bytes)
@@ -79,6 +80,7 @@ class HeadSource:
         self, model: Model, tensors: Tensors, ops: Ops, config: EngineConfig, parallel: Parallel, *, dry_run: bool
     ) -> Head:
         own = replace(config, enable_lora=False, lora_modules=[], max_model_len=model.spec.max_model_len)
+        own = replace(own, n_cpu_moe=0)  # its layers come after all of the model's
         build = Builder(self._checkpoint, tensors, ops, own, parallel, dry_run=dry_run)
         try:
             head = self._class(build, decoder_of(model))
@@ -86,6 +88,7 @@ class HeadSource:
         except (ValueError, msgspec.ValidationError) as error:
             raise ValueError(f"{config.model} cannot use {self._name}. {str(error).replace('$.', '')}") from None
         head.weight_bytes = build.bytes
+        head.host_bytes = WeightSizes.of(build).on_host
         return head
 
 

@@ -282,9 +282,9 @@ def test_an_inconsistent_layer_is_named_before_any_is_loaded(
 def test_the_memory_check_counts_quantised_sizes(sample, monkeypatch):
     size = load(SAMPLES / sample, "cpu", torch.float16)[0].weight_bytes
     floats = 1.5 if sample == "gptq-phi3" else 1.05  # transformers holds its embedding as float32 meanwhile
-    monkeypatch.setattr("tercet.workers.models.load.free_memory", lambda device: floats * size)
+    monkeypatch.setattr("tercet.workers.models.fit.free_memory", lambda device: floats * size)
     assert load(SAMPLES / sample, "cpu", torch.float16)[0].weight_bytes == size
-    monkeypatch.setattr("tercet.workers.models.load.free_memory", lambda device: 0.6 * size)
+    monkeypatch.setattr("tercet.workers.models.fit.free_memory", lambda device: 0.6 * size)
     with pytest.raises(ValueError, match=r"The weights need .* or more"):
         load(SAMPLES / sample, "cpu", torch.float16)
 
