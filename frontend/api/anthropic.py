@@ -1,6 +1,5 @@
 """Anthropic's Messages API, as a chat."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -22,10 +21,10 @@ from tercet.frontend.api.chat import (
 )
 from tercet.frontend.api.fields import Label, read, unsupported
 from tercet.frontend.api.generation_settings import CHAT_KINDS, only_one, read_chat_settings, read_prompt_options
-from tercet.frontend.api.json_text import Json, decode, one_line
+from tercet.frontend.api.json_text import Json, one_line
 from tercet.frontend.api.media import UnreadablePart
 from tercet.frontend.api.replies.blocks import Block, BlockResponder
-from tercet.frontend.api.replies.tools import CallChoice, ChatTool, chat_call, chat_tool
+from tercet.frontend.api.replies.tools import CallChoice, ChatTool, arguments_object, chat_call, chat_tool
 from tercet.frontend.api.responder import new_id, packed_reasoning, status_of, unpacked_reasoning
 from tercet.frontend.api.served import ServedModel
 from tercet.frontend.outputs import RequestOutput
@@ -302,7 +301,7 @@ class MessagesResponder(BlockResponder):
     def _close(self, block: Block, is_cut: bool) -> Iterator[Json]:
         whole = self.reply["content"][-1]
         if block.kind == "call":
-            whole["input"] = _input(block.text)
+            whole["input"] = arguments_object(block.text)
             text = msgspec.json.encode(whole["input"]).decode()
             yield _delta(block, {"type": "input_json_delta", "partial_json": text})
         elif block.kind == "content":
@@ -338,14 +337,6 @@ class MessagesResponder(BlockResponder):
 
 def _delta(block: Block, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
-
-
-def _input(arguments: str) -> Json:
-    """An input must be an object. Arguments that are cut off or broken must not pass for complete ones."""
-    with contextlib.suppress(InvalidRequestError):
-        if isinstance(value := decode(arguments.encode()), dict):
-            return value
-    return {"INVALID_JSON": arguments}
 
 
 def _usage(result: RequestOutput, generated: int) -> Json:

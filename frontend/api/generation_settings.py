@@ -15,6 +15,7 @@ from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.replies.formats import from_format, from_schema
 from tercet.frontend.api.replies.tools import CallChoice
 from tercet.frontend.api.served import ServedModel
+from tercet.frontend.engine.handle import Engine
 
 # What stands for `structured_outputs` at OpenAI, in older vLLM, and in llama.cpp, SGLang and Ollama.
 CONSTRAINT_FIELDS = (
@@ -54,6 +55,12 @@ class GenerationSettings(SamplingParams, kw_only=True, forbid_unknown_fields=Fal
         if not self.do_sample:
             params.temperature = 0
         return params
+
+    def token_text(self, engine: Engine, token_id: int) -> str:
+        """How logprobs spell a token."""
+        if engine.vocabulary is None or self.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return engine.vocabulary.text_of(token_id)
 
     def _constraint(self) -> Json | None:
         """`structured_outputs`, whichever way it was spelled."""

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from tercet.core.protocol.errors import EngineError, InvalidRequestError, QueueFullError, TercetError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import SamplingParams, TokenParams
+from tercet.frontend.api.framing import EVENTS, Framing
 from tercet.frontend.engine.task import Task, run_requests
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import Logprob, Logprobs, RequestOutput
@@ -100,7 +101,7 @@ class Responder(ABC, Generic[T]):
     """The task for one body, and how its result becomes the reply. One that streams has `events` too."""
 
     terminator: ClassVar[bytes] = b""  # the last bytes of a stream
-    names_events: ClassVar[bool] = False  # each event has a line that repeats its type
+    framing: ClassVar[Framing] = EVENTS
     checks_as_it_runs: ClassVar[bool] = False  # until its first delta, the task may refuse its input
 
     stream = False
@@ -116,6 +117,9 @@ class Responder(ABC, Generic[T]):
     def events(self, delta: Any) -> Sequence[Any]:
         """The stream's next events."""
         return []
+
+    def gather(self, delta: Any) -> None:
+        """For a whole reply that must see its task's deltas."""
 
     def last_events(self, result: T) -> Sequence[Any]:
         return []

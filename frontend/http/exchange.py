@@ -12,7 +12,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tercet.core.protocol.errors import QueueFullError, TercetError
-from tercet.frontend.api.json_text import in_pieces, one_line
+from tercet.frontend.api.framing import NAMED_EVENTS
+from tercet.frontend.api.json_text import in_pieces
 from tercet.frontend.api.keys import KeyScope
 from tercet.frontend.api.responder import Responder, ShortStream, TextReply
 from tercet.frontend.engine.handle import Engine
@@ -26,11 +27,6 @@ from tercet.frontend.outputs import RequestOutput
 ErrorReply = Callable[[TercetError], tuple[int, Any]]
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 JSON_HEADERS = [(b"content-type", b"application/json")]
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 STATUS_SECONDS = 1.0  # a stream's status waits this long for a first token, so that a refusal can still set it
 PING_SECONDS = 5.0  # a stream that has been silent from one look to the next gets a sign of life
 PING = b": ping\n\n"
@@ -50,8 +46,8 @@ def error_response(error: TercetError, error_reply: ErrorReply) -> Response:
 
 
 def stream_response(stream: ShortStream) -> Response:
-    headers = {name.decode(): value.decode() for name, value in STREAM_HEADERS}
-    return Response(_framed(stream.events, named=True), headers=headers)
+    headers = {name.decode(): value.decode() for name, value in NAMED_EVENTS.headers}
+    return Response(NAMED_EVENTS.write(stream.events), headers=headers)
 
 
 class ServerState:
@@ -136,7 +132,7 @@ class Exchange(Response):
         # Clients and proxies give up on a silent stream, and a long prompt may take minutes.
         while not await _any_ends(either, PING_SECONDS):
             if self._is_silent and not self._in_pool:
-                await self._write(_framed(responder.ping_events(), responder.names_events) or PING)
+                await self._write(responder.framing.write(responder.ping_events()) or PING)
             self._is_silent = True
 
     def _submit(self, request: PreparedRequest) -> Stream:
@@ -159,7 +155,9 @@ class Exchange(Response):
             if responder.stream:
                 await self._forward(run)
                 return self._last_bytes(responder.last_events(run.value))
-            result = await run.wait()
+            async for delta in run:
+                responder.gather(delta)
+        result = run.value
         if responder.reply_weight(result) > MAX_INLINE_WEIGHT:
             await self._write_from_pool(_large_reply(responder, result))
             return b""
@@ -177,7 +175,7 @@ class Exchange(Response):
             if responder.delta_weight(delta) > MAX_INLINE_WEIGHT:
                 await self._write_from_pool(_large_events(responder, delta))
             elif events := responder.events(delta):
-                await self._write(_framed(events, responder.names_events))
+                await self._write(responder.framing.write(events))
             elif responder.checks_as_it_runs and not self._opened:
                 await self._write(b"")
             if type(delta) is RequestOutput:
@@ -188,7 +186,7 @@ class Exchange(Response):
                 written_at[place] = now
 
     def _last_bytes(self, events: Iterable[Any]) -> bytes:
-        return _framed(events, self._responder.names_events) + self._responder.terminator
+        return self._responder.framing.write(events) + self._responder.terminator
 
     async def _write_from_pool(self, pieces: Iterator[bytes]) -> None:
         """The pieces are made on another thread, and only as fast as the caller reads them."""
@@ -201,22 +199,14 @@ class Exchange(Response):
         self._is_silent = False
         if not self._opened:
             self._opened = True
-            headers = STREAM_HEADERS if self._responder.stream else JSON_HEADERS
-            await self._send({"type": "http.response.start", "status": 200, "headers": list(headers)})
+            headers = self._responder.framing.headers if self._responder.stream else list(JSON_HEADERS)
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send_body({"type": "http.response.body", "body": data, "more_body": more})
 
 
 async def _any_ends(futures: list[asyncio.Future[Any]], seconds: float) -> bool:
     done, _ = await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
     return bool(done)
-
-
-def _framed(events: Iterable[Any], named: bool) -> bytes:
-    return b"".join([b"%b%b\n\n" % (_opening(event, named), one_line(event)) for event in events])
-
-
-def _opening(event: Any, named: bool) -> bytes:
-    return b"event: %b\ndata: " % event["type"].encode() if named else b"data: "
 
 
 def _large_reply(responder: Responder[Any], result: Any) -> Iterator[bytes]:
@@ -226,7 +216,7 @@ def _large_reply(responder: Responder[Any], result: Any) -> Iterator[bytes]:
 def _large_events(responder: Responder[Any], delta: Any) -> Iterator[bytes]:
     """Each event is one piece, so that an error can follow any write."""
     for event in responder.events(delta):
-        yield b"".join([_opening(event, responder.names_events), *in_pieces(event), b"\n\n"])
+        yield responder.framing.write_large(event)
 
 
 def _next_write(pieces: Iterable[bytes]) -> bytes:

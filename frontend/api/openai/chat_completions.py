@@ -9,16 +9,16 @@ from msgspec import Meta, Struct
 from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.api.chat import MAX_MESSAGES, MAX_TOOLS, ChatInput, PreparedChat, TemplateOptions, prepare_chat
+from tercet.frontend.api.chat_logprobs import ChatLogprobs
 from tercet.frontend.api.fields import Label, read
 from tercet.frontend.api.generation_settings import CHAT_KINDS, ChatSettings, read_chat_settings
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.choices import ChoicesResponder, StreamOptions, check_stream_options
 from tercet.frontend.api.replies.parser import Piece, ReplyForm, ReplyParser
-from tercet.frontend.api.replies.tokens import ReplyTokens
 from tercet.frontend.api.replies.tools import CallChoice, ChatTool
-from tercet.frontend.api.responder import best_first, floored, new_id
+from tercet.frontend.api.responder import new_id
 from tercet.frontend.api.served import ServedModel
-from tercet.frontend.outputs import CompletionOutput, Logprobs, RequestOutput
+from tercet.frontend.outputs import CompletionOutput, RequestOutput
 
 
 class Function(Struct):
@@ -40,15 +40,6 @@ class ChatBody(Struct, kw_only=True):
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Annotated[str | Json, doc("none, auto, required, one function, or allowed_tools.")] = "auto"
     stream_options: StreamOptions | None = None
-
-
-class ScoredToken(Struct, gc=False, omit_defaults=True):
-    """An entry in a chat's logprobs. A reply may hold millions, so the collector skips them."""
-
-    token: str
-    logprob: float
-    bytes: tuple[int, ...]
-    top_logprobs: "list[ScoredToken] | None" = None
 
 
 KINDS = (ChatBody, *CHAT_KINDS)
@@ -121,12 +112,10 @@ class ChatResponder(ChoicesResponder):
     ) -> None:
         gives_prompt = settings.return_token_ids or settings.prompt_logprobs is not None
         super().__init__(model, settings, stream_options, [chat.request], int(gives_prompt))
-        vocabulary = model.engine.vocabulary
         self._is_plain = chat.form == ReplyForm()
         self._begun = False
-        self._spellings: dict[int, tuple[str, tuple[int, ...]]] = {}  # by id, for entries to share
+        self._logprobs = ChatLogprobs(model.engine, chat.request, settings)
         # By output:
-        self._tokens: dict[int, ReplyTokens] = defaultdict(lambda: ReplyTokens(vocabulary, chat.request))
         self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(chat.form))
         self._num_calls: dict[int, int] = defaultdict(int)  # those that the reply shows
 
@@ -166,7 +155,7 @@ class ChatResponder(ChoicesResponder):
             if parser.num_calls and output.finish_reason == "stop":
                 choice["finish_reason"] = "tool_calls"
         if output.logprobs is not None:
-            choice["logprobs"] = {"content": self._entries(output)}
+            choice["logprobs"] = {"content": self._logprobs.entries(output)}
 
     def _delta(self, index: int, pieces: list[Piece]) -> Json:
         delta: Json = {}
@@ -187,28 +176,6 @@ class ChatResponder(ChoicesResponder):
             elif kind == "content" or self._settings.include_reasoning:
                 delta[kind] = delta.get(kind, "") + text
         return delta
-
-    def _entries(self, output: CompletionOutput) -> list[ScoredToken]:
-        # A caller that asks for ids pairs them with the logprobs, so it gets every token's entry.
-        wants_all = self._settings.return_token_ids or self._settings.return_tokens_as_token_ids
-        tokens = self._tokens[output.index].take(output)
-        return [self._with_best(*token) for token in tokens if token.data or wants_all]
-
-    def _with_best(self, token_id: int, scores: Logprobs, data: bytes) -> ScoredToken:
-        entry = self._scored(token_id, scores)
-        best_ids = best_first(scores)[: self._settings.top_logprobs]
-        entry.top_logprobs = [self._scored(best_id, scores) for best_id in best_ids]
-        if len(data) != len(entry.bytes):  # only a part of the token is in the reply
-            entry.bytes = tuple(data)
-            if data and not self._settings.return_tokens_as_token_ids:
-                entry.token = data.decode(errors="replace")
-        return entry
-
-    def _scored(self, token_id: int, scores: Logprobs) -> ScoredToken:
-        if token_id not in self._spellings:
-            self._spellings[token_id] = self._token(token_id), tuple(self._engine.token_bytes(token_id))
-        text, data = self._spellings[token_id]
-        return ScoredToken(text, floored(scores[token_id]), data)
 
 
 class TgiChatResponder(ChatResponder):

@@ -128,10 +128,7 @@ class ChoicesResponder(GenerationResponder):
         return fields
 
     def _token(self, token_id: int) -> str:
-        vocabulary = self._engine.vocabulary
-        if vocabulary is None or self._settings.return_tokens_as_token_ids:
-            return f"token_id:{token_id}"
-        return vocabulary.text_of(token_id)
+        return self._settings.token_text(self._engine, token_id)
 
 
 def _all_floored(entries: Logprobs | None) -> Logprobs | None:

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tercet.frontend.api.chat import PreparedChat
+from tercet.frontend.api.framing import NAMED_EVENTS
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.replies.parser import Piece, ReplyParser
 from tercet.frontend.api.responder import GenerationResponder
@@ -32,7 +33,7 @@ class BlockResponder(GenerationResponder):
     A whole output is read as one delta.
     """
 
-    names_events = True
+    framing = NAMED_EVENTS
 
     def __init__(self, chat: PreparedChat) -> None:
         super().__init__([chat.request], chat.asked.stream, prompt_copies=0)

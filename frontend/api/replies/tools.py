@@ -1,5 +1,6 @@
 """How a reply's tool calls are read, and the constraints that make a model write valid ones."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -42,6 +43,14 @@ def chat_tool(name: str, description: str | None, parameters: Json | None, stric
 def chat_call(call_id: str, name: str, arguments: str | Json) -> Json:
     """An earlier call, as it stands in a message."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def arguments_object(arguments: str) -> Json:
+    """For a dialect that has no text here. Arguments that are cut off or broken must not pass for whole ones."""
+    with contextlib.suppress(InvalidRequestError):
+        if isinstance(value := decode(arguments.encode()), dict):
+            return value
+    return {"INVALID_JSON": arguments}
 
 
 def plan_calls(
