@@ -58,6 +58,24 @@ class Norm:
 
 
 @dataclass
+class JointNorm(Norm):
+    """An RMSNorm over all the heads of a token together. `weight` is for this worker's heads."""
+
+    parallel: Parallel
+
+    def __call__(self, x: Values, residual: Tensor | None = None) -> Tensor:
+        """[tokens, heads, head_size] -> the same."""
+        heads = self.ops.apply_scales(x)
+        row = heads.flatten(1)[:, None]
+        if self.parallel.tensor_size == 1:
+            return super().__call__(row).view(heads.shape)
+        # Every head is on equally many workers, so the mean of their means is that of all heads.
+        row = row.float()
+        mean_square = self.parallel.sum(row.square().mean(-1, keepdim=True)) / self.parallel.tensor_size
+        return (row * (mean_square + self.eps).rsqrt() * self.weight).to(heads.dtype).view(heads.shape)
+
+
+@dataclass
 class Embedding:
     """An embedding or an output layer, or both, with its rows shared out."""
 
@@ -179,7 +197,7 @@ class SelfAttention(Attention):
     cap: float | None = None
     sinks: Tensor | None = None
     gated: bool = False  # `into` ends with as many rows as the queries have, whose sigmoid multiplies the result
-    angles: int = 0  # this and the next are places in the context's `by_position`
+    angles: int | None = 0  # this and the next are places in the context's `by_position`, for a layer that uses them
     query_scales: int | None = None
 
     @property
@@ -190,7 +208,9 @@ class SelfAttention(Attention):
         """Returns the queries, and the result's gate."""
         ops, projected = self.ops, self.into.scaled(x, context.adapters)
         cache, slots, _ = context.layer_kv[self.layer]
-        angles = context.by_position[self.angles] if context.by_position else None
+        angles = None
+        if context.by_position and self.angles is not None:
+            angles = context.by_position[self.angles]
         gate = None
         if self.gated or self.qk_norms or self.v_norm or self.query_scales is not None:
             q, k, v, gate = self._adjusted(ops.apply_scales(projected), context)
@@ -226,8 +246,7 @@ class SelfAttention(Attention):
         if self.v_norm:
             v = self.v_norm(v)
         if self.query_scales is not None:
-            rows = ops.concatenate([q]).flatten(1)[:, None]
-            q = ops.weighted_sum(rows, context.by_position[self.query_scales]).view(q.shape)
+            q = scale_tokens(ops, ops.concatenate([q]), context.by_position[self.query_scales])
         return q, k, v, gate.flatten(1) if self.gated else None
 
 
@@ -249,7 +268,7 @@ class CrossAttention(Attention):
 
 @dataclass
 class Stack:
-    """Layers of residual branches. A layer begins with a branch that mixes tokens, such as attention."""
+    """Layers of residual branches. Some branches mix tokens, as attention does."""
 
     ops: Ops
     layers: list[list[Branch]]
@@ -272,7 +291,10 @@ class Stack:
                 elif isinstance(branch, Recurrent):
                     branch.first_state = len(self.state_shapes)
                     self.state_shapes += branch.state_shapes
-        self._last_mixer = [branch for branch in self.layers[-1] if branch.mixes_tokens][-1]
+        mixers = [branch for branch in chain(*self.layers) if branch.mixes_tokens]
+        if not mixers:
+            raise ValueError("A worker would get no attention or recurrent layer. Lower pipeline_parallel_size.")
+        self._last_mixer = mixers[-1]
 
     def take_state_shapes(self, other: "Stack") -> None:
         """Those of the same layers, built with room for another number of drafts."""
@@ -347,6 +369,11 @@ class Stack:
                 if isinstance(branch, CrossAttention):
                     branch.write(states, slots, kv, adapters)
             progress.tick()
+
+
+def scale_tokens(ops: Ops, x: Tensor, scales: Tensor) -> Tensor:
+    """Contiguous [tokens, ...] times [tokens, 1] float32."""
+    return ops.weighted_sum(x.flatten(1)[:, None], scales).view(x.shape)
 
 
 def side_by_side(ops: Ops, parts: Sequence[Tensor]) -> Tensor:

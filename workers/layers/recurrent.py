@@ -1,5 +1,6 @@
 """Branches that remember a sequence in a state of fixed size: a short convolution, a gated delta net, and Mamba 2."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from tercet.workers.layers.builder import Builder, Matrix
 from tercet.workers.layers.modules import Context, Norm, Recurrent
 
 MAX_TAPS = 16
+NO_STEP_LIMITS = (None, [0, math.inf], [0, {"__float__": "Infinity"}])  # the last is how transformers saves it
 
 
 @dataclass(kw_only=True)
@@ -71,18 +73,20 @@ class DeltaNet(Scanning):
 
 @dataclass(kw_only=True)
 class Mamba2(Scanning):
-    group_norms: list[Norm]  # a group's heads may lie on several workers, so each normalises all
-    inner_size: int
+    group_norms: list[Norm]
+    gathered_size: int | None  # where a group's heads lie on several workers, each normalises the values of all
 
     def __call__(self, x: Values, context: Context) -> Tensor:
         y, gate = self.scan(x, context)
-        y = self.parallel.gather(self.ops.activate(gate, "silu", y.flatten(1)), self.inner_size)
+        y = self.ops.activate(gate, "silu", y.flatten(1))
+        if self.gathered_size is not None:
+            y = self.parallel.gather(y, self.gathered_size)
         groups = zip(self.group_norms, y.chunk(len(self.group_norms), dim=1), strict=True)
         parts = [norm(group)[:, None] for norm, group in groups]
         y = (parts[0] if len(parts) == 1 else self.ops.concatenate(parts))[:, 0]
-        if self.parallel.tensor_size == 1:
+        if self.gathered_size is None:
             return y
-        return y[:, self.parallel.share(self.inner_size)].contiguous()
+        return y[:, self.parallel.share(self.gathered_size)].contiguous()
 
 
 class ScanShape(NamedTuple):
@@ -125,6 +129,36 @@ def short_convolution(
         kernel_bias=bias,
         state_shapes=[_latest_inputs(build, weight)],
     )
+
+
+def mamba2(
+    build: Builder, norm: Norm, name: str, shape: ScanShape, activation: Activation, *, bias: bool, kernel_bias: bool
+) -> Mamba2:
+    """Mamba's C, B and x are the queries, keys and values of `Ops.scan`, and its groups are the key heads."""
+    hidden, inner, groups = len(norm.weight), shape.values, shape.key_heads
+    sizes = (inner, shape.keys, shape.keys)
+    stored = build.matrix(f"{name}.in_proj", inner + sum(sizes) + shape.heads, hidden, bias=bias)
+    gate, x, b, c, steps = stored.split(inner, *sizes, shape.heads)
+    kernel = stored_kernel(build, f"{name}.conv1d", sum(sizes), shape.taps, bias=kernel_bias)
+    out = build.matrix(f"{name}.out_proj", hidden, inner, bias=bias)
+    fields = scanning_fields(build, name, shape, [c, b, x, gate, steps], kernel.split(*sizes)[::-1], out, skips=True)
+    weights = build.rms_norm(f"{name}.norm", inner, norm.eps).weight.chunk(groups)
+    has_whole_groups = groups % build.parallel.tensor_size == 0
+    if has_whole_groups:
+        weights = weights[build.parallel.share(groups)]
+    return Mamba2(
+        **fields,
+        norm=norm,
+        activation=activation,
+        group_norms=[Norm(build.ops, weight, None, norm.eps) for weight in weights],
+        gathered_size=None if has_whole_groups else inner,
+    )
+
+
+def check_step_limit(limit: list[Any] | None) -> None:
+    """A Mamba config's `time_step_limit`."""
+    if limit not in NO_STEP_LIMITS:
+        raise ValueError("The config has a time_step_limit, which is not supported.")
 
 
 def scanning_fields(

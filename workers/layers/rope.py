@@ -72,8 +72,8 @@ class Rope(Struct, kw_only=True):
 
     def query_scales(self, positions: int, device: torch.device) -> Tensor:
         """[positions, 1] float32: how Ministral 3 sharpens attention beyond the original context."""
-        laps = torch.arange(positions, device=device) // self.original_max_position_embeddings
-        return 1 + self.llama_4_scaling_beta * laps[:, None].float().log1p()
+        places = torch.arange(positions, device=device)
+        return sharpening(places, self.original_max_position_embeddings, self.llama_4_scaling_beta)
 
     def _divisors(self, positions: int, pairs: int) -> list[float] | None:
         """Cached keys cannot change as a sequence grows, so longrope's choice goes by the longest that it may be."""
@@ -111,6 +111,11 @@ class Rope(Struct, kw_only=True):
         if self.mscale and self.mscale_all_dim:
             return self.attention_factor or (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return self.attention_factor or 1 + growth
+
+
+def sharpening(positions: Tensor, lap: int, strength: float) -> Tensor:
+    """[positions, 1] float32: scales of queries, which grow with the logarithm of the laps that lie behind them."""
+    return 1 + strength * (positions // lap)[:, None].float().log1p()
 
 
 def check_rope_type(name: str) -> None:

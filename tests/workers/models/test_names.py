@@ -1,7 +1,6 @@
 """Checkpoints whose tensors have other names than a plain model's, or that hold more than it uses."""
 
 import shutil
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tercet.frontend.tools.verify.pooling import PoolingReference
-from tests.checkpoints import GROUPED, LATENT, tiny_checkpoint
+from tests.checkpoints import tiny_checkpoint
 from tests.vision_checkpoints import vision_checkpoint
 from tests.workers.model_driver import assert_close, causal_logits, load, run
 from tests.workers.step.test_pooling import Pooled
@@ -53,13 +52,8 @@ def test_transformers_code_passes_over_layers_that_predict_further_tokens(tmp_pa
     def add_layer(tensors):
         return tensors | {name.replace("model.layers.1.", place): tensor for name, tensor in tensors.items()}
 
-    source = glm_flash()
+    source = tiny_checkpoint("olmoe")
     assert_close(run(*load(rewritten(source, tmp_path, add_layer))), causal_logits(source))
-
-
-@cache
-def glm_flash():
-    return tiny_checkpoint("glm4_moe_lite", **GROUPED | LATENT | {"num_key_value_heads": 4})
 
 
 @pytest.mark.parametrize(

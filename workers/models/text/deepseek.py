@@ -1,4 +1,4 @@
-"""DeepSeek V3 and Kimi K2, with latent attention, and GLM-4-MoE, which has the same experts."""
+"""DeepSeek V3, Kimi K2 and GLM-4.7-Flash, with latent attention, and GLM-4-MoE, which has the same experts."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tercet.workers.layers import Branch, Builder, Matrix, Norm
 from tercet.workers.layers.builder import activation_named
 from tercet.workers.layers.experts import routed_experts, stored_experts
 from tercet.workers.layers.linear import Linear
-from tercet.workers.layers.modules import Attention, Context
+from tercet.workers.layers.modules import Attention, Context, scale_tokens
 from tercet.workers.loader.tensors import Matrices
 from tercet.workers.models.text.llama import Llama, LlamaConfig
 
@@ -35,6 +35,24 @@ class Glm4MoeConfig(LlamaConfig, kw_only=True):
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     moe_layer_freq: Literal[1] = 1
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None  # in place of first_k_dense_replace
+
+    def is_dense(self, layer: int) -> bool:
+        if self.mlp_layer_types and layer < len(self.mlp_layer_types):
+            return self.mlp_layer_types[layer] == "dense"
+        return layer < self.first_k_dense_replace
+
+    def router(self, build: Builder, name: str) -> Router:
+        count = self.n_routed_experts
+        return Router(
+            count=self.num_experts_per_tok,
+            sigmoid=True,
+            normalize=self.norm_topk_prob,
+            scales=build.keep(torch.full((count,), self.routed_scaling_factor)),
+            bias=build.keep(build.tensors.read(f"{name}.e_score_correction_bias", count)),
+            groups=self.n_group,
+            kept_groups=self.topk_group,
+        )
 
 
 class DeepseekConfig(Glm4MoeConfig, kw_only=True):
@@ -70,18 +88,10 @@ class Glm4Moe(Llama):
 
     def feed_forward(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
         config, name = self.config, f"{layer}.mlp"
-        if index < config.first_k_dense_replace:
+        if config.is_dense(index):
             return super().feed_forward(build, norm, layer, index)
         count, inner = config.n_routed_experts, config.moe_intermediate_size
-        router = Router(
-            count=config.num_experts_per_tok,
-            sigmoid=True,
-            normalize=config.norm_topk_prob,
-            scales=build.keep(torch.full((count,), config.routed_scaling_factor)),
-            bias=build.keep(build.tensors.read(f"{name}.gate.e_score_correction_bias", count)),
-            groups=config.n_group,
-            kept_groups=config.topk_group,
-        )
+        router = config.router(build, f"{name}.gate")
         scores = build.matrix(f"{name}.gate", count, self.hidden_size)
         stored = stored_experts(build, name, (count, inner, self.hidden_size))
         branch = routed_experts(build, norm, scores, router, stored, activation_named(config.hidden_act))
@@ -103,6 +113,7 @@ class LatentAttention(Attention):
     latent_norm: Norm
     into_latent: GroupedWeight
     out_of_latent: GroupedWeight
+    query_scales: int | None = None  # a place in the context's `by_position`
     kv_parts = 1
 
     @property
@@ -117,6 +128,8 @@ class LatentAttention(Attention):
             q = self.query_up(self.query_norm(q), context.adapters)
         plain, rotary = q.unflatten(1, (heads, -1)).tensor_split([self.into_latent.in_features], dim=2)
         q = ops.concatenate([rotary, ops.grouped_linear(plain, self.into_latent, None)])
+        if self.query_scales is not None:
+            q = scale_tokens(ops, q, context.by_position[self.query_scales])
         key = ops.concatenate([rotary_key[:, None], self.latent_norm(latent)[:, None]])
         cache, slots, _ = context.layer_kv[self.layer]
         ops.write_kv(cache, slots, key, key, (q, context.by_position[0]))
@@ -182,3 +195,13 @@ class Deepseek(Glm4Moe):
         if self.rope.rope_type == "default":
             return 1.0
         return 1 + 0.1 * (self.rope.mscale_all_dim or 0) * math.log(max(self.rope.factor, 1))
+
+
+class Glm4MoeLite(Deepseek):
+    defaults: ClassVar = {
+        "rms_norm_eps": 1e-5,
+        "first_k_dense_replace": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 1.8,
+    }

@@ -1,17 +1,14 @@
-"""Granite 4: Mamba 2 with attention in some layers, and a shared feed-forward layer with or without experts."""
+"""Granite: a Llama with four multipliers. Some have experts, and Granite 4 has Mamba 2 in most layers."""
 
-import math
 from typing import Any
 
 from tercet.core.config import Count
 from tercet.ops import Router
 from tercet.workers.layers import Branch, Builder, Norm
 from tercet.workers.layers.builder import activation_named
-from tercet.workers.layers.experts import routed_experts, stored_experts
-from tercet.workers.layers.recurrent import Mamba2, ScanShape, scanning_fields, stored_kernel
+from tercet.workers.layers.experts import Experts, routed_experts, stored_experts
+from tercet.workers.layers.recurrent import ScanShape, check_step_limit, mamba2
 from tercet.workers.models.text.llama import Llama, LlamaConfig
-
-NO_STEP_LIMITS = (None, [0, math.inf], [0, {"__float__": "Infinity"}])  # the last is how transformers saves it
 
 
 class GraniteConfig(LlamaConfig, kw_only=True):
@@ -19,9 +16,12 @@ class GraniteConfig(LlamaConfig, kw_only=True):
     attention_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_scaling: float = 1.0
-    position_embedding_type: str | None = None
     num_local_experts: int = 8
     num_experts_per_tok: int = 2
+
+
+class GraniteHybridConfig(GraniteConfig, kw_only=True):
+    position_embedding_type: str | None = None
     shared_intermediate_size: Count = 1024
     mamba_n_heads: Count = 128
     mamba_n_groups: Count = 1
@@ -39,10 +39,6 @@ class Granite(Llama):
 
     def __init__(self, build: Builder, settings: dict[str, Any] | None = None) -> None:
         super().__init__(build, settings)
-        if self.config.time_step_limit not in NO_STEP_LIMITS:
-            raise ValueError("The config has a time_step_limit, which is not supported.")
-        if self.config.position_embedding_type != "rope":
-            self.angles = None
         self.embedding_scale = self.config.embedding_multiplier
         if self.stack.final_norm and build.checkpoint.needs_logits:  # a pooler takes the states as they are
             self.stack.final_norm.weight /= self.config.logits_scaling
@@ -51,41 +47,52 @@ class Granite(Llama):
                 branch.out_scale = self.config.residual_multiplier
 
     def attention(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
-        config = self.config
-        if config.layer_types is None or not config.is_full(index, "linear_attention", 1):
-            return self._mamba(build, norm, f"{layer}.mamba")
-        bias, scale = config.attention_bias, config.attention_multiplier
+        bias, scale = self.config.attention_bias, self.config.attention_multiplier
         return self.self_attention(build, norm, f"{layer}.self_attn", bias=bias, out_bias=bias, scale=scale)
+
+
+class GraniteMoe(Granite):
+    def feed_forward(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
+        return self.experts(build, norm, f"{layer}.block_sparse_moe")
+
+    def experts(self, build: Builder, norm: Norm, name: str) -> Experts:
+        config, hidden, count = self.config, self.hidden_size, self.config.num_local_experts
+        stacks = ("input_linear.weight", "output_linear.weight")
+        stored = stored_experts(build, name, (count, config.intermediate_size, hidden), stacks=stacks)
+        scores, router = build.matrix(f"{name}.router.layer", count, hidden), Router(count=config.num_experts_per_tok)
+        return routed_experts(build, norm, scores, router, stored, activation_named(config.hidden_act))
+
+
+class GraniteHybrid(GraniteMoe):
+    """Every layer has a shared feed-forward layer, with or without experts."""
+
+    config: GraniteHybridConfig
+    config_class = GraniteHybridConfig
+
+    def __init__(self, build: Builder, settings: dict[str, Any] | None = None) -> None:
+        super().__init__(build, settings)
+        check_step_limit(self.config.time_step_limit)
+        if self.config.position_embedding_type != "rope":
+            self.angles = None
+
+    def attention(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
+        config = self.config
+        if config.layer_types is not None and config.is_full(index, "linear_attention", 1):
+            return super().attention(build, norm, layer, index)
+        heads, inner = config.mamba_n_heads, config.mamba_expand * self.hidden_size
+        shape = ScanShape(heads, config.mamba_n_groups, config.mamba_d_state, inner // heads, config.mamba_d_conv)
+        name, activation = f"{layer}.mamba", activation_named(config.hidden_act)
+        return mamba2(
+            build, norm, name, shape, activation, bias=config.mamba_proj_bias, kernel_bias=config.mamba_conv_bias
+        )
 
     def feed_forward(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
         config, hidden, inner = self.config, self.hidden_size, self.config.shared_intermediate_size
         into = build.matrix(f"{layer}.shared_mlp.input_linear", 2 * inner, hidden).chunks(2)
         down = build.matrix(f"{layer}.shared_mlp.output_linear", hidden, inner)
         shared = build.feed_forward(norm, into, down, config.hidden_act)
-        if (count := config.num_local_experts) <= 0:
+        if config.num_local_experts <= 0:
             return shared
-        name, stacks = f"{layer}.block_sparse_moe", ("input_linear.weight", "output_linear.weight")
-        stored = stored_experts(build, name, (count, config.intermediate_size, hidden), stacks=stacks)
-        scores, router = build.matrix(f"{name}.router.layer", count, hidden), Router(count=config.num_experts_per_tok)
-        branch = routed_experts(build, norm, scores, router, stored, shared.activation)
+        branch = self.experts(build, norm, f"{layer}.block_sparse_moe")
         branch.shared = shared
         return branch
-
-    def _mamba(self, build: Builder, norm: Norm, name: str) -> Branch:
-        """Mamba's C, B and x are the queries, keys and values of `Ops.scan`."""
-        config, hidden, bias = self.config, self.hidden_size, self.config.mamba_proj_bias
-        heads, groups, inner = config.mamba_n_heads, config.mamba_n_groups, config.mamba_expand * hidden
-        shape = ScanShape(heads, groups, config.mamba_d_state, inner // heads, config.mamba_d_conv)
-        sizes = (inner, shape.keys, shape.keys)
-        stored = build.matrix(f"{name}.in_proj", inner + sum(sizes) + heads, hidden, bias=bias)
-        gate, x, b, c, steps = stored.split(inner, *sizes, heads)
-        kernel = stored_kernel(build, f"{name}.conv1d", sum(sizes), shape.taps, bias=config.mamba_conv_bias)
-        out = build.matrix(f"{name}.out_proj", hidden, inner, bias=bias)
-        whole = self.norm(build, f"{name}.norm", inner)
-        return Mamba2(
-            **scanning_fields(build, name, shape, [c, b, x, gate, steps], kernel.split(*sizes)[::-1], out, skips=True),
-            norm=norm,
-            activation=activation_named(config.hidden_act),
-            group_norms=[Norm(build.ops, part, None, whole.eps) for part in whole.weight.chunk(groups)],
-            inner_size=inner,
-        )

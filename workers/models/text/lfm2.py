@@ -1,12 +1,18 @@
-"""LFM2: gated short convolutions, with attention in some layers."""
+"""LFM2: gated short convolutions, with attention in some layers, and experts in some sizes."""
 
 import math
 from typing import ClassVar
 
+import torch
+
 from tercet.core.config import Count
-from tercet.workers.layers import Branch, Builder
+from tercet.ops import Router
+from tercet.workers.layers import Branch, Builder, Norm
+from tercet.workers.layers.experts import routed_experts, stored_experts
 from tercet.workers.layers.recurrent import short_convolution, stored_kernel
 from tercet.workers.models.text.llama import Llama, LlamaConfig
+
+PARTS = ("w1", "w3", "w2")  # of a feed-forward layer
 
 
 class Lfm2Config(LlamaConfig, kw_only=True):
@@ -34,6 +40,17 @@ class Lfm2Config(LlamaConfig, kw_only=True):
             self.layer_types = ["full_attention" if i in full else "conv" for i in range(self.num_hidden_layers)]
 
 
+class Lfm2MoeConfig(Lfm2Config, kw_only=True):
+    block_auto_adjust_ff_dim: bool = False
+    num_dense_layers: int = 2
+    num_experts: Count = 32
+    num_experts_per_tok: Count = 4
+    moe_intermediate_size: Count = 1792
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 1.0
+    use_expert_bias: bool = True
+
+
 class Lfm2(Llama):
     config: Lfm2Config
     config_class = Lfm2Config
@@ -52,5 +69,27 @@ class Lfm2(Llama):
             kernel = stored_kernel(build, f"{name}.conv.conv", hidden, config.conv_L_cache, bias=bias)
             out = build.matrix(f"{name}.conv.out_proj", hidden, hidden, bias=bias)
             first = short_convolution(build, norm, into, kernel, out)
-        norm = self.norm(build, f"{name}.ffn_norm")
-        return [first, self.mlp(build, norm, f"{name}.feed_forward", config.intermediate_size, ("w1", "w3", "w2"))]
+        return [first, self.feed_forward(build, self.norm(build, f"{name}.ffn_norm"), name, index)]
+
+    def feed_forward(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
+        return self.mlp(build, norm, f"{layer}.feed_forward", self.config.intermediate_size, PARTS)
+
+
+class Lfm2Moe(Lfm2):
+    config: Lfm2MoeConfig
+    config_class = Lfm2MoeConfig
+
+    def feed_forward(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
+        config, name, count = self.config, f"{layer}.feed_forward", self.config.num_experts
+        if index < config.num_dense_layers:
+            return super().feed_forward(build, norm, layer, index)
+        router = Router(
+            count=config.num_experts_per_tok,
+            sigmoid=True,
+            normalize=config.norm_topk_prob,
+            scales=build.keep(torch.full((count,), config.routed_scaling_factor)),
+            bias=build.keep(build.tensors.read(f"{name}.expert_bias", count)) if config.use_expert_bias else None,
+        )
+        scores = build.matrix(f"{name}.gate", count, self.hidden_size)
+        stored = stored_experts(build, name, (count, config.moe_intermediate_size, self.hidden_size), parts=PARTS)
+        return routed_experts(build, norm, scores, router, stored, "silu")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tercet.core.config import Count
 from tercet.workers.layers import Branch, Builder, Matrix, Norm
-from tercet.workers.layers.modules import FeedForward, SelfAttention
+from tercet.workers.layers.modules import FeedForward, JointNorm, SelfAttention
 from tercet.workers.layers.rope import Rope
 from tercet.workers.models.base import Batch
 from tercet.workers.models.decoder import Decoder
@@ -81,31 +81,35 @@ class Llama(Decoder):
     config_class: ClassVar[type[LlamaConfig]] = LlamaConfig
     defaults: ClassVar[dict[str, Any]] = {}  # for settings that `Rope` reads
     rotates_whole_heads = True  # whatever partial_rotary_factor says
+    prefixes: ClassVar[tuple[str, ...]] = PREFIXES
+    embedding_name = "embed_tokens"
     final_norm_name = "norm"
     norm_offset = 0.0  # what a norm's stored weights lack
     embedding_scale = 1.0
 
     def __init__(self, build: Builder, settings: dict[str, Any] | None = None) -> None:
-        """`settings` are for a model that is part of a larger checkpoint."""
-        settings = settings or build.checkpoint.config
+        """`settings` are for a model that is part of a larger checkpoint. Without them, any towers are left out."""
+        settings = settings or build.checkpoint.text_config
         settings = self.defaults | DEFAULTS.get(settings.get("model_type", ""), {}) | settings
         self.config = config = msgspec.convert(settings, self.config_class)
         super().__init__(build, config.hidden_size)
-        self.prefix, parallel = next(filter(None, map(build.prefix, PREFIXES)), ""), build.parallel
+        self.prefix, parallel = next(filter(None, map(build.prefix, self.prefixes)), ""), build.parallel
         head = "language_model.lm_head" if self.prefix == "language_model.model." else "lm_head"
         max_model_len = self.set_positions(build, settings)
 
-        tied = (f"{self.prefix}embed_tokens", head) if config.tie_word_embeddings else ()
+        embedding = f"{self.prefix}{self.embedding_name}"
+        tied = (embedding, head) if config.tie_word_embeddings else ()
         final_norm = None
         if parallel.is_first_stage:
-            self.tokens = build.table(f"{self.prefix}embed_tokens", config.vocab_size, config.hidden_size, tied)
+            self.tokens = build.table(embedding, config.vocab_size, config.hidden_size, tied)
         if parallel.is_last_stage and build.checkpoint.needs_logits:
             self.head = build.table(head, config.vocab_size, config.hidden_size, tied)
         if parallel.is_last_stage:
             final_norm = self.norm(build, f"{self.prefix}{self.final_norm_name}")
         indices = parallel.layers(config.num_hidden_layers)
         self.first_layer = indices.start
-        self.stack = build.stack([self.layer(build, f"{self.prefix}layers.{i}", i) for i in indices], final_norm)
+        layers = build.prefix(f"{self.prefix}blocks.") or f"{self.prefix}layers."  # transformers renames Kimi K2.5's
+        self.stack = build.stack([self.layer(build, f"{layers}{i}", i) for i in indices], final_norm)
         self.spec = self.describe(config.vocab_size, max_model_len)
 
     def embed(self, batch: Batch) -> Tensor:
@@ -115,13 +119,19 @@ class Llama(Decoder):
         """Make the tables of rotary positions, and return the longest sequence."""
         self.rope = rope = Rope.of(settings, self.config.max_position_embeddings)
         length = build.max_model_len(rope.stretched(self.config.max_position_embeddings))
-        if rope.rope_type == "longrope" and not build.config.max_model_len:  # its short factors are the better ones
-            length = min(length, rope.original_max_position_embeddings)
+        if not build.config.max_model_len:
+            length = self.default_length(length)
         rotated = int(self.config.head_size * (1 if self.rotates_whole_heads else rope.partial_rotary_factor))
         self.angles = rope.table(1 if build.dry_run else length, rotated, build.ops.device)
         if self.config.model_type == "ministral3":
             self.more_tables = [rope.query_scales(length, build.ops.device)]
         return length
+
+    def default_length(self, longest: int) -> int:
+        """The longest sequence where max_model_len is unset."""
+        if self.rope.rope_type == "longrope":  # its short factors are the better ones
+            return min(longest, self.rope.original_max_position_embeddings)
+        return longest
 
     def layer(self, build: Builder, name: str, index: int) -> list[Branch]:
         return [
@@ -151,11 +161,30 @@ class Llama(Decoder):
         q, k = (self.norm(build, f"{name}.{part}_norm", size or self.config.head_size) for part in "qk")
         return q, k
 
+    def joint_qk_norms(self, build: Builder, name: str) -> tuple[Norm, Norm]:
+        """Each is over all heads together."""
+        config, size = self.config, self.config.head_size
+
+        def joint(part: str, heads: int) -> Norm:
+            weight = build.tensors.read(f"{name}.{part}_norm.weight", heads * size)
+            own = build.keep(weight[build.parallel.share(heads, size)])
+            return JointNorm(build.ops, own, None, config.rms_norm_eps, build.parallel)
+
+        return joint("q", config.num_attention_heads), joint("k", config.kv_heads)
+
     def projection(self, build: Builder, name: str, heads: int, *, bias: bool = False) -> Matrix:
         return build.matrix(name, heads * self.config.head_size, self.hidden_size, bias=bias)
 
     def self_attention(
-        self, build: Builder, norm: Norm, name: str, *, bias: bool, out_bias: bool, out: str = "o_proj", **more: Any
+        self,
+        build: Builder,
+        norm: Norm | None,
+        name: str,
+        *,
+        bias: bool,
+        out_bias: bool,
+        out: str = "o_proj",
+        **more: Any,
     ) -> SelfAttention:
         config = self.config
         heads = {"q": config.num_attention_heads, "k": config.kv_heads, "v": config.kv_heads}

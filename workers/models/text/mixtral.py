@@ -25,5 +25,10 @@ class Mixtral(Llama):
         name = f"{layer}.mlp" if f"{layer}.mlp.gate.weight" in build.tensors.names else f"{layer}.block_sparse_moe"
         shape = (count, config.intermediate_size, self.hidden_size)
         stored = stored_experts(build, name, shape, parts=("w1", "w3", "w2"))
-        scores, router = build.matrix(f"{name}.gate", count, self.hidden_size), Router(count=config.num_experts_per_tok)
-        return routed_experts(build, norm, scores, router, stored, activation_named(config.hidden_act))
+        scores = build.matrix(f"{name}.gate", count, self.hidden_size)
+        return routed_experts(
+            build, norm, scores, self.router(build, name), stored, activation_named(config.hidden_act)
+        )
+
+    def router(self, build: Builder, name: str) -> Router:
+        return Router(count=self.config.num_experts_per_tok)
