@@ -24,7 +24,9 @@ enum {
 };
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, INT32, INT64, E4M3, E5M2, TYPE_COUNT } Type;
-typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU, ACTIVATION_COUNT } Activation;
+typedef enum {
+    IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU, RELU2, ACTIVATION_COUNT
+} Activation;
 
 static inline bool is_float8(Type type) { return type == E4M3 || type == E5M2; }
 
@@ -164,7 +166,7 @@ typedef struct {
     const int32_t *starts, *lengths, *tables, *key_ends;
     const float *q, *bias, *sinks;
     float *out, scale, cap, value_scale;
-    int causal;
+    int causal, chunked;
     long tokens, sequences, group, q_stride, table_width, table_stride, window, reach, value_size;
 } Attention;
 typedef struct {

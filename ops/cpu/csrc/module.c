@@ -261,8 +261,8 @@ static PyObject *write_kv(PyObject *self, PyObject *args) {
 static PyObject *attention(PyObject *self, PyObject *args) {
     PyObject *out, *q, *pool, *starts, *lengths, *tables, *key_ends, *bias, *sinks;
     Attention op = {.value_scale = 1};
-    PARSE("attention", "OOOOOOOOOfplfl|f", &out, &q, &pool, &starts, &lengths, &tables, &key_ends, &bias, &sinks,
-          &op.scale, &op.causal, &op.window, &op.cap, &op.value_size, &op.value_scale);
+    PARSE("attention", "OOOOOOOOOfplfl|fp", &out, &q, &pool, &starts, &lengths, &tables, &key_ends, &bias, &sinks,
+          &op.scale, &op.causal, &op.window, &op.cap, &op.value_size, &op.value_scale, &op.chunked);
     require(&s, op.window >= 0, "window", "must not be negative");
     op.cache = cache(&s, pool);
     Tensor queries = tensor(&s, q, "q", F32 | ROW_STRIDE, "Tqd");

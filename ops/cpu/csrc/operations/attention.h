@@ -242,7 +242,8 @@ static bool share_span(const Query *a, const Query *b, int start, int block_size
 }
 
 static long window_start(const Attention *op, long position) {
-    return op->causal && op->window ? MAX(position + 1 - op->window, 0) : 0;
+    if (!op->causal || !op->window) return 0;
+    return op->chunked ? position / op->window * op->window : MAX(position + 1 - op->window, 0);
 }
 
 // The first key that any query of a sequence sees.

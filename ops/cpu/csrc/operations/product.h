@@ -34,6 +34,7 @@ INLINE Floats activate(Floats x, Activation activation) {
     case GELU: return gelu(x);
     case GELU_TANH: return times_sigmoid(x, x * mul_add(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
     case RELU: return larger(splat(0), x);
+    case RELU2: return larger(splat(0), x) * larger(splat(0), x);
     case SIGMOID: return times_sigmoid(splat(1), x);
     case TANH: return hyperbolic_tangent(x);
     case CLAMPED_SWIGLU: return times_sigmoid(at_most(x, 7), 1.702f * at_most(x, 7));
