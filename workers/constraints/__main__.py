@@ -15,7 +15,6 @@ import sys
 import threading
 import time
 from functools import cached_property
-from pathlib import Path
 
 import msgspec
 from llguidance import LLExecutor, LLMatcher
@@ -23,6 +22,7 @@ from llguidance import LLExecutor, LLMatcher
 from tercet.core.protocol.params import Constraint
 from tercet.core.transport.machine import usable_cpus
 from tercet.workers.constraints.grammar import GrammarTokenizer, compile_constraint, matcher_error
+from tercet.workers.constraints.memory import MemoryLimit
 from tercet.workers.constraints.messages import Compile, CursorMove, MaskRequest, Reply, mask_bytes, receive, send
 
 MASK_THREADS = 8
@@ -85,11 +85,10 @@ class Matchers:
 
 
 def serve(connection: socket.socket, tokenizer: GrammarTokenizer | str) -> None:
-    """Compile one constraint and compute its masks. The kernel ends this process if it passes a limit."""
+    """Compile one constraint and compute its masks. The process ends if it passes a limit."""
     order = receive(connection, Compile)
-    limits, shared_bytes = order.limits, _data_bytes()
-    with contextlib.suppress(ValueError):  # a lower limit is in force already
-        resource.setrlimit(resource.RLIMIT_DATA, (shared_bytes + limits.memory_bytes,) * 2)
+    limits = order.limits
+    memory = MemoryLimit(limits.memory_bytes)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_STACK, (limits.stack_bytes,) * 2)
     threading.Thread(target=_end_if_abandoned, args=(connection,), daemon=True).start()
@@ -97,13 +96,15 @@ def serve(connection: socket.socket, tokenizer: GrammarTokenizer | str) -> None:
     try:
         if isinstance(tokenizer, str):
             raise ValueError(tokenizer)
-        matchers = Matchers(compile_constraint(msgspec.convert(order.constraint, Constraint), tokenizer), tokenizer)
+        with memory.watched():
+            start = compile_constraint(msgspec.convert(order.constraint, Constraint), tokenizer)
+        matchers = Matchers(start, tokenizer)
     except MemoryError:
         raise
     except BaseException as error:  # a panic in Rust is no Exception
         send(connection, Reply(0, {0: str(error)[:350].encode(errors="replace").decode()}))
         return
-    send(connection, Reply(_data_bytes() - shared_bytes))
+    send(connection, Reply(memory.check()))
 
     spare_seconds = limits.spare_seconds
     while True:
@@ -111,7 +112,7 @@ def serve(connection: socket.socket, tokenizer: GrammarTokenizer | str) -> None:
         tokens = sum(len(move.token_ids) + len(move.draft_ids) for move in request.moves)
         allowed = spare_seconds + len(request.moves) * limits.mask_seconds + tokens * limits.token_seconds
         signal.setitimer(signal.ITIMER_PROF, allowed)
-        began, reply = time.process_time(), Reply(_data_bytes() - shared_bytes)
+        began, reply = time.process_time(), Reply(memory.check())
         matchers.answer(request, reply)
         spare_seconds = min(limits.spare_seconds, allowed - (time.process_time() - began))
         if spare_seconds < 0:  # the timer counts in ticks, and may have missed it
@@ -125,14 +126,6 @@ def _end_if_abandoned(connection: socket.socket) -> None:
         if connection.recv(1, socket.MSG_PEEK):
             return
     os._exit(0)
-
-
-def _data_bytes() -> int:
-    """The memory that RLIMIT_DATA counts, on Linux."""
-    try:
-        return int(Path("/proc/self/statm").read_bytes().split()[5]) * resource.getpagesize()
-    except OSError:
-        return 0
 
 
 def main() -> None:

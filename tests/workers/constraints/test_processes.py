@@ -1,5 +1,6 @@
 """The limits of a constraint's process, and when it starts and ends."""
 
+import contextlib
 import itertools
 
 import psutil
@@ -66,6 +67,27 @@ def test_each_limit_ends_a_runaway_compilation(processes, limits, cause):
     assert "too complex" in process.error and cause in process.error
     assert [(report.key, report.error) for report in processes.take_reports()] == [(key, process.error)]
     processes.release(key)
+
+
+LIKE_MACOS = """
+import resource, sys
+import psutil, tercet.workers.constraints.grammar
+sys.platform = "darwin"
+resource.setrlimit = lambda *_: None
+"""
+
+
+def test_memory_is_limited_and_counted_where_the_system_enforces_no_limit(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(LIKE_MACOS)
+    monkeypatch.syspath_prepend(tmp_path)
+    with contextlib.closing(ConstraintProcesses(TOKENIZER, VOCAB)) as processes:
+        processes.limits = Limits(32 << 20, compile_seconds=1e3)
+        _, small = compiled(processes, {"regex": "small"})
+        (child,) = server(processes).children()
+        assert child.rlimit(psutil.RLIMIT_DATA) == psutil.Process().rlimit(psutil.RLIMIT_DATA)
+        assert advance(small, "small").complete == [True]
+        assert 0 < small.memory_bytes < 32 << 20
+        assert "32 MiB" in compiled(processes, RUNAWAY)[1].error
 
 
 def test_a_slow_constraint_is_compiled_once_beside_others_and_stops_when_nobody_waits(processes):
