@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from typing import NamedTuple
@@ -15,12 +14,11 @@ from tercet.core.protocol.errors import CheckpointChangedError, EngineError
 from tercet.core.protocol.lifecycle import CoreArguments
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.provenance import Provenance
-from tercet.core.transport.processes import private_folder, spawn
+from tercet.core.transport.forks import Child, start_child
+from tercet.core.transport.processes import ALLOCATOR_SETTINGS, private_folder
 from tercet.core.transport.router import RouterSocket
 
 CHECK_SECONDS = 0.25
-# Or glibc would hand each step's logits back to the system, and fault them in again for the next.
-ALLOCATOR_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
 class WorkerLostError(Exception):
@@ -119,13 +117,15 @@ class Workers:
         for process in self._processes:
             process.kill()
         for process in self._processes:
-            process.communicate()
+            process.wait()
+            assert process.stdin is not None
+            process.stdin.close()
         self.router.close()
         for folder in {self._folder, self._adapter_store} - {self._arguments.folder, self._arguments.adapter_store}:
             assert folder is not None
             shutil.rmtree(folder, ignore_errors=True)  # it stood in for one whose name was taken
 
-    def _spawn(self, rank: int) -> subprocess.Popen[bytes]:
+    def _spawn(self, rank: int) -> Child:
         config = self._config
         words = [self.router.endpoint, str(rank), "--child"]
         if config.worker_endpoint and config.zmq_keys:
@@ -135,8 +135,7 @@ class Workers:
             "LOCAL_RANK": str(self._arguments.replica * self._num_local + rank),
             "LOCAL_WORLD_SIZE": str(self._num_local * config.data_parallel_size),
         }
-        # The core's own standard output is its report to its parent.
-        return spawn("tercet.workers", *words, env=placement | ALLOCATOR_SETTINGS, stdout=sys.stderr)
+        return start_child("tercet.workers", *words, env=placement | ALLOCATOR_SETTINGS)
 
     def _send(self, identity: bytes, frame: bytes) -> None:
         try:

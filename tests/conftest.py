@@ -30,7 +30,7 @@ def pytest_collection():
 @pytest.fixture(autouse=True)
 def _fresh_processes(request, monkeypatch):
     if request.node.get_closest_marker("fresh"):
-        monkeypatch.setattr(forks, "enabled", False)
+        monkeypatch.setattr("tercet.core.transport.forks.servers.modules", ())
 
 
 def _engine(model, **options):

@@ -14,6 +14,10 @@ def free_memory(device: torch.device) -> int:
 
 def share_cpus() -> None:
     """Take this worker's share of the usable CPUs, unless the user has set OMP_NUM_THREADS."""
-    if not os.environ.get("OMP_NUM_THREADS"):
-        cpus = min(torch.get_num_threads(), usable_cpus())  # torch's own number leaves out hyperthreads
-        torch.set_num_threads(max(1, cpus // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    cpus = torch.get_num_threads()  # torch's own number leaves out hyperthreads
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal():
+        threads = min(cpus, int(asked))  # in a fork, torch was imported without the variable
+    else:
+        threads = min(cpus, usable_cpus()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    torch.set_num_threads(max(1, threads))

@@ -13,11 +13,12 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import CheckpointChangedError, EngineError
 from tercet.core.protocol.lifecycle import GAVE_UP, CoreArguments, CoreReport
 from tercet.core.protocol.provenance import Provenance
-from tercet.core.transport.processes import STOP_WORD, private_folder, spawn
+from tercet.core.transport.forks import Child, start_child
+from tercet.core.transport.processes import STOP_WORD, private_folder
 
 
 class CoreProcess:
-    """The constructor returns at once, so that the caller's imports overlap with the workers'.
+    """The constructor does not wait for the model, so that the caller's imports overlap with the workers'.
 
     The core ends when this object is closed or collected, or when this process ends in any way.
     `close` returns the cause if the core had given up by itself.
@@ -41,13 +42,8 @@ class CoreProcess:
         self.endpoint = f"ipc://{folder}/clients"
         self.provenance = provenance or Provenance()
         arguments = CoreArguments(config, folder, replica, adapter_store, self.provenance)
-        self._process = spawn(
-            "tercet.core",
-            msgspec.json.encode(arguments).decode(),
-            env=env,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # so Ctrl-C reaches only the caller, which decides what to stop
-        )
+        described = msgspec.json.encode(arguments).decode()
+        self._process = start_child("tercet.core", described, env=env, reports=True, forks_too=True)
         self.pid = self._process.pid
         self.close = weakref.finalize(self, stop, self._process, folder, os.getpid())
 
@@ -82,7 +78,7 @@ class CoreProcess:
         return msgspec.json.decode(line, type=CoreReport)
 
 
-def stop(process: subprocess.Popen[bytes], folder: str, owner: int, seconds: float = 3) -> str | None:
+def stop(process: Child, folder: str, owner: int, seconds: float = 3) -> str | None:
     """End a child and its children. Returns the cause, if it is a core that had given up."""
     if os.getpid() != owner:  # a fork of the owner is exiting
         return None

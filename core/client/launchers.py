@@ -17,11 +17,13 @@ import msgspec
 from tercet.core.client.core_process import CoreProcess, stop
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import CheckpointChangedError, EngineError
+from tercet.core.transport.forks import would_wait
 from tercet.core.transport.processes import private_folder, spawn
 from tercet.core.transport.sockets import create_keys
 
 RETURN_SECONDS = 60.0  # how long requests wait for one of the cores that others run
 RAY_STOP_SECONDS = 20.0
+CLOSE_CHECK_SECONDS = 0.1
 
 
 class Launcher(ABC):
@@ -88,11 +90,28 @@ class LocalCores(Launcher):
         if config.takes_adapters:
             self.adapter_store = private_folder()
         self._remove_store = weakref.finalize(self, _remove_folder, self.adapter_store, os.getpid())
-        self.processes = [
-            CoreProcess(config, replica, adapter_store=self.adapter_store) for replica in range(self.size)
-        ]
+        self.processes: list[CoreProcess] = []
+        if not would_wait(self._environment):
+            self._start()
+
+    def _start(self) -> None:
+        with self._lock:
+            if self._closed:
+                raise EngineError("The engine was shut down.")
+            for replica in range(len(self.processes), self.size):
+                self.processes.append(
+                    CoreProcess(self._config, replica, self._environment, adapter_store=self.adapter_store)
+                )
+
+    def _wait_for_fork_server(self) -> None:
+        """Without the lock, so that `close` need not wait too."""
+        while not self._closed and would_wait(self._environment, CLOSE_CHECK_SECONDS):
+            pass
 
     def wait_ready(self) -> list[str]:
+        if not self.processes:
+            self._wait_for_fork_server()
+            self._start()
         for process in self.processes:
             process.wait_ready()
         return [process.endpoint for process in self.processes]
@@ -104,6 +123,7 @@ class LocalCores(Launcher):
         limit = self._config.max_worker_restarts
         provenance = self.processes[replica].provenance
         for _ in range(limit):
+            self._wait_for_fork_server()
             with self._lock:
                 if self._closed:
                     break

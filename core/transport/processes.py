@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -21,18 +21,25 @@ from tercet.core.protocol.errors import EngineError
 MAX_TEMP_PATH_BYTES = 64  # a socket's whole path has at most 103 bytes on macOS, and 107 on Linux
 PARENT_CHECK_SECONDS = 0.5
 STOP_WORD = b"stop"
+# Or glibc would hand each step's logits back to the system, and fault them in again for the next.
+ALLOCATOR_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
-def spawn(module: str, *arguments: str, env: dict[str, str] | None = None, **options: Any) -> subprocess.Popen[bytes]:
+def child_environment(env: Mapping[str, str] | None = None) -> dict[str, str]:
+    # The child imports what this process can, logits processors included.
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return {**os.environ, **(env or {}), "PYTHONPATH": path}
+
+
+def spawn(
+    module: str, *arguments: str, env: Mapping[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
     """Start `python -m module`.
 
     Its standard input is a lifeline: a pipe that closes when this process ends.
     """
-    # The child imports what this process can, logits processors included.
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    environment = os.environ | (env or {}) | {"PYTHONPATH": path}
     command = [sys.executable, "-P", "-m", module, *arguments]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, **options)
+    return subprocess.Popen(command, stdin=subprocess.PIPE, env=child_environment(env), **options)
 
 
 def when_parent_ends(action: Callable[[], object]) -> None:

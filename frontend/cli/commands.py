@@ -16,6 +16,7 @@ from tercet.checkpoints.files import hub_cache
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.core.protocol.params import SamplingParams
+from tercet.core.transport.forks import fork_server
 from tercet.core.transport.processes import configure_logging, environment
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import decode
@@ -270,7 +271,7 @@ def dispatch(words: Sequence[str]) -> int:
     if values.get("verbose"):
         os.environ["TERCET_LOG_LEVEL"] = "DEBUG"  # the children read it too
     variables = {"TERCET_LOG_FORMAT": _build(ServeFlags, values).log_format} if name == "serve" else {}
-    with environment(**variables), hub_cache(values.get("download_dir")):
+    with environment(**variables), hub_cache(values.get("download_dir")), _fork_server_for(name, values):
         try:
             configure_logging()
         except ValueError:
@@ -282,6 +283,14 @@ def dispatch(words: Sequence[str]) -> int:
         except (TercetError, UsageError) as error:
             error.args = (with_flags(str(error), itertools.chain(*command.groups().values())),)
             raise
+
+
+def _fork_server_for(command: str, values: Values) -> contextlib.AbstractContextManager[None]:
+    """A server that runs models on this machine has torch imported at once, and once for all of them."""
+    is_elsewhere = values.get("connect") or values.get("num_remote_workers")
+    if command != "serve" or is_elsewhere or values.get("data_parallel_backend") == "ray":
+        return contextlib.nullcontext()
+    return fork_server()
 
 
 HELP_END = """MODEL is a name on the Hugging Face Hub, a folder or a .gguf file.

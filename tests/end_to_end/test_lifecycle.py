@@ -21,7 +21,7 @@ from tests.helpers import cores, is_gone, start_watched, wait_until, workers
 
 
 def holdings():
-    forks.start_template()
+    forks.start_server()
     gc.collect()
     me = psutil.Process()
     folders = set(Path(tempfile.gettempdir()).iterdir())

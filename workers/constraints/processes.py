@@ -19,7 +19,7 @@ MAX_IDLE_PROCESSES = 32
 MAX_IDLE_BYTES = 256 << 20
 
 
-class ForkServer:
+class ConstraintServer:
     """The process that holds the tokenizer's tables. It starts with the first constraint, and again if it is lost."""
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
@@ -59,7 +59,7 @@ class ForkServer:
 class ConstraintProcess:
     """The process of one constraint, which all requests with that constraint share."""
 
-    def __init__(self, server: ForkServer, constraint: dict[str, Any], limits: Limits) -> None:
+    def __init__(self, server: ConstraintServer, constraint: dict[str, Any], limits: Limits) -> None:
         self.digest = constraint_digest(constraint)
         self.compiled: Future[None] = Future()
         self.error: str | None = None  # why it did not compile, or why it ended
@@ -104,7 +104,7 @@ class ConstraintProcess:
             self._socket.shutdown(socket.SHUT_RDWR)
             self.compiled.add_done_callback(lambda _: self._socket.close())
 
-    def _compile(self, server: ForkServer, theirs: socket.socket, constraint: dict[str, Any]) -> None:
+    def _compile(self, server: ConstraintServer, theirs: socket.socket, constraint: dict[str, Any]) -> None:
         try:
             with theirs:
                 server.fork(theirs)
@@ -137,7 +137,7 @@ class ConstraintProcesses:
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self.limits = Limits()
-        self._server = ForkServer(tokenizer, vocab_size)
+        self._server = ConstraintServer(tokenizer, vocab_size)
         self._by_digest: OrderedDict[bytes, ConstraintProcess] = OrderedDict()  # the longest unused first
         self._held: dict[int, ConstraintProcess] = {}
         self._compiling: set[int] = set()  # the keys that the core waits to hear of

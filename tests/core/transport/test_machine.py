@@ -82,7 +82,9 @@ def test_a_system_without_these_files_has_the_hosts_memory(host):
         (64, 400000, {}, [4]),
         (64, "max", {"LOCAL_WORLD_SIZE": "2"}, [16]),
         (1, "max", {"LOCAL_WORLD_SIZE": "4"}, [1]),
-        (2, "max", {"OMP_NUM_THREADS": "8"}, []),
+        (2, "max", {"OMP_NUM_THREADS": "8"}, [8]),
+        (2, "max", {"OMP_NUM_THREADS": "3,1"}, [3]),
+        (2, "max", {"OMP_NUM_THREADS": ""}, [2]),
     ],
 )
 def test_workers_share_the_cpus_that_are_allowed(host, monkeypatch, allowed, quota, environment, threads):
