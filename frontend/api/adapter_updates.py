@@ -23,6 +23,7 @@ class UnloadBody(Struct, kw_only=True):
 class LoadBody(UnloadBody, kw_only=True):
     lora_path: Annotated[Location, doc("A folder on the server, or a name on the Hub.")]
     load_inplace: Annotated[bool, doc("Replace the adapter that has this name.")] = False
+    model: Annotated[str, doc("The model to adapt, if several take adapters.")] = ""
 
 
 def load(model: ServedModel, given: Any) -> "AdapterTrial":

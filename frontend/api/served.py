@@ -1,10 +1,8 @@
-"""The models that a server or a batch offers. Nothing here belongs to one dialect."""
+"""A loaded model, as a server or a batch offers it. Nothing here belongs to one dialect."""
 
 import functools
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Adapter
@@ -39,9 +37,6 @@ class ServedModel:
         if engine.tokenizer is not None:
             self.added_tokens = engine.tokenizer.get_added_vocab()
         self.tag_ids = functools.lru_cache(16)(self._find_tag_ids)
-
-    def has_name(self, name: str) -> bool:
-        return name in self._plain_names or name in self.adapters
 
     def check_name(self, name: str) -> None:
         self.adapter(name)
@@ -87,22 +82,3 @@ class ServedModel:
         """The added tokens that these syntaxes are written with."""
         marks = "\0".join(marks_of(calls, reasoning))
         return frozenset(token_id for token, token_id in self.added_tokens.items() if token in marks)
-
-
-class ServedModels:
-    """A server's table of models, in which a request's `model` chooses."""
-
-    def __init__(self, models: Sequence[ServedModel]) -> None:
-        self._models = list(models)
-        self.default = self._models[0]
-
-    def __iter__(self) -> Iterator[ServedModel]:
-        return iter(self._models)
-
-    def choose(self, name: Any) -> ServedModel:
-        """A name that none has goes to the default, where a route that takes a name refuses it."""
-        if isinstance(name, str):
-            for model in self._models:
-                if model.has_name(name):
-                    return model
-        return self.default

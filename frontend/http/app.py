@@ -1,17 +1,20 @@
 """From a request to its route's handler: the API key, the body and its limits, and the model."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tercet.core.protocol.errors import TercetError
 from tercet.frontend.api.json_text import decode
@@ -19,13 +22,14 @@ from tercet.frontend.api.keys import KeyScope
 from tercet.frontend.api.openai import errors, responses
 from tercet.frontend.api.openai.store import NO_STORE, ResponseStore
 from tercet.frontend.api.responder import Refusal, Responder, ShortStream
-from tercet.frontend.api.served import ServedModel, ServedModels
-from tercet.frontend.engine.handle import Engine
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.http.exchange import Exchange, ServerState, error_response, json_response, stream_response
-from tercet.frontend.http.gate import CALLERS_ID
-from tercet.frontend.http.metrics import Metrics
+from tercet.frontend.http.gate import CALLER_LEFT, CALLERS_ID
+from tercet.frontend.http.metrics import ServerMetrics
+from tercet.frontend.http.models.entry import Lease
+from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.openapi import openapi_document
-from tercet.frontend.http.route import HEAVY_THREADS, LIGHT_THREADS, HttpCall, Route, Site
+from tercet.frontend.http.route import HEAVY_THREADS, LIGHT_THREADS, HttpCall, ModelNotLoaded, Route, Site
 from tercet.frontend.http.route_table import ROUTES
 from tercet.frontend.http.server_config import ServerConfig
 from tercet.frontend.inputs.tokenizer import TEXT_OWNER
@@ -39,8 +43,8 @@ HEAVY_MARKS = (b'"image', b'"previous_response_id":', b'"item_reference"')
 NO_KEY = KeyScope(None, NO_STORE)
 
 
-def build_app(engine: Engine, config: ServerConfig) -> ASGIApp:
-    dispatcher = Dispatcher(ServedModels([ServedModel(engine, config)]), config)
+def build_app(models: ModelTable, metrics: ServerMetrics, config: ServerConfig) -> ASGIApp:
+    dispatcher = Dispatcher(models, metrics, config)
     routes = []
     for route in ROUTES:
         endpoint = functools.partial(dispatcher.handle, route)
@@ -59,32 +63,47 @@ def build_app(engine: Engine, config: ServerConfig) -> ASGIApp:
 
 
 class Dispatcher:
-    def __init__(self, models: ServedModels, config: ServerConfig) -> None:
+    def __init__(self, models: ModelTable, metrics: ServerMetrics, config: ServerConfig) -> None:
         self._config = config
-        metrics = Metrics(models.default.names[0], models.default.engine.num_replicas)
         self._site = Site(config, models, metrics, functools.cache(lambda: openapi_document(config)))
         self._keys = [KeyScope(key, _new_store(config)) for key in config.api_key]
         self._keyless = KeyScope(None, _new_store(config))
         self._held_bytes = 0
         self._light = ThreadPoolExecutor(LIGHT_THREADS)
         self._heavy = ThreadPoolExecutor(HEAVY_THREADS)
-        reply_threads = ThreadPoolExecutor(HEAVY_THREADS)  # a large reply must not wait for a fetch
-        self._states = {model: ServerState(model.engine, metrics, reply_threads) for model in models}
+        self._reply_threads = ThreadPoolExecutor(HEAVY_THREADS)  # a large reply must not wait for a fetch
+        self._states: WeakKeyDictionary[ServedModel, ServerState] = WeakKeyDictionary()
 
     async def handle(self, route: Route, request: Request) -> Response:
+        call = HttpCall(self._site, route, request, NO_KEY)
         try:
-            key = NO_KEY if route.public else self._callers_key(request)
-            call = HttpCall(self._site, request, key, self._site.models.default)
+            response = await self._handle(call)
+        except BaseException:
+            if call.lease is not None:
+                call.lease.release()
+            raise
+        if call.lease is None:
+            return response
+        return LeasedResponse(response, call.lease)
+
+    async def _handle(self, call: HttpCall) -> Response:
+        route = call.route
+        try:
+            if not route.public:
+                call.key = self._callers_key(call.request)
             if route.method == "POST":
                 return await self._post(route, call)
-            result = route.handler(call)
-            if inspect.isawaitable(result):
-                result = await result
-            return self._response(route, call, result)
+            return await _with_model_loaded(call, functools.partial(self._answer_on_loop, route, call))
         except TercetError as error:
             return error_response(error, route.error_reply)
         except ClientDisconnect:
-            return Response(status_code=400)
+            return Response(status_code=400 if call.lease is None else CALLER_LEFT)
+
+    async def _answer_on_loop(self, route: Route, call: HttpCall) -> Response:
+        result = route.handler(call)
+        if inspect.isawaitable(result):
+            result = await result
+        return self._response(route, call, result)
 
     def _callers_key(self, request: Request) -> KeyScope:
         if not self._keys:
@@ -105,7 +124,8 @@ class Dispatcher:
             chunks = [data]  # so that a waiting body is not in memory twice
             threads = self._threads_for(route, data)
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(threads, self._answer, route, call, data)
+            answer = functools.partial(loop.run_in_executor, threads, self._answer, route, call, data)
+            return await _with_model_loaded(call, answer)
         finally:
             self._held_bytes -= sum(map(len, chunks))
 
@@ -149,7 +169,8 @@ class Dispatcher:
         else:
             call.fields = decode(data)
         if isinstance(call.fields, dict):
-            call.model = self._site.models.choose(call.fields.get("model"))
+            if self._site.models.only is None and (name := call.model_name):
+                call.fields["model"] = name  # the query's may be an adapter's, which handlers look for here
             if route.takes_request_id and CALLERS_ID in call.request.scope:
                 call.fields.setdefault("request_id", call.request.scope[CALLERS_ID])
         TEXT_OWNER.set(call.key.cache_salt(""))  # it holds until this thread takes its next body
@@ -157,12 +178,56 @@ class Dispatcher:
 
     def _response(self, route: Route, call: HttpCall, result: Any) -> Response:
         if isinstance(result, Responder):
-            return Exchange(result, route.error_reply, call.key, self._states[call.model])
+            return Exchange(result, route.error_reply, call.key, self._state_of(call.model))
         if isinstance(result, ShortStream):
             return stream_response(result)
         if isinstance(result, Response):
             return result
         return json_response(result)
+
+    def _state_of(self, model: ServedModel) -> ServerState:
+        state = self._states.get(model)
+        if state is None:
+            new = ServerState(model.engine, self._site.metrics.of(model), self._reply_threads)
+            state = self._states.setdefault(model, new)
+        return state
+
+
+class LeasedResponse(Response):
+    """Keeps the model loaded until the reply has ended, in whatever way."""
+
+    def __init__(self, response: Response, lease: Lease) -> None:
+        self._response = response
+        self._lease = lease
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._response(scope, receive, send)
+        finally:
+            self._lease.release()
+
+
+async def _with_model_loaded(call: HttpCall, answer: Callable[[], Awaitable[Response]]) -> Response:
+    with contextlib.suppress(ModelNotLoaded):
+        return await answer()
+    assert call.lease is not None
+    call.fields = None  # a decoded body may be many times the size that is counted as held
+    granted = asyncio.wrap_future(call.lease.granted)
+    gone = asyncio.ensure_future(_disconnection(call.request))
+    try:
+        await asyncio.wait([granted, gone], return_when=asyncio.FIRST_COMPLETED)
+        if not granted.done():
+            raise ClientDisconnect
+        granted.result()
+    finally:
+        gone.cancel()
+        granted.cancel()
+    return await answer()
+
+
+async def _disconnection(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
 
 
 def _new_store(config: ServerConfig) -> ResponseStore:

@@ -11,9 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.frontend.compat.rules import UNLOGGED_PATHS
-from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.exchange import SEND_BODY, error_response, json_response
 from tercet.frontend.http.logs import STATS_SECONDS, STREAMS, log_request
+from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.origins import OriginGuard
 from tercet.frontend.http.route_table import error_reply_at
 from tercet.frontend.http.server_config import ServerConfig
@@ -38,11 +38,11 @@ class Gate:
         self._config, self._version = config, version("tercet")
         self._root = f"/{config.root_path.strip('/')}".rstrip("/")
         self._guard = OriginGuard(config)
-        self._behind: tuple[Engine, ASGIApp] | None = None
+        self._behind: tuple[ModelTable, ASGIApp] | None = None
 
-    def open(self, engine: Engine, app: ASGIApp) -> None:
+    def open(self, models: ModelTable, app: ASGIApp) -> None:
         """It may be called from any thread."""
-        self._behind = engine, app
+        self._behind = models, app
 
     def close(self) -> None:
         """Take no more requests."""
@@ -105,10 +105,14 @@ class Gate:
     async def _state(self) -> str:
         if self.is_closed or self._behind is None:
             return "draining" if self.is_closed else "loading"
-        if self._behind[0].has_ready_replica:  # one is enough to serve
+        models, _ = self._behind
+        if models.only is None:  # one model's failure must not take the others out of service
+            return "loading" if models.is_starting else "ready"
+        engine = models.only.engine
+        if engine.has_ready_replica:  # one is enough to serve
             return "ready"
         try:
-            stats = asyncio.wrap_future(self._behind[0].stats())
+            stats = asyncio.wrap_future(engine.stats())
             return (await asyncio.wait_for(stats, STATS_SECONDS)).state
         except (EngineError, TimeoutError) as error:
             return "dead" if isinstance(error, EngineError) else "unresponsive"

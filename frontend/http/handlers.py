@@ -1,19 +1,16 @@
 """The handlers that need more of a request, or of the server, than the model and the body."""
 
-import asyncio
 from importlib.resources import files
 from typing import Any
 
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
-from tercet.core.protocol.errors import EngineError, TercetError
-from tercet.core.protocol.messages import Stats
-from tercet.frontend.api import adapter_updates, tgi
+from tercet.core.protocol.errors import TercetError
+from tercet.frontend.api import tgi
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.api.openai import model_cards, response_events, tokenizing
+from tercet.frontend.api.openai import response_events, tokenizing
 from tercet.frontend.api.responder import Refusal
-from tercet.frontend.http.exchange import error_response, json_response
+from tercet.frontend.http.exchange import error_response
 from tercet.frontend.http.route import HEAVY_THREADS, LIGHT_THREADS, HttpCall
 
 PAGE = files("tercet.frontend.http") / "page"
@@ -40,29 +37,6 @@ def stored_response(call: HttpCall) -> Any:
 
 def delete_response(call: HttpCall) -> Json:
     return call.key.responses.delete(call.request.path_params["name"])
-
-
-def list_models(call: HttpCall) -> Json:
-    return model_cards.all_cards(call.site.models)
-
-
-def describe_model(call: HttpCall) -> Json:
-    return model_cards.one_card(call.site.models, call.request.path_params["name"])
-
-
-def load_adapter(call: HttpCall) -> Any:
-    _check_adapters_may_change(call)
-    return adapter_updates.load(call.model, call.fields)
-
-
-def unload_adapter(call: HttpCall) -> str:
-    _check_adapters_may_change(call)
-    return adapter_updates.unload(call.model, call.fields)
-
-
-def _check_adapters_may_change(call: HttpCall) -> None:
-    if not call.site.config.allow_runtime_lora_updating:
-        raise Refusal(404, "Adapters can be added and removed only with --allow-runtime-lora-updating.")
 
 
 def tokenize(call: HttpCall) -> Any:
@@ -92,22 +66,6 @@ def info(call: HttpCall) -> Json:
         "engine": model.engine.info,
     }
     return described | for_page
-
-
-async def stats(call: HttpCall) -> Stats:
-    return await asyncio.wrap_future(call.model.engine.stats())
-
-
-async def health(call: HttpCall) -> Any:
-    try:
-        return {"status": (await stats(call)).state}
-    except EngineError:
-        return json_response({"status": "dead"}, 503)
-
-
-async def metrics(call: HttpCall) -> Response:
-    text = call.site.metrics.render(await stats(call))
-    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 def openapi(call: HttpCall) -> Json:

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 STREAMS = "tercet.streams"  # in a request's scope: a list of what it has submitted to the engine
 COUNTS = "tercet.counts"  # there in its place, for a task that keeps its own counts
+MODEL_NAME = "tercet.model"  # there too, once the request has chosen a model: the operator's name for it
 STATS_SECONDS = 1.0  # the longest wait for the core's statistics
 MAX_LOGGED_PATH = 200
 
@@ -52,8 +53,8 @@ def log_request(scope: MutableMapping[str, Any], request_id: str, status: int, b
     )
 
 
-def logging_stats(engine: Engine, config: ServerConfig) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile, log a line now and then, if the engine has worked since the last."""
+def logging_stats(engine: Engine, config: ServerConfig, model: str | None) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile, log a line now and then, if the engine has worked since the last. It names `model`, if given."""
     if config.disable_log_stats:
         return contextlib.nullcontext()
     before = engine.stats().result(), time.monotonic()
@@ -62,13 +63,13 @@ def logging_stats(engine: Engine, config: ServerConfig) -> contextlib.AbstractCo
         nonlocal before
         with contextlib.suppress(TercetError, TimeoutError):  # the server says so, if the engine has ended
             now = engine.stats().result(STATS_SECONDS), time.monotonic()
-            _log_stats(before[0], now[0], now[1] - before[1])
+            _log_stats(before[0], now[0], now[1] - before[1], model)
             before = now
 
     return every(config.log_stats_interval, report)
 
 
-def _log_stats(before: Stats, now: Stats, seconds: float) -> None:
+def _log_stats(before: Stats, now: Stats, seconds: float, model: str | None) -> None:
     if now.total == before.total and not now.running + now.waiting + now.paused:
         return
     queries = now.total.cache_queries - before.total.cache_queries
@@ -80,8 +81,9 @@ def _log_stats(before: Stats, now: Stats, seconds: float) -> None:
         "kv_cache_percent": round(100 * now.used_blocks / max(1, now.used_blocks + now.free_blocks), 1),
         "prefix_hit_percent": round(100 * (now.total.cache_hits - before.total.cache_hits) / max(1, queries), 1),
     }
-    log.info(
-        "Tokens/s: %s prompt, %s output. Requests: %s running, %s waiting. KV cache: %s%% used, %s%% of prompts found.",
-        *fields.values(),
-        extra={"fields": fields},
-    )
+    template = "Tokens/s: %s prompt, %s output. Requests: %s running, %s waiting. "
+    template += "KV cache: %s%% used, %s%% of prompts found."
+    if model is None:
+        log.info(template, *fields.values(), extra={"fields": fields})
+    else:
+        log.info(f"%s: {template}", model, *fields.values(), extra={"fields": {"model": model} | fields})

@@ -1,11 +1,12 @@
 """Prometheus metrics, under vLLM's names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tercet.core.protocol.messages import ReplicaStats, Stats
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.stream import Stream
 
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
@@ -39,22 +40,41 @@ COUNTERS = {  # by their fields in `Counts`
 LABELS = ["model_name", "engine"]  # the second is a replica's number
 
 
-class Metrics:
-    def __init__(self, model: str, num_replicas: int) -> None:
-        self._model = model
+class ServerMetrics:
+    """A model's series outlast its engine, so that they go on when it is loaded again."""
+
+    def __init__(self, prefix: str = "tercet") -> None:
+        self.prefix = prefix
         self._registry = registry = CollectorRegistry()
-        self._histograms = {}  # by name, and then by replica
+        self.histograms = {}
         for name, text in HISTOGRAMS.items():
             buckets = TOKENS if "tokens" in name else SECONDS
-            histogram = Histogram(f"tercet:{name}", text, LABELS, registry=registry, buckets=buckets)
-            self._histograms[name] = [histogram.labels(model, replica) for replica in range(num_replicas)]
-        prompts = Counter("tercet:prompt_tokens", "Prompt tokens, cached or not.", LABELS, registry=registry)
-        self._prompt_tokens = [prompts.labels(model, replica) for replica in range(num_replicas)]
-        ended = Counter("tercet:request_success", "Outputs ended.", [*LABELS, "finished_reason"], registry=registry)
-        self._ended = {
-            reason: [ended.labels(model, replica, reason) for replica in range(num_replicas)]
-            for reason in ("stop", "length", "abort")
-        }
+            self.histograms[name] = Histogram(f"{prefix}:{name}", text, LABELS, registry=registry, buckets=buckets)
+        text = "Prompt tokens, cached or not."
+        self.prompt_tokens = Counter(f"{prefix}:prompt_tokens", text, LABELS, registry=registry)
+        labels = [*LABELS, "finished_reason"]
+        self.ended = Counter(f"{prefix}:request_success", "Outputs ended.", labels, registry=registry)
+
+    def of(self, model: ServedModel) -> "Metrics":
+        return Metrics(self, model.names[0], model.engine.num_replicas)
+
+    def render(self, stats: Mapping[str, Stats]) -> bytes:
+        """`stats` are those of the loaded models, by name."""
+        return generate_latest(_EngineCollector(self.prefix, stats)) + generate_latest(self._registry)
+
+
+class Metrics:
+    """One model's series."""
+
+    def __init__(self, server: ServerMetrics, model: str, num_replicas: int) -> None:
+        replicas = range(num_replicas)
+        self._histograms = {}  # by name, and then by replica
+        for name, histogram in server.histograms.items():
+            self._histograms[name] = [histogram.labels(model, replica) for replica in replicas]
+        self._prompt_tokens = [server.prompt_tokens.labels(model, replica) for replica in replicas]
+        self._ended = {}
+        for reason in ("stop", "length", "abort"):
+            self._ended[reason] = [server.ended.labels(model, replica, reason) for replica in replicas]
 
     def observe_gap(self, stream: Stream, seconds: float) -> None:
         self._histograms["inter_token_latency_seconds"][stream.replica].observe(seconds)
@@ -87,20 +107,19 @@ class Metrics:
         for name, value in values.items():
             self._histograms[name][stream.replica].observe(value)
 
-    def render(self, stats: Stats) -> bytes:
-        return generate_latest(_EngineCollector(stats, self._model)) + generate_latest(self._registry)
-
 
 class _EngineCollector:
-    def __init__(self, stats: Stats, model: str) -> None:
-        self._stats, self._model = stats, model
+    def __init__(self, prefix: str, stats: Mapping[str, Stats]) -> None:
+        self._prefix = prefix
+        self._stats = stats
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-        for number, replica in enumerate(self._stats.replicas):
-            for kind, name, text, value in _rows(replica):
-                family = families.setdefault(name, kind(f"tercet:{name}", text, labels=LABELS))
-                family.add_metric([self._model, str(number)], value)
+        for model, stats in self._stats.items():
+            for number, replica in enumerate(stats.replicas):
+                for kind, name, text, value in _rows(replica):
+                    family = families.setdefault(name, kind(f"{self._prefix}:{name}", text, labels=LABELS))
+                    family.add_metric([model, str(number)], value)
         yield from families.values()
 
 

@@ -9,9 +9,12 @@ from starlette.requests import Request
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.keys import KeyScope
 from tercet.frontend.api.openai import errors
-from tercet.frontend.api.served import ServedModel, ServedModels
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.http.exchange import ErrorReply
-from tercet.frontend.http.metrics import Metrics
+from tercet.frontend.http.logs import MODEL_NAME
+from tercet.frontend.http.metrics import ServerMetrics
+from tercet.frontend.http.models.entry import Lease, ModelEntry
+from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.server_config import ServerConfig
 
 LIGHT_THREADS = 2  # that read and prepare bodies
@@ -23,9 +26,13 @@ class Site:
     """What all the routes of one server share."""
 
     config: ServerConfig
-    models: ServedModels
-    metrics: Metrics
+    models: ModelTable
+    metrics: ServerMetrics
     openapi: Callable[[], Json]
+
+
+class ModelNotLoaded(Exception):
+    """Ends a handler, which is called again once its lease is granted. So no thread waits for a model."""
 
 
 @dataclass(slots=True)
@@ -33,10 +40,39 @@ class HttpCall:
     """One request, as its handler sees it."""
 
     site: Site
+    route: "Route"
     request: Request
     key: KeyScope  # the caller's; on a public route, one that holds nothing
-    model: ServedModel  # the one that the body names, or else the default
     fields: Any = None  # the decoded body, which nothing has checked yet
+    lease: Lease | None = None  # it is released when the reply has ended
+
+    @property
+    def model_name(self) -> Any:
+        """As the body or else the query gives it, unchecked."""
+        if isinstance(self.fields, dict) and self.fields.get("model") not in (None, ""):
+            return self.fields["model"]
+        return self.request.query_params.get("model")
+
+    @property
+    def entry(self) -> ModelEntry:
+        """The model that the request means, loaded or not."""
+        return self.site.models.choose(self.model_name, self.route.task)
+
+    @property
+    def model(self) -> ServedModel:
+        """The same, loaded. A handler must change nothing before it has read this."""
+        if self.lease is None:
+            return self.hold(self.entry)
+        return self.hold(self.lease.entry)
+
+    def hold(self, entry: ModelEntry, keep_alive: float | None = None) -> ServedModel:
+        """As `model`, for a handler that chooses by itself. A call holds one model."""
+        if self.lease is None:
+            self.lease = self.site.models.lease(entry, keep_alive)
+            self.request.scope[MODEL_NAME] = entry.name
+        if not self.lease.granted.done():
+            raise ModelNotLoaded
+        return self.lease.granted.result()
 
 
 @dataclass(frozen=True)
@@ -53,6 +89,7 @@ class Route:
     body: tuple[type, ...] = ()  # the structs whose fields it takes, for /openapi.json
     reply: Any = Json  # the same for its reply; None if that is not JSON
     error_reply: ErrorReply = errors.error_reply  # its dialect's form of an error
+    task: str = "generate"  # a request that names no model gets the one that can do this
     public: bool = False  # needs no API key
     read_form: Callable[[str, bytes], Any] | None = None  # for a multipart body
     is_heavy: bool = False  # even a small body may take long

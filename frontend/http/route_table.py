@@ -7,10 +7,11 @@ from tercet.frontend.api import adapter_updates, anthropic, tgi
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai import chat_completions, completions, errors, responses, tokenizing
 from tercet.frontend.api.openai.choices import Completion
-from tercet.frontend.http import handlers
+from tercet.frontend.http import handlers, model_handlers
 from tercet.frontend.http.exchange import ErrorReply
+from tercet.frontend.http.models.choice import TAKE_ADAPTERS
 from tercet.frontend.http.route import Route, post
-from tercet.frontend.tasks.table import ENDPOINTS
+from tercet.frontend.tasks.table import ENDPOINTS, TASKS
 
 anthropic_post = partial(post, error_reply=anthropic.error_reply)
 tgi_post = partial(post, error_reply=tgi.error_reply)
@@ -52,12 +53,12 @@ ROUTES = [
     # OpenAI's others.
     Route("GET", "/v1/responses/{name}", "A stored response", handlers.stored_response),
     Route("DELETE", "/v1/responses/{name}", "Forget a stored response", handlers.delete_response),
-    Route("GET", "/v1/models", "List the model's names, and its adapters", handlers.list_models),
-    Route("GET", "/v1/models/{name:path}", "Describe the model", handlers.describe_model),
+    Route("GET", "/v1/models", "List the models and their adapters", model_handlers.list_models),
+    Route("GET", "/v1/models/{name:path}", "Describe a model", model_handlers.describe_model),
     # Those of the tasks besides generation, which batches read too.
     *(
-        post(path, each.summary, each.respond, (each.body,), read_form=each.read_form)
-        for each in ENDPOINTS.values()
+        post(path, each.summary, each.respond, (each.body,), task=TASKS.get(name, "generate"), read_form=each.read_form)
+        for name, each in ENDPOINTS.items()
         for path in each.paths
     ),
     # vLLM's.
@@ -65,16 +66,17 @@ ROUTES = [
         "POST",
         "/v1/load_lora_adapter",
         "Serve one more adapter",
-        handlers.load_adapter,
+        model_handlers.load_adapter,
         (adapter_updates.LoadBody,),
         reply=str,
+        task=TAKE_ADAPTERS,
         is_heavy=True,
     ),
     Route(
         "POST",
         "/v1/unload_lora_adapter",
         "Stop serving an adapter",
-        handlers.unload_adapter,
+        model_handlers.unload_adapter,
         (adapter_updates.UnloadBody,),
         reply=str,
     ),
@@ -88,6 +90,10 @@ ROUTES = [
     ),
     post("/detokenize", "Turn ids into text", tokenizing.detokenize, (tokenizing.DetokenizeBody,)),
     Route("GET", "/tokenizer_info", "The special tokens and the chat template", handlers.tokenizer_info),
+    # llama.cpp's.
+    Route("GET", "/models", "List the models, with their status", model_handlers.list_models),
+    Route("POST", "/models/load", "Load a model", model_handlers.load_model, (model_handlers.ModelBody,)),
+    Route("POST", "/models/unload", "Unload a model", model_handlers.unload_model, (model_handlers.ModelBody,)),
     # TGI's.
     tgi_post(
         "/",
@@ -119,9 +125,9 @@ ROUTES = [
     ),
     Route("GET", "/info", "TGI: the model and the limits", handlers.info, error_reply=tgi.error_reply),
     # The server's own.
-    Route("GET", "/stats", "The last step's statistics", handlers.stats, reply=Stats),
-    public_get("/health", "ready, recovering or dead", handlers.health),
-    public_get("/metrics", "Prometheus metrics", handlers.metrics, reply=None),
+    Route("GET", "/stats", "The last step's statistics", model_handlers.stats, reply=Stats),
+    public_get("/health", "ready, recovering or dead", model_handlers.health),
+    public_get("/metrics", "Prometheus metrics", model_handlers.metrics, reply=None),
     public_get("/openapi.json", "This document", handlers.openapi),
     public_get("/", "A page to try the model on", handlers.page, reply=None),
     public_get("/page/{name}", "The page's styles and scripts", handlers.page, reply=None),

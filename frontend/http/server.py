@@ -12,10 +12,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tercet.core.config import EngineConfig
-from tercet.frontend.engine.handle import Engine
-from tercet.frontend.http.logs import logging_stats
+from tercet.frontend.http.models.engines import open_engine
+from tercet.frontend.http.models.offers import ModelOffer
+from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.server_config import BACKLOG, ServerConfig
-from tercet.frontend.terminal import describe, say, start_engine
+from tercet.frontend.terminal import say
 
 MAX_OPEN_FILES = 1 << 16
 # New objects between collections. An open request holds hundreds, so at Python's default a burst of requests would
@@ -46,14 +47,8 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig, connect: Seq
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         if not connect:
             say(f"Loading {engine_config.model}. Meanwhile {address} answers probes.")
-            engine = start_engine(engine_config)
-        else:
-            keys, tokenizer, trusted = engine_config.zmq_keys, engine_config.tokenizer, engine_config.trust_remote_code
-            engine = Engine.connect(connect, keys=keys, tokenizer=tokenizer, trust_remote_code=trusted)
-            say(describe(engine.info))
-        with engine, logging_stats(engine, server_config):
-            server.attach(engine)
-            gc.freeze()  # or a large body would set off full collections, each through all of transformers
+        with open_engine(server_config, ModelOffer(engine_config, server_config, connect=connect or ())) as engine:
+            server.attach(ModelTable.of_one(engine, server_config))
             gc.set_threshold(GC_THRESHOLD)
             wait(lambda: say(f"Serving at http{'s' * bool(server_config.ssl_certfile)}://{address}"))
 

@@ -1,4 +1,4 @@
-"""uvicorn, tied to an engine: each ends when the other does."""
+"""uvicorn, tied to its models. They end when it does, and it ends if its only model does."""
 
 import asyncio
 import contextlib
@@ -15,10 +15,11 @@ from typing import cast
 
 import uvicorn
 
-from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.app import build_app
 from tercet.frontend.http.connection import KEEP_ALIVE_SECONDS, HttpConnection
 from tercet.frontend.http.gate import Gate
+from tercet.frontend.http.metrics import ServerMetrics
+from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.server_config import BACKLOG, ServerConfig
 
 log = logging.getLogger(__name__)
@@ -28,10 +29,12 @@ FAREWELL_SECONDS = 1.0  # for callers to read that their requests have failed
 
 
 class Server(uvicorn.Server):
-    """It may run before it has an engine, and then answers only probes."""
+    """It may run before it has its models, and then answers only probes."""
 
-    def __init__(self, engine: Engine | None, config: ServerConfig) -> None:
-        self._gate, self._config = Gate(config), config
+    def __init__(self, models: ModelTable | None, config: ServerConfig) -> None:
+        self._config = config
+        self._metrics = ServerMetrics()
+        self._gate = Gate(config)
         options = uvicorn.Config(
             self._gate,
             loop="uvloop",
@@ -58,14 +61,14 @@ class Server(uvicorn.Server):
                 f"The ssl files must be in PEM form, and the key must be the certificate's: {error}"
             ) from None
         super().__init__(options)
-        self._engine: Engine | None = None
+        self._models: ModelTable | None = None
         self._deadline = math.inf
-        if engine is not None:
-            self.attach(engine)
+        if models is not None:
+            self.attach(models)
 
-    def attach(self, engine: Engine) -> None:
-        self._engine = engine
-        self._gate.open(engine, build_app(engine, self._config))
+    def attach(self, models: ModelTable) -> None:
+        self._models = models
+        self._gate.open(models, build_app(models, self._metrics, self._config))
 
     @contextlib.contextmanager
     def running(self, listeners: list[socket.socket]) -> Iterator[Callable[[Callable[[], None]], None]]:
@@ -100,22 +103,22 @@ class Server(uvicorn.Server):
         gate = self._gate
         if self._deadline < math.inf and not gate.is_closed:
             gate.close()
-            if gate.num_open and self._engine is not None:
+            if gate.num_open and self._models is not None:
                 log.info("Stopping. Requests that are still open: %d.", gate.num_open)
         is_over = gate.is_closed and (not gate.num_open or time.monotonic() > self._deadline)
         return await super().on_tick(counter) or is_over or self._failure is not None
 
     @property
     def _failure(self) -> Exception | None:
-        return None if self._engine is None else self._engine.error
+        return None if self._models is None else self._models.failure
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = asyncio.create_task(super().shutdown(sockets))
         while not draining.done() and self._failure is None and time.monotonic() < self._deadline:
             await asyncio.wait([draining], timeout=0.05)
         failure = self._failure
-        if self._engine is not None:
-            await asyncio.to_thread(self._engine.close)  # which fails the requests that are still open
+        if self._models is not None:
+            await asyncio.to_thread(self._models.close)  # which fails the requests that are still open
         await asyncio.wait([draining], timeout=FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

@@ -33,3 +33,11 @@ ENDPOINTS = {  # by how their paths end
     "score": Endpoint(["/score", "/v1/score"], "Score pairs of texts", pooling.score, pooling.ScoreBody),
     "classify": Endpoint(["/classify"], "Classify texts, or pairs of texts", pooling.classify, pooling.InputBody),
 }
+TASKS = {  # what a model must be able to do, as `tasks_of` names it
+    "audio/transcriptions": "transcribe",
+    "audio/translations": "transcribe",
+    "embeddings": "embed",
+    "rerank": "score",
+    "score": "score",
+    "classify": "classify",
+}

@@ -11,8 +11,8 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.api import anthropic, tgi
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import in_pieces, one_line
-from tercet.frontend.api.openai import chat_completions, completions, model_cards, responses, tokenizing
-from tercet.frontend.api.served import ServedModel, ServedModels
+from tercet.frontend.api.openai import chat_completions, completions, responses, tokenizing
+from tercet.frontend.api.served import ServedModel
 from tercet.frontend.tasks.pooling import endpoints as pooling
 from tests.frontend.scripted import scripted_engine
 
@@ -209,15 +209,6 @@ def test_an_agents_chat_is_prepared_once_though_its_length_is_over_the_context(m
     assert first.resolved.max_tokens == 200_000 - len(first.prompt_token_ids)
     with pytest.raises(InvalidRequestError, match="compaction is not supported"):
         anthropic.respond(model, {"messages": MESSAGES, "compaction": {"type": "summarize"}} | settings)
-
-
-def test_a_name_chooses_among_the_served_models(model):
-    first, second = (ServedModel(model.engine, ApiConfig(served_model_name=[name])) for name in "ab")
-    models = ServedModels([first, second])
-    assert [models.choose(name) for name in ("a", "b", "", None)] == [first, second, first, first]
-    assert [card["id"] for card in model_cards.all_cards(models)["data"]] == ["a", "b"]
-    with pytest.raises(InvalidRequestError, match="There is no model 'c'"):
-        chat(models.choose("c"), {"model": "c", "messages": MESSAGES})
 
 
 def test_a_reply_that_could_be_too_large_is_refused_unless_its_length_was_left_open(model):

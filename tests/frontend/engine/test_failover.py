@@ -12,7 +12,7 @@ from tercet.core.client.launchers import RunningCores
 from tercet.core.protocol.messages import Adapter, ResetPrefixCache, Resume, SampleSoFar
 from tercet.frontend.engine import backlog, replicas
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.http.metrics import Metrics
+from tercet.frontend.http.metrics import ServerMetrics
 from tests.frontend.scripted import ScriptedCore, engine_info, tokenizer_named
 from tests.helpers import wait_until
 
@@ -111,7 +111,7 @@ def test_a_core_that_returns_is_used_again_and_its_counts_go_on(cluster):
     assert cluster.engine.stats().result().total.generated_tokens == 2
     cluster.kill(0)
     assert cluster.states() == ["down", "ready"] and cluster.engine.has_ready_replica and not cluster.engine.error
-    text = Metrics("m", 2).render(cluster.engine.stats().result()).decode()
+    text = ServerMetrics().render({"m": cluster.engine.stats().result()}).decode()
     for line in ('replica_ready{engine="0",model_name="m"} 0', 'num_requests_running{engine="1",model_name="m"} 2'):
         assert f"tercet:{line}.0" in text
     cluster.revive(0)

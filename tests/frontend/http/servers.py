@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import openai
 
+from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.server import listen
 from tercet.frontend.http.server_config import ServerConfig
 from tercet.frontend.http.uvicorn_server import Server
@@ -116,8 +117,14 @@ def server_process(log, *arguments):
 def server_thread(engine, **options):
     """Serves an engine, and closes it at the end."""
     config = ServerConfig(**{"port": 0} | options)
-    with engine, listen(config) as listeners, Caller(f"http://127.0.0.1:{listeners[0].getsockname()[1]}") as caller:
-        caller.server = server = Server(engine, config)
+    with engine, table_server(ModelTable.of_one(engine, config), config) as caller:
+        yield caller
+
+
+@contextlib.contextmanager
+def table_server(models, config):
+    with listen(config) as listeners, Caller(f"http://127.0.0.1:{listeners[0].getsockname()[1]}") as caller:
+        caller.server = server = Server(models, config)
         thread = threading.Thread(target=server.run, args=[listeners])
         thread.start()
         try:

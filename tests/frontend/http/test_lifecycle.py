@@ -13,6 +13,7 @@ import pytest
 
 import tercet
 from tercet.core.config import EngineConfig
+from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.server import listen, serve
 from tercet.frontend.http.server_config import ServerConfig
 from tercet.frontend.http.uvicorn_server import Server
@@ -57,7 +58,7 @@ def test_probes_answer_while_the_model_loads_and_other_requests_wait():
         )
         for reply in (caller.get("/ready"), caller.post("/ping")):
             assert (reply.status_code, reply.json()) == (503, {"status": "loading"})
-        server.attach(engine)
+        server.attach(ModelTable.of_one(engine, config))
         assert read_all(waiting).startswith(b"HTTP/1.1 200") and caller.get("/ready").status_code == 200
     assert not any(thread.name.startswith("http") for thread in threading.enumerate())
 

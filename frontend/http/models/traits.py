@@ -1,0 +1,92 @@
+"""What a model's small files tell of it, so that it can be listed and chosen before it has ever been loaded."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tercet.checkpoints.adapters import base_model
+from tercet.checkpoints.config import merged
+from tercet.checkpoints.files import cached_names, find_file
+from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.checkpoints.pooling import Recipe, only_listed, read_recipe
+from tercet.checkpoints.tokenizer import open_tokenizer
+from tercet.core.config import EngineConfig
+from tercet.frontend.api.json_text import Json, decode
+
+SPEECH_TYPES = ("whisper",)
+WEIGHT_SUFFIXES = (".safetensors", ".bin")  # a loader takes the first kind that it finds
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    tasks: tuple[str, ...] = ()  # as `tasks_of` names them; empty if the files could not be read
+    model_type: str = ""
+    file_bytes: int = 0  # of the weights that are on this machine
+    modified: float = 0.0  # when the newest of those files was written, in seconds since 1970
+
+
+def read_traits(options: EngineConfig) -> ModelTraits:
+    """It may ask the hub for a config, but never for weights. Raises `OSError` or `ValueError`."""
+    model, revision = base_model(options.model, options.revision)
+    if shards := find_gguf(model, revision):
+        from tercet.checkpoints.gguf.model import GGUFModel
+
+        stored = GGUFModel(shards).config
+        weights = [shard for shard in shards if isinstance(shard, Path)]
+        find: Any = _no_file
+    else:
+        find = partial(find_file, model, revision=revision)
+        path = find("config.json")
+        if path is None:
+            raise OSError(f"{model} has no config.json and no GGUF file, so it is not a checkpoint.")
+        stored = decode(path.read_bytes(), str(path))
+        if not isinstance(stored, dict):
+            raise ValueError(f"{path} must hold an object.")
+        weights = _weight_files(path.parent)
+        if cached_names(model, revision):
+            find = only_listed(find, model, revision, stored)
+
+    def vocabulary() -> dict[str, int]:
+        if options.tokenizer:
+            return dict(open_tokenizer(options.tokenizer, None, options.trust_remote_code).get_vocab())
+        return dict(open_tokenizer(model, revision, options.trust_remote_code).get_vocab())
+
+    config = merged(stored, options.hf_overrides)
+    files = [file.stat() for file in weights]
+    return ModelTraits(
+        tasks=_tasks(config, read_recipe(config, find, options.convert, vocabulary)),
+        model_type=str(config.get("model_type", "")),
+        file_bytes=sum(file.st_size for file in files),
+        modified=max((file.st_mtime for file in files), default=0.0),
+    )
+
+
+def _no_file(name: str) -> None:
+    return None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for suffix in WEIGHT_SUFFIXES:
+        if files := [file for file in folder.glob(f"*{suffix}") if file.is_file()]:
+            return files
+    return []
+
+
+def _tasks(config: Json, recipe: Recipe | None) -> tuple[str, ...]:
+    if config.get("model_type") in SPEECH_TYPES:
+        return ("transcribe",)
+    if recipe is None:
+        return ("generate",)
+    if recipe.info.task == "embed" or _has_one_label(config, recipe):
+        return (recipe.info.task, "score")
+    return (recipe.info.task,)
+
+
+def _has_one_label(config: Json, recipe: Recipe) -> bool:
+    if recipe.head == "logits":
+        return len(recipe.label_token_ids) <= 1
+    if recipe.head == "pooling":  # a cross-encoder whose last layer gives the score
+        return True
+    labels = recipe.num_labels or len(config.get("id2label") or ()) or config.get("num_labels", 2)
+    return recipe.contrasts or labels == 1
