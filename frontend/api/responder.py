@@ -159,6 +159,7 @@ class Endpoint(NamedTuple):
     respond: Callable[["ServedModel", Any], Responder[Any]]  # takes the body's fields too
     body: type[Struct]
     read_form: Callable[[str, bytes], Any] | None = None  # for a multipart body, with its Content-Type
+    task: str = "generate"  # what a model must be able to do for it, as `tasks_of` names that
 
 
 class GenerationResponder(Responder[list[RequestOutput]]):

@@ -10,9 +10,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet.core.protocol.errors import EngineError, TercetError
+from tercet.frontend.api.responder import status_of
 from tercet.frontend.compat.rules import UNLOGGED_PATHS
 from tercet.frontend.http.exchange import SEND_BODY, error_response, json_response
-from tercet.frontend.http.logs import STATS_SECONDS, STREAMS, log_request
+from tercet.frontend.http.logs import MODEL_NAME, STATS_SECONDS, STREAMS, log_request
+from tercet.frontend.http.metrics import ServerMetrics
 from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.origins import OriginGuard
 from tercet.frontend.http.route_table import error_reply_at
@@ -32,9 +34,11 @@ CALLER_LEFT = 499  # nginx's status for a request that got no reply
 
 
 class Gate:
-    def __init__(self, config: ServerConfig) -> None:
+    def __init__(self, config: ServerConfig, metrics: ServerMetrics) -> None:
         self.num_open = 0
         self.is_closed = False
+        self._is_replaced = False
+        self._metrics = metrics
         self._config, self._version = config, version("tercet")
         self._root = f"/{config.root_path.strip('/')}".rstrip("/")
         self._guard = OriginGuard(config)
@@ -47,6 +51,11 @@ class Gate:
     def close(self) -> None:
         """Take no more requests."""
         self.is_closed = True
+
+    def send_callers_on(self) -> None:
+        """Another server has the port. Requests on the connections that remain are answered, and end those."""
+        self.is_closed = False
+        self._is_replaced = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, route = time.monotonic(), self._route(scope)
@@ -61,10 +70,13 @@ class Gate:
             if "status" in message:
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                if self._is_replaced:
+                    message["headers"].append((b"connection", b"close"))
             await send(message)
 
         if refusal := self._guard.refusal(scope):
             await _refused(scope["method"], route, refusal)(scope, receive, send_with_id)
+            self._metrics.count_reply("", status)
             return
         if route in PROBES and scope["method"] in ("GET", "HEAD", "POST"):
             await (await self._probe(route))(scope, receive, send_with_id)
@@ -76,8 +88,10 @@ class Gate:
             await self._app(scope["method"], route)(scope, receive, send_with_id)
         finally:
             self.num_open -= 1
-            if self._config.enable_log_requests and route not in UNLOGGED_PATHS:
-                log_request(scope, request_id, status, began)
+            if route not in UNLOGGED_PATHS:
+                self._metrics.count_reply(scope.get(MODEL_NAME, ""), _outcome(scope, status))
+                if self._config.enable_log_requests:
+                    log_request(scope, request_id, status, began)
 
     def _app(self, method: str, route: str) -> ASGIApp:
         if self._behind is None or (self.is_closed and route not in OPEN_WHILE_DRAINING):
@@ -116,6 +130,15 @@ class Gate:
             return (await asyncio.wait_for(stats, STATS_SECONDS)).state
         except (EngineError, TimeoutError) as error:
             return "dead" if isinstance(error, EngineError) else "unresponsive"
+
+
+def _outcome(scope: Scope, status: int) -> int:
+    """A stream that fails after its status was sent counts with the status of its error."""
+    if status == 200:
+        for stream in scope[STREAMS]:
+            if stream.error is not None:
+                return status_of(stream.error)
+    return status
 
 
 def _refused(method: str, route: str, error: TercetError) -> Response:

@@ -38,6 +38,8 @@ def log_request(scope: MutableMapping[str, Any], request_id: str, status: int, b
     if errors := [stream.error for stream in streams if stream.error]:  # a stream may fail after its status was sent
         details["error"] = errors[0].code
     details["seconds"] = round(time.monotonic() - began, 3)
+    if MODEL_NAME in scope:
+        details["model"] = scope[MODEL_NAME]
     caller, method, path = (scope.get("client") or "-")[0], scope["method"], quote(scope["path"][:MAX_LOGGED_PATH])
     summary = " ".join(f"{name}={value}" for name, value in details.items())
     fields = {"caller": caller, "method": method, "path": path, "status": status} | details

@@ -1,13 +1,15 @@
 """Prometheus metrics, under vLLM's names."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from tercet.core.protocol.messages import ReplicaStats, Stats
+from tercet.core.protocol.messages import ReplicaStats
 from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.stream import Stream
+from tercet.frontend.http.models.entry import ModelEntry
 
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -17,10 +19,12 @@ HISTOGRAMS = {
     "request_time_per_output_token_seconds": "A request's mean time for each token after the first.",
     "e2e_request_latency_seconds": "From a request's submission to its end.",
     "request_queue_time_seconds": "From a request's submission to its first step.",
+    "request_inference_time_seconds": "From a request's first step to its end.",
     "request_prefill_time_seconds": "From a request's first step to its first token.",
     "request_decode_time_seconds": "From a request's first token to its end.",
     "request_prompt_tokens": "The tokens in a request's prompt.",
     "request_generation_tokens": "The tokens that a request generated.",
+    "request_max_num_generation_tokens": "The tokens in a request's longest output.",
 }
 COUNTERS = {  # by their fields in `Counts`
     "prompt_tokens": ("prompt_tokens_computed", "Prompt tokens computed, also again after a pause."),
@@ -38,6 +42,10 @@ COUNTERS = {  # by their fields in `Counts`
     "offload_failures": ("kv_offload_failures", "Blocks and states that could not be saved or loaded."),
 }
 LABELS = ["model_name", "engine"]  # the second is a replica's number
+# These begin at zero, because Prometheus sees no increase in a series that begins at one.
+USUAL_STATUSES = (200, 400, 401, 404, 424, 429, 499, 500, 503)
+
+Row = tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, float]  # with a name, a help text and a value
 
 
 class ServerMetrics:
@@ -54,13 +62,25 @@ class ServerMetrics:
         self.prompt_tokens = Counter(f"{prefix}:prompt_tokens", text, LABELS, registry=registry)
         labels = [*LABELS, "finished_reason"]
         self.ended = Counter(f"{prefix}:request_success", "Outputs ended.", labels, registry=registry)
+        text = "HTTP requests that have ended, by the status of their reply."
+        self._replies = Counter(f"{prefix}:http_requests", text, ["model_name", "status"], registry=registry)
+        self._reply_series = functools.cache(self._replies.labels)
+
+    def begin(self, models: Iterable[str]) -> None:
+        for model in ("", *models):
+            for status in USUAL_STATUSES:
+                self._reply_series(model, status)
+
+    def count_reply(self, model: str, status: int) -> None:
+        """`model` is empty for a request that chose none."""
+        self._reply_series(model, status).inc()
 
     def of(self, model: ServedModel) -> "Metrics":
         return Metrics(self, model.names[0], model.engine.num_replicas)
 
-    def render(self, stats: Mapping[str, Stats]) -> bytes:
-        """`stats` are those of the loaded models, by name."""
-        return generate_latest(_EngineCollector(self.prefix, stats)) + generate_latest(self._registry)
+    def render(self, replicas: Mapping[str, list[ReplicaStats]], entries: Sequence[ModelEntry] = ()) -> bytes:
+        """`replicas` are by their model's name."""
+        return generate_latest(_EngineCollector(self.prefix, replicas, entries)) + generate_latest(self._registry)
 
 
 class Metrics:
@@ -96,12 +116,15 @@ class Metrics:
             ("time_to_first_token_seconds", stream.submitted_at, first),
             ("e2e_request_latency_seconds", stream.submitted_at, end),
             ("request_queue_time_seconds", stream.submitted_at, stream.started_at),
+            ("request_inference_time_seconds", stream.started_at, end),
             ("request_prefill_time_seconds", stream.started_at, first),
             ("request_decode_time_seconds", first, end),
         ):
             if start and stop:
                 values[name] = stop - start
-        steps = max((len(output.token_ids) for output in result.outputs), default=0) - 1
+        longest = max((len(output.token_ids) for output in result.outputs), default=0)
+        values["request_max_num_generation_tokens"] = longest
+        steps = longest - 1
         if first and end and steps > 0:
             values["request_time_per_output_token_seconds"] = (end - first) / steps
         for name, value in values.items():
@@ -109,21 +132,47 @@ class Metrics:
 
 
 class _EngineCollector:
-    def __init__(self, prefix: str, stats: Mapping[str, Stats]) -> None:
+    def __init__(self, prefix: str, replicas: Mapping[str, list[ReplicaStats]], entries: Sequence[ModelEntry]) -> None:
         self._prefix = prefix
-        self._stats = stats
+        self._replicas = replicas
+        self._entries = entries
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-        for model, stats in self._stats.items():
-            for number, replica in enumerate(stats.replicas):
-                for kind, name, text, value in _rows(replica):
-                    family = families.setdefault(name, kind(f"{self._prefix}:{name}", text, labels=LABELS))
-                    family.add_metric([model, str(number)], value)
+
+        def add(row: Row, *labels: str) -> None:
+            kind, name, text, value = row
+            if name not in families:
+                families[name] = kind(f"{self._prefix}:{name}", text, labels=LABELS[: len(labels)])
+            families[name].add_metric(labels, value)
+
+        unloaded = {entry.name for entry in self._entries if entry.model is None}
+        for model, replicas in self._replicas.items():
+            for number, replica in enumerate(replicas):
+                for row in _replica_rows(replica):
+                    if row[1] != "replica_ready" or model not in unloaded:  # or idling would raise alerts
+                        add(row, model, str(number))
+        for entry in self._entries:
+            for row in _model_rows(entry):
+                add(row, entry.name)
         yield from families.values()
 
 
-def _rows(stats: ReplicaStats) -> list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, float]]:
+def _model_rows(entry: ModelEntry) -> list[Row]:
+    return [
+        (GaugeMetricFamily, "model_loaded", "1 if the model is loaded.", entry.model is not None),
+        (GaugeMetricFamily, "model_requests_waiting", "Requests that wait for the model to load.", len(entry.waiters)),
+        (CounterMetricFamily, "model_loads", "Times that the model was loaded.", entry.num_loads),
+        (
+            CounterMetricFamily,
+            "model_failures",
+            "Its failed loads and lost engines.",
+            entry.num_failures,
+        ),
+    ]
+
+
+def _replica_rows(stats: ReplicaStats) -> list[Row]:
     usage = stats.used_blocks / max(1, stats.used_blocks + stats.free_blocks)
     return [
         (GaugeMetricFamily, "replica_ready", "1 if the replica is ready for requests.", stats.state == "ready"),

@@ -1,7 +1,6 @@
 """The handlers that list, load, unload and watch the models. Looking at a model neither loads it nor keeps it."""
 
 import asyncio
-import contextlib
 from typing import Annotated, Any
 
 from msgspec import Struct
@@ -106,10 +105,13 @@ async def health(call: HttpCall) -> Response:
 
 async def metrics(call: HttpCall) -> Response:
     models = call.site.models
+    answered = await _stats_by_name(models)
+    replicas = {}
     for entry in models:
         if (model := entry.model) is not None:
             call.site.metrics.of(model)  # so that its series begin at zero, before its first request
-    text = call.site.metrics.render(await _stats_by_name(models))
+        replicas[entry.name] = entry.history.latest if entry.name in answered else entry.history.at_rest
+    text = call.site.metrics.render(replicas, list(models))
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
@@ -127,14 +129,20 @@ async def _state(entry: ModelEntry, timeout: float | None) -> str:
 
 async def _stats_by_name(models: ModelTable) -> dict[str, Stats]:
     """Of the loaded models. One of several that does not answer is left out, and holds up no other."""
-    if models.only is not None:
-        return {models.only.names[0]: await asyncio.wrap_future(models.only.engine.stats())}
     found: dict[str, Stats] = {}
 
     async def ask(entry: ModelEntry) -> None:
-        if (model := entry.model) is not None:
-            with contextlib.suppress(EngineError, TimeoutError):
-                found[entry.name] = await asyncio.wait_for(asyncio.wrap_future(model.engine.stats()), STATS_SECONDS)
+        model = entry.model
+        if model is None:
+            return
+        timeout = STATS_SECONDS if models.only is None else None
+        try:
+            stats = await asyncio.wait_for(asyncio.wrap_future(model.engine.stats()), timeout)
+        except (EngineError, TimeoutError):
+            return
+        if entry.model is model:
+            entry.history.note(stats.replicas)
+            found[entry.name] = stats
 
     await asyncio.gather(*map(ask, models))
     return found

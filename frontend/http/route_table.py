@@ -11,7 +11,7 @@ from tercet.frontend.http import handlers, model_handlers
 from tercet.frontend.http.exchange import ErrorReply
 from tercet.frontend.http.models.choice import TAKE_ADAPTERS
 from tercet.frontend.http.route import Route, post
-from tercet.frontend.tasks.table import ENDPOINTS, TASKS
+from tercet.frontend.tasks.table import ENDPOINTS
 
 anthropic_post = partial(post, error_reply=anthropic.error_reply)
 tgi_post = partial(post, error_reply=tgi.error_reply)
@@ -57,8 +57,8 @@ ROUTES = [
     Route("GET", "/v1/models/{name:path}", "Describe a model", model_handlers.describe_model),
     # Those of the tasks besides generation, which batches read too.
     *(
-        post(path, each.summary, each.respond, (each.body,), task=TASKS.get(name, "generate"), read_form=each.read_form)
-        for name, each in ENDPOINTS.items()
+        post(path, each.summary, each.respond, (each.body,), task=each.task, read_form=each.read_form)
+        for each in ENDPOINTS.values()
         for path in each.paths
     ),
     # vLLM's.

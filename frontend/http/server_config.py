@@ -40,6 +40,15 @@ class ServerConfig(ApiConfig, frozen=True, kw_only=True, forbid_unknown_fields=T
     shutdown_timeout: Annotated[
         float, Meta(ge=0, le=1e6), doc("How many seconds open requests get to finish after SIGTERM.")
     ] = 30.0
+    take_over: Annotated[
+        bool,
+        doc("Once ready, take the port from your Tercet server that has it. That one then drains and exits."),
+    ] = False
+    metrics_prefix: Annotated[
+        str,
+        Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*:?\Z"),
+        doc("What stands before the colon in each metric's name. With vllm, the dashboards made for vLLM work."),
+    ] = "tercet"
     enable_log_requests: Annotated[
         bool, doc("Log each request's id, route, status, tokens and latency. Prompts and outputs are never logged.")
     ] = False

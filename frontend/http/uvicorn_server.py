@@ -18,6 +18,7 @@ import uvicorn
 from tercet.frontend.http.app import build_app
 from tercet.frontend.http.connection import KEEP_ALIVE_SECONDS, HttpConnection
 from tercet.frontend.http.gate import Gate
+from tercet.frontend.http.handover import POLL_SECONDS, Handover
 from tercet.frontend.http.metrics import ServerMetrics
 from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.server_config import BACKLOG, ServerConfig
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
 FAREWELL_SECONDS = 1.0  # for callers to read that their requests have failed
+LINGER_SECONDS = 2.0  # after a successor has the port: for callers to send a last request, whose reply sends them on
 
 
 class Server(uvicorn.Server):
@@ -33,8 +35,8 @@ class Server(uvicorn.Server):
 
     def __init__(self, models: ModelTable | None, config: ServerConfig) -> None:
         self._config = config
-        self._metrics = ServerMetrics()
-        self._gate = Gate(config)
+        self._metrics = ServerMetrics(config.metrics_prefix.removesuffix(":"))
+        self._gate = Gate(config, self._metrics)
         options = uvicorn.Config(
             self._gate,
             loop="uvloop",
@@ -63,15 +65,18 @@ class Server(uvicorn.Server):
         super().__init__(options)
         self._models: ModelTable | None = None
         self._deadline = math.inf
+        self._hold = Handover([], None, None)
+        self._linger_until: float | None = None
         if models is not None:
             self.attach(models)
 
     def attach(self, models: ModelTable) -> None:
         self._models = models
+        self._metrics.begin(entry.name for entry in models)
         self._gate.open(models, build_app(models, self._metrics, self._config))
 
     @contextlib.contextmanager
-    def running(self, listeners: list[socket.socket]) -> Iterator[Callable[[Callable[[], None]], None]]:
+    def running(self, hold: Handover) -> Iterator[Callable[[Callable[[], None]], None]]:
         """Serve on another thread, so that this one can load the engine and be interrupted as it does.
 
         Gives the function that then takes over the signals, calls back, and waits for the server's end.
@@ -83,8 +88,9 @@ class Server(uvicorn.Server):
                 while not futures.wait([serving], timeout=TICK_SECONDS).done:
                     pass
 
+        self._hold = hold
         with futures.ThreadPoolExecutor(1, "http") as thread:
-            serving = thread.submit(self.run, listeners)
+            serving = thread.submit(self.run, hold.listeners)
             try:
                 yield wait
             finally:
@@ -95,24 +101,45 @@ class Server(uvicorn.Server):
         """SIGTERM lets open requests finish. Ctrl-C does not."""
         self._deadline = min(self._deadline, time.monotonic() + self._config.shutdown_timeout * (sig == signal.SIGTERM))
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        while not self._hold.may_accept:
+            if self._deadline < math.inf:
+                sockets = []  # they are still the old server's
+                break
+            await asyncio.sleep(POLL_SECONDS)
+        await super().startup(sockets)
+
     async def on_tick(self, counter: int) -> bool:
         """The port stays open while requests drain, so that probes are answered."""
         if counter % 10 == 0:  # a tick is a tenth of a second
             for connection in list(self.server_state.connections):
                 cast(HttpConnection, connection).check()
-        gate = self._gate
-        if self._deadline < math.inf and not gate.is_closed:
+        return await super().on_tick(counter) or self._has_drained() or self._failure is not None
+
+    def _has_drained(self) -> bool:
+        gate, hold, now = self._gate, self._hold, time.monotonic()
+        hold.is_stopping = self._deadline < math.inf
+        if hold.is_replaced and self._linger_until is None:
+            log.info("A new server has taken the port. Requests that are still open here: %d.", gate.num_open)
+            for listening in self.servers:
+                listening.close()
+            gate.send_callers_on()
+            self._linger_until = now + LINGER_SECONDS
+            self._deadline = min(self._deadline, self._linger_until + self._config.shutdown_timeout)
+        if self._linger_until is not None:
+            return now > self._deadline or (now > self._linger_until and not gate.num_open)
+        if hold.is_stopping and not gate.is_closed and not hold.has_successor:
             gate.close()
             if gate.num_open and self._models is not None:
                 log.info("Stopping. Requests that are still open: %d.", gate.num_open)
-        is_over = gate.is_closed and (not gate.num_open or time.monotonic() > self._deadline)
-        return await super().on_tick(counter) or is_over or self._failure is not None
+        return gate.is_closed and (not gate.num_open or now > self._deadline)
 
     @property
     def _failure(self) -> Exception | None:
         return None if self._models is None else self._models.failure
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._gate.close()
         draining = asyncio.create_task(super().shutdown(sockets))
         while not draining.done() and self._failure is None and time.monotonic() < self._deadline:
             await asyncio.wait([draining], timeout=0.05)

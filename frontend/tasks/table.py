@@ -15,6 +15,7 @@ ENDPOINTS = {  # by how their paths end
         speech.transcribe,
         speech.TranscriptionBody,
         read_form=read_form,
+        task="transcribe",
     ),
     "audio/translations": Endpoint(
         ["/v1/audio/translations"],
@@ -22,22 +23,18 @@ ENDPOINTS = {  # by how their paths end
         speech.translate,
         speech.TranscriptionBody,
         read_form=read_form,
+        task="transcribe",
     ),
-    "embeddings": Endpoint(["/v1/embeddings"], "Embed texts", pooling.embeddings, pooling.EmbeddingsBody),
+    "embeddings": Endpoint(["/v1/embeddings"], "Embed texts", pooling.embeddings, pooling.EmbeddingsBody, task="embed"),
     "rerank": Endpoint(
         ["/rerank", "/v1/rerank", "/v2/rerank"],
         "Rank documents for a query",
         pooling.rerank,
         pooling.RerankBody,
+        task="score",
     ),
-    "score": Endpoint(["/score", "/v1/score"], "Score pairs of texts", pooling.score, pooling.ScoreBody),
-    "classify": Endpoint(["/classify"], "Classify texts, or pairs of texts", pooling.classify, pooling.InputBody),
-}
-TASKS = {  # what a model must be able to do, as `tasks_of` names it
-    "audio/transcriptions": "transcribe",
-    "audio/translations": "transcribe",
-    "embeddings": "embed",
-    "rerank": "score",
-    "score": "score",
-    "classify": "classify",
+    "score": Endpoint(["/score", "/v1/score"], "Score pairs of texts", pooling.score, pooling.ScoreBody, task="score"),
+    "classify": Endpoint(
+        ["/classify"], "Classify texts, or pairs of texts", pooling.classify, pooling.InputBody, task="classify"
+    ),
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 
 from tercet.frontend.engine.handle import Engine
@@ -9,6 +10,8 @@ from tercet.frontend.http.logs import logging_stats
 from tercet.frontend.http.models.offers import ModelOffer
 from tercet.frontend.http.server_config import ServerConfig
 from tercet.frontend.terminal import describe, say, start_engine
+
+COLLECT_AFTER_SECONDS = 1.0  # by when the table and the last reply have let go of an engine
 
 
 @contextlib.contextmanager
@@ -29,3 +32,14 @@ def open_engine(config: ServerConfig, offer: ModelOffer, memory_share: float | N
     with engine, logging_stats(engine, config, logged_name):
         gc.freeze()  # or a large body would set off full collections, each through all of transformers
         yield engine
+    if memory_share is not None:
+        collector = threading.Timer(COLLECT_AFTER_SECONDS, _collect_frozen)
+        collector.daemon = True
+        collector.start()
+
+
+def _collect_frozen() -> None:
+    """An engine and its tokenizer are in cycles, which would stay frozen for good."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()

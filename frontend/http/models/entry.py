@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Literal
 
 from tercet.frontend.api.served import ServedModel
+from tercet.frontend.http.models.history import StatsHistory
 from tercet.frontend.http.models.offers import FOREVER, ModelOffer
 from tercet.frontend.http.models.traits import ModelTraits
 
@@ -35,6 +36,7 @@ class ModelEntry:
         self.retry_at = 0.0  # by the monotonic clock; until then requests get `error` at once
         self.lacked_memory = False  # in its last load, so that another model must leave before the next
         self.failed_alone = False  # with no other model loaded, so that none leaves for it again
+        self.history = StatsHistory()
         self.num_loads = 0
         self.num_failures = 0
 

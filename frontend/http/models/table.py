@@ -36,6 +36,7 @@ REVIEW_SECONDS = 0.25
 PATIENCE_SECONDS = 5.0
 FIRST_RETRY_SECONDS = 2.0  # after a failed load; it doubles with each further one
 LONGEST_RETRY_SECONDS = 60.0
+LAST_STATS_SECONDS = 0.2
 READING_THREADS = 8
 STOPPING = "The server is stopping."
 
@@ -255,6 +256,8 @@ class ModelTable:
     def _note_loaded(self, entry: ModelEntry, model: ServedModel) -> None:
         info = model.engine.info
         entry.traits = dataclasses.replace(entry.traits, tasks=tuple(tasks_of(info)), model_type=info.model_type)
+        if not entry.offer.connect:  # a core that others run goes on counting
+            entry.history.begin_engine()
         entry.state, entry.model = "loaded", model
         entry.error = None
         entry.failures_in_a_row = 0
@@ -285,16 +288,18 @@ class ModelTable:
         _refuse_waiters(entry, _load_error(entry))
 
     def _begin_unload(self, entry: ModelEntry) -> None:
+        model = entry.model
         entry.state, entry.model = "unloading", None
         entry.must_unload = False
         entry.holders.clear()  # only an engine that has failed, or a server that stops, still has any
-        thread = threading.Thread(target=self._unload, args=(entry,), name="tercet-unload", daemon=True)
+        thread = threading.Thread(target=self._unload, args=(entry, model), name="tercet-unload", daemon=True)
         self._unloaders = [*filter(threading.Thread.is_alive, self._unloaders), thread]
         thread.start()
 
-    def _unload(self, entry: ModelEntry) -> None:
+    def _unload(self, entry: ModelEntry, model: ServedModel) -> None:
         try:
-            entry.resources.close()
+            with entry.resources, contextlib.suppress(EngineError, TimeoutError):
+                entry.history.note(model.engine.stats().result(LAST_STATS_SECONDS).replicas)
         finally:
             with self._lock:
                 entry.state = "unloaded"

@@ -111,7 +111,7 @@ def test_a_core_that_returns_is_used_again_and_its_counts_go_on(cluster):
     assert cluster.engine.stats().result().total.generated_tokens == 2
     cluster.kill(0)
     assert cluster.states() == ["down", "ready"] and cluster.engine.has_ready_replica and not cluster.engine.error
-    text = ServerMetrics().render({"m": cluster.engine.stats().result()}).decode()
+    text = ServerMetrics().render({"m": cluster.engine.stats().result().replicas}).decode()
     for line in ('replica_ready{engine="0",model_name="m"} 0', 'num_requests_running{engine="1",model_name="m"} 2'):
         assert f"tercet:{line}.0" in text
     cluster.revive(0)

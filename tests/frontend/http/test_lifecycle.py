@@ -8,20 +8,19 @@ import subprocess
 import threading
 
 import httpx
-import psutil
 import pytest
 
 import tercet
 from tercet.core.config import EngineConfig
 from tercet.frontend.http.models.table import ModelTable
-from tercet.frontend.http.server import listen, serve
+from tercet.frontend.http.server import serve, take_port
 from tercet.frontend.http.server_config import ServerConfig
 from tercet.frontend.http.uvicorn_server import Server
 from tests.checkpoints import tiny_checkpoint
 from tests.frontend.http.processors import SLOW
 from tests.frontend.http.servers import ENDLESS, Caller, read_all, server_process, server_thread
 from tests.frontend.scripted import scripted_engine
-from tests.helpers import wait_until
+from tests.helpers import cores, wait_until, workers
 
 URL = "/v1/completions"
 IDS = ENDLESS | {"prompt": [7]}
@@ -47,9 +46,9 @@ def test_probes_answer_while_the_model_loads_and_other_requests_wait():
     config, (engine, _) = ServerConfig(port=0), scripted_engine()
     server = Server(None, config)
     with (
-        listen(config) as listeners,
-        server.running(listeners),
-        Caller(f"http://127.0.0.1:{listeners[0].getsockname()[1]}") as caller,
+        take_port(config) as hold,
+        server.running(hold),
+        Caller(f"http://127.0.0.1:{hold.listeners[0].getsockname()[1]}") as caller,
     ):
         waiting = caller.open("/detokenize", tokens=[])
         assert (caller.get("/live").status_code, caller.get("/version").json()) == (
@@ -139,10 +138,10 @@ def test_a_dead_worker_and_a_dead_core_are_survived_until_the_model_is_gone(tmp_
     options = ["--skip-tokenizer-init", "--logits-processors", SLOW]
     model = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "model")
     with server_process(tmp_path / "log", model, *options, "--max-worker-restarts", "1") as caller:
-        (core,) = psutil.Process(caller.process.pid).children()
+        (core,) = cores(caller.process.pid)
         reply = caller.open(URL, **IDS | {"max_tokens": 50, "logprobs": 0})
         caller.until(running=1)
-        core.children()[0].kill()
+        workers(core)[0].kill()
         wait_until(lambda: caller.get("/health").json() == {"status": "recovering"})
         assert [caller.get(path).status_code for path in ("/live", "/ready", "/ping")] == [200, 503, 503]
         assert b'"completion_tokens":50' in read_all(reply)
@@ -162,7 +161,7 @@ def test_a_dead_worker_and_a_dead_core_are_survived_until_the_model_is_gone(tmp_
         caller.until(running=2)
         assert streamed.recv(12) == b"HTTP/1.1 200"
         (model / "config.json").unlink()
-        psutil.Process(caller.process.pid).children()[0].kill()
+        cores(caller.process.pid)[0].kill()
         assert read_all(whole).startswith(b"HTTP/1.1 503") and b'{"error":' in read_all(streamed)
         assert caller.process.wait(10) != 0
     assert (

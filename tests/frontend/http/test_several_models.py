@@ -7,6 +7,7 @@ import threading
 from array import array
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
@@ -264,3 +265,33 @@ def test_a_folder_offers_its_checkpoints_and_gguf_files(tmp_path):
         (tmp_path / name).write_text(json.dumps({}))
     paths = {"a": "a", "b": "b.gguf", "c": files[2], "d": "d"}
     assert models_in(str(tmp_path)) == [(name, str(tmp_path / path)) for name, path in paths.items()]
+
+
+def test_metrics_count_replies_by_model_and_status_and_outlast_an_engine(shelf):
+    def samples():
+        families = text_string_to_metric_families(server.get("/metrics").text)
+        return {(it.name, *it.labels.values()): it.value for family in families for it in family.samples}
+
+    with shelf.server("a", 'b"\n', metrics_prefix="vllm") as server:
+        assert samples()["vllm:http_requests_total", 'b"\n', "503"] == 0
+        for _ in range(2):
+            server.ok(URL, model="a", prompt="a")
+            server.ok("/models/unload", model="a")
+            shelf.until_running()
+        assert ("vllm:replica_ready", "0", "a") not in samples()
+        server.refusal(URL, model="a", prompt="a", top_p=2)
+        server.refusal(URL, 404, model="typo", prompt="a")
+        shelf.silent.add("a")
+        stream = server.open(URL, model="a", prompt="a", stream=True)
+        wait_until(lambda: shelf.cores["a"].requests)
+        shelf.cores["a"].emit([7] * 20)
+        assert stream.recv(12) == b"HTTP/1.1 200"
+        assert samples()["vllm:generation_tokens_total", "0", "a"] == 3
+        shelf.cores["a"].die()
+        read_all(stream), shelf.until_running()
+        found = samples()
+    assert all(name.startswith("vllm:") and "typo" not in labels for name, *labels in found)
+    replies = {key[1:]: count for key, count in found.items() if key[0] == "vllm:http_requests_total" and count}
+    assert replies == {("a", "200"): 2, ("a", "400"): 1, ("a", "503"): 1, ("", "200"): 2, ("", "404"): 1}
+    assert [found[f"vllm:model_{name}", "a"] for name in ("loaded", "loads_total", "failures_total")] == [0, 3, 1]
+    assert found["vllm:request_max_num_generation_tokens_sum", "0", "a"] == 2
