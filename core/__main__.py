@@ -9,10 +9,12 @@ import shutil
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import msgspec
 
 from tercet.core.loop import Core
+from tercet.core.protocol.controls import UPDATE_FOLDER_PREFIX, WeightVersion
 from tercet.core.protocol.errors import CheckpointChangedError, EngineError
 from tercet.core.protocol.lifecycle import GAVE_UP, CoreArguments, CoreReport
 from tercet.core.transport.processes import configure_logging, was_told_to_stop, when_parent_ends
@@ -23,6 +25,15 @@ STOP = signal.SIGUSR2  # how the thread that watches the parent interrupts the m
 def send(report: CoreReport) -> None:
     with contextlib.suppress(BrokenPipeError):
         os.write(1, msgspec.json.encode(report) + b"\n")
+
+
+def remove_updates(weights: WeightVersion) -> None:
+    """The copies that a parent has written, and was killed before it could remove."""
+    for folder in {Path(file.path).parent for files in weights.updates for file in files}:
+        if folder.name.startswith(UPDATE_FOLDER_PREFIX):
+            shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                folder.parent.rmdir()
 
 
 def main(arguments: CoreArguments) -> None:
@@ -50,6 +61,8 @@ def main(arguments: CoreArguments) -> None:
         shutil.rmtree(arguments.folder, ignore_errors=True)
         if is_orphan and arguments.adapter_store:  # a parent that lives needs it for the next core
             shutil.rmtree(arguments.adapter_store, ignore_errors=True)
+        if is_orphan and core.provenance.weights is not None:
+            remove_updates(core.provenance.weights)
         send(ending)
 
 

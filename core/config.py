@@ -320,6 +320,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         str | None, doc("A folder made by `tercet keys`. Only holders of its keys can connect to the tcp endpoints.")
     ] = None
     zmq_insecure: Annotated[bool, doc("Allow a tcp endpoint that other machines can reach, even without keys.")] = False
+    zmq_controls: Annotated[
+        bool,
+        doc("Let the clients at zmq pause the engine, put it to sleep, and name files with new weights for it."),
+    ] = False
 
     def __post_init__(self) -> None:
         if (self.worker_endpoint is None) != (self.num_remote_workers == 0):
@@ -328,6 +332,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ValueError(f"num_remote_workers is above the {self.num_workers} that the parallel sizes call for")
         if self.data_parallel_size > 1 and (self.zmq or self.worker_endpoint):
             raise ValueError("zmq and worker_endpoint belong to one core, so they need data_parallel_size 1")
+        if self.zmq_controls and not self.zmq:
+            raise ValueError("zmq_controls goes with zmq")
         if self.kv_offloading_dir is not None and not self.kv_offloading_size:
             raise ValueError("kv_offloading_dir needs kv_offloading_size, the GiB that the folder may take")
         if self.kv_offloading_size and not self.enable_prefix_caching:

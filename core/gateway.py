@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple, cast
 import msgspec
 
 from tercet.core.protocol import messages as wire
+from tercet.core.protocol.controls import ControlAction, ResetPrefixCache
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.params import MAX_CONSTRAINT_BYTES
 from tercet.core.protocol.validation import resolve_adapter
@@ -63,11 +64,13 @@ class Gateway:
         stats: Callable[[bool], wire.Stats],
         *,
         allow_pickles: bool,
+        allow_controls: bool,
     ) -> None:
         self._scheduler = scheduler
         self._info = info
         self._stats = stats
         self._allow_pickles = allow_pickles
+        self._allow_controls = allow_controls  # from a socket that is not private
         self._decoder = msgspec.msgpack.Decoder(wire.ClientMessage)
         self._subscribers: set[Peer] = set()
         self._heard_from_us: set[Peer] = set()
@@ -143,7 +146,17 @@ class Gateway:
             case wire.Subscribe():
                 self._subscribers.discard(peer)
             case wire.Control():
-                self._scheduler.control(message.action, functools.partial(self._answer_control, peer, message.id))
+                self._check_control(peer, message.action)
+                self._scheduler.controls.add(message.action, functools.partial(self._answer_control, peer, message.id))
+
+    def _check_control(self, peer: Peer, action: ControlAction) -> None:
+        """A stranger must not stop the engine, change its weights or make the workers read files."""
+        is_harmless = isinstance(action, ResetPrefixCache) and not action.reset_running_requests
+        if not (is_harmless or peer.router.private or self._allow_controls):
+            raise InvalidRequestError(
+                "Only the process that started this engine may pause it, put it to sleep or change its weights. "
+                "Start it with zmq_controls to let every client do that."
+            )
 
     def _check_request(self, peer: Peer, request: wire.Request) -> None:
         """For what depends on who sent it. The scheduler checks the rest."""

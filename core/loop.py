@@ -9,6 +9,7 @@ import zmq
 from msgspec.structs import replace
 
 from tercet.core.gateway import Gateway
+from tercet.core.protocol.controls import WeightVersion
 from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.lifecycle import CoreArguments
 from tercet.core.protocol.messages import Counts, EngineInfo, Error, Stats
@@ -61,7 +62,16 @@ class Core:
         config = replace(config, num_kv_blocks=self._info.num_kv_blocks)
         self._arguments = replace(self._arguments, config=config, provenance=workers.provenance)
         self._scheduler = Scheduler(config, self._info, workers.draft_costs)
-        self._gateway = Gateway(self._scheduler, self._info, self._stats, allow_pickles=workers.router.private)
+        self._scheduler.controls.on_weights = self._note_weights
+        if self.provenance.weights is not None:
+            self._scheduler.controls.take_weights(self.provenance.weights)
+        self._gateway = Gateway(
+            self._scheduler,
+            self._info,
+            self._stats,
+            allow_pickles=workers.router.private,
+            allow_controls=config.zmq_controls,
+        )
 
     def run(self) -> None:
         """Serve until the workers cannot be kept alive, and then raise `EngineError`."""
@@ -97,6 +107,7 @@ class Core:
                 self._take_answers(workers, gateway)
             workers.check(busy=bool(self._scheduler.in_flight))
             if workers.info is not None:
+                self._info.weight_bytes = workers.info.weight_bytes
                 self._feed(workers)
 
     def _take_answers(self, workers: Workers, gateway: Gateway) -> None:
@@ -145,13 +156,35 @@ class Core:
             raise EngineError(f"{error} The engine gives up, as {limit} restarts in a row completed no step.")
         log.warning("%s Restarting; requests will go on.", error)
         self._restarts += 1
+        self._close_workers()
+        self._serve_without_workers()
         self._replace_workers()
 
-    def _replace_workers(self) -> Workers:
+    def _serve_without_workers(self) -> None:
+        gateway = self._gateway
+        assert gateway is not None
+        poller = zmq.Poller()
+        for router in self._routers:
+            poller.register(router.socket, zmq.POLLIN)
+        while not self._scheduler.controls.needs_workers:
+            gateway.deliver()
+            poller.poll(RETRY_MS if gateway.is_behind else CHECK_MS)
+            for router in self._routers:
+                gateway.receive(router)
+
+    def _note_weights(self, weights: WeightVersion) -> None:
+        """From now on, new workers start with these."""
+        self._arguments = replace(self._arguments, provenance=self.provenance.with_weights(weights))
+        self._info.model_digest = weights.digest
+        self._info.weight_version = weights.name
+
+    def _close_workers(self) -> None:
         old = self._workers
         self._workers = None
         if old is not None:
             old.close()
+
+    def _replace_workers(self) -> Workers:
         self._workers = Workers(self._arguments, next(self._generations))
         return self._workers
 
@@ -168,7 +201,8 @@ class Core:
     def _stats(self, reply: bool) -> Stats:
         queues = self._scheduler.queues
         free_blocks = queues.kv.pool.num_free // len(self._info.windows)
-        is_ready = self._workers is not None and self._workers.info is not None
+        controls = self._scheduler.controls
+        is_ready = not controls.needs_workers if self._workers is None else self._workers.info is not None
         return Stats(
             reply=reply,
             state="ready" if is_ready else "recovering",
@@ -186,6 +220,8 @@ class Core:
             worker_restarts=self._restarts,
             step=self._last_step,
             total=self._total + queues.offload_counts,
+            activity=controls.activity,
+            weight_version=queues.weight_version,
         )
 
 

@@ -188,7 +188,10 @@ class Workers:
         if message.rank == 0 and message.address is not None:
             self._rendezvous = f"tcp://{message.address}"
         if len(self._ranks) == count:
-            self.send(steps.Load(self._config, self._rendezvous, self._adapter_store, self.provenance.commits))
+            provenance = self.provenance
+            self.send(
+                steps.Load(self._config, self._rendezvous, self._adapter_store, provenance.commits, provenance.weights)
+            )
 
     def _note_ready(self, rank: int, ready: steps.Ready) -> None:
         self._check_provenance(rank, ready.provenance)

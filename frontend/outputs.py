@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from tercet.core.protocol.controls import FIRST_VERSION
 from tercet.core.protocol.messages import FinishReason
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the entry of `stop` or `stop_token_ids` that ended it
     score: float | None = None  # a beam's
+    # If the weights changed under it: each version, with the place in the whole output of the first token that it made.
+    weight_versions: list[tuple[int, str]] | None = None
 
 
 @dataclass(slots=True)
@@ -76,6 +79,7 @@ class RequestOutput:
     index: int = 0  # its prompt's place in the call
     vector: bytes | None = None  # what a model that embeds or classifies gives in place of tokens, in float32
     metrics: RequestMetrics | None = field(default=None, compare=False)  # once it has finished
+    weight_version: str = FIRST_VERSION  # the last that it ran on
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -140,6 +144,7 @@ class PoolingRequestOutput(Generic[T]):
     prompt_token_ids: list[int]  # of a pair, the query's and then the document's
     num_cached_tokens: int
     num_truncated_tokens: int  # cut from the input, to fit the model or `truncate_prompt_tokens`
+    weight_version: str = FIRST_VERSION
 
 
 def accumulate(whole: RequestOutput, delta: RequestOutput) -> RequestOutput:

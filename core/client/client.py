@@ -13,6 +13,7 @@ from msgspec import Struct, ValidationError, convert
 from msgspec.structs import asdict
 
 from tercet.core.client.connection import Connection
+from tercet.core.protocol.controls import FIRST_VERSION, ResetPrefixCache
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.messages import (
     Adapter,
@@ -21,7 +22,6 @@ from tercet.core.protocol.messages import (
     Pooling,
     PoolingTask,
     Request,
-    ResetPrefixCache,
     Stats,
     TokenLogprobs,
 )
@@ -45,6 +45,7 @@ class TokenResult(Struct):
     outputs: list[Tokens] = []
     prompt_logprobs: list[TokenLogprobs] = []  # from the prompt's second token on
     num_cached_tokens: int = 0
+    weight_version: str = FIRST_VERSION  # the last that it ran on
 
 
 class Client:
@@ -221,6 +222,9 @@ class _Call:
 
     def on_start(self, num_cached_tokens: int) -> None:
         self._whole.num_cached_tokens = num_cached_tokens
+
+    def on_version(self, weight_version: str) -> None:
+        self._whole.weight_version = weight_version
 
     def on_prompt_logprobs(self, entries: list[TokenLogprobs]) -> None:
         self._whole.prompt_logprobs += entries

@@ -16,6 +16,7 @@ import zmq
 
 from tercet.core.client.subscribers import Subscribers
 from tercet.core.protocol import messages as wire
+from tercet.core.protocol.controls import ControlAction
 from tercet.core.protocol.errors import ERRORS, EngineError, InvalidRequestError, TercetError
 from tercet.core.transport.processes import refuse_fork
 from tercet.core.transport.sockets import open_dealer
@@ -35,6 +36,8 @@ class Listener(Protocol):
     """Receives one request's outputs, on the connection's thread. It must not block."""
 
     def on_start(self, num_cached_tokens: int) -> None: ...
+
+    def on_version(self, weight_version: str) -> None: ...
 
     def on_prompt_logprobs(self, entries: list[wire.TokenLogprobs]) -> None: ...
 
@@ -125,7 +128,7 @@ class Connection:
             self._stats_replies.append(reply)
         return reply
 
-    def control(self, action: wire.ControlAction) -> Future[None]:
+    def control(self, action: ControlAction) -> Future[None]:
         """Done once the core and all its workers have done the action."""
         reply: Future[None] = Future()
         reply.set_running_or_notify_cancel()
@@ -267,6 +270,8 @@ class Connection:
         listeners = self._listeners
         for started in outputs.started:
             listeners[started.id].on_start(started.num_cached_tokens)
+        for versioned in outputs.versions:
+            listeners[versioned.id].on_version(versioned.weight_version)
         for scored in outputs.prompt_logprobs:
             listeners[scored.id].on_prompt_logprobs(scored.entries)
         details = map(outputs.details.get, range(len(outputs.ids)))

@@ -16,6 +16,7 @@ import msgspec
 
 from tercet.core.client.core_process import CoreProcess, stop
 from tercet.core.config import EngineConfig
+from tercet.core.protocol.controls import WeightVersion
 from tercet.core.protocol.errors import CheckpointChangedError, EngineError
 from tercet.core.transport.forks import would_wait
 from tercet.core.transport.processes import private_folder, spawn
@@ -32,6 +33,7 @@ class Launcher(ABC):
     size: int  # the replicas
     keys: str | None = None
     adapter_store: str | None = None  # a folder in which the workers look for copies of adapters
+    weights: WeightVersion | None = None  # the last that its cores have loaded, with which a new one should start
     restarts = True  # whether it replaces a core that dies
     patience = math.inf  # the seconds that a request waits while no core can take it
 
@@ -127,6 +129,8 @@ class LocalCores(Launcher):
             with self._lock:
                 if self._closed:
                     break
+                if self.weights is not None:
+                    provenance = provenance.with_weights(self.weights)
                 process = CoreProcess(
                     self._config, replica, self._environment, adapter_store=self.adapter_store, provenance=provenance
                 )

@@ -109,7 +109,7 @@ class CoreActor:
             for name, key in self._keys.items():
                 Path(folder, name).write_bytes(key)
             self._core = CoreProcess(
-                replace(self._config, zmq=endpoint, zmq_keys=folder),
+                replace(self._config, zmq=endpoint, zmq_keys=folder, zmq_controls=True),
                 env=self._variables,
                 adapter_store=self._adapter_store,
                 provenance=provenance,

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 from msgspec.structs import astuple
 
+from tercet.core.protocol.controls import FIRST_VERSION, Activity, ControlAction
 from tercet.core.protocol.errors import ErrorCode
 from tercet.core.protocol.params import MAX_SEQUENCES, Natural, TokenParams
 
@@ -108,16 +109,6 @@ class Subscribe(ToCore):
     enabled: bool = True
 
 
-class ResetPrefixCache(Struct, tag="reset_prefix_cache", forbid_unknown_fields=True):
-    """Forget the cached KV, recurrent states and image embeddings, and delete what is offloaded.
-
-    Running requests keep what they hold.
-    """
-
-
-ControlAction = ResetPrefixCache
-
-
 class Control(ToCore):
     """An action for the core and all its workers.
 
@@ -209,6 +200,7 @@ class EngineInfo(Struct, kw_only=True, omit_defaults=True):
     max_image_tokens: int = 0
     bidirectional_images: bool = False  # an image's tokens all see each other, so one step computes them
     model_digest: str = ""  # equal where config and weights are
+    weight_version: str = FIRST_VERSION
     stop_strings: list[str] = []  # the checkpoint's own, for a client that makes text
     speech: SpeechInfo | None = None
     pooling: PoolingInfo | None = None
@@ -274,6 +266,13 @@ class Started(Struct, array_like=True):
     num_cached_tokens: int
 
 
+class Versioned(Struct, array_like=True):
+    """What follows of the request comes from these weights. Without this, it comes from the first version."""
+
+    id: RequestId
+    weight_version: str
+
+
 class PromptLogprobs(Struct, array_like=True):
     """The next entries for a prompt. The first of all is for its second token."""
 
@@ -323,6 +322,7 @@ class Outputs(ToClient):
     # By entry: what the sampler remembers after that token, for `Resume`. Only the worker knows its
     # meaning.
     sampler_states: dict[int, float] = field(default={}, name="mirostat_mus")
+    versions: list[Versioned] = []  # they hold for this message too
 
 
 class Counts(Struct):
@@ -380,6 +380,8 @@ class Stats(ToClient, kw_only=True):
     step: Counts  # of the last step
     total: Counts  # since the start
     replicas: list[ReplicaStats] = []  # in a frontend's reply, whose other fields are their sums
+    activity: Activity = Activity()
+    weight_version: str = FIRST_VERSION
 
 
 ClientMessage = Hello | Request | Abort | GetStats | Subscribe | Control

@@ -14,7 +14,8 @@ import msgspec
 from msgspec import Struct
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.messages import Adapter, ControlAction, EngineInfo, Pooling, TokenLogprobs
+from tercet.core.protocol.controls import Activity, CheckWeights, LoadWeights, ResetPrefixCache, WeightVersion
+from tercet.core.protocol.messages import Adapter, EngineInfo, Pooling, TokenLogprobs
 from tercet.core.protocol.params import MAX_BEAM_END_IDS, TokenParams
 from tercet.core.protocol.provenance import Provenance
 
@@ -37,6 +38,7 @@ class Load(WorkerMessage):
     rendezvous: str  # torch.distributed's init_method
     adapter_store: str = ""  # a folder on the core's machine for copies of adapters, which outlasts the workers
     commits: dict[str, str] = {}  # those of the earlier workers' `Provenance`
+    weights: WeightVersion | None = None  # likewise
 
 
 class CompileConstraint(WorkerMessage):
@@ -50,6 +52,12 @@ class LoadAdapter(WorkerMessage):
 
     index: int
     adapter: Adapter
+
+
+class SetActivity(WorkerMessage):
+    """Give up the memory that is asleep, and take back the rest. If one worker cannot, all stay as they were."""
+
+    activity: Activity
 
 
 class CacheEntry(NamedTuple):
@@ -84,7 +92,7 @@ class LoadOffloaded(WorkerMessage):
 
 
 OffloadAction = Offload | FindOffloaded | LoadOffloaded
-Action = CompileConstraint | LoadAdapter | OffloadAction | ControlAction
+Action = CompileConstraint | LoadAdapter | OffloadAction | ResetPrefixCache | SetActivity | CheckWeights | LoadWeights
 
 
 class WorkerCommand(WorkerMessage):
@@ -218,6 +226,8 @@ class DraftCosts(Struct):
 
 
 class Ready(WorkerMessage):
+    """It comes again if the size of the weights changes."""
+
     info: EngineInfo
     draft_costs: DraftCosts | None = None  # if it has a proposer
     provenance: Provenance = Provenance()

@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from tercet.core.protocol.capacity import cross_length, image_grids, most_blocks
+from tercet.core.protocol.controls import FIRST_VERSION
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import NO_ADAPTER, Candidate, constraint_digest
@@ -103,6 +104,8 @@ class Job:
         self.sequences = _first_sequences(request, params)  # the live ones
         self.hypotheses: list[tuple[float, list[Candidate]]] = []  # ended beams and their scores, best first
         self.scored = _first_unscored(request, params)  # the prompt logprobs that are delivered, or not wanted
+        self.weight_version = FIRST_VERSION  # as its client last heard
+        self.spans_versions = False
         self.started = False
         self.running = False
         self.finished = False

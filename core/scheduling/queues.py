@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from tercet.core.cache.kv import KVCache
-from tercet.core.protocol.messages import Counts, Ended, Error, Finished, Outputs, RequestId
+from tercet.core.protocol.controls import FIRST_VERSION
+from tercet.core.protocol.messages import Counts, Ended, Error, Finished, Outputs, RequestId, Versioned
 from tercet.core.requests.acceptance import can_draft
 from tercet.core.requests.jobs import Job, Sequence
 from tercet.core.scheduling.commands import Commands
@@ -24,6 +25,8 @@ class Queues:
         self._num_adapters = num_adapters
         self.jobs: dict[Hashable, dict[RequestId, Job]] = {}  # the unfinished ones, by client
         self.waiting = WaitingQueue()
+        self._held: set[Job] | None = None  # those that may not start, while a control waits for the others to end
+        self.weight_version = FIRST_VERSION
         self.running: list[Job] = []  # by rank
         self.resources = self._new_resources()
         self.offload_counts = Counts()  # since the start, of what happens between steps
@@ -55,7 +58,24 @@ class Queues:
         """The first job in the queue, after those whose wait is over have come back to it."""
         for resource in self.resources:
             resource.grant()
-        return self.waiting.peek()
+        while (job := self.waiting.peek()) is not None:
+            if self._held is None or job.started or job.must_run_alone:
+                break
+            self.waiting.discard(job)
+            self._release_needs(job)
+            self._held.add(job)
+        return job
+
+    def hold_new_jobs(self) -> None:
+        """Only those that have started go on."""
+        if self._held is None:
+            self._held = set()
+
+    def release_held_jobs(self) -> None:
+        held = self._held or ()
+        self._held = None
+        for job in held:
+            self._enqueue(job)
 
     def acquire_needs(self, job: Job) -> bool:
         """Whether the workers hold all that the job needs.
@@ -76,6 +96,10 @@ class Queues:
         job.running = True
         job.forked = len(job.sequences) == 1
         self.promised_blocks += job.worst_blocks
+        if job.weight_version != self.weight_version:
+            job.weight_version = self.weight_version
+            job.spans_versions = job.started
+            self.outputs[job.client].versions.append(Versioned(job.id, job.weight_version))
         if not job.started:
             job.started = True
             self.num_started += 1
@@ -83,9 +107,7 @@ class Queues:
     def pause(self, job: Job) -> None:
         """Preempt the job. It keeps its tokens, and computes their KV again when it next runs."""
         self._vacate(job)
-        for resource in self.resources:
-            if not resource.kept_while_paused:
-                resource.release(job)
+        self._release_needs(job)
         self._enqueue(job)
 
     def start_over(self) -> None:
@@ -140,8 +162,16 @@ class Queues:
 
     def _keep_answer(self, job: Job, sequence: Sequence) -> None:
         """Only that of a running job, so that no more pile up than there are seq_ids."""
+        if job.spans_versions:
+            return
         if self._keeps_answers and job.running and can_draft(job.params) and len(sequence.tokens) > job.prompt_length:
             self.answers.append((job.salt, sequence.tokens[job.prompt_length :]))
+
+    def _release_needs(self, job: Job) -> None:
+        """Those that a job does not keep while it stands still."""
+        for resource in self.resources:
+            if not resource.kept_while_paused:
+                resource.release(job)
 
     def _new_resources(self) -> list[Resource]:
         """In the order in which a job acquires them."""
@@ -161,6 +191,8 @@ class Queues:
 
     def _vacate(self, job: Job) -> None:
         self.waiting.discard(job)
+        if self._held:
+            self._held.discard(job)
         if not job.running:
             return
         for sequence in job.sequences:

@@ -13,7 +13,6 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.capacity import image_cache_capacity
 from tercet.core.protocol.errors import QueueFullError
 from tercet.core.protocol.messages import (
-    ControlAction,
     Counts,
     Ended,
     EngineInfo,
@@ -28,7 +27,8 @@ from tercet.core.protocol.seeds import SeedSource
 from tercet.core.protocol.steps import DraftCosts, Step, StepResult
 from tercet.core.protocol.validation import resolve
 from tercet.core.requests.jobs import Job
-from tercet.core.scheduling.commands import Commands, OnDone
+from tercet.core.scheduling.commands import Commands
+from tercet.core.scheduling.controls import ControlQueue
 from tercet.core.scheduling.crashes import CrashTracker, trial_step
 from tercet.core.scheduling.draft_policy import DraftPolicy
 from tercet.core.scheduling.pipeline import Pipeline
@@ -39,7 +39,6 @@ from tercet.core.scheduling.results import apply_result, end_without_tokens
 from tercet.core.scheduling.saves import Saves
 
 BYTES_PER_TOKEN = 40  # a Python int, and its place in a list
-MAX_OPEN_CONTROLS = 1024
 
 
 class Scheduler:
@@ -65,7 +64,7 @@ class Scheduler:
             self.saves = Saves(self._kv, self.commands, self.queues.offload_counts)
         self._keys = itertools.count()
         self._seeds = SeedSource(config.seed)
-        self._controls: dict[int, tuple[ControlAction, OnDone]] = {}  # by the key of their command
+        self.controls = ControlQueue(self.queues, self.commands, self._is_quiet, self._forget_cached)
         self._needs_trial = False
 
     def add(self, client: Hashable, request: Request, frame_bytes: int = 0) -> None:
@@ -91,26 +90,6 @@ class Scheduler:
                 if sequence.index == index:
                     self.queues.end(job, sequence, Ended(job.id, index, "abort"))
 
-    def control(self, action: ControlAction, on_done: OnDone) -> None:
-        """Do the core's part of an action now, and have every worker do its own.
-
-        New workers are asked again.
-        """
-        if len(self._controls) >= MAX_OPEN_CONTROLS:
-            raise QueueFullError(f"The workers have yet to answer {MAX_OPEN_CONTROLS:,} controls. Try again later.")
-        self._kv.forget()  # resetting the prefix cache is the only action
-        self.queues.fetches.forget()
-        self.queues.answers.clear()
-        self._images.forget()
-
-        def finish(error: str | None) -> None:
-            self.commands.forget(key)
-            del self._controls[key]
-            on_done(error)
-
-        key = self.commands.send(action, finish)
-        self._controls[key] = action, on_done
-
     def fail_client(self, client: Hashable, error: Error) -> None:
         for job in list(self.queues.jobs.get(client, {}).values()):
             self.queues.finish(job, error)
@@ -126,6 +105,8 @@ class Scheduler:
         Call it until it returns None. The commands that there are before these calls go to the
         workers before the steps, and the others after them.
         """
+        if not self._needs_trial:
+            self.controls.advance()
         step = self._next_step()
         if self.saves is not None:
             if step is None:
@@ -152,10 +133,17 @@ class Scheduler:
         self.in_flight.clear()
         self._images.forget()
         self._needs_trial = True
-        unanswered = self._controls
-        self._controls = {}
-        for action, on_done in unanswered.values():
-            self.control(action, on_done)
+        self.controls.lose_workers()
+
+    def _is_quiet(self) -> bool:
+        is_saving = self.saves is not None and self.saves.is_busy
+        return not (self.in_flight or is_saving or self.queues.fetches.under_way)
+
+    def _forget_cached(self) -> None:
+        self._kv.forget()
+        self.queues.fetches.forget()
+        self.queues.answers.clear()
+        self._images.forget()
 
     def _next_step(self) -> Step | None:
         if self._one_step_runs_alone() or not self._pipeline.has_room():
@@ -164,7 +152,7 @@ class Scheduler:
         if self._needs_trial:
             self._needs_trial = False
             plan.step = trial_step(self._info)
-        else:
+        elif self.controls.allows_steps:
             all_fitted = self._planner.fill(plan)
             if all_fitted and self._drafts is not None:
                 self._drafts.offer(plan)

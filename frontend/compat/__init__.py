@@ -145,7 +145,6 @@ ABSENT = {
     **dict.fromkeys(("BeamSearchParams", "beam_search"), "Use SamplingParams(use_beam_search=True, n=width)"),
     "GuidedDecodingParams": "Use SamplingParams(structured_outputs=StructuredOutputsParams(...))",
     "RequestOutputKind": "AsyncLLM.generate gives the growing output, and AsyncLLM.stream the deltas",
-    **dict.fromkeys(("sleep", "wake_up"), "Close the engine and start another"),
     **dict.fromkeys(("collective_rpc", "apply_model"), "The model runs in other processes, which take no code"),
     **dict.fromkeys(("encode", "reward"), "Use LLM.embed or LLM.classify, which give one vector for a text"),
     "get_metrics": "Use LLM.stats",

@@ -84,7 +84,7 @@ RULES: dict[str, Rule] = {
     **_each("async_scheduling disable_async_output_proc", _switch("a step is always planned while the last one runs")),
     "num_scheduler_steps": _any("a step is always planned while the last one runs"),
     "use_v2_block_manager": _switch("there is one block manager"),
-    "enable_sleep_mode": _switch("an engine cannot sleep. Close it and start another", only=False),
+    "enable_sleep_mode": _switch("an engine can always sleep"),
     "enable_cumem_allocator": _switch("torch's allocator holds the memory"),
     "kv_cache_dtype_skip_layers": _only(reason="every layer's KV has the type that kv_cache_dtype sets"),
     "ec_transfer_config": _only(reason="an encoder's results stay in its engine"),

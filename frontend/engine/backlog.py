@@ -41,6 +41,7 @@ class Ticket:
         self._backlog = backlog
         # All but the end goes straight to the stream.
         self.on_start = stream.on_start
+        self.on_version = stream.on_version
         self.on_prompt_logprobs = stream.on_prompt_logprobs
         self.on_token = stream.on_token
         self.on_sampler_state = stream.on_sampler_state

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
@@ -16,10 +17,22 @@ from msgspec.structs import replace
 from tercet.checkpoints.files import hub_cache
 from tercet.core.client.launchers import Launcher, LocalCores, RayCores, RunningCores
 from tercet.core.config import EngineConfig
+from tercet.core.protocol.controls import (
+    Activity,
+    Pause,
+    PauseMode,
+    ResetPrefixCache,
+    Sleep,
+    SleepLevel,
+    SleepTag,
+    Unpause,
+    WakeUp,
+)
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
-from tercet.core.protocol.messages import ResetPrefixCache, Stats
+from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
 from tercet.core.transport.processes import refuse_fork
+from tercet.frontend.engine.control import Weights
 from tercet.frontend.engine.detokenizer import Vocabulary
 from tercet.frontend.engine.replicas import Replicas
 from tercet.frontend.engine.stream import Stream
@@ -33,8 +46,8 @@ T = TypeVar("T")
 class Engine:
     """Every method may be called from any thread. An engine that is collected closes.
 
-    Only `start`, `connect`, `close` and those that tokenise take time. The others may run on an
-    event loop.
+    Only `start`, `connect`, `close`, `save_weights` and those that tokenise take time. The
+    others may run on an event loop.
     """
 
     def __init__(self, replicas: Replicas, tokenizer: Any, processor: str | None, trust_remote_code: bool) -> None:
@@ -223,9 +236,38 @@ class Engine:
         """The statistics now, of each replica and summed: `.result()`, or `await asyncio.wrap_future(...)`."""
         return self._replicas.stats()
 
-    def reset_prefix_cache(self) -> Future[None]:
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_external: bool = True) -> Future[None]:
         """Done once every replica that is up, with all its workers, has forgotten what it had cached."""
-        return self._replicas.control(ResetPrefixCache())
+        return self._replicas.control(ResetPrefixCache(bool(reset_running_requests), bool(reset_external)))
+
+    @property
+    def activity(self) -> Activity:
+        """As this handle has left the engine. That of `stats` also shows what other clients have done."""
+        return self._replicas.controller.activity
+
+    def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> Future[None]:
+        return self._replicas.controller.perform(Pause(mode, clear_cache))
+
+    def resume(self) -> Future[None]:
+        return self._replicas.controller.perform(Unpause())
+
+    def sleep(self, level: SleepLevel = 1, mode: PauseMode = "abort") -> Future[None]:
+        return self._replicas.controller.perform(Sleep(level, mode))
+
+    def wake_up(self, tags: list[SleepTag] | None = None) -> Future[None]:
+        return self._replicas.controller.perform(WakeUp(tags))
+
+    def save_weights(self, weights: Weights) -> Path:
+        """Copy them to a folder for `load_saved_weights`."""
+        return self._replicas.controller.save(weights)
+
+    def new_weights_folder(self) -> Path:
+        """An empty folder for `load_saved_weights`, for a caller or a worker that writes the files itself."""
+        return self._replicas.controller.new_folder()
+
+    def load_saved_weights(self, folder: Path, version: str | None = None, mode: PauseMode = "wait") -> Future[str]:
+        """Whole or nothing. Gives the version's name. The engine deletes the folder once it has no use for it."""
+        return self._replicas.controller.load(folder, self.info, version, mode)
 
     def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
         """Call back on another thread with every step's statistics, until the function returned is called."""

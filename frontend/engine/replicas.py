@@ -11,10 +11,12 @@ from msgspec.structs import replace
 
 from tercet.core.client.connection import Connection, NoAnswerError
 from tercet.core.client.launchers import Launcher
-from tercet.core.protocol.errors import EngineError
-from tercet.core.protocol.messages import ControlAction, EngineInfo, Stats
+from tercet.core.protocol.controls import ControlAction
+from tercet.core.protocol.errors import EngineError, InvalidRequestError
+from tercet.core.protocol.messages import EngineInfo, Stats
 from tercet.core.transport.processes import refuse_fork
 from tercet.frontend.engine.backlog import Backlog
+from tercet.frontend.engine.control import Controller
 from tercet.frontend.engine.routing import Replica
 from tercet.frontend.engine.statistics import Statistics
 from tercet.frontend.engine.stream import wake
@@ -49,6 +51,7 @@ class Replicas:
         self._fails_over = launcher.fails_over
         self.backlog = Backlog(self._all, launcher, self.pid, seed)
         self._statistics = Statistics(self._all, lambda: self.error)
+        self.controller = Controller(self._all, launcher, lambda: self.error)
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._lost = {replica: threading.Event() for replica in self._all}
@@ -111,6 +114,7 @@ class Replicas:
             self._lost[replica].set()
         self.backlog.fail(error)  # for the requests whose core was lost a moment ago
         self.launcher.close()
+        self.controller.close()
         for keeper in self._keepers:
             if keeper is not threading.current_thread():
                 keeper.join(2 * RETRY_SECONDS)
@@ -153,12 +157,20 @@ class Replicas:
             raise
 
     def _admit(self, replica: Replica, connection: Connection, stats: Stats) -> None:
-        fault = _difference(self.info, connection.info)
-        if self._fails_over and fault:
-            self._drop(connection)
-            raise OtherModelError(f"The core at {replica.endpoint} cannot stand in for the others: {fault}.")
-        replica.limit = self.info.max_queued_requests
-        self._statistics.join(replica, connection, stats)
+        with self.controller.joining:
+            try:
+                self.controller.catch_up(connection, stats.activity)
+                fault = _difference(self.info, connection.info)
+            except InvalidRequestError as error:
+                fault = str(error).removesuffix(".")
+            except EngineError:
+                self._drop(connection)
+                raise
+            if self._fails_over and fault:
+                self._drop(connection)
+                raise OtherModelError(f"The core at {replica.endpoint} cannot stand in for the others: {fault}.")
+            replica.limit = self.info.max_queued_requests
+            self._statistics.join(replica, connection, stats)
 
     def _drop(self, connection: Connection) -> None:
         connection.close()

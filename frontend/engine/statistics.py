@@ -60,9 +60,8 @@ class Statistics:
         with self._lock:
             self._losses[replica] += 1
             self._unsubscribe.pop(replica, None)
-            self._latest[replica] = replace(
-                NOTHING, **{name: getattr(self._latest[replica], name) for name in COUNTERS}
-            )
+            lasting = (*COUNTERS, "activity", "weight_version")  # its next core will be brought to these
+            self._latest[replica] = replace(NOTHING, **{name: getattr(self._latest[replica], name) for name in lasting})
 
     def ask(self) -> Future[Stats]:
         """A replica that is silent is not waited for, and one that is lost meanwhile counts as down."""

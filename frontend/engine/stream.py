@@ -16,6 +16,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Self
 
 from tercet.core.protocol import messages as wire
+from tercet.core.protocol.controls import FIRST_VERSION
 from tercet.core.protocol.errors import TercetError
 from tercet.core.transport.processes import refuse_fork
 from tercet.frontend.engine.detokenizer import Detokenizer, StopStrings, Vocabulary
@@ -47,6 +48,7 @@ class Sample:
         self.sums = [0.0]  # the cumulative logprob before each token, and after the last
         self.token_ids: list[int] = []
         self.sampler_state: float | None = None
+        self.versions: list[tuple[int, str]] | None = None  # as `CompletionOutput.weight_versions`
         self.num_read = 0  # the tokens that deltas have held
         self.tail = ""  # what was held back until the end
         self.stop_reason: int | str | None = None
@@ -70,6 +72,7 @@ class Sample:
         output = CompletionOutput(self.index, text, self.token_ids[start:end], None, self.sums[end])
         if self.logprobs is not None:
             output.logprobs = self.logprobs[start:end]
+        output.weight_versions = self.versions
         if reason:
             output.text += self.tail
             output.finish_reason = reason
@@ -99,6 +102,7 @@ class Stream:
         self.error: TercetError | None = None
         self.num_cached_tokens = 0
         self.num_generated_tokens = 0
+        self.weight_version = FIRST_VERSION
         self.submitted_at = time.monotonic()
         self.started_at: float | None = None
         self.first_token_at: float | None = None
@@ -258,6 +262,7 @@ class Stream:
             prepared.model_image_size,
             vector=self._vector,
             metrics=self._metrics() if finished else None,
+            weight_version=self.weight_version,
         )
 
     def _metrics(self) -> RequestMetrics:
@@ -293,6 +298,17 @@ class Stream:
         if self.started_at is None:  # and not again on another core
             self.num_cached_tokens = num_cached_tokens
             self.started_at = time.monotonic()
+
+    def on_version(self, weight_version: str) -> None:
+        if weight_version == self.weight_version:  # another core tells it again
+            return
+        for sample in self._samples:
+            if sample.token_ids:
+                versions = list(sample.versions or [(0, self.weight_version)])
+                if not sample.finish_reason:
+                    versions.append((len(sample.token_ids), weight_version))
+                sample.versions = versions
+        self.weight_version = weight_version
 
     def on_prompt_logprobs(self, entries: list[wire.TokenLogprobs]) -> None:
         if (scored := self._prompt_logprobs) is not None:

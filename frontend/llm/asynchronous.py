@@ -6,8 +6,10 @@ import functools
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterable
 from typing import Any, Self, TypeVar, Unpack
 
+from tercet.core.protocol.controls import PauseMode, SleepLevel, SleepTag
 from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
+from tercet.frontend.engine.control import Weights
 from tercet.frontend.engine.task import Compute, Submit, Task, TaskRun, deferred, run_requests
 from tercet.frontend.engine.window import as_completed_async
 from tercet.frontend.inputs.prompts import Messages, Prompt
@@ -164,9 +166,35 @@ class AsyncLLM(BaseLLM):
     async def stats(self) -> Stats:
         return await asyncio.wrap_future(self._engine.stats())
 
-    async def reset_prefix_cache(self) -> bool:
-        await asyncio.wrap_future(self._engine.reset_prefix_cache())
+    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = True) -> bool:
+        await asyncio.wrap_future(self._engine.reset_prefix_cache(reset_running_requests, reset_connector))
         return True
+
+    async def load_weights(self, weights: Weights, *, version: str | None = None, mode: PauseMode = "wait") -> str:
+        """As `LLM.load_weights`. The tensors are read on another thread."""
+        folder = await asyncio.to_thread(self._engine.save_weights, weights)
+        return await asyncio.wrap_future(self._engine.load_saved_weights(folder, version, mode))
+
+    async def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        await asyncio.wrap_future(self._engine.pause(mode, clear_cache))
+
+    async def resume(self) -> None:
+        await asyncio.wrap_future(self._engine.resume())
+
+    pause_generation = pause  # vLLM's names
+    resume_generation = resume
+
+    async def is_paused(self) -> bool:
+        return (await self.stats()).activity.is_stopped
+
+    async def sleep(self, level: SleepLevel = 1, mode: PauseMode = "abort") -> None:
+        await asyncio.wrap_future(self._engine.sleep(level, mode))
+
+    async def wake_up(self, tags: list[SleepTag] | None = None) -> None:
+        await asyncio.wrap_future(self._engine.wake_up(tags))
+
+    async def is_sleeping(self) -> bool:
+        return (await self.stats()).activity.is_sleeping
 
     async def __aenter__(self) -> Self:
         return self

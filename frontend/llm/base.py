@@ -94,6 +94,11 @@ class BaseLLM:
         names = BEAM_DEFAULTS if defaults.use_beam_search else SAMPLING_DEFAULTS
         return SamplingParams(**{name: getattr(defaults, name) for name in (*names, *OTHER_DEFAULTS)})
 
+    @property
+    def weight_version(self) -> str:
+        """That of the last `load_weights`, or "0"."""
+        return self._engine.info.weight_version
+
     def subscribe(self, callback: Callable[[Stats], object]) -> Callable[[], None]:
         """Call back, on another thread, with every step's statistics, until the function returned is called."""
         return self._engine.subscribe(callback)

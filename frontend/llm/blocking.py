@@ -6,10 +6,12 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, Unpack
 
+from tercet.core.protocol.controls import PauseMode, SleepLevel, SleepTag
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Stats
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.engine import window
+from tercet.frontend.engine.control import Weights
 from tercet.frontend.engine.task import Task, run_requests
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.inputs.documents import DocumentPage, document_pages
@@ -79,6 +81,7 @@ class LLM(BaseLLM):
         **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput, None, None]:
         """Deltas, each with only what is new. The request starts when the first is asked for; leaving aborts it."""
+        self._refuse_while_asleep()
         prepared = self._preparation(prompt, sampling_params, options)()
         return self._start(run_requests([prepared], stream=True), request_id).__iter__()
 
@@ -89,6 +92,7 @@ class LLM(BaseLLM):
         **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput, None, None]:
         """Results as they end, each with its prompt's place as `index`. Prompts are read only a little ahead."""
+        self._refuse_while_asleep()
         preparations = (self._preparation(prompt, sampling_params, options) for prompt in as_many(prompts))
         tasks = (run_requests([prepare_numbered(*each)]) for each in enumerate(preparations))
         with contextlib.closing(window.as_completed(self._engine, tasks)) as outcomes:
@@ -154,12 +158,54 @@ class LLM(BaseLLM):
     def stats(self) -> Stats:
         return self._engine.stats().result()
 
-    def reset_prefix_cache(self) -> bool:
-        """Forget the cached prompts and images. Running requests go on. Returns True, as vLLM does on success."""
-        self._engine.reset_prefix_cache().result()
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = True) -> bool:
+        """Forget the cached prompts and images, and with `reset_connector` the offloaded ones too.
+
+        Running requests go on, and compute their KV again if they are reset. Returns True, as vLLM does on success.
+        """
+        self._engine.reset_prefix_cache(reset_running_requests, reset_connector).result()
         return True
 
+    def load_weights(self, weights: Weights, *, version: str | None = None, mode: PauseMode = "wait") -> str:
+        """Replace some or all of the model's tensors, or raise `InvalidRequestError` and replace none.
+
+        `weights` is a checkpoint's folder, a model of transformers, its `state_dict()`, or pairs of a name and a
+        tensor. Returns the version's name, which results then carry. `mode` is as for `pause`.
+        """
+        return self._engine.load_saved_weights(self._engine.save_weights(weights), version, mode).result()
+
+    def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        """Compute nothing until `resume`.
+
+        Open requests end at once with "abort". With "wait" those that have started finish first, and with "keep" they
+        stand still. New requests wait.
+        """
+        self._engine.pause(mode, clear_cache).result()
+
+    def resume(self) -> None:
+        self._engine.resume().result()
+
+    def is_paused(self) -> bool:
+        return self.stats().activity.is_stopped
+
+    def sleep(self, level: SleepLevel = 1, mode: PauseMode = "abort") -> None:
+        """Compute nothing until `wake_up`. Level 1 drops the KV and moves the weights to the host, and 2 drops both."""
+        self._engine.sleep(level, mode).result()
+
+    def wake_up(self, tags: list[SleepTag] | None = None) -> None:
+        """Take back the memory of "weights", of "kv_cache" or by default of both. With both, requests run again."""
+        self._engine.wake_up(tags).result()
+
+    def is_sleeping(self) -> bool:
+        return self.stats().activity.is_sleeping
+
+    def _refuse_while_asleep(self) -> None:
+        """The call would block the very thread that is to wake the engine."""
+        if self._engine.activity.gave_up_memory:
+            raise InvalidRequestError("The engine is asleep. Call wake_up() first.")
+
     def _generate(self, preparations: list[Preparation], show_progress: bool) -> list[RequestOutput]:
+        self._refuse_while_asleep()
         kept: dict[int, PreparedRequest] = {}
         size = 0
         for index, preparation in enumerate(preparations):
@@ -189,6 +235,7 @@ class LLM(BaseLLM):
         use_tqdm: bool = False,
         **options: Any,
     ) -> list[PoolingRequestOutput[T]]:
+        self._refuse_while_asleep()
         call = pooling_call(method, inputs, params, options)
         with _progress("Reading", len(call.requests), use_tqdm) as advance:
             (outcome,) = window.as_completed(self._engine, [call.task()], advance)

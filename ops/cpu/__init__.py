@@ -1,7 +1,8 @@
 """The operations in C, for CPUs. A row's result has the same bits whatever else is in its batch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING, get_args
 
@@ -82,6 +83,14 @@ class CpuOps(Ops):
         if self._recording is None:
             return torch.empty(shape, dtype=dtype)
         return self._recording.arena.empty(shape, dtype)
+
+    @contextmanager
+    def packing_over(self, earlier: Weight | None) -> Iterator[None]:
+        self._slabs.spare = None if earlier is None else earlier.data
+        try:
+            yield
+        finally:
+            self._slabs.spare = None
 
     def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         one = self.pack_groups(1, lambda _: (weight, bias), gated=gated)

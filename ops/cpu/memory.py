@@ -35,8 +35,12 @@ class Slabs:
 
     def __init__(self) -> None:
         self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self.spare: Tensor | None = None  # is given out again if it fits
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (spare := self.spare) is not None and (spare.shape, spare.dtype) == (shape, dtype):
+            self.spare = None
+            return spare
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
             self._rest = reserve(max(size, REGION))

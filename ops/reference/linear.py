@@ -1,5 +1,8 @@
 """Products with one packed matrix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +18,11 @@ from tercet.ops.reference.rows import RowOps, finished
 
 
 class LinearOps(RowOps):
+    @contextmanager
+    def packing_over(self, earlier: Weight | None) -> Iterator[None]:
+        """What is packed meanwhile may be written over `earlier`, which saves a copy."""
+        yield
+
     def pack(self, weight: Tensor | QuantizedMatrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         """Copy a stored [out, in] matrix, of any float type and strides, to the device in this back end's layout.
 

@@ -4,7 +4,7 @@ import random
 import time
 
 from tercet.core.protocol import steps
-from tercet.core.protocol.messages import ResetPrefixCache
+from tercet.core.protocol.controls import ResetPrefixCache
 from tests.core.simulation import Simulation
 
 

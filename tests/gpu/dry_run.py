@@ -20,7 +20,7 @@ from tercet.workers.sampling import Sampler
 from tests import gguf_files, pooling_checkpoints
 from tests.checkpoints import tiny_checkpoint
 from tests.core.simulation import request
-from tests.gpu import loading, offloading, overlap
+from tests.gpu import loading, offloading, overlap, sleeping
 from tests.gpu.pretend import META, Fault, PretendCard
 from tests.gpu.scenarios import (
     CHECKPOINTS,
@@ -38,7 +38,7 @@ from tests.heads import head_options
 from tests.workers.loader.formats.make_samples import SAMPLES
 
 KINDS = ["prefill", "mixed", "decoding"]
-SLOW_KINDS = {"sweep", "attention", "a head", "fp8", "fp8 cache", "overlap"}
+SLOW_KINDS = {"sweep", "attention", "a head", "fp8", "fp8 cache", "overlap", "sleep"}
 HOST_WORK = ["launches", "copies", "torch calls"]
 PLANTED = {
     "meets a device tensor": lambda x: x + torch.ones(x.shape[1]),
@@ -224,6 +224,7 @@ def cases():
     yield from loading.cases()
     yield from overlap.cases()
     yield from offloading.cases()
+    yield from sleeping.cases()
     llama, hybrid = LLAMA_8B | TWO_LAYERS, sweeps()["hybrid"][0]()
     yield "attention: 8B", lambda: long_and_shared(llama, num_speculative_tokens=2)
     yield "attention: 8B, fp8 cache", lambda: long_and_shared(llama, kv_cache_dtype="fp8")

@@ -23,6 +23,7 @@ from tercet.workers.layers.linear import AdaptedLinear, Origin
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.loader.formats.detect import find_scheme, open_weights
 from tercet.workers.loader.lora_weights import Delta, StoredAdapter, plain_name, refusal
+from tercet.workers.loader.tensors import Tensors
 
 DEFAULT_RANK = 16
 SERVE_ALONE = "Give the adapter as the model, and it is merged into the weights."
@@ -37,6 +38,7 @@ class Adapters:
     def __init__(self, build: Builder, whole: Builder, base_files: WatchedFiles) -> None:
         """`whole` has built every stage of a pipeline, so that all stages refuse the same adapters."""
         self._layers, self._tensors, self._checkpoint = build.adapted, build.tensors, build.checkpoint
+        self._reading_base: dict[int, Adapter] = {}  # by index
         self._config = build.config
         self._shapes = {plain_name(origin.name): origin.shape for origin in _origins(whole.adapted)}
         self._base_files = base_files
@@ -65,6 +67,7 @@ class Adapters:
 
     def load(self, index: int, adapter: Adapter) -> str | None:
         """Returns what is wrong, if the adapter cannot be used."""
+        self._reading_base.pop(index, None)
         try:
             stored = self._read(adapter)
             reads_base = any(delta.magnitudes is not None for delta in stored.deltas.values())  # as DoRA does
@@ -76,11 +79,20 @@ class Adapters:
                 progress.tick()
             if reads_base:
                 self._base_files.check()
+                self._reading_base[index] = adapter
         except (ValueError, OSError) as error:
             return f"{refusal(repr(adapter.name))} {error}"
         except (MemoryError, torch.OutOfMemoryError):
             return f"{refusal(repr(adapter.name))} There is no memory left for it. Set max_lora_rank at the start."
         return None
+
+    def follow_base(self, tensors: Tensors, files: WatchedFiles) -> None:
+        """The model's weights have changed, and DoRA's gains depend on them. `files` are those of the `tensors`."""
+        self._tensors = tensors
+        self._base_files = files
+        for index, adapter in list(self._reading_base.items()):
+            if error := self.load(index, adapter):
+                raise ValueError(error)
 
     def _read_named(self, path: str, copy_name: str) -> StoredAdapter:
         if self._store is None:

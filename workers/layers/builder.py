@@ -1,8 +1,9 @@
 """Makes modules out of a checkpoint's tensors: checks their shapes, cuts this worker's share, and packs it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ from tercet.workers.loader.checkpoint import Checkpoint
 from tercet.workers.loader.kv_scales import read_kv_scales
 from tercet.workers.loader.tensors import AnyMatrix, BlankTensors, Tensors, as_floats
 from tercet.workers.parallel import Parallel
+
+Packed = TypeVar("Packed", bound=Weight)
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -127,6 +130,7 @@ class Builder:
         self.head_counts: set[tuple[int, int]] = set()  # of queries and of keys, which tensor parallelism divides
         self.adapted: list[AdaptedLinear] = []
         self.expert_layers: list[ExpertLayer] = []
+        self.packed: list[Weight] = []  # in their order
         self._tables: dict[str, Embedding] = {}
         self._element_bytes: dict[object, float] = {}  # by format
 
@@ -168,9 +172,15 @@ class Builder:
                 merged = quantize_fp8(merged)
             elif self.narrows_floats and merged.dtype == torch.float32:
                 merged = narrowed(merged, torch.float16)
-        packed = self.ops.pack(merged, _joined_bias(parts), gated=gated)
+        packed = self.place(self.ops, partial(self.ops.pack, merged, _joined_bias(parts), gated=gated))
         self.bytes += packed.nbytes
         progress.tick()
+        return packed
+
+    def place(self, ops: Ops, pack: Callable[[], Packed]) -> Packed:
+        """Every matrix is packed through this, so that an update can put it in the place of an earlier one."""
+        packed = pack()
+        self.packed.append(packed)
         return packed
 
     def linear(self, *parts: Matrix, gated: bool = False, roundable: bool = True) -> Linear:
@@ -210,7 +220,7 @@ class Builder:
                 merged = quantize_fp8(merged)
             return merged, _joined_bias(own)
 
-        packed = ops.pack_groups(count, group, gated=len(first) == 2)
+        packed = self.place(ops, partial(ops.pack_groups, count, group, gated=len(first) == 2))
         self.bytes += packed.nbytes
         return packed
 

@@ -30,6 +30,8 @@ ORIGIN_KEYS = ("_name_or_path", "transformers_version")  # these say who saved a
 
 
 class Checkpoint:
+    is_updated = False  # a trainer has replaced tensors of it
+
     def __init__(self, options: EngineConfig, folder: Path, commit: str | None, config: dict[str, Any]) -> None:
         self.options = options
         self.folder = folder

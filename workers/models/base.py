@@ -1,18 +1,24 @@
 """What the runner asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
+from tercet.checkpoints.digests import WatchedFiles
+from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import SpeechInfo
-from tercet.ops import Layout
+from tercet.ops import Layout, Ops, Weight
+from tercet.workers.layers import Builder
 from tercet.workers.layers.adapter_table import Adapters
 from tercet.workers.layers.builder import ExpertLayer
 from tercet.workers.layers.pooler import Pooler
+from tercet.workers.loader.checkpoint import Checkpoint
+from tercet.workers.parallel import Parallel
 
 
 class KVSpec(Struct, frozen=True):
@@ -92,8 +98,22 @@ class ModelSpec(Struct, kw_only=True):
         return self.max_encoder_len
 
 
+@dataclass
+class ModelSource:
+    """All that it takes to build a model again."""
+
+    family: Callable[[Builder], "Model"]
+    checkpoint: Checkpoint
+    ops: Ops
+    config: EngineConfig
+    parallel: Parallel
+    files: WatchedFiles  # those that it was first read from
+    packed: list[Weight]  # as in `Builder`
+
+
 class Model(ABC):
     spec: ModelSpec
+    source: ModelSource  # the loader sets it
     capturable = True  # whether `Ops.capture` may be given `forward`
     weight_bytes = 0  # of this worker's share; the loader sets it
     expert_layers: Sequence[ExpertLayer] = ()  # likewise

@@ -16,10 +16,11 @@ from tercet.workers.layers import Builder
 from tercet.workers.layers.adapter_table import SERVE_ALONE, Adapters
 from tercet.workers.loader.checkpoint import Checkpoint
 from tercet.workers.loader.formats.detect import find_scheme, has_old_config, open_weights
+from tercet.workers.loader.formats.schemes import Scheme
 from tercet.workers.loader.lora_weights import MergedTensors, refusal
 from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
 from tercet.workers.models import find_family
-from tercet.workers.models.base import Model, ModelSpec
+from tercet.workers.models.base import Model, ModelSource, ModelSpec
 from tercet.workers.models.fit import WeightSizes, check_fit
 from tercet.workers.models.pooled import find_pooled_family
 from tercet.workers.parallel import Parallel
@@ -41,7 +42,7 @@ def load_model(
 
     `check` is the caller's own last chance to refuse the model before that.
     """
-    family, origin = find_pooled_family(checkpoint) if checkpoint.recipe else find_family(checkpoint.model_type)
+    family, origin = family_of(checkpoint)
     scheme = find_scheme(checkpoint)
     if scheme and config.load_format == "dummy":
         raise ValueError(
@@ -68,14 +69,7 @@ def load_model(
 
     log.info("%s runs on %s.", checkpoint.model_type, origin)
     files = WatchedFiles(checkpoint.model_files())
-    tensors: Tensors
-    if config.load_format == "dummy":
-        tensors = RandomTensors(checkpoint.dtype, ops.device, config.seed or 0)
-    else:
-        tensors, scheme = open_weights(checkpoint, scheme)
-        if checkpoint.adapter is not None:
-            log.info("The adapter is merged into %s.", checkpoint.options.model)
-            tensors = MergedTensors(tensors, checkpoint.adapter, refusal(config.model))
+    tensors, scheme = open_tensors(checkpoint, config, ops, scheme)
     if quantized or scheme:  # only the tensors tell which layers are quantised, and how
         family(plan := Builder(checkpoint, tensors, ops, config, parallel, dry_run=True))
         check_fit(ops, config, WeightSizes.of(plan), quantized=True)
@@ -85,6 +79,7 @@ def load_model(
             model = family(build)
     except torch.OutOfMemoryError:
         raise ValueError(f"{ops.device} ran out of memory while the weights loaded.") from None
+    model.source = ModelSource(family, checkpoint, ops, config, parallel, files, build.packed)
     model.weight_bytes = build.bytes
     model.expert_layers = build.expert_layers
     model.digest = checkpoint.digest()  # now, while the system still has the files in memory
@@ -96,6 +91,26 @@ def load_model(
     # A CUDA graph holds NCCL's sums. A CPU's recording holds only the operations of `ops`.
     model.capturable &= parallel.is_alone or (parallel.stages == 1 and ops.device.type != "cpu")
     return model
+
+
+def family_of(checkpoint: Checkpoint) -> tuple[Callable[[Builder], Model], str]:
+    """And whose code it is."""
+    if checkpoint.recipe:
+        return find_pooled_family(checkpoint)
+    return find_family(checkpoint.model_type)
+
+
+def open_tensors(
+    checkpoint: Checkpoint, config: EngineConfig, ops: Ops, scheme: Scheme | None
+) -> tuple[Tensors, Scheme | None]:
+    """As `open_weights`, but random ones if the options ask for those, and with the model's adapter merged in."""
+    if config.load_format == "dummy" and not checkpoint.is_updated:
+        return RandomTensors(checkpoint.dtype, ops.device, config.seed or 0), scheme
+    tensors, scheme = open_weights(checkpoint, scheme)
+    if checkpoint.adapter is not None:
+        log.info("The adapter is merged into %s.", checkpoint.options.model)
+        tensors = MergedTensors(tensors, checkpoint.adapter, refusal(config.model))
+    return tensors, scheme
 
 
 def _check_options(blank: Model, plan: Builder) -> None:

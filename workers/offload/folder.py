@@ -40,10 +40,14 @@ class FolderStore:
         """
         self.folder = parent / f"tercet-kv-{os.getuid()}"
         self._capacity = capacity
-        self._identity = identity
-        self._prefix = identity.hex()[:16]
+        self.switch(identity)
         self._is_measured = False
         self._make_folder()
+
+    def switch(self, identity: bytes) -> None:
+        """The earlier entries may serve other engines, and make room in their turn."""
+        self._identity = identity
+        self._prefix = identity.hex()[:16]
 
     def has(self, key: bytes, size: int) -> bool:
         try:

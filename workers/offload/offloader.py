@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from torch import Tensor
 
-from tercet.core.protocol.messages import ResetPrefixCache
+from tercet.core.protocol.controls import ResetPrefixCache
 from tercet.core.protocol.steps import BLOCKS, CommandDone, FindOffloaded, LoadOffloaded, Offload, OffloadAction, Step
 from tercet.workers.offload.copier import Copier
 from tercet.workers.offload.fetcher import Fetcher

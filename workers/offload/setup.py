@@ -1,5 +1,6 @@
 """Choosing a worker's store, and naming all that the bits of its entries depend on."""
 
+import functools
 import hashlib
 import importlib.metadata
 import logging
@@ -30,7 +31,7 @@ NEUTRAL_OPTIONS = frozenset(
     num_speculative_tokens enable_lora lora_modules max_loras max_lora_rank kv_offloading_size
     kv_offloading_dir data_parallel_size data_parallel_backend worker_endpoint num_remote_workers worker_join_timeout
     max_logprobs logits_processors limit_mm_per_prompt max_image_pixels max_audio_seconds max_queued_requests
-    max_queued_bytes worker_timeout max_worker_restarts zmq zmq_keys zmq_insecure
+    max_queued_bytes worker_timeout max_worker_restarts zmq zmq_keys zmq_insecure zmq_controls
     """.split()  # noqa: SIM905
 )
 
@@ -104,6 +105,7 @@ def _kernels(runner: Runner) -> list[str]:
     return names
 
 
+@functools.cache  # the files may change, but the code that runs does not
 def _code_digest() -> bytes:
     """Of the code that names and computes KV. A version number would miss an edit, or another compiler."""
     files = []

@@ -27,6 +27,9 @@ class Store(Protocol):
 
     def clear(self) -> None: ...
 
+    def switch(self, identity: bytes) -> None:
+        """The weights have changed, so no earlier entry may be found. No other call is under way."""
+
 
 class MemoryStore:
     def __init__(self, capacity: int) -> None:
@@ -69,6 +72,9 @@ class MemoryStore:
         with self._lock:
             self._entries.clear()
             self._used = 0
+
+    def switch(self, identity: bytes) -> None:
+        self.clear()
 
     def _drop(self, key: bytes) -> None:
         data = self._entries.pop(key, None)

@@ -16,12 +16,14 @@ from msgspec.structs import replace
 from tercet.checkpoints.files import commit_of
 from tercet.checkpoints.tokenizer import check_tokenizer_fits, open_tokenizer
 from tercet.core.config import EngineConfig
+from tercet.core.protocol.controls import WeightVersion
 from tercet.core.protocol.messages import EngineInfo
+from tercet.core.protocol.provenance import UPDATE
 from tercet.ops import Ops, attach_host, load_ops
 from tercet.ops.kv_types import KV_DTYPES
 from tercet.workers.device import free_memory
 from tercet.workers.layers import Builder
-from tercet.workers.loader.checkpoint import Checkpoint, open_checkpoint
+from tercet.workers.loader.checkpoint import ORIGIN_KEYS, Checkpoint, open_checkpoint
 from tercet.workers.loader.defaults import generation_defaults, stop_strings
 from tercet.workers.loader.tensors import BlankTensors
 from tercet.workers.models import find_family
@@ -40,6 +42,7 @@ from tercet.workers.step.heads import HeadProposer
 from tercet.workers.step.pools import PoolPlan
 from tercet.workers.step.proposers import ModelProposer, Proposer
 from tercet.workers.step.runner import Runner
+from tercet.workers.weights.versions import Original, UpdatedCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +53,11 @@ OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # families whose
 
 
 def start_runner(
-    config: EngineConfig, rank: int = 0, rendezvous: str = "", adapter_store: str = ""
+    config: EngineConfig,
+    rank: int = 0,
+    rendezvous: str = "",
+    adapter_store: str = "",
+    weights: WeightVersion | None = None,
 ) -> tuple[Runner, EngineInfo]:
     torch.set_grad_enabled(False)
     device = choose_device(config.device)
@@ -58,6 +65,8 @@ def start_runner(
     parallel = Parallel.start(config, rank, device, rendezvous)
     checkpoint = open_checkpoint(config)
     ops = _load_ops(config, device, checkpoint)
+    if weights is not None:
+        checkpoint = UpdatedCheckpoint(Original(checkpoint, ops, config), weights)
     has_sampler = parallel.is_last_stage and parallel.tensor_rank == 0
     tokenizer_for = _tokenizer_loader(config)
     asked_head = find_head(config, checkpoint)
@@ -206,15 +215,20 @@ def _allocate_and_warm_up(runner: Runner, info: EngineInfo, parallel: Parallel) 
 
 def loaded_parts(runner: Runner, info: EngineInfo) -> dict[str, str]:
     """The digests for this worker's `Provenance`."""
-    parts = {
-        "the model's weights or config": runner.model.digest,
-        "the generation config": _digest([info.defaults, info.stop_strings, info.decoder_prompt, info.speech]),
-    }
+    checkpoint = runner.model.source.checkpoint
+    parts = {UPDATE: runner.model.digest if checkpoint.is_updated else ""}
+    if not isinstance(checkpoint, UpdatedCheckpoint):
+        parts["the model's weights or config"] = runner.model.digest
+    elif checkpoint.kept:  # or else it does not matter what has become of those weights
+        parts["the model's weights or config"] = checkpoint.original.checkpoint.digest()
+    parts["the generation config"] = _digest([info.defaults, info.stop_strings, info.decoder_prompt, info.speech])
+    settings = {key: value for key, value in checkpoint.config.items() if key not in ORIGIN_KEYS}
+    parts["the model's config"] = _digest(settings)
     if runner.sampler is not None and runner.sampler.tokenizer is not None:
         parts["the tokenizer's vocabulary"] = _digest(runner.sampler.tokenizer.get_vocab())
     if isinstance(runner.proposer, ModelProposer):
         parts["the draft model's weights or config"] = runner.proposer.model.digest
-    if isinstance(runner.proposer, HeadProposer):
+    if isinstance(runner.proposer, HeadProposer) and runner.proposer.head.digest != runner.model.digest:
         parts["the draft head's weights or config"] = runner.proposer.head.digest
     for adapter in info.adapters or ():
         parts[f"the adapter {adapter.name!r}"] = adapter.digest

@@ -5,13 +5,15 @@ import gc
 
 from tercet.checkpoints.files import keep_commits
 from tercet.core.protocol import steps
-from tercet.core.protocol.messages import ResetPrefixCache
+from tercet.core.protocol.controls import CheckWeights, LoadWeights, ResetPrefixCache
 from tercet.core.protocol.provenance import Provenance
 from tercet.workers.offload import start_offloader
+from tercet.workers.offload.setup import identity
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.link import Link
 from tercet.workers.process.startup import loaded_parts, start_runner
 from tercet.workers.step.runner import PendingStep
+from tercet.workers.weights.keeper import WeightKeeper
 
 BACKGROUND_POLL_MS = 2  # while a constraint compiles, or KV is copied
 
@@ -19,10 +21,12 @@ BACKGROUND_POLL_MS = 2  # while a constraint compiles, or KV is copied
 class Worker:
     def __init__(self, link: Link, rank: int) -> None:
         self._link = link
+        self._rank = rank
         self._running: PendingStep | None = None  # the step that the device is working on
         load = self._wait_for_load()
         keep_commits(load.commits)
-        self._runner, info = start_runner(load.config, rank, load.rendezvous, load.adapter_store)
+        self._runner, info = start_runner(load.config, rank, load.rendezvous, load.adapter_store, load.weights)
+        self._keeper = WeightKeeper(self._runner)
         sampler = self._runner.sampler
         self._constraints = None if sampler is None else sampler.constraints
         ready = steps.Ready(info, provenance=Provenance(load.commits, loaded_parts(self._runner, info)))
@@ -31,6 +35,8 @@ class Worker:
         self._offloader = start_offloader(self._runner, info, rank)
         gc.freeze()  # or each full collection would walk all of torch and transformers, in the middle of a step
         link.loading = False
+        self._ready = ready
+        self._weight_bytes = self._runner.model.weight_bytes
         link.send(ready)
 
     def run(self) -> None:
@@ -85,13 +91,34 @@ class Worker:
                     error = self._runner.load_adapter(action)
             case ResetPrefixCache():
                 self._runner.forget_cached()
-                if self._offloader is not None:
+                if self._offloader is not None and action.reset_external:
                     self._offloader.obey(key, action)
                     return  # `_report_copies` answers
+            case CheckWeights(weights):
+                self._report_step()
+                error = self._keeper.check(weights)
+            case LoadWeights(weights):
+                self._report_step()
+                self._runner.forget_cached()
+                self._keeper.load(weights)
+                if self._offloader is not None:
+                    self._offloader.store.switch(identity(self._runner, self._rank))
+            case steps.SetActivity(activity):
+                self._report_step()
+                self._runner.forget_cached()
+                error = self._keeper.set_activity(activity)
             case steps.Offload() | steps.FindOffloaded() | steps.LoadOffloaded() if self._offloader is not None:
                 self._offloader.obey(key, action)
                 return
+        self._report_size()
         self._link.send(steps.CommandDone(key, error))
+
+    def _report_size(self) -> None:
+        """New weights may be of another type than the old."""
+        if growth := self._runner.model.weight_bytes - self._weight_bytes:
+            self._weight_bytes += growth
+            self._ready.info.weight_bytes += growth
+            self._link.send(self._ready)
 
     def _report_step(self) -> None:
         if self._running is not None:

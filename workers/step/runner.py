@@ -49,6 +49,7 @@ class Runner:
     table: SequenceTable
     model_runner: ModelRunner
     kv_bytes: int
+    _shapes: list[Shape]
 
     def __init__(
         self,
@@ -90,13 +91,19 @@ class Runner:
         )
         pools = Pools(self.plan, self.ops, num_blocks, config.block_size, num_states)
         self.model_runner = ModelRunner(self.model, self.ops, self.table, pools, shapes)
-        captured = self._capture_sampler(shapes)
-        self._head = TokenHead(self.model, self.table, self._parallel, self.sampler, captured, self.proposer)
+        self._shapes = shapes
+        self.capture_sampler()
         self.kv_bytes = pools.nbytes
         if isinstance(self.proposer, HeadProposer):
             self.proposer.pools = pools
         if self.proposer is not None:
             self.kv_bytes += self.proposer.allocate(self.table, num_blocks, num_seqs, shapes)
+
+    def capture_sampler(self) -> None:
+        """Its graphs hold the address of the output layer."""
+        self._head = None  # first, for their memory
+        captured = self._captured_sampler(self._shapes)
+        self._head = TokenHead(self.model, self.table, self._parallel, self.sampler, captured, self.proposer)
 
     def load_adapter(self, load: LoadAdapter) -> str | None:
         """Returns what is wrong, if the adapter cannot be used."""
@@ -165,7 +172,7 @@ class Runner:
         assert self._head is not None
         return TokenStep(step, self._head)
 
-    def _capture_sampler(self, shapes: list[Shape]) -> CapturedSampler | None:
+    def _captured_sampler(self, shapes: list[Shape]) -> CapturedSampler | None:
         graphs = self.model_runner.graphs
         sizes = [shape.rows for shape in shapes if shape.decoding]
         if graphs is None or not sizes:

@@ -58,6 +58,7 @@ class PoolingCall(Generic[T]):
                 outputs=self.convert(*(vectors[place] for place in places)),
                 prompt_token_ids=[token for part in parts for token in part.prompt_token_ids],
                 num_cached_tokens=sum(part.num_cached_tokens for part in parts),
+                weight_version=parts[-1].weight_version,
                 num_truncated_tokens=sum(part.num_truncated_tokens for part in parts),
             )
             results.append(result)

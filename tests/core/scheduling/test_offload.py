@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from tercet.core.protocol.controls import ResetPrefixCache
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.core.protocol.messages import ResetPrefixCache
 from tercet.core.protocol.steps import LoadOffloaded
 from tests.core import scripted
 from tests.core.offloading import OffloadSimulation
@@ -84,7 +84,7 @@ def check_random_traffic(kind, seeds):
                 seen["kills in a load"] += is_loading(crowd)
                 crowd.crash()
             if rng.random() < 0.02:
-                crowd.scheduler.control(ResetPrefixCache(), lambda _: None)
+                crowd.scheduler.controls.add(ResetPrefixCache(), lambda _: None)
         crowd.run()
 
         for each in requests:
@@ -173,7 +173,7 @@ def test_what_was_loaded_before_a_reset_is_not_used_after_it():
     later = OffloadSimulation(store=stored(request(0, PROMPT, **GREEDY)))
     later.add(request(0, PROMPT, **GREEDY))
     advance_until_loading(later)
-    later.scheduler.control(ResetPrefixCache(), lambda _: None)
+    later.scheduler.controls.add(ResetPrefixCache(), lambda _: None)
     later.copy()  # the load ends before the worker hears of the reset
     later.run()
     assert later.offload_counts.offload_loaded_bytes == 10 and later.cached[0] == 0

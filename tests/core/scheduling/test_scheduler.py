@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from tercet.core.protocol.controls import ResetPrefixCache
 from tercet.core.protocol.errors import InvalidRequestError, QueueFullError
-from tercet.core.protocol.messages import ResetPrefixCache
 from tercet.core.protocol.steps import CommandDone, beam_candidates
 from tercet.core.scheduling.needs import MAX_COMPILING, MAX_HELD_AHEAD
 from tests.core import scripted
@@ -188,13 +188,13 @@ def test_a_reset_forgets_prefixes_and_images_under_running_requests_and_survives
     simulation.add(asked[0])
     for _ in range(4):  # also between two chunks of the image
         simulation.advance()
-        simulation.scheduler.control(ResetPrefixCache(), answers.append)
+        simulation.scheduler.controls.add(ResetPrefixCache(), answers.append)
     simulation.run()
-    simulation.scheduler.control(ResetPrefixCache(), answers.append)
+    simulation.scheduler.controls.add(ResetPrefixCache(), answers.append)
     simulation.plan()
     simulation.crash()
     simulation.run(asked[1])
-    simulation.scheduler.control(ResetPrefixCache(), answers.append)
+    simulation.scheduler.controls.add(ResetPrefixCache(), answers.append)
     heard = simulation.run(asked[2])
     assert [heard[key].tokens for key in range(3)] == [expected] * 3
     assert (answers, simulation.cached[2]) == ([None] * 6, 0)

@@ -216,7 +216,8 @@ def test_each_engine_option_is_known_to_make_another_model_or_not():
         cpu_moe n_cpu_moe enable_expert_parallel
         max_audio_seconds enable_lora max_loras max_lora_rank data_parallel_backend
         limit_mm_per_prompt max_image_pixels max_queued_requests max_queued_bytes worker_timeout max_worker_restarts
-        zmq zmq_keys zmq_insecure worker_endpoint num_remote_workers worker_join_timeout speculative_config
+        zmq zmq_keys zmq_insecure zmq_controls worker_endpoint
+        num_remote_workers worker_join_timeout speculative_config
     """
     among_the_settings = ["seed", "logits_processors"]
     assert set(EngineConfig.__struct_fields__) == {

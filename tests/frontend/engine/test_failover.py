@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from tercet import EngineError, GenerationError, QueueFullError, SamplingParams
 from tercet.core.client.connection import NoAnswerError
 from tercet.core.client.launchers import RunningCores
-from tercet.core.protocol.messages import Adapter, ResetPrefixCache, Resume, SampleSoFar
+from tercet.core.protocol.controls import ResetPrefixCache
+from tercet.core.protocol.messages import Adapter, Resume, SampleSoFar
 from tercet.frontend.engine import backlog, replicas
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.metrics import ServerMetrics

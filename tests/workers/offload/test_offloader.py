@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.messages import ResetPrefixCache
+from tercet.core.protocol.controls import ResetPrefixCache
 from tercet.core.protocol.steps import BLOCKS, CacheEntry, Offload, Step
 from tercet.workers.offload import Offloader, fetcher, setup, start_offloader
 from tercet.workers.offload.stores import MemoryStore
@@ -227,7 +227,9 @@ def test_a_reset_deletes_the_files_before_it_is_answered(tmp_path):
     worker, each, answers = worker_on(tmp_path), request(0, PROMPT, **GREEDY), []
     engine = Engine(worker)
     engine.run(each)
-    engine.scheduler.control(ResetPrefixCache(), lambda error: answers.append((error, list(tmp_path.rglob("*.kv")))))
+    engine.scheduler.controls.add(
+        ResetPrefixCache(), lambda error: answers.append((error, list(tmp_path.rglob("*.kv"))))
+    )
     while not answers:
         engine.advance()
     assert answers == [(None, [])]

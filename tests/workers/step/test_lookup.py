@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.messages import ResetPrefixCache
+from tercet.core.protocol.controls import ResetPrefixCache
 from tercet.core.protocol.steps import Step
 from tercet.workers.step.answers import AnswerStore
 from tercet.workers.step.lookup import lookup_proposer
@@ -104,7 +104,7 @@ def test_an_answer_is_drafted_from_an_earlier_one_with_the_same_salt_only(family
     plain = worker.simulation().run(asked(0, "ours"))[0]
     assert accepted(1, "ours") == accepted(2, "theirs") == accepted(3, "") == 0
     assert accepted(4, "ours") > 25
-    simulation.scheduler.control(ResetPrefixCache(), lambda error: None)
+    simulation.scheduler.controls.add(ResetPrefixCache(), lambda error: None)
     assert accepted(5, "ours") == 0
 
 
