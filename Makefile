@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: agents-check cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel wheel-check
+.PHONY: test-updates agents-check cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel wheel-check
 
 install: .venv/installed
 
@@ -42,6 +42,10 @@ lint: install
 
 combinations: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.combinations $(ARGS)
+
+# Every family, updated in place, against a fresh start.
+test-updates: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.workers.weights.every_family $(ARGS)
 
 soak: install
 	$(BIN)/python -m tests.soak $(ARGS)
