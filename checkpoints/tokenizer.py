@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tercet.checkpoints.adapters import source_of
-from tercet.checkpoints.deferred_torch import defer_torch
 from tercet.checkpoints.files import cached_names, file_names, find_file, hub_options
 from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.checkpoints.quick_imports import shorten_transformers_import
 from tercet.core.transport.processes import collector_paused
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ CLASS_HINTS = ("model_type", "model_name", "tokenizer_class")  # what AutoTokeni
 @collector_paused()
 def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     """transformers' tokenizer for a hub name, a folder or a GGUF file. Any failure is a ValueError."""
+    shorten_transformers_import()
     try:
-        defer_torch()
         name, revision = source_of("tokenizer_config.json", name, revision)
         has_own_files = (Path(name).expanduser() / "tokenizer_config.json").is_file()
         if not has_own_files and (shards := find_gguf(name, revision)):
