@@ -6,6 +6,7 @@ and by every group above it. psutil does not read them, and loky reads only the 
 group, so they are read here.
 """
 
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,6 +47,12 @@ def available_memory() -> int:
             continue
         amounts += [max(0, int(limit) - int(usage[0]) + cached) for limit in words if limit.isdigit()]
     return min(amounts)
+
+
+def release_freed_memory() -> None:
+    """After a model or a tokenizer has loaded. glibc would keep what that has freed, which may be 100 MB."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _groups(controller: str) -> Iterator[Path]:

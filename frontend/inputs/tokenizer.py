@@ -13,6 +13,7 @@ from tercet.checkpoints.tokenizer import first_line as first_line
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.validation import prompt_too_long
+from tercet.core.transport.machine import release_freed_memory
 from tercet.frontend.inputs.markers import BREAK, Span, markers_of
 
 PIECE = 1 << 16  # characters; a longer text is tokenised only as far as it takes to know that it is too long
@@ -48,9 +49,11 @@ def unread_text(tokens: int, limit: int) -> InvalidRequestError:
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     try:
-        return open_tokenizer(name, revision, trust_remote_code)
+        tokenizer = open_tokenizer(name, revision, trust_remote_code)
     except ValueError as error:
         raise EngineError(str(error)) from None
+    release_freed_memory()
+    return tokenizer
 
 
 class Encoded(NamedTuple):
