@@ -103,16 +103,24 @@ def chat(values: Values) -> int:
 
 
 def serve(values: Values) -> int:
-    """Serve a model over HTTP, with OpenAI's API, TGI's API and a chat page."""
+    """Serve one model or several over HTTP, with OpenAI's API, TGI's API and a chat page."""
+    from tercet.frontend.cli import serving
     from tercet.frontend.http import server
 
-    if connect := values.get("connect"):
+    offers = []
+    connect = values.get("connect")
+    if serving.wants_a_table(values):
+        offers = serving.offers_of(values)
+    elif connect:
         _refuse_engine_options(values, "--connect", but=("tokenizer", "trust_remote_code", "zmq_keys"))
     elif "model" not in values:
         raise UsageError("Name a model, or a running core with --connect.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # either is a server's ordinary end
     try:
-        server.serve(_engine_config({"model": ""} | values), _build(ServerConfig, values), connect)
+        if offers:
+            server.serve_several(offers, _build(ServerConfig, values), values.get("models_max"))
+        else:
+            server.serve(_engine_config({"model": ""} | values), _build(ServerConfig, values), connect)
     except ValueError as error:
         raise UsageError(str(error)) from None
     except EngineError as error:

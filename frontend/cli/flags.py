@@ -188,13 +188,34 @@ def parse(
 
     # argparse fills optional positionals only from the first run of plain words, and leaves the later ones over.
     plain = [str(given.pop(name)) for name in ("model_flag", *positional) if name in given] + [*left, *words[end + 1 :]]
-    if len(plain) > len(positional) and not unknown:
-        extra = plain[len(positional)].removeprefix(AS_VALUE)[:100]
-        raise UsageError(f"{extra!r} is one word too many. Put quotes around a text that has spaces.")
+    extra = plain[len(positional) :]
+    if extra and not unknown and "models" not in flags:
+        word = extra[0].removeprefix(AS_VALUE)[:100]
+        raise UsageError(f"{word!r} is one word too many. Put quotes around a text that has spaces.")
     given |= zip(positional, plain, strict=False)
     if "config" in flags and "config" in given:
         given = _from_file(flags["config"].value(given["config"]), flags) | given
+    if extra and not unknown:
+        listed = given.get("models")
+        given["models"] = extra + listed if isinstance(listed, list) else extra
 
+    values = read_values(program, given, flags, positional, unknown, notes)
+    if missing := [name for name, flag in flags.items() if flag.required and name not in given]:
+        shown = [name.upper() if name in positional else f"{SHORT[name]}/{flags[name].spelling}" for name in missing]
+        parser.error(f"the following arguments are required: {', '.join(shown)}")
+    return values
+
+
+def read_values(
+    program: str,
+    given: dict[str, Given],
+    flags: Mapping[str, Flag],
+    positional: Sequence[str] = (),
+    unknown: Sequence[str] = (),
+    notes: list[str] | None = None,
+) -> dict[str, Any]:
+    """As `parse`, for words that are already sorted by flag. `unknown` are spellings that fitted no flag."""
+    unknown = list(unknown)
     translation = compat.Translation(flags.keys() - {*positional}, as_flag)
     for name, each in given.items():
         try:
@@ -211,9 +232,6 @@ def parse(
         translation.problems.append(f"There is no flag {spelling}.{advice}")
     if translation.problems:
         raise UsageError(" ".join(translation.problems))
-    if missing := [name for name, flag in flags.items() if flag.required and name not in given]:
-        shown = [name.upper() if name in positional else f"{SHORT[name]}/{flags[name].spelling}" for name in missing]
-        parser.error(f"the following arguments are required: {', '.join(shown)}")
     if notes is not None:
         notes += translation.notes()
     return translation.values
@@ -242,6 +260,8 @@ def _parser(
                 options = {"action": argparse.BooleanOptionalAction}
             parser.add_argument(as_flag(name), help=argparse.SUPPRESS, **options)
     shown = [name.upper() if flags[name].required else f"[{name.upper()}]" for name in positional]
+    if "models" in flags:
+        shown = ["[MODEL ...]"]
     parser.usage = f"%(prog)s {' '.join(shown)} [flags]"
     return parser, flags
 
@@ -251,10 +271,16 @@ def _from_file(path: str, flags: Mapping[str, Flag]) -> dict[str, Given]:
         given: dict[str, Given] = dict(read_config(path))
     except ValueError as error:
         raise UsageError(str(error)) from None
-    for name in [name for name in given if name.startswith("no_") and name not in flags]:
-        given[name.removeprefix("no_")] = not _foreign_value(given.pop(name))
     if "config" in given:
         raise UsageError(f"{path} names another config file. Put all the flags into one.")
+    return without_negations(given, flags)
+
+
+def without_negations(given: dict[str, Given], flags: Mapping[str, Flag]) -> dict[str, Given]:
+    """In a file, `no-name: true` stands for `name: false`."""
+    given = dict(given)
+    for name in [name for name in given if name.startswith("no_") and name not in flags]:
+        given[name.removeprefix("no_")] = not _foreign_value(given.pop(name))
     return given
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tercet.core.config import doc
 from tercet.frontend.tasks.speech.options import ResponseFormat
@@ -57,11 +57,35 @@ class TranscribeFlags(Struct, kw_only=True):
     ] = "text"
 
 
-class ServeFlags(Struct, kw_only=True):
+class OfferFlags(Struct, kw_only=True):
+    """Flags of `serve` that each of its models may have for itself."""
+
     connect: Annotated[
         list[str],
         doc("Load no model, and use the one that `tercet core` runs at these ZeroMQ endpoints. Several fail over."),
     ] = []
+    keep_alive: Annotated[
+        str | None,
+        doc(
+            "Unload a model that has had no request for so long: seconds, a duration such as 10m, or -1 for never. "
+            "The default is 5m, but never for a server's only model and with load_on_startup."
+        ),
+    ] = None
+    load_on_startup: Annotated[bool, doc("Load each of several models at once, and not at its first request.")] = False
+
+
+class ServeFlags(OfferFlags, kw_only=True):
+    models: Annotated[
+        list[str],
+        doc("More models, which may also just follow the first. In a config file, each may have flags of its own."),
+    ] = []
+    models_dir: Annotated[
+        str | None, doc("Offer each checkpoint's folder and each .gguf file in this folder, under its own name.")
+    ] = None
+    models_max: Annotated[
+        Annotated[int, Meta(ge=0)] | None,
+        doc("The most models that are loaded at once, or 0 for as many as fit. The default is 4."),
+    ] = None
     log_format: Annotated[
         Literal["text", "json"], doc("Write each line of the log as text with its time and level, or as JSON.")
     ] = "text"

@@ -212,8 +212,8 @@ async def _with_model_loaded(call: HttpCall, answer: Callable[[], Awaitable[Resp
         return await answer()
     assert call.lease is not None
     call.fields = None  # a decoded body may be many times the size that is counted as held
-    granted = asyncio.wrap_future(call.lease.granted)
-    gone = asyncio.ensure_future(_disconnection(call.request))
+    granted: asyncio.Future[Any] = asyncio.wrap_future(call.lease.granted)
+    gone: asyncio.Future[Any] = asyncio.ensure_future(_disconnection(call.request))
     try:
         await asyncio.wait([granted, gone], return_when=asyncio.FIRST_COMPLETED)
         if not granted.done():
