@@ -137,7 +137,7 @@ TRANSLATORS = {
 # These have no native file, and run on transformers' code.
 ON_TRANSFORMERS = {
     "gpt_neox": ("gpt_neox", {name: value for name, value in DECODER.items() if name != "num_key_value_heads"}),
-    "olmo2": ("olmo2", DECODER),
+    "helium": ("helium", DECODER | {"head_dim": 16}),
     "olmoe": ("olmoe", DECODER | {"num_experts": 6, "num_experts_per_tok": 2}),
 }
 TEXT_MODELS = DECODER_ONLY | BEYOND_LLAMA | TEXT_TO_TEXT | TRANSLATORS | ON_TRANSFORMERS

@@ -31,7 +31,7 @@ from tests.workers.loader.formats.writer import write_quantized
 
 FEATURES = ("quantised", "adapter", "hybrid", "experts", "drafts", "constraints", "beams", "preemption", "killed core")
 FAMILIES = {  # by whether they are hybrids, and whether they have experts
-    (False, False): ["llama", "mistral", "qwen3", "gpt2", "phi3", "gemma3", "gemma4", "olmo2", "flan-t5", "bart"],
+    (False, False): ["llama", "mistral", "qwen3", "gpt2", "phi3", "gemma3", "gemma4", "helium", "flan-t5", "bart"],
     (False, True): ["mixtral", "qwen3_moe", "glm4_moe", "deepseek_v3", "gpt_oss", "gemma4_moe", "olmoe"],
     (True, False): ["qwen3_5", "lfm2"],
     (True, True): ["qwen3_5_moe", "qwen3_next", "granite"],

@@ -43,6 +43,7 @@ NATIVE = {
     "mixtral": "text.mixtral:Mixtral",
     "mt5": "seq2seq.t5:T5",
     "nemotron_parse": "vision.nemotron_parse:NemotronParse",
+    "olmo2": "text.olmo:Olmo2",
     "olmo3": "text.olmo:Olmo3",
     "pegasus": "seq2seq.bart:Bart",
     "phi3": "text.phi3:Phi3",

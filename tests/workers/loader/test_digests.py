@@ -70,7 +70,7 @@ def test_a_file_that_is_replaced_while_it_loads_is_refused(tmp_path, monkeypatch
         load(str(folder))
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 def test_a_loaded_model_is_the_same_when_its_file_is_overwritten_in_place(tmp_path, family):
     folder = shutil.copytree(tiny_checkpoint(family), tmp_path / "model")
     model, ops = load(str(folder))

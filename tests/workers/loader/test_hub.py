@@ -53,7 +53,7 @@ def test_a_listed_file_that_a_mirror_does_not_give_is_not_taken_for_absent(hub, 
 
 
 @pytest.mark.parametrize("keeps_history", [True, False])
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 def test_a_cached_model_keeps_to_its_commit_when_the_repository_changes(hub, copy, family, keeps_history):
     hub.files, newer = copy("old", family), copy("new", "qwen2")
     for folder in (hub.files, newer):

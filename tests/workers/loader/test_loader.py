@@ -64,7 +64,7 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 @pytest.mark.parametrize("form", FORMATS)
 def test_every_format_gives_the_same_model(copy, form, family):
     folder = copy(family)
@@ -96,7 +96,7 @@ def test_tied_tables_are_stored_once_unless_they_differ(copy, head):
     assert_close(run(model, ops), causal_logits(folder))
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 def test_16_bit_weights_stay_16_bit_and_lose_nothing(copy, family):
     folder = copy(family, dtype="bfloat16")
     save_file({name: tensor.bfloat16() for name, tensor in take_tensors(folder).items()}, folder / "model.safetensors")
@@ -116,7 +116,7 @@ def test_dummy_weights_need_only_the_config(copy, family):
     assert logits.isfinite().all() and logits.std() > 0
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 def test_dummy_weights_follow_the_seed(family):
     first, again, other = (
         run(*load(tiny_checkpoint(family), "cpu", load_format="dummy", seed=s))[0] for s in (1, 1, 2)
@@ -125,7 +125,7 @@ def test_dummy_weights_follow_the_seed(family):
 
 
 def test_overrides_replace_nested_values():
-    for family in ("llama", "olmo2"):
+    for family in ("llama", "helium"):
         overrides = {"rope_parameters": {"rope_theta": 77.0}}
         expected = causal_logits(tiny_checkpoint(family, **overrides))
         assert_close(run(*load(tiny_checkpoint(family), hf_overrides=overrides)), expected)
@@ -161,19 +161,19 @@ TWO_SHARES = {"parallel": Parallel(tensor_size=2)}
         ("llama", {"hidden_act": "mish"}, {}, "activation 'mish'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "rope type 'dynamic'"),
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, {}, "rope type 'longrope'"),
-        ("olmo2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "rope type 'dynamic'"),
+        ("helium", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "rope type 'dynamic'"),
         ("llama", {"hidden_size": "wide"}, {}, "config.json.*hidden_size"),
-        ("olmo2", {"hidden_size": "wide"}, {}, "config.json.*hidden_size"),
+        ("helium", {"hidden_size": "wide"}, {}, "config.json.*hidden_size"),
         ("llama", {"num_key_value_heads": 3}, {}, "4 attention heads.*3 heads of keys"),
         ("llama", {"intermediate_size": 10**11}, {}, r"weights need 153,600\.0 GB"),
-        ("olmo2", {"intermediate_size": 10**11}, {}, r"weights need 153,600\.0 GB"),
+        ("helium", {"intermediate_size": 10**11}, {}, r"weights need 153,600\.0 GB"),
         ("llama", {}, {"max_model_len": 513}, "max_model_len is 513, but this model takes at most 512"),
         ("llama", {}, {"revision": "main"}, "is a folder"),
         ("llama", {}, {"parallel": Parallel(tensor_size=3)}, "tensor_parallel_size is 3.*These do: 1, 2, 4"),
         ("bart", {"encoder_attention_heads": 2}, {"parallel": Parallel(tensor_size=4)}, r"These do: 1, 2\."),
         ("llama", {}, {"parallel": Parallel(stages=3)}, "sizes from 1 to 2"),
         ("t5", {}, {"parallel": Parallel(stages=2)}, "no pipeline stages"),
-        ("olmo2", {}, {"parallel": Parallel(tensor_size=2)}, "no tensor or pipeline parallelism"),
+        ("helium", {}, {"parallel": Parallel(tensor_size=2)}, "no tensor or pipeline parallelism"),
         ("gemma4", {}, {"parallel": Parallel(stages=2)}, "shared KV or per-layer embeddings has no pipeline stages"),
         ("qwen3_next", {"linear_num_key_heads": 1, "linear_num_value_heads": 3}, TWO_SHARES, r"These do: 1\."),
         ("mixtral", {"num_experts_per_tok": 5}, {}, "5 experts for each token, out of 4"),
@@ -194,7 +194,7 @@ def test_faults_that_show_before_any_weight_is_needed(copy, family, changes, opt
         load(copy(family, weights=False, **changes), **options)
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 @pytest.mark.parametrize("tensor", [None, torch.zeros(3, 64), torch.zeros(160, 64, dtype=torch.int8)])
 def test_a_faulty_tensor_is_named(copy, family, tensor):
     folder = copy(family)

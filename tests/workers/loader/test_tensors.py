@@ -20,7 +20,7 @@ RENAMINGS = {
 }
 
 
-@pytest.mark.parametrize("model", ["llama", "olmo2", "awq"])
+@pytest.mark.parametrize("model", ["llama", "helium", "awq"])
 @pytest.mark.parametrize("renaming", RENAMINGS)
 def test_the_names_of_wrappers_are_ignored(model, renaming, tmp_path):
     source = SAMPLES / model if model == "awq" else tiny_checkpoint(model)

@@ -234,7 +234,7 @@ def test_a_tiles_patches_have_transformers_positions(side):
     assert looked_up == [[patch_positions(side).tolist()]]
 
 
-@pytest.mark.parametrize("family", ["llama", "bart", "mbart", "olmo2", "gemma4"])
+@pytest.mark.parametrize("family", ["llama", "bart", "mbart", "helium", "gemma4"])
 @pytest.mark.parametrize("rows", [[70, 3, 79], []])
 def test_only_the_wanted_rows_come_out(family, rows):
     model, ops = load(tiny_checkpoint(family), "cpu")

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from transformers.models.olmo2 import modeling_olmo2
+from transformers.models.helium import modeling_helium
 
 from tests.checkpoints import DECODER, EXPERTS, LATENT, TOWER, WINDOWS, randomize, tiny_checkpoint
 from tests.workers.model_driver import assert_close, causal_logits, load, run
 
 
-@pytest.mark.parametrize(("family", "origin"), [("llama", "Tercet's native code"), ("olmo2", "transformers' code")])
+@pytest.mark.parametrize(("family", "origin"), [("llama", "Tercet's native code"), ("helium", "transformers' code")])
 def test_the_log_says_whose_code_runs(caplog, family, origin):
     with caplog.at_level(logging.INFO, "tercet"):
         load(tiny_checkpoint(family))
@@ -56,7 +56,7 @@ def test_caps_sinks_windows_narrow_values_and_experts_run_on_the_kernels(model_t
 
 def test_longrope_keeps_to_its_original_context():
     rope = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
-    folder = tiny_checkpoint("olmo2", rope_parameters=rope | {"original_max_position_embeddings": 128})
+    folder = tiny_checkpoint("helium", rope_parameters=rope | {"original_max_position_embeddings": 128})
     assert_close(run(*load(folder)), causal_logits(folder))
     with pytest.raises(ValueError, match="takes at most 128 tokens"):
         load(folder, max_model_len=129)
@@ -64,11 +64,11 @@ def test_longrope_keeps_to_its_original_context():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_model_whose_tokens_meet_outside_attention_is_refused(monkeypatch, dtype):
-    load(tiny_checkpoint("olmo2"), dtype=dtype)
-    plain = modeling_olmo2.Olmo2MLP.forward
-    monkeypatch.setattr(modeling_olmo2.Olmo2MLP, "forward", lambda self, x: plain(self, x.cumsum(1)))
+    load(tiny_checkpoint("helium"), dtype=dtype)
+    plain = modeling_helium.HeliumMLP.forward
+    monkeypatch.setattr(modeling_helium.HeliumMLP, "forward", lambda self, x: plain(self, x.cumsum(1)))
     with pytest.raises(ValueError, match="results that change under paged attention"):
-        load(tiny_checkpoint("olmo2"), dtype=dtype)
+        load(tiny_checkpoint("helium"), dtype=dtype)
 
 
 def test_the_text_of_a_model_with_a_vision_tower(tmp_path):
@@ -82,18 +82,18 @@ def test_the_text_of_a_model_with_a_vision_tower(tmp_path):
 
 def test_a_checkpoints_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    folder = shutil.copytree(tiny_checkpoint("olmo2"), tmp_path / "model")
+    folder = shutil.copytree(tiny_checkpoint("helium"), tmp_path / "model")
     (folder / "own.py").write_text(
-        "from transformers import Olmo2Config, Olmo2ForCausalLM\n"
-        "class Config(Olmo2Config):\n    model_type = 'own_code'\n"
-        "class Model(Olmo2ForCausalLM):\n    config_class = Config\n"
+        "from transformers import HeliumConfig, HeliumForCausalLM\n"
+        "class Config(HeliumConfig):\n    model_type = 'own_code'\n"
+        "class Model(HeliumForCausalLM):\n    config_class = Config\n"
     )
     own = {"model_type": "own_code", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
     with pytest.raises(ValueError, match="trust_remote_code"):
         load(folder)
     assert not (tmp_path / "modules").exists()
-    assert_close(run(*load(folder, trust_remote_code=True)), causal_logits(tiny_checkpoint("olmo2")))
+    assert_close(run(*load(folder, trust_remote_code=True)), causal_logits(tiny_checkpoint("helium")))
 
 
 def test_the_family_in_the_docs_registers_and_is_right(tmp_path, monkeypatch, caplog):

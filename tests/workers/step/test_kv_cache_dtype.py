@@ -64,7 +64,7 @@ def typical_difference(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    ("family", "backend"), [("llama", "reference"), *((name, "cpu") for name in ("llama", "gemma4", "bart", "olmo2"))]
+    ("family", "backend"), [("llama", "reference"), *((name, "cpu") for name in ("llama", "gemma4", "bart", "helium"))]
 )
 def test_logits_equal_those_of_transformers_with_a_cache_that_rounds(family, backend, tmp_path, monkeypatch):
     """Medians are compared, as a key that lies near a tie may be rounded either way."""

@@ -171,7 +171,7 @@ def test_tensorflows_names_load_and_a_result_that_is_not_finite_fails_alone():
         (lambda: folder_of("bert embeds"), {"num_speculative_tokens": 2}, "nothing to draft"),
         (lambda: folder_of("bert embeds"), {"max_model_len": 201}, "at most 200 tokens"),
         (lambda: tiny_checkpoint("t5"), {"convert": "embed"}, "cannot embed or classify"),
-        (lambda: tiny_checkpoint("olmo2"), {"convert": "embed"}, "cannot embed or classify"),
+        (lambda: tiny_checkpoint("helium"), {"convert": "embed"}, "cannot embed or classify"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(make, options, message):

@@ -136,7 +136,7 @@ def test_quantised_experts_stay_small_and_equal_what_verify_runs(family, tmp_pat
     ("family", "message"),
     [
         ("aria_text", "both quantised weights and experts of an unusual kind"),
-        ("olmo2", r"model\.embed_tokens\.weight is quantised"),
+        ("helium", r"model\.embed_tokens\.weight is quantised"),
     ],
 )
 def test_transformers_code_takes_only_quantised_linear_layers(family, message, tmp_path):
