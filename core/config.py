@@ -79,6 +79,7 @@ class GenerationOverrides(Struct, frozen=True, forbid_unknown_fields=True, omit_
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
     presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    repeat_last_n: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
     max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = msgspec.field(default=None, name="max_new_tokens")
 
 
@@ -117,8 +118,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     override_generation_config: Annotated[
         GenerationOverrides | None,
         doc(
-            "Defaults that replace the checkpoint's: temperature, top_k, top_p, min_p, the three penalties and "
-            "max_new_tokens. A request's own settings still win."
+            "Defaults that replace the checkpoint's: temperature, top_k, top_p, min_p, the three penalties, "
+            "repeat_last_n and max_new_tokens. A request's own settings still win."
         ),
     ] = None
     dtype: Annotated[

@@ -204,6 +204,8 @@ def _through_template(
     )
     # A template would take a null for a field that is there.
     messages = list(map(present, conversation.messages))
+    if model.config.default_system_prompt and messages[0].get("role") not in ("system", "developer"):
+        messages.insert(0, {"role": "system", "content": model.config.default_system_prompt})
     info = model.engine.info
     try:
         return render(with_media(messages, model.config, info, decode_tools_images=False))

@@ -23,6 +23,9 @@ class ApiConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         dict[str, Any],
         doc('Variables for the chat template, such as {"enable_thinking": false}. A request\'s own win.'),
     ] = {}
+    default_system_prompt: Annotated[str | None, doc("The system message of every chat that has none of its own.")] = (
+        None
+    )
     trust_request_chat_template: Annotated[
         bool,
         doc("Let a request bring its own chat template. A template is a program, so only for callers you trust."),

@@ -56,6 +56,17 @@ class GenerationSettings(SamplingParams, kw_only=True, forbid_unknown_fields=Fal
             params.temperature = 0
         return params
 
+    def check_single_output(self) -> None:
+        """Refuse what has no place in a reply of one text."""
+        without_place = {
+            "n": self.n > 1,
+            "return_token_ids": self.return_token_ids,
+            "prompt_logprobs": self.prompt_logprobs is not None,
+        }
+        for name, is_asked in without_place.items():
+            if is_asked:
+                raise unsupported(name)
+
     def token_text(self, engine: Engine, token_id: int) -> str:
         """How logprobs spell a token."""
         if engine.vocabulary is None or self.return_tokens_as_token_ids:
@@ -110,21 +121,19 @@ class ChatSettings(GenerationSettings, kw_only=True):
             separate_reasoning=self.separate_reasoning,
         )
 
-    def agent_request(self, conversation: ChatInput, call_choice: CallChoice) -> ChatRequest:
-        """For the dialects of agents, whose reply is one list of blocks."""
-        without_place = {
-            "n": self.n > 1,
-            "logprobs": self.logprobs,
-            "return_token_ids": self.return_token_ids,
-            "prompt_logprobs": self.prompt_logprobs is not None,
-        }
-        for name, is_asked in without_place.items():
-            if is_asked:
-                raise unsupported(name)
+    def single_request(self, conversation: ChatInput, call_choice: CallChoice) -> ChatRequest:
+        """For the dialects of agents and applications, whose reply is one message."""
+        self.check_single_output()
         request = self.request(conversation, call_choice)
-        request.stop_at_context = True  # agents ask for longer replies than a small context holds
+        request.stop_at_context = True  # they ask for longer replies than a small context holds
         request.assumes_think_tags = True  # and expect no tags in a reply's text
         return request
+
+    def agent_request(self, conversation: ChatInput, call_choice: CallChoice) -> ChatRequest:
+        """The same for a reply that is a list of blocks, which have no logprobs."""
+        if self.logprobs:
+            raise unsupported("logprobs")
+        return self.single_request(conversation, call_choice)
 
 
 CHAT_KINDS = (ChatSettings, TemplateOptions, llama_cpp.LlamaCppFields)
@@ -136,9 +145,9 @@ def generation_fields(model: ServedModel, given: Any, *kinds: type[Struct]) -> J
     return llama_cpp.translated(fields, model.engine, is_chat=ChatSettings in kinds)
 
 
-def read_chat_settings(model: ServedModel, given: Any, own: type[Struct]) -> tuple[ChatSettings, TemplateOptions]:
+def read_chat_settings(model: ServedModel, given: Any, *own: type[Struct]) -> tuple[ChatSettings, TemplateOptions]:
     """What a chat's body holds beside the fields of its dialect's `own` struct."""
-    fields = generation_fields(model, given, own, *CHAT_KINDS)
+    fields = generation_fields(model, given, *own, *CHAT_KINDS)
     return convert(fields, ChatSettings), convert(fields, TemplateOptions)
 
 

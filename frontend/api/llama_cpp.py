@@ -23,8 +23,10 @@ SAMPLERS: dict[str, Json] = {
     "tfs_z": {"tfs": 1},
     "typ_p": {"typical_p": 1},
     "xtc": {"xtc_probability": 0},
+    "infill": {},
     "temperature": {"temperature": 1, "dynatemp_min": 0, "dynatemp_max": 0},
 }
+INFILL_CUTOFF = 0.2  # of the sampler `infill`, which here only drops the tokens that are less likely
 PENALTIES: dict[str, Json] = {"penalties": {"repeat_last_n": 0}, "dry": {"dry_multiplier": 0}}
 
 Biases = Annotated[list[tuple[int | Phrase, float | bool]], Meta(max_length=MAX_LISTED)]
@@ -116,6 +118,8 @@ def _sampler_settings(listed: list[str], fields: Json) -> Json:
     for name, off in every.items():
         if name not in listed:
             settings |= off
+    if "infill" in listed:
+        settings["epsilon_cutoff"] = INFILL_CUTOFF
     used = [name for name in listed if name in SAMPLERS and _is_used(SAMPLERS[name], fields)]
     is_first = used[:1] == ["temperature"] and len(used) > 1
     rest = used[1:] if is_first else used

@@ -15,6 +15,7 @@ CHAT_OPTIONS = (
     "tool_call_parser",
     "reasoning_parser",
     "default_chat_template_kwargs",
+    "default_system_prompt",
 )
 API_OPTIONS = (*CHAT_OPTIONS, "served_model_name", "trust_request_chat_template", "allowed_media_domains")
 

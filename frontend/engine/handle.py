@@ -79,7 +79,7 @@ class Engine:
             tokenizer = None
             failure = None
             try:
-                tokenizer = _tokenizer_of(config)  # while the workers load
+                tokenizer = tokenizer_of(config)  # while the workers load
             except EngineError as error:
                 failure = error
             replicas = Replicas(launcher, seed=config.seed)
@@ -290,7 +290,7 @@ def _launch(config: EngineConfig) -> Launcher:
     return LocalCores(config)
 
 
-def _tokenizer_of(config: EngineConfig) -> Any:
+def tokenizer_of(config: EngineConfig) -> Any:
     if config.skip_tokenizer_init:
         return None
     if config.tokenizer:

@@ -12,6 +12,7 @@ from tercet.frontend.api.openai import response_events, tokenizing
 from tercet.frontend.api.responder import Refusal
 from tercet.frontend.http.exchange import error_response
 from tercet.frontend.http.route import HEAVY_THREADS, LIGHT_THREADS, HttpCall
+from tercet.frontend.tasks.pooling import dialects
 
 PAGE = files("tercet.frontend.http") / "page"
 PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
@@ -48,6 +49,16 @@ def tokenize(call: HttpCall) -> Any:
         return tgi.tokenize(call.model, call.fields)
     except TercetError as error:
         return error_response(error, tgi.error_reply)
+
+
+def generate_or_embed(call: HttpCall) -> Any:
+    """TGI and TEI both answer at the root, where Hugging Face's clients post."""
+    models = call.site.models
+    can_generate = any("generate" in entry.traits.tasks for entry in models)
+    entry = models.choose(call.model_name, "generate" if can_generate else "embed")
+    if "embed" in entry.traits.tasks:
+        return dialects.tei_embed(call.hold(entry), call.fields)
+    return tgi.generate(call.hold(entry), call.fields)
 
 
 def tokenizer_info(call: HttpCall) -> Json:

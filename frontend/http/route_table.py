@@ -3,18 +3,22 @@
 from functools import partial
 
 from tercet.core.protocol.messages import Stats
-from tercet.frontend.api import adapter_updates, anthropic, tgi
+from tercet.frontend.api import adapter_updates, anthropic, infill, tgi
 from tercet.frontend.api.json_text import Json
+from tercet.frontend.api.ollama import common as ollama
+from tercet.frontend.api.ollama.generation import OllamaChatBody, OllamaGenerateBody
 from tercet.frontend.api.openai import chat_completions, completions, errors, responses, tokenizing
 from tercet.frontend.api.openai.choices import Completion
-from tercet.frontend.http import handlers, model_handlers
+from tercet.frontend.http import handlers, model_handlers, ollama_handlers
 from tercet.frontend.http.exchange import ErrorReply
 from tercet.frontend.http.models.choice import TAKE_ADAPTERS
 from tercet.frontend.http.route import Route, post
+from tercet.frontend.tasks.pooling import dialects
 from tercet.frontend.tasks.table import ENDPOINTS
 
 anthropic_post = partial(post, error_reply=anthropic.error_reply)
 tgi_post = partial(post, error_reply=tgi.error_reply)
+ollama_route = partial(Route, error_reply=ollama.error_reply)
 public_get = partial(Route, "GET", public=True)
 
 ROUTES = [
@@ -94,13 +98,60 @@ ROUTES = [
     Route("GET", "/models", "List the models, with their status", model_handlers.list_models),
     Route("POST", "/models/load", "Load a model", model_handlers.load_model, (model_handlers.ModelBody,)),
     Route("POST", "/models/unload", "Unload a model", model_handlers.unload_model, (model_handlers.ModelBody,)),
-    # TGI's.
+    post("/infill", "llama.cpp: write the code between two texts", infill.respond, infill.KINDS),
+    # Ollama's.
+    ollama_route("POST", "/api/chat", "Ollama: answer a chat", ollama_handlers.chat, (OllamaChatBody,)),
+    ollama_route("POST", "/api/generate", "Ollama: answer a prompt", ollama_handlers.generate, (OllamaGenerateBody,)),
+    ollama_route(
+        "POST", "/api/embed", "Ollama: embed texts", ollama_handlers.embed, (dialects.OllamaEmbedBody,), task="embed"
+    ),
+    ollama_route(
+        "POST",
+        "/api/embeddings",
+        "Ollama: embed one text",
+        ollama_handlers.embedding,
+        (dialects.OllamaEmbeddingBody,),
+        task="embed",
+    ),
+    ollama_route(
+        "POST",
+        "/api/show",
+        "Ollama: describe a model",
+        ollama_handlers.show,
+        (ollama_handlers.ShowBody,),
+        is_heavy=True,
+    ),
+    ollama_route("GET", "/api/tags", "Ollama: list the models", ollama_handlers.tags),
+    ollama_route("GET", "/api/ps", "Ollama: list the loaded models", ollama_handlers.loaded),
+    ollama_route("GET", "/api/version", "Ollama: the version of its API", ollama_handlers.version),
+    # TEI's and Cohere's.
     tgi_post(
+        "/embed",
+        "TEI: embed texts",
+        dialects.tei_embed,
+        (dialects.TeiEmbedBody,),
+        reply=list[list[float]],
+        task="embed",
+    ),
+    *(
+        post(
+            f"/v{version}/embed",
+            "Cohere: embed texts",
+            partial(dialects.cohere_embed, version=version),
+            (dialects.CohereEmbedBody,),
+            task="embed",
+        )
+        for version in (1, 2)
+    ),
+    # TGI's.
+    Route(
+        "POST",
         "/",
-        "TGI: generate, whole or streamed",
-        tgi.generate,
+        "TGI: generate, whole or streamed. For an embedder, the same as /embed",
+        handlers.generate_or_embed,
         (tgi.GenerateBody,),
         reply=list[tgi.Generated],
+        error_reply=tgi.error_reply,
     ),
     tgi_post(
         "/generate",

@@ -4,6 +4,7 @@ A row here is a route of the server, an entry of /openapi.json, and a url that a
 """
 
 from tercet.frontend.api.responder import Endpoint
+from tercet.frontend.tasks.pooling import dialects
 from tercet.frontend.tasks.pooling import endpoints as pooling
 from tercet.frontend.tasks.speech import endpoints as speech
 from tercet.frontend.tasks.speech.forms import read_form
@@ -29,7 +30,7 @@ ENDPOINTS = {  # by how their paths end
     "rerank": Endpoint(
         ["/rerank", "/v1/rerank", "/v2/rerank"],
         "Rank documents for a query",
-        pooling.rerank,
+        dialects.rerank,
         pooling.RerankBody,
         task="score",
     ),

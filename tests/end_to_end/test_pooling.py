@@ -7,8 +7,12 @@ import runpy
 from pathlib import Path
 from unittest import mock
 
+import cohere
 import numpy as np
+import ollama
 import pytest
+from huggingface_hub import InferenceClient
+from langchain_ollama import OllamaEmbeddings
 
 import tercet
 from tercet import LLM, AsyncLLM, Client, InvalidRequestError, PoolingParams
@@ -137,6 +141,37 @@ def test_openais_client_gets_embeddings(embedder):
     assert re.search(r'request_success_total\S*"stop"\S* [1-9]', embedder.http.get("/metrics").text)
 
 
+def test_the_clients_of_ollama_tei_and_cohere_get_embeddings(embedder):
+    url, texts = embedder.http.url, TEXTS[:2]
+    expected = embeddings(embedder.embed(TEXTS, truncate=True))
+    local = {"trust_env": False, "verify": False}
+    assert OllamaEmbeddings(model=EMBEDDER, base_url=url, client_kwargs=local).embed_documents(TEXTS) == expected
+    client = ollama.Client(url, **local)
+    assert client.embeddings(EMBEDDER, texts[0]).embedding == expected[0]
+    assert client.embed(EMBEDDER).embeddings == [] and client.show(EMBEDDER).capabilities == ["embedding"]
+    assert np.linalg.norm(client.embed(EMBEDDER, "a", dimensions=8).embeddings, axis=1) == pytest.approx([1])
+    with pytest.raises(ollama.ResponseError, match="this model takes 256"):
+        client.embed(EMBEDDER, TEXTS, truncate=False)
+
+    for address in (url, f"{url}/embed"):
+        assert InferenceClient(address, token="none").feature_extraction(texts[0]).tolist() == expected[:1]
+    assert embedder.http.ok("/embed", inputs=TEXTS, truncate=True, truncation_direction="Right") == expected
+    assert np.linalg.norm(embedder.http.ok("/embed", inputs="a", normalize=False)) > 2
+
+    options = {"api_key": "none", "base_url": url, "httpx_client": embedder.http}
+    assert cohere.Client(**options).embed(texts=TEXTS, model=EMBEDDER, batching=False).embeddings == expected
+    types = ["float", "ubinary", "binary"]
+    reply = cohere.ClientV2(**options).embed(
+        model=EMBEDDER, texts=TEXTS, input_type="clustering", embedding_types=types
+    )
+    vectors = reply.embeddings
+    assert vectors.float_ == expected and reply.meta.billed_units.input_tokens == 275
+    assert (np.unpackbits(np.uint8(vectors.ubinary), axis=1) == (np.array(expected) > 0)).all()
+    assert (np.array(vectors.ubinary) - vectors.binary == 128).all()
+    assert "int8" in embedder.http.refusal("/v2/embed", texts=texts, embedding_types=["int8"])
+    assert "takes 256" in embedder.http.refusal("/v2/embed", texts=TEXTS, truncate="NONE")
+
+
 @pytest.mark.parametrize("name", ["embedder", "reranker"])
 def test_documents_are_ranked_and_scored(name, request):
     llm, texts = request.getfixturevalue(name), TEXTS[:2]
@@ -146,6 +181,8 @@ def test_documents_are_ranked_and_scored(name, request):
         reply = llm.http.ok(path, query=QUERY, documents=[texts[0], {"text": texts[1]}])
         assert reply["results"][0] == best | {"document": {"text": texts[1]}} and len(reply["results"]) == 2
     assert llm.http.ok("/rerank", query=QUERY, documents=texts, top_n=1, return_documents=False)["results"] == [best]
+    tei = [{"index": 1, "score": second, "text": texts[1]}, {"index": 0, "score": first, "text": texts[0]}]
+    assert llm.http.ok("/rerank", query=QUERY, texts=texts, return_text=True) == tei
     for body in ({"queries": QUERY, "documents": texts}, {"text_1": [QUERY] * 2, "text_2": texts}):
         assert [each["score"] for each in llm.http.ok("/score", **body)["data"]] == [first, second]
 

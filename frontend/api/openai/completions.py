@@ -1,7 +1,7 @@
 """OpenAI's completions, with vLLM's additions."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -12,12 +12,14 @@ from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.api import llama_cpp
 from tercet.frontend.api.fields import convert
 from tercet.frontend.api.generation_settings import GenerationSettings, generation_fields
+from tercet.frontend.api.infill import prepare_infill
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.choices import ChoicesResponder, StreamOptions, check_stream_options
 from tercet.frontend.api.responder import MAX_PROMPTS, best_first, floored, with_default_length
 from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.detokenizer import Detokenizer
 from tercet.frontend.engine.handle import Engine
+from tercet.frontend.inputs.infill import Gap
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import CompletionOutput, Logprobs, RequestOutput
 
@@ -29,6 +31,7 @@ WORD_BYTES = 256  # what a setting's word that must be tokenised counts as
 
 class CompletionBody(GenerationSettings, kw_only=True):
     prompt: Annotated[str | list[int | str | list[int]], doc("Text, token ids, or a list of either.")]
+    suffix: Annotated[str, doc("The text after the output, for a model that fills in the middle.")] = ""
     echo: Annotated[bool, doc("Put the prompt, and its logprobs, before the output.")] = False
     add_special_tokens: bool = True
     stream_options: StreamOptions | None = None
@@ -60,11 +63,9 @@ def respond(model: ServedModel, given: Any) -> "CompletionResponder":
     requests: list[PreparedRequest] = []
     for place, prompt in enumerate(prompts):
         prepare = functools.partial(
-            model.engine.prepare,
-            prompt,
+            _preparer(model.engine, body, prompt),
             priority=body.priority,
             cache_salt=body.cache_salt,
-            add_special_tokens=body.add_special_tokens,
             lora_request=adapter,
         )
         try:
@@ -81,6 +82,14 @@ def respond(model: ServedModel, given: Any) -> "CompletionResponder":
                 f"Prompts times n or best_of may be at most {MAX_REQUEST_SEQUENCES:,}. Send them in parts."
             )
     return CompletionResponder(model, body, requests)
+
+
+def _preparer(engine: Engine, body: CompletionBody, prompt: Any) -> Callable[..., PreparedRequest]:
+    if not body.suffix:
+        return functools.partial(engine.prepare, prompt, add_special_tokens=body.add_special_tokens)
+    if not isinstance(prompt, str) or len(body.prompts()) > 1 or body.echo or not body.add_special_tokens:
+        raise InvalidRequestError("suffix goes with one prompt in text, and without echo or add_special_tokens.")
+    return functools.partial(prepare_infill, engine, Gap(prompt, body.suffix))
 
 
 def _check_num_prompts(count: int, params: SamplingParams) -> None:

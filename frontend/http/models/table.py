@@ -8,7 +8,6 @@ yields: its open requests go on, but new ones wait behind the newcomer. So stead
 """
 
 import contextlib
-import dataclasses
 import logging
 import threading
 import time
@@ -21,14 +20,13 @@ from msgspec.structs import replace
 from tercet.checkpoints.tokenizer import first_line
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
-from tercet.core.protocol.pooling import tasks_of
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.models import choice, room
 from tercet.frontend.http.models.entry import Lease, ModelEntry
 from tercet.frontend.http.models.offers import FOREVER, ModelOffer
-from tercet.frontend.http.models.traits import ModelTraits, read_traits
+from tercet.frontend.http.models.traits import ModelTraits, read_traits, with_engine_info
 
 log = logging.getLogger(__name__)
 
@@ -254,8 +252,7 @@ class ModelTable:
                 self._review()
 
     def _note_loaded(self, entry: ModelEntry, model: ServedModel) -> None:
-        info = model.engine.info
-        entry.traits = dataclasses.replace(entry.traits, tasks=tuple(tasks_of(info)), model_type=info.model_type)
+        entry.traits = with_engine_info(entry.traits, model.engine.info)
         if not entry.offer.connect:  # a core that others run goes on counting
             entry.history.begin_engine()
         entry.state, entry.model = "loaded", model

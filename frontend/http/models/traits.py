@@ -1,6 +1,6 @@
 """What a model's small files tell of it, so that it can be listed and chosen before it has ever been loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.pooling import Recipe, only_listed, read_recipe
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
+from tercet.core.protocol.messages import EngineInfo
+from tercet.core.protocol.pooling import tasks_of
 from tercet.frontend.api.json_text import Json, decode
 
 SPEECH_TYPES = ("whisper",)
@@ -24,6 +26,8 @@ class ModelTraits:
     model_type: str = ""
     file_bytes: int = 0  # of the weights that are on this machine
     modified: float = 0.0  # when the newest of those files was written, in seconds since 1970
+    context_length: int = 0  # 0 if it is not known
+    takes_images: bool = False
 
 
 def read_traits(options: EngineConfig) -> ModelTraits:
@@ -57,9 +61,27 @@ def read_traits(options: EngineConfig) -> ModelTraits:
     return ModelTraits(
         tasks=_tasks(config, read_recipe(config, find, options.convert, vocabulary)),
         model_type=str(config.get("model_type", "")),
+        context_length=options.max_model_len or _context_length(config),
+        takes_images="vision_config" in config,
         file_bytes=sum(file.st_size for file in files),
         modified=max((file.st_mtime for file in files), default=0.0),
     )
+
+
+def with_engine_info(traits: ModelTraits, info: EngineInfo) -> ModelTraits:
+    """A model that has been loaded knows best."""
+    return replace(
+        traits,
+        tasks=tuple(tasks_of(info)),
+        model_type=info.model_type,
+        context_length=info.max_model_len,
+        takes_images=info.max_images > 0 and not info.speech,
+    )
+
+
+def _context_length(config: Json) -> int:
+    length = (config.get("text_config") or config).get("max_position_embeddings")
+    return length if isinstance(length, int) else 0
 
 
 def _no_file(name: str) -> None:

@@ -18,7 +18,7 @@ from tercet.frontend.api.responder import MAX_PROMPTS, Responder, Summary, new_i
 from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.task import Task, run_requests
 from tercet.frontend.inputs.prompts import PreparedRequest
-from tercet.frontend.outputs import RequestOutput, ScoringOutput
+from tercet.frontend.outputs import PoolingRequestOutput, RequestOutput, ScoringOutput
 from tercet.frontend.tasks.pooling.calls import PoolingCall, pooling_calls
 from tercet.frontend.tasks.pooling.preparer import PoolingOptions
 
@@ -50,11 +50,7 @@ class InputBody(PoolingBody, kw_only=True):
 
     @property
     def inputs(self) -> list[Any]:
-        given = self.input
-        inputs = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
-        if not 1 <= len(inputs) <= MAX_PROMPTS:
-            raise InvalidRequestError(f"input takes 1 to {MAX_PROMPTS:,} entries, not {len(inputs):,}.")
-        return inputs
+        return as_inputs(self.input, "input")
 
 
 class EmbeddingsBody(InputBody, kw_only=True):
@@ -82,15 +78,12 @@ class RerankBody(PoolingBody, kw_only=True):
     truncate: Annotated[bool, doc("Cut a document that is over the model's limit, as Jina and Cohere do.")] = True
 
 
-class PoolingResponder(Responder[list[RequestOutput]]):
+class VectorsResponder(Responder[list[RequestOutput]]):
     """Its task ends with the bare vectors, since a large reply is built off the event loop."""
 
-    def __init__(self, model: str, requests: list[PreparedRequest], entries: Entries, key: str = "data") -> None:
-        """`entries` makes the reply's list, which stands under `key`."""
+    def __init__(self, requests: list[PreparedRequest], reply: Callable[[Sequence[RequestOutput]], Any]) -> None:
         self.requests = requests
-        self._model = model
-        self._entries = entries
-        self._key = key
+        self._reply = reply
 
     def task(self) -> Task[list[RequestOutput]]:
         return run_requests(self.requests)
@@ -99,7 +92,28 @@ class PoolingResponder(Responder[list[RequestOutput]]):
         num_bytes = sum(len(output.vector or b"") for output in result)
         return num_bytes // 16  # four numbers take about as long to write as a token
 
-    def response(self, outputs: Sequence[RequestOutput]) -> Json:
+    def response(self, outputs: Sequence[RequestOutput]) -> Any:
+        return self._reply(outputs)
+
+    def summary(self, result: list[RequestOutput], info: EngineInfo) -> Summary:
+        truncated = any(output.num_truncated_tokens for output in result)
+        return Summary(truncated=truncated, met_the_limit=truncated)
+
+    def flat_record(self, result: list[RequestOutput]) -> Json:
+        return {"results": self._reply(result)}
+
+
+class PoolingResponder(VectorsResponder):
+    """For a reply in the form of OpenAI's lists."""
+
+    def __init__(self, model: str, requests: list[PreparedRequest], entries: Entries, key: str = "data") -> None:
+        """`entries` makes the reply's list, which stands under `key`."""
+        super().__init__(requests, self._list)
+        self._model = model
+        self._entries = entries
+        self._key = key
+
+    def _list(self, outputs: Sequence[RequestOutput]) -> Json:
         tokens = sum(output.num_prompt_tokens for output in outputs)
         truncated = sum(output.num_truncated_tokens for output in outputs)
         return {
@@ -110,10 +124,6 @@ class PoolingResponder(Responder[list[RequestOutput]]):
             self._key: self._entries(outputs),
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "truncated_tokens": truncated},
         }
-
-    def summary(self, result: list[RequestOutput], info: EngineInfo) -> Summary:
-        truncated = any(output.num_truncated_tokens for output in result)
-        return Summary(truncated=truncated, met_the_limit=truncated)
 
     def flat_record(self, result: list[RequestOutput]) -> Json:
         """The fields of a row's one embedding, class or score stand in the record itself."""
@@ -126,7 +136,7 @@ class PoolingResponder(Responder[list[RequestOutput]]):
 
 
 def embeddings(model: ServedModel, fields: Any) -> PoolingResponder:
-    body = _read_body(model, "embed", fields, EmbeddingsBody)
+    body = read_pooling_body(model, "embed", fields, EmbeddingsBody)
     if body.input_type:
         if body.prompt_name:
             raise InvalidRequestError("input_type means prompt_name. Give only one of them.")
@@ -145,7 +155,7 @@ def embeddings(model: ServedModel, fields: Any) -> PoolingResponder:
 
 
 def classify(model: ServedModel, fields: Any) -> PoolingResponder:
-    body = _read_body(model, "classify", fields, InputBody)
+    body = read_pooling_body(model, "classify", fields, InputBody)
     call = pooling_calls(model.engine).classify(body.inputs, body)
 
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
@@ -159,9 +169,9 @@ def classify(model: ServedModel, fields: Any) -> PoolingResponder:
 
 
 def score(model: ServedModel, fields: Any) -> PoolingResponder:
-    body = _read_body(model, "score", fields, ScoreBody)
+    body = read_pooling_body(model, "score", fields, ScoreBody)
     queries, documents = ([texts] if isinstance(texts, str) else texts for texts in (body.queries, body.documents))
-    call = _score(model, queries, documents, body)
+    call = score_pairs(model, queries, documents, body)
 
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
         results = enumerate(call.results(outputs))
@@ -171,14 +181,13 @@ def score(model: ServedModel, fields: Any) -> PoolingResponder:
 
 
 def rerank(model: ServedModel, fields: Any) -> PoolingResponder:
-    body = _read_body(model, "score", fields, RerankBody)
+    body = read_pooling_body(model, "score", fields, RerankBody)
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
-    call = _score(model, [body.query], texts, body)
+    call = score_pairs(model, [body.query], texts, body)
 
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
-        scores = [result.outputs.score for result in call.results(outputs)]
-        best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
-        ranked: list[Json] = [{"index": index, "relevance_score": scores[index]} for index in best]
+        best = ranking(call.results(outputs))[: body.top_n or None]
+        ranked: list[Json] = [{"index": index, "relevance_score": score} for index, score in best]
         if body.return_documents:
             for entry in ranked:
                 entry["document"] = {"text": texts[entry["index"]]}
@@ -187,7 +196,22 @@ def rerank(model: ServedModel, fields: Any) -> PoolingResponder:
     return PoolingResponder(model.names[0], call.requests, entries, "results")
 
 
-def _score(
+def as_inputs(given: str | list[Any], name: str) -> list[Any]:
+    """A field that holds a text or its token ids, or a list of either."""
+    is_one = isinstance(given, str) or (given and isinstance(given[0], int))
+    inputs = [given] if is_one else list(given)
+    if not 1 <= len(inputs) <= MAX_PROMPTS:
+        raise InvalidRequestError(f"{name} takes 1 to {MAX_PROMPTS:,} entries, not {len(inputs):,}.")
+    return inputs
+
+
+def ranking(results: Sequence[PoolingRequestOutput[ScoringOutput]]) -> list[tuple[int, float]]:
+    """Each document's place and score, best first."""
+    scores = [result.outputs.score for result in results]
+    return sorted(enumerate(scores), key=lambda entry: -entry[1])
+
+
+def score_pairs(
     model: ServedModel, queries: list[str], documents: list[str], body: PoolingBody
 ) -> PoolingCall[ScoringOutput]:
     if len(queries) == 1 and len(queries[0]) * len(documents) > MAX_QUERY_COPIES:
@@ -197,7 +221,7 @@ def _score(
     return pooling_calls(model.engine, model.own_template).score(queries, documents, body)
 
 
-def _read_body(model: ServedModel, task: str, given: Any, kind: type[B]) -> B:
+def read_pooling_body(model: ServedModel, task: str, given: Any, kind: type[B]) -> B:
     require_task(model.engine.info, task)
     fields = present(given)
     for theirs, ours in OTHER_NAMES.items():

@@ -176,7 +176,7 @@ def test_the_default_length_yields_to_the_context(server):
         ({"seed": 2**64}, "seed"),
         ({"n": 65}, "max_num_seqs"),
         ({"logprobs": 21}, "max_logprobs"),
-        ({"suffix": "end"}, "suffix is not supported"),
+        ({"suffix": "end"}, "takes no suffix"),
         ({"structured_outputs": {"structural_tag": "x"}}, "structural_tag"),
         ({"guided_json": {}, "structured_outputs": {"json": {}}}, "only one of structured_outputs and guided_json"),
         ({"guided_json": {"type": "nothing"}}, "nothing"),
