@@ -82,6 +82,7 @@ class AttentionOps(RowOps):
         *,
         causal: bool,
         window: int | None = None,
+        chunked: bool = False,
         bias: Tensor | None = None,
         cap: float | None = None,
         sinks: Tensor | None = None,
@@ -91,7 +92,8 @@ class AttentionOps(RowOps):
         """[tokens, heads, head_size], with any stride between tokens -> [tokens, heads * value_size].
 
         Neighbouring query heads share a KV head. A causal `window` keeps the last `window` keys, the query's own
-        included. `bias` is [heads, 2 * reach + 1] float32, added to the scaled scores at
+        included. If it is `chunked`, the positions form chunks of that size, and it keeps only the query's own chunk.
+        `bias` is [heads, 2 * reach + 1] float32, added to the scaled scores at
         clamp(key position - query position, -reach, reach) + reach. Slots past a length may hold NaN.
 
         With a `cap`, a scaled score s first becomes cap * tanh(s / cap). `sinks` is [heads] float32: for each head,
@@ -123,6 +125,8 @@ class AttentionOps(RowOps):
                 if causal:
                     ahead = 1 if layout.key_ends is None else (layout.key_ends[first:last] - positions)[:, None]
                     scores.masked_fill_((distance >= ahead) | (distance <= -(window or length)), -math.inf)
+                    if chunked and window:
+                        scores.masked_fill_(distance < -(positions % window)[:, None], -math.inf)
                 if sinks is not None:
                     scores = torch.cat([scores, sinks[:, None, None].expand(-1, last - first, 1)], dim=2)
                 shares = scores.softmax(-1)[..., :length].unflatten(0, (kv_heads, -1))

@@ -34,6 +34,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
+    "relu2": "relu2",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
@@ -276,7 +277,14 @@ class Builder:
         )
 
     def self_attention(
-        self, norm: Norm, qkv: Sequence[Matrix], out: Matrix, head_size: int, *, scale: float | None = None, **more: Any
+        self,
+        norm: Norm | None,
+        qkv: Sequence[Matrix],
+        out: Matrix,
+        head_size: int,
+        *,
+        scale: float | None = None,
+        **more: Any,
     ) -> SelfAttention:
         """`qkv` may end with a fourth matrix, the gate of the result. `more` are fields of `SelfAttention`, of which
         `bias` and `sinks` are for this worker's heads."""

@@ -76,10 +76,11 @@ def stored_experts(
     *,
     parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     stacks: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
+    transposed: bool = False,
 ) -> StoredExperts:
     """A checkpoint holds layers of each expert's own, the `parts`, or all experts in two `stacks`.
 
-    `shape` is the count of experts, their inner size and the hidden size.
+    `shape` is the count of experts, their inner size and the hidden size. Only stacks may be `transposed`.
     """
     count, inner, hidden = shape
     if f"{name}.{stacks[0]}" not in build.tensors.names:
@@ -87,8 +88,8 @@ def stored_experts(
             lambda index: [build.matrix(f"{name}.experts.{index}.{part}", inner, hidden) for part in parts[:2]],
             lambda index: build.matrix(f"{name}.experts.{index}.{parts[2]}", hidden, inner),
         )
-    into = build.tensors.stacked(f"{name}.{stacks[0]}", count, 2 * inner, hidden)
-    down = build.tensors.stacked(f"{name}.{stacks[1]}", count, hidden, inner)
+    into = build.tensors.stacked(f"{name}.{stacks[0]}", count, 2 * inner, hidden, transposed)
+    down = build.tensors.stacked(f"{name}.{stacks[1]}", count, hidden, inner, transposed)
     return StoredExperts(lambda index: Matrix(into(index)).chunks(2), lambda index: Matrix(down(index)))
 
 

@@ -28,10 +28,13 @@ class Form:
     width: int  # `value_size`, padded to a power of 2
     front_width: int  # likewise
     float8: str | None  # as in float8.py
+    chunked: bool  # as in `Ops.attention`
 
 
 @cache
-def form_of(heads: int, cache_shape: torch.Size, cache_dtype: torch.dtype, value_size: int | None) -> Form:
+def form_of(
+    heads: int, cache_shape: torch.Size, cache_dtype: torch.dtype, value_size: int | None, chunked: bool = False
+) -> Form:
     """`cache_shape` is that of one block."""
     parts, kv_heads, block_size, head_size = cache_shape
     value_size = value_size or head_size
@@ -46,4 +49,5 @@ def form_of(heads: int, cache_shape: torch.Size, cache_dtype: torch.dtype, value
         width=max(MIN_WIDTH, next_power_of_2(value_size)),
         front_width=max(MIN_WIDTH, next_power_of_2(head_size - value_size)),
         float8=float8.NAMES.get(cache_dtype),
+        chunked=chunked,
     )

@@ -135,6 +135,9 @@ def _attend_rows(
     low = tl.maximum(tl.maximum(earliest - behind + 1, 0) // KEYS * KEYS, origin)
     high = tl.minimum(latest + ahead + 1, length)
     firsts, ends = tl.maximum(positions - behind + 1, 0), positions + ahead + 1
+    if FORM.chunked:
+        low = tl.maximum(tl.maximum(earliest, 0) // behind * behind // KEYS * KEYS, origin)
+        firsts = tl.maximum(positions, 0) // behind * behind
     if key_ends is not None:
         ends = tl.load(key_ends + tokens, real, 0)
         high = tl.minimum(tl.max(ends), length)

@@ -43,6 +43,7 @@ class PagedAttention:
         deterministic: bool = False,
         causal: bool = True,
         window: int | None = None,
+        chunked: bool = False,
         bias: Tensor | None = None,
         cap: float | None = None,
         sinks: Tensor | None = None,
@@ -55,7 +56,7 @@ class PagedAttention:
         self._card = card
         self._deterministic = deterministic
         self._sinks = sinks
-        self._form = form_of(q.shape[1], cache.shape[1:], cache.dtype, value_size)
+        self._form = form_of(q.shape[1], cache.shape[1:], cache.dtype, value_size, chunked and causal)
         self._sequences = layout.kv_lengths.shape[0]
         self._few = min(layout.max_query_length, tiles.MAX_DECODE_QUERIES)
         self._span = tiles.DETERMINISTIC_SPAN if deterministic else tiles.MIN_SPAN
