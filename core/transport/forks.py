@@ -70,6 +70,13 @@ def import_settings(environment: Mapping[str, str]) -> ImportSettings:
     return frozenset(item for item in environment.items() if item[0].startswith(READ_AT_IMPORT) and item[0] != THREADS)
 
 
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it was removed, as when a release is replaced, and the fork server is still in it
+        return os.curdir
+
+
 @dataclass
 class ForkRequest:
     """`python -m module arguments`, with what a child inherits from the process that makes the request."""
@@ -79,7 +86,7 @@ class ForkRequest:
     environment: dict[str, str]
     new_session: bool = False
     forks_too: bool = False  # whether it gets a fork server of its own
-    folder: str = field(default_factory=os.getcwd)
+    folder: str = field(default_factory=_working_folder)
     parent: int = field(default_factory=os.getpid)
     cpus: set[int] = field(default_factory=lambda: os.sched_getaffinity(0))
     open_files: tuple[int, int] = field(default_factory=lambda: resource.getrlimit(resource.RLIMIT_NOFILE))

@@ -71,6 +71,16 @@ def test_a_fork_is_a_child_with_its_callers_surroundings(tmp_path, monkeypatch):
     assert is_gone(server) and not psutil.pid_exists(report["imported_by"])
 
 
+def test_forks_go_on_once_the_working_folder_is_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(map(os.path.abspath, sys.path)))
+    with forks.fork_server([PROBE]):
+        server = server_process()
+        monkeypatch.chdir(tmp_path)
+        tmp_path.rmdir()
+        with probe() as (_, report):
+            assert report["imported_by"] == server.pid
+
+
 def test_exit_codes_signals_and_lifelines(capfd):
     with forks.fork_server([PROBE]):
         with probe("exit") as (child, _):
