@@ -6,11 +6,13 @@ that a trainer which wakes them in order to replace them does not pay for both.
 """
 
 import logging
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from tercet.core.protocol.controls import Activity, WeightVersion
+from tercet.ops import Weight
 from tercet.workers.loader.checkpoint import Checkpoint
 from tercet.workers.models.base import Model
 from tercet.workers.models.heads.load import find_head
@@ -42,6 +44,7 @@ class WeightKeeper:
         self._stale: set[Model] = set()  # their memory does not hold their source's weights
         self._activity = Activity()
         self._lent: dict[str, LentMemory] = {}  # by tag
+        self._lent_head: LentMemory | None = None  # it keeps its contents, as it may have no files of its own
         self._must_capture = False
 
     def check(self, version: WeightVersion) -> str | None:
@@ -49,7 +52,8 @@ class WeightKeeper:
         try:
             self._checked = UpdatedCheckpoint(self._original, version)
             self._check_files(self._runner.model, self._checked)
-        except (ValueError, OSError) as error:
+        except Exception as error:  # libraries raise their own kinds, and nothing has changed
+            log.debug("The new weights are refused.", exc_info=True)
             return f"The new weights are refused, and the old ones stay. {error}"
         return None
 
@@ -104,6 +108,9 @@ class WeightKeeper:
                 if isinstance(checkpoint, UpdatedCheckpoint):
                     checkpoint.check_files()
                 self._check_files(model, checkpoint)
+        if self._lent_head is not None and "weights" not in activity.asleep:
+            self._lent_head.take_back()
+            self._lent_head = None
         for tag in self._lent.keys() - activity.asleep:
             self._lent[tag].take_back()
             self._must_capture |= self._lent.pop(tag).moves
@@ -126,7 +133,16 @@ class WeightKeeper:
                 self._lent["weights"] = LentMemory(packed, device, keep_contents=keeps_contents)
             elif not keeps_contents:
                 self._lent["weights"].drop_contents()
+            if self._lent_head is None:
+                self._lent_head = LentMemory(self._head_tensors(), device, keep_contents=True)
         trim_heap()
+
+    def _head_tensors(self) -> Iterator[Tensor]:
+        proposer = self._runner.proposer
+        if not isinstance(proposer, HeadProposer):
+            return iter(())
+        shared = set(map(id, objects_in(self._runner.model, Weight)))
+        return objects_in([each for each in objects_in(proposer.head, Weight) if id(each) not in shared], Tensor)
 
     def _make_ready(self) -> None:
         runner = self._runner

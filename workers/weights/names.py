@@ -7,9 +7,10 @@ would save them, so this knows no family.
 
 import functools
 import itertools
+import json
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,14 +62,17 @@ class Renamer:
         stored = StoredTensors(files)
         found: dict[str, NewTensor] = {}
         others: dict[str, NewTensor] = {}
-        for name, blank in blanks_of(files).items():
+        given = blanks_of(files)
+        for name, blank in given.items():
             tensor = NewTensor(blank, functools.partial(stored.raw, name))
             own_name = self._own_name(name)
             if own_name is not None and self._blanks[own_name].shape == blank.shape:
                 self._add(found, name, tensor)
             elif not name.endswith(COMPUTED):
                 others[name] = tensor
-        for name, tensor in self._as_saved(others).items():
+        if others and self._skeleton is not None:
+            others = self._as_saved(self._without_copies(others, given.keys()))
+        for name, tensor in others.items():
             self._add(found, name, tensor)
         return found
 
@@ -92,10 +96,21 @@ class Renamer:
             raise ValueError(f"The tensor {own_name} is given twice, once as {name}.")
         found[own_name] = tensor
 
+    def _without_copies(self, live: dict[str, NewTensor], given: Collection[str]) -> dict[str, NewTensor]:
+        """A file holds a tensor that is tied to another under only one of its names."""
+        ties = self._skeleton.all_tied_weights_keys
+        partners = {source: copy for copy, source in ties.items()} | ties
+        single = {}
+        for name, tensor in live.items():
+            partner = partners.get(name)
+            if partner is None or self._own_name(name) is not None or self._own_name(partner) is None:
+                single[name] = tensor
+            elif partner not in given:
+                single[partner] = tensor
+        return single
+
     def _as_saved(self, live: dict[str, NewTensor]) -> dict[str, NewTensor]:
         """A layer's tensors are converted together, and only when one is read, since converting copies them."""
-        if not live or self._skeleton is None:
-            return live
         from transformers.core_model_loading import revert_weight_conversion
 
         expected = self._skeleton.state_dict()
@@ -131,13 +146,19 @@ class Renamer:
         architecture = next(iter(checkpoint.config.get("architectures") or ()), "")
         if checkpoint.model_type not in transformers.CONFIG_MAPPING or not hasattr(transformers, architecture):
             return None
-        config = transformers.CONFIG_MAPPING[checkpoint.model_type].from_dict(dict(checkpoint.config))
+        settings = json.loads(json.dumps(checkpoint.config), object_hook=_decoded)
+        config = transformers.CONFIG_MAPPING[checkpoint.model_type].from_dict(settings)
         with torch.device("meta"):
             return getattr(transformers, architecture)(config)
 
 
 def _wrong_shape(name: str, given: Tensor, expected: Tensor) -> ValueError:
     return ValueError(f"The tensor {name} has the shape {[*given.shape]}, but the model's has {[*expected.shape]}.")
+
+
+def _decoded(value: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _layer_of(name: str) -> str:
