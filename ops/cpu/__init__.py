@@ -319,6 +319,7 @@ class CpuOps(Ops):
         *,
         causal: bool,
         window: int | None = None,
+        chunked: bool = False,
         bias: Tensor | None = None,
         cap: float | None = None,
         sinks: Tensor | None = None,
@@ -329,7 +330,7 @@ class CpuOps(Ops):
         out = self._empty(q.shape[0], q.shape[1] * value_size)
         where = layout.query_starts, layout.kv_lengths, layout.block_tables, layout.key_ends
         rule = bias, sinks, scale * scales.keys, causal, window or 0, cap or 0.0
-        self._call(_kernels.attention, out, q, cache, *where, *rule, value_size, scales.values)
+        self._call(_kernels.attention, out, q, cache, *where, *rule, value_size, scales.values, chunked)
         return out
 
     def log_normalizer(self, logits: Tensor) -> Tensor:
