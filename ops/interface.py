@@ -9,7 +9,10 @@ from torch import Tensor
 
 # clamped_swiglu is gpt-oss's, and only for a gated weight. With g = min(gate, SWIGLU_LIMIT) and u = up clamped to
 # ±SWIGLU_LIMIT, it gives g * sigmoid(SWIGLU_ALPHA * g) * (u + 1).
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu", "relu2"]
+# sigmoid_of_root is that of sign(x) * sqrt(max(|x|, 1e-6)), which gates Qwen4's embeddings of n-grams.
+Activation = Literal[
+    "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu", "relu2", "sigmoid_of_root"
+]
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 FP8_BLOCK = 128  # the inputs that share a scale, where a whole row does not
 RANK_UNIT = 16  # a `LowRank` has room for a multiple of this

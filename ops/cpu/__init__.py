@@ -333,6 +333,33 @@ class CpuOps(Ops):
         self._call(_kernels.attention, out, q, cache, *where, *rule, value_size, scales.values, chunked)
         return out
 
+    def write_index_keys(self, cache: Tensor, slots: Tensor, keys: Tensor) -> None:
+        self._call(_kernels.write_index_keys, cache, slots, keys)
+
+    def choose_keys(self, q: Tensor, weights: Tensor | None, cache: Tensor, layout: Layout, budget: int) -> Tensor:
+        run = q.shape[2] // cache.shape[4]
+        chosen = self._empty(len(q), budget + run - 1, dtype=torch.int32)
+        where = layout.query_starts, layout.kv_lengths, layout.block_tables
+        self._call(_kernels.choose_keys, chosen, q, weights, cache, *where, budget)
+        return chosen
+
+    def sparse_attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layout: Layout,
+        chosen: Tensor,
+        scale: float,
+        *,
+        value_size: int | None = None,
+        scales: KVScales = UNSCALED,
+    ) -> Tensor:
+        value_size = value_size or q.shape[-1]
+        out = self._empty(q.shape[0], q.shape[1] * value_size)
+        where = layout.query_starts, layout.kv_lengths, layout.block_tables, chosen
+        self._call(_kernels.sparse_attention, out, q, cache, *where, scale * scales.keys, value_size, scales.values)
+        return out
+
     def log_normalizer(self, logits: Tensor) -> Tensor:
         out = self._empty(logits.shape[0])
         self._call(_kernels.log_normalizer, out, logits)

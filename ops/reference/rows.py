@@ -27,6 +27,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: F.relu(x).square(),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "sigmoid_of_root": lambda x: torch.sigmoid(x.abs().clamp(min=1e-6).sqrt() * x.sign()),
 }
 
 

@@ -29,6 +29,7 @@ from tercet.ops.prefixes import PrefixFinder
 from tercet.ops.quantization import QuantizedMatrix, join_rows, quantize_int8
 from tercet.ops.reference import Ops
 from tercet.ops.triton import penalties, recurrent, rowwise, sampling
+from tercet.ops.triton.attention import choice, sparse
 from tercet.ops.triton.attention.cudnn import Cudnn, attend_chunk
 from tercet.ops.triton.attention.paged import PagedAttention, prefix_finder
 from tercet.ops.triton.capture import Replay
@@ -361,6 +362,28 @@ class TritonOps(Ops):
         for chunk in chunks:
             attend_chunk(q, cache, layout.block_tables[chunk.sequence], chunk, scale, sinks, out, scales.values)
         return out
+
+    def write_index_keys(self, cache: Tensor, slots: Tensor, keys: Tensor) -> None:
+        choice.write_index_keys(cache, slots, keys)
+
+    def choose_keys(self, q: Tensor, weights: Tensor | None, cache: Tensor, layout: Layout, budget: int) -> Tensor:
+        return choice.choose_keys(q, weights, cache, layout, budget, self.card)
+
+    def sparse_attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layout: Layout,
+        chosen: Tensor,
+        scale: float,
+        *,
+        value_size: int | None = None,
+        scales: KVScales = UNSCALED,
+    ) -> Tensor:
+        return sparse.sparse_attention(
+            q, cache, layout, chosen, scale * scales.keys, self.card,
+            deterministic=self.deterministic, value_size=value_size, value_scale=scales.values,
+        )  # fmt: skip
 
     def prefix_finder(self, heads: Heads, block_size: int) -> PrefixFinder:
         return prefix_finder(heads, block_size, self.card, self.dtype, self.deterministic)

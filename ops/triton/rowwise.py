@@ -316,6 +316,9 @@ def activated(x: tl.tensor, times: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         x = 1 / (1 + tl.exp(-x))
     elif KIND == "tanh":
         x = tanh(x)
+    elif KIND == "sigmoid_of_root":
+        root = tl.sqrt(tl.maximum(tl.abs(x), 1e-6))
+        x = 1 / (1 + tl.exp(tl.where(x > 0, -root, tl.where(x < 0, root, x))))
     elif KIND == "clamped_swiglu":
         x = tl.where(x > LIMIT, LIMIT, x)
         x /= 1 + tl.exp(x * -ALPHA)

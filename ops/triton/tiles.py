@@ -68,6 +68,13 @@ MIN_SPAN = 128  # keys; both spans are multiples of every tile's columns
 DETERMINISTIC_SPAN = 512
 DETERMINISTIC_PARTS = 320  # the spans of a step that can be computed apart
 
+# Sparse attention's indexer. Rows are the most heads in one product, columns are keys. By the most bytes of a key.
+INDEX = {256: Tile(64, 64, 4, 3), 512: Tile(32, 32, 4, 3)}
+INDEX_WITHOUT_TENSOR_CORES = Tile(16, 16, 8, 1)  # and for larger keys
+INDEX_PROGRAMS_PER_PROCESSOR = 4
+INDEX_SCORES = 1 << 25  # that are held at once
+INDEX_RANKS = Tile(rows=1, columns=2048, warps=8, stages=1)
+
 # Rows are output features, columns are tokens. By the most tokens served: (other cards, Hopper).
 # With 64 rows or more, all of a card's tiles use one tensor-core instruction, so the choice changes no bit.
 MATMUL: dict[float, tuple[Tile, Tile]] = {
@@ -125,6 +132,13 @@ def attention_tile(card: Card, dtype: torch.dtype, phase: Phase, head_size: int)
     if not card.uses_tensor_cores(dtype):
         return next(tile for limit, tile in ATTENTION_WITHOUT_TENSOR_CORES.items() if head_size <= limit)
     return next(tiles for limit, tiles in ATTENTION[phase].items() if head_size <= limit)[card.hopper]
+
+
+def index_tile(card: Card, dtype: torch.dtype, key_size: int) -> Tile:
+    fitting = [tile for limit, tile in INDEX.items() if key_size * dtype.itemsize <= limit]
+    if not fitting or not card.uses_tensor_cores(dtype):
+        return INDEX_WITHOUT_TENSOR_CORES
+    return fitting[0]
 
 
 def matmul_tile(card: Card, dtype: torch.dtype, tokens: int, outputs: int) -> Tile:

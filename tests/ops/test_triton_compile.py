@@ -29,6 +29,7 @@ from tests.ops.quantized import FORMATS, random_fp8, random_matrix
 SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 HALF_OF_HOPPER_KB = 113  # of a processor's 228, less the 1 that CUDA takes for each block
 PRODUCTS = ("_attention", "_matmul", "_grouped_matmul", "_fp8_matmul", "_prepare_chunks", "_scan_chunks")
+PRODUCTS += ("_score_runs", "_sparse_attention")
 SIZES = (1, 3, 16, 17, 40, 256, 4099)  # of steps, in tokens
 META = torch.device("meta")
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -79,6 +80,21 @@ def attend_on_cudnn(ops, head_size):
     for first, position, count in [(0, 0, 4096), (1, 11111, 1001), (7, 2049, 8192)]:
         for sinks in (None, floats(9)[1:]):
             attend_chunk(q, cache, empty(2000)[first:], PromptChunk(0, first, position, count), 0.1, sinks, out)
+
+
+def attend_sparsely(ops, latent, group, index_heads, index_size=128):
+    """DeepSeek's kind, or Qwen's."""
+    cache = empty(9, *((1, 1, 16, 576) if latent else (2, 2, 16, 256)), dtype=ops.kv_dtype)
+    index_cache = empty(9, 1, 1, 16, index_size // (1 if latent else 4), dtype=ops.kv_dtype)
+    for sequences, queries, blocks in [(1, 1, 1), (1, 1, 10240), (3, 5, 70), (256, 1, 16), (17, 1001, 10240)]:
+        indices, tokens = empty(1 << 16)[sequences:], sequences * queries
+        layout = Layout(indices[: sequences + 1], indices[:sequences], empty(sequences, blocks), queries)
+        ops.write_index_keys(index_cache, indices[:tokens], empty(tokens, index_size, dtype=ops.dtype))
+        weights = empty(tokens, 200, dtype=ops.dtype)[:, -index_heads:] if latent else None
+        index_q = empty(tokens, index_heads, index_size, dtype=ops.dtype)
+        chosen = ops.choose_keys(index_q, weights, index_cache, layout, 2048)
+        q = empty(tokens, group * cache.shape[2], cache.shape[4], dtype=ops.dtype)
+        ops.sparse_attention(q, cache, layout, chosen, 0.1, value_size=512 if latent else None)
 
 
 def store(ops, head_size, rotated):
@@ -181,6 +197,7 @@ def quick_cases(capability):
     yield half, {"kv_dtype": E4M3}, attend_on_cudnn, {"head_size": 128}, 2
     yield half, {"kv_dtype": E4M3}, store, {"head_size": 128, "rotated": 128}, 2
     yield half, {"deterministic": True}, attend, {"head_size": 64, "extras": True, "shared": True}, 2
+    yield half, {}, attend_sparsely, {"latent": False, "group": 12, "index_heads": 4}, 5
     yield half, {}, store, {"head_size": 128, "rotated": 128}, 2
     yield half, {"quantization": "int8"}, multiply, {"gated": True, "activation": "silu", "sizes": (1, 3, 4099)}, 4
     yield half, {}, multiply, {"gated": True, "activation": "silu"}, 3
@@ -225,6 +242,9 @@ def all_cases(capability):
                 latent = {"head_size": 576, "value_size": 512, "group": group, "shared": True}
                 yield dtype, options, attend, latent, variants
         yield from cases_of_narrow_caches(capability, dtype)
+        yield dtype, {}, attend_sparsely, {"latent": False, "group": 12, "index_heads": 16, "index_size": 256}, 5
+        for options, group in [({}, 128), ({"kv_dtype": E4M3}, 16)] if capability >= 80 else ():
+            yield dtype, options, attend_sparsely, {"latent": True, "group": group, "index_heads": 64}, 5
         for group, block_size in [(1, 128), (7, 48), (48, 16)]:
             yield dtype, {}, attend, {"head_size": 128, "group": group, "block_size": block_size}, 3
         for head_size, rotated in [(8, 8), (64, 0), (80, 20), (128, 128), (256, 256)]:

@@ -16,6 +16,7 @@
 enum {
     MAX_HEAD_SIZE = 576,
     MAX_EXPERTS = 4096,
+    MAX_INDEX_HEADS = 128,
     MAX_TAPS = 16,
     MAX_DRAFT_KEY_SIZE = 1024,  // a strip of a state is copied to the stack for drafts
     MAX_RANK = 4096,
@@ -25,7 +26,7 @@ enum {
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, INT32, INT64, E4M3, E5M2, TYPE_COUNT } Type;
 typedef enum {
-    IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU, RELU2, ACTIVATION_COUNT
+    IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU, RELU2, SIGMOID_OF_ROOT, ACTIVATION_COUNT
 } Activation;
 
 static inline bool is_float8(Type type) { return type == E4M3 || type == E5M2; }
@@ -170,6 +171,13 @@ typedef struct {
     long tokens, sequences, group, q_stride, table_width, table_stride, window, reach, value_size;
 } Attention;
 typedef struct {
+    Attention layout;  // only its cache, and where the sequences lie
+    const float *q, *weights;
+    int32_t *chosen;
+    long heads, key_size, weight_stride, run, budget;
+} ChooseKeys;
+typedef struct { Attention attention; const int32_t *chosen; long width; } SparseAttention;
+typedef struct {
     float *logits, *normalizers;
     const int32_t *top_k;
     const float *top_p;
@@ -216,6 +224,7 @@ typedef struct {
     const MatrixKernels *quantized;
     Kernel *take, *combine, *place, *norm, *rotate, *write_kv, *attention, *route, *weighted_sum, *convolve, *scan;
     Kernel *copy_blocks, *reduce, *add_low_rank, *log_normalizer, *truncate, *draw, *top;
+    Kernel *write_index_keys, *choose_keys, *sparse_attention;
 } Variant;
 extern bool processor_has_vnni, processor_has_avx_vnni;  // with AVX-512, and with AVX2
 extern const Variant avx512_variant, avx2_variant, baseline_variant;

@@ -14,6 +14,7 @@ typedef struct {
         WriteKv write_kv; Attention attention; Sample sample; Top top; Place place; Rotate rotate;
         GroupedLinear grouped; Route route; WeightedSum weighted_sum;
         LowRank low_rank; Convolve convolve; Scan scan; Reduce reduce; CopyBlocks copy_blocks;
+        ChooseKeys choose_keys; SparseAttention sparse_attention;
     };
 } Call;
 
@@ -258,31 +259,44 @@ static PyObject *write_kv(PyObject *self, PyObject *args) {
     return wrap(&s, (Call){variant->write_kv, .write_kv = op});
 }
 
+// These two read what every kind of attention takes. The queries come first, after the `value_size`.
+static void read_queries(Shapes *s, Attention *op, PyObject *out, PyObject *q, PyObject *pool) {
+    op->cache = cache(s, pool);
+    Tensor queries = tensor(s, q, "q", F32 | ROW_STRIDE, "Tqd");
+    op->out = tensor(s, out, "out", F32, "To").data;
+    long size = s->size['d'];
+    bool fits = s->size['w'] == 1 ? op->value_size > 0 && op->value_size <= size : op->value_size == size;
+    require(s, fits, "value_size", "does not fit the cache");
+    require(s, s->size['o'] == s->size['q'] * op->value_size, "out", "has the wrong shape");
+    op->q = queries.data, op->q_stride = queries.stride, op->group = group_size(s);
+}
+
+static void read_layout(Shapes *s, Attention *op, PyObject *starts, PyObject *lengths, PyObject *tables) {
+    op->lengths = tensor(s, lengths, "kv_lengths", I32, "S").data;
+    op->starts = tensor(s, starts, "query_starts", I32, "s").data;
+    require(s, s->size['s'] == s->size['S'] + 1, "query_starts", "has the wrong shape");
+    Tensor blocks = tensor(s, tables, "block_tables", I32 | ROW_STRIDE, "SW");
+    op->tables = blocks.data, op->table_stride = blocks.stride;
+    op->tokens = s->size['T'], op->sequences = s->size['S'], op->table_width = s->size['W'];
+}
+
 static PyObject *attention(PyObject *self, PyObject *args) {
     PyObject *out, *q, *pool, *starts, *lengths, *tables, *key_ends, *bias, *sinks;
     Attention op = {.value_scale = 1};
     PARSE("attention", "OOOOOOOOOfplfl|fp", &out, &q, &pool, &starts, &lengths, &tables, &key_ends, &bias, &sinks,
           &op.scale, &op.causal, &op.window, &op.cap, &op.value_size, &op.value_scale, &op.chunked);
     require(&s, op.window >= 0, "window", "must not be negative");
-    op.cache = cache(&s, pool);
-    Tensor queries = tensor(&s, q, "q", F32 | ROW_STRIDE, "Tqd");
-    op.out = tensor(&s, out, "out", F32, "To").data;
-    bool fits = s.size['w'] == 1 ? op.value_size > 0 && op.value_size <= s.size['d'] : op.value_size == s.size['d'];
-    require(&s, fits, "value_size", "does not fit the cache");
-    require(&s, s.size['o'] == s.size['q'] * op.value_size, "out", "has the wrong shape");
+    read_queries(&s, &op, out, q, pool);
     op.key_ends = tensor(&s, key_ends, "key_ends", I32 | OPTIONAL, "T").data;
     op.sinks = tensor(&s, sinks, "sinks", F32 | OPTIONAL, "q").data;
-    op.lengths = tensor(&s, lengths, "kv_lengths", I32, "S").data;
-    op.starts = tensor(&s, starts, "query_starts", I32, "s").data;
-    require(&s, s.size['s'] == s.size['S'] + 1, "query_starts", "has the wrong shape");
-    Tensor blocks = tensor(&s, tables, "block_tables", I32 | ROW_STRIDE, "SW");
+    read_layout(&s, &op, starts, lengths, tables);
     op.bias = tensor(&s, bias, "bias", F32 | OPTIONAL, "qr").data;
     require(&s, !op.bias || s.size['r'] % 2, "bias", "must have an odd width");
-    op.q = queries.data, op.q_stride = queries.stride, op.tables = blocks.data, op.table_stride = blocks.stride;
-    op.tokens = s.size['T'], op.sequences = s.size['S'], op.table_width = s.size['W'];
-    op.group = group_size(&s), op.reach = s.size['r'] / 2;
+    op.reach = s.size['r'] / 2;
     return wrap(&s, (Call){variant->attention, .attention = op});
 }
+
+#include "sparse.h"
 
 static Sample sample(Shapes *s, PyObject *logits) {
     float *data = tensor(s, logits, "logits", F32, "Rv").data;
@@ -380,6 +394,9 @@ static PyMethodDef methods[] = {
     {"norm", norm, METH_VARARGS, NULL},
     {"write_kv", write_kv, METH_VARARGS, NULL},
     {"attention", attention, METH_VARARGS, NULL},
+    {"write_index_keys", write_index_keys, METH_VARARGS, NULL},
+    {"choose_keys", choose_keys, METH_VARARGS, NULL},
+    {"sparse_attention", sparse_attention, METH_VARARGS, NULL},
     {"log_normalizer", log_normalizer, METH_VARARGS, NULL},
     {"truncate", truncate_logits, METH_VARARGS, NULL},
     {"draw", draw, METH_VARARGS, NULL},

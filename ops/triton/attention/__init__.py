@@ -8,4 +8,6 @@ A step's plan, which `workers/step/attention_plan.py` makes once for all layers,
 
 A plan only saves time, so a layer that cannot follow it ignores it. `deterministic` never uses cuDNN, whose bits depend
 on where a prompt is cut. It does share: the same compiled kernel reads the same spans, and merges them in one order.
+
+Sparse attention takes no plan. `choice.py` chooses its keys, and `sparse.py` attends to them with the same inner loop.
 """

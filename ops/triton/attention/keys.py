@@ -51,15 +51,18 @@ def attend(
     cache: tl.tensor, table: tl.tensor, begin: tl.tensor, end: tl.tensor,
     positions: tl.tensor, firsts: tl.tensor, ends: tl.tensor,
     bias: tl.tensor, reach: tl.tensor, scale: tl.tensor, cap: tl.tensor,
-    FORM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+    FORM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr, chosen: tl.tensor = None,
 ) -> tl.tuple:  # fmt: skip
-    """Adds the keys in [begin, end) to a part. Each row sees those in [firsts, ends). Scores are scaled to base 2."""
+    """Adds the keys in [begin, end) to a part. Each row sees those in [firsts, ends). Scores are scaled to base 2.
+
+    With `chosen`, keys count among the positions that it points at.
+    """
     to_base_2 = scale * LOG2_E
     counts = tl.maximum(tl.minimum(ends, end) - firsts, 0).to(tl.uint32)[:, None]
     for start in range(begin, end, KEYS):
         keys = start + tl.arange(0, KEYS)
         real = keys < end if MASKED else tl.full([KEYS], True, tl.int1)  # what lies past the end may be NaN
-        stored = locate(cache, table, keys, real, FORM)
+        stored = locate(cache, table, keys if chosen is None else tl.load(chosen + keys, real, 0), real, FORM)
         values = load_keys(stored, real, query.dtype, FORM)
         scores = tl.dot(query, tl.trans(values), input_precision="ieee")
         if FORM.value_size < FORM.head_size:

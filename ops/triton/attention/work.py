@@ -78,6 +78,19 @@ def find_piece(
 
 
 @triton.jit
+def find_query(query_starts: tl.tensor, kv_lengths: tl.tensor, sequences: tl.tensor, token: tl.tensor) -> tl.tuple:
+    """A token's sequence, and how many keys there are up to its own: none, for padding."""
+    sequence = 0
+    for first in range(0, sequences, SEQUENCES):
+        others = first + tl.arange(0, SEQUENCES)
+        real = others < sequences
+        sequence += tl.sum((real & (tl.load(query_starts + others + 1, real, 0) <= token)).to(tl.int32))
+    length = tl.load(kv_lengths + sequence, sequence < sequences, 0)
+    later = tl.load(query_starts + sequence + 1, sequence < sequences, 0) - 1 - token.to(tl.int32)
+    return sequence, tl.where(length > 0, length - later, 0)
+
+
+@triton.jit
 def first_key(
     heirs: tl.tensor, num_heirs: tl.tensor, sequence: tl.tensor, real: tl.tensor,
     length: tl.tensor, queries: tl.tensor, behind: tl.tensor, SPAN: tl.constexpr,

@@ -195,6 +195,12 @@ static void stage_chunk(const Cache *cache, const char *keys, const char *values
         }
 }
 
+static void fold_span(const Attention *op, Query *queries, long count, const Span *span, long start) {
+    for (long i = 0; i < count; i += TILE_QUERIES) score(queries + i, MIN(count - i, TILE_QUERIES), span);
+    for (long i = 0; i < count; i++) weigh(op, queries + i, start);
+    for (long i = 0; i < count; i += TILE_QUERIES) add_values(queries + i, MIN(count - i, TILE_QUERIES), span);
+}
+
 // Folds the span at `start` into queries whose tables agree on it. `upcoming` has keys that the next task will read.
 static void attend_span(const Attention *op, Query *queries, long count, long head, long start, const char **upcoming) {
     const Cache *cache = &op->cache;
@@ -226,9 +232,7 @@ static void attend_span(const Attention *op, Query *queries, long count, long he
         span.keys[c] = (const float *)staged[c];
         span.values[c] = span.keys[c] + CHUNK * span.head_size;
     }
-    for (long i = 0; i < count; i += TILE_QUERIES) score(queries + i, MIN(count - i, TILE_QUERIES), &span);
-    for (long i = 0; i < count; i++) weigh(op, queries + i, start);
-    for (long i = 0; i < count; i += TILE_QUERIES) add_values(queries + i, MIN(count - i, TILE_QUERIES), &span);
+    fold_span(op, queries, count, &span, start);
 }
 
 // Whether two queries find the span at `start` in the same slots, and every one that either reads is written.
@@ -251,19 +255,30 @@ static long oldest_key(const Attention *op, long sequence) {
     return window_start(op, op->lengths[sequence] - op->starts[sequence + 1] + op->starts[sequence]);
 }
 
-static void begin_query(const Attention *op, Query *query, Token token, long head) {
-    long size = op->cache.head_size, length = op->lengths[token.sequence];
-    long position = length - op->starts[token.sequence + 1] + token.index;
-    memcpy(query->q, op->q + token.index * op->q_stride + head * size, size * sizeof(float));
+// All but which keys it sees.
+static void reset_query(const Attention *op, Query *query, long token, long head) {
+    long size = op->cache.head_size;
+    memcpy(query->q, op->q + token * op->q_stride + head * size, size * sizeof(float));
     for (long i = 0; i < op->value_size; i += LANES) store(query->out + i, splat(0));
     query->total = (Floats){op->sinks ? 1 : 0};
     query->top = op->sinks ? op->sinks[head] : -FLT_MAX;
+    query->bias = op->bias ? op->bias + head * (2 * op->reach + 1) : NULL;
+    query->result = op->out + (token * op->cache.heads * op->group + head) * op->value_size;
+}
+
+static void begin_query(const Attention *op, Query *query, Token token, long head) {
+    long length = op->lengths[token.sequence], position = length - op->starts[token.sequence + 1] + token.index;
+    reset_query(op, query, token.index, head);
     query->position = position;
     query->begin = window_start(op, position);
     query->end = !op->causal ? length : op->key_ends ? op->key_ends[token.index] : position + 1;
     query->table = op->tables + token.sequence * op->table_stride;
-    query->bias = op->bias ? op->bias + head * (2 * op->reach + 1) : NULL;
-    query->result = op->out + (token.index * op->cache.heads * op->group + head) * op->value_size;
+}
+
+static void finish_query(const Attention *op, const Query *query) {
+    float scale = op->value_scale / sum_of(query->total);
+    for (long i = 0; i < op->value_size; i += LANES)  // adding 0 drops the sign of a zero, which masked keys can change
+        store_up_to(query->result + i, op->value_size - i, load(query->out + i) * scale + 0.0f);
 }
 
 // The first keys of a task's first sequence.
@@ -278,7 +293,7 @@ static void find_first_keys(const Plan *plan, long index, const char **keys) {
 static void attend(const void *context, long index) {
     const Plan *plan = context;
     const Attention *op = &plan->op;
-    long head = index / plan->batches, batch = index % plan->batches, size = op->value_size;
+    long head = index / plan->batches, batch = index % plan->batches;
     long first = plan->cuts[batch], count = plan->cuts[batch + 1] - first, begin = INT32_MAX, end = 0;
     const char *upcoming[SPAN_CHUNKS];
     find_first_keys(plan, index + 1, upcoming);
@@ -293,11 +308,7 @@ static void attend(const void *context, long index) {
             while (next < count && share_span(queries + next - 1, queries + next, start, op->cache.block_size)) next++;
             attend_span(op, queries + i, next - i, head, start, upcoming);
         }
-    for (Query *query = queries; query < queries + count; query++) {
-        float scale = op->value_scale / sum_of(query->total);
-        for (long i = 0; i < size; i += LANES)  // adding 0 drops the sign of a zero, which masked keys can change
-            store_up_to(query->result + i, size - i, load(query->out + i) * scale + 0.0f);
-    }
+    for (long i = 0; i < count; i++) finish_query(op, queries + i);
 }
 
 static const char *check_layout(const Attention *op) {

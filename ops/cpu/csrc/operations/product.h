@@ -28,6 +28,12 @@ INLINE Floats hyperbolic_tangent(Floats x) {
 
 INLINE Floats at_most(Floats x, float limit) { return -larger(splat(-limit), -x); }  // NaN stays NaN
 
+static Floats signed_root(Floats x) {
+    for (int i = 0; i < LANES; i++)
+        if (x[i] != 0) x[i] = copysignf(sqrtf(fabsf(x[i]) < 1e-6f ? 1e-6f : fabsf(x[i])), x[i]);
+    return x;
+}
+
 INLINE Floats activate(Floats x, Activation activation) {
     switch (activation) {
     case SILU: return times_sigmoid(x, x);
@@ -37,6 +43,7 @@ INLINE Floats activate(Floats x, Activation activation) {
     case RELU2: return larger(splat(0), x) * larger(splat(0), x);
     case SIGMOID: return times_sigmoid(splat(1), x);
     case TANH: return hyperbolic_tangent(x);
+    case SIGMOID_OF_ROOT: return times_sigmoid(splat(1), signed_root(x));
     case CLAMPED_SWIGLU: return times_sigmoid(at_most(x, 7), 1.702f * at_most(x, 7));
     default: return x;
     }

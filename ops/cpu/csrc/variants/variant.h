@@ -46,6 +46,7 @@ const FloatKernels FLOATS = {{pack, embed, plan_floats, arrange_tile, multiply_p
 #include "../operations/recurrent.h"
 #include "../operations/rows.h"
 #include "../operations/sampling.h"
+#include "../operations/sparse.h"
 
 #include "integers.h"
 
@@ -61,6 +62,7 @@ const Variant VARIANT = {
     NAME, LANES, &FLOATS, &quantized,
     take, combine, place, norm, rotate_queries, write_kv, attention, route, weighted_sum, convolve, scan,
     copy_blocks, reduce, add_low_rank, log_normalizer, truncate_logits, draw, top,
+    write_index_keys, choose_keys, sparse_attention,
 };
 #endif
 
