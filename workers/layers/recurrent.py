@@ -65,10 +65,11 @@ class Scanning(Convolving):
 @dataclass(kw_only=True)
 class DeltaNet(Scanning):
     head_norm: Norm
+    gate_activation: Activation = "silu"
 
     def __call__(self, x: Values, context: Context) -> Tensor:
         y, gate = self.scan(x, context)
-        return self.ops.activate(gate, "silu", self.head_norm(y).flatten(1))
+        return self.ops.activate(gate, self.gate_activation, self.head_norm(y).flatten(1))
 
 
 @dataclass(kw_only=True)
@@ -127,7 +128,7 @@ def short_convolution(
         out=build.pack_columns(out, share),
         kernel=weight,
         kernel_bias=bias,
-        state_shapes=[_latest_inputs(build, weight)],
+        state_shapes=[latest_inputs(build, weight)],
     )
 
 
@@ -183,7 +184,7 @@ def scanning_fields(
 
     weight, bias = _keep_kernel(build, list(map(Matrix.rows, kernels, shares)))
     own_heads = heads.stop - heads.start
-    state_shapes = [_latest_inputs(build, weight), (own_heads, shape.key_size, shape.value_size)]
+    state_shapes = [latest_inputs(build, weight), (own_heads, shape.key_size, shape.value_size)]
     if build.max_drafts:
         state_shapes.append((own_heads, build.max_drafts, shape.key_size + shape.value_size + 1))
     return {
@@ -198,7 +199,7 @@ def scanning_fields(
     }
 
 
-def _latest_inputs(build: Builder, kernel: Tensor) -> tuple[int, ...]:
+def latest_inputs(build: Builder, kernel: Tensor) -> tuple[int, ...]:
     """The shape of a convolution's state."""
     taps, channels = kernel.shape
     return taps - 1 + build.max_drafts, channels

@@ -201,6 +201,18 @@ class StoredLayer:
         return order.view(-1)
 
 
+def scaled_fp8(tensors: Tensors, name: str, shape: tuple[int, int], scale: Tensor) -> QuantizedMatrix:
+    """A layer of FP8 codes whose one scale is stored elsewhere, as the shards of a table share theirs."""
+    weight = tensors.find(f"{name}.weight")
+    if weight is None or weight.dtype != torch.float8_e4m3fn or weight.shape != shape or scale.numel() != 1:
+        raise ValueError(f"The tensor {name}.weight must be FP8 of the shape {[*shape]}, under its table's one scale.")
+
+    def codes(first: int, end: int, device: torch.device) -> Tensor:
+        return weight[first:end].view(torch.uint8).to(device)
+
+    return _matrix("fp8", shape, codes, shape, scale.view(1, 1), None, None)
+
+
 def _read_gptq_or_awq(layer: StoredLayer, scheme: Scheme) -> QuantizedMatrix:
     """GPTQ fills each word of qweight with neighbouring inputs, and AWQ with neighbouring outputs."""
     scales = layer.take("scales", FLOATS, None, None)

@@ -122,10 +122,16 @@ class LatentAttention(Attention):
 
     def store(self, x: Values, context: Context) -> Tensor:
         """Returns the queries."""
+        return self.store_latent(x, context)[0]
+
+    def store_latent(self, x: Values, context: Context) -> tuple[Tensor, Tensor | None]:
+        """Returns the queries, and the low rank that they came from."""
         ops, rank, heads = self.ops, self.into_latent.out_features, self.query_heads
         q, rotary_key, latent = self.into(x, context.adapters).tensor_split([-self.head_size, -rank], dim=1)
+        low_rank = None
         if self.query_norm and self.query_up:
-            q = self.query_up(self.query_norm(q), context.adapters)
+            low_rank = self.query_norm(q)
+            q = self.query_up(low_rank, context.adapters)
         plain, rotary = q.unflatten(1, (heads, -1)).tensor_split([self.into_latent.in_features], dim=2)
         q = ops.concatenate([rotary, ops.grouped_linear(plain, self.into_latent, None)])
         if self.query_scales is not None:
@@ -133,14 +139,16 @@ class LatentAttention(Attention):
         key = ops.concatenate([rotary_key[:, None], self.latent_norm(latent)[:, None]])
         cache, slots, _ = context.layer_kv[self.layer]
         ops.write_kv(cache, slots, key, key, (q, context.by_position[0]))
-        return q
+        return q, low_rank
 
     def __call__(self, x: Values, context: Context) -> Tensor:
-        ops, rank, heads = self.ops, self.into_latent.out_features, self.query_heads
-        q = self.store(x, context)
+        q, rank = self.store(x, context), self.into_latent.out_features
         cache, _, layout = context.layer_kv[self.layer]
-        latents = ops.attention(q, cache, layout, self.scale, causal=True, value_size=rank)
-        return ops.grouped_linear(latents.unflatten(1, (heads, rank)), self.out_of_latent, None).flatten(1)
+        return self.values_of(self.ops.attention(q, cache, layout, self.scale, causal=True, value_size=rank))
+
+    def values_of(self, latents: Tensor) -> Tensor:
+        by_head = latents.unflatten(1, (self.query_heads, -1))
+        return self.ops.grouped_linear(by_head, self.out_of_latent, None).flatten(1)
 
 
 class Deepseek(Glm4Moe):

@@ -105,7 +105,7 @@ class Llama(Decoder):
         if parallel.is_last_stage and build.checkpoint.needs_logits:
             self.head = build.table(head, config.vocab_size, config.hidden_size, tied)
         if parallel.is_last_stage:
-            final_norm = self.norm(build, f"{self.prefix}{self.final_norm_name}")
+            final_norm = self.final_norm(build)
         indices = parallel.layers(config.num_hidden_layers)
         self.first_layer = indices.start
         layers = build.prefix(f"{self.prefix}blocks.") or f"{self.prefix}layers."  # transformers renames Kimi K2.5's
@@ -132,6 +132,9 @@ class Llama(Decoder):
         if self.rope.rope_type == "longrope":  # its short factors are the better ones
             return min(longest, self.rope.original_max_position_embeddings)
         return longest
+
+    def final_norm(self, build: Builder) -> Norm | None:
+        return self.norm(build, f"{self.prefix}{self.final_norm_name}")
 
     def layer(self, build: Builder, name: str, index: int) -> list[Branch]:
         return [
