@@ -214,6 +214,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         doc("Keep the experts in host memory and run them on the CPU, while the GPU runs the rest of the model."),
     ] = False
     n_cpu_moe: Annotated[int, Meta(ge=0), doc("As cpu_moe, for the experts of only the model's first N layers.")] = 0
+    kv_cache_share: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        doc(
+            "To leave room for other models, give the KV cache only this share of the memory that it could take, "
+            "though enough for one context. gpu_memory_utilization then bounds all that is on the card. A server of "
+            "several models sets it for each."
+        ),
+    ] = None
     enable_prefix_caching: Annotated[
         bool, doc("Do not compute again the start of a prompt, or an encoder's input, that is still in the KV cache.")
     ] = True
@@ -335,6 +343,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ValueError("zmq and worker_endpoint belong to one core, so they need data_parallel_size 1")
         if self.zmq_controls and not self.zmq:
             raise ValueError("zmq_controls goes with zmq")
+        if self.kv_cache_share is not None and self.num_kv_blocks is not None:
+            raise ValueError("kv_cache_share and num_kv_blocks both size the KV cache, so give only one")
         if self.kv_offloading_dir is not None and not self.kv_offloading_size:
             raise ValueError("kv_offloading_dir needs kv_offloading_size, the GiB that the folder may take")
         if self.kv_offloading_size and not self.enable_prefix_caching:

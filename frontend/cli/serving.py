@@ -24,6 +24,7 @@ Values = dict[str, Any]
 SERVER_WIDE = ("download_dir", "max_body_bytes", "max_stored_response_bytes")
 # Each of these names something of one model's.
 PARTICULAR = ("served_model_name", "tokenizer", "revision", "lora_modules", "zmq", "worker_endpoint", "connect")
+KV_SIZES = ("num_kv_blocks", "kv_cache_share")
 WITH_CONNECT = ("model", "tokenizer", "trust_remote_code", "zmq_keys")
 
 
@@ -100,7 +101,7 @@ def _offer(shared: Values, own: Values) -> ModelOffer:
             keep_alive=keep_alive,
             load_on_startup=flags.load_on_startup,
             connect=flags.connect,
-            has_own_memory_limit="gpu_memory_utilization" in own,
+            has_own_memory_limit="gpu_memory_utilization" in own or bool(values.keys() & KV_SIZES),
         )
     except ValueError as error:
         raise UsageError(f"In the options of {own['model'][:200]!r}: {error}") from None

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.keys import KeyScope
 from tercet.frontend.api.openai import errors
-from tercet.frontend.api.served import ServedModel
+from tercet.frontend.api.served import ANY_MODEL, ServedModel
 from tercet.frontend.http.exchange import ErrorReply
 from tercet.frontend.http.logs import MODEL_NAME
 from tercet.frontend.http.metrics import ServerMetrics
@@ -49,9 +49,10 @@ class HttpCall:
     @property
     def model_name(self) -> Any:
         """As the body or else the query gives it, unchecked."""
-        if isinstance(self.fields, dict) and self.fields.get("model") not in (None, ""):
-            return self.fields["model"]
-        return self.request.query_params.get("model")
+        in_body = self.fields.get("model") if isinstance(self.fields, dict) else None
+        if in_body is not None and in_body not in ANY_MODEL:
+            return in_body
+        return self.request.query_params.get("model", in_body)
 
     @property
     def entry(self) -> ModelEntry:

@@ -28,7 +28,7 @@ NEUTRAL_OPTIONS = frozenset(
     """
     model tokenizer revision download_dir skip_tokenizer_init generation_config override_generation_config seed device
     ops_backend enforce_eager max_num_seqs max_num_batched_tokens num_kv_blocks gpu_memory_utilization admission_policy
-    num_speculative_tokens enable_lora lora_modules max_loras max_lora_rank kv_offloading_size
+    kv_cache_share num_speculative_tokens enable_lora lora_modules max_loras max_lora_rank kv_offloading_size
     kv_offloading_dir data_parallel_size data_parallel_backend worker_endpoint num_remote_workers worker_join_timeout
     max_logprobs logits_processors limit_mm_per_prompt max_image_pixels max_audio_seconds max_queued_requests
     max_queued_bytes worker_timeout max_worker_restarts zmq zmq_keys zmq_insecure zmq_controls

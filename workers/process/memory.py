@@ -83,8 +83,26 @@ def _room(runner: Runner, info: EngineInfo, free_at_start: int) -> int:
         return free - needed
     if device.type == "cpu":
         sharing = config.num_workers * config.data_parallel_size  # they all see the same free memory
-        return int(free * CPU_POOL_SHARE) // sharing
-    return _gpu_room(runner, info, free_at_start)
+        return _own_share(runner, info, int(free * CPU_POOL_SHARE) // sharing)
+    return _own_share(runner, info, _gpu_room(runner, info, free_at_start))
+
+
+def _own_share(runner: Runner, info: EngineInfo, room: int) -> int:
+    """Sharing never shortens the context, which would then depend on the order in which models load."""
+    share = runner.config.kv_cache_share
+    if share is None:
+        return room
+    least = (_blocks_of_one_sequence(runner, info) + 1) * block_bytes(runner)
+    if runner.plan.is_recurrent:
+        least = math.ceil((least + runner.plan.state_bytes) / (1 - STATE_SHARE))
+    if runner.proposer is not None and runner.proposer.state_bytes:
+        least = math.ceil((least + runner.proposer.state_bytes) / (1 - STATE_SHARE))
+    return max(int(room * share), min(room, least))
+
+
+def _blocks_of_one_sequence(runner: Runner, info: EngineInfo) -> int:
+    longest = most_blocks(1, info.max_model_len, 1, runner.model.spec.max_cross_length, info)
+    return math.ceil(longest / len(info.windows))
 
 
 def _num_states(runner: Runner, room: int) -> int:
@@ -98,8 +116,7 @@ def _num_states(runner: Runner, room: int) -> int:
 
 def _num_blocks(runner: Runner, info: EngineInfo, room: int) -> int:
     each = block_bytes(runner)
-    longest = most_blocks(1, info.max_model_len, 1, runner.model.spec.max_cross_length, info)
-    one_sequence = math.ceil(longest / len(info.windows))
+    one_sequence = _blocks_of_one_sequence(runner, info)
     busy = 4 * info.max_num_seqs * one_sequence
     if not runner.plan.depth:  # such blocks take no memory
         return busy
@@ -151,7 +168,10 @@ def _gpu_room(runner: Runner, info: EngineInfo, free_at_start: int) -> int:
     free, total = torch.cuda.mem_get_info(device)
     returned_since_peak = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
     free -= returned_since_peak + image_bytes
-    allowed = int(total * config.gpu_memory_utilization) - (free_at_start - free)
+    taken = free_at_start - free
+    if config.kv_cache_share is not None:  # the rest of the card is then a margin for the steps of all its models
+        taken = total - free
+    allowed = int(total * config.gpu_memory_utilization) - taken
     torch.cuda.empty_cache()
     return min(allowed, free - GPU_HEADROOM_BYTES)
 

@@ -5,6 +5,8 @@ import gc
 import threading
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.logs import logging_stats
 from tercet.frontend.http.models.offers import ModelOffer
@@ -27,6 +29,8 @@ def open_engine(config: ServerConfig, offer: ModelOffer, memory_share: float | N
         )
         say(describe(engine.info))
     else:
+        if not offer.has_own_memory_limit:
+            options = replace(options, kv_cache_share=memory_share)
         engine = start_engine(options)
     logged_name = None if memory_share is None else offer.names[0]
     with engine, logging_stats(engine, config, logged_name):

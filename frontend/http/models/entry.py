@@ -20,6 +20,7 @@ class ModelEntry:
         self.names = offer.names
         self.created = int(time.time())
         self.traits = ModelTraits()
+        self.is_being_read = False  # for its traits, which could not be read before
         self.state: LoadState = "unloaded"
         self.model: ServedModel | None = None  # while it is loaded. Hold a lease to use its engine for a request
         self.resources = ExitStack()  # closing them unloads it

@@ -74,6 +74,8 @@ class ModelTable:
             list(threads.map(self._read_traits, self._entries))
         threading.Thread(target=self._review_regularly, name="tercet-models", daemon=True).start()
         for entry in self._entries:
+            if entry.error:
+                log.error("%s", _load_error(entry))
             if entry.offer.load_on_startup:
                 self._first_loads.append(self.load(entry))
 
@@ -170,10 +172,13 @@ class ModelTable:
         wanted = [entry for entry in self._entries if entry.state == "unloaded" and entry.waiters]
         yielding = None
         for entry in sorted(wanted, key=lambda entry: entry.waiters[0].asked_at):
-            if room.must_wait_for_its_turn(entry, self._residents()):
+            if entry.is_being_read or room.must_wait_for_its_turn(entry, self._residents()):
                 continue
             if self._has_room_for(entry):
                 self._begin_load(entry)
+            elif not (entry.traits.tasks or entry.offer.connect):  # no model leaves for one that is not even there
+                entry.is_being_read = True
+                threading.Thread(target=self._read_again, args=(entry,), name="tercet-read", daemon=True).start()
             else:
                 yielding = self._make_room_for(entry)
                 break  # or a later one would take that room
@@ -304,6 +309,14 @@ class ModelTable:
                     other.lacked_memory = False
                 self._review()
 
+    def _read_again(self, entry: ModelEntry) -> None:
+        self._read_traits(entry)
+        with self._lock:
+            entry.is_being_read = False
+            if not entry.traits.tasks:
+                self._note_failed_load(entry, EngineError(entry.error))
+            self._review()
+
     def _read_traits(self, entry: ModelEntry) -> None:
         if entry.offer.connect:
             return
@@ -312,7 +325,6 @@ class ModelTable:
         except Exception as error:  # a damaged file may raise any kind
             if entry.state == "unloaded":
                 entry.error = first_line(error)
-                log.error("%s", _load_error(entry))
 
 
 def _takes_holders(entry: ModelEntry) -> bool:

@@ -209,7 +209,7 @@ def test_an_output_that_is_not_ours_is_left_alone(no_model, content, cause):
 def test_each_engine_option_is_known_to_make_another_model_or_not():
     """A new option goes into MODEL_OPTIONS if it changes results, and otherwise here."""
     neutral = """
-        download_dir kv_offloading_size kv_offloading_dir
+        kv_cache_share download_dir kv_offloading_size kv_offloading_dir
         trust_remote_code device ops_backend deterministic enforce_eager max_model_len max_num_seqs block_size
         max_num_batched_tokens num_kv_blocks gpu_memory_utilization enable_prefix_caching admission_policy
         num_speculative_tokens tensor_parallel_size pipeline_parallel_size data_parallel_size max_logprobs

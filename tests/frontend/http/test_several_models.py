@@ -5,6 +5,7 @@ import json
 import math
 import threading
 from array import array
+from unittest import mock
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -18,6 +19,7 @@ from tercet.frontend.http.models.offers import ModelOffer, keep_alive_seconds, m
 from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.models.traits import ModelTraits
 from tercet.frontend.http.server_config import ServerConfig
+from tercet.workers.models import fit
 from tests.frontend.http.servers import read_all, table_server, user
 from tests.frontend.scripted import scripted_engine
 from tests.helpers import wait_until
@@ -204,6 +206,30 @@ def test_idle_models_expire_and_the_least_recent_makes_room(shelf):
     shelf.use("c")
     shelf.use("b", 0.05)
     shelf.until_running("a")
+
+
+def test_no_model_leaves_for_one_that_cannot_be_read_until_it_can(shelf, monkeypatch):
+    monkeypatch.setattr(table, "FIRST_RETRY_SECONDS", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(table, "read_traits", mock.Mock(side_effect=OSError("It is not there.")))
+        shelf.table("a", "b", max_loaded=1)
+        shelf.use("a")
+        with pytest.raises(EngineError, match="not there"):
+            shelf.use("b")
+        assert shelf.running == {"a"}
+    shelf.use("b")
+    assert shelf.running == {"b"}
+
+
+def test_the_workers_words_for_a_lack_of_memory_are_understood(shelf, monkeypatch):
+    monkeypatch.setattr(fit, "free_memory", lambda _: 10**9)
+    residents = list(shelf.table("a"))
+    for gigabytes, might_fit in ((2, True), (2000, False)):
+        sizes = mock.Mock(total=gigabytes * 10**9, on_host=0)
+        with pytest.raises(ValueError) as failure:
+            fit.check_fit(mock.Mock(device=fit.HOST), EngineConfig(model="b"), sizes, quantized=True)
+        assert room.might_fit_without(residents, failure.value) == might_fit
+    assert not room.might_fit_without(residents, ValueError("Its file is damaged."))
 
 
 def test_steady_traffic_starves_no_model(shelf, monkeypatch):

@@ -19,7 +19,8 @@ def sized(monkeypatch, free, caches, **options):
     limits = {"max_model_len": 8192, "max_num_seqs": config.max_num_seqs, "max_num_batched_tokens": 256}
     info = make_info(block_size=16, kv_windows=plan.windows.tolist(), **limits)
     monkeypatch.setattr(memory, "free_memory", lambda _: free)
-    runner = SimpleNamespace(config=config, ops=ops, plan=plan, proposer=None, model=SimpleNamespace(spec=spec))
+    model = SimpleNamespace(spec=spec, expert_layers=[])
+    runner = SimpleNamespace(config=config, ops=ops, plan=plan, proposer=None, model=model)
     return memory.with_pool_sizes(runner, info, free)
 
 
@@ -28,6 +29,9 @@ def sized(monkeypatch, free, caches, **options):
     [
         (LARGE, 17 * 10**9, {}, 21_616),  # half of what is free
         (LARGE, 17 * 10**9, {"data_parallel_size": 2}, 10_800),
+        (LARGE, 17 * 10**9, {"kv_cache_share": 0.5}, 10_800),
+        (LARGE, 17 * 10**9, {"kv_cache_share": 0.01}, 8208),  # one context
+        (LARGE, 1 << 30, {"kv_cache_share": 0.5}, 1360),
         (LARGE, 1 << 30, {}, 1360),
         (SMALL, 17 * 10**9, {}, 65_536),
         (SMALL, 17 * 10**9, {"max_num_seqs": 1}, 32_768),
@@ -35,6 +39,11 @@ def sized(monkeypatch, free, caches, **options):
 )
 def test_the_cpu_pool_follows_the_free_memory(monkeypatch, shape, free, options, tokens):
     assert 16 * sized(monkeypatch, free, shape, **options).num_kv_blocks == tokens
+
+
+def test_a_small_share_still_holds_a_hybrids_context(monkeypatch):
+    info = sized(monkeypatch, 17 * 10**9, HYBRID, kv_cache_share=0.001)
+    assert info.max_model_len == 8192 and info.num_states < 16
 
 
 def test_windows_let_a_pool_hold_a_longer_sequence(monkeypatch):
