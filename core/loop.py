@@ -59,7 +59,7 @@ class Core:
         workers = self._replace_workers()
         self._info = _wait_until_ready(workers)
         # Later workers must load the same model, and hold the pool that the scheduler counts on.
-        config = replace(config, num_kv_blocks=self._info.num_kv_blocks)
+        config = replace(config, num_kv_blocks=self._info.num_kv_blocks, kv_cache_share=None)
         self._arguments = replace(self._arguments, config=config, provenance=workers.provenance)
         self._scheduler = Scheduler(config, self._info, workers.draft_costs)
         self._scheduler.controls.on_weights = self._note_weights
