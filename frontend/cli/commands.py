@@ -104,7 +104,7 @@ def chat(values: Values) -> int:
 
 def serve(values: Values) -> int:
     """Serve one model or several over HTTP, with OpenAI's API, TGI's API and a chat page."""
-    from tercet.frontend.cli import serving
+    from tercet.frontend.cli import ollama_store, serving
     from tercet.frontend.http import server
 
     offers = []
@@ -115,6 +115,8 @@ def serve(values: Values) -> int:
         _refuse_engine_options(values, "--connect", but=("tokenizer", "trust_remote_code", "zmq_keys"))
     elif "model" not in values:
         raise UsageError("Name a model, or a running core with --connect.")
+    else:
+        values = ollama_store.with_stored(values)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # either is a server's ordinary end
     try:
         if offers:

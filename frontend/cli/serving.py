@@ -5,14 +5,17 @@ may give its own model another value.
 """
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from tercet.checkpoints.ollama import is_store
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.cli.config_file import words_of_item
 from tercet.frontend.cli.flags import UsageError, as_flag, flags_of, read_values, without_negations
+from tercet.frontend.cli.ollama_store import with_stored, with_whole_store
 from tercet.frontend.cli.options import OfferFlags, ServeFlags
 from tercet.frontend.http.models.offers import DEFAULT_KEEP_ALIVE, FOREVER, ModelOffer, keep_alive_seconds, models_in
 from tercet.frontend.http.server_config import ServerConfig
@@ -36,13 +39,18 @@ def wants_a_table(values: Values) -> bool:
 def offers_of(values: Values) -> list[ModelOffer]:
     items = [{"model": values["model"]}] if "model" in values else []
     items += map(_read_item, values.get("models", ()))
-    if (folder := values.get("models_dir")) is not None:
+    folder = values.get("models_dir")
+    store = None
+    if folder is not None and is_store(Path(folder).expanduser()):
+        store = Path(folder).expanduser()
+        items = with_whole_store(items, store)
+    elif folder is not None:
         items = _with_folder(items, folder)
     if not items:
         raise UsageError("Name a model, or a folder that holds some with --models-dir.")
     if len(items) > 1 and (particular := [name for name in PARTICULAR if name in values]):
         raise UsageError(f"{particular[0]} belongs to one model. Put it in that model's item of models, in --config.")
-    return [_offer(values, item) for item in items]
+    return [_offer(values, item, store) for item in items]
 
 
 def _read_item(word: str) -> Values:
@@ -86,8 +94,8 @@ def _with_folder(items: list[Values], folder: str) -> list[Values]:
     return items
 
 
-def _offer(shared: Values, own: Values) -> ModelOffer:
-    values = shared | own
+def _offer(shared: Values, own: Values, store: Path | None) -> ModelOffer:
+    values = with_stored(shared | own, store)
     flags = OfferFlags(**_among(values, OfferFlags))
     try:
         if flags.connect and (given := _among(own, EngineConfig).keys() - WITH_CONNECT):
