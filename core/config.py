@@ -193,7 +193,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Count | None,
         doc(
             "The most tokens that one step computes. A longer prompt takes several steps. The default is 256 on a CPU"
-            " and 8192 on a GPU, or 2048 with experts in host memory."
+            " and 8192 on a GPU, or 2048 if the CPU computes all of a prompt's experts."
         ),
     ] = None
     block_size: Annotated[
@@ -214,6 +214,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         doc("Keep the experts in host memory and run them on the CPU, while the GPU runs the rest of the model."),
     ] = False
     n_cpu_moe: Annotated[int, Meta(ge=0), doc("As cpu_moe, for the experts of only the model's first N layers.")] = 0
+    stream_experts: Annotated[
+        bool,
+        doc(
+            "For a long prompt, send the experts that are in host memory to the GPU, one layer at a time. They then "
+            "take twice the host memory."
+        ),
+    ] = False
     kv_cache_share: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
         doc(
@@ -302,6 +309,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_logprobs: Annotated[
         int, Meta(ge=0), doc("The highest logprobs or prompt_logprobs that a request may ask for.")
     ] = 20
+    enable_return_routed_experts: Annotated[
+        bool, doc("Give each output its routed_experts: the experts that each token took in each layer.")
+    ] = False
     logits_processors: Annotated[
         list[str], doc("The logits processors, each as module:name, that requests may ask for.")
     ] = []
@@ -358,6 +368,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
                 )
             if ":" in self.device:
                 raise ValueError("Ray assigns the GPUs, so device takes no number")
+        if self.stream_experts and not self.has_host_experts:
+            raise ValueError("stream_experts is for experts in host memory, so it needs cpu_moe or n_cpu_moe")
+        if self.stream_experts and self.deterministic:
+            raise ValueError("stream_experts chooses kernels by the size of a step, which deterministic rules out")
+        if self.enable_return_routed_experts and self.pipeline_parallel_size > 1:
+            raise ValueError("enable_return_routed_experts needs pipeline_parallel_size 1. Use tensor_parallel_size")
         speculation = self.speculation
         if speculation and (speculation.model or speculation.head_method) and self.pipeline_parallel_size > 1:
             raise ValueError(

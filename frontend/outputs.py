@@ -1,7 +1,9 @@
 """What a request gives back, whole or as deltas."""
 
+import base64
+import io
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tercet.core.protocol.controls import FIRST_VERSION
 from tercet.core.protocol.messages import FinishReason
@@ -33,6 +35,9 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the entry of `stop` or `stop_token_ids` that ended it
     score: float | None = None  # a beam's
+    # With enable_return_routed_experts, once it has ended: a numpy array [tokens - 1, layers, experts for each token],
+    # for the prompt and the output together. The model never reads the last token.
+    routed_experts: Any = field(default=None, compare=False)
     # If the weights changed under it: each version, with the place in the whole output of the first token that it made.
     weight_versions: list[tuple[int, str]] | None = None
 
@@ -145,6 +150,15 @@ class PoolingRequestOutput(Generic[T]):
     num_cached_tokens: int
     num_truncated_tokens: int  # cut from the input, to fit the model or `truncate_prompt_tokens`
     weight_version: str = FIRST_VERSION
+
+
+def npy_in_base64(array: Any) -> str:
+    """How a numpy array stands in JSON, as in vLLM."""
+    import numpy as np  # which most frontends never need
+
+    file = io.BytesIO()
+    np.save(file, array, allow_pickle=False)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def accumulate(whole: RequestOutput, delta: RequestOutput) -> RequestOutput:

@@ -8,23 +8,32 @@ that reads tens of megabytes.
 
 One set of buffers serves all layers. The host writes a result only after it has waited for the card, which by then has
 fetched the result before.
+
+With many tokens it is cheaper to send the experts than to multiply here. The two back ends differ in their
+layouts, so that takes a second, *parked* copy in the card's. It is not pinned, as torch rounds pinned memory up to a
+power of two.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import torch
+from msgspec.structs import asdict, replace
 from torch import Tensor
 
-from tercet.ops.interface import Routes
+from tercet.ops.interface import Routes, Weight
 
 if TYPE_CHECKING:
     from tercet.ops.reference import Ops
 
 BUFFER_TOKENS = 2048  # a larger step goes in parts, which also bounds the C kernels' intermediate results
+# Sending a weight of 4 bits at 12 GB/s takes as long as about this many products with it at 2 TOP/s. It is an estimate.
+STREAM_TOKENS_PER_EXPERT = 48
+MIN_STREAM_TOKENS = 513  # more than any graph has
 
+AnyWeight = TypeVar("AnyWeight", bound=Weight)
 Mix = Callable[[Tensor, Routes], Tensor]  # [tokens, hidden] float32 on the host -> the same
 
 
@@ -87,6 +96,16 @@ class Host:
             out[part].copy_(parcel.results, non_blocking=True)
         return out.to(x.dtype)
 
+    def should_stream(self, routes: Routes, num_experts: int) -> bool:
+        tokens, count = routes.experts.shape
+        return tokens >= MIN_STREAM_TOKENS and tokens * count >= STREAM_TOKENS_PER_EXPERT * num_experts
+
+    def send(self, parked: AnyWeight) -> AnyWeight:
+        """A copy on the card. A step without real tokens only needs it to take the room."""
+        if self._real_tokens == 0:
+            return _with_each_tensor(parked, partial(torch.zeros_like, device=self._card.device))
+        return _with_each_tensor(parked, lambda tensor: tensor.to(self._card.device, non_blocking=True))
+
     def _compute(self, mix: Mix, parcel: Parcel, first: int) -> None:
         real = len(parcel.inputs)
         if self._real_tokens is not None:
@@ -94,3 +113,25 @@ class Host:
         if real:
             parcel.results[:real] = mix(parcel.inputs[:real], Routes(parcel.experts[:real], parcel.weights[:real]))
         parcel.results[real:] = 0
+
+
+def park(weight: AnyWeight) -> AnyWeight:
+    """A card's weight in host memory, for `Host.send`."""
+    return _with_each_tensor(weight, Tensor.cpu)
+
+
+def _with_each_tensor(weight: AnyWeight, move: Callable[[Tensor], Tensor]) -> AnyWeight:
+    moved: dict[int, Tensor] = {}  # by identity, as a weight and one inside it may have the same data
+
+    def walk(outer: AnyWeight) -> AnyWeight:
+        fields = asdict(outer)
+        for name, value in fields.items():
+            if isinstance(value, Weight):
+                fields[name] = walk(cast(AnyWeight, value))
+            elif isinstance(value, Tensor):
+                if id(value) not in moved:
+                    moved[id(value)] = move(value)
+                fields[name] = moved[id(value)]
+        return replace(outer, **fields)
+
+    return walk(weight)

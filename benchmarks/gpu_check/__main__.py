@@ -14,13 +14,14 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.gpu_check import attention, checks, offloading, profiling, rates, sharing, speed, tuning
+from benchmarks.gpu_check import attention, checks, experts, offloading, profiling, rates, sharing, speed, tuning
 from benchmarks.gpu_check.bench import Bench
 
 # A fault in a kernel spoils its process's CUDA context, so the parts that run kernels in this one come last.
 USUAL = [checks.answers, speed.speed, speed.deterministic, speed.idle, speed.baseline, rates.card, attention.plans]
 OTHERS = [checks.kernels, checks.models, checks.engine, checks.graphs, checks.recovery, sharing.parallel]
-OTHERS += [offloading.offloading, speed.families, profiling.profile, tuning.tune]
+OTHERS += [offloading.offloading, experts.host_experts, experts.host_speed]
+OTHERS += [speed.families, profiling.profile, tuning.tune]
 PARTS = {part.__name__: part for part in [*USUAL, *OTHERS]}
 PART_SECONDS = 480
 

@@ -28,6 +28,7 @@ def kernels(bench):
         "tests/ops/test_triton_prefixes.py",
         "tests/ops/test_triton_cudnn.py",
         "tests/ops/test_triton_kv_types.py",
+        "tests/workers/models/test_expert_placement.py::test_the_kernels_read_nothing_of_another_worker_s_experts",
     ]
     _pytest(bench, bench.size(tests, [f"{tests[0]}::test_a_capture_follows_its_inputs"]))
 

@@ -17,14 +17,19 @@ TOLERANCE = 1e-4
 
 def parallel(bench):
     """Tensor-parallel steps, replayed with NCCL's sums in them, against one worker's. One card is enough."""
+    _check(bench, "slices")
+    _check(bench, "whole", enable_expert_parallel=True)
+
+
+def _check(bench, name, **sharing):
     model, steps = tiny_checkpoint("mixtral"), []
     options = {"dtype": "float32", "device": bench.device.type, "ops_backend": bench.size("triton", "reference")}
     worker = Worker(model, lambda step: contextlib.nullcontext(), **options)
     run = worker.run
     worker.run = lambda step: steps.append((step, run(step))) or steps[-1][1]
     worker.serve(requests_for(worker.info))
-    config = EngineConfig(model=model, tensor_parallel_size=2, **OPTIONS | options)
-    spawn, rendezvous = multiprocessing.get_context("spawn"), f"file://{bench.folder}/rendezvous"
+    config = EngineConfig(model=model, tensor_parallel_size=2, **OPTIONS | options | sharing)
+    spawn, rendezvous = multiprocessing.get_context("spawn"), f"file://{bench.folder}/rendezvous-{name}"
     ranks = [spawn.Process(target=_repeat, args=(config, rank, rendezvous, steps), daemon=True) for rank in range(2)]
     for rank in ranks:
         rank.start()

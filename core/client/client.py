@@ -39,6 +39,8 @@ class Tokens(Struct):
     finish_reason: FinishReason | None = None
     stop_reason: int | None = None
     score: float | None = None  # a beam's
+    # Only in a result: the experts of all tokens but the last, the prompt's too, as `info.routed_experts` says.
+    routed_experts: bytes = b""
 
 
 class TokenResult(Struct):
@@ -172,6 +174,8 @@ class _Call:
             self._request.adapter = Adapter(adapter)
         self._n = params.n
         self._whole = TokenResult()
+        self._prompt_experts = b""
+        self._experts: dict[int, list[bytes]] = {}  # by index
         self._sequences: dict[int, Tokens] = {}
         self._error: TercetError | None = None
         self._put: Callable[[Tokens | None], object]
@@ -213,6 +217,8 @@ class _Call:
 
     def result(self) -> TokenResult:
         outputs = [self._sequences[index] for index in sorted(self._sequences)]
+        for output in outputs:
+            output.routed_experts = self._prompt_experts + b"".join(self._experts.get(output.index, ()))
         if len(outputs) > self._n:
             outputs = sorted(outputs, key=lambda output: -sum(output.logprobs))[: self._n]
         for index, output in enumerate(outputs):
@@ -228,6 +234,12 @@ class _Call:
 
     def on_prompt_logprobs(self, entries: list[TokenLogprobs]) -> None:
         self._whole.prompt_logprobs += entries
+
+    def on_prompt_experts(self, values: bytes) -> None:
+        self._prompt_experts = values
+
+    def on_routed_experts(self, index: int, values: bytes) -> None:
+        self._experts.setdefault(index, []).append(values)
 
     def on_token(self, index: int, token_id: int, logprob: float, details: TokenLogprobs | None) -> None:
         new = Tokens(index, [token_id], [logprob])

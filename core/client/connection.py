@@ -41,6 +41,11 @@ class Listener(Protocol):
 
     def on_prompt_logprobs(self, entries: list[wire.TokenLogprobs]) -> None: ...
 
+    def on_prompt_experts(self, values: bytes) -> None: ...
+
+    def on_routed_experts(self, index: int, values: bytes) -> None:
+        """Those of a step's tokens all come before any of those tokens."""
+
     def on_token(self, index: int, token_id: int, logprob: float, details: wire.TokenLogprobs | None) -> None: ...
 
     def on_sampler_state(self, index: int, state: float) -> None: ...
@@ -274,6 +279,10 @@ class Connection:
             listeners[versioned.id].on_version(versioned.weight_version)
         for scored in outputs.prompt_logprobs:
             listeners[scored.id].on_prompt_logprobs(scored.entries)
+        for prompt in outputs.prompt_experts:
+            listeners[prompt.id].on_prompt_experts(prompt.values)
+        for entry, experts in enumerate(outputs.routed_experts):
+            listeners[outputs.ids[entry]].on_routed_experts(outputs.indexes[entry], experts)
         details = map(outputs.details.get, range(len(outputs.ids)))
         columns = zip(outputs.ids, outputs.indexes, outputs.token_ids, outputs.logprobs, details, strict=True)
         for request_id, index, token_id, logprob, detail in columns:

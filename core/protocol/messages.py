@@ -158,6 +158,15 @@ class PoolingInfo(Struct, kw_only=True, omit_defaults=True):
     similarity: Literal["cosine", "dot", "euclidean", "manhattan"] = "cosine"
 
 
+class RoutedExpertsInfo(Struct, frozen=True, kw_only=True):
+    """The experts of one token are [num_layers, per_token] numbers of this type, little-endian."""
+
+    num_layers: int
+    layers: list[int]  # those that have experts; the others give zeros
+    per_token: int
+    dtype: Literal["uint8", "uint16"]
+
+
 class EngineInfo(Struct, kw_only=True, omit_defaults=True):
     """What a client needs to know to build requests."""
 
@@ -204,6 +213,7 @@ class EngineInfo(Struct, kw_only=True, omit_defaults=True):
     stop_strings: list[str] = []  # the checkpoint's own, for a client that makes text
     speech: SpeechInfo | None = None
     pooling: PoolingInfo | None = None
+    routed_experts: RoutedExpertsInfo | None = None  # with enable_return_routed_experts
     adapters: list[Adapter] | None = None  # with enable_lora, those that were named at the start
 
     @property
@@ -280,6 +290,13 @@ class PromptLogprobs(Struct, array_like=True):
     entries: list[TokenLogprobs]
 
 
+class PromptExperts(Struct, array_like=True):
+    """The experts that all but the last of a prompt's tokens took. They come once, no later than the first token."""
+
+    id: RequestId
+    values: bytes  # as `RoutedExpertsInfo` says
+
+
 class Vector(Struct, array_like=True):
     """The answer to a request with `pooling`."""
 
@@ -322,6 +339,9 @@ class Outputs(ToClient):
     # By entry: what the sampler remembers after that token, for `Resume`. Only the worker knows its
     # meaning.
     sampler_states: dict[int, float] = field(default={}, name="mirostat_mus")
+    prompt_experts: list[PromptExperts] = []
+    # One more column, if `EngineInfo` has it: the experts of the token before, whose logits chose this one.
+    routed_experts: list[bytes] = []
     versions: list[Versioned] = []  # they hold for this message too
 
 

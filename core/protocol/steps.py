@@ -184,6 +184,7 @@ class Step(WorkerMessage):
     # computes its sequence's last token. That lies after its start if the step before accepted
     # drafts, which the core does not know yet.
     max_drafts: dict[int, int] = {}
+    prompt_experts: list[int] = []  # the rows whose prompt's experts are wanted
 
 
 ToWorker = Load | WorkerCommand | Release | Step
@@ -280,6 +281,7 @@ class Candidate(Struct, array_like=True):
     score: float  # its logprob after penalties and processors
     logprob: float  # raw
     details: TokenLogprobs | None
+    routed_experts: bytes = b""  # the core notes those of its beam's last token
 
 
 class StepResult(WorkerMessage):
@@ -291,9 +293,11 @@ class StepResult(WorkerMessage):
     candidates: dict[int, list[Candidate]] = {}  # a beam's best, best first, without banned ones
     sampler_states: dict[int, float] = {}  # what the sampler remembers after this token, if anything
     failures: dict[int, str] = {}
+    routed_experts: list[bytes] = []  # with enable_return_routed_experts
     vectors: list[bytes] = []  # from a model that pools, in place of the other columns
     # By row. A logprob of NaN means that the model's logits were not finite.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
+    prompt_experts: dict[int, bytes] = {}
     drafts: dict[int, tuple[int, int]] = {}  # by row: the tokens proposed, each with one more entry, and those accepted
     draft_passes: list[tuple[int, int]] = []  # a draft model's: their tokens, and the keys that those attended to
 

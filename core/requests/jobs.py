@@ -106,6 +106,7 @@ class Job:
         self.scored = _first_unscored(request, params)  # the prompt logprobs that are delivered, or not wanted
         self.weight_version = FIRST_VERSION  # as its client last heard
         self.spans_versions = False
+        self.needs_prompt_experts = info.routed_experts is not None
         self.started = False
         self.running = False
         self.finished = False

@@ -31,6 +31,7 @@ class Plan:
         self.state_tickets: dict[int, bytes] = {}  # by row, from `StateCache.set_aside`
         self.counts = Counts()
         self._images = images
+        self._asked_for_experts: Job | None = None  # last
         self._joined: Job | None = None  # whose sequence joined last
 
     def fits_whole(self, tokens: int) -> bool:
@@ -99,6 +100,9 @@ class Plan:
             self.counts.prompt_tokens += count
         if sequence.reserved:
             step.max_drafts[len(self.rows)] = 0
+        if job.needs_prompt_experts and start + count >= job.prompt_length - 1 and self._asked_for_experts is not job:
+            step.prompt_experts.append(len(self.rows))
+            self._asked_for_experts = job
         step.seq_ids.append(seq_id)
         step.starts.append(start)
         step.counts.append(count)

@@ -2,7 +2,16 @@
 
 import math
 
-from tercet.core.protocol.messages import Counts, Ended, Error, FinishReason, PromptLogprobs, TokenLogprobs, Vector
+from tercet.core.protocol.messages import (
+    Counts,
+    Ended,
+    Error,
+    FinishReason,
+    PromptExperts,
+    PromptLogprobs,
+    TokenLogprobs,
+    Vector,
+)
 from tercet.core.protocol.steps import StepResult
 from tercet.core.requests.beams import Extension, next_beams
 from tercet.core.requests.jobs import Job, Sequence
@@ -15,6 +24,11 @@ NO_DRAFTS = (0, 0)
 def apply_result(queues: Queues, plan: Plan, result: StepResult) -> None:
     for index, reserved in plan.step.max_drafts.items():
         plan.rows[index].sequence.reserved -= reserved
+    for index, experts in result.prompt_experts.items():
+        job = plan.rows[index].job
+        if job.needs_prompt_experts and not job.finished:  # the next step in flight asked for them too
+            job.needs_prompt_experts = False
+            queues.outputs[job.client].prompt_experts.append(PromptExperts(job.id, experts))
     for index, scores in result.prompt_logprobs.items():
         if not plan.rows[index].job.finished:
             _take_scores(queues, plan.rows[index], scores)
@@ -99,6 +113,8 @@ def _take_token(queues: Queues, job: Job, sequence: Sequence, result: StepResult
         sequence.sampler_state = result.sampler_states[entry]
         outputs.sampler_states[len(outputs.ids)] = sequence.sampler_state
     _emit(queues, job, sequence.index, token, result.logprobs[entry], result.details.get(entry))
+    if result.routed_experts:
+        queues.outputs[job.client].routed_experts.append(result.routed_experts[entry])
     if token in job.end_ids or len(sequence.tokens) > job.max_positions:
         queues.end(job, sequence, _ending(job, sequence.index, token))
     return True
@@ -129,6 +145,9 @@ def _take_candidates(queues: Queues, row: PlannedRow, result: StepResult, entry:
     if not job.running:  # if it was preempted, these are computed again
         return 0
     row.sequence.candidates = result.candidates[entry]
+    if result.routed_experts:
+        for candidate in result.candidates[entry]:
+            candidate.routed_experts = result.routed_experts[entry]
     if any(beam.candidates is None for beam in job.sequences):
         return 0
     job.num_crashes = 0  # only now, as a crash loses the candidates so far
@@ -174,6 +193,8 @@ def _deliver_beams(queues: Queues, job: Job) -> int:
     for index, (score, trail) in enumerate(best):
         for candidate in trail:
             _emit(queues, job, index, candidate.token_id, candidate.logprob, candidate.details)
+            if candidate.routed_experts:
+                queues.outputs[job.client].routed_experts.append(candidate.routed_experts)
         queues.outputs[job.client].ended.append(_ending(job, index, trail[-1].token_id, score))
     queues.finish(job)
     return sum(len(trail) for _, trail in best)

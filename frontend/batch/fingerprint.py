@@ -46,6 +46,7 @@ MODEL_OPTIONS = (
     "kv_cache_dtype",
     "quantization",
     "mm_processor_kwargs",
+    "enable_return_routed_experts",
 )
 CHECKPOINT_FILES = (
     "config.json",

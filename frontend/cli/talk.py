@@ -18,7 +18,7 @@ from tercet.frontend.engine.task import TaskRun
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.inputs.documents import DocumentPage, pages_if_document
 from tercet.frontend.inputs.prompts import PreparedRequest
-from tercet.frontend.outputs import RequestOutput
+from tercet.frontend.outputs import RequestOutput, npy_in_base64
 from tercet.frontend.tasks.pages import read_in_order
 from tercet.frontend.tasks.speech.options import Audio, ResponseFormat, SpeechOptions
 from tercet.frontend.tasks.speech.subtitles import CUT_OFF, TIMED_FORMATS, formatted
@@ -64,7 +64,7 @@ def generate(
 
 def _show_result(result: RequestOutput, options: GenerateFlags) -> None:
     if options.json:
-        show(msgspec.json.encode(result).decode() + "\n")
+        show(msgspec.json.encode(result, enc_hook=npy_in_base64).decode() + "\n")
     else:
         label = "[{}] " if len(result.outputs) > 1 else ""
         show("\n".join(f"{label.format(output.index + 1)}{output.text}\n" for output in result.outputs))

@@ -52,7 +52,6 @@ RULES: dict[str, Rule] = {
     "hf_config_path": _only(reason="the config is the model's own. Change its values in hf_overrides"),
     "quantization_config": _only(reason="a checkpoint says how it is quantised, and quantization rounds a plain one"),
     "allow_deprecated_quantization": _switch("no format is deprecated"),
-    "enable_return_routed_experts": _switch("the chosen experts are not reported", only=False),
     "use_fp64_gumbel": _switch("the sampler's noise is float32", only=False),
     "diffusion_config": _only(reason="diffusion models are not served"),
     "reasoning_config": _only(reason="reasoning's tags come from the template, or from a request's reasoning_tags"),

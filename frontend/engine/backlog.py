@@ -43,6 +43,8 @@ class Ticket:
         self.on_start = stream.on_start
         self.on_version = stream.on_version
         self.on_prompt_logprobs = stream.on_prompt_logprobs
+        self.on_prompt_experts = stream.on_prompt_experts
+        self.on_routed_experts = stream.on_routed_experts
         self.on_token = stream.on_token
         self.on_sampler_state = stream.on_sampler_state
         self.on_vector = stream.on_vector

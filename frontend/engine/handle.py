@@ -210,7 +210,8 @@ class Engine:
         if request.images:  # the pixels end with the request, and its stream may be kept for longer
             prepared = dataclasses.replace(prepared, request=replace(request, images=[]))
         vocabulary = None if request.pooling else self.vocabulary
-        stream = Stream(request_id, prepared, vocabulary, functools.partial(backlog.abort, request.id))
+        abort = functools.partial(backlog.abort, request.id)
+        stream = Stream(request_id, prepared, vocabulary, abort, self.info.routed_experts)
 
         def forget(stream: Stream) -> None:
             if streams.get(stream.request_id) is stream:

@@ -47,6 +47,7 @@ class Sample:
         self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
         self.sums = [0.0]  # the cumulative logprob before each token, and after the last
         self.token_ids: list[int] = []
+        self.routed_experts: list[bytes] = []  # which may run past a stop string
         self.sampler_state: float | None = None
         self.versions: list[tuple[int, str]] | None = None  # as `CompletionOutput.weight_versions`
         self.num_read = 0  # the tokens that deltas have held
@@ -95,6 +96,7 @@ class Stream:
         prepared: PreparedRequest,
         vocabulary: Vocabulary | None,
         abort: Callable[[int | None], None],
+        experts_info: wire.RoutedExpertsInfo | None = None,
     ) -> None:
         self.request_id = request_id
         self.prepared = prepared
@@ -124,6 +126,8 @@ class Stream:
         self._prompt_logprobs: list[Logprobs | None] | None = None
         if params.prompt_logprobs is not None:
             self._prompt_logprobs = [None]  # nothing predicts the first token
+        self._experts_info = experts_info
+        self._prompt_experts: bytes | None = None
         self._vector: bytes | None = None
         self._unread = self._samples  # those whose end no delta has held
         self._fresh = False  # a step has changed it since the last delta
@@ -203,12 +207,22 @@ class Stream:
             raise self.error
         outputs = []
         if not self._ranked:
-            outputs = [sample.since(0) for sample in self._samples]
+            outputs = [self._completion(sample, 0) for sample in self._samples]
         elif done:
-            outputs = [sample.since(0) for sample in self._best()]
+            outputs = [self._completion(sample, 0) for sample in self._best()]
             for index, output in enumerate(outputs):
                 output.index = index
         return self._output(outputs, done, self._prompt_logprobs)
+
+    def _completion(self, sample: Sample, start: int) -> CompletionOutput:
+        output = sample.since(start)
+        if output.finish_reason and (info := self._experts_info) and self._prompt_experts is not None:
+            import numpy as np  # which most frontends never need
+
+            values = bytearray().join([self._prompt_experts, *sample.routed_experts[: len(sample.token_ids)]])
+            numbers = np.frombuffer(values, np.dtype(info.dtype).newbyteorder("<"))
+            output.routed_experts = numbers.reshape(-1, info.num_layers, info.per_token)
+        return output
 
     def _best(self) -> list[Sample]:
         if self._beams:  # the core has ranked them, and may have found fewer than were asked for
@@ -224,7 +238,7 @@ class Stream:
             return self.snapshot() if done else None
         outputs = []
         for sample in self._unread:
-            output = sample.since(sample.num_read)
+            output = self._completion(sample, sample.num_read)
             if output.finish_reason:
                 if len(self._unread) == 1 and not done:  # the last end is delivered together with `finished`
                     break
@@ -314,6 +328,13 @@ class Stream:
         if (scored := self._prompt_logprobs) is not None:
             ids = self.prepared.prompt_token_ids[len(scored) : len(scored) + len(entries)]
             scored.extend(map(self._logprobs, ids, entries))
+
+    def on_prompt_experts(self, values: bytes) -> None:
+        if self._prompt_experts is None:  # and not again from another core
+            self._prompt_experts = values
+
+    def on_routed_experts(self, index: int, values: bytes) -> None:
+        self._samples[index].routed_experts.append(values)
 
     def on_token(self, index: int, token_id: int, logprob: float, details: wire.TokenLogprobs | None) -> None:
         sample = self._samples[index]

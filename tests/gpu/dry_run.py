@@ -20,7 +20,7 @@ from tercet.workers.sampling import Sampler
 from tests import gguf_files, pooling_checkpoints
 from tests.checkpoints import tiny_checkpoint
 from tests.core.simulation import request
-from tests.gpu import loading, offloading, overlap, sleeping
+from tests.gpu import experts, loading, offloading, overlap, sleeping
 from tests.gpu.pretend import META, Fault, PretendCard
 from tests.gpu.scenarios import (
     CHECKPOINTS,
@@ -38,7 +38,7 @@ from tests.heads import head_options
 from tests.workers.loader.formats.make_samples import SAMPLES
 
 KINDS = ["prefill", "mixed", "decoding"]
-SLOW_KINDS = {"sweep", "attention", "a head", "fp8", "fp8 cache", "overlap", "sleep"}
+SLOW_KINDS = {"sweep", "attention", "a head", "fp8", "fp8 cache", "overlap", "experts", "gpt-oss-120b", "sleep"}
 HOST_WORK = ["launches", "copies", "torch calls"]
 PLANTED = {
     "meets a device tensor": lambda x: x + torch.ones(x.shape[1]),
@@ -234,6 +234,7 @@ def cases():
         yield f"Llama-3.1-8B, {gigabytes} GB", lambda gigabytes=gigabytes: llama_8b(gigabytes)
     for name, (model, options) in sweeps().items():
         yield f"sweep: {name}", lambda model=model, options=options: sweep(model(), **options)
+    yield from experts.cases(run, sweep, QWEN3_30B_A3B | TWO_LAYERS)
 
 
 def sweeps():

@@ -26,7 +26,7 @@ def count_waits(model, speculation, *, overlaps):
         )
         simulation.advance(3)  # the prompts
         with (
-            patch.object(ModelRunner, "_batch", side_effect=AssertionError("A pass is not replayed.")),
+            patch.object(ModelRunner, "_inputs", side_effect=AssertionError("A pass is not replayed.")),
             patch.object(Sampler, "sample", side_effect=AssertionError("The sampler is not replayed.")),
         ):
             simulation.run()

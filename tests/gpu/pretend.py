@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from unittest.mock import patch
 
 import torch
@@ -39,6 +39,8 @@ class PretendCard(TorchDispatchMode):
         self._in_step = self._is_ready = self._capturing = False
         self._graph_pool = 0  # bytes
         self._storages = {}
+        self._pinned = weakref.WeakSet()  # storages that were allocated so, which a graph may copy from and to
+        self._host_tasks = []  # of the graph that is being captured
 
     @contextlib.contextmanager
     def plugged_in(self):
@@ -59,6 +61,8 @@ class PretendCard(TorchDispatchMode):
             patch.object(Tensor, "pin_memory", lambda tensor: tensor),
             patch.object(KernelInterface, "__getitem__", lambda kernel, grid: self._launcher(kernel, grid)),
             patch.object(TritonOps, "capture", lambda ops, forward: self._capture(forward)),
+            patch.object(TritonOps, "run_on_host", lambda ops, task: self._run_on_host(task)),
+            patch.object(torch, "empty", partial(self._empty, torch.empty)),
             patch.object(Card, "of", lambda device: Card(processors=132, capability=90)),
             patch.object(startup, "choose_device", lambda name: META),
             patch.dict(startup.STEP_TOKENS, meta=startup.STEP_TOKENS["cuda"]),
@@ -83,6 +87,7 @@ class PretendCard(TorchDispatchMode):
         counts, peak, before = self.counts, self.peak, self.used
         self.used -= self._graph_pool
         self.counts, self.peak, self._capturing = Counter(), self.used, True
+        self._host_tasks = tasks = []
         try:
             result = forward()
         finally:
@@ -93,10 +98,26 @@ class PretendCard(TorchDispatchMode):
         self.counts, self.peak = counts, max(peak, self.used)
 
         def replay(_inputs=forward):
-            self.counts.update(launches=1, kernels=kernels)
+            self.counts.update(launches=1 + len(tasks), kernels=kernels)
+            for task in tasks:
+                self._run_on_host(task)
             return result
 
         return replay
+
+    def _run_on_host(self, task):
+        """The one wait that a step may have."""
+        if self._capturing:
+            self._host_tasks.append(task)
+        else:
+            self.counts["host tasks"] += 1
+            task()
+
+    def _empty(self, empty, *shape, pin_memory=False, **options):
+        tensor = empty(*shape, **options)
+        if pin_memory:
+            self._pinned.add(tensor.zero_().untyped_storage())  # as every download is zeros
+        return tensor
 
     def _launcher(self, kernel, grid):
         def launch(*arguments, **options):
@@ -121,7 +142,7 @@ class PretendCard(TorchDispatchMode):
             if tensors[0].is_meta:
                 return torch.zeros(tensors[0].shape, dtype=options.get("dtype") or tensors[0].dtype)
         elif name is aten.copy_ and tensors[0].is_meta != tensors[1].is_meta:
-            self._copy(name, any(arguments[2:]))
+            self._copy(name, any(arguments[2:]), any(tensor.untyped_storage() in self._pinned for tensor in tensors))
             if not tensors[0].is_contiguous():  # torch copies to a temporary first
                 self.counts.update(launches=1, kernels=1)
             return tensors[0]
@@ -154,8 +175,8 @@ class PretendCard(TorchDispatchMode):
         self.cudnn_plans.add(plan)
         self.counts["cuDNN calls"] += 1
 
-    def _copy(self, name, non_blocking):
-        if self._capturing:
+    def _copy(self, name, non_blocking, is_pinned=False):
+        if self._capturing and not is_pinned:
             raise Fault(f"{name} copies between the host and the device inside a graph.")
         self._wait(name, not non_blocking)
         self.counts["copies"] += 1

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tercet.core.config import EngineConfig
 from tercet.ops import UNSCALED, Activation, GroupedWeight, JoinedWeight, KVScales, Ops, Weight
+from tercet.ops.host import park
 from tercet.ops.quantization import QuantizedMatrix, join_rows, quantize_fp8
 from tercet.workers import progress
 from tercet.workers.layers.linear import AdaptedLinear, Linear, Origin, Part
@@ -99,6 +100,8 @@ class ExpertLayer(NamedTuple):
     nbytes: int
     elements: int  # as in `Builder`
     on_host: bool
+    num_experts: int  # of experts, in all workers
+    per_token: int
 
 
 class Builder:
@@ -195,11 +198,16 @@ class Builder:
         return self.adapted[-1]
 
     def pack_groups(
-        self, count: int, parts: Callable[[int], Sequence[Matrix]], roundable: bool = False, ops: Ops | None = None
+        self,
+        count: int,
+        parts: Callable[[int], Sequence[Matrix]],
+        roundable: bool = False,
+        ops: Ops | None = None,
+        parked: bool = False,
     ) -> GroupedWeight:
         """`count` linear layers of one shape. Each has one part, or a gate and what it multiplies.
 
-        `ops` is the back end that will run them, if that is not the model's.
+        `ops` is the back end that will run them, if that is not the model's. `parked` ones go to host memory.
         """
         ops = ops or self.ops
         first, to_fp8 = parts(0), roundable and self.checkpoint.rounds_to_fp8
@@ -221,7 +229,11 @@ class Builder:
                 merged = quantize_fp8(merged)
             return merged, _joined_bias(own)
 
-        packed = self.place(ops, partial(ops.pack_groups, count, group, gated=len(first) == 2))
+        def pack() -> GroupedWeight:
+            packed = ops.pack_groups(count, group, gated=len(first) == 2)
+            return park(packed) if parked else packed
+
+        packed = self.place(ops, pack)
         self.bytes += packed.nbytes
         return packed
 

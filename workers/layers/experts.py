@@ -32,6 +32,7 @@ class Experts(Branch):
     activation: Activation
     first_held: int | None = None  # the weights are only of the experts from this one on
     host: Host | None = None  # if the weights lie there
+    parked: tuple[GroupedWeight, GroupedWeight] | None = None  # the same two for the card, with stream_experts
     shared: FeedForward | None = None  # an expert that every token takes
     shared_gate: Linear | None = None  # one row, whose sigmoid weighs it
 
@@ -42,6 +43,8 @@ class Experts(Branch):
     def __call__(self, x: Values, context: Context, *, routed_by: Tensor | None = None) -> Tensor:
         ops, adapters = self.ops, context.adapters
         routes = ops.route(self.scores(x if routed_by is None else routed_by, adapters), self.router)
+        if context.routed_experts is not None:
+            context.routed_experts.append(routes.experts)
         y = self._mix(x, routes)
         if self.shared and self.shared.out:
             common = self.shared.out(self.shared(x, context), adapters)
@@ -52,14 +55,19 @@ class Experts(Branch):
 
     def _mix(self, x: Values, routes: Routes) -> Tensor:
         """This worker's part of the result."""
-        if self.host is None:
-            return self._mix_on(self.ops, x, routes)
-        return self.host.mix_experts(self.ops.apply_scales(x), routes, partial(self._mix_on, self.host.ops))
+        host = self.host
+        if host is None:
+            return self._mix_with(self.ops, self.into, self.down, x, routes)
+        if self.parked and host.should_stream(routes, self.scores.weight.out_features):
+            into, down = map(host.send, self.parked)
+            return self._mix_with(self.ops, into, down, x, routes)
+        mix = partial(self._mix_with, host.ops, self.into, self.down)
+        return host.mix_experts(self.ops.apply_scales(x), routes, mix)
 
-    def _mix_on(self, ops: Ops, x: Values, routes: Routes) -> Tensor:
+    def _mix_with(self, ops: Ops, into: GroupedWeight, down: GroupedWeight, x: Values, routes: Routes) -> Tensor:
         if self.first_held is None:
-            return ops.mix_experts(x, self.into, self.down, routes, self.activation)
-        return ops.mix_held_experts(x, self.into, self.down, routes, self.activation, self.first_held)
+            return ops.mix_experts(x, into, down, routes, self.activation)
+        return ops.mix_held_experts(x, into, down, routes, self.activation, self.first_held)
 
 
 class StoredExperts(NamedTuple):
@@ -114,12 +122,19 @@ def routed_experts(
         if not build.dry_run:
             host.prepare(scores.weight.shape[1], router.count)
     held, own = _own_share(build, stored, count)
-    ops = build.ops if host is None else host.ops
+
+    def pack(ops: Ops, parked: bool = False) -> tuple[GroupedWeight, GroupedWeight]:
+        into = build.pack_groups(len(held), own.into, roundable=True, ops=ops, parked=parked)
+        down = build.pack_groups(len(held), lambda index: [own.down(index)], roundable=True, ops=ops, parked=parked)
+        return into, down
+
     bytes_before, elements_before = build.bytes, build.elements
-    into = build.pack_groups(len(held), own.into, roundable=True, ops=ops)
-    down = build.pack_groups(len(held), lambda index: [own.down(index)], roundable=True, ops=ops)
+    into, down = pack(build.ops if host is None else host.ops)
+    parked = None
+    if host is not None and build.config.stream_experts:
+        parked = pack(build.ops, parked=True)
     nbytes, elements = build.bytes - bytes_before, build.elements - elements_before
-    build.expert_layers.append(ExpertLayer(number, nbytes, elements, on_host=host is not None))
+    build.expert_layers.append(ExpertLayer(number, nbytes, elements, host is not None, count, router.count))
     return Experts(
         ops=build.ops,
         parallel=build.parallel,
@@ -132,6 +147,7 @@ def routed_experts(
         activation=activation,
         first_held=held.start if len(held) < count else None,
         host=host,
+        parked=parked,
     )
 
 

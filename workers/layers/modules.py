@@ -30,6 +30,7 @@ class Context(NamedTuple):
     layer_inputs: Tensor | None = None  # [tokens, layers * width], embeddings for each layer's own use
     additions: Sequence[tuple[Tensor, Tensor]] = ()  # tokens, and what is added to their stream after layer 0, 1...
     adapters: AdapterRoutes | None = None
+    routed_experts: list[Tensor] | None = None  # as in `Batch`
 
     def take(self, ops: Ops, rows: Tensor) -> "Context":
         """For some of the tokens, in branches that do not mix tokens."""

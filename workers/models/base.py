@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tercet.checkpoints.digests import WatchedFiles
 from tercet.core.config import EngineConfig
-from tercet.core.protocol.messages import SpeechInfo
+from tercet.core.protocol.messages import RoutedExpertsInfo, SpeechInfo
 from tercet.ops import Layout, Ops, Weight
 from tercet.workers.layers import Builder
 from tercet.workers.layers.adapter_table import Adapters
@@ -61,6 +61,7 @@ class Batch(Struct, kw_only=True):
     accepted: Tensor | None = None  # these two are as in `StateLayout`, if the spec has `max_drafts`
     drafts: Tensor | None = None
     adapter_indexes: Tensor | None = None  # [tokens] int32, if any token has an adapter
+    routed_experts: list[Tensor] | None = None  # if they are wanted: each layer adds its [tokens, count] choices
 
     rotary_positions: Tensor | None = None  # [tokens] int32, where they are not `positions`
     # These are for the n tokens of `images`.
@@ -88,6 +89,7 @@ class ModelSpec(Struct, kw_only=True):
     max_image_tokens: int = 0
     bidirectional_images: bool = False
     speech: SpeechInfo | None = None
+    routed_experts: RoutedExpertsInfo | None = None  # the loader sets it
     has_mrope: bool = False  # an image takes only as many rotary positions as its longer side has tokens
 
     @property

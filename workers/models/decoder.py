@@ -68,6 +68,8 @@ class Decoder(Model):
         by_position = [self.ops.take(table, positions) for table in tables]
         if batch.images is not None and batch.image_angles is not None:
             by_position[0].index_copy_(0, batch.images[0], batch.image_angles)
+        if batch.routed_experts:  # from the run before a capture
+            batch.routed_experts.clear()
         state_layout = None
         if batch.state_rows is not None:
             layout = batch.layout
@@ -83,6 +85,7 @@ class Decoder(Model):
             state_layout,
             additions=[(batch.images[0], rows) for rows in batch.deepstack[self.first_layer :]] if batch.images else (),
             adapters=self.adapter_routes(batch.adapter_indexes),
+            routed_experts=batch.routed_experts,
         )
 
     def adapter_routes(self, indexes: Tensor | None) -> AdapterRoutes | None:

@@ -11,6 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 from tercet.checkpoints.digests import WatchedFiles
 from tercet.checkpoints.progress import watched
 from tercet.core.config import EngineConfig
+from tercet.core.protocol.messages import RoutedExpertsInfo
 from tercet.ops import Ops
 from tercet.workers.layers import Builder
 from tercet.workers.layers.adapter_table import SERVE_ALONE, Adapters
@@ -57,6 +58,7 @@ def load_model(
         raise ValueError(f"The config.json of {config.model} is wrong: {cause}") from None
     _check_options(blank, plan)
     _check_expert_options(family, plan)
+    routed_experts = _describe_routed_experts(blank, plan)
     check_heads(plan.head_counts, parallel.tensor_size)
     if not quantized:
         check_fit(ops, config, WeightSizes.of(plan), quantized=False)
@@ -82,6 +84,7 @@ def load_model(
     model.source = ModelSource(family, checkpoint, ops, config, parallel, files, build.packed)
     model.weight_bytes = build.bytes
     model.expert_layers = build.expert_layers
+    model.spec.routed_experts = routed_experts
     model.digest = checkpoint.digest()  # now, while the system still has the files in memory
     files.check()
     if config.takes_adapters:
@@ -154,6 +157,30 @@ def _check_expert_options(family: Callable[[Builder], Model], plan: Builder) -> 
         )
     if config.enable_expert_parallel and (not layers or parallel.tensor_size == 1):
         log.warning("enable_expert_parallel changes nothing without both experts and a tensor_parallel_size above 1.")
+
+
+def _describe_routed_experts(blank: Model, plan: Builder) -> RoutedExpertsInfo | None:
+    config, layers = plan.config, plan.expert_layers
+    if not config.enable_return_routed_experts:
+        return None
+    if not layers or blank.pooler:
+        raise ValueError(
+            "enable_return_routed_experts is for models that generate with experts on Tercet's native code, which "
+            f"{config.model} does not. Unset it."
+        )
+    windows = [layer.window or 0 for layer in blank.spec.layer_kv]
+    if windows and all(windows):
+        raise ValueError(
+            "enable_return_routed_experts needs all of a sequence's blocks, but all layers of this model free those "
+            f"behind a window. Set max_model_len to {max(windows):,} or less."
+        )
+    settings = plan.checkpoint.config.get("text_config") or plan.checkpoint.config
+    return RoutedExpertsInfo(
+        num_layers=max(settings.get("num_hidden_layers") or 0, layers[-1].number + 1),
+        layers=[layer.number for layer in layers],
+        per_token=layers[0].per_token,
+        dtype="uint8" if max(layer.num_experts for layer in layers) <= 256 else "uint16",
+    )
 
 
 def _preview(checkpoint: Checkpoint) -> Tensors | None:

@@ -33,7 +33,8 @@ def block_bytes(runner: Runner) -> int:
     values = runner.plan.token_values
     if runner.proposer is not None:
         values += runner.proposer.token_values
-    return max(1, values * runner.config.block_size * runner.ops.kv_dtype.itemsize)
+    size = values * runner.ops.kv_dtype.itemsize + runner.plan.routed_experts_bytes
+    return max(1, size * runner.config.block_size)
 
 
 def experts_advice(runner: Runner) -> str:
@@ -118,7 +119,7 @@ def _num_blocks(runner: Runner, info: EngineInfo, room: int) -> int:
     each = block_bytes(runner)
     one_sequence = _blocks_of_one_sequence(runner, info)
     busy = 4 * info.max_num_seqs * one_sequence
-    if not runner.plan.depth:  # such blocks take no memory
+    if not runner.plan.depth and not runner.plan.routed_experts:  # such blocks take no memory
         return busy
     if runner.ops.device.type != "cpu":
         return room // each - 1

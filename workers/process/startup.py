@@ -243,7 +243,7 @@ def _digest(value: object) -> str:
 def _step_tokens(config: EngineConfig, ops: Ops) -> int:
     if config.max_num_batched_tokens:
         return config.max_num_batched_tokens
-    if config.has_host_experts:
+    if config.has_host_experts and not config.stream_experts:
         return min(HOST_STEP_TOKENS, STEP_TOKENS[ops.device.type])
     return STEP_TOKENS[ops.device.type]
 
@@ -297,6 +297,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         model_digest=model.digest,
         stop_strings=stop_strings(checkpoint),
         speech=spec.speech,
+        routed_experts=spec.routed_experts,
         pooling=model.pooler.info if model.pooler else None,
         adapters=model.adapters.named if model.adapters else None,
     )

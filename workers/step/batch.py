@@ -14,6 +14,7 @@ from tercet.workers.models.base import Batch, LayerKV, Model
 from tercet.workers.shifts import Shifts
 from tercet.workers.step.attention_plan import CROSS, AttentionPlanner, PrefixBuffers, PrefixPlans
 from tercet.workers.step.pools import Pools
+from tercet.workers.step.routed_experts import RoutedExpertsPool
 from tercet.workers.step.rows import StepRows
 from tercet.workers.step.sequence_table import SequenceTable
 from tercet.workers.transfer import ALIGNMENT_BYTES, Array, Staging
@@ -39,6 +40,7 @@ class ModelView(NamedTuple):
     # The core hands out no blocks for a draft model. Its pools have a block of all its layers for each block of this
     # group of the large model.
     borrowed_group: int | None = None
+    routed_experts: RoutedExpertsPool | None = None  # where its tokens' choices go
 
     def is_adapted(self, rows: StepRows) -> bool:
         return self.model.adapters is not None and bool(self.table.adapter_indexes[rows.seq_ids].any())
@@ -128,6 +130,7 @@ class BatchInputs:
             drafts=tensors.get("drafts"),
             adapter_indexes=tensors.get("adapter_indexes"),
             rotary_positions=tensors.get("rotary_positions"),
+            routed_experts=None if view.routed_experts is None else [],
         )
 
     def write(self, rows: StepRows, tables: Array, prefixes: PrefixPlans | None) -> None:
@@ -157,6 +160,12 @@ class BatchInputs:
         if shifts := table.shifts(rows.token_seq_ids):
             self._shift(rows, tables, shifts)
         self._gather_tokens()
+
+    def keep_routed_experts(self) -> None:
+        """Right after the model has run on the batch."""
+        if (pool := self._view.routed_experts) is not None:
+            assert self.batch.routed_experts is not None
+            pool.write(self._staging.tensors["slots"][pool.group, : self._shape.tokens], self.batch.routed_experts)
 
     def write_padding(self) -> None:
         self._pad(0)

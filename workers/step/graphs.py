@@ -99,7 +99,9 @@ class Graphs:
         inputs, replay = self.captured[shape]
         inputs.write(rows, tables, prefixes)
         with self._ops.real_tokens(rows.num_tokens):
-            return replay()[: rows.num_tokens]
+            states = replay()
+        inputs.keep_routed_experts()
+        return states[: rows.num_tokens]
 
     def example_states(self) -> Tensor:
         """The states of some padding, which show their width and their type."""

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from tercet.core.protocol.steps import Splice, Step
 from tercet.ops import Ops
-from tercet.workers.models.base import Batch, Model
+from tercet.workers.models.base import Model
 from tercet.workers.models.bert import Bert
 from tercet.workers.step.attention_plan import AttentionPlanner
 from tercet.workers.step.batch import BatchInputs, ModelView, Shape
 from tercet.workers.step.encoders import Encoders
 from tercet.workers.step.graphs import Graphs
 from tercet.workers.step.pools import Pools
+from tercet.workers.step.routed_experts import RoutedExpertsPool
 from tercet.workers.step.rows import StepRows
 from tercet.workers.step.sequence_table import SequenceTable
 from tercet.workers.transfer import Array, upload
@@ -30,15 +31,16 @@ class ModelRunner:
         pools: Pools,
         shapes: list[Shape],
         borrowed_group: int | None = None,
+        routed_experts: RoutedExpertsPool | None = None,
     ) -> None:
-        """`shapes` are those of the graphs, and `borrowed_group` is as in `ModelView`."""
+        """`shapes` are those of the graphs, and the last two are as in `ModelView`."""
         self.model = model
         self.pools = pools
         self.encoders = Encoders(model, table)
         self.planner = AttentionPlanner(ops, pools.plan, table.block_size, has_cross=bool(model.spec.encoder))
         self.graphs: Graphs | None = None
         self._ops = ops
-        self._view = ModelView(model, table, pools, self.planner, borrowed_group)
+        self._view = ModelView(model, table, pools, self.planner, borrowed_group, routed_experts)
         self._shapes = shapes
         self.capture()
 
@@ -64,15 +66,18 @@ class ModelRunner:
 
         if self.graphs is not None and not splices and (shape := self.graphs.shape_for(rows)):
             states = self.graphs.forward(rows, shape)
-            if output_rows is None:
-                return states
-            return self._ops.take(states, output_rows)
-
-        batch = self._batch(rows)
-        batch.output_rows = output_rows
-        if splices:
-            self.encoders.splice(splices, rows, batch)
-        return self.model.forward(batch, self.pools.kv)
+        else:
+            inputs = self._inputs(rows)
+            if splices:
+                self.encoders.splice(splices, rows, inputs.batch)
+            if self._view.routed_experts is None:  # else the last layer must route the unwanted tokens too
+                inputs.batch.output_rows = output_rows
+                return self.model.forward(inputs.batch, self.pools.kv)
+            states = self.model.forward(inputs.batch, self.pools.kv)
+            inputs.keep_routed_experts()
+        if output_rows is None:
+            return states
+        return self._ops.take(states, output_rows)
 
     def _output_rows(self, rows: StepRows, wanted: Array) -> Tensor | None:
         """As in `Batch`."""
@@ -82,7 +87,7 @@ class ModelRunner:
             wanted = np.zeros(1)
         return upload(wanted.astype(np.int32), self._ops.device)
 
-    def _batch(self, rows: StepRows) -> Batch:
+    def _inputs(self, rows: StepRows) -> BatchInputs:
         view = self._view
         device = self._ops.device
         tables = view.block_tables(rows)
@@ -97,7 +102,7 @@ class ModelRunner:
         longest = int(rows.counts.max())
         inputs = BatchInputs(view, shape, longest, upload(tables, device), uploaded_cross_tables, long_prompts)
         inputs.write(rows, tables, prefixes)
-        return inputs.batch
+        return inputs
 
     def _encode(self, model: Bert, rows: StepRows, output_rows: Tensor | None) -> Tensor:
         """Such a model keeps no KV, so each row is a whole prompt."""

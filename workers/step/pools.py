@@ -17,6 +17,7 @@ from torch import Tensor
 from tercet.core.protocol.steps import NULL_BLOCK, Step
 from tercet.ops import Ops
 from tercet.workers.models.base import KVSpec, ModelSpec
+from tercet.workers.step.routed_experts import RoutedExpertsPool, token_bytes
 from tercet.workers.step.states import StatePositions
 from tercet.workers.transfer import upload
 
@@ -44,6 +45,7 @@ class PoolPlan:
     def __init__(self, spec: ModelSpec, whole: ModelSpec) -> None:
         """`whole` has the layers of all stages of a pipeline, which must agree on the groups."""
         self.layers = spec.layer_kv
+        self.routed_experts = spec.routed_experts
         self.state_shapes = spec.states
         self.is_recurrent = bool(whole.states)
         self.max_drafts = spec.max_drafts  # that its states can take back
@@ -76,6 +78,11 @@ class PoolPlan:
         return len(self.groups) * self.depth * self.width
 
     @property
+    def routed_experts_bytes(self) -> int:
+        """Likewise. Any block can go to the group that keeps them, so all have the room."""
+        return 0 if self.routed_experts is None else len(self.groups) * token_bytes(self.routed_experts)
+
+    @property
     def state_bytes(self) -> int:
         return 4 * sum(map(math.prod, self.state_shapes))
 
@@ -95,6 +102,14 @@ class Pools:
         if len(set(plan.layers)) == 1:
             self.kv = self.kv.view(plan.depth, *self.layers[0][0].shape)
 
+        self.routed_experts: RoutedExpertsPool | None = None
+        if plan.routed_experts is not None:
+            group = plan.windows.tolist().index(0)
+            id_scale = int(plan.id_scales[group])
+            self.routed_experts = RoutedExpertsPool(
+                plan.routed_experts, blocks, block_size, group, id_scale, ops.device
+            )
+
         # States of one shape are one tensor, [layers, rows, *shape], so that a row is copied in few calls.
         self._stacks = {
             shape: torch.empty(count, 1 + num_states, *shape, dtype=torch.float32, device=ops.device)
@@ -108,12 +123,14 @@ class Pools:
 
     @property
     def nbytes(self) -> int:
-        return self.kv.nbytes + sum(stack.nbytes for stack in self._stacks.values())
+        return sum(tensor.nbytes for tensor in [*self.block_tensors, *self._stacks.values()])
 
     @property
     def block_tensors(self) -> list[Tensor]:
         """All that is kept of a block, for offloading. Each is [planes, blocks, ...]."""
-        return [self.kv]
+        if self.routed_experts is None:
+            return [self.kv]
+        return [self.kv, self.routed_experts.tensor]
 
     @property
     def state_tensors(self) -> list[Tensor]:
@@ -130,6 +147,8 @@ class Pools:
         if step.block_copies:
             copies, originals = upload(np.array(step.block_copies).T, self._ops.device)
             self._ops.copy_blocks(self.kv, copies, originals)
+            if self.routed_experts is not None:
+                self.routed_experts.copy_blocks(copies, originals)
         for to, source in step.state_copies:
             self.state_positions.copy(to, source)
             for rows in self._state_rows:

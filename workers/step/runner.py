@@ -90,7 +90,7 @@ class Runner:
             config.max_num_seqs, max_model_len, self.model.spec, groups, config.block_size, self.ops.device
         )
         pools = Pools(self.plan, self.ops, num_blocks, config.block_size, num_states)
-        self.model_runner = ModelRunner(self.model, self.ops, self.table, pools, shapes)
+        self.model_runner = ModelRunner(self.model, self.ops, self.table, pools, shapes, None, pools.routed_experts)
         self._shapes = shapes
         self.capture_sampler()
         self.kv_bytes = pools.nbytes
@@ -103,7 +103,15 @@ class Runner:
         """Its graphs hold the address of the output layer."""
         self._head = None  # first, for their memory
         captured = self._captured_sampler(self._shapes)
-        self._head = TokenHead(self.model, self.table, self._parallel, self.sampler, captured, self.proposer)
+        self._head = TokenHead(
+            self.model,
+            self.table,
+            self._parallel,
+            self.sampler,
+            captured,
+            self.proposer,
+            self.model_runner.pools.routed_experts,
+        )
 
     def load_adapter(self, load: LoadAdapter) -> str | None:
         """Returns what is wrong, if the adapter cannot be used."""

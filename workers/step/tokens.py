@@ -14,6 +14,7 @@ from tercet.workers.sequence import WorkerSequence
 from tercet.workers.shifts import Unfetched
 from tercet.workers.step.drafts import Drafts
 from tercet.workers.step.proposers import Proposer
+from tercet.workers.step.routed_experts import PendingExperts, RoutedExpertsPool
 from tercet.workers.step.rows import StepRows
 from tercet.workers.step.sequence_table import SequenceTable
 from tercet.workers.transfer import Fence, download
@@ -30,6 +31,7 @@ class TokenHead(NamedTuple):
     sampler: Sampler | None
     captured_sampler: CapturedSampler | None
     proposer: Proposer | None
+    routed_experts: RoutedExpertsPool | None
 
 
 class ScoredSpan(NamedTuple):
@@ -63,6 +65,7 @@ class TokenStep:
         self._states: Tensor | None = None  # [sampled, hidden], until the host knows their positions
         self._logits: Tensor | None = None  # [sampled, vocab], until they are sampled
         self._samples: PendingTokens | None = None
+        self._experts: PendingExperts | None = None
         self._sequences: list[WorkerSequence] = []  # of each sampled token, if this worker keeps tokens on the host
         self._stored_tokens: Tensor | None = None  # as the history has them, on their way to the host
 
@@ -90,6 +93,8 @@ class TokenStep:
             head.table.store(head.table.addresses(rows.sampled_seq_ids, rows.sampled_positions), tokens)
             self._keep_on_host(tokens)
             self._logits = None
+        if head.routed_experts is not None and head.sampler is not None:
+            self._experts = head.routed_experts.read(head.table, rows, self._step.prompt_experts)
         self.fence = Fence(head.table.device)
 
     def finish(self) -> StepResult:
@@ -105,6 +110,8 @@ class TokenStep:
             self._drafts.settle(result)
         for row, scores in self._scores:
             result.prompt_logprobs.setdefault(row, []).extend(scores.fetch())
+        if self._experts is not None:
+            self._experts.add_to(result)
         return result
 
     def samples_any(self, seq_ids: set[int]) -> bool:

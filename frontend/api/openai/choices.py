@@ -19,7 +19,7 @@ from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.responder import MIN_LOGPROB, GenerationResponder, floored
 from tercet.frontend.api.served import ServedModel
 from tercet.frontend.inputs.prompts import PreparedRequest
-from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, npy_in_base64
 
 SYSTEM_FINGERPRINT = f"tercet-{version('tercet')}"
 
@@ -112,6 +112,8 @@ class ChoicesResponder(GenerationResponder):
         }
         if self._settings.return_token_ids:
             choice["token_ids"] = output.token_ids
+        if output.routed_experts is not None:
+            choice["routed_experts"] = npy_in_base64(output.routed_experts)
         self._fill(choice, result, output)
         return choice
 

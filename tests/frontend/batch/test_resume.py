@@ -213,7 +213,7 @@ def test_each_engine_option_is_known_to_make_another_model_or_not():
         trust_remote_code device ops_backend deterministic enforce_eager max_model_len max_num_seqs block_size
         max_num_batched_tokens num_kv_blocks gpu_memory_utilization enable_prefix_caching admission_policy
         num_speculative_tokens tensor_parallel_size pipeline_parallel_size data_parallel_size max_logprobs
-        cpu_moe n_cpu_moe enable_expert_parallel
+        cpu_moe n_cpu_moe stream_experts enable_expert_parallel
         max_audio_seconds enable_lora max_loras max_lora_rank data_parallel_backend
         limit_mm_per_prompt max_image_pixels max_queued_requests max_queued_bytes worker_timeout max_worker_restarts
         zmq zmq_keys zmq_insecure zmq_controls worker_endpoint

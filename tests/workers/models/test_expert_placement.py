@@ -60,6 +60,21 @@ def test_the_host_takes_a_large_step_in_parts_and_skips_padding(family, monkeypa
     assert not padded[1:].any()
 
 
+def test_a_large_step_sends_the_experts_to_the_card(monkeypatch):
+    kernels()
+    monkeypatch.setattr(host, "MIN_STREAM_TOKENS", 2)
+    monkeypatch.setattr(host, "STREAM_TOKENS_PER_EXPERT", 1)
+    x = torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
+    streaming = last_experts("gpt_oss_mxfp4", "triton", n_cpu_moe=2, stream_experts=True)
+    with patch.object(streaming.host, "mix_experts", wraps=streaming.host.mix_experts) as on_host:
+        torch.testing.assert_close(
+            streaming(x[:1], NO_CONTEXT), last_experts("gpt_oss_mxfp4", "cpu")(x[:1], NO_CONTEXT)
+        )
+        expected = last_experts("gpt_oss_mxfp4", "reference")(x, NO_CONTEXT)
+        torch.testing.assert_close(streaming(x, NO_CONTEXT), expected, atol=1e-4, rtol=1e-4)
+    assert on_host.call_count == 1
+
+
 class FakeGraph(TorchDispatchMode):
     """Like a CUDA graph, it repeats torch's operations on the memory of their capture, and nothing else."""
 
@@ -139,7 +154,7 @@ def test_workers_with_whole_experts_add_up_to_one_worker(family, backend, worker
 
 
 @pytest.mark.parametrize(("name", "tokens"), [(None, 1), ("awq", 3), ("fp8", 3)])
-def test_the_triton_kernels_read_nothing_of_the_experts_that_another_worker_holds(name, tokens):
+def test_the_kernels_read_nothing_of_another_worker_s_experts(name, tokens):
     torch.manual_seed(0)
     ops, x = kernels(HALF), randn(tokens, 128, dtype=HALF)
     experts = torch.tensor([[3, 1], [0, 4], [2, 3]], dtype=torch.int32, device=DEVICE)[:tokens]
@@ -200,7 +215,7 @@ def test_an_option_that_could_not_act_is_refused(family, backend, options, messa
 )
 def test_a_model_that_does_not_fit_is_told_how_many_layers_to_move(rest, moved, host_free, message, monkeypatch):
     """The first layer has no experts. The card has 24 GB, of which 21.6 may be used."""
-    layers = [ExpertLayer(number, 2 * GB, 0, on_host=number < moved) for number in range(1, 24)]
+    layers = [ExpertLayer(number, 2 * GB, 0, number < moved, 128, 4) for number in range(1, 24)]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (24 * GB, 24 * GB))
     monkeypatch.setattr("tercet.workers.device.available_memory", lambda: host_free * GB)
     sizes = fit.WeightSizes((rest + 2 * len(layers)) * GB, layers)
