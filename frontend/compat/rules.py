@@ -70,7 +70,7 @@ RULES: dict[str, Rule] = {
     # Memory and scheduling
     "swap_space": _any("a paused request is computed again, and never swapped out"),
     "preemption_mode": _only("recompute", reason="a paused request is computed again"),
-    "cpu_offload_gb": _only(0, reason="weights stay on the device. Use a quantised checkpoint, or more devices"),
+    "cpu_offload_gb": _only(0, reason="only experts leave the device, with cpu_moe. Or use a quantised checkpoint"),
     "calculate_kv_scales": _switch("an FP8 cache has the checkpoint's scales, or none", only=False),
     "kv_cache_memory_bytes": _only(reason="the cache is sized by num_kv_blocks or gpu_memory_utilization"),
     **_each("kv_transfer_config kv_events_config", _only(reason="engines share KV only through kv_offloading_dir")),
@@ -93,7 +93,7 @@ RULES: dict[str, Rule] = {
         "offload_backend cpu_offload_params offload_num_in_group offload_prefetch_step offload_params",
         _any("weights stay on the device"),
     ),
-    "offload_group_size": _only(0, reason="weights stay on the device. Use a quantised checkpoint, or more devices"),
+    "offload_group_size": _only(0, reason="only experts leave the device, with cpu_moe. Or use a quantised checkpoint"),
     **_each(
         "mamba_backend mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_philox_rounds gdn_prefill_backend",
         _any("recurrent layers choose their own kernels, and keep their state in float32"),
