@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 
 from tests.checkpoints import VOCAB, _root, randomize, tiny_checkpoint
+from tests.published import published_checkpoint
 
 HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, INNER = 64, 4, 2, 16, 96
 LAYER = {
@@ -123,6 +124,34 @@ def mtp_reference(model, layer):
         return logits
 
     return reference
+
+
+@cache
+@torch.no_grad()
+def nemotron_with_mtp():
+    """transformers has no such head, so the reference joins two of its layers."""
+    source = published_checkpoint("Nemotron-3-Nano")
+    folder, model = shutil.copytree(source, new_folder(), dirs_exist_ok=True), model_in(source)
+    attention, experts = copy.deepcopy(model.model.layers[1:3])
+    attention.enorm, attention.hnorm, experts.final_layernorm = (copy.deepcopy(attention.norm) for _ in range(3))
+    attention.eh_proj = torch.nn.Linear(2 * HIDDEN, HIDDEN, bias=False)
+    torch.manual_seed(1)
+    head = randomize(torch.nn.ModuleList([attention, experts])).state_dict(prefix="mtp.layers.")
+    save_file(load_file(folder / "model.safetensors") | head, folder / "model.safetensors")
+
+    @torch.no_grad()
+    def reference(known, draft):
+        states, logits = model.model(torch.tensor([known[:-1]])).last_hidden_state, []
+        for count in range(len(draft)):
+            embedded = model.model.embeddings(torch.tensor([known[1:] + draft[:count]]))
+            joined = attention.eh_proj(torch.cat([attention.enorm(embedded), attention.hnorm(states)], dim=2))
+            mask = torch.full((joined.shape[1],) * 2, -torch.inf).triu(1)[None, None]
+            last = experts.final_layernorm(experts(attention(joined, attention_mask=mask)))[:, -1:]
+            states = torch.cat([states, last], dim=1)
+            logits.append(model.lm_head(last[0, 0]))
+        return logits
+
+    return str(folder), reference
 
 
 # Gemma 4's assistant
@@ -323,6 +352,8 @@ def head_options(name):
         family, make = SEPARATE[name]
         folder, (head, reference) = tiny_checkpoint(family), make(family)
         drafts = {"model": head}
+    elif name == "nemotron_h":
+        (folder, reference), drafts = nemotron_with_mtp(), {"method": "mtp"}
     else:
         (folder, reference), drafts = with_mtp(name), {"method": "mtp"}
     return folder, {"speculative_config": drafts | {"num_speculative_tokens": 4}}, reference

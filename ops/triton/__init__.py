@@ -341,6 +341,7 @@ class TritonOps(Ops):
         *,
         causal: bool,
         window: int | None = None,
+        chunked: bool = False,
         bias: Tensor | None = None,
         cap: float | None = None,
         sinks: Tensor | None = None,
@@ -350,7 +351,7 @@ class TritonOps(Ops):
         scale *= scales.keys
         paged = PagedAttention(
             q, cache, layout, scale, self.card, deterministic=self.deterministic, causal=causal, window=window,
-            bias=bias, cap=cap, sinks=sinks, value_size=value_size, value_scale=scales.values,
+            chunked=chunked, bias=bias, cap=cap, sinks=sinks, value_size=value_size, value_scale=scales.values,
         )  # fmt: skip
         is_plain = causal and layout.key_ends is None and bias is None and not cap and value_size is None
         if layout.long_prompts is None or not is_plain:

@@ -312,6 +312,8 @@ def activated(x: tl.tensor, times: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         x /= 1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif KIND == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif KIND == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     elif KIND == "sigmoid":
         x = 1 / (1 + tl.exp(-x))
     elif KIND == "tanh":

@@ -101,11 +101,13 @@ def paged(sequences, dtype, heads=4, kv_heads=2, head_size=16, block_size=16):
 
 
 def check_attention(
-    sequences, dtype, deterministic=False, causal=True, window=None, reach=None, cap=None, sinks=False, ahead=0, **shape
-):
+    sequences, dtype, deterministic=False, causal=True, window=None, reach=None, cap=None, sinks=False, ahead=0,
+    chunked=False, **shape,
+):  # fmt: skip
     """With `ahead`, the tokens of each run of so many positions see one another."""
     q, cache, layout = paged(sequences, dtype, **shape)
     options = {"causal": causal, "window": window, "cap": cap, "sinks": randn(q.shape[1]) * 3 if sinks else None}
+    options["chunked"] = chunked
     options["bias"] = None if reach is None else randn(q.shape[1], 2 * reach + 1)
     if ahead:
         ends = [min(at - at % ahead + ahead, keys) for count, keys in sequences for at in range(keys - count, keys)]
@@ -133,6 +135,12 @@ def test_attention(sequences, dtype):
 @pytest.mark.parametrize("sequences", [[(1, 40), (19, 140)], [(1, 140), (1, 7)]], ids=["mixed", "decodes"])
 def test_attention_shapes(sequences, heads, kv_heads, head_size, block_size):
     check_attention(sequences, HALF, heads=heads, kv_heads=kv_heads, head_size=head_size, block_size=block_size)
+
+
+def test_attention_within_chunks():
+    """A prompt and two drafts that cross into a chunk, and a token whose window begins a span before its chunk."""
+    check_attention([(40, 90), (2, 601), (1, 700)], HALF, window=600, chunked=True, heads=2, kv_heads=1)
+    check_attention([(40, 90)], HALF, True, window=70, chunked=True, heads=2, kv_heads=1)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -105,6 +105,7 @@ def test_windows_that_begin_in_different_places():
     sequences = [("a", own, 1 + own % 2) for own in (2, 3, 19, 36)] + [("b", own, 1) for own in (3, 4, 5)]
     shared = check(sequences, {"a": 448, "b": 320}, window=250)
     assert shared.heirs[:, 0].tolist() == [448] * 4 + [320] * 3
+    check(sequences[:4], {"a": 448}, window=233, options={"chunked": True})  # only the first two see the stem
 
 
 def test_cross_attention():

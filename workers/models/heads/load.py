@@ -22,7 +22,7 @@ from tercet.workers.models.heads.assistant import Assistant
 from tercet.workers.models.heads.base import Head
 from tercet.workers.models.heads.dflash import DFlash
 from tercet.workers.models.heads.eagle import Eagle3
-from tercet.workers.models.heads.mtp import QWEN_NAMES, MtpHead, deepseek_names
+from tercet.workers.models.heads.mtp import NEMOTRON_NAMES, QWEN_NAMES, MtpHead, deepseek_names
 from tercet.workers.models.load import check_heads
 from tercet.workers.models.text.llama import Llama
 from tercet.workers.parallel import Parallel
@@ -39,8 +39,16 @@ SEPARATE: dict[str, tuple[HeadClass, str]] = {
     "DFlashDraftModel": (DFlash, "dflash"),
     "DFlash2DraftModel": (DFlash, "dflash"),
     "gemma4_assistant": (Assistant, "mtp"),
+    "gemma4_unified_assistant": (Assistant, "mtp"),
 }
-MTP_FAMILIES = ("qwen3_next", "qwen3_5", "deepseek_v3", "kimi_k2", "glm4_moe")  # how their model types begin
+MTP_FAMILIES = (
+    "qwen3_next",
+    "qwen3_5",
+    "deepseek_v3",
+    "kimi_k2",
+    "glm4_moe",
+    "nemotron_h",
+)  # how their model types begin
 
 
 class HeadSource:
@@ -129,7 +137,7 @@ def has_mtp_head(checkpoint: Checkpoint) -> bool:
         stored = checkpoint.open_tensors().names
     elif preview := checkpoint.preview_tensors():
         stored = preview.names
-    kinds = (QWEN_NAMES, deepseek_names(checkpoint.text_config.get("num_hidden_layers", 0)))
+    kinds = (QWEN_NAMES, NEMOTRON_NAMES, deepseek_names(checkpoint.text_config.get("num_hidden_layers", 0)))
     return any(names.are_among(stored) for names in kinds)
 
 

@@ -1,4 +1,4 @@
-"""The heads for multi-token prediction (MTP) that Qwen3.5, Qwen3-Next, DeepSeek and GLM keep in their checkpoints."""
+"""The heads for multi-token prediction (MTP) that Qwen, DeepSeek, GLM and Nemotron keep in their checkpoints."""
 
 import copy
 from collections.abc import Collection
@@ -12,6 +12,7 @@ from tercet.workers.models.base import Batch
 from tercet.workers.models.heads.base import ChainHead, first_attention
 from tercet.workers.models.text.deepseek import Glm4Moe
 from tercet.workers.models.text.llama import Llama
+from tercet.workers.models.text.nemotron_h import NemotronH
 from tercet.workers.models.text.qwen3_next import Qwen3Next
 
 
@@ -27,6 +28,9 @@ class MtpNames(NamedTuple):
 
 
 QWEN_NAMES = MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm")
+NEMOTRON_NAMES = MtpNames(
+    "mtp.layers.0.enorm", "mtp.layers.0.hnorm", "mtp.layers.0.eh_proj", "mtp.layers", "mtp.layers.1.final_layernorm"
+)
 
 
 def deepseek_names(num_layers: int) -> MtpNames:
@@ -45,8 +49,10 @@ class MtpHead(ChainHead):
             names = QWEN_NAMES
         elif isinstance(target, Glm4Moe):
             names = deepseek_names(index)
+        elif isinstance(target, NemotronH):
+            names = NEMOTRON_NAMES
         else:
-            raise ValueError("Only Qwen3.5, Qwen3-Next, DeepSeek V3 and GLM-4.5 checkpoints bring one.")
+            raise ValueError("Only Qwen3.5, Qwen3-Next, DeepSeek, GLM and Nemotron 3 checkpoints bring one.")
 
         self._embedding_norm = target.norm(build, names.embedding_norm)
         self._state_norm = target.norm(build, names.state_norm)
