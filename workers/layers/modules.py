@@ -192,6 +192,7 @@ class Attention(Projecting):
 @dataclass(kw_only=True)
 class SelfAttention(Attention):
     causal: bool = True
+    chunked: bool = False  # as in `Ops.attention`. Its cache is kept as for the whole window.
     bias: Tensor | None = None  # by relative position
     qk_norms: tuple[Norm, Norm] | None = None
     v_norm: Norm | None = None
@@ -230,6 +231,7 @@ class SelfAttention(Attention):
             self.scale,
             causal=self.causal,
             window=self.window,
+            chunked=self.chunked,
             bias=self.bias,
             cap=self.cap,
             sinks=self.sinks,
