@@ -3,6 +3,7 @@
     weight = scale * subscale * (level - zero) - min * submin
 
 A weight's level is what its code stands for. The other five are shared by neighbouring inputs of one row.
+Codes are stored one by one, or a few at a time as an index into a codebook (see `codebooks.py`).
 """
 
 import itertools
@@ -17,12 +18,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-# The level of an integer's code is the code, from 0 up. Those of nl4, fp4 and nvfp4 are in LEVELS. fp8 is E4M3.
+from tercet.ops.codebooks import Codebook
+
+# The level of an integer's code is the code, from 0 up. fp8 is E4M3. Other levels are in LEVELS or the codebook.
 # nvfp4 has one scale for a whole row, and its subscales are the bits of E4M3 numbers.
-Encoding = Literal["int4", "int5", "int6", "int8", "nl4", "fp4", "fp8", "nvfp4"]
+Encoding = Literal["int2", "int3", "int4", "int5", "int6", "int8", "nl4", "odd4", "fp4", "fp8", "nvfp4", "codebook"]
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice E2M1's values, so halve its scales
 LEVELS: dict[Encoding, tuple[int, ...]] = {
     "nl4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),  # GGUF's IQ4_NL
+    "odd4": (1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15),  # GGUF's IQ3_S
     "fp4": FP4_LEVELS,
     "nvfp4": FP4_LEVELS,
 }
@@ -31,7 +35,7 @@ RUN = 32  # the fewest inputs that share a scale; every group is a multiple of i
 INT8_GROUP = 64  # inputs that share a scale under quantization="int8"
 CHUNK_WEIGHTS = 1 << 20  # read at once on the host, so that a chunk's copies stay in the cache
 DEVICE_CHUNK_WEIGHTS = 1 << 26  # the same on a card, where each copy and each launch has a fixed cost
-FACTORS = ("scales", "zeros", "mins", "subscales", "submins")
+FACTORS = ("scales", "zeros", "mins", "subscales", "submins", "indices")  # what neighbouring weights share
 HOST = torch.device("cpu")
 
 
@@ -39,18 +43,28 @@ class Quantized(Struct, frozen=True, kw_only=True):
     """Some rows of a quantised matrix, with one code in each byte. The columns are a whole number of groups."""
 
     encoding: Encoding
-    codes: Tensor  # [rows, columns] uint8
+    codes: Tensor  # [rows, columns] uint8; beside a codebook only the signs, as 0 or 1, and all 0 if it has none
     scales: Tensor  # [rows, groups] float16, bfloat16 or float32: as stored, since decoding speed is bytes read
     zero: int = 0  # of every group, unless there are `zeros`
     zeros: Tensor | None = None  # [rows, groups] uint8
     mins: Tensor | None = None  # [rows, groups], of the scales' type
-    subscales: Tensor | None = None  # [rows, columns / 32] int8; [rows, columns / 16] for int6 and nvfp4
-    submins: Tensor | None = None  # [rows, columns / 32] int8
+    # [rows, columns / 32] int8. For int2, int3, int6, nvfp4 and a codebook, each may have 16 columns instead.
+    subscales: Tensor | None = None
+    submins: Tensor | None = None  # likewise
+    indices: Tensor | None = None  # [rows, columns / codebook.width] int32
+    codebook: Codebook | None = None  # whose groups are 256 columns
     fp8_inputs: bool = False  # the makers of these FP8 weights meant their inputs to be rounded to FP8 too
 
     @property
     def group(self) -> int:
         return self.codes.shape[1] // self.scales.shape[1]
+
+    @property
+    def levels(self) -> tuple[int, ...] | None:
+        """Of the 16 codes, if they are looked up."""
+        if self.codebook is not None:
+            return self.codebook.levels
+        return LEVELS.get(self.encoding)
 
     @property
     def factors(self) -> dict[str, Tensor]:
@@ -60,7 +74,7 @@ class Quantized(Struct, frozen=True, kw_only=True):
     def format(self) -> tuple[object, ...]:
         """Equal for rows that can stand in one matrix."""
         factors = [(name, factor.dtype, factor.shape[1]) for name, factor in self.factors.items()]
-        return self.encoding, self.zero, self.fp8_inputs, *factors
+        return self.encoding, self.zero, self.fp8_inputs, self.codebook, *factors
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
         """With the same change to the codes and to each factor."""
@@ -68,14 +82,17 @@ class Quantized(Struct, frozen=True, kw_only=True):
 
     def dequantize(self) -> Tensor:
         """[rows, columns] float32."""
+        codes, factors, unit = self.codes, self.factors, 1.0
+        if self.codebook is not None:
+            codes, unit = self.codebook.expand(factors.pop("indices"), codes), self.codebook.unit
         if self.encoding == "fp8":
-            levels = self.codes.view(torch.float8_e4m3fn).float()
-        elif self.encoding in LEVELS:
-            table = torch.tensor(LEVELS[self.encoding], dtype=torch.float32, device=self.codes.device)
-            levels = table[self.codes.int()]
+            levels = codes.view(torch.float8_e4m3fn).float()
+        elif self.levels is not None:
+            table = torch.tensor(self.levels, dtype=torch.float32, device=codes.device) * unit
+            levels = table[codes.int()]
         else:
-            levels = self.codes.float()
-        columns, factors = levels.shape[1], self.factors
+            levels = codes.float()
+        columns = levels.shape[1]
         if self.encoding == "nvfp4":
             factors["subscales"] = factors["subscales"].view(torch.float8_e4m3fn)
         each = {name: f.float().repeat_interleave(columns // f.shape[1], 1) for name, f in factors.items()}
@@ -104,14 +121,18 @@ class QuantizedMatrix(Struct, frozen=True, dict=True):
         """The first row, which shows the format of all."""
         return self.read(0, 1)
 
-    def chunks(self, device: torch.device = HOST) -> Iterator[tuple[int, Quantized]]:
-        """All the rows, as each chunk's first row and the chunk. Chunks begin at multiples of 64."""
+    def chunk_bounds(self, device: torch.device = HOST) -> list[tuple[int, int]]:
+        """Each chunk's first row, which is a multiple of 64, and its end."""
         weights = CHUNK_WEIGHTS if device == HOST else DEVICE_CHUNK_WEIGHTS
         # Chunks are equally long, so that one seldom ends inside a stored tensor, whose piece the host must gather.
         count = max(math.ceil(len(self) * self.shape[1] / weights), 1)
         step = max(math.ceil(len(self) / count / 64), 1) * 64
-        for first in range(0, len(self), step):
-            yield first, self.read(first, min(first + step, len(self)), device)
+        return [(first, min(first + step, len(self))) for first in range(0, len(self), step)]
+
+    def chunks(self, device: torch.device = HOST) -> Iterator[tuple[int, Quantized]]:
+        """All the rows, as each chunk's first row and the chunk."""
+        for first, end in self.chunk_bounds(device):
+            yield first, self.read(first, end, device)
 
     def dequantize(self) -> Tensor:
         """[out, in] float32."""
@@ -155,7 +176,7 @@ class QuantizedMatrix(Struct, frozen=True, dict=True):
         groups = (inputs >= 0).any(1).nonzero().view(-1)
         inputs = inputs[groups]
         places = groups[:, None] * group + torch.arange(group)  # [kept groups, group], among the columns
-        if sample.subscales is None and sample.submins is None:  # a group's columns are alike, so it can shrink
+        if sample.factors.keys() <= {"scales", "zeros", "mins"}:  # a group's columns are alike, so it can shrink
             width = -(-int((inputs >= 0).sum(1).max()) // RUN) * RUN
             kept_first = (inputs < 0).int().argsort(dim=1, stable=True)[:, :width]
             inputs, places = inputs.gather(1, kept_first), places.gather(1, kept_first)

@@ -73,8 +73,8 @@ END_TOKENS |= {"<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<|retur
 DTYPES = {GGMLQuantizationType.F32: "float32", GGMLQuantizationType.F16: "float16"}
 FLOAT_TYPES = {"F32", "F16", "BF16"}
 # The engine holds the weights of these types exactly. Those of any other are rounded to float16.
-EXACT_TYPES = FLOAT_TYPES | {"Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q3_K", "Q4_K", "Q5_K", "Q6_K"}
-EXACT_TYPES |= {"IQ4_NL", "IQ4_XS", "MXFP4"}
+EXACT_TYPES = FLOAT_TYPES | {"Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"}
+EXACT_TYPES |= {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4"}
 
 
 class GGUFModel:

@@ -15,6 +15,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]  # docume
 
 from tercet.ops.cpu import _kernels
 from tercet.ops.cpu.memory import Arena, Slabs, reserve
+from tercet.ops.cpu.packing import ChunkPacker
 from tercet.ops.cpu.recording import Recording, ViewsOnly
 from tercet.ops.cpu.weights import FLOATS, PackedGroups, PackedWeight, PanelFormat, for_kernel, in_short_groups
 from tercet.ops.interface import (
@@ -31,7 +32,7 @@ from tercet.ops.interface import (
     Weight,
 )
 from tercet.ops.kv_types import UNSCALED, KVScales
-from tercet.ops.quantization import FACTORS, QuantizedMatrix, quantize_int8
+from tercet.ops.quantization import QuantizedMatrix, quantize_int8
 from tercet.ops.reference import Ops
 
 if TYPE_CHECKING:
@@ -101,15 +102,20 @@ class CpuOps(Ops):
         self, count: int, group: Callable[[int], tuple[Tensor | QuantizedMatrix, Tensor | None]], *, gated: bool = False
     ) -> PackedGroups:
         biases = []
-        for index in range(count):
-            weight, bias = group(index)
-            weight = self._as_held(weight)
-            if index == 0:
-                packing, order = PanelFormat.of(weight, gated), None if isinstance(weight, Tensor) else weight.order
-                panels, panel_bytes = _kernels.packed_shape(self.variant, packing)
-                data = self._slabs.empty((count * panels, panel_bytes), torch.uint8)
-            self._pack_into(data[index * panels : (index + 1) * panels], packing, weight)
-            biases += [] if bias is None else [bias.to(self.device, torch.float32)]
+        with ChunkPacker(self.variant, self.threads) as packer:
+            for index in range(count):
+                weight, bias = group(index)
+                weight = self._as_held(weight)
+                if index == 0:
+                    packing, order = PanelFormat.of(weight, gated), None if isinstance(weight, Tensor) else weight.order
+                    panels, panel_bytes = _kernels.packed_shape(self.variant, packing)
+                    data = self._slabs.empty((count * panels, panel_bytes), torch.uint8)
+                own = data[index * panels : (index + 1) * panels]
+                if isinstance(weight, Tensor):
+                    self._call(_kernels.pack, own, packing, weight)
+                else:
+                    packer.add(own, packing, weight)
+                biases += [] if bias is None else [bias.to(self.device, torch.float32)]
         order = None if order is None else order.to(torch.int32, copy=True)
         bias = torch.stack(biases) if biases else None
         return PackedGroups(data, bias, packing.inputs, packing.outputs, gated, count, packing, order)
@@ -124,14 +130,6 @@ class CpuOps(Ops):
         if isinstance(weight, QuantizedMatrix) and weight.sample.encoding == "nvfp4":
             return in_short_groups(weight)
         return weight
-
-    def _pack_into(self, data: Tensor, packing: PanelFormat, weight: Tensor | QuantizedMatrix) -> None:
-        if isinstance(weight, Tensor):
-            self._call(_kernels.pack, data, packing, weight)
-            return
-        for first, chunk in weight.chunks():
-            factors = {name: factor.contiguous() for name, factor in chunk.factors.items()}
-            self._call(_kernels.pack_codes, data, packing, first, chunk.codes.contiguous(), *map(factors.get, FACTORS))
 
     def allocate_kv(
         self, layers: int, blocks: int, heads: int, block_size: int, head_size: int, dtype: torch.dtype | None = None

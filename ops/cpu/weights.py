@@ -1,6 +1,7 @@
 """A matrix as the C kernels hold it."""
 
 import math
+from array import array
 from typing import NamedTuple, Self, get_args
 
 import torch
@@ -8,10 +9,29 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from tercet.ops.interface import GroupedWeight, Weight
-from tercet.ops.quantization import Encoding, Quantized, QuantizedMatrix
+from tercet.ops.quantization import RUN, Encoding, Quantized, QuantizedMatrix
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # as in kernels.h
 SHORT_GROUP = 256
+
+
+class PanelCodebook(NamedTuple):
+    """A `Codebook`, as csrc/matrices.h reads it."""
+
+    words: bytes
+    width: int
+    high_bits: int
+    signed: bool
+    unit: float
+    has_short_spans: bool  # the matrix has a subscale for every 16 columns
+
+    @classmethod
+    def of(cls, sample: Quantized) -> Self | None:
+        book = sample.codebook
+        if book is None:
+            return None
+        is_short = sample.subscales is not None and sample.subscales.shape[1] * RUN > sample.codes.shape[1]
+        return cls(book.words, book.width, book.high_bits, book.signed, book.unit, is_short)
 
 
 class PanelFormat(NamedTuple):
@@ -29,6 +49,8 @@ class PanelFormat(NamedTuple):
     has_mins: bool = False
     has_subscales: bool = False
     has_submins: bool = False
+    levels: bytes = b""  # 16 int8, for codes that are looked up
+    codebook: PanelCodebook | None = None
 
     @classmethod
     def of(cls, weight: Tensor | QuantizedMatrix, gated: bool) -> Self:
@@ -52,6 +74,8 @@ class PanelFormat(NamedTuple):
             has_mins=sample.mins is not None,
             has_subscales=sample.subscales is not None,
             has_submins=sample.submins is not None,
+            levels=array("b", sample.levels or ()).tobytes(),
+            codebook=PanelCodebook.of(sample),
         )
 
 

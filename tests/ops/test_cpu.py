@@ -181,12 +181,24 @@ def test_a_quantized_row_is_rounded_by_itself(ops, name):
         assert same_bits(ops.linear(x[rows + 2 : 2 * rows + 2], packed), whole[rows + 2 : 2 * rows + 2])
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q5_0", "q6_k", "mxfp4", "nvfp4", "iq4_nl", "gptq8"])
+@pytest.mark.parametrize("name", ["q4_0", "q5_0", "q6_k", "mxfp4", "nvfp4", "iq3_s", "iq4_nl", "gptq8"])
 def test_the_largest_codes_and_inputs_overflow_no_sum(ops, name):
     matrix = random_matrix(name, 4, 256)
     matrix.read(0, 4).codes.copy_(torch.tensor([0, 7, 15, CODES[FORMATS[name][0]] - 1])[:, None])
     x = torch.ones(2, 256) * torch.tensor([[1], [-1]])
     assert_close(ops.linear(x, ops.pack(matrix)), x @ matrix.dequantize().T)
+
+
+@pytest.mark.parametrize("name", ["iq2_s", "iq3_xxs"])
+def test_a_codebook_s_largest_entry_overflows_no_sum(ops, name):
+    matrix = random_matrix(name, 2, 256)
+    rows = matrix.read(0, 2)
+    entries = torch.tensor(list(rows.codebook.entries)).view(-1, rows.codebook.width)
+    rows.indices.fill_(entries.sum(1).argmax())
+    rows.codes.copy_(torch.tensor([[0], [1]]))
+    x = torch.ones(6, 256) * torch.tensor([[1], [-1]] * 3)
+    for tokens in (2, 6):
+        assert_close(ops.linear(x[:tokens], ops.pack(matrix)), x[:tokens] @ matrix.dequantize().T)
 
 
 @pytest.mark.parametrize(

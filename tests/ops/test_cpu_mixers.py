@@ -85,7 +85,7 @@ def test_route(ops, experts, rule):
         assert len(set(chosen) & set(range(experts))) == router.count
 
 
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, "q4_k", "mxfp4", "fp8"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, "q4_k", "iq2_s", "mxfp4", "fp8"])
 def test_each_row_of_a_grouped_product_has_the_bits_of_its_own_matrix(ops, stored):
     rng = random.Random(0)
     for tokens, activation in [(0, None), (1, "silu"), (3, None), (9, "clamped_swiglu"), (70, "gelu")]:

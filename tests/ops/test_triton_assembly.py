@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tercet.ops.quantization import Quantized
+from tercet.ops.quantization import LEVELS, Quantized
 from tests.ops import ptx
 from tests.ops.quantized import CODES, FORMATS, random_matrix
 from tests.ops.test_triton import DEVICE, ON_GPU, kernels
@@ -41,15 +41,18 @@ def test_every_word_gives_its_levels_exactly(encoding, takes_bytes, dtype, linea
     if count == 256:
         words = words[:4096] & 255
         loaded = words.astype(np.int8).astype(np.int8 if takes_bytes else np.int16)
-    high_bits = {"int5": 1, "int6": 2}.get(encoding, 0)
+    low_bits, high_bits = {"int2": (2, 0), "int3": (2, 1), "int5": (4, 1), "int6": (4, 2)}.get(encoding, (4, 0))
     tops, zeros = random.integers(1 << 16, size=words.shape), random.integers(count, size=words.shape)
     floats = np.zeros(words.shape, np.float32)
     operands = [loaded, tops.astype(np.uint16), zeros.astype(np.float32), floats, floats]
 
     for zero in (0, count // 2, None) if encoding.startswith("int") else (0,):
-        texts = linear.assembly.assemble(encoding, dtype, zero, scaled=False, mins=False, takes_bytes=takes_bytes)
+        texts = linear.assembly.assemble(
+            encoding, dtype, zero, scaled=False, mins=False, takes_bytes=takes_bytes, levels=LEVELS.get(encoding)
+        )
         for part, text in enumerate(texts):
-            codes = words if count == 256 else words >> 4 * part & 15 | (tops >> high_bits * part) % (count // 16) << 4
+            low, high = (words >> low_bits * part) % (1 << low_bits), (tops >> high_bits * part) % (1 << high_bits)
+            codes = words if count == 256 else low | high << low_bits
             expected = levels(encoding)[codes] - torch.as_tensor(zeros if zero is None else zero)
             actual = torch.from_numpy(ptx.run_elementwise(text, operands)).view(dtype).float()
             assert ((actual == expected) | expected.isnan()).all()

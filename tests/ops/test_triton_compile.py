@@ -324,14 +324,15 @@ def unpacks(keywords):
     return "TOKENS" in keywords and getattr(keywords.get("PACKING"), "assembly", None) is not None
 
 
-def faults_of_unpacking(kernel, capability):
+def faults_of_unpacking(kernel, capability, packing):
     if capability == 90 and kernel.metadata.num_warps == 4 and kernel.metadata.shared > HALF_OF_HOPPER_KB << 10:
         yield "two programs do not fit on a processor"
     loop = machine_code.loop_in_triton(kernel)
     instructions = machine_code.inner_loop(kernel)
     # A conversion that only renames a thread's registers is free. Any other goes through shared memory or a shuffle.
     moves_data = any(instruction.startswith(("STS", "SHFL")) for instruction in instructions)
-    if moves_data and re.search(r"convert_layout|local_alloc %|local_store", loop):
+    # One thread looks up all of a row's indices into a codebook, so those weights must move to other threads.
+    if moves_data and packing.indices is None and re.search(r"convert_layout|local_alloc %|local_store", loop):
         yield "a layout conversion in the inner loop"
     if "tt.load" in loop:
         yield "a load in the inner loop is not fetched ahead"
@@ -366,7 +367,7 @@ def check(capability, case):
     for kernel, keywords in kernels:
         found = list(faults(kernel, capability, dtype))
         if unpacks(keywords):
-            found += faults_of_unpacking(kernel, capability)
+            found += faults_of_unpacking(kernel, capability, keywords["PACKING"])
         if len(kernels) > most:
             found.append("compiled again for a new size")
         verdict = f"FAILED ({'; '.join(found)})" if found else "ok"

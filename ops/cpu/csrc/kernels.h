@@ -42,13 +42,36 @@ static inline bool all_below(const int32_t *indices, long count, long limit) {
     return true;
 }
 
-// As in ops/quantization.py, after PLAIN for a matrix of floats.
-typedef enum { PLAIN, U4, U5, U6, U8, NL4, FP4, FP8, NVFP4, ENCODING_COUNT } Encoding;
+// As in ops/quantization.py, after PLAIN for a matrix of floats. The last is a codebook with spans of 16 inputs.
+typedef enum {
+    PLAIN, U2, U3, U4, U5, U6, U8, NL4, ODD4, FP4, FP8, NVFP4, CODEBOOK, SHORT_CODEBOOK, ENCODING_COUNT
+} Encoding;
 typedef enum { SCALES, ZEROS, MINS, SUBSCALES, SUBMINS, FACTOR_COUNT } Factor;
 
-static inline long code_bits(Encoding encoding) {
-    return encoding == U5 ? 5 : encoding == U6 ? 6 : encoding == U8 || encoding == FP8 ? 8 : 4;
+static inline bool has_codebook(Encoding encoding) { return encoding >= CODEBOOK; }
+static inline bool has_levels(Encoding encoding) { return encoding > U8 && encoding != FP8; }  // in a table of 16
+static inline bool has_short_spans(Encoding encoding) {
+    return encoding == U2 || encoding == U3 || encoding == U6 || encoding == NVFP4 || encoding == SHORT_CODEBOOK;
 }
+
+// A codebook's codes have 4 bits once they are expanded.
+static inline long code_bits(Encoding encoding) {
+    if (encoding <= U6) return 2 + encoding - U2;
+    return encoding == U8 || encoding == FP8 ? 8 : 4;
+}
+
+// What is taken from an integer's code to centre it. Other levels are centred already.
+static inline int centre_of(Encoding encoding) { return encoding <= U8 ? 1 << (code_bits(encoding) - 1) : 0; }
+
+// What a level of one byte has above its centred value, since it is multiplied as unsigned.
+static inline int unsigned_excess(Encoding encoding) {
+    if (has_codebook(encoding)) return 64;
+    return has_levels(encoding) && encoding != NL4 ? 16 : centre_of(encoding);
+}
+
+// As in ops/codebooks.py.
+enum { CODEBOOK_GROUP = 256 };
+typedef struct { const uint32_t *entries; int width, high_bits, has_signs; float unit; } Codebook;
 
 // How a quantised panel lies. It is a list of groups. A group holds its factors, and then the codes of its spans.
 // A span is the inputs whose products are summed before a scale is applied.
@@ -60,6 +83,8 @@ typedef struct {
     long at[FACTOR_COUNT];     // the bytes from a group's start to each factor; -1 if there is none
     long codes_at, group_bytes;
     const int32_t *order;      // the input of each column, if they are not in order
+    int8_t levels[16];         // with their `unsigned_excess`
+    Codebook codebook;
 } Format;
 
 // A packed matrix is a list of panels. A panel holds two vectors' worth of outputs for each input in turn.
@@ -95,6 +120,7 @@ typedef struct { Matrix matrix; const char *source; long row_stride, column_stri
 typedef struct {
     Matrix matrix;
     const uint8_t *codes;
+    const int32_t *indices;
     const char *factors[FACTOR_COUNT];
     long first, rows, widths[FACTOR_COUNT];  // the rows that are given, and each factor's values in a row
 } PackCodes;

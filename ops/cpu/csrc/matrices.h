@@ -6,7 +6,7 @@ static Format lay_out(Shapes *s, long lanes, Format format, long group, const in
     require(s, present[SUBSCALES] || format.encoding != NVFP4, "nvfp4", "needs subscales");
     bool uniform = !present[SUBSCALES] && !present[SUBMINS];
     format.span = 32;
-    if (format.encoding == U6 || format.encoding == NVFP4) format.span = 16;
+    if (has_short_spans(format.encoding)) format.span = 16;
     if (format.encoding == U8 && uniform && group % 64 == 0) format.span = 64;
     format.spans = group / format.span;
     long size = type_size(format.scale_type), bytes = 0;
@@ -16,8 +16,38 @@ static Format lay_out(Shapes *s, long lanes, Format format, long group, const in
         bytes += present[f] ? sizes[f] * 2 * lanes : 0;
     }
     format.codes_at = CEIL_DIV(bytes, 4 * lanes) * 4 * lanes;  // so that no vector straddles two cache lines
-    format.group_bytes = format.codes_at + group * code_bits(format.encoding) / 8 * 2 * lanes;
+    long bits = group * code_bits(format.encoding);  // of one output
+    if (has_codebook(format.encoding)) {
+        const Codebook *book = &format.codebook;
+        require(s, group == CODEBOOK_GROUP, "a codebook", "needs groups of 256 inputs");
+        bits = s->failed ? 0 : group / book->width * (8 + book->high_bits) + group * book->has_signs;
+    }
+    format.group_bytes = format.codes_at + bits / 8 * 2 * lanes;
     return format;
+}
+
+static void read_levels(Shapes *s, PyObject *levels, Format *format) {
+    require(s, PyBytes_Size(levels) == sizeof format->levels, "the levels", "must be 16 bytes");
+    for (size_t i = 0; i < sizeof format->levels && !s->failed; i++)
+        format->levels[i] = PyBytes_AsString(levels)[i] + unsigned_excess(format->encoding);
+}
+
+// From a `PanelCodebook`, which owns the entries.
+static void read_codebook(Shapes *s, PyObject *description, Format *format) {
+    Codebook *book = &format->codebook;
+    PyObject *words;
+    int short_spans;
+    require(s, PyTuple_Check(description), "the codebook", "is missing");
+    if (s->failed || !PyArg_ParseTuple(description, "Siipfp", &words, &book->width, &book->high_bits, &book->has_signs,
+                                       &book->unit, &short_spans)) {
+        s->failed = true;
+        return;
+    }
+    bool known = book->width == 8 && (book->high_bits == 2 || book->high_bits == 4);
+    known |= (book->width == 8 || book->width == 4) && book->high_bits == 0;
+    require(s, known && PyBytes_Size(words) == 4 * 256 << book->high_bits, "the codebook", "has the wrong shape");
+    book->entries = (const uint32_t *)PyBytes_AsString(words);
+    format->encoding = short_spans ? SHORT_CODEBOOK : CODEBOOK;
 }
 
 // Everything but the data.
@@ -25,9 +55,10 @@ static Matrix describe_matrix(Shapes *s, const Variant *variant, PyObject *packi
     Matrix matrix = {0};
     Format format = {0};
     int inputs, outputs, type, encoding, groups, group, present[FACTOR_COUNT] = {true};
-    if (s->failed || !PyArg_ParseTuple(packing, "iipiiiiipppp", &inputs, &outputs, &matrix.gated, &type, &encoding,
+    PyObject *levels, *codebook;
+    if (s->failed || !PyArg_ParseTuple(packing, "iipiiiiippppSO", &inputs, &outputs, &matrix.gated, &type, &encoding,
                                        &groups, &group, &format.zero, &present[ZEROS], &present[MINS],
-                                       &present[SUBSCALES], &present[SUBMINS])) {
+                                       &present[SUBSCALES], &present[SUBMINS], &levels, &codebook)) {
         s->failed = true;
         return matrix;
     }
@@ -43,6 +74,8 @@ static Matrix describe_matrix(Shapes *s, const Variant *variant, PyObject *packi
     }
     require(s, (long)groups * group >= inputs, "the groups", "must hold every input");
     format.encoding = encoding, format.scale_type = type, format.groups = groups;
+    if (has_levels(encoding)) read_levels(s, levels, &format);
+    if (has_codebook(encoding)) read_codebook(s, codebook, &format);
     matrix.format = lay_out(s, variant->lanes, format, group, present);
     matrix.panel_bytes = groups * matrix.format.group_bytes;
     return matrix;

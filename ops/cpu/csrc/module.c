@@ -10,7 +10,7 @@ const char OUT_OF_MEMORY[] = "out of memory";
 typedef struct {
     Kernel *kernel;
     union {
-        Pack pack; PackCodes pack_codes; Embed embed; Take take; Combine combine; Linear linear; Norm norm;
+        Pack pack; Embed embed; Take take; Combine combine; Linear linear; Norm norm;
         WriteKv write_kv; Attention attention; Sample sample; Top top; Place place; Rotate rotate;
         GroupedLinear grouped; Route route; WeightedSum weighted_sum;
         LowRank low_rank; Convolve convolve; Scan scan; Reduce reduce; CopyBlocks copy_blocks;
@@ -83,11 +83,12 @@ static PyObject *pack(PyObject *self, PyObject *args) {
     return wrap(&s, (Call){variant->floats->kernels.pack, .pack = op});
 }
 
+// This operation runs at once, on the calling thread, so that several threads can each read and pack some rows.
 static PyObject *pack_codes(PyObject *self, PyObject *args) {
-    PyObject *packed, *packing, *codes, *f[FACTOR_COUNT];
-    PackCodes op;
-    PARSE("pack_codes", "OO!lOOOOOO", &packed, &PyTuple_Type, &packing, &op.first, &codes,
-          f, f + 1, f + 2, f + 3, f + 4);
+    PyObject *packed, *packing, *codes, *f[FACTOR_COUNT], *indices;
+    PackCodes op = {0};
+    PARSE("pack_codes", "OO!lOOOOOOO", &packed, &PyTuple_Type, &packing, &op.first, &codes,
+          f, f + 1, f + 2, f + 3, f + 4, &indices);
     op.matrix = matrix(&s, variant, packed, packing, Py_None);
     const Format *format = &op.matrix.format;
     op.codes = tensor(&s, codes, "codes", BYTES, "rc").data;
@@ -103,7 +104,15 @@ static PyObject *pack_codes(PyObject *self, PyObject *args) {
         bool fits = i < SUBSCALES ? width == format->groups : by_span;
         require(&s, !op.factors[i] || fits, "a factor", "has the wrong shape");
     }
-    return wrap(&s, (Call){variant->quantized->pack, .pack_codes = op});
+    if (has_codebook(format->encoding)) {
+        op.indices = tensor(&s, indices, "indices", I32, "rn").data;
+        require(&s, s.size['n'] * format->codebook.width == s.size['c'], "indices", "has the wrong shape");
+    }
+    if (s.failed) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    variant->quantized->pack(&op);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
 }
 
 static PyObject *embed(PyObject *self, PyObject *args) {

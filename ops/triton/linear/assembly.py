@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from tercet.ops.quantization import LEVELS, Encoding
+from tercet.ops.quantization import Encoding
 
 # The codes and their high bits are pairs of 16-bit words, and a code of 8 bits has its sign extended to fill one.
 # Each factor is two float32s. An offset is minus a min.
@@ -19,7 +19,8 @@ RESULT, LOADED, HIGH, ZEROS, SCALES, OFFSETS = "$0", "$1", "$2", "$4, $3", "$6, 
 CODES = "codes"
 AND_OR, AND_XOR = "0xea", "0x6a"  # the truth tables, for `lop3`, of (a & b) | c and (a & b) ^ c
 SIGN = 0x8000
-HIGH_BITS = {"int5": 1, "int6": 2}  # of each code, above its nibble
+LOW_BITS = {"int2": 2, "int3": 2}  # of each code in its word, if that is not a nibble
+HIGH_BITS = {"int3": 1, "int5": 1, "int6": 2}  # of each code, above those
 BYTE_CODES = ("int8", "fp8")
 PARTS = 4  # that share a word
 
@@ -40,18 +41,28 @@ HALVES = {torch.float16: ("f16x2", Float(5, 10)), torch.bfloat16: ("bf16x2", Flo
 def code_bits(encoding: Encoding) -> int:
     if encoding in BYTE_CODES:
         return 8
-    return 4 + HIGH_BITS.get(encoding, 0)
+    return LOW_BITS.get(encoding, 4) + HIGH_BITS.get(encoding, 0)
 
 
 def assemble(
-    encoding: Encoding, dtype: torch.dtype, zero: int | None, *, scaled: bool, mins: bool, takes_bytes: bool = False
+    encoding: Encoding,
+    dtype: torch.dtype,
+    zero: int | None,
+    *,
+    scaled: bool,
+    mins: bool,
+    takes_bytes: bool = False,
+    levels: tuple[int, ...] | None = None,
 ) -> tuple[str, ...]:
-    """For each part of a word: (level - zero) * scale + offset. Without a `zero`, that is an operand too."""
+    """For each part of a word: (level - zero) * scale + offset. Without a `zero`, that is an operand too.
+
+    `levels` are those of `Quantized.levels`.
+    """
     texts = []
     for part in range(PARTS):
         program = _Program(dtype)
         program.take_codes(takes_bytes)
-        program.find_levels(encoding, part, zero)
+        program.find_levels(encoding, levels, part, zero)
         if scaled:
             program.scale(mins)
         texts.append(program.text())
@@ -85,30 +96,30 @@ class _Program:
         else:
             self.emit("mov.b32", CODES, LOADED)
 
-    def find_levels(self, encoding: Encoding, part: int, zero: int | None) -> None:
+    def find_levels(self, encoding: Encoding, levels: tuple[int, ...] | None, part: int, zero: int | None) -> None:
         if encoding == "fp8":
             self.widen_e4m3()
         elif encoding in ("fp4", "nvfp4"):
             self.widen_e2m1(part)
-        elif encoding == "nl4":
-            self.look_up([level + 128 for level in LEVELS["nl4"]], part)
+        elif levels is not None:
+            self.look_up([level + 128 for level in levels], part)
             self.subtract(self.widen_byte("t"), zero=128)
         elif encoding == "int8":
             self.subtract(self.widen_byte(CODES), zero)
         else:
-            self.subtract(self.widen_nibble(part, HIGH_BITS.get(encoding, 0)), zero)
+            self.subtract(self.widen_fields(part, LOW_BITS.get(encoding, 4), HIGH_BITS.get(encoding, 0)), zero)
 
-    def widen_nibble(self, part: int, high_bits: int) -> int:
+    def widen_fields(self, part: int, low_bits: int, high_bits: int) -> int:
         """Leaves the code plus the number that is returned."""
-        self.shift("t", CODES, 4 * part, to=0)
-        self.emit("lop3.b32", "t", "t", _twice(15), self.bits(self.base), AND_OR)
+        self.shift("t", CODES, low_bits * part, to=0)
+        self.emit("lop3.b32", "t", "t", _twice((1 << low_bits) - 1), self.bits(self.base), AND_OR)
         if high_bits:
-            self.shift("a", HIGH, high_bits * part, to=4)
-            self.emit("lop3.b32", "t", "a", _twice((1 << high_bits) - 1 << 4), "t", AND_OR)
+            self.shift("a", HIGH, high_bits * part, to=low_bits)
+            self.emit("lop3.b32", "t", "a", _twice((1 << high_bits) - 1 << low_bits), "t", AND_OR)
         return self.base
 
     def widen_byte(self, source: str) -> int:
-        """As `widen_nibble`."""
+        """As `widen_fields`."""
         if self.base > 255:
             self.emit("lop3.b32", "t", source, _twice(255), self.bits(self.base), AND_OR)
             return self.base

@@ -43,7 +43,9 @@ def with_assembly(packing: PanelPacking, dtype: torch.dtype, card: Card) -> Pane
     # Hopper loads a thread's bytes two at a time. Other cards load four, which Triton parts better than we could.
     takes_bytes = card.hopper and packing.encoding in BYTE_CODES
     mins = packing.mins is not None
-    assembly = assemble(packing.encoding, dtype, zero, scaled=scaled, mins=mins, takes_bytes=takes_bytes)
+    assembly = assemble(
+        packing.encoding, dtype, zero, scaled=scaled, mins=mins, takes_bytes=takes_bytes, levels=packing.levels
+    )
     return dataclasses.replace(packing, assembly=assembly, takes_bytes=takes_bytes)
 
 
@@ -76,6 +78,9 @@ def _random_rows(sample: Quantized) -> Quantized:
     """In the same format, with weights that float16 holds."""
     generator = torch.Generator().manual_seed(0)
     bits = code_bits(sample.encoding)
+    limits = {"zeros": 1 << bits}
+    if sample.codebook is not None:
+        bits, limits["indices"] = int(sample.codebook.signed), len(sample.codebook)
     codes = torch.randint(1 << bits, (PANEL, sample.codes.shape[1]), dtype=torch.uint8, generator=generator)
     if sample.encoding == "fp8":
         codes[codes & 127 == 127] = 0  # NaN
@@ -85,6 +90,6 @@ def _random_rows(sample: Quantized) -> Quantized:
         if factor.is_floating_point():
             values = (1 + torch.rand(shape, generator=generator)) / 64
         else:
-            values = torch.randint(1 << bits if name == "zeros" else 64, shape, generator=generator)
+            values = torch.randint(limits.get(name, 64), shape, generator=generator)
         factors[name] = values.to(factor.dtype)
     return replace(sample, codes=codes, **factors)

@@ -4,6 +4,8 @@ A kernel takes STEP columns at a time, in four parts. Codes of under 8 bits are 
 step's word i is the code of column i of part j. Unpacking a part is then the same shift and mask for every word, so
 words go from shared memory straight into the tensor cores' layout. Codes of 8 bits stay in plain rows,
 and are taken in two parts, so that a load has 64 neighbouring bytes in either case.
+Codes of 2 and 3 bits have pairs of bits in place of nibbles. A codebook's indices are expanded into nibbles as they are
+read, and its signs lie as the fifth bits of 5-bit codes do.
 
 Factors are packed into 32-bit words, since Triton fetches nothing narrower ahead of its use. The words of PANEL
 neighbouring rows lie together, step after step, so that a program reads long runs of memory.
@@ -18,7 +20,7 @@ from torch import Tensor
 
 from tercet.ops.interface import GroupedWeight, Weight
 from tercet.ops.quantization import Encoding, Quantized, QuantizedMatrix
-from tercet.ops.triton.linear.assembly import BYTE_CODES, HIGH_BITS, PARTS, code_bits
+from tercet.ops.triton.linear.assembly import BYTE_CODES, HIGH_BITS, LOW_BITS, PARTS, code_bits
 from tercet.ops.triton.tiles import QUANTIZED_DEPTH, cdiv
 
 STEP, PANEL = QUANTIZED_DEPTH, 64
@@ -40,6 +42,19 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class IndexPacking:
+    """A row's record of a codebook's indices in one step: their low bytes, and then their high bits."""
+
+    width: int  # the columns that an index stands for
+    high_bits: int
+    unit: float
+
+    @property
+    def record_words(self) -> int:
+        return STEP // self.width * (8 + self.high_bits) // 32
+
+
+@dataclass(frozen=True)
 class PanelPacking:
     """All that a kernel is compiled for. It does not depend on the matrix's shape, but through the size of a group."""
 
@@ -47,6 +62,8 @@ class PanelPacking:
     zero: int
     part: int  # the columns that a kernel unpacks and multiplies at a time
     step_bytes: int  # that a kernel loads of each row in each step
+    levels: tuple[int, ...] | None = None  # as in `Quantized`
+    indices: IndexPacking | None = None
     scales: Factor | None = None
     mins: Factor | None = None
     zeros: Factor | None = None
@@ -55,15 +72,32 @@ class PanelPacking:
     assembly: tuple[str, ...] | None = None  # for each part; without it, unpacking is plain Triton in float32
     takes_bytes: bool = False  # the assembly widens codes of 8 bits itself
 
+    @property
+    def low_levels(self) -> int:
+        return self._eight_levels(0)
+
+    @property
+    def high_levels(self) -> int:
+        return self._eight_levels(8)
+
+    def _eight_levels(self, first: int) -> int:
+        """In the bytes of one constant, so that looking one up is a shift and not a load."""
+        assert self.levels is not None
+        return int.from_bytes(bytes(level & 255 for level in self.levels[first : first + 8]), "little", signed=True)
+
 
 class QuantizedWeight(Weight, frozen=True, kw_only=True):
-    """`data` is [panels, steps, PANEL, PART] int16, or [rows, steps * STEP] uint8 for codes of 8 bits."""
+    """`data` is [panels, steps, PANEL, PART] int16, or half as wide for codes of 2 and 3 bits.
+
+    For codes of 8 bits it is [rows, steps * STEP] uint8, and for a codebook [panels, steps, words, PANEL] int32.
+    """
 
     packing: PanelPacking
     rows: int
     columns: int
     order: Tensor | None  # as in `QuantizedMatrix`, but padding is `in_features`
-    high: Tensor | None = None  # [panels, steps, PANEL, PART / 2]: see `_high_bits`
+    high: Tensor | None = None  # [panels, steps, PANEL, PART / 2]: see `_narrow_fields`
+    entries: Tensor | None = None  # int32: `Codebook.words`
     groups: Tensor | None = None  # [panels, records, words, PANEL] int32
     subgroups: Tensor | None = None  # likewise
     row_scales: Tensor | None = None  # [rows] float32, for a row that is one group: it multiplies the finished sum
@@ -71,6 +105,7 @@ class QuantizedWeight(Weight, frozen=True, kw_only=True):
 
     @property
     def nbytes(self) -> int:
+        """Without the few KB of `entries`, since a model's size is estimated from that of some rows."""
         extras = [self.order, self.high, self.groups, self.subgroups, self.row_scales, self.fp8_scales]
         return super().nbytes + sum(tensor.nbytes for tensor in extras if tensor is not None)
 
@@ -104,6 +139,8 @@ def pack_quantized(matrix: QuantizedMatrix, bias: Tensor | None, gated: bool, de
             tensors[name][first // unit :][: len(piece)] = piece
     if "fp8_scales" in tensors:
         tensors["fp8_scales"] = tensors["fp8_scales"].T.contiguous()
+    if chunk.codebook is not None:
+        tensors["entries"] = torch.frombuffer(bytearray(chunk.codebook.words), dtype=torch.int32).to(device)
     order = None
     if matrix.order is not None:
         order = matrix.order.where(matrix.order >= 0, inputs).to(device, torch.int32)
@@ -119,6 +156,10 @@ def _describe(sample: Quantized) -> PanelPacking:
         del present["scales"]  # they are the `row_scales`
     factors: dict[str, Any] = {}
     step_bytes = STEP * code_bits(sample.encoding) // 8
+    if (book := sample.codebook) is not None:
+        indices = factors["indices"] = IndexPacking(book.width, book.high_bits, book.unit)
+        entries = STEP // book.width  # which are fetched ahead too, and so take shared memory
+        step_bytes = 4 * (indices.record_words + entries) + STEP // 8 * book.signed
     for table in TABLES.values():
         shared = {name: columns // present[name].shape[1] for name in table if name in present}
         widest = max(shared.values(), default=STEP)
@@ -134,7 +175,7 @@ def _describe(sample: Quantized) -> PanelPacking:
             factors[name] = Factor(kind, present[name].itemsize, shared[name], offset, record_columns, words)
             offset += length
     part = 2 * PART if sample.encoding in BYTE_CODES else PART
-    return PanelPacking(sample.encoding, sample.zero, part, step_bytes, **factors)
+    return PanelPacking(sample.encoding, sample.zero, part, step_bytes, sample.levels, **factors)
 
 
 def _pack_chunk(chunk: Quantized, packing: PanelPacking) -> dict[str, Tensor]:
@@ -144,13 +185,13 @@ def _pack_chunk(chunk: Quantized, packing: PanelPacking) -> dict[str, Tensor]:
     pieces = {}
     if chunk.encoding in BYTE_CODES:
         pieces["data"] = codes
+    elif chunk.codebook is not None:
+        indices = chunk.factors["indices"].reshape(len(codes), steps, -1)
+        pieces["data"] = _in_panels(_index_records(indices, chunk.codebook.high_bits)).transpose(2, 3)
+        if chunk.codebook.signed:
+            pieces["high"] = _in_panels(_narrow_fields(codes.view(-1, steps, PARTS, PART), 1))
     else:
-        parts = codes.view(-1, steps, PARTS, PART)
-        if chunk.encoding in HIGH_BITS:
-            pieces["high"] = _in_panels(_high_bits(parts >> 4, HIGH_BITS[chunk.encoding]))
-            parts = parts & 15
-        pairs = parts[:, :, 0::2] | parts[:, :, 1::2] << 4  # [rows, steps, a word's two bytes, PART]
-        pieces["data"] = _in_panels(pairs.transpose(2, 3).flatten(2).view(torch.int16))
+        pieces = _split_codes(codes.view(-1, steps, PARTS, PART), chunk.encoding)
     for table, names in TABLES.items():
         placed = [(chunk.factors[name], factor) for name in names if (factor := getattr(packing, name))]
         if placed:
@@ -162,8 +203,33 @@ def _pack_chunk(chunk: Quantized, packing: PanelPacking) -> dict[str, Tensor]:
     return pieces
 
 
-def _high_bits(parts: Tensor, bits: int) -> Tensor:
-    """[rows, steps, PARTS, PART] -> [rows, steps, PART / 2] uint8 or int16.
+def _split_codes(parts: Tensor, encoding: Encoding) -> dict[str, Tensor]:
+    """[rows, steps, PARTS, PART] codes of under 8 bits -> `data`, and `high` if they have such bits."""
+    pieces, low_bits = {}, LOW_BITS.get(encoding, 4)
+    if encoding in HIGH_BITS:
+        pieces["high"] = _in_panels(_narrow_fields(parts >> low_bits, HIGH_BITS[encoding]))
+        parts = parts & (1 << low_bits) - 1
+    if low_bits == 2:
+        pieces["data"] = _in_panels(_narrow_fields(parts, low_bits))
+    else:
+        pairs = parts[:, :, 0::2] | parts[:, :, 1::2] << 4  # [rows, steps, a word's two bytes, PART]
+        pieces["data"] = _in_panels(pairs.transpose(2, 3).flatten(2).view(torch.int16))
+    return pieces
+
+
+def _index_records(indices: Tensor, high_bits: int) -> Tensor:
+    """[rows, steps, indices] -> [rows, steps, words] int32. See `IndexPacking`."""
+    fields = [indices.to(torch.uint8)]
+    if high_bits:
+        high = (indices >> 8).to(torch.uint8).unflatten(2, (-1, 8 // high_bits))
+        fields.append(high[..., 0].clone())
+        for place in range(1, 8 // high_bits):
+            fields[1] |= high[..., place] << high_bits * place
+    return torch.cat(fields, 2).view(torch.int32)
+
+
+def _narrow_fields(parts: Tensor, bits: int) -> Tensor:
+    """[rows, steps, PARTS, PART] of 1 or 2 bits -> [rows, steps, PART / 2] uint8 or int16.
 
     Each half of an element serves one of two neighbouring columns, and has its bits for each part in turn.
     """
@@ -203,7 +269,7 @@ def kernel_arguments(weight: Weight) -> dict[str, Any]:
     """What a kernel takes of a weight, quantised or not."""
     if not isinstance(weight, QuantizedWeight):
         return {"matrix": (weight.data,), "row_scales": None, "width": weight.data.shape[1], "PACKING": None}
-    matrix = (weight.data, weight.high, weight.groups, weight.subgroups)
+    matrix = (weight.data, weight.high, weight.entries, weight.groups, weight.subgroups)
     return {"matrix": matrix, "row_scales": weight.row_scales, "width": weight.columns, "PACKING": weight.packing}
 
 

@@ -72,13 +72,10 @@ def test_the_header_is_read_as_the_gguf_package_reads_it(file):
     }
 
 
-@pytest.mark.parametrize(
-    ("file", "tolerance"), [(LLAMA, 1e-4), (QWEN2, 1e-4), (QWEN3, 1e-2)], ids=["K", "shards", "Q2"]
-)
-def test_files_from_llama_quantize_give_the_logits_of_transformers(file, tolerance):
-    """The last has a Q2_K tensor, which is rounded to float16."""
+@pytest.mark.parametrize("file", [LLAMA, QWEN2, QWEN3], ids=["K", "shards", "mixed"])
+def test_files_from_llama_quantize_give_the_logits_of_transformers(file):
     expected = reference_logits(file)
-    assert_close(run(*load(file)), expected, tolerance)
+    assert_close(run(*load(file)), expected, 1e-4)
     for got, logits in zip(run(*load(file, "cpu")), expected, strict=True):  # these kernels round activations
         assert (got - logits).norm() < 0.05 * logits.norm()
 
@@ -152,13 +149,15 @@ def test_rope_freqs_holds_the_scaling_of_llama_3():
     assert_close(*([Rope.of(config, CONTEXT).table(CONTEXT, 64, CPU)] for config in (stored, original)))
 
 
-def test_start_up_says_what_a_type_without_a_kernel_costs(caplog):
+def test_a_type_without_a_kernel_is_widened_and_start_up_says_what_that_costs(path, caplog):
+    blocks = gguf.quantize(np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32), Type.TQ2_0)
+    convert(path, tensors={"blk.0.ffn_down.weight": (blocks, Type.TQ2_0)}, intermediate_size=256)
     with caplog.at_level(logging.WARNING):
-        opened(LLAMA).open_tensors()
-        assert not caplog.records
         opened(QWEN3).open_tensors()
-    assert "Q2_K has no kernel of its own, so it is held as F16. Those weights take 6.1 times" in caplog.messages[0]
-    assert "Q3_K has no kernel of its own, so it is held as Q6_K. Those weights take 1.9 times" in caplog.messages[1]
+        assert not caplog.records
+        read = opened(path).open_tensors().matrix("model.layers.0.mlp.down_proj", 64, 256)
+    assert "TQ2_0 has no kernel of its own, so it is held as F16. Those weights take 7.8 times" in caplog.messages[0]
+    assert torch.equal(read, torch.from_numpy(gguf.dequantize(blocks, Type.TQ2_0)).half())
 
 
 def test_end_tokens_and_sampling_defaults_come_from_the_file(path):

@@ -134,18 +134,17 @@ def _widened(stored: Callable[[Indices], Bytes], rows: Indices, kind: Type, colu
 
 def _report_widening(model: GGUFModel) -> None:
     """Says which types take more memory than they do on disk, and refuses those that nothing can read."""
-    for kind in sorted(Type[name] for name in model.types - (EXACT_TYPES - {"Q3_K"})):
+    for kind in sorted(Type[name] for name in model.types - EXACT_TYPES):
         try:
             dequantize(np.zeros((1, GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
         except NotImplementedError:
             raise ValueError(
                 f"{model.file.path} has tensors of the type {kind.name}, which is not supported."
             ) from None
-        wider = Type.Q6_K if kind == Type.Q3_K else Type.F16
-        growth = _bytes_per_weight(wider) / _bytes_per_weight(kind)
+        growth = _bytes_per_weight(Type.F16) / _bytes_per_weight(kind)
         stored = sum(tensor.nbytes for tensor in model.file.tensors.values() if tensor.type == kind)
         log.warning(
-            f"{kind.name} has no kernel of its own, so it is held as {wider.name}. Those weights take "
+            f"{kind.name} has no kernel of its own, so it is held as F16. Those weights take "
             f"{growth:.1f} times their size on disk ({stored * growth / 1e9:.2f} GB), and decoding them is that much "
             "slower. A Q4_K_M or Q4_0 file runs as it is."
         )

@@ -7,16 +7,15 @@ enum { VECTOR = 4 * LANES, FP8_SCALE = 256 };
 #define ENCODING_CASE(name, call) case name: { const Encoding E = name; call; } break;
 #define WITH_ENCODING(encoding, call)                                                                 \
     switch (encoding) {                                                                               \
-        ENCODING_CASE(U4, call) ENCODING_CASE(U5, call) ENCODING_CASE(U6, call)                       \
-        ENCODING_CASE(U8, call) ENCODING_CASE(NL4, call) ENCODING_CASE(FP4, call)                     \
-        ENCODING_CASE(NVFP4, call) default: ENCODING_CASE(FP8, call)                                  \
+        ENCODING_CASE(U2, call) ENCODING_CASE(U3, call) ENCODING_CASE(U4, call)                       \
+        ENCODING_CASE(U5, call) ENCODING_CASE(U6, call) ENCODING_CASE(U8, call)                       \
+        ENCODING_CASE(NL4, call) case ODD4: ENCODING_CASE(FP4, call) ENCODING_CASE(NVFP4, call)       \
+        ENCODING_CASE(CODEBOOK, call) ENCODING_CASE(SHORT_CODEBOOK, call)                             \
+        default: ENCODING_CASE(FP8, call)                                                             \
     }
 
-static const int8_t NL4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-static const int8_t FP4_LEVELS[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};  // plus 16
-
-INLINE bool is_fp4(Encoding encoding) { return encoding == FP4 || encoding == NVFP4; }
-INLINE bool has_short_spans(Encoding encoding) { return encoding == U6 || encoding == NVFP4; }
+// Whether a span's products are summed in int32 from the start. A codebook's levels are too large for int16.
+INLINE bool has_wide_sums(Encoding encoding, bool vnni) { return vnni || has_codebook(encoding); }
 
 // The bytes of a level as it is multiplied, and of the input that it meets: int8, int16 or float.
 INLINE long step_size(Encoding encoding) { return encoding == FP8 ? 4 : encoding == U8 || encoding == NL4 ? 2 : 1; }
@@ -26,18 +25,23 @@ INLINE long span_inputs(const Format *format, Encoding encoding) {
 INLINE long code_bytes(const Format *format, Encoding encoding) {
     return span_inputs(format, encoding) * code_bits(encoding) * PANEL / 8;
 }
-// What is taken from a code to centre it. The levels of nl4, fp4 and fp8 are centred already.
-INLINE int centre_of(Encoding encoding) { return encoding <= U8 ? 1 << (code_bits(encoding) - 1) : 0; }
-INLINE int unsigned_excess(Encoding encoding) { return is_fp4(encoding) ? 16 : centre_of(encoding); }
 
 // The codes of a span lie as vectors, those of a panel's two halves in turn.
 //   4 bits: vector j has the inputs 8j to 8j + 3 in the low halves of a lane's bytes, and the next four in the high.
 //   5 and 6 bits: the same, and then one vector of the high bits, those of the first four inputs lowest in each byte.
+//   2 bits: one vector, which lies as those high bits do.
+//   3 bits: the same, and then [PANEL, 4] nibbles of the high bits. Bit q of nibble i belongs to the input 4q + i.
 //   int8: [inputs / 2, PANEL, 2], centred.    fp8: [inputs, PANEL].
-INLINE Ints load_quad(const char *codes, Encoding encoding, int quad, int half) {
+INLINE Ints load_quad(const Format *format, const char *codes, Encoding encoding, int quad, int half) {
+    if (encoding == U2 || encoding == U3) {
+        Bits low = (Bits)load(codes + half * VECTOR) >> 2 * quad & 0x03030303;
+        if (encoding == U2) return (Ints)low;
+        UnsignedPairs nibbles = (UnsignedPairs)widen_int8(codes + 2 * VECTOR + half * PANEL);
+        Bits high = (Bits)((nibbles & 15) | nibbles << 4);  // each nibble is now lowest in a byte of its own
+        return (Ints)(low | ((quad < 2 ? high << (2 - quad) : high >> (quad - 2)) & 0x04040404));
+    }
     Bits low = (Bits)load(codes + (quad / 2 * 2 + half) * VECTOR) >> quad % 2 * 4 & 0x0F0F0F0F;
-    if (encoding == NL4) return look_up(NL4_LEVELS, (Ints)low);
-    if (is_fp4(encoding)) return look_up(FP4_LEVELS, (Ints)low);
+    if (has_levels(encoding)) return look_up(format->levels, (Ints)low);
     if (encoding == U4) return (Ints)low;
     int extra = code_bits(encoding) - 4, shift = 4 - quad * extra;
     Bits high = (Bits)load(codes + (8 / extra + half) * VECTOR);
@@ -45,16 +49,16 @@ INLINE Ints load_quad(const char *codes, Encoding encoding, int quad, int half) 
 }
 
 // The levels of the inputs that fill a lane: four bytes, two int16 or one float. `index` counts lanes' worth.
-INLINE void load_levels(const char *codes, Encoding encoding, long index, Ints out[2]) {
+INLINE void load_levels(const Format *format, const char *codes, Encoding encoding, long index, Ints out[2]) {
     UNROLLED for (int half = 0; half < 2; half++)
         if (encoding == FP8) {  // over FP8_SCALE, an E4M3's bits are those of a float16
             UnsignedPairs halves = (UnsignedPairs)widen_int8(codes + index * PANEL) << 7 & 0xBFFF;
             out[half] = (Ints)widen_float16((const char *)&halves + half * PANEL);
         } else if (encoding == U8) out[half] = widen_int8(codes + (index * 2 + half) * PANEL);
         else if (encoding == NL4) {  // its quads hold their inputs in the order 0, 2, 1, 3
-            UnsignedPairs quad = (UnsignedPairs)load_quad(codes, encoding, index / 2, half);
+            UnsignedPairs quad = (UnsignedPairs)load_quad(format, codes, encoding, index / 2, half);
             out[half] = (Ints)((Pairs)(index % 2 ? quad : quad << 8) >> 8);
-        } else out[half] = load_quad(codes, encoding, index, half);
+        } else out[half] = load_quad(format, codes, encoding, index, half);
 }
 
 // A group's factors, for each half of a panel.
@@ -76,8 +80,9 @@ INLINE Factors common_factors(const Format *format) {
     return (Factors){.zero = {zero, zero}};
 }
 
-INLINE void load_factors(const Format *format, bool offsets, const char *group, Factors *out) {
+INLINE void load_factors(const Format *format, Encoding encoding, bool offsets, const char *group, Factors *out) {
     load_halves(group, format->scale_type, out->scale);
+    if (has_codebook(encoding)) out->scale[0] *= format->codebook.unit, out->scale[1] *= format->codebook.unit;
     if (!offsets) return;
     if (format->at[MINS] >= 0) load_halves(group + format->at[MINS], format->scale_type, out->min);
     if (format->at[ZEROS] >= 0)
@@ -97,7 +102,7 @@ INLINE void load_scale(const Format *format, Encoding encoding, const Factors *f
                        Floats out[2]) {
     if (encoding != NVFP4) return refine(factors->scale, group, format->at[SUBSCALES], span, out);
     Ints subscales[2];
-    load_levels(group + format->at[SUBSCALES], FP8, span, subscales);
+    load_levels(format, group + format->at[SUBSCALES], FP8, span, subscales);
     UNROLLED for (int half = 0; half < 2; half++) out[half] = factors->scale[half] * FP8_SCALE * (Floats)subscales[half];
 }
 

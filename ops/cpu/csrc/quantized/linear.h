@@ -23,6 +23,7 @@ INLINE void stream_as(const Format *given, Encoding encoding, bool vnni, const c
     bool offsets = has_offsets(&format);
     Factors factors[STREAMS];
     Affine affine;
+    Expanded expanded[STREAMS];
     long ahead = CODES_AHEAD, share = format.group_bytes / format.spans;  // each span fetches some of the factors too
     if (rows > FEW_ROWS_FOR_STREAMS) count = 1, ahead *= STREAMS;
     for (int p = 0; p < count; p++) factors[p] = common_factors(&format);
@@ -30,12 +31,13 @@ INLINE void stream_as(const Format *given, Encoding encoding, bool vnni, const c
     for (long g = 0; g < format.groups; g++, weights += format.group_bytes)
         for (long span = 0; span < format.spans; span++, x += rows * stride)
             for (int p = 0; p < count; p++) {
-                const char *group = weights + p * gap, *codes = group + format.codes_at + span * bytes;
+                const char *group = weights + p * gap;
                 fetch(group + span * share + ahead, (encoding == U8 ? 64 * PANEL : bytes) + 2 * VECTOR);  // unrolled
-                if (span == 0) load_factors(&format, offsets, group, factors + p);
+                if (span == 0) open_group(&format, encoding, offsets, group, factors + p, expanded + p);
                 load_affine(&format, encoding, offsets, factors + p, group, span, &affine);
                 __asm__("" : : "r"(factors), "r"(&affine) : "memory");  // leaves the registers to the sums
                 Floats sums[TILE_LIMIT][2];
+                const char *codes = codes_of(&format, encoding, group, expanded + p) + span * bytes;
                 span_sums(&format, encoding, false, vnni, x, rows, codes, sums);
                 add_span(sums, &affine, offsets, x, stride, rows, totals + p * rows);
             }
@@ -50,17 +52,20 @@ INLINE void stream_row_as(const Format *given, Encoding encoding, bool vnni, con
     long share = format.group_bytes / format.spans;
     bool offsets = has_offsets(&format);
     Factors factors[STREAMS];
+    Expanded expanded[STREAMS];
     Floats totals[STREAMS][2] = {0};
     UNROLLED for (int p = 0; p < STREAMS; p++) factors[p] = common_factors(&format);
     for (long g = 0; g < format.groups; g++, weights += format.group_bytes) {
-        UNROLLED for (int p = 0; p < STREAMS; p++) load_factors(&format, offsets, weights + p * gap, factors + p);
+        UNROLLED for (int p = 0; p < STREAMS; p++)
+            open_group(&format, encoding, offsets, weights + p * gap, factors + p, expanded + p);
         for (long span = 0; span < format.spans; span++, x += stride)
             UNROLLED for (int p = 0; p < STREAMS; p++) {
                 const char *group = weights + p * gap;
                 fetch(group + span * share + CODES_AHEAD, bytes + 2 * VECTOR);
                 Floats sums[TILE_LIMIT][2];
                 Affine affine;
-                span_sums(&format, encoding, false, vnni, x, 1, group + format.codes_at + span * bytes, sums);
+                const char *codes = codes_of(&format, encoding, group, expanded + p) + span * bytes;
+                span_sums(&format, encoding, false, vnni, x, 1, codes, sums);
                 load_affine(&format, encoding, offsets, factors + p, group, span, &affine);
                 add_span(sums, &affine, offsets, x, stride, 1, totals + p);
             }
@@ -74,13 +79,14 @@ INLINE void unpack_strip_as(const Format *given, Encoding encoding, const char *
     const char *group = panel + first / format.spans * format.group_bytes;
     bool offsets = has_offsets(&format);
     Factors factors = common_factors(&format);
+    Expanded expanded;
     for (long i = 0, span = first % format.spans; i < count; i++, strip += unpacked_bytes(&format, encoding)) {
         Unpacked *out = (Unpacked *)strip;
-        const char *codes = group + format.codes_at + span * code_bytes(&format, encoding);
-        if (i == 0 || span == 0) load_factors(&format, offsets, group, &factors);
+        const char *codes = codes_of(&format, encoding, group, &expanded) + span * code_bytes(&format, encoding);
+        if (i == 0 || span == 0) open_group(&format, encoding, offsets, group, &factors, &expanded);
         load_affine(&format, encoding, offsets, &factors, group, span, &out->affine);
         UNROLLED for (long index = 0; index < lanes_in_span(&format, encoding); index++)
-            load_levels(codes, encoding, index, out->levels[index]);
+            load_levels(&format, codes, encoding, index, out->levels[index]);
         if (++span == format.spans) span = 0, group += format.group_bytes;
     }
 }
@@ -126,9 +132,11 @@ static void multiply_strip(const Format *format, const char *x, int rows, const 
 #define TILE VNNI_OR_NOT( \
     WITH_ROWS(rows, STRIP_TILE_ROWS, multiply_strip_as(format, E, V, x, R, strip, count, ahead, step, totals)))
     switch (format->encoding) {  // once unpacked, several encodings are alike
-    case U5: case FP4: ENCODING_CASE(U4, TILE)
+    case U5: case ODD4: case FP4: ENCODING_CASE(U4, TILE)
     case NL4: ENCODING_CASE(U8, TILE)
-    case NVFP4: ENCODING_CASE(U6, TILE)
+    case U2: case U3: case NVFP4: ENCODING_CASE(U6, TILE)
+    ENCODING_CASE(CODEBOOK, TILE)
+    ENCODING_CASE(SHORT_CODEBOOK, TILE)
     default: ENCODING_CASE(FP8, TILE)
     }
 #undef TILE
@@ -144,6 +152,7 @@ static void multiply_strips(const void *context, long index) {
     long tiles = product->tiles * (block + 1) / product->blocks - begin;
     for (long t = 0; t <= tiles; t++) starts[t] = first_row(product, begin + t);
     long spans = format->groups * format->spans, most = STRIP_BYTES / unpacked_bytes(format, format->encoding);
+    if (has_codebook(format->encoding) && most > format->spans) most -= most % format->spans;  // expands a group once
     long span_bytes = CEIL_DIV(matrix->panel_bytes, spans), step = CEIL_DIV(span_bytes, tiles);
     const char *weights = matrix->data + panel * matrix->panel_bytes;
     _Alignas(64) char strip[STRIP_BYTES];

@@ -1,7 +1,7 @@
 // The arithmetic of one span, which both paths of linear.h share, so that a row has the same bits in either.
 //
-// Each span of a row of x is rounded to integers with a scale of its own: to 8 bits for codes of up to 6 bits, and to
-// 16 bits for int8 and nl4. The span's sum is then an exact integer. fp8 takes x as it is. A weight's offset multiplies
+// Each span of a row of x is rounded to integers with a scale of its own: to 16 bits for int8 and nl4, and to 8 bits
+// for other codes. The span's sum is then an exact integer. fp8 takes x as it is. A weight's offset multiplies
 // the plain sum of the span's inputs.
 
 // One span of one row of x. A tile's lie as [spans, rows].
@@ -46,7 +46,8 @@ INLINE void round_span(const float *x, long count, Encoding encoding, Rounded *o
         if (distance != 2) total += (Ints)swap_lanes((Floats)total, distance);
     // Of the first two inputs of each quad, and of the last two.
     int32_t halves[2] = {-unsigned_excess(encoding) * total[0], -unsigned_excess(encoding) * total[2]};
-    out->start = HAS_VNNI ? halves[0] + halves[1] : (int32_t)((uint16_t)halves[0] | (uint32_t)halves[1] << 16);
+    if (has_wide_sums(encoding, HAS_VNNI)) out->start = halves[0] + halves[1];
+    else out->start = (uint16_t)halves[0] | (uint32_t)halves[1] << 16;
 }
 
 // Rounds one row of x into its place in a tile of `rows`.
@@ -70,6 +71,7 @@ INLINE void span_sums(const Format *format, Encoding encoding, bool unpacked, bo
                       const char *from, Floats out[][2]) {
     long turn = has_short_spans(encoding) ? 4 : 8;  // lanes' worth in a turn of the loop
     long size = step_size(encoding), count = lanes_in_span(format, encoding), stride = rounded_bytes(format, encoding);
+    bool wide = has_wide_sums(encoding, vnni);
     Ints sums[TILE_LIMIT][2];
     UNROLLED for (int r = 0; r < rows; r++)
         sums[r][0] = sums[r][1] = size == 1 ? broadcast(x + r * stride + offsetof(Rounded, start)) : (Ints){0};
@@ -79,12 +81,13 @@ INLINE void span_sums(const Format *format, Encoding encoding, bool unpacked, bo
             Ints levels[2];
             const Ints *ready = (const Ints *)from + 2 * i;
             if (unpacked) levels[0] = ready[0], levels[1] = ready[1];
-            else load_levels(from, encoding, i, levels);
+            else load_levels(format, from, encoding, i, levels);
             UNROLLED for (int r = 0; r < rows; r++) {
                 Ints inputs = broadcast(x + r * stride + 4 * i);
                 UNROLLED for (int half = 0; half < 2; half++) {
                     Ints *sum = &sums[r][half];
-                    if (size == 1) *sum = dot_quads(levels[half], inputs, *sum, vnni);
+                    if (size == 1 && wide) *sum = dot_wide_quads(levels[half], inputs, *sum, vnni);
+                    else if (size == 1) *sum = dot_quads(levels[half], inputs, *sum);
                     else if (size == 2) *sum = dot_pairs(levels[half], inputs, *sum, vnni);
                     else *sum = (Ints)mul_add((Floats)levels[half], (Floats)inputs, (Floats)*sum);
                 }
@@ -95,7 +98,7 @@ INLINE void span_sums(const Format *format, Encoding encoding, bool unpacked, bo
     }
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int half = 0; half < 2; half++) {
-            Ints sum = size == 1 ? quad_total(sums[r][half], vnni) : sums[r][half];
+            Ints sum = size == 1 && !wide ? quad_total(sums[r][half]) : sums[r][half];
             out[r][half] = size == 4 ? (Floats)sum : to_floats(sum);
         }
 }

@@ -3,8 +3,9 @@
 // widen_int8: 2 * LANES signed bytes to int16.      widen_bytes: LANES bytes to floats.
 // look_up: each byte, below 16, to its entry in a table.
 // dot_pairs: c plus the two products of int16 in each lane.
-// dot_quads: c plus the four products of a's unsigned and b's signed bytes in each lane. Without VNNI the lane is two
-// sums of int16, each of two products, which may wrap around on the way; `quad_total` then adds the two.
+// dot_wide_quads: c plus the four products of a's bytes, from 0 to 127, and b's signed bytes in each lane.
+// dot_quads: the same, and faster without VNNI, but the lane is two sums of int16, each of two products. They may wrap
+// around on the way; `quad_total` then adds the two.
 typedef int16_t Pairs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * LANES)));
 typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
@@ -97,11 +98,17 @@ INLINE Ints dot_pairs(Ints a, Ints b, Ints c, bool vnni) {
     return c;
 }
 
-INLINE Ints dot_quads(Ints a, Ints b, Ints c, bool vnni) {
-    if (vnni) { WITH_VNNI("vpdpbusd", a, b, c); }
-    else c = add_pairs(c, multiply_quads(a, b));
+INLINE Ints dot_quads(Ints a, Ints b, Ints c) {
+    c = add_pairs(c, multiply_quads(a, b));
     IN_ORDER(c);
     return c;
 }
 
-INLINE Ints quad_total(Ints sums, bool vnni) { return vnni ? sums : multiply_pairs(sums, 0x10001 + (Ints){0}); }
+INLINE Ints quad_total(Ints sums) { return multiply_pairs(sums, 0x10001 + (Ints){0}); }
+
+INLINE Ints dot_wide_quads(Ints a, Ints b, Ints c, bool vnni) {
+    if (vnni) { WITH_VNNI("vpdpbusd", a, b, c); }
+    else c += quad_total(multiply_quads(a, b));
+    IN_ORDER(c);
+    return c;
+}

@@ -51,6 +51,8 @@ const FloatKernels FLOATS = {{pack, embed, plan_floats, arrange_tile, multiply_p
 #include "integers.h"
 
 #include "../quantized/codes.h"
+
+#include "../quantized/codebooks.h"
 #include "../quantized/spans.h"
 
 #include "../quantized/linear.h"
