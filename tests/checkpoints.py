@@ -129,6 +129,18 @@ BEYOND_LLAMA = {
     "granite": ("granitemoehybrid", DECODER | GRANITE | {"layer_types": ["linear_attention", "full_attention"]}),
     "lfm2": ("lfm2", DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32}),
 }
+# Sparse attention, whose budget is far below the tests' prompts. With so many heads, no two scores tie at 0.
+INDEXED = DECODER | GROUPED | LATENT | {"num_key_value_heads": 4}
+INDEXED |= {"index_topk": 12, "index_n_heads": 24, "index_head_dim": 16}
+QWEN4 = {"hc_count": 3, "hc_lowrank": 16, "indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+QWEN4 |= {"indexer_budget": 12, "indexer_compress_ratio": 4, "partial_rotary_factor": 0.25}
+NGRAMS = {"ple_layer_ids": [1, 3], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 7}
+SPARSE = {
+    "deepseek_v32": ("deepseek_v32", INDEXED),
+    "glm5": ("glm_moe_dsa", INDEXED | {"num_hidden_layers": 4, "index_topk_pattern": "FFSS"}),
+    "qwen4": ("qwen4_text", DELTA_NET | QWEN4),
+    "qwen4_exp": ("qwen4_exp_text", DELTA_NET | QWEN4 | SHARED_EXPERT | NGRAMS | {"output_gate_type": "sigmoid"}),
+}
 TRANSLATORS = {
     "marian": ("marian", BART | {"scale_embedding": True, "activation_function": "swish"}),
     "m2m_100": ("m2m_100", BART),
@@ -140,7 +152,7 @@ ON_TRANSFORMERS = {
     "helium": ("helium", DECODER | {"head_dim": 16}),
     "olmoe": ("olmoe", DECODER | {"num_experts": 6, "num_experts_per_tok": 2}),
 }
-TEXT_MODELS = DECODER_ONLY | BEYOND_LLAMA | TEXT_TO_TEXT | TRANSLATORS | ON_TRANSFORMERS
+TEXT_MODELS = DECODER_ONLY | BEYOND_LLAMA | SPARSE | TEXT_TO_TEXT | TRANSLATORS | ON_TRANSFORMERS
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 IMAGE_TO_TEXT = ["trocr", "donut", "nemotron_parse"]
 FAMILIES = [*TEXT_MODELS, *IMAGE_TO_TEXT, "idefics3", "whisper"]

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.masking_utils import create_compression_mask
 from transformers.modeling_layers import MtpLayer
 
 from tests.checkpoints import VOCAB, _root, randomize, tiny_checkpoint
@@ -62,7 +63,8 @@ def mtp_layer(model):
     """transformers' own, with a layer of the model's kind that has full attention."""
     config, index = copy.deepcopy(model.config), model.config.num_hidden_layers
     if getattr(config, "layer_types", None):
-        config.layer_types = [*config.layer_types, "full_attention"]
+        kind = "indexed_attention" if hasattr(config, "index_topk") else "full_attention"
+        config.layer_types = [*config.layer_types, kind]
     if getattr(config, "mlp_layer_types", None):
         config.mlp_layer_types = [*config.mlp_layer_types, "sparse"]
     return MtpLayer(config, type(model.model.layers[-1]), type(model.model.norm), index)
@@ -73,6 +75,8 @@ def run_mtp(model, layer, next_ids, states):
     positions = torch.arange(1, 1 + next_ids.shape[1]).expand(next_ids.shape)
     by_axis = positions.expand(3, -1, -1) if "qwen3_5" in model.config.model_type else positions
     mask = torch.full((next_ids.shape[1],) * 2, -torch.inf).triu(1)[None, None]
+    if hasattr(model.config, "index_topk"):
+        mask = create_compression_mask(model.config, states, None, None)
     return layer(
         model.model.embed_tokens(next_ids), states, model.model.rotary_emb(states, by_axis), mask, positions, None
     )

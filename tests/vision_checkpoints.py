@@ -11,7 +11,7 @@ import transformers as hf
 from PIL import Image
 
 from tercet.frontend.tools.verify.reference import still_image_processor
-from tests.checkpoints import CHAT_TEMPLATE, DECODER, TOWER, VOCAB, randomize, tiny_tokenizer
+from tests.checkpoints import CHAT_TEMPLATE, DECODER, NGRAMS, QWEN4, TOWER, VOCAB, randomize, tiny_tokenizer
 
 TEXT = DECODER | {"vocab_size": VOCAB + 8}
 QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
@@ -104,6 +104,12 @@ FAMILIES = {
         "qwen3_vl_moe", EXPERTS | {"head_dim": 32, "num_hidden_layers": 3}, [8, 4, 4], DEEPSTACK
     ),
     "qwen3_5": lambda: _qwen("qwen3_5", QWEN3_5, [3, 3, 2], QWEN3_TOWER),
+    "qwen4_exp": lambda: _qwen(
+        "qwen4_exp",
+        QWEN3_5 | EXPERTS | QWEN4 | NGRAMS | {"shared_expert_intermediate_size": 32},
+        [3, 3, 2],
+        QWEN3_TOWER,
+    ),
     "qwen3_5_moe": lambda: _qwen(
         "qwen3_5_moe", QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 32}, [3, 3, 2], QWEN3_TOWER
     ),

@@ -32,7 +32,15 @@ from tests.gpu.scenarios import (
     requests_for,
     vector_requests,
 )
-from tests.gpu.shapes import FLAN_T5_BASE, LLAMA_8B, QWEN3_06B, QWEN3_5_9B, QWEN3_30B_A3B
+from tests.gpu.shapes import (
+    DEEPSEEK_V32,
+    FLAN_T5_BASE,
+    LLAMA_8B,
+    QWEN3_06B,
+    QWEN3_5_9B,
+    QWEN3_8_FLASH_NEXT,
+    QWEN3_30B_A3B,
+)
 from tests.gpu.sweep import Sweep
 from tests.heads import head_options
 from tests.workers.loader.formats.make_samples import SAMPLES
@@ -205,7 +213,7 @@ def cases():
         yield ", ".join(options), lambda options=options: run(tiny_checkpoint("mixtral"), **options)[2]
     for name in ("llama", "gemma4_moe", "deepseek_v3", "qwen3_next", "flan-t5"):
         yield f"fp8: {name}", lambda name=name: run(tiny_checkpoint(name), quantization="fp8")[2]
-    for name in ("gemma4", "deepseek_v3", "flan-t5"):
+    for name in ("gemma4", "deepseek_v3", "glm5", "qwen4", "flan-t5"):
         yield f"fp8 cache: {name}", lambda name=name: run(tiny_checkpoint(name), kv_cache_dtype="fp8")[2]
     yield "fp8 cache: with scales", lambda: run(SAMPLES / "ct-fp8", kv_cache_dtype="fp8")[2]
     for name, make in pooling_checkpoints.CHECKPOINTS.items():
@@ -215,7 +223,7 @@ def cases():
     yield "top-p", lambda: run(tiny_checkpoint("llama"), [RANDOM | {"top_p": 0.9}] * 3)[2]
     yield "every sampler stage", every_sampler_stage
     yield "a draft model", lambda: draft_model("llama", "gemma4")
-    for name in ("qwen3_5", "eagle3", "dflash2, speculators", "assistant"):
+    for name in ("qwen3_5", "deepseek_v32", "eagle3", "dflash2, speculators", "assistant"):
         yield f"a head: {name}", lambda name=name: head(name)
     yield "a hybrid that drafts for another", lambda: draft_model("qwen3_5", "granite")
     yield "adapters", lambda: adapters("llama", num_kv_blocks=None)
@@ -250,6 +258,11 @@ def sweeps():
         "experts": (lambda: QWEN3_30B_A3B | TWO_LAYERS, {}),
         "hybrid": (lambda: hybrid, {}),
         "hybrid, drafts": (lambda: hybrid, {"num_speculative_tokens": 3}),
+        "sparse, latent": (lambda: DEEPSEEK_V32 | TWO_LAYERS, {}),
+        "sparse, hybrid, drafts": (
+            lambda: QWEN3_8_FLASH_NEXT | TWO_LAYERS | {"layer_types": hybrid["layer_types"][::-1], "num_experts": 16},
+            {"num_speculative_tokens": 3},
+        ),
         "Mamba 2": (lambda: tiny_checkpoint("granite"), {}),
         "GPT-2": (lambda: {"model_type": "gpt2", "n_layer": 2}, {}),  # its rows of logits have every alignment
         "T5": (lambda: FLAN_T5_BASE | {"num_layers": 1}, {}),

@@ -44,6 +44,25 @@ QWEN3_30B_A3B = QWEN3_06B | {
     "num_experts_per_tok": 8,
     "tie_word_embeddings": False,
 }
+DEEPSEEK_V32 = {"model_type": "deepseek_v32"}  # transformers' defaults are its sizes
+QWEN3_8_FLASH_NEXT = {
+    "model_type": "qwen4_exp_text",
+    "hidden_size": 2560,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 24,
+    "partial_rotary_factor": 0.25,
+    "linear_num_value_heads": 48,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "eos_token_id": 248044,
+    "max_position_embeddings": 262144,
+}
 QWEN3_5_9B = {
     "model_type": "qwen3_5_text",
     "vocab_size": 248320,

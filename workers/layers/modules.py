@@ -1,7 +1,7 @@
 """The parts of a transformer, over `ops`. Each holds this worker's share of its weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import ClassVar, NamedTuple
@@ -18,6 +18,12 @@ from tercet.workers.transfer import upload
 SCRATCH_BLOCK_SIZE = 64  # of the pool that holds one encoder layer's keys and values
 
 
+class LatestChoice:
+    """In sparse attention, what the latest indexer of a forward pass chose."""
+
+    positions: Tensor
+
+
 class Context(NamedTuple):
     """What branches need besides the stream. `Decoder.forward` fills it from a `Batch`."""
 
@@ -31,6 +37,8 @@ class Context(NamedTuple):
     additions: Sequence[tuple[Tensor, Tensor]] = ()  # tokens, and what is added to their stream after layer 0, 1...
     adapters: AdapterRoutes | None = None
     routed_experts: list[Tensor] | None = None  # as in `Batch`
+    ngram_rows: Tensor | None = None  # likewise
+    choice: LatestChoice | None = None
 
     def take(self, ops: Ops, rows: Tensor) -> "Context":
         """For some of the tokens, in branches that do not mix tokens."""
@@ -125,6 +133,10 @@ class Branch(ABC):
         """The weight that takes this branch's input, if one does."""
         return None
 
+    def parts(self) -> list["Branch"]:
+        """Itself, and the branches within it, which may need caches or states too."""
+        return [self]
+
     @abstractmethod
     def __call__(self, x: Values, context: Context) -> Values: ...
 
@@ -179,6 +191,7 @@ class Attention(Projecting):
     kv_scales: KVScales = UNSCALED
     mixes_tokens = True
     kv_parts: ClassVar[int] = 2  # what it caches of its own tokens: keys and values, a latent, or nothing
+    is_sparse: ClassVar[bool] = False
 
     @property
     def query_heads(self) -> int:
@@ -285,23 +298,23 @@ class Stack:
         self.caching: list[Attention] = []
         self.state_shapes: list[tuple[int, ...]] = []
         for index, layer in enumerate(self.layers):
-            for branch in layer:
+            for branch in _parts(layer):
                 if isinstance(branch, CrossAttention):
                     branch.layer = index
                 elif isinstance(branch, Attention) and branch.kv_parts and getattr(branch, "causal", True):
                     branch.layer = len(self.caching)
                     self.caching.append(branch)
-                elif isinstance(branch, Recurrent):
+                if isinstance(branch, Recurrent):
                     branch.first_state = len(self.state_shapes)
                     self.state_shapes += branch.state_shapes
-        mixers = [branch for branch in chain(*self.layers) if branch.mixes_tokens]
+        mixers = [branch for branch in chain(*self.layers) if any(part.mixes_tokens for part in branch.parts())]
         if not mixers:
             raise ValueError("A worker would get no attention or recurrent layer. Lower pipeline_parallel_size.")
         self._last_mixer = mixers[-1]
 
     def take_state_shapes(self, other: "Stack") -> None:
         """Those of the same layers, built with room for another number of drafts."""
-        for own, others in zip(chain(*self.layers), chain(*other.layers), strict=True):
+        for own, others in zip(_parts(chain(*self.layers)), _parts(chain(*other.layers)), strict=True):
             if isinstance(own, Recurrent) and isinstance(others, Recurrent):
                 own.state_shapes = others.state_shapes
         self.__post_init__()
@@ -382,6 +395,10 @@ def scale_tokens(ops: Ops, x: Tensor, scales: Tensor) -> Tensor:
 def side_by_side(ops: Ops, parts: Sequence[Tensor]) -> Tensor:
     """Each [tokens, any] -> a new [tokens, all their widths]."""
     return ops.concatenate([part[:, None] for part in parts]).flatten(1)
+
+
+def _parts(branches: Iterable[Branch]) -> list[Branch]:
+    return [part for branch in branches for part in branch.parts()]
 
 
 def _add_and_norm(norm: Norm, stream: Tensor, update: Values | None, reader: Weight | None) -> Values:

@@ -16,6 +16,7 @@ from tercet.ops import Layout, Ops, Weight
 from tercet.workers.layers import Builder
 from tercet.workers.layers.adapter_table import Adapters
 from tercet.workers.layers.builder import ExpertLayer
+from tercet.workers.layers.ngrams import NgramHash
 from tercet.workers.layers.pooler import Pooler
 from tercet.workers.loader.checkpoint import Checkpoint
 from tercet.workers.parallel import Parallel
@@ -29,6 +30,7 @@ class KVSpec(Struct, frozen=True):
     window: int | None = None  # as in `Ops.attention`; the blocks behind it are freed
     parts: int = 2  # keys and values, or 1 for a latent that stands for both
     query_heads: int | None = None  # by default, as many as `heads`. They only tune the plans for attention.
+    is_sparse: bool = False  # then it follows no plan
 
     def within(self, max_model_len: int) -> "KVSpec":
         """A window that no sequence outgrows frees nothing."""
@@ -61,6 +63,7 @@ class Batch(Struct, kw_only=True):
     accepted: Tensor | None = None  # these two are as in `StateLayout`, if the spec has `max_drafts`
     drafts: Tensor | None = None
     adapter_indexes: Tensor | None = None  # [tokens] int32, if any token has an adapter
+    ngram_rows: Tensor | None = None  # [heads, tokens] int32, if the spec has an `ngram_hash`
     routed_experts: list[Tensor] | None = None  # if they are wanted: each layer adds its [tokens, count] choices
 
     rotary_positions: Tensor | None = None  # [tokens] int32, where they are not `positions`
@@ -78,6 +81,7 @@ class ModelSpec(Struct, kw_only=True):
     layer_kv: list[KVSpec] = []
     states: list[tuple[int, ...]] = []  # the shapes of what recurrent layers keep for each sequence
     max_drafts: int = 0  # the last tokens that those states can take back
+    ngram_hash: NgramHash | None = None
     # As in `EngineInfo`.
     encoder: Literal["text", "image"] | None = None
     max_encoder_len: int = 0

@@ -22,6 +22,7 @@ class Decoder(Model):
     angles: Tensor | None = None  # [positions, rotated], for rotary positions
     more_tables: Sequence[Tensor] = ()  # others of that kind, which some layers read
     first_layer = 0  # this stage's, in the whole model
+    streams = 1  # residual ones, which lie side by side
     adaptable = True
 
     def __init__(self, build: Builder, hidden_size: int) -> None:
@@ -37,7 +38,7 @@ class Decoder(Model):
 
     def describe(self, vocab_size: int, max_model_len: int, **more: Any) -> ModelSpec:
         specs = [
-            KVSpec(layer.kv_heads, layer.head_size, layer.window, layer.kv_parts, layer.query_heads)
+            KVSpec(layer.kv_heads, layer.head_size, layer.window, layer.kv_parts, layer.query_heads, layer.is_sparse)
             for layer in self.stack.caching
         ]
         layer_kv, states = [spec.within(max_model_len) for spec in specs], self.stack.state_shapes
@@ -52,11 +53,11 @@ class Decoder(Model):
             if batch.images is not None:
                 stream.index_copy_(0, *batch.images)
         else:
-            shape = (len(batch.token_ids), self.hidden_size)
+            shape = (len(batch.token_ids), self.streams * self.hidden_size)
             stream = self.parallel.receive(torch.empty(shape, dtype=self.ops.dtype, device=self.ops.device))
         context = self.context(batch, kv, stream)
         if not self.parallel.is_last_stage:
-            self.parallel.send(self.stack(stream, context))
+            self.send(self.stack(stream, context), context)
             return stream[:0]
         if len(context.additions) >= len(self.stack.layers) and batch.output_rows is not None:
             return self.ops.take(self.stack(stream, context), batch.output_rows)  # the last addition needs all rows
@@ -87,6 +88,10 @@ class Decoder(Model):
             adapters=self.adapter_routes(batch.adapter_indexes),
             routed_experts=batch.routed_experts,
         )
+
+    def send(self, stream: Tensor, context: Context) -> None:
+        """All that the next stage of a pipeline needs."""
+        self.parallel.send(stream)
 
     def adapter_routes(self, indexes: Tensor | None) -> AdapterRoutes | None:
         return None if indexes is None else AdapterRoutes.of(self.ops, indexes, self._num_adapters)

@@ -49,8 +49,8 @@ def _heads(layer: KVSpec) -> Heads:
 
 
 def _has_dense_prompts(layer: KVSpec) -> bool:
-    """It has neither a window nor a latent."""
-    return not layer.window and layer.parts == 2
+    """It has neither a window nor a latent, and is not sparse."""
+    return not layer.window and layer.parts == 2 and not layer.is_sparse
 
 
 class AttentionPlanner:
@@ -60,6 +60,8 @@ class AttentionPlanner:
         self._readers: dict[int, TableReader] = {}
         self._prompt_heads: dict[int, Heads] = {}  # of the groups whose long prompts may take another kernel
         for layer, place in zip(plan.layers, plan.places, strict=True):
+            if layer.is_sparse:
+                continue
             heads = _heads(layer)
             if finder := ops.prefix_finder(heads, block_size):
                 self._readers[place.group] = TableReader(PlanKeeper(finder), layer.window or 0)

@@ -118,6 +118,9 @@ class BatchInputs:
         cross = None
         if cross_tables is not None:
             cross = layout(CROSS, tensors["cross_lengths"], cross_tables)
+        ngram_rows = None
+        if ngram_hash := view.model.spec.ngram_hash:
+            ngram_rows = torch.empty(len(ngram_hash.sizes), shape.tokens, dtype=torch.int32, device=view.table.device)
         self.batch = Batch(
             token_ids=torch.empty(shape.tokens, dtype=torch.int32, device=view.table.device),
             positions=tensors["positions"],
@@ -129,6 +132,7 @@ class BatchInputs:
             accepted=tensors.get("accepted"),
             drafts=tensors.get("drafts"),
             adapter_indexes=tensors.get("adapter_indexes"),
+            ngram_rows=ngram_rows,
             rotary_positions=tensors.get("rotary_positions"),
             routed_experts=None if view.routed_experts is None else [],
         )
@@ -209,7 +213,11 @@ class BatchInputs:
         self._staging.send()
 
     def _gather_tokens(self) -> None:
-        self._view.gather_tokens(self._staging.tensors["addresses"], self.batch.token_ids)
+        batch, addresses = self.batch, self._staging.tensors["addresses"]
+        self._view.gather_tokens(addresses, batch.token_ids)
+        if ngram_hash := self._view.model.spec.ngram_hash:
+            assert batch.ngram_rows is not None
+            ngram_hash.write(batch.ngram_rows, self._view.table.flat_history, addresses, batch.positions)
 
     def _fields(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         spec = self._view.model.spec

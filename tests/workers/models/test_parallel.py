@@ -27,7 +27,7 @@ from tests.workers.step.test_adapters import adapter_for, check_in_one_batch
 from tests.workers.step.test_drafts import DRAFTS, STYLES, requests
 from tests.workers.step.test_runner import Worker
 
-MECHANISMS = ["deepseek_v3", "gemma4_moe", "gpt_oss", "granite", "lfm2", "qwen3_5_moe"]
+MECHANISMS = ["deepseek_v3", "glm5", "qwen4_exp", "gemma4_moe", "gpt_oss", "granite", "lfm2", "qwen3_5_moe"]
 
 
 def logits_and_bytes(folder, parallel=None, backend="cpu"):

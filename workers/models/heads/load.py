@@ -47,6 +47,7 @@ MTP_FAMILIES = (
     "deepseek_v3",
     "kimi_k2",
     "glm4_moe",
+    "glm_moe_dsa",
     "nemotron_h",
 )  # how their model types begin
 
@@ -145,6 +146,8 @@ def decoder_of(model: Model) -> Llama:
     decoder = getattr(model, "text", model)
     if not isinstance(decoder, Llama):
         raise ValueError("A head needs a decoder-only model of Llama's kind, on Tercet's native code.")
+    if decoder.streams > 1:
+        raise ValueError("No head is supported for a model with several residual streams, such as Qwen4.")
     return decoder
 
 
