@@ -65,12 +65,15 @@ def _advice_on_moving_experts(device: torch.device, config: EngineConfig, sizes:
     """The least `n_cpu_moe` with which the model would run. None if there is none."""
     free, total = torch.cuda.mem_get_info(device)
     room = min(free, int(total * config.gpu_memory_utilization)) - WORKING_BYTES
-    moved = 0
+    copies = 2 if config.stream_experts else 1  # of a layer on the host
+    on_card, on_host = sizes.total, 0
     for layer in sizes.experts:
-        moved += layer.nbytes
-        if sizes.total - moved > room:
+        one_copy = layer.nbytes // copies if layer.on_host else layer.nbytes
+        on_card -= layer.nbytes
+        on_host += one_copy * copies * _workers_on_one_host(config)
+        visiting = one_copy if config.stream_experts else 0
+        if on_card + visiting > room:
             continue
-        on_host = moved * _workers_on_one_host(config)
         if on_host > free_memory(HOST):
             return None
         if sizes.is_lower_bound:
