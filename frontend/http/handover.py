@@ -35,8 +35,15 @@ PEER = struct.Struct("iII")  # its process, user and group
 class Handover:
     """A server's hold on its port."""
 
-    def __init__(self, listeners: list[socket.socket], door: socket.socket | None, old: socket.socket | None) -> None:
+    def __init__(
+        self,
+        listeners: list[socket.socket],
+        host: str,
+        door: socket.socket | None = None,
+        old: socket.socket | None = None,
+    ) -> None:
         self.listeners = listeners
+        self._host = host
         self._door = door  # where successors connect. It passes on with the listeners
         self._old = old  # to the server that still accepts on them
         self.may_accept = old is None
@@ -45,14 +52,6 @@ class Handover:
         self.has_successor = False  # which has the sockets, and may still be loading
         self.is_replaced = False
         self._ended = threading.Event()
-
-    @classmethod
-    def of_new_port(cls, listeners: list[socket.socket], host: str) -> Self:
-        door = None
-        if IS_SUPPORTED:
-            with contextlib.suppress(OSError):  # the name is taken, so nobody can succeed this server
-                door = socket.create_server(_door_name(host, listeners[0].getsockname()[1]), family=socket.AF_UNIX)
-        return cls(listeners, door, None)
 
     @classmethod
     def from_old_server(cls, host: str, port: int, even_if_serving: bool) -> Self | None:
@@ -73,7 +72,7 @@ class Handover:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         door, *listeners = (socket.socket(fileno=descriptor) for descriptor in descriptors)
-        return cls(listeners, door, old)
+        return cls(listeners, host, door, old)
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[Self]:
@@ -89,13 +88,25 @@ class Handover:
                 listener.close()
 
     def _keep(self) -> None:
-        with self._door or contextlib.nullcontext():
+        door = self._door or self._open_door()
+        if door is None:
+            return
+        with door:
             if self._old is not None:
                 self._succeed(self._old)
-            while self._door is not None and not (self._ended.is_set() or self.is_replaced):
-                if _is_readable(self._door):
+            while not (self._ended.is_set() or self.is_replaced):
+                if _is_readable(door):
                     with contextlib.suppress(OSError):  # the caller has left
-                        self._answer(self._door)
+                        self._answer(door)
+
+    def _open_door(self) -> socket.socket | None:
+        """A server that has just closed the port may still have the name."""
+        while IS_SUPPORTED and not self._ended.is_set():
+            with contextlib.suppress(OSError):
+                name = _door_name(self._host, self.listeners[0].getsockname()[1])
+                return socket.create_server(name, family=socket.AF_UNIX)
+            self._ended.wait(POLL_SECONDS)
+        return None
 
     def _succeed(self, old: socket.socket) -> None:
         with old:

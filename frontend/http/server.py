@@ -119,11 +119,11 @@ def take_port(config: ServerConfig) -> Iterator[Handover]:
     host = config.host.strip("[]")
     with contextlib.ExitStack() as stack:
         try:
-            hold: Handover | None = Handover.of_new_port(stack.enter_context(listen(config)), host)
+            hold: Handover | None = Handover(stack.enter_context(listen(config)), host)
         except OSError:
             hold = Handover.from_old_server(host, config.port, config.take_over)
         if hold is None:  # the old server may have exited just now
-            hold = Handover.of_new_port(stack.enter_context(listen(config)), host)
+            hold = Handover(stack.enter_context(listen(config)), host)
         yield stack.enter_context(hold.kept())
 
 

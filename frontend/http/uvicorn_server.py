@@ -65,7 +65,7 @@ class Server(uvicorn.Server):
         super().__init__(options)
         self._models: ModelTable | None = None
         self._deadline = math.inf
-        self._hold = Handover([], None, None)
+        self._hold = Handover([], config.host)
         self._linger_until: float | None = None
         if models is not None:
             self.attach(models)

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import socket
 import threading
 
 import httpx
@@ -111,3 +112,14 @@ def test_without_the_flag_only_a_server_that_is_stopping_gives_up_its_port(stack
     wait_until(lambda: new.who_answers() == "new")
     old.end_request()
     assert read_all(slow).startswith(b"HTTP/1.1 200")
+
+
+def test_a_server_that_starts_as_another_exits_can_be_replaced_too(stack):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with socket.create_server(handover._door_name("127.0.0.1", port), family=socket.AF_UNIX):
+        first = Started(stack, "first", port=port).load()
+        assert first.who_answers() == "first"
+    successor = wait_until(lambda: handover.Handover.from_old_server("127.0.0.1", port, even_if_serving=True))
+    with successor.kept():
+        assert successor.listeners[0].getsockname()[1] == port

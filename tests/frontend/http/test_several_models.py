@@ -1,10 +1,11 @@
-"""A table of scripted engines, by itself and behind a real server."""
+"""A table of scripted engines, by itself and behind a real server. The last test has real ones."""
 
 import contextlib
 import json
 import math
 import threading
 from array import array
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -14,15 +15,16 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.messages import Adapter, PoolingInfo
 from tercet.frontend.api.config import ApiConfig
-from tercet.frontend.http.models import room, table
+from tercet.frontend.http.models import engines, room, table
 from tercet.frontend.http.models.offers import ModelOffer, keep_alive_seconds, models_in
 from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.models.traits import ModelTraits
 from tercet.frontend.http.server_config import ServerConfig
 from tercet.workers.models import fit
+from tests.checkpoints import tiny_checkpoint
 from tests.frontend.http.servers import read_all, table_server, user
 from tests.frontend.scripted import scripted_engine
-from tests.helpers import wait_until
+from tests.helpers import cores, wait_until
 
 URL = "/v1/completions"
 POOLING = {
@@ -321,3 +323,18 @@ def test_metrics_count_replies_by_model_and_status_and_outlast_an_engine(shelf):
     assert replies == {("a", "200"): 2, ("a", "400"): 1, ("a", "503"): 1, ("", "200"): 2, ("", "404"): 1}
     assert [found[f"vllm:model_{name}", "a"] for name in ("loaded", "loads_total", "failures_total")] == [0, 3, 1]
     assert found["vllm:request_max_num_generation_tokens_sum", "0", "a"] == 2
+
+
+def test_real_engines_take_turns_and_leave_no_process(monkeypatch):
+    monkeypatch.setattr(engines, "gc", mock.Mock())  # freezing would reach the objects of other tests
+    monkeypatch.setattr(engines, "_collect_frozen", mock.Mock())
+    options, config = EngineConfig(model=tiny_checkpoint("llama"), skip_tokenizer_init=True), ServerConfig(port=0)
+    offers = [ModelOffer(options, ApiConfig(served_model_name=[name])) for name in "ab"]
+    models = ModelTable(offers, partial(engines.open_engine, config), max_loaded=1)
+    before = set(cores())
+    models.start()
+    with table_server(models, config) as server:
+        for name in "ab":
+            assert server.ok(URL, model=name, prompt=[7], max_tokens=2, ignore_eos=True)["model"] == name
+            assert len(set(cores()) - before) == 1
+    assert not set(cores()) - before
