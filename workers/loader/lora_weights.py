@@ -26,7 +26,12 @@ PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others, suc
 LORA_TENSOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 # Words that stand in a tensor's name or not, by the class that saved it and by the release of transformers.
 CONTAINERS = {"base_model", "model", "transformer", "language_model", "text_model", "vision_model", "bert", "roberta"}
-CONTAINERS |= {"base_layer", "modules_to_save", "default"}
+CONTAINERS |= {"backbone", "base_layer", "modules_to_save", "default"}
+RESPELT = {
+    "block_sparse_moe": "mlp",
+    "model.blocks.": "model.layers.",  # Kimi K2.5's, as transformers saves them
+    "vision_model.model.": "vision_tower.",  # Llama 4's, whose layers would otherwise pass for those of its text
+}
 TABLES = ("embed_tokens", "lm_head", "proj_out", "shared", "wte")  # a checkpoint may store one for all
 
 
@@ -176,8 +181,10 @@ class MergedTensors(Tensors):
 
 def plain_name(name: str) -> str:
     """The same for a tensor or a layer, however a checkpoint or an adapter spells it."""
-    words = unwrapped(name).replace("block_sparse_moe", "mlp").split(".")
-    return ".".join(word for word in words if word not in CONTAINERS)
+    name = unwrapped(name)
+    for stored, plain in RESPELT.items():
+        name = name.replace(stored, plain)
+    return ".".join(word for word in name.split(".") if word not in CONTAINERS)
 
 
 def _is_table(weight: str) -> bool:
