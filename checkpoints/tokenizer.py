@@ -1,5 +1,6 @@
 """Loading a checkpoint's tokenizer, with its chat template."""
 
+import inspect
 import json
 import logging
 import os
@@ -89,7 +90,22 @@ def _from_files(name: str, revision: str | None, trust_remote_code: bool) -> Any
     # A model that takes images may keep its chat template with its processor, where the tokenizer does not look.
     templates = (read(file).get("chat_template") for file in PROCESSOR_TEMPLATES)
     tokenizer.chat_template = next(filter(None, templates), tokenizer.chat_template)
+    _drop_building_tables(tokenizer)
     return tokenizer
+
+
+def _drop_building_tables(tokenizer: Any) -> None:
+    """A family's constructor keeps the tables from which it has built the Rust tokenizer, and they double its memory.
+
+    They stay if the family has other methods, which might read them.
+    """
+    from transformers import PreTrainedTokenizerFast
+
+    family = type(tokenizer)
+    methods = [name for name, member in vars(family).items() if inspect.isfunction(member) or type(member) is property]
+    if family.__bases__ == (PreTrainedTokenizerFast,) and methods == ["__init__"]:
+        vars(tokenizer).pop("_vocab", None)
+        vars(tokenizer).pop("_merges", None)
 
 
 def _is_news(record: logging.LogRecord) -> bool:

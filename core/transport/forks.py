@@ -163,7 +163,7 @@ class ForkServer:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)  # until the server has come to ignore them
         try:
             with theirs:
-                process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, env=variables)
+                process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=variables)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return cls(process, ours)
