@@ -7,7 +7,6 @@ import threading
 
 from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.steps import Failed
-from tercet.core.transport.machine import release_freed_memory
 from tercet.core.transport.processes import collector_paused, configure_logging, when_parent_ends
 from tercet.workers.process.link import Link
 
@@ -37,9 +36,7 @@ def main() -> None:
             from tercet.workers.process.worker import Worker
 
         share_cpus()
-        worker = Worker(link, rank)
-        release_freed_memory()
-        worker.run()
+        Worker(link, rank).run()
     except Exception as error:
         expected = link.loading and isinstance(error, ValueError | OSError | MemoryError)
         log.log(logging.DEBUG if expected else logging.ERROR, "Worker %d failed.", rank, exc_info=True)

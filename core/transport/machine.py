@@ -50,7 +50,7 @@ def available_memory() -> int:
 
 
 def release_freed_memory() -> None:
-    """After a model or a tokenizer has loaded. glibc would keep what that has freed, which may be 100 MB."""
+    """glibc would keep it for this process, and after a model has loaded it may be 100 MB."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -51,9 +51,12 @@ class Link:
     def send(self, message: steps.FromWorker) -> None:
         self._socket.send(msgspec.msgpack.encode(message))
 
+    def has_message(self, timeout_ms: int) -> bool:
+        return bool(self._socket.poll(timeout_ms))
+
     def receive(self, timeout_ms: int | None = None) -> steps.ToWorker | None:
         """None if nothing came in time, or only a probe."""
-        if timeout_ms is not None and not self._socket.poll(timeout_ms):
+        if timeout_ms is not None and not self.has_message(timeout_ms):
             return None
         frame = self._socket.recv()
         return self._decoder.decode(frame) if frame else None

@@ -7,7 +7,9 @@ from tercet.checkpoints.files import keep_commits
 from tercet.core.protocol import steps
 from tercet.core.protocol.controls import CheckWeights, LoadWeights, ResetPrefixCache
 from tercet.core.protocol.provenance import Provenance
+from tercet.core.transport.machine import release_freed_memory
 from tercet.workers.offload import start_offloader
+from tercet.core.transport.machine import release_freed_memory
 from tercet.workers.offload.setup import identity
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.link import Link
@@ -16,6 +18,7 @@ from tercet.workers.step.runner import PendingStep
 from tercet.workers.weights.keeper import WeightKeeper
 
 BACKGROUND_POLL_MS = 2  # while a constraint compiles, or KV is copied
+IDLE_MS = 2000  # without a message, after which the memory that steps have freed goes back to the system
 
 
 class Worker:
@@ -38,6 +41,7 @@ class Worker:
         self._ready = ready
         self._weight_bytes = self._runner.model.weight_bytes
         link.send(ready)
+        release_freed_memory()
 
     def run(self) -> None:
         while True:
@@ -45,13 +49,20 @@ class Worker:
                 self._report_step()
             self._report_constraints()
             self._report_copies()
-            match self._link.receive(self._timeout_ms()):
+            match self._next_message():
                 case steps.Step() as step:
                     self._begin_step(step)
                 case steps.WorkerCommand(key, action):
                     self._obey(key, action)
                 case steps.Release(key) if self._constraints is not None:
                     self._constraints.release(key)
+
+    def _next_message(self) -> steps.ToWorker | None:
+        if (timeout_ms := self._timeout_ms()) is not None:
+            return self._link.receive(timeout_ms)
+        if not self._link.has_message(IDLE_MS):
+            release_freed_memory()
+        return self._link.receive()
 
     def _wait_for_load(self) -> steps.Load:
         while True:
