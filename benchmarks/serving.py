@@ -15,7 +15,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import psutil
@@ -76,7 +75,7 @@ def idle():
         before = sum(sum(each.cpu_times()[:2]) for each in family(process.pid))
         time.sleep(10)
         used = sum(sum(each.cpu_times()[:2]) for each in family(process.pid)) - before
-    print(f"idle: the three processes use {used / 10:.2%} of a core")
+    print(f"idle: the server's processes use {used / 10:.2%} of a core")
 
 
 def memory():
@@ -84,9 +83,8 @@ def memory():
         for seed in range(4):  # enough to fill the prefix cache
             bench = ["bench", "--url", url, "--workload", "mixed", "--seed", str(seed)]
             subprocess.run([sys.executable, "-m", "tercet", *bench], check=True, capture_output=True)
-        status = [Path(f"/proc/{each.pid}/status").read_text() for each in family(process.pid)]
-    peaks = [int(text.split("VmHWM:")[1].split()[0]) * 1024 / 1e9 for text in status]
-    print("peak GB on mixed: frontend {:.2f}, core {:.2f}, worker {:.2f}; sum {:.2f}".format(*peaks, sum(peaks)))
+        shares = [each.memory_full_info().pss / 1e9 for each in family(process.pid)]
+    print(f"PSS in GB after mixed: frontend {shares[0]:.2f}, worker {max(shares):.2f}; all {sum(shares):.2f}")
     sizes = []
     for _ in range(3):
         with LLM(MODEL) as llm:
