@@ -9,7 +9,6 @@ from tercet.core.protocol.controls import CheckWeights, LoadWeights, ResetPrefix
 from tercet.core.protocol.provenance import Provenance
 from tercet.core.transport.machine import release_freed_memory
 from tercet.workers.offload import start_offloader
-from tercet.core.transport.machine import release_freed_memory
 from tercet.workers.offload.setup import identity
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.process.link import Link
