@@ -10,8 +10,15 @@ from tercet.checkpoints.gguf.locate import find_gguf
 
 
 def transformers_config(
-    model: str, revision: str | None, overrides: Mapping[str, Any], trust_remote_code: bool = False
+    model: str,
+    revision: str | None,
+    overrides: Mapping[str, Any],
+    trust_remote_code: bool = False,
+    *,
+    with_images: bool = False,
+    mmproj: str | None = None,
 ) -> Any:
+    """`with_images` and `mmproj` are for a GGUF file, whose config is otherwise that of a text model."""
     from transformers import AutoConfig
 
     model, revision = base_model(os.path.expanduser(model), revision)
@@ -20,7 +27,10 @@ def transformers_config(
         return AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code, **hub, **overrides)
     from tercet.checkpoints.gguf.model import GGUFModel
 
-    return AutoConfig.for_model(**merged(GGUFModel(shards).config, overrides))
+    stored = GGUFModel(shards)
+    if with_images:
+        stored.take_pictures(model, revision, mmproj)
+    return AutoConfig.for_model(**stored.overridden(overrides))
 
 
 def merged(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ Json = dict[str, Any]
 FindFile = Callable[[str], Path | None]
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
-ENCODER_TYPES = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")
+ENCODER_TYPES = ("bert", "camembert", "distilbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta")
 # Older folders have a flag for each mode. The results of several stand in this order.
 MODE_FLAGS: dict[str, Mode] = {
     "pooling_mode_cls_token": "cls",

@@ -315,6 +315,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     logits_processors: Annotated[
         list[str], doc("The logits processors, each as module:name, that requests may ask for.")
     ] = []
+    mmproj: Annotated[
+        str | None,
+        doc(
+            "The file with which a model in GGUF takes pictures: a path, owner/repo:TAG, or a tag in the model's "
+            "repository. By default it is the one beside the model."
+        ),
+    ] = None
     mm_processor_kwargs: Annotated[dict[str, Any], doc("Keyword arguments for the model's image processor.")] = {}
     limit_mm_per_prompt: Annotated[
         dict[Literal["image"], Annotated[int, Meta(ge=0)]], doc("The most images in a prompt.")

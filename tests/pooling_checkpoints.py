@@ -20,6 +20,7 @@ ENCODERS = {
     "xlm-roberta": ENCODER | {"type_vocab_size": 1, "hidden_act": "relu"},
     "camembert": ENCODER | {"type_vocab_size": 1},
     "mpnet": ENCODER,
+    "nomic_bert": ENCODER,
     "distilbert": IDS | {"vocab_size": VOCAB, "dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 96},
 }
 ALL_MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -58,7 +59,7 @@ def classifier(family, labels=3, **settings):
 
 
 def _tokenizer(family):
-    types = ["token_type_ids"] * (family == "bert")
+    types = ["token_type_ids"] * (family in ("bert", "nomic_bert"))
     tokenizer = tiny_tokenizer(model_input_names=["input_ids", *types, "attention_mask"])
     single, pair = "<s> $A </s>", "<s> $A </s> $B:1 </s>:1" if types else "<s> $A </s> </s> $B </s>"
     if family not in ENCODERS:

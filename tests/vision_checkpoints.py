@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from tercet.frontend.tools.verify.reference import still_image_processor
+from tercet.frontend.tools.verify.processors import GEMMA4_TOKENS, still_image_processor
 from tests.checkpoints import CHAT_TEMPLATE, DECODER, NGRAMS, QWEN4, TOWER, VOCAB, randomize, tiny_tokenizer
 
 TEXT = DECODER | {"vocab_size": VOCAB + 8}
@@ -88,11 +88,32 @@ def _gemma3():
     return config, hf.Gemma3Processor(images, tokenizer, image_seq_length=16), tokenizer
 
 
+def _gemma4(model_type, text, vision):
+    """As the 12B size is, or with a tower. Its processor is saved without the parts that need torchvision."""
+    layers = ["sliding_attention", "full_attention"] * 2
+    shared = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 40, "num_hidden_layers": 4}
+    text = TEXT | shared | {"layer_types": layers} | text
+    ids = {"image_token_id": VOCAB, "audio_token_id": VOCAB + 3, "video_token_id": VOCAB + 6}
+    config = hf.AutoConfig.for_model(model_type, text_config=text, vision_config=vision | {"patch_size": 2}, **ids)
+    names = {"image_token": "<|image|>"} | GEMMA4_TOKENS
+    tokenizer = _tokenizer([*names.values(), "<|video|>"], "<|image|>", **names)
+    return config, hf.Gemma4ImageProcessorPil(patch_size=2, max_soft_tokens=70), tokenizer
+
+
+GEMMA4_TOWER = TOWER | {"num_key_value_heads": TOWER["num_attention_heads"], "position_embedding_size": 210}
+GEMMA4_TOWER |= {"head_dim": TOWER["hidden_size"] // TOWER["num_attention_heads"]}
+GEMMA4_SMALL = {"vocab_size_per_layer_input": VOCAB + 8, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2}
+GEMMA4_LARGE = {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
 DEEPSTACK = QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
 FAMILIES = {
     "llava": _llava,
     "mistral3": _mistral3,
     "gemma3": _gemma3,
+    "gemma4_small": lambda: _gemma4("gemma4", GEMMA4_SMALL, GEMMA4_TOWER | {"use_clipped_linears": True}),
+    "gemma4": lambda: _gemma4("gemma4", GEMMA4_LARGE, GEMMA4_TOWER | {"standardize": True}),
+    "gemma4_unified": lambda: _gemma4(
+        "gemma4_unified", GEMMA4_LARGE, {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 70}
+    ),
     "qwen2_5_vl": lambda: _qwen(
         "qwen2_5_vl",
         {},
@@ -120,14 +141,23 @@ FAMILIES = {
 def vision_checkpoint(family):
     folder = tempfile.mkdtemp(prefix=f"tercet-{family}-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for part in random_parts(*FAMILIES[family]()):
+        part.save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def random_parts(config, processor, tokenizer):
     hf.logging.disable_progress_bar()
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        config, processor, tokenizer = FAMILIES[family]()
         model = randomize(hf.AutoModelForImageTextToText.from_config(config))
-    for part in (model, processor, tokenizer):
-        part.save_pretrained(folder)
-    return folder
+        for name, tensor in model.state_dict().items():  # Gemma 4's, so that each of them matters
+            if name.endswith(("put_min", "put_max")):
+                tensor.uniform_(1, 2).mul_(-1 if name.endswith("min") else 1)
+            elif name.endswith(("std_bias", "std_scale", "position_embedding_table", "pos_embedding")):
+                tensor.normal_()
+    return model, processor, tokenizer
 
 
 def transformers_inputs(folder, text, images, **options):

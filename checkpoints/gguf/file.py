@@ -75,6 +75,11 @@ class GGUFFile:
             raise ValueError(f"The shards of {self.path} do not belong together: their tensors do not add up.")
         standardize(self)
 
+    def attach(self, other: "GGUFFile") -> None:
+        """Its tensors are this one's from now on, and it is downloaded with the shards."""
+        self.tensors |= other.tensors
+        self._shards = [*self._shards, *other._shards]
+
     def download(self) -> list[Path]:
         """The shards on disk, from which the tensors are read from now on."""
         paths = {shard: downloaded(shard) for shard in self._shards}

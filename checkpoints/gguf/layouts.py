@@ -12,13 +12,16 @@ OLLAMA_KEYS = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base"
 OLLAMA_MARKS = ("gemma3.rope.global.freq_base", "gemma3.mm.tokens_per_image", "tokenizer.ggml.add_padding_token")
 IMAGE_KEYS = ("rope.mrope_interleaved", "rope.mrope_section")  # without images they change nothing
 GATED_QUERIES = ("qwen35", "qwen35moe", "qwen3next")  # whose queries' matrix also holds a gate
+FUSED_QKV = ("phi3", "nomic-bert")  # in their original checkpoints too
 GEMMA3_LONG_CONTEXT = 131_072
 
 
 def standardize(file: "GGUFFile") -> None:
     architecture = file.get("general.architecture", str, "")
+    if architecture == "clip":  # an mmproj file
+        return
     _undo_ollamas_layout(file, architecture)
-    if architecture != "phi3":  # which is fused in transformers too
+    if architecture not in FUSED_QKV:
         for name in [name for name in file.tensors if name.endswith(".attn_qkv.weight")]:
             _split_qkv(file, name.removesuffix(".attn_qkv.weight"), architecture in GATED_QUERIES)
 

@@ -26,13 +26,20 @@ def find_gguf(model: str, revision: str | None) -> Sequence[Source]:
             kind = "folder" if Path(model).expanduser().is_dir() else "file"
             raise ValueError(f"revision applies to a model on the hub, but {model} is a {kind}.")
         return local_gguf(model)
-    repository, _, tag = model.partition(":")
-    if _is_gguf(repository) and not tag:
-        raise OSError(f"{model} does not exist. For a file on the hub, write owner/repo:FILE or owner/repo:Q4_K_M.")
-    name, commit = _tagged_on_hub(repository, tag, revision) if tag else _default_on_hub(repository, revision)
+    repository, name, commit = hub_place(model, revision)
     if name is None:
         return []
     return _complete({shard: hub_source(repository, shard, commit) for shard in _shards(name)}, repository)
+
+
+def hub_place(model: str, revision: str | None) -> tuple[str, str | None, str | None]:
+    """The repository, the name of the first shard if the model is in GGUF, and the commit."""
+    repository, _, tag = model.partition(":")
+    if tag:
+        return repository, *_tagged_on_hub(repository, tag, revision)
+    if is_gguf(repository):
+        raise OSError(f"{model} does not exist. For a file on the hub, write owner/repo:FILE or owner/repo:Q4_K_M.")
+    return repository, *_default_on_hub(repository, revision)
 
 
 def local_gguf(model: str) -> list[Path]:
@@ -40,7 +47,7 @@ def local_gguf(model: str) -> list[Path]:
     path = Path(model).expanduser()
     if path.is_dir():
         names = [file.name for file in path.iterdir()]
-        if not (models := _models(names)) or _has_other_weights(names):
+        if not (models := model_names(names)) or _has_other_weights(names):
             return []
         if len(models) > 1:
             raise ValueError(f"{model} holds several GGUF models. Give the path of one: {', '.join(models)}.")
@@ -55,8 +62,8 @@ def _default_on_hub(repository: str, revision: str | None) -> tuple[str | None, 
     """The name of the first shard, if the repository is one of GGUF files, and its commit."""
     commit = files.commit_of(repository, revision)
     names = files.file_names(repository, commit, enough=WEIGHT_FILES)
-    models = [] if _has_other_weights(names) else _models(names)
-    preferred = (_tagged(models, tag) for tag in PREFERRED_TAGS)
+    models = [] if _has_other_weights(names) else model_names(names)
+    preferred = (with_tag(models, tag) for tag in PREFERRED_TAGS)
     return next(filter(None, [*preferred, *models]), None), commit
 
 
@@ -64,7 +71,7 @@ def tagged_in_cache(repository: str, tag: str, revision: str | None) -> tuple[st
     """The name of a downloaded file that has the tag, and its commit."""
     commits = [revision] if revision else [None, *files.cached_commits(repository)]
     for commit in commits:
-        if name := _tagged(_models(files.cached_names(repository, commit)), tag):
+        if name := with_tag(model_names(files.cached_names(repository, commit)), tag):
             return name, files.commit_of(repository, commit)
     return None
 
@@ -74,8 +81,8 @@ def _tagged_on_hub(repository: str, tag: str, revision: str | None) -> tuple[str
     if cached := tagged_in_cache(repository, tag, revision):
         return cached
     commit = files.newest_commit(repository, revision) if revision is None else files.commit_of(repository, revision)
-    models = _models(files.hub_names(repository, commit))
-    if name := _tagged(models, tag):
+    models = model_names(files.hub_names(repository, commit))
+    if name := with_tag(models, tag):
         return name, commit
     raise ValueError(f"{repository} has no GGUF file for {tag!r}. It has: {', '.join(models) or 'none'}.")
 
@@ -84,17 +91,17 @@ def _has_other_weights(names: Collection[str]) -> bool:
     return any(name in names for name in WEIGHT_FILES)
 
 
-def _is_gguf(name: str) -> bool:
+def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def _models(names: Collection[str]) -> list[str]:
+def model_names(names: Collection[str]) -> list[str]:
     """The first shard of each model, without its companions."""
-    models = (name for name in names if _is_gguf(name) and not COMPANION.search(name.rpartition("/")[2]))
+    models = (name for name in names if is_gguf(name) and not COMPANION.search(name.rpartition("/")[2]))
     return sorted({_shards(name)[0] for name in models})
 
 
-def _tagged(models: list[str], tag: str) -> str | None:
+def with_tag(models: list[str], tag: str) -> str | None:
     """The tag is a whole part of the name, so F16 is not BF16 and Q4_K is not Q4_K_M."""
     pattern = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}([.-]|$)", re.IGNORECASE)
     return min(filter(pattern.search, models), key=len, default=None)

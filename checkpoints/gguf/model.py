@@ -1,37 +1,24 @@
 """A GGUF file in transformers' terms: its config, its generation config and the names of its tensors."""
 
-from collections.abc import Callable, Sequence
+import logging
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gguf import GGMLQuantizationType
 
+from tercet.checkpoints.config import merged
 from tercet.checkpoints.gguf import configs, names
-from tercet.checkpoints.gguf.configs import Keys, as_written
+from tercet.checkpoints.gguf.families import ARCHITECTURES, encoders
 from tercet.checkpoints.gguf.file import GGUFFile
-from tercet.checkpoints.gguf.names import Config, Views
+from tercet.checkpoints.gguf.keys import Config, Keys, as_written
+from tercet.checkpoints.gguf.mmproj import Projector, may_have_tower
+from tercet.checkpoints.gguf.mmproj.locate import find_projector, named_projector
 from tercet.checkpoints.gguf.views import View
 from tercet.checkpoints.remote import Source
 
-# What reads an architecture's config, and what names the tensors of its layers.
-ARCHITECTURES: dict[str, tuple[Callable[[Keys], Config], Callable[[Config], Views]]] = {
-    "deepseek2": (configs.deepseek, names.deepseek),
-    "gemma2": (configs.gemma2, names.gemma),
-    "gemma3": (configs.gemma3, names.gemma),
-    "gemma4": (configs.gemma4, names.gemma4),
-    "glm4moe": (configs.glm4_moe, names.glm4_moe),
-    "gpt-oss": (configs.gpt_oss, names.gpt_oss),
-    "granite": (configs.granite, names.granite),
-    "granitehybrid": (configs.granite, names.granite),
-    "lfm2": (configs.lfm2, names.lfm2),
-    "llama": (configs.llama, names.llama),
-    "phi3": (configs.phi3, names.phi3),
-    "qwen2": (configs.qwen, names.qwen),
-    "qwen3": (configs.qwen, names.qwen),
-    "qwen35": (configs.qwen3_5, names.qwen3_5),
-    "qwen35moe": (configs.qwen3_5, names.qwen3_5),
-    "qwen3moe": (configs.qwen3_moe, names.qwen),
-    "qwen3next": (configs.qwen3_5, names.qwen3_next),
-}
+log = logging.getLogger(__name__)
+
 # Keys that would change the result, with the values at which they do nothing. So would any key under `rope`.
 DECISIVE: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
@@ -86,18 +73,40 @@ class GGUFModel:
         if (embedding := file.tensors.get("token_embd.weight")) is None:
             raise ValueError(f"{file.path} lacks the tensor token_embd.weight.")
         keys = Keys(file, self.architecture)
-        self.config = ARCHITECTURES[self.architecture][0](keys) | {
+        self.config = ARCHITECTURES[self.architecture].config(keys) | {
             "dtype": DTYPES.get(embedding.type, "bfloat16"),
             "vocab_size": embedding.shape[0],
             "tie_word_embeddings": "output.weight" not in file.tensors,
-            "pad_token_id": None,  # a family's default may lie outside this vocabulary
         }
+        self.config.setdefault("pad_token_id", None)  # a family's default may lie outside this vocabulary
         self.config |= configs.pooling(keys)
         self._check_keys(keys)
         self.views: dict[str, View] = {}  # by transformers' names
         self.absent: dict[str, str] = {}  # the other names that the architecture has, and what the file lacks for each
         self.mtp_views: dict[str, View] = {}  # those of its MTP head, which transformers' models lack
         self._name_tensors(keys)
+        self.image_processor: Config | None = None  # its settings, once the model takes pictures
+
+    def take_pictures(self, name: str, revision: str | None, mmproj: str | None) -> None:
+        """Join the `mmproj` file to the model of this name. Without one, join the model's own, if it has a good one."""
+        generates = "gguf_pooling" not in self.config
+        if mmproj and not generates:
+            raise ValueError(f"{self.file.path} embeds or reranks, and so takes no pictures. Leave mmproj out.")
+        if mmproj:
+            self._join(Projector(named_projector(mmproj, name, revision), self.file, self.config))
+        elif generates and may_have_tower(self.architecture) and (source := find_projector(name, revision)):
+            try:
+                self._join(Projector(source, self.file, self.config))
+            except (ValueError, OSError) as error:
+                log.warning("%s So the model takes only text.", error)
+
+    def overridden(self, overrides: Mapping[str, Any]) -> Config:
+        """The config. A setting of the text model is overridden under one name, with pictures and without."""
+        if self.image_processor is None:
+            return merged(self.config, overrides)
+        outer = self.config.keys() - {"model_type"}
+        config = merged(self.config, {"text_config": {key: overrides[key] for key in overrides.keys() - outer}})
+        return merged(config, {key: overrides[key] for key in overrides.keys() & outer})
 
     @property
     def types(self) -> set[str]:
@@ -117,6 +126,13 @@ class GGUFModel:
             "suppress_tokens": get("tokenizer.ggml.suppress_tokens", list[int], None),
         }
 
+    def _join(self, projector: Projector) -> None:
+        log.info("Pictures are read with %s.", projector.file.path)
+        self.file.attach(projector.file)
+        self.config, self.image_processor = projector.config, projector.processor
+        self.views = _moved(self.views, projector.text_prefix) | projector.views
+        self.absent = _moved(self.absent, projector.text_prefix)
+
     def _check_keys(self, keys: Keys) -> None:
         for whole, value in self.file.metadata.items():
             owner, _, key = whole.partition(".")
@@ -125,9 +141,11 @@ class GGUFModel:
                 raise keys.unsupported(f"sets {whole}")
 
     def _name_tensors(self, keys: Keys) -> None:
-        views, layer = list(names.outer_views(self.config)), list(ARCHITECTURES[self.architecture][1](self.config))
+        architecture = ARCHITECTURES[self.architecture]
+        views, layer = list(architecture.outer(self.config)), list(architecture.layer(self.config))
+        layers = encoders.LAYERS.get(self.config["model_type"], "model.layers")
         for index in range(keys.layers):
-            views += [(f"model.layers.{index}.{name}", view.under(f"blk.{index}.")) for name, view in layer]
+            views += [(f"{layers}.{index}.{name}", view.under(f"blk.{index}.")) for name, view in layer]
         left = self.file.tensors.keys() - keys.asked
         for name, view in views:
             if missing := [source for source in view.sources if source not in self.file.tensors]:
@@ -135,15 +153,21 @@ class GGUFModel:
             else:
                 self.views[name] = view
                 left -= {*view.sources}
-        for name, view in names.mtp_views(self.config, layer):
+        for name, view in names.mtp_views(self.config, layer, keys.layers):
             stored = view.under(f"blk.{keys.layers}.")
             if all(source in self.file.tensors for source in stored.sources):
                 self.mtp_views[name] = stored
         for name in sorted(left):
             owner, number, *_ = (*name.split("."), "")
             if not (owner == "blk" and number.isdecimal() and keys.layers <= int(number) < keys.stored_layers):
-                path, architecture = self.file.path, self.architecture
-                raise ValueError(f"{path} has the tensor {name}, which a {architecture} model would not use.")
+                raise ValueError(
+                    f"{self.file.path} has the tensor {name}, which a {self.architecture} model would not use."
+                )
+
+
+def _moved(named: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Under the names that a text model's tensors have within a larger one."""
+    return {re.sub(r"^model\.", prefix, name): value for name, value in named.items()}
 
 
 def _architecture(file: GGUFFile) -> str:

@@ -35,7 +35,7 @@ class View(Struct, frozen=True):
         for order, along in ((self.rows, axis), (self.columns, -1)):
             if order:
                 values = values.take(order(np.arange(values.shape[along])), along)
-        return np.ascontiguousarray(self.finish(values) if self.finish else values)
+        return np.asarray(self.finish(values) if self.finish else values, order="C")
 
 
 def transposed(*shape: int) -> Order:

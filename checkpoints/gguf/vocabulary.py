@@ -3,16 +3,26 @@
 transformers builds one too, but it ignores the file's pre-tokenizer: the rule that splits text before any merge.
 """
 
+from string import ascii_uppercase
 from typing import Any
 
 from gguf import TokenType
 from msgspec import Struct
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tercet.checkpoints.gguf.file import GGUFFile
 
 ADVICE = "Name the original model's tokenizer with tokenizer=NAME."
 SPACE = "▁"  # SentencePiece's
+# Byte-level BPE, SentencePiece's BPE, that with its merges listed, WordPiece, and SentencePiece's Unigram.
+KINDS = ("gpt2", "llama", "gemma4", "bert", "t5")
+ENCODERS = ("bert", "nomic-bert")  # architectures, whose texts stand between special tokens
+SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "seperator": "sep"}  # so spelt
+DEFAULT_IDS = {  # by kind, as in llama.cpp
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102},
+    "t5": {"padding": 0, "eos": 1, "unknown": 2},
+}
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
@@ -46,7 +56,7 @@ class PreTokenizer(Struct, frozen=True):
 PRE_TOKENIZERS = {
     name: pre_tokenizer
     for names, pre_tokenizer in {
-        "gpt-2 phi-2 mpt olmo trillion": PreTokenizer((GPT2,)),
+        "gpt-2 phi-2 mpt olmo trillion roberta-bpe granite-docling": PreTokenizer((GPT2,)),
         "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((r"\p{N}", GPT2)),
         "llama3 llama-v3 llama-bpe falcon3 midm-2.0 lfm2": PreTokenizer((LLAMA3,), whole_words=True, adds_bos=True),
         "dbrx smaug-bpe": PreTokenizer((LLAMA3,)),
@@ -66,7 +76,7 @@ PRE_TOKENIZERS = {
 
 def check_vocabulary(file: GGUFFile) -> None:
     kind, name = (file.get(f"tokenizer.ggml.{key}", str, None) for key in ("model", "pre"))
-    if kind not in ("gpt2", "llama", "gemma4"):  # byte-level BPE, SentencePiece, and that with its merges listed
+    if kind not in KINDS:
         problem = "no vocabulary" if kind in (None, "none", "no_vocab") else f"the unknown kind of vocabulary {kind!r}"
         raise ValueError(f"{file.path} has {problem}. {ADVICE}")
     if kind == "gpt2" and name not in PRE_TOKENIZERS:
@@ -84,7 +94,17 @@ def gguf_tokenizer(file: GGUFFile) -> Any:
     types = _for_each_token(file, "token_type", int, TokenType.NORMAL)
     while types and types[-1] == TokenType.UNUSED:  # these only pad the vocabulary to the output layer's size
         del tokens[-1], types[-1]
-    tokenizer, adds_bos = _byte_level(file, tokens) if kind == "gpt2" else (_sentencepiece(file, tokens, types), True)
+    special = _special_tokens(file, tokens, types)
+    adds_bos = kind != "t5"
+    if kind == "gpt2":
+        tokenizer, adds_bos = _byte_level(file, tokens)
+    elif kind == "bert":
+        tokens = list(map(_word_piece, tokens, types))
+        tokenizer = _word_pieces(file, tokens, special)
+    elif kind == "t5":
+        tokenizer = _unigram(file, tokens, special)
+    else:
+        tokenizer = _sentencepiece(file, tokens, types)
     # Phi-3's markers take the white space that follows them.
     strips = kind == "llama" and file.get("general.architecture", str, None) == "phi3"
     tokenizer.add_tokens(
@@ -100,11 +120,10 @@ def gguf_tokenizer(file: GGUFFile) -> Any:
         ]
     )
 
-    special = {}
-    defaults = {"unknown": 0, "bos": 1, "eos": 2} if kind == "llama" else {}
-    for key, name in (("bos", "bos"), ("eos", "eos"), ("unknown", "unk"), ("padding", "pad")):
-        if (id_ := file.get(f"tokenizer.ggml.{key}_token_id", int, defaults.get(key, -1))) in range(len(tokens)):
-            special[f"{name}_token"] = tokens[id_]
+    if file.get("general.architecture", str, None) in ENCODERS:
+        tokenizer.post_processor = _encoder_frame(file, tokenizer, special)
+        inputs = ["input_ids", "token_type_ids", "attention_mask"]
+        return PreTrainedTokenizerFast(tokenizer_object=tokenizer, model_input_names=inputs, **special)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         add_bos_token=file.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and "bos_token" in special,
@@ -112,6 +131,33 @@ def gguf_tokenizer(file: GGUFFile) -> Any:
         chat_template=_chat_template(file),
         **special,
     )
+
+
+def _special_tokens(file: GGUFFile, tokens: list[str], types: list[int]) -> dict[str, str]:
+    """By transformers' names for them."""
+    defaults = DEFAULT_IDS.get(file.get("tokenizer.ggml.model", str), {})
+    defaults = defaults | {"bos": file.get("tokenizer.ggml.cls_token_id", int, defaults.get("bos", -1))}
+    if TokenType.UNKNOWN in types:  # XLM-RoBERTa's files have no key for it, and llama.cpp's default is another token
+        defaults["unknown"] = types.index(TokenType.UNKNOWN)
+    special = {}
+    for key, name in SPECIAL_KEYS.items():
+        if (id_ := file.get(f"tokenizer.ggml.{key}_token_id", int, defaults.get(key, -1))) in range(len(tokens)):
+            special[f"{name}_token"] = tokens[id_]
+    return special
+
+
+def _needed(file: GGUFFile, special: dict[str, str], name: str) -> str:
+    if name not in special:
+        raise ValueError(f"{file.path} names no {name}. {ADVICE}")
+    return special[name]
+
+
+def _encoder_frame(file: GGUFFile, tokenizer: Tokenizer, special: dict[str, str]) -> Any:
+    """BERT's second text has a type of its own, and RoBERTa's follows a second separator."""
+    is_bert = file.get("tokenizer.ggml.model", str) == "bert"
+    first, last = (_needed(file, special, name) for name in ("bos_token", "sep_token" if is_bert else "eos_token"))
+    ends = (last, tokenizer.token_to_id(last)), (first, tokenizer.token_to_id(first))
+    return processors.BertProcessing(*ends) if is_bert else processors.RobertaProcessing(*ends, add_prefix_space=False)
 
 
 def _for_each_token(file: GGUFFile, key: str, kind: Any, default: Any) -> list[Any]:
@@ -166,6 +212,38 @@ def _sentencepiece(file: GGUFFile, tokens: list[str], types: list[int]) -> Token
         marking.insert(0, normalizers.Prepend(SPACE))
         unmarking.append(decoders.Strip(" ", left=1))
     tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(marking), decoders.Sequence(unmarking)
+    return tokenizer
+
+
+def _word_piece(token: str, type_: int) -> str:
+    """The file marks the pieces that begin a word, and WordPiece marks the others."""
+    if type_ in (TokenType.CONTROL, TokenType.UNKNOWN) or (token.startswith("[") and token.endswith("]")):
+        return token
+    return token[1:] if token.startswith(SPACE) else f"##{token}"
+
+
+def _word_pieces(file: GGUFFile, tokens: list[str], special: dict[str, str]) -> Tokenizer:
+    tokenizer = Tokenizer(models.WordPiece(_ids(tokens), unk_token=_needed(file, special, "unk_token")))
+    has_capitals = not set(ascii_uppercase).isdisjoint(tokens)
+    lowers = file.get("tokenizer.ggml.normalizer.lowercase", bool, not has_capitals)  # older files do not say
+    strips = file.get("tokenizer.ggml.normalizer.strip_accents", bool, lowers)
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowers, strip_accents=strips)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    return tokenizer
+
+
+def _unigram(file: GGUFFile, tokens: list[str], special: dict[str, str]) -> Tokenizer:
+    scores = _for_each_token(file, "scores", float, 0.0)
+    unknown = tokens.index(_needed(file, special, "unk_token"))
+    tokenizer = Tokenizer(models.Unigram(list(zip(tokens, scores, strict=False)), unknown, byte_fallback=False))
+    if table := file.get("tokenizer.ggml.precompiled_charsmap", list[int], None):
+        tokenizer.normalizer = normalizers.Precompiled(bytes(value % 256 for value in table))  # they may be signed
+    scheme = "always" if file.get("tokenizer.ggml.add_space_prefix", bool, False) else "never"
+    splits: list[Any] = [pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    if scheme == "always":  # as transformers' XLM-RoBERTa does, whatever remove_extra_whitespaces says
+        splits.insert(0, pre_tokenizers.WhitespaceSplit())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
     return tokenizer
 
 

@@ -33,7 +33,7 @@ def most_blocks(prompt: int, max_tokens: int, width: int, cross: int, info: Engi
     blocks = math.ceil(cross / size)
     chunk = info.max_num_batched_tokens
     if info.bidirectional_images:
-        chunk = max(chunk, info.image_tokens)
+        chunk = max(chunk, info.max_image_tokens or info.image_tokens)
     if info.whole_prompts:
         chunk = prompt + max_tokens
     for window in info.windows:

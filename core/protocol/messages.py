@@ -208,6 +208,7 @@ class EngineInfo(Struct, kw_only=True, omit_defaults=True):
     # image's grid.
     max_image_tokens: int = 0
     bidirectional_images: bool = False  # an image's tokens all see each other, so one step computes them
+    image_processor: dict[str, Any] | None = None  # the settings that an mmproj file implies
     model_digest: str = ""  # equal where config and weights are
     weight_version: str = FIRST_VERSION
     stop_strings: list[str] = []  # the checkpoint's own, for a client that makes text

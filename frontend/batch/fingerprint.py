@@ -47,6 +47,7 @@ MODEL_OPTIONS = (
     "quantization",
     "mm_processor_kwargs",
     "enable_return_routed_experts",
+    "mmproj",
 )
 CHECKPOINT_FILES = (
     "config.json",
@@ -131,6 +132,8 @@ def files_digest(config: EngineConfig) -> str | None:
         sources = {"model": _contents(config.model, config.revision, MODEL_FILES + code)}
         if config.tokenizer:
             sources["tokenizer"] = _contents(config.tokenizer, None, TOKENIZER_FILES + code)
+        if projector := _local_projector(config):
+            sources["mmproj"] = content_digest(projector)
         if sources["model"] is not None:
             with contextlib.suppress(OSError, ValueError):  # the engine says what is wrong, once it starts
                 base, revision = base_model(config.model, config.revision)
@@ -139,6 +142,19 @@ def files_digest(config: EngineConfig) -> str | None:
     if None in sources.values():
         return None
     return _digest(sources)
+
+
+def _local_projector(config: EngineConfig) -> Path | None:
+    """The mmproj file, unless it is on the hub."""
+    if config.mmproj:
+        path = Path(config.mmproj).expanduser()
+        return path if path.is_file() else None
+    with contextlib.suppress(OSError, ValueError):  # the engine says what is wrong, once it starts
+        if shards := local_gguf(config.model):
+            from tercet.checkpoints.gguf.mmproj.locate import projector_beside
+
+            return projector_beside(shards[0])
+    return None
 
 
 def hub_commit(name: str, revision: str | None) -> str | None:

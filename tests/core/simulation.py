@@ -62,7 +62,8 @@ class Simulation:
         while (step := self.scheduler.plan()) is not None:
             self.sent.append(msgspec.msgpack.encode(step))
             self.steps.append(step)
-            whole_image = self.info.image_tokens - 1 if self.info.bidirectional_images and step.splices else 0
+            largest = self.info.max_image_tokens or self.info.image_tokens
+            whole_image = largest - 1 if self.info.bidirectional_images and step.splices else 0
             budget = self.info.max_num_batched_tokens + whole_image
             is_one_whole_prompt = self.info.whole_prompts and len(step.counts) == 1
             assert sum(step.counts) + sum(step.max_drafts.values()) <= budget or is_one_whole_prompt

@@ -48,16 +48,14 @@ SETTINGS = {
 
 @torch.no_grad()
 def make(family, folder):
-    """The weights are first rounded to bfloat16, so that the file holds them exactly. It has no vocabulary."""
+    """The file has no vocabulary."""
     import gguf
     from conversion import get_model_class
 
     from tercet.testing import Reference
 
     shutil.copytree(tiny_checkpoint(family, **SMALL | SETTINGS[family]), folder)
-    tensors = load_file(folder / "model.safetensors")
-    rounded = {name: t.bfloat16().float() if t.is_floating_point() else t.clone() for name, t in tensors.items()}
-    save_file(rounded, folder / "model.safetensors")
+    round_weights(folder)
     config = json.loads((folder / "config.json").read_text())
     if family == "granite":  # the converter knows only the names that IBM's own configs use
         config["layer_types"] = ["mamba", "attention"]
@@ -67,9 +65,20 @@ def make(family, folder):
     return Reference(str(folder)).model(torch.tensor([PROMPT])).logits[0, -1].numpy()
 
 
-if __name__ == "__main__":
+def round_weights(folder):
+    """To bfloat16, so that a file of that type holds them exactly."""
+    tensors = load_file(folder / "model.safetensors")
+    rounded = {name: t.bfloat16().float() if t.is_floating_point() else t.clone() for name, t in tensors.items()}
+    save_file(rounded, folder / "model.safetensors")
+
+
+def use_converter(source):
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
         del sys.modules[name]  # the converter needs its own
-    sys.path[:0] = [f"{sys.argv[1]}/gguf-py", sys.argv[1]]
+    sys.path[:0] = [f"{source}/gguf-py", source]
+
+
+if __name__ == "__main__":
+    use_converter(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch:
         np.savez(FAMILIES / "logits.npz", **{family: make(family, Path(scratch, family)) for family in SETTINGS})

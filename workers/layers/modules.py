@@ -362,7 +362,12 @@ class Stack:
         return stream if update is None else self.ops.add(stream, self.ops.apply_scales(update))
 
     def encode(
-        self, embedded: Tensor, lengths: list[int], rows: Tensor | None = None, adapters: AdapterRoutes | None = None
+        self,
+        embedded: Tensor,
+        lengths: list[int],
+        rows: Tensor | None = None,
+        adapters: AdapterRoutes | None = None,
+        by_position: Sequence[Tensor] = (),
     ) -> Tensor:
         """Run packed sequences that attend within themselves, on a scratch pool that every layer reuses."""
         starts = np.cumsum([0, *lengths])
@@ -377,7 +382,8 @@ class Stack:
                 1, int(blocks[-1]), shape.kv_heads, SCRATCH_BLOCK_SIZE, shape.head_size, self.ops.model_dtype
             )
         layout = Layout(arrays[1], arrays[2], arrays[3], max(lengths))
-        return self(embedded, Context(self._scratch, [(self._scratch[0], arrays[0], layout)], adapters=adapters), rows)
+        layer_kv = [(self._scratch[0], arrays[0], layout)]
+        return self(embedded, Context(self._scratch, layer_kv, by_position=by_position, adapters=adapters), rows)
 
     def write_cross(self, states: Tensor, slots: Tensor, kv: Tensor, adapters: AdapterRoutes | None = None) -> None:
         for layer in self.layers:

@@ -26,10 +26,13 @@ from tercet.workers.loader.tensors import StoredTensors, Tensors
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 LAYER_FILES = ("model.safetensors", "pytorch_model.bin")  # one of them is in the folder of each of a recipe's layers
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 ORIGIN_KEYS = ("_name_or_path", "transformers_version")  # these say who saved a config, and nothing of the model
 
 
 class Checkpoint:
+    image_processor: dict[str, Any] | None = None  # its settings, where no file has them
+
     is_updated = False  # a trainer has replaced tensors of it
 
     def __init__(self, options: EngineConfig, folder: Path, commit: str | None, config: dict[str, Any]) -> None:
@@ -99,6 +102,10 @@ class Checkpoint:
         if (path := self.folder / name).is_file():
             return path
         return hub_file(self.options.model, name, self.commit) if self.commit and download else None
+
+    @property
+    def has_image_processor(self) -> bool:
+        return self.image_processor is not None or any(map(self.file, PROCESSOR_FILES))
 
     @property
     def quantization_config(self) -> Any:
@@ -181,9 +188,14 @@ class GGUFCheckpoint(Checkpoint):
         self._tensors: Tensors | None = None
         if not (options.tokenizer or options.skip_tokenizer_init):
             check_vocabulary(self._model.file)
-        super().__init__(options, Path(options.model), None, self._model.config)
-        if self.model_type not in (self._model.config["model_type"], "mistral"):
-            raise ValueError(f"hf_overrides cannot give a GGUF file the model_type {self.model_type!r}.")
+        if (kind := options.hf_overrides.get("model_type")) not in (None, self._model.config["model_type"], "mistral"):
+            raise ValueError(f"hf_overrides cannot give a GGUF file the model_type {kind!r}.")
+        if options.limit_mm_per_prompt.get("image") != 0 and options.convert != "embed":
+            self._model.take_pictures(options.model, options.revision, options.mmproj)
+        elif options.mmproj:
+            raise ValueError("mmproj is for pictures, which limit_mm_per_prompt or convert turns off. Leave it out.")
+        super().__init__(options, Path(options.model), None, {})
+        self.config, self.image_processor = self._model.overridden(options.hf_overrides), self._model.image_processor
         self.generation_config = self._model.generation_config
         self.mtp_names = self._model.mtp_views.keys()
 
@@ -227,6 +239,8 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
 def _open_model(config: EngineConfig) -> Checkpoint:
     if shards := find_gguf(config.model, config.revision):
         return GGUFCheckpoint(config, shards)
+    if config.mmproj:
+        raise ValueError(f"mmproj is for a model in GGUF, which {config.model} is not. Leave it out.")
     if (path := find_file(config.model, "config.json", config.revision)) is None:
         raise OSError(f"{config.model} has no config.json and no GGUF file, so it is not a checkpoint.")
     commit = None if Path(config.model).expanduser().is_dir() else path.parent.name

@@ -95,7 +95,8 @@ class Encoders:
     def _key_ends(self, splices: Sequence[Splice], rows: StepRows) -> Tensor:
         """[tokens], as in `Layout`: each token of an image sees all of it."""
         key_ends = rows.positions + 1
-        for splice in splices:
+        for splice in splices:  # one for each row of an image's grid, and no other token stands between them
             positions = range(splice.position, splice.position + splice.length)
-            key_ends[rows.indexes(splice.row, positions)] = positions.stop
+            image_end = splice.position - splice.first + len(self.embeddings[splice.digest].states)
+            key_ends[rows.indexes(splice.row, positions)] = image_end
         return upload(key_ends, self._device)

@@ -49,6 +49,10 @@ def _gemma3_tokens(grid: TokenGrid) -> str:
     return f"Here is the original image {whole} and here are some crops to help you see better {crops}"
 
 
+def _gemma4_tokens(grid: TokenGrid) -> str:
+    return f"<|image>{_plain_tokens(grid)}<image|>"
+
+
 def _mistral3_tokens(grid: TokenGrid) -> str:
     return "[IMG_BREAK]".join([grid.row] * grid.num_rows) + "[IMG_END]"
 
@@ -63,6 +67,7 @@ class VisionFamily:
 
     # The pixels. Without `pixels`, the checkpoint's own image processor makes them.
     pixels: Callable[[NDArray[np.uint8], Size], NDArray[np.float32]] | None = None  # for a page and the canvas
+    processor_type: str | None = None  # in place of the checkpoint's, with the same settings
     cell_option: str | None = None  # the processor's argument that takes the side of a token's cell
     limits_sides: bool = False  # with images of any size, its `longest_edge` is a side and not an area
 
@@ -73,6 +78,9 @@ class VisionFamily:
 USUAL = VisionFamily()
 FAMILIES = {  # by model type
     "gemma3": VisionFamily(marker="<start_of_image>", tokens=_gemma3_tokens),
+    "gemma4": VisionFamily(tokens=_gemma4_tokens),
+    # Its own processor exists only on torchvision, and differs only in the order in which it lists the pixels.
+    "gemma4_unified": VisionFamily(tokens=_gemma4_tokens, processor_type="Gemma4ImageProcessor"),
     "idefics3": VisionFamily(tokens=_idefics3_tokens),
     "mistral3": VisionFamily(tokens=_mistral3_tokens, cell_option="patch_size", limits_sides=True),
     "nemotron_parse": VisionFamily(

@@ -52,14 +52,8 @@ class ImageProcessor:
         self._processor = None
         known: Any = ()
         if self._family.pixels is None:
-            from transformers import AutoImageProcessor
-
-            revision = info.revision if name == info.model else None
             try:
-                name, revision = source_of("preprocessor_config.json", os.path.expanduser(name), revision)
-                self._processor = AutoImageProcessor.from_pretrained(
-                    name, trust_remote_code=trust_remote_code, backend="pil", **hub_options(name, revision)
-                )
+                self._processor = self._load(name, trust_remote_code)
             except Exception as error:  # its loaders raise every kind
                 raise EngineError(f"The image processor of {name} cannot be loaded: {first_line(error)}") from None
             known = self._processor.valid_kwargs.__annotations__
@@ -78,6 +72,20 @@ class ImageProcessor:
             opened = open_image(source, self._info.max_image_pixels, allow_paths)
         with opened as picture, DECODING_MEMORY.reserve(self._peak_bytes(picture)):
             return self._tiles(picture.decode())
+
+    def _load(self, name: str, trust_remote_code: bool) -> Any:
+        import transformers
+
+        info = self._info
+        if settings := info.image_processor:  # a GGUF file's, which has no file for them
+            return getattr(transformers, f"{settings['image_processor_type']}Pil").from_dict(settings)
+        revision = info.revision if name == info.model else None
+        name, revision = source_of("preprocessor_config.json", os.path.expanduser(name), revision)
+        hub = hub_options(name, revision)
+        if kind := self._family.processor_type:
+            return getattr(transformers, f"{kind}Pil").from_pretrained(name, **hub)
+        auto = transformers.AutoImageProcessor
+        return auto.from_pretrained(name, trust_remote_code=trust_remote_code, backend="pil", **hub)
 
     def _page_scale(self, width: float, height: float) -> float:
         """The pixels for each point at which a PDF's page needs no enlarging, and little or no shrinking."""
@@ -123,6 +131,8 @@ class ImageProcessor:
         tiles = np.asarray(result["pixel_values"], "<f4")
         if "image_grid_thw" in result:
             tiles = self._from_patches(tiles, *result["image_grid_thw"][0][1:])
+        elif "image_position_ids" in result:
+            tiles = _from_padded_patches(tiles[0], result["image_position_ids"][0])
         pixels = [tile.tobytes() for tile in tiles.reshape(-1, *tiles.shape[-3:])]
         cuts = (result["rows"][0][0], result["cols"][0][0]) if "rows" in result else None
         return Tiles(pixels, (tiles.shape[-2], tiles.shape[-1]), (width, height), cuts)
@@ -133,3 +143,11 @@ class ImageProcessor:
         size, merged = self._processor.patch_size, self._processor.merge_size
         frames = patches.reshape(rows // merged, columns // merged, merged, merged, 3, -1, size, size)
         return frames[..., 0, :, :].transpose(4, 0, 2, 5, 1, 3, 6).reshape(3, rows * size, columns * size)
+
+
+def _from_padded_patches(patches: NDArray[np.float32], places: NDArray[np.int64]) -> NDArray[np.float32]:
+    """Gemma 4's processor lists the patches row by row, each with its column and its row, and then pads the list."""
+    columns, rows = places.max(axis=0) + 1
+    size = math.isqrt(patches.shape[1] // 3)
+    squares = patches[: rows * columns].reshape(rows, columns, size, size, 3)
+    return squares.transpose(4, 0, 2, 1, 3).reshape(3, rows * size, columns * size)

@@ -65,8 +65,8 @@ class PoolingReference:
             file.download()
             self._gguf_head = torch.atleast_2d(torch.tensor(file.tensors["cls.output.weight"].floats()))
         auto = getattr(hf, AUTO_CLASSES.get(recipe.head, "AutoModelForCausalLM"))
-        model, self.is_quantized, _ = load_weights(auto, name, settings, dtype, revision=revision)
-        self.model = (model.base_model if is_gguf else model).to(device).eval()
+        model, self.is_quantized, *_ = load_weights(auto, name, settings, dtype, revision=revision)
+        self.model = (model.base_model if is_gguf and not pooling.is_encoder(given) else model).to(device).eval()
 
     @torch.no_grad()
     def run(self, texts: str | Pair, prompt_name: str | None = None) -> tuple[list[int], Vector]:

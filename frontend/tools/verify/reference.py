@@ -1,5 +1,6 @@
 """The same requests through transformers. With the engine it shares only its types and `tercet.checkpoints`."""
 
+import copy
 import itertools
 import os
 import re
@@ -11,10 +12,11 @@ from tercet.checkpoints.adapters import base_model
 from tercet.checkpoints.config import transformers_config
 from tercet.checkpoints.files import commit_of, hub_options
 from tercet.checkpoints.gguf.locate import find_gguf
-from tercet.checkpoints.remote import Source
+from tercet.checkpoints.pooling import is_encoder
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from tercet.frontend.tools.verify.processors import gguf_processor, still_image_processor
 
 BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 # A field of SamplingParams, and its name in `generate`.
@@ -31,30 +33,28 @@ PASSED_ON = {
 HANDLED = {"temperature", "n", "use_beam_search", "ignore_eos", "logprobs", "prompt_logprobs", "skip_special_tokens"}
 
 
-def still_image_processor(model: str, config: Any, **hub: Any) -> Any:
-    """The family's processor on Pillow, and so without its part for videos, which exists only on torchvision."""
-    import transformers as hf
-
-    family = hf.PROCESSOR_MAPPING[type(config)]
-    parts = [name for name in family.get_attributes() if name != "video_processor"]
-    reduced: Any = type(family.__name__, (family,), {"get_attributes": classmethod(lambda _: parts)})
-    return reduced.from_pretrained(model, backend="pil", **hub)
-
-
 class LoadedModel(NamedTuple):
     model: Any
     is_quantized: bool = False
     engine_rounds_weights: bool = False  # whatever its back end
+    image_processor: dict[str, Any] | None = None  # the settings that an mmproj file implies
 
 
-def load_weights(auto: Any, name: str, config: Any, dtype: str, **hub: Any) -> LoadedModel:
-    """The model of an auto class. Quantised weights are dequantised first, and a GGUF file is always a causal model."""
+def load_weights(auto: Any, name: str, config: Any, dtype: str, mmproj: str | None = None, **hub: Any) -> LoadedModel:
+    """The model of an auto class. Quantised weights are dequantised first, and a decoder in GGUF always generates."""
     import transformers as hf
 
     from tercet.frontend.tools.verify.dequantize import dequantized_weights
 
     if shards := find_gguf(name, hub["revision"]):
-        return _load_gguf(shards, config, dtype)
+        from tercet.checkpoints.gguf.model import GGUFModel
+
+        stored = GGUFModel(shards)
+        if hasattr(config, "vision_config"):
+            stored.take_pictures(name, hub["revision"], mmproj)
+        elif not is_encoder(config.to_dict()):
+            auto = hf.AutoModelForCausalLM
+        return _load_gguf(stored, auto._model_mapping[type(config)], config, dtype)
     hub |= hub_options(name, hub["revision"])
     revision = hub["revision"]
     if (weights := dequantized_weights(name, revision, config)) is None:
@@ -66,22 +66,38 @@ def load_weights(auto: Any, name: str, config: Any, dtype: str, **hub: Any) -> L
     return LoadedModel(model, is_quantized=True)
 
 
-def _load_gguf(shards: Sequence[Source], config: Any, dtype: str) -> LoadedModel:
+def _load_gguf(stored: Any, family: Any, config: Any, dtype: str) -> LoadedModel:
     """On the weights that the `gguf` package dequantises."""
     import torch
-    import transformers as hf
 
-    from tercet.checkpoints.gguf.model import EXACT_TYPES, FLOAT_TYPES, GGUFModel
+    from tercet.checkpoints.gguf.model import EXACT_TYPES, FLOAT_TYPES
 
-    stored = GGUFModel(shards)
     stored.file.download()
     weights = {name: torch.from_numpy(view.floats(stored.file.tensors)) for name, view in stored.views.items()}
-    family = hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model = family.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
-    model.generation_config.update(do_sample=True, **stored.generation_config)
-    if divisors := getattr(config, "rope_frequency_divisors", None):
-        model.model.rotary_emb.inv_freq /= torch.tensor(divisors)
-    return LoadedModel(model, bool(stored.types - FLOAT_TYPES), bool(stored.types - EXACT_TYPES))
+    if model.can_generate():
+        model.generation_config.update(do_sample=True, **stored.generation_config)
+    if divisors := getattr(config.get_text_config(), "rope_frequency_divisors", None):
+        model.get_decoder().rotary_emb.inv_freq /= torch.tensor(divisors)
+    types = stored.types
+    return LoadedModel(model, bool(types - FLOAT_TYPES), bool(types - EXACT_TYPES), stored.image_processor)
+
+
+def with_one_picture_mask(model: Any) -> Any:
+    """transformers has two masks for the pictures of Gemma 4 12B. This makes the model always use the second.
+
+    Its `forward` lets a picture's tokens see each other in every layer. Its `create_masks_for_generate`, which serves
+    static caches, does so only in the layers with a window, as Gemma 4's other sizes and llama.cpp do.
+    """
+
+    def mask(_: Any, given: Any, inputs: dict[str, Any]) -> None:
+        if inputs.get("mm_token_type_ids") is not None and inputs["input_ids"].shape[1] > 1:  # a whole prompt
+            embedded, types = model.get_input_embeddings()(inputs["input_ids"]), inputs["mm_token_type_ids"]
+            inputs["attention_mask"] = model.create_masks_for_generate(model.config, embedded, None, None, None, types)
+
+    if model.config.model_type == "gemma4_unified":
+        model.register_forward_pre_hook(mask, with_kwargs=True)
+    return model
 
 
 class Reference:
@@ -98,12 +114,15 @@ class Reference:
         trust_remote_code: bool = False,
         hf_overrides: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        mmproj: str | None = None,
         with_images: bool = True,  # Mistral 3's processor needs torchvision
     ) -> None:
         import transformers as hf
 
         model = os.path.expanduser(model)
-        config = transformers_config(model, revision, hf_overrides or {}, trust_remote_code)
+        config = transformers_config(
+            model, revision, hf_overrides or {}, trust_remote_code, with_images=with_images, mmproj=mmproj
+        )
         self.tokenizer = open_tokenizer(tokenizer or model, None if tokenizer else revision, trust_remote_code)
         adapter, (model, revision) = (model, revision), base_model(model, revision)
         hub = hub_options(model, revision) | {"trust_remote_code": trust_remote_code}
@@ -121,14 +140,17 @@ class Reference:
             auto = hf.AutoModelForSeq2SeqLM
         elif hasattr(config, "vision_config"):
             auto = hf.AutoModelForImageTextToText
-            if with_images:
-                self._processor = still_image_processor(model, config, **hub)
         else:
             auto = hf.AutoModelForCausalLM
-        self.model, self.is_quantized, self.engine_rounds_weights = load_weights(auto, model, config, dtype, **hub)
+        loaded = load_weights(auto, model, config, dtype, mmproj, **hub)
+        self.model, self.is_quantized, self.engine_rounds_weights, image_settings = loaded
+        if image_settings:
+            self._processor = gguf_processor(config, image_settings, copy.deepcopy(self.tokenizer))
+        elif with_images and auto is hf.AutoModelForImageTextToText and config.vision_config is not None:
+            self._processor = still_image_processor(model, config, **hub)
         if adapter[0] != model:  # transformers itself applies one that lies beside the weights
             self._apply_adapter(*adapter)
-        self.model.to(device).eval()
+        with_one_picture_mask(self.model).to(device).eval()
         rows = config.get_text_config(decoder=True).vocab_size
         self._padding = range(max(self.tokenizer.get_vocab().values()) + 1, rows)
         # Like the engine, stop at every end-of-sequence id that either config or the tokenizer has.

@@ -31,7 +31,8 @@ MAX_TOKENS = 32
 EXACT_RULE = f"the same tokens and text, logprobs within {TOLERANCE:g}"
 ROUNDED_RULE = f"each within the other's top {TOP_K}"
 COLUMNS = ("Case", "Prompt", "Output", "Tokens", "Logprob error")
-REFERENCE_OPTIONS = ("model", "tokenizer", "revision", "trust_remote_code", "hf_overrides", "mm_processor_kwargs")
+REFERENCE_OPTIONS = ("model", "tokenizer", "revision", "trust_remote_code", "hf_overrides")
+IMAGE_OPTIONS = ("mm_processor_kwargs", "mmproj")
 COORDINATE = r"<[xy]_[\d.]+>"
 PROMPTS = (
     "The capital of France is",
@@ -75,7 +76,7 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
             pooler = PoolingReference(config, info.max_model_len, dtype, info.device)
         return compare_cases(config, info, pooled, pooler)
     with _loading_transformers(config):
-        options = {name: getattr(config, name) for name in REFERENCE_OPTIONS}
+        options = {name: getattr(config, name) for name in REFERENCE_OPTIONS + IMAGE_OPTIONS}
         reference = Reference(dtype=dtype, device=info.device, with_images=info.image_shape is not None, **options)
     rounded = _what_is_rounded(config, info, reference)
     exact = not rounded

@@ -12,6 +12,7 @@ from tercet import SamplingParams
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.inputs.prompts import Preparer
+from tercet.frontend.tools.verify.reference import with_one_picture_mask
 from tercet.testing import Reference
 from tests.vision_checkpoints import FAMILIES, TEXT, picture, transformers_inputs, vision_checkpoint
 from tests.workers.step.test_runner import Worker, restore_torch  # noqa: F401
@@ -49,6 +50,7 @@ def test_prompts_and_outputs_equal_transformers(family):
     requests = [engine.request(key, parts, prompt_logprobs=0) for key, parts in enumerate(CHATS)]
     heard = engine.simulation({"max_num_batched_tokens": 23}).run(*requests)
     model = transformers.AutoModelForImageTextToText.from_pretrained(engine.folder, attn_implementation="eager")
+    model = with_one_picture_mask(model)
     for request, parts in zip(requests, CHATS, strict=True):
         source = engine.source(parts)
         inputs = transformers_inputs(engine.folder, source.text, source.images)
@@ -66,7 +68,7 @@ def test_prompts_and_outputs_equal_transformers(family):
         )
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_unified", "qwen3_vl", "qwen3_5"])
 def test_results_are_bit_identical_whatever_else_happens(family):
     engine = engine_of(family)
     styles = [{}, {"n": 2, "temperature": 1, "seed": 1}, {"use_beam_search": True, "n": 2}]

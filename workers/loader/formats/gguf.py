@@ -48,6 +48,21 @@ class GGUFTensors(Tensors):
     def stacked(self, name: str, count: int, rows: int, columns: int, transposed: bool = False) -> Matrices:
         return self._matrices(name, (count, rows, columns))
 
+    def under(self, prefix: str) -> dict[str, AnyMatrix]:
+        """For a vision tower. Only its linear layers stay quantised, and the file calls the others embeddings."""
+        found: dict[str, AnyMatrix] = {}
+        for name, view in self._views.items():
+            if not name.startswith(prefix):
+                continue
+            parts = [self._model.file.tensors[source] for source in view.sources]
+            if len(parts[0].shape) == 2 and "_embd" not in view.sources[0]:
+                shape = (sum(part.shape[0] for part in parts), parts[0].shape[1])
+                found[name.removeprefix(prefix)] = self._matrices(name, shape)(0)
+            else:
+                with self._checked(view, ()):
+                    found[name.removeprefix(prefix)] = torch.from_numpy(view.floats(self._model.file.tensors))
+        return found
+
     def _matrices(self, name: str, shape: tuple[int, ...]) -> Matrices:
         view, (*count, rows, columns) = self._view(name), shape
         parts = [self._model.file.tensors[source] for source in view.sources]
@@ -78,9 +93,9 @@ class GGUFTensors(Tensors):
         try:
             yield
         except (ValueError, IndexError):
-            file, source = self._model.file, view.sources[0]
-            found = list(file.tensors[source].shape)
-            message = f"The tensor {source} of {file.path} has the shape {found}, but its keys imply {[*shape]}."
+            stored = self._model.file.tensors[source := view.sources[0]]
+            found, implied = [*stored.shape], [*shape] or "another"
+            message = f"The tensor {source} of {stored.path} has the shape {found}, but its keys imply {implied}."
             raise ValueError(message) from None
 
 

@@ -66,6 +66,7 @@ class SharedAttention(Attention):
 
     def __call__(self, x: Values, context: Context) -> Tensor:
         q = self.q_norm(self.into(x, context.adapters).unflatten(1, (-1, self.head_size)))
+        assert self.source.angles is not None
         self.ops.rotate(q, context.by_position[self.source.angles])
         cache, _, layout = context.layer_kv[self.source.layer]
         window, scales = self.source.window, self.source.kv_scales
@@ -109,8 +110,6 @@ class Gemma4(Gemma3):
     norm_offset = 0.0
 
     def __init__(self, build: Builder, settings: dict[str, Any] | None = None) -> None:
-        if settings is None and "text_config" in build.checkpoint.config:  # its towers for images and audio are unused
-            settings = build.checkpoint.text_config
         self.kv_sources: dict[bool, SelfAttention] = {}  # the latest layer with KV of its own, local and not
         super().__init__(build, settings)
         config, width = self.config, self.config.hidden_size_per_layer_input

@@ -18,6 +18,7 @@ from tercet.workers import progress
 from tercet.workers.layers import Builder
 from tercet.workers.layers.modules import SCRATCH_BLOCK_SIZE
 from tercet.workers.layers.transformers_modules import load_module, torch_threads
+from tercet.workers.loader.checkpoint import PROCESSOR_FILES
 from tercet.workers.models import NATIVE, find_family
 from tercet.workers.models.base import Batch, Model
 from tercet.workers.models.decoder import Decoder
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 
 ATTENTION = "tercet_tower"
 QUERY_SLICE = 2048  # so that a large image shows progress
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class VisionLanguageModel(Model):
@@ -48,9 +48,9 @@ class VisionLanguageModel(Model):
         self.spec = replace(self.text.spec, image_token_id=self.config.image_token_id)
         self.capturable, self._has_tower = self.text.capturable, False
 
-        if build.config.limit_mm_per_prompt.get("image") == 0:
+        if build.config.limit_mm_per_prompt.get("image") == 0 or self.config.vision_config is None:
             return
-        if not any(map(checkpoint.file, PROCESSOR_FILES)):
+        if not checkpoint.has_image_processor:
             if not build.dry_run:
                 log.warning("%s has no %s, so it takes no images.", build.config.model, PROCESSOR_FILES[0])
             return

@@ -1,0 +1,42 @@
+"""The architectures that load. Each has a row here, and its config and its tensors in its family's file."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tercet.checkpoints.gguf import names
+from tercet.checkpoints.gguf.families import deepseek, encoders, gemma, hybrids, llama, qwen
+from tercet.checkpoints.gguf.keys import Config, Keys
+from tercet.checkpoints.gguf.names import Views
+
+
+class Architecture(NamedTuple):
+    config: Callable[[Keys], Config]
+    layer: Callable[[Config], Views]  # the tensors that a layer may have
+    outer: Callable[[Config], Views] = names.outer_views
+
+
+ARCHITECTURES = {
+    "bert": Architecture(encoders.bert_config, encoders.encoder_layer, encoders.encoder_outer),
+    "deepseek2": Architecture(deepseek.deepseek_config, deepseek.deepseek_layer),
+    "gemma2": Architecture(gemma.gemma2_config, gemma.gemma_layer),
+    "gemma3": Architecture(gemma.gemma3_config, gemma.gemma_layer),
+    "gemma4": Architecture(gemma.gemma4_config, gemma.gemma4_layer),
+    "glm4moe": Architecture(deepseek.glm4_moe_config, deepseek.glm4_moe_layer),
+    "gpt-oss": Architecture(llama.gpt_oss_config, llama.gpt_oss_layer),
+    "granite": Architecture(hybrids.granite_config, hybrids.granite_layer),
+    "granitehybrid": Architecture(hybrids.granite_config, hybrids.granite_layer),
+    "lfm2": Architecture(hybrids.lfm2_config, hybrids.lfm2_layer),
+    "llama": Architecture(llama.llama_config, llama.llama_layer),
+    "mistral3": Architecture(llama.mistral3_config, llama.llama_layer),
+    "nomic-bert": Architecture(encoders.nomic_config, encoders.encoder_layer, encoders.encoder_outer),
+    "phi3": Architecture(llama.phi3_config, llama.phi3_layer),
+    "qwen2": Architecture(qwen.qwen2_config, qwen.qwen_layer),
+    "qwen2vl": Architecture(qwen.qwen2_config, qwen.qwen_layer),
+    "qwen3": Architecture(qwen.qwen3_config, qwen.qwen_layer),
+    "qwen35": Architecture(qwen.qwen3_5_config, qwen.qwen3_5_layer),
+    "qwen35moe": Architecture(qwen.qwen3_5_config, qwen.qwen3_5_layer),
+    "qwen3moe": Architecture(qwen.qwen3_moe_config, qwen.qwen_layer),
+    "qwen3next": Architecture(qwen.qwen3_5_config, qwen.qwen3_next_layer),
+    "qwen3vl": Architecture(qwen.qwen3_config, qwen.qwen_layer),
+    "qwen3vlmoe": Architecture(qwen.qwen3_moe_config, qwen.qwen_layer),
+}

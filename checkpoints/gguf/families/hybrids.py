@@ -1,0 +1,72 @@
+"""The families with layers of Mamba 2 or of short convolutions."""
+
+import numpy as np
+
+from tercet.checkpoints.gguf.configs import decoder_config
+from tercet.checkpoints.gguf.keys import Config, Keys
+from tercet.checkpoints.gguf.names import Views, attention, convolution, decay_log, expert_stacks, layer_norms, weights
+from tercet.checkpoints.gguf.views import View
+
+
+def _hybrid(keys: Keys, other: str) -> Config:
+    """The layers of the `other` kind have no heads of keys."""
+    counts = keys.by_layer("attention.head_count_kv")
+    layer_types = ["full_attention" if count else other for count in counts]
+    return {"layer_types": layer_types, "num_key_value_heads": max(*counts, 1)}
+
+
+def granite_config(keys: Keys) -> Config:
+    config = decoder_config(keys, "granitemoehybrid", **_hybrid(keys, "linear_attention"))
+    if "linear_attention" in config["layer_types"]:
+        config |= {
+            "mamba_n_heads": keys("ssm.time_step_rank"),
+            "mamba_n_groups": keys("ssm.group_count"),
+            "mamba_d_state": keys("ssm.state_size"),
+            "mamba_d_conv": keys("ssm.conv_kernel"),
+            "mamba_expand": keys("ssm.inner_size") // config["hidden_size"],
+            "mamba_conv_bias": keys.has("ssm_conv1d.bias"),
+        }
+    return config | {
+        "num_local_experts": keys("expert_count", int, 0),
+        "num_experts_per_tok": keys("expert_used_count", int, 0),
+        "shared_intermediate_size": keys("expert_shared_feed_forward_length", int, 0) or config["intermediate_size"],
+        "position_embedding_type": "rope" if keys("rope.scaling.finetuned", bool, True) else None,
+        "attention_multiplier": keys("attention.scale", float, 0.0) or config["head_dim"] ** -0.5,
+        "embedding_multiplier": keys("embedding_scale", float, 0.0) or 1.0,
+        "residual_multiplier": keys("residual_scale", float, 0.0) or 1.0,
+        "logits_scaling": keys("logit_scale", float, 0.0) or 1.0,
+    }
+
+
+def granite_layer(config: Config) -> Views:
+    yield from layer_norms(config)
+    yield from attention(config, rotates_neighbours=True)
+    yield from weights({"mamba.in_proj": "ssm_in", "mamba.out_proj": "ssm_out"})
+    yield from weights({"mamba.norm": "ssm_norm"}, finish=np.ravel)
+    yield from convolution("mamba.conv1d", "ssm_conv1d")
+    yield "mamba.conv1d.bias", View(("ssm_conv1d.bias",))
+    yield "mamba.A_log", View(("ssm_a",), finish=decay_log)
+    yield "mamba.D", View(("ssm_d",), finish=np.ravel)
+    yield "mamba.dt_bias", View(("ssm_dt.bias",))
+    suffix = "_shexp" if config["num_local_experts"] else ""
+    yield "shared_mlp.input_linear.weight", View((f"ffn_gate{suffix}.weight", f"ffn_up{suffix}.weight"))
+    yield from weights({"shared_mlp.output_linear": f"ffn_down{suffix}"})
+    if config["num_local_experts"]:
+        yield from weights({"block_sparse_moe.router.layer": "ffn_gate_inp"})
+        yield from expert_stacks("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight")
+
+
+def lfm2_config(keys: Keys) -> Config:
+    if keys("attention.sliding_window", int, 0):
+        raise keys.unsupported("is an LFM2 with windows")
+    config = decoder_config(keys, "lfm2", conv_L_cache=keys("shortconv.l_cache"), **_hybrid(keys, "conv"))
+    return config | {"norm_eps": config["rms_norm_eps"], "block_auto_adjust_ff_dim": False}
+
+
+def lfm2_layer(config: Config) -> Views:
+    yield from weights({"operator_norm": "attn_norm", "ffn_norm": "ffn_norm", "self_attn.out_proj": "attn_output"})
+    yield from weights({f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"})
+    yield from weights({f"self_attn.{part}_layernorm": f"attn_{part}_norm" for part in "qk"})
+    yield from weights({f"conv.{part}_proj": f"shortconv.{part}_proj" for part in ("in", "out")})
+    yield from convolution("conv.conv", "shortconv.conv")
+    yield from weights({"feed_forward.w1": "ffn_gate", "feed_forward.w3": "ffn_up", "feed_forward.w2": "ffn_down"})

@@ -1,0 +1,49 @@
+"""An architecture's keys in a file's metadata."""
+
+from typing import Any
+
+from tercet.checkpoints.gguf.file import GGUFFile
+from tercet.core.config import Count
+
+Config = dict[str, Any]
+
+
+class Keys:
+    """An architecture's own keys. It remembers what was asked for, so that what was not can be refused."""
+
+    def __init__(self, file: GGUFFile, architecture: str) -> None:
+        self.file, self.architecture = file, architecture
+        self.asked: set[str] = {"rope.scaling.finetuned"}  # which only informs, but for Granite
+        self.stored_layers: int = self("block_count")
+        # Layers that predict further tokens come last, and are not used.
+        self.layers: int = self.stored_layers - self("nextn_predict_layers", int, 0)
+        last = f"blk.{self.layers - 1}."
+        if self.layers > len(file.tensors) or not any(name.startswith(last) for name in file.tensors):
+            raise ValueError(f"{file.path} lacks the tensor {last}*, so it has fewer layers than it says.")
+
+    def __call__(self, key: str, kind: Any = Count, default: Any = ...) -> Any:
+        self.asked.add(key)
+        return as_written(self.file.get(f"{self.architecture}.{key}", kind, default))
+
+    def by_layer(self, key: str, kind: Any = int) -> list[Any]:
+        """A key may have one value for all layers."""
+        value = self(key, kind | list[kind])
+        if isinstance(value, list) and len(value) < self.layers:
+            raise ValueError(f"The key {self.architecture}.{key} of {self.file.path} lacks a value for some layers.")
+        return value[: self.layers] if isinstance(value, list) else [value] * self.layers
+
+    def has(self, tensor: str) -> bool:
+        """Whether any layer has it."""
+        return any(f"blk.{layer}.{tensor}" in self.file.tensors for layer in range(self.layers))
+
+    def floats(self, tensor: str) -> list[float] | None:
+        self.asked.add(tensor)
+        return self.file.tensors[tensor].floats().ravel().tolist() if tensor in self.file.tensors else None
+
+    def unsupported(self, feature: str) -> ValueError:
+        return ValueError(f"{self.file.path} {feature}, which is not supported.")
+
+
+def as_written(value: Any) -> Any:
+    """The file keeps 0.6 in float32, which reads back as 0.6000000238."""
+    return float(f"{value:.7g}") if isinstance(value, float) else value
