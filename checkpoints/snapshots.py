@@ -1,4 +1,8 @@
-"""Writing new weights where no trainer will change them: tensors as they come, or copies of a checkpoint's files."""
+"""Writing new weights where no trainer will change them: tensors as they come, or copies of a checkpoint's files.
+
+Both ways may be given a `spare` folder from an earlier time, whose files they move and write over. That is several
+times faster than writing new ones, as the system already has their pages.
+"""
 
 import itertools
 import json
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 HEADER_BYTES = 1 << 16  # kept free at the start of each file, with the eight bytes of the header's length
+COPY_BYTES = 1 << 20
 MAX_NAME_LENGTH = 1024
 TYPE_NAMES = {
     "float64": "F64",
@@ -30,25 +35,27 @@ TYPE_NAMES = {
 }
 
 
-def copy_checkpoint(source: Path, folder: Path) -> None:
+def copy_checkpoint(source: Path, folder: Path, spare: Path | None = None) -> None:
     """Of a checkpoint's folder, or of one safetensors file. Raises `ValueError` or `OSError`."""
     files = _weight_files(source)
     watched = WatchedFiles(files)
     for number, file in enumerate(files):
-        shutil.copyfile(file, folder / f"{number}.safetensors")
+        with file.open("rb") as original, _open_new(folder / f"{number}.safetensors", spare) as copy:
+            shutil.copyfileobj(original, copy, COPY_BYTES)
+            copy.truncate()
     watched.check()
     if (source / "config.json").is_file():
         shutil.copyfile(source / "config.json", folder / "config.json")
 
 
-def write_tensors(pairs: Iterable[tuple[str, Any]], folder: Path) -> None:
+def write_tensors(pairs: Iterable[tuple[str, Any]], folder: Path, spare: Path | None = None) -> None:
     """As safetensors files, beside any from earlier calls. Each tensor is written before the next is asked for.
 
     So a trainer may gather its tensors one at a time, into one buffer. safetensors' own writer needs them all at once.
     """
     names: set[str] = set()
     paths = (folder / f"{number}.safetensors" for number in itertools.count(len(list(folder.iterdir()))))
-    shard = _Shard(next(paths))
+    shard = _Shard(_open_new(next(paths), spare))
     try:
         for pair in pairs:
             name, tensor = _checked(pair)
@@ -57,7 +64,7 @@ def write_tensors(pairs: Iterable[tuple[str, Any]], folder: Path) -> None:
             names.add(name)
             if not shard.add(name, tensor):
                 shard.close()
-                shard = _Shard(next(paths))
+                shard = _Shard(_open_new(next(paths), spare))
                 shard.add(name, tensor)
     finally:
         shard.close()
@@ -65,11 +72,18 @@ def write_tensors(pairs: Iterable[tuple[str, Any]], folder: Path) -> None:
         raise ValueError("There are no tensors in them. An iterator can be read only once.")
 
 
+def _open_new(path: Path, spare: Path | None) -> BinaryIO:
+    """The caller cuts off what is left of a spare file's bytes."""
+    if spare is not None and (spare / path.name).is_file():
+        return (spare / path.name).rename(path).open("r+b")
+    return path.open("wb")
+
+
 class _Shard:
     """The header comes last, into the room that was left for it. The format lets it end in spaces."""
 
-    def __init__(self, path: Path) -> None:
-        self._file: BinaryIO = path.open("wb")
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
         self._file.seek(HEADER_BYTES)
         self._entries: list[str] = []
         self._header_bytes = 8 + len("{}")
@@ -92,6 +106,7 @@ class _Shard:
 
     def close(self) -> None:
         with self._file as file:
+            file.truncate()
             header = f"{{{','.join(self._entries)}}}".ljust(HEADER_BYTES - 8)
             file.seek(0)
             file.write(len(header).to_bytes(8, "little") + header.encode())

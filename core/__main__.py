@@ -29,11 +29,12 @@ def send(report: CoreReport) -> None:
 
 def remove_updates(weights: WeightVersion) -> None:
     """The copies that a parent has written, and was killed before it could remove."""
-    for folder in {Path(file.path).parent for files in weights.updates for file in files}:
-        if folder.name.startswith(UPDATE_FOLDER_PREFIX):
-            shutil.rmtree(folder, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                folder.parent.rmdir()
+    folder = Path(weights.updates[-1][0].path).parent
+    if folder.name.startswith(UPDATE_FOLDER_PREFIX):
+        for update in folder.parent.glob(f"{UPDATE_FOLDER_PREFIX}*"):
+            shutil.rmtree(update, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            folder.parent.rmdir()
 
 
 def main(arguments: CoreArguments) -> None:
@@ -61,7 +62,8 @@ def main(arguments: CoreArguments) -> None:
         shutil.rmtree(arguments.folder, ignore_errors=True)
         if is_orphan and arguments.adapter_store:  # a parent that lives needs it for the next core
             shutil.rmtree(arguments.adapter_store, ignore_errors=True)
-        if is_orphan and core.provenance.weights is not None:
+        # With zmq_controls they may be a client's, which other cores use too.
+        if is_orphan and core.provenance.weights is not None and not arguments.config.zmq_controls:
             remove_updates(core.provenance.weights)
         send(ending)
 

@@ -29,7 +29,9 @@ class WeightVersion(Struct, frozen=True, forbid_unknown_fields=True):
 
     name: Label  # for results
     digest: Label  # never the same for other weights, as it names offloaded KV
-    updates: Annotated[list[list[WeightFile]], Meta(min_length=1, max_length=MAX_UPDATES)]
+    updates: Annotated[
+        list[Annotated[list[WeightFile], Meta(min_length=1)]], Meta(min_length=1, max_length=MAX_UPDATES)
+    ]
 
 
 class BaseAction(Struct, omit_defaults=True, forbid_unknown_fields=True):

@@ -106,6 +106,7 @@ class ControlQueue:
 
     def _reset_at_once(self, reset: OpenControl) -> None:
         """It disturbs no request, so it waits for nothing."""
+        assert isinstance(reset.action, ResetPrefixCache)
         self._forget_cached()
 
         def finish(error: str | None) -> None:

@@ -68,8 +68,9 @@ class Controller:
         self._updates: list[Update] = []
         self._num_loads = 0
         self._sets_activity = False  # until then, a core that others run stays as they have left it
-        self._lock = threading.Lock()  # for the next two
+        self._lock = threading.Lock()  # for the next three
         self._store: str | None = None
+        self._spare: Path | None = None  # the folder of an update that is no longer needed
         self._last: Future[Any] | None = None
 
     def perform(self, action: ControlAction) -> Future[None]:
@@ -95,16 +96,19 @@ class Controller:
     def save(self, weights: Weights) -> Path:
         """Write the weights to a `new_folder`, on the caller's thread."""
         folder = self.new_folder()
+        spare = self._exchange_spare(None)
         try:
             if isinstance(weights, str | os.PathLike):
-                copy_checkpoint(Path(weights).expanduser(), folder)
+                copy_checkpoint(Path(weights).expanduser(), folder, spare)
             else:
-                write_tensors(_pairs(weights), folder)
+                write_tensors(_pairs(weights), folder, spare)
         except BaseException as error:
-            shutil.rmtree(folder, ignore_errors=True)
+            _remove(folder)
             if isinstance(error, ValueError | OSError):
                 raise InvalidRequestError(f"{REFUSAL} {error}") from error
             raise
+        finally:
+            _remove(spare)
         return folder
 
     def load(self, folder: Path, info: EngineInfo, version: str | None, mode: PauseMode) -> Future[str]:
@@ -123,6 +127,7 @@ class Controller:
 
     def close(self) -> None:
         """Cores that others run may need the last weights for a restart, so those stay."""
+        _remove(self._exchange_spare(None))
         with self._lock:
             if self._store is not None and (self._launcher.restarts or not self._updates):
                 shutil.rmtree(self._store, ignore_errors=True)
@@ -149,7 +154,12 @@ class Controller:
         finally:
             needed = {update.folder for update in self._updates}
             for unneeded in {folder, *(update.folder for update in earlier)} - needed:
-                shutil.rmtree(unneeded, ignore_errors=True)
+                _remove(self._exchange_spare(unneeded))
+
+    def _exchange_spare(self, folder: Path | None) -> Path | None:
+        with self._lock:
+            spare, self._spare = self._spare, folder
+        return spare
 
     def _next_name(self, info: EngineInfo) -> str:
         """It goes on from a name that is a number."""
@@ -214,6 +224,11 @@ def checked(value: T, kind: Any, name: str = "") -> T:
     except (msgspec.ValidationError, TypeError) as error:
         raise InvalidRequestError(f"Bad {name or 'argument'}: {error}".replace("$.", "")) from None
     return converted
+
+
+def _remove(folder: Path | None) -> None:
+    if folder is not None:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _pairs(weights: Any) -> Iterable[tuple[str, Any]]:

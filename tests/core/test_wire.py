@@ -114,6 +114,21 @@ def test_a_control_is_answered_once_the_workers_have_done_it(engine, client):
         assert (refusal := raw.receive())["id"] == "b" and "other" in refusal["error"]["message"]
 
 
+def test_a_public_socket_cannot_stop_the_engine_or_change_its_weights_unless_it_is_allowed(engine):
+    weights = {"name": "1", "digest": "d", "updates": [[{"path": "new.safetensors", "size": 1, "modified_ns": 1}]]}
+    actions = [{"type": kind} for kind in ("pause", "resume", "sleep", "wake_up")]
+    actions += [{"type": kind, "weights": weights} for kind in ("check_weights", "load_weights")]
+    actions += [{"type": "reset_prefix_cache", "reset_running_requests": True}]
+    with Raw(engine.endpoint) as refused, scripted_engine(zmq_controls=True) as trusting:
+        with Raw(trusting.endpoint) as allowed:
+            for action in actions:
+                refused.send("control", id=0, action=action), allowed.send("control", id=0, action=action)
+                assert "zmq_controls" in refused.receive()["error"]["message"]
+                assert allowed.receive() == {"type": "controldone", "id": 0}
+        with Client(trusting.endpoint) as client:
+            assert client.generate([1], GREEDY).weight_version == client.info.weight_version == "1"
+
+
 def test_blocking_async_and_streamed_calls_agree(client):
     whole = client.generate([1, 2], GREEDY).outputs[0]
     assert (len(whole.token_ids), whole.finish_reason) == (8, "length")

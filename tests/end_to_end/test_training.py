@@ -55,5 +55,6 @@ def test_all_workers_of_all_replicas_keep_to_an_update_whatever_is_killed(tmp_pa
 
         assert llm.load_weights(load_file(old / "model.safetensors").items(), version="step 7") == "step 7"
         assert answers() == expected("step 7", old)
-        (kept,) = (store := Path(llm._engine._replicas.controller._store)).iterdir()
-    assert not kept.exists() and not store.exists()
+        store = Path(llm._engine._replicas.controller._store)
+        assert len(list(store.iterdir())) == 2  # the weights, and a spare
+    assert not store.exists()

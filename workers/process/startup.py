@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import json
 import logging
 import os
 from collections.abc import Callable
@@ -223,7 +224,7 @@ def loaded_parts(runner: Runner, info: EngineInfo) -> dict[str, str]:
         parts["the model's weights or config"] = checkpoint.original.checkpoint.digest()
     parts["the generation config"] = _digest([info.defaults, info.stop_strings, info.decoder_prompt, info.speech])
     settings = {key: value for key, value in checkpoint.config.items() if key not in ORIGIN_KEYS}
-    parts["the model's config"] = _digest(settings)
+    parts["the model's config"] = _digest(json.dumps(settings, sort_keys=True, default=str))
     if runner.sampler is not None and runner.sampler.tokenizer is not None:
         parts["the tokenizer's vocabulary"] = _digest(runner.sampler.tokenizer.get_vocab())
     if isinstance(runner.proposer, ModelProposer):

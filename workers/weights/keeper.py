@@ -154,6 +154,7 @@ class WeightKeeper:
             for model_runner in self._model_runners():
                 model_runner.capture()
             runner.capture_sampler()
+            trim_heap()
         self._stale.clear()
         self._must_capture = False
 

@@ -34,7 +34,7 @@ class NewTensor(NamedTuple):
 
 def blanks_of(files: list[Path]) -> dict[str, Tensor]:
     """The tensors in these files, on the meta device. Any that is no float of 16 bits or more counts as bytes."""
-    blanks = {}
+    blanks: dict[str, Tensor] = {}
     for path in files:
         if path.suffix != ".safetensors":
             stored = StoredTensors([path])

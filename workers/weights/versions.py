@@ -1,5 +1,6 @@
 """A version of the weights as a checkpoint, which is read like any other, at a start or in a running worker."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -129,14 +130,27 @@ class Original:
         self._config = config
         self._refusal = _why_not_updatable(checkpoint)
         self.why_no_tensors = "The engine has started with load_format='dummy'."
-        try:
+        self.files: list[Path] = []
+        with self._noting_faults():
             self.files = [] if self._refusal else checkpoint.model_files()
-            self._stored = blanks_of(self.files)
-        except (OSError, ValueError, SafetensorError) as error:  # at a restart, when a trainer may be writing them
+        self.watched = watched or WatchedFiles(self.files)
+        if all(file.suffix == ".safetensors" for file in self.files):  # others may have to be read whole
+            _ = self._stored
+
+    @cached_property
+    def _stored(self) -> dict[str, Tensor]:
+        with self._noting_faults():
+            return blanks_of(self.files)
+        return {}
+
+    @contextlib.contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        """A worker may restart while a trainer writes over the files. A whole update does without them."""
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
             self.why_no_tensors = f"The checkpoint that the engine started with cannot be read: {error}."
             self.files = []
-            self._stored = {}
-        self.watched = watched or WatchedFiles(self.files)
 
     @property
     def blanks(self) -> dict[str, Tensor]:

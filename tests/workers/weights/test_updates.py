@@ -47,9 +47,9 @@ def new(old):
     return changed(old)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gemma4"])
-def test_a_folder_and_a_live_model_give_the_bits_of_a_fresh_start(family, tmp_path):
-    check(tiny_checkpoint(family), tmp_path)
+def test_a_folder_and_a_live_model_give_the_bits_of_a_fresh_start(tmp_path):
+    """Mixtral's live names are not those of its files. `make test-updates` does this for every family."""
+    assert not check(tiny_checkpoint("mixtral"), tmp_path)
 
 
 def test_an_update_keeps_the_graphs_and_no_cached_block(old, new, tmp_path):
@@ -242,6 +242,8 @@ def test_tensors_are_written_one_at_a_time_whatever_their_types_and_strides(tmp_
         for name, tensor in given.items():
             yield name, buffer.copy_(tensor) if tensor.shape == buffer.shape else tensor
 
-    write_tensors(through_one_buffer(), tmp_path)
-    found = {name: tensor for path in tmp_path.iterdir() for name, tensor in load_file(path).items()}
+    (folder := tmp_path / "new").mkdir()
+    (tmp_path / "0.safetensors").write_bytes(b"longer than what is written over it" * 5000)
+    write_tensors(through_one_buffer(), folder, spare=tmp_path)
+    found = {name: tensor for path in folder.iterdir() for name, tensor in load_file(path).items()}
     assert found.keys() == given.keys() and all(torch.equal(found[name], given[name]) for name in given)
