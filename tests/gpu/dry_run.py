@@ -248,6 +248,7 @@ def cases():
 def sweeps():
     llama = LLAMA_8B | TWO_LAYERS
     hybrid = QWEN3_5_9B | TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"]}
+    sparse_hybrid = QWEN3_8_FLASH_NEXT | TWO_LAYERS | {"layer_types": ["full_attention", "linear_attention"]}
     return {
         "8B": (lambda: llama, {}),
         "8B, int8, eager": (lambda: llama, {"quantization": "int8", "enforce_eager": True}),
@@ -260,7 +261,7 @@ def sweeps():
         "hybrid, drafts": (lambda: hybrid, {"num_speculative_tokens": 3}),
         "sparse, latent": (lambda: DEEPSEEK_V32 | TWO_LAYERS, {}),
         "sparse, hybrid, drafts": (
-            lambda: QWEN3_8_FLASH_NEXT | TWO_LAYERS | {"layer_types": hybrid["layer_types"][::-1], "num_experts": 16},
+            lambda: sparse_hybrid | {"num_experts": 16, "ngram_vocab_size_base": 2_000_000},
             {"num_speculative_tokens": 3},
         ),
         "Mamba 2": (lambda: tiny_checkpoint("granite"), {}),

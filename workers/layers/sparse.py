@@ -5,6 +5,7 @@ shared, copied, freed and offloaded with all others. Under tensor parallelism ea
 so all choose alike without a message.
 """
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,9 @@ class Indexer(Attention):
     @property
     def key_size(self) -> int:
         return len(self.key_norm.weight)
+
+    @abstractmethod
+    def __call__(self, x: Values, context: Context) -> Tensor: ...
 
     def write(self, keys: Tensor, angles: Tensor, context: Context) -> None:
         cache, slots, _ = context.layer_kv[self.layer]

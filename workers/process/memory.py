@@ -122,7 +122,7 @@ def _num_blocks(runner: Runner, info: EngineInfo, room: int) -> int:
     if not runner.plan.depth and not runner.plan.routed_experts:  # such blocks take no memory
         return busy
     if runner.ops.device.type != "cpu":
-        return room // each - 1
+        return min(room // each - 1, runner.plan.most_blocks(info.block_size))
     ample = max(CPU_POOL_BYTES // each, CPU_POOL_TOKENS // info.block_size)
     wanted = max(one_sequence, min(ample, busy))
     return min(wanted, room // each)

@@ -82,6 +82,11 @@ class PoolPlan:
         """Likewise. Any block can go to the group that keeps them, so all have the room."""
         return 0 if self.routed_experts is None else len(self.groups) * token_bytes(self.routed_experts)
 
+    def most_blocks(self, block_size: int) -> int:
+        """Of all layers, so that the slots of the narrowest still fit in an int32."""
+        blocks_of_a_group = 2**31 // (block_size * int(self.id_scales.max()))
+        return (blocks_of_a_group - 1) // len(self.groups)
+
     @property
     def state_bytes(self) -> int:
         return 4 * sum(map(math.prod, self.state_shapes))

@@ -204,7 +204,7 @@ class StoredLayer:
 def scaled_fp8(tensors: Tensors, name: str, shape: tuple[int, int], scale: Tensor) -> QuantizedMatrix:
     """A layer of FP8 codes whose one scale is stored elsewhere, as the shards of a table share theirs."""
     weight = tensors.find(f"{name}.weight")
-    if weight is None or weight.dtype != torch.float8_e4m3fn or weight.shape != shape or scale.numel() != 1:
+    if weight is None or weight.dtype != torch.float8_e4m3fn or list(weight.shape) != [*shape] or scale.numel() != 1:
         raise ValueError(f"The tensor {name}.weight must be FP8 of the shape {[*shape]}, under its table's one scale.")
 
     def codes(first: int, end: int, device: torch.device) -> Tensor:

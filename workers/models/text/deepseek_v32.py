@@ -19,7 +19,6 @@ from tercet.workers.models.text.deepseek import LATENT_EPS, Deepseek, DeepseekCo
 
 
 class DeepseekV32Config(DeepseekConfig, kw_only=True):
-    q_lora_rank: Count = 1536
     index_topk: Count = 2048
     index_head_dim: Count = 128
     index_n_heads: Count = 64
@@ -90,6 +89,8 @@ class DeepseekV32(Deepseek):
 
     def _indexer(self, build: Builder, name: str) -> TokenIndexer:
         config = self.config
+        if config.q_lora_rank is None:
+            raise ValueError("The config has no q_lora_rank, from which an indexer's queries are made.")
         heads, size, rotated = config.index_n_heads, config.index_head_dim, config.qk_rope_head_dim
         norm = build.layer_norm(f"{name}.k_norm", size, LATENT_EPS)
         fields = indexer_fields(build, heads, norm, rotated, config.index_topk, run=1)
