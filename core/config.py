@@ -9,7 +9,10 @@ from msgspec import Meta, Struct
 MAX_RANK = 4096  # of an adapter
 # The methods of `speculative_config` that draft with a trained head, by all of vLLM's names for them.
 HEAD_METHODS = {"mtp": "mtp", "eagle3": "eagle3", "dflash": "dflash", "dflash2": "dflash"}
-HEAD_METHODS |= {f"{family}_mtp": "mtp" for family in ("deepseek", "gemma4", "glm4_moe", "qwen3_5", "qwen3_next")}
+HEAD_METHODS |= {
+    f"{family}_mtp": "mtp"
+    for family in ("deepseek", "gemma4", "glm4_moe", "glm4_moe_lite", "nemotron_h", "qwen3_5", "qwen3_next")
+}
 LOOKUP_METHODS = ("ngram", "suffix")  # which need no model
 
 Count = Annotated[int, Meta(ge=1)]

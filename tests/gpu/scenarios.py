@@ -16,7 +16,7 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import Pooling, Request
 from tercet.frontend.inputs.adapters import LoRARequest, read_adapter
 from tercet.workers.process.startup import start_runner
-from tests import checkpoints, vision_checkpoints
+from tests import checkpoints, published, vision_checkpoints
 from tests.core.simulation import Simulation, request
 
 OPTIONS = {"ops_backend": "triton", "num_kv_blocks": 64, "max_model_len": 128, "max_num_seqs": 4}
@@ -25,6 +25,7 @@ CHECKPOINTS = {name: partial(checkpoints.tiny_checkpoint, name) for name in chec
 CHECKPOINTS |= {
     f"{name} with images": partial(vision_checkpoints.vision_checkpoint, name) for name in vision_checkpoints.FAMILIES
 }
+CHECKPOINTS |= {name: partial(published.published_checkpoint, name) for name in published.CONFIGS}
 RANDOM = {"temperature": 0.8, "seed": 1}
 CONSTRAINED = []
 if find_spec("llguidance"):  # a machine with a card may lack it

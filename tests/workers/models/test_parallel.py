@@ -21,6 +21,7 @@ from tercet.workers.process.startup import start_runner
 from tests.checkpoints import DECODER_ONLY, TEXT_TO_TEXT, VOCAB, tiny_checkpoint
 from tests.heads import head_options
 from tests.pooling_checkpoints import CHECKPOINTS
+from tests.published import CONFIGS, published_checkpoint
 from tests.workers.loader.formats.make_samples import SAMPLES
 from tests.workers.model_driver import CPU, PROMPTS, SOURCES, assert_close, load, run
 from tests.workers.step.test_adapters import adapter_for, check_in_one_batch
@@ -64,8 +65,8 @@ def workers():
 @pytest.mark.parametrize(
     ("tensor", "stages", "families"),
     [
-        (2, 1, [*DECODER_ONLY, *MECHANISMS, "gemma4", *TEXT_TO_TEXT, "idefics3"]),
-        (4, 1, ["qwen2", "qwen3_next"]),  # more workers than KV heads, and a vocabulary that does not divide
+        (2, 1, [*DECODER_ONLY, *MECHANISMS, "gemma4", "Nemotron-3-Super", "Llama-4-Scout", *TEXT_TO_TEXT, "idefics3"]),
+        (4, 1, ["qwen2", "qwen3_next", "OLMo-3"]),  # more workers than KV heads, and a vocabulary that does not divide
         (1, 2, [*DECODER_ONLY, *MECHANISMS, "idefics3"]),
         (2, 2, ["llama", "gpt2"]),
     ],
@@ -76,7 +77,7 @@ def test_shares_give_the_logits_of_one_worker(workers, tmp_path, tensor, stages,
     if stages > 1:
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"tcp://127.0.0.1:{free.getsockname()[1]}"
-    folders = list(map(tiny_checkpoint, families))
+    folders = [published_checkpoint(name) if name in CONFIGS else tiny_checkpoint(name) for name in families]
     jobs = [workers.submit(work, config, rank, address, folders) for rank in range(config.num_workers)]
     alone = list(map(logits_and_bytes, folders))
 

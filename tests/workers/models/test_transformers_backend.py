@@ -28,12 +28,13 @@ def test_the_log_says_whose_code_runs(caplog, family, origin):
         ("mamba", "state-space"),
         ("falcon_h1", "state-space"),
         ("electra", "not causal"),
-        ("llama4_text", "chunked"),
+        ("helium", "chunked"),
         ("bloom", "attention interface"),
     ],
 )
 def test_what_paged_attention_lacks_is_refused_from_the_config(tmp_path, model_type, feature):
-    transformers.AutoConfig.for_model(model_type, num_hidden_layers=2).save_pretrained(tmp_path)
+    settings = {"attention_chunk_size": 8} if feature == "chunked" else {}
+    transformers.AutoConfig.for_model(model_type, num_hidden_layers=2, **settings).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"'{model_type}' is not supported: it has .*{feature}"):
         load(tmp_path)
 

@@ -20,7 +20,7 @@ from tests.workers.step.test_drafts import DRAFTS, STYLES, cramped_run, requests
 from tests.workers.step.test_runner import Worker, prompts, restore_torch  # noqa: F401
 
 NONE = {"speculative_config": {"method": "none"}}
-MTP = ["qwen3_5", "qwen3_next", "deepseek_v3", "deepseek_v32", "glm4_moe"]
+MTP = ["qwen3_5", "qwen3_next", "nemotron_h", "deepseek_v3", "deepseek_v32", "glm4_moe"]
 
 
 @cache
