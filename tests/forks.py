@@ -42,7 +42,8 @@ class Popen(subprocess.Popen):
         words, environment = list(map(str, given["args"])), dict(given["env"] or os.environ)
         module, *words = words[words.index("-m") + 1 :]
         folder = str(given["cwd"] or os.getcwd())
-        environment["PYTHONPATH"] = os.pathsep.join([folder, child_environment()["PYTHONPATH"]])
+        path = folder, environment.get("PYTHONPATH"), child_environment()["PYTHONPATH"]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
         if module not in FORKED or (server := forks.servers.find(environment)) is None:
             return super()._execute_child(*arguments)
         request = CommandRequest(module, words, environment, given["start_new_session"], folder=folder)
