@@ -102,6 +102,10 @@ def image_runs(request: Request, info: EngineInfo) -> list[list[int]]:
             [first + length - 1 for first in firsts] == lasts,
             f"The image token may stand in a prompt only in runs of {length}.",
         )
+        _require(
+            not info.bidirectional_images or own[-1] - own[0] < len(own),
+            "For this model, no other token may stand among those of an image.",
+        )
     return runs
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tercet import SamplingParams
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.core.protocol.validation import image_runs
 from tercet.frontend.inputs.prompts import Preparer
 from tercet.frontend.tools.verify.reference import with_one_picture_mask
 from tercet.testing import Reference
@@ -139,6 +140,15 @@ def test_the_reference_scores_image_chats(family):
     tokens, logprobs = zip(*engine.simulation().run(engine.request(0, CHATS[0]))[0].tokens[0], strict=True)
     assert list(tokens) == expected.outputs[0].token_ids
     assert sum(logprobs) == pytest.approx(expected.outputs[0].cumulative_logprob, abs=1e-3)
+
+
+def test_an_image_whose_tokens_see_each_other_is_one_run():
+    engine = engine_of("gemma4_unified")
+    request, token = engine.request(0, CHATS[0]), engine.info.image_token_id
+    second_row = image_runs(request, engine.info)[0][1]
+    request.prompt_token_ids.insert(second_row, token + 1)
+    with pytest.raises(InvalidRequestError, match="no other token may stand among"):
+        image_runs(request, engine.info)
 
 
 def test_without_images_or_their_processor_the_tower_is_not_loaded(tmp_path, caplog):
