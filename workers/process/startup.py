@@ -295,6 +295,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         kv_windows=None if windows == [0] else windows,
         max_image_tokens=spec.max_image_tokens,
         bidirectional_images=spec.bidirectional_images,
+        image_processor=checkpoint.image_processor,
         model_digest=model.digest,
         stop_strings=stop_strings(checkpoint),
         speech=spec.speech,

@@ -32,6 +32,7 @@ def gguf_processor(config: Any, settings: dict[str, Any], tokenizer: Any) -> Any
     images = _unified_images() if kind == "gemma4_unified" else getattr(hf, f"{settings['image_processor_type']}Pil")
     tokens = NAMED_TOKENS.get(kind, {}) | {"image_token": tokenizer.convert_ids_to_tokens(config.image_token_id)}
     tokenizer._set_model_specific_special_tokens(tokens)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # Gemma 4's asks to pad even a single prompt
     options: dict[str, Any] = {}
     if kind == "idefics3":
         options["image_seq_len"] = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
