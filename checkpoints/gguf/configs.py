@@ -92,9 +92,14 @@ def expert_counts(keys: Keys, count: str = "num_local_experts") -> Config:
     return {count: keys("expert_count"), "num_experts_per_tok": keys("expert_used_count")}
 
 
-def grouped_experts(keys: Keys) -> Config:
+def require_sigmoid_router(keys: Keys) -> None:
     if keys("expert_gating_func", int, SIGMOID_ROUTER) != SIGMOID_ROUTER or not keys.has("exp_probs_b.bias"):
         raise keys.unsupported("chooses its experts as DeepSeek V2 does")
+
+
+def grouped_experts(keys: Keys, *, sigmoid: bool = True) -> Config:
+    if sigmoid:
+        require_sigmoid_router(keys)
     return expert_counts(keys, "n_routed_experts") | {
         "first_k_dense_replace": keys("leading_dense_block_count", int, 0),
         "moe_intermediate_size": keys("expert_feed_forward_length"),

@@ -19,7 +19,7 @@ NORMS_LESS_ONE = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")  
 def outer_views(config: Config) -> Views:
     """Those outside the layers."""
     yield from weights({"model.embed_tokens": "token_embd", "lm_head": "output"})
-    if config["model_type"] == "lfm2":
+    if config["model_type"] in ("lfm2", "lfm2_moe"):
         yield from weights({"model.embedding_norm": "token_embd_norm"})
     else:
         yield from norms(config, {"model.norm": "output_norm"})
@@ -36,6 +36,11 @@ def mtp_views(config: Config, layer: list[tuple[str, View]], index: int) -> View
     if config["model_type"].startswith("qwen"):
         name, projection = "mtp.layers.0", "mtp.fc"
         names = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+    elif config["model_type"] == "nemotron_h":  # its block holds two layers, of attention and of experts
+        name, projection = "mtp.layers", "mtp.layers.0.eh_proj"
+        names = ["mtp.layers.0.enorm", "mtp.layers.0.hnorm", "mtp.layers.1.final_layernorm"]
+        layer = [(f"{number}.{part}", view) for number in (0, 1) for part, view in layer]
+        layer += weights({"1.norm": "post_attention_norm"})
     else:
         name = f"model.layers.{index}"
         projection = f"{name}.eh_proj"

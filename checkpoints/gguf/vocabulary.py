@@ -31,6 +31,7 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 LLAMA3 = rf"{_SUFFIX}|{_BEFORE_WORD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 QWEN2 = LLAMA3.replace("{1,3}", "")
+SEED = QWEN2.replace(r"\p{N}]+[\r\n]*", r"\p{N}\r\n]+")
 TEKKEN = (
     rf"{_BEFORE_WORD}{_UPPER}*{_LOWER}+|{_BEFORE_WORD}{_UPPER}+{_LOWER}*"
     rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
@@ -62,8 +63,10 @@ PRE_TOKENIZERS = {
         "dbrx smaug-bpe": PreTokenizer((LLAMA3,)),
         "qwen2 deepseek-r1-qwen": PreTokenizer((QWEN2,), composes=True),
         "qwen35": PreTokenizer((QWEN35,), composes=True),
-        "glm4": PreTokenizer((LLAMA3,), whole_words=True),
-        "gpt-4o": PreTokenizer((O200K,)),
+        "glm4 glm5": PreTokenizer((LLAMA3,), whole_words=True),
+        "gpt-4o llama4": PreTokenizer((O200K,)),
+        "minimax-m2": PreTokenizer((O200K,), composes=True),
+        "seed-coder": PreTokenizer((SEED,), composes=True),
         "kimi-k2": PreTokenizer((KIMI,), whole_words=True),
         "deepseek-v3": PreTokenizer((r"\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+", DEEPSEEK3)),
         "stablelm2 megrez": PreTokenizer((QWEN2,)),

@@ -28,11 +28,25 @@ def glm4_moe_layer(config: Config) -> Views:
 
 
 def deepseek_config(keys: Keys) -> Config:
+    """Kimi's and GLM-4.7-Flash's files say deepseek2 too."""
+    return _latent_config(keys, "deepseek_v3") | grouped_experts(keys)
+
+
+def mistral4_config(keys: Keys) -> Config:
+    config = _latent_config(keys, "mistral4") | grouped_experts(keys, sigmoid=False)
+    config["rope_parameters"]["llama_4_scaling_beta"] = keys(
+        "attention.temperature_scale", float, 0.1
+    )  # most files lack it
+    config["rope_parameters"].setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    return config | {"head_dim": config["qk_nope_head_dim"] + config["qk_rope_head_dim"]}
+
+
+def _latent_config(keys: Keys, model_type: str) -> Config:
     rotated, heads = keys("rope.dimension_count"), keys("attention.head_count")
     key_size, value_size = (  # newer files have the latent's sizes under the plain keys
         keys(f"attention.{part}_length_mla", int, 0) or keys(f"attention.{part}_length") for part in ("key", "value")
     )
-    config = decoder_config(keys, "deepseek_v3", head_dim=rotated, num_key_value_heads=heads, **grouped_experts(keys))
+    config = decoder_config(keys, model_type, head_dim=rotated, num_key_value_heads=heads)
     if growth := keys("rope.scaling.yarn_log_multiplier", float, 0.0):
         config["rope_parameters"] |= dict.fromkeys(("mscale", "mscale_all_dim"), as_written(10 * growth))
     return config | {

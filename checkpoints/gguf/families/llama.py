@@ -1,8 +1,14 @@
 """Llama, Mistral, and the families that differ from them in a detail."""
 
-from tercet.checkpoints.gguf.configs import decoder_config, expert_counts, windows, with_divisors
+from tercet.checkpoints.gguf.configs import (
+    decoder_config,
+    expert_counts,
+    require_sigmoid_router,
+    windows,
+    with_divisors,
+)
 from tercet.checkpoints.gguf.keys import Config, Keys
-from tercet.checkpoints.gguf.names import Views, attention, experts, layer_norms, mlp, weights
+from tercet.checkpoints.gguf.names import HEAD_NORMS, Views, attention, experts, layer_norms, mlp, weights
 from tercet.checkpoints.gguf.views import View, transposed
 from tercet.core.config import Count
 
@@ -38,6 +44,78 @@ def llama_layer(config: Config) -> Views:
     yield from layer_norms(config)
     yield from attention(config, rotates_neighbours=True)
     yield from experts() if config["model_type"] == "mixtral" else mlp(bias=config["mlp_bias"])
+
+
+def smollm3_config(keys: Keys) -> Config:
+    """As in llama.cpp, every fourth layer has no rotary positions."""
+    return decoder_config(keys, "smollm3", mlp_bias=False)
+
+
+def seed_oss_config(keys: Keys) -> Config:
+    return decoder_config(keys, "seed_oss", attention_out_bias=keys.has("attn_output.bias"))
+
+
+def seed_oss_layer(config: Config) -> Views:
+    yield from layer_norms(config, "post_attention_norm")
+    yield from weights({f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"}, bias=config["attention_bias"])
+    yield from weights({"self_attn.o_proj": "attn_output"}, bias=config["attention_out_bias"])
+    yield from mlp()
+
+
+def olmo_config(keys: Keys) -> Config:
+    """OLMo 3's files say olmo2 too."""
+    layers = windows(keys, 4)
+    if not layers["sliding_window"]:
+        return decoder_config(keys, "olmo2")
+    config = decoder_config(keys, "olmo3", **layers)
+    rope = config["rope_parameters"]
+    local = {"rope_type": "default", "rope_theta": keys("rope.freq_base_swa", float, rope["rope_theta"])}
+    return config | {"rope_parameters": {"full_attention": rope, "sliding_attention": local}}
+
+
+def olmo_layer(config: Config) -> Views:
+    yield from weights({"post_attention_layernorm": "post_attention_norm"})
+    yield from weights({"post_feedforward_layernorm": "post_ffw_norm"} | HEAD_NORMS)
+    yield from attention(config)
+    yield from mlp()
+
+
+def minimax_config(keys: Keys) -> Config:
+    require_sigmoid_router(keys)
+    return decoder_config(keys, "minimax_m2", partial_rope=True, **expert_counts(keys))
+
+
+def minimax_layer(config: Config) -> Views:
+    yield from layer_norms(config)
+    yield from attention(config)
+    yield from weights(HEAD_NORMS)
+    yield from experts()
+    yield "mlp.e_score_correction_bias", View(("exp_probs_b.bias",))
+
+
+def llama4_config(keys: Keys) -> Config:
+    """The file has no keys for chunks or norms. llama.cpp gives the norms to all but Maverick, with its 128 experts."""
+    if keys("attention.sliding_window", int, None) is not None:
+        raise keys.unsupported("is a Llama 4 without its chunks")
+    config = decoder_config(keys, "llama4_text", **expert_counts(keys))
+    return with_divisors(keys, config) | {
+        "intermediate_size": keys("expert_feed_forward_length"),
+        "intermediate_size_mlp": config["intermediate_size"],
+        "interleave_moe_layer_step": keys("interleave_moe_layer_step"),
+        "use_qk_norm": config["num_local_experts"] != 128,
+    }
+
+
+def llama4_layer(config: Config) -> Views:
+    """transformers holds each expert transposed."""
+    yield from layer_norms(config)
+    yield from attention(config)
+    yield from mlp("feed_forward")
+    yield from mlp("feed_forward.shared_expert", "_shexp")
+    yield from weights({"feed_forward.router": "ffn_gate_inp"})
+    for name, parts in (("gate_up", ("gate", "up")), ("down", ("down",))):
+        stacks = tuple(f"ffn_{part}_exps.weight" for part in parts)
+        yield f"feed_forward.experts.{name}_proj", View(stacks, finish=lambda stack: stack.swapaxes(1, 2))
 
 
 def phi3_config(keys: Keys) -> Config:
