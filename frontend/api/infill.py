@@ -154,7 +154,7 @@ class InfillResponder(GenerationResponder):
         return text
 
     def _last(self, content: str) -> Json:
-        reply = {"index": 0, "content": content, "stop": True, "model": self._name} | self._ending
+        reply: Json = {"index": 0, "content": content, "stop": True, "model": self._name} | self._ending
         if not self._wanted_fields:
             return reply
         by_path = dict(reply)
