@@ -151,6 +151,7 @@ def fp8_experts(ops, block, sizes=(2, 3, 16)):
     for tokens in sizes:
         routes = ops.given_routes(empty(tokens, 4), floats(tokens, 4), 32)
         ops.mix_experts(empty(tokens, 512, dtype=ops.dtype), into, down, routes, "silu")
+        ops.mix_held_experts(empty(tokens, 512, dtype=ops.dtype), into, down, routes, "silu", first=32)
 
 
 def recur(ops, delta, key_size=128, value_size=128, max_drafts=0):
@@ -208,7 +209,7 @@ def quick_cases(capability):
     yield half, {}, sample, {"vocab": 128256}, 9
     if capability >= 89:
         yield half, {}, fp8_layer, {"block": (1, None)}, 4
-        yield half, {}, fp8_experts, {"block": (128, 128)}, 6
+        yield half, {}, fp8_experts, {"block": (128, 128)}, 8
         yield half, {}, multiply_quantized, {"name": "fp8", "gated": True, "sizes": (1,)}, 1
 
 
@@ -221,7 +222,7 @@ def all_cases(capability):
         yield dtype, {}, fp8_layer, {"block": (128, 128), "hidden": 4096, "inner": 1536}, 4
         for block in [(1, None), (128, 128)]:
             yield dtype, {}, fp8_layer, {"block": block, "by_torch": False, "sizes": (65, 256, 4099)}, 8
-            yield dtype, {}, fp8_experts, {"block": block, "sizes": (2, 3, 100, 4099)}, 10
+            yield dtype, {}, fp8_experts, {"block": block, "sizes": (2, 3, 100, 4099)}, 12
     for dtype in (torch.float32, torch.float16, *[torch.bfloat16] * (capability >= 80)):
         for name in FORMATS:
             if name != "int6 with mins":  # which no checkpoint has

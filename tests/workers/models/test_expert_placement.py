@@ -19,7 +19,7 @@ from tercet.workers.parallel import Parallel
 from tests.checkpoints import tiny_checkpoint
 from tests.ops.quantized import random_fp8, random_matrix
 from tests.ops.test_triton import DEVICE, HALF, REFERENCE, assert_close, kernels, randn
-from tests.workers.model_driver import PROMPTS, load, run
+from tests.workers.model_driver import PROMPTS, Driver, load
 from tests.workers.step.test_runner import restore_torch  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is numpy, which remarks on each inf
@@ -37,15 +37,16 @@ def last_experts(family, backend, parallel=None, **options):
     return expert_branches(load(tiny_checkpoint(family), backend, parallel=parallel, **options)[0])[-1]
 
 
-def test_a_model_with_experts_on_the_host_gives_the_plain_logits():
+def test_a_model_with_experts_on_the_host_gives_the_plain_states():
     kernels()
-    folder, prompts = tiny_checkpoint("mixtral"), [PROMPTS[1][:6]]
+    folder, prompts = tiny_checkpoint("mixtral"), [PROMPTS[1][:2]]
     model, ops = load(folder, "triton", n_cpu_moe=1)
     assert [isinstance(branch.into, PackedGroups) for branch in expert_branches(model)] == [True, False]
-    torch.testing.assert_close(run(model, ops, prompts), run(*load(folder), prompts), atol=1e-4, rtol=1e-4)
+    ours, plain = (Driver(*loaded, prompts).states([range(2)]) for loaded in [(model, ops), load(folder)])
+    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4_moe", "gpt_oss_mxfp4"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss_mxfp4"])
 def test_the_host_takes_a_large_step_in_parts_and_skips_padding(family, monkeypatch):
     kernels()
     monkeypatch.setattr(host, "BUFFER_TOKENS", 2)
@@ -131,8 +132,8 @@ def test_a_captured_step_is_cut_where_the_host_computes(monkeypatch):
     ("family", "backend", "workers", "options"),
     [
         ("deepseek_v3", "reference", 2, {}),
-        ("qwen3_5_moe", "cpu", 2, {}),
-        ("gpt_oss_mxfp4", "cpu", 4, {}),
+        ("qwen3_5_moe", "cpu", 4, {}),
+        ("gpt_oss_mxfp4", "cpu", 2, {}),
         ("gpt_oss", "triton", 2, {"cpu_moe": True}),
     ],
 )

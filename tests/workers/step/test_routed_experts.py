@@ -12,9 +12,11 @@ import transformers
 
 from tercet import SamplingParams
 from tercet.core.config import EngineConfig
-from tercet.frontend.outputs import npy_in_base64
+from tercet.core.protocol.messages import RoutedExpertsInfo
 from tests.checkpoints import tiny_checkpoint
 from tests.core.simulation import Simulation, request
+from tests.frontend.http.servers import server_thread
+from tests.frontend.scripted import scripted_engine
 from tests.helpers import start_watched, workers
 from tests.workers.step.overlap import Overlapping
 from tests.workers.step.test_runner import Worker, prompts, restore_torch  # noqa: F401
@@ -148,6 +150,25 @@ def test_workers_with_whole_experts_report_them_across_a_kill_and_a_stop_string(
         stop = next(delta.text for delta in deltas[3:] if delta.text.strip())
         (stopped,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=120, stop=stop))[0].outputs
     assert stopped.stop_reason == stop
-    check(
-        folder, prompt + stopped.token_ids, np.load(io.BytesIO(base64.b64decode(npy_in_base64(stopped.routed_experts))))
+    check(folder, prompt + stopped.token_ids, stopped.routed_experts)
+
+
+def test_a_choice_has_them_as_npy_in_base64():
+    engine, core = scripted_engine(
+        routed_experts=RoutedExpertsInfo(num_layers=1, layers=[0], per_token=2, dtype="uint8")
     )
+
+    def answer(request):
+        core.open[request.id].on_prompt_experts(bytes([1, 2]))
+        core.open[request.id].on_routed_experts(0, bytes([3, 4]))
+        core.emit([9], request=request.id)
+        core.end(request=request.id)
+        core.finish(request=request.id)
+
+    core.on_submit = answer
+    with server_thread(engine) as server:
+        body = {"prompt": [7, 8], "max_tokens": 1}
+        replies = [server.ok("/v1/completions", **body), server.events("/v1/completions", **body)[-1]]
+    for reply in replies:
+        array = np.load(io.BytesIO(base64.b64decode(reply["choices"][0]["routed_experts"])))
+        assert array.tolist() == [[[1, 2]], [[3, 4]]]
