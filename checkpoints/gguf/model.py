@@ -73,7 +73,7 @@ class GGUFModel:
         if (embedding := file.tensors.get("token_embd.weight")) is None:
             raise ValueError(f"{file.path} lacks the tensor token_embd.weight.")
         keys = Keys(file, self.architecture)
-        self.config = ARCHITECTURES[self.architecture].config(keys) | {
+        self.config: Config = ARCHITECTURES[self.architecture].config(keys) | {
             "dtype": DTYPES.get(embedding.type, "bfloat16"),
             "vocab_size": embedding.shape[0],
             "tie_word_embeddings": "output.weight" not in file.tensors,

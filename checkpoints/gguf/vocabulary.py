@@ -159,7 +159,8 @@ def _encoder_frame(file: GGUFFile, tokenizer: Tokenizer, special: dict[str, str]
     """BERT's second text has a type of its own, and RoBERTa's follows a second separator."""
     is_bert = file.get("tokenizer.ggml.model", str) == "bert"
     first, last = (_needed(file, special, name) for name in ("bos_token", "sep_token" if is_bert else "eos_token"))
-    ends = (last, tokenizer.token_to_id(last)), (first, tokenizer.token_to_id(first))
+    ids = tokenizer.get_vocab()
+    ends = (last, ids[last]), (first, ids[first])
     return processors.BertProcessing(*ends) if is_bert else processors.RobertaProcessing(*ends, add_prefix_space=False)
 
 

@@ -35,11 +35,13 @@ NEMOTRON = HEADS | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "m
 NEMOTRON |= {"mamba_num_heads": 2, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 16, "norm_eps": 1e-5}
 SETTINGS = {
     "deepseek_v3": GROUPED | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "deepseek_v32": GROUPED | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "gemma2": GEMMA,
     "gemma3": GEMMA | {"num_hidden_layers": 6, "layer_types": None, "rope_parameters": LINEAR},
     "gemma4": {},
     "gemma4_moe": {"moe_intermediate_size": 32, "num_experts": 4},
     "glm4_moe": GROUPED | HEADS,
+    "glm5": GROUPED | {"num_hidden_layers": 3, "index_topk_pattern": "FFS"},
     "gpt_oss_mxfp4": HEADS | {"num_local_experts": 6},
     "granite": {"mamba_n_heads": 2, "num_local_experts": 3, "shared_intermediate_size": 32},
     "lfm2": {"block_ff_dim": 48},

@@ -18,9 +18,11 @@ class Architecture(NamedTuple):
 ARCHITECTURES = {
     "bert": Architecture(encoders.bert_config, encoders.encoder_layer, encoders.encoder_outer),
     "deepseek2": Architecture(deepseek.deepseek_config, deepseek.deepseek_layer),
+    "deepseek32": Architecture(deepseek.deepseek_v32_config, deepseek.indexed_layer),
     "gemma2": Architecture(gemma.gemma2_config, gemma.gemma_layer),
     "gemma3": Architecture(gemma.gemma3_config, gemma.gemma_layer),
     "gemma4": Architecture(gemma.gemma4_config, gemma.gemma4_layer),
+    "glm-dsa": Architecture(deepseek.glm5_config, deepseek.indexed_layer),
     "glm4moe": Architecture(deepseek.glm4_moe_config, deepseek.glm4_moe_layer),
     "gpt-oss": Architecture(llama.gpt_oss_config, llama.gpt_oss_layer),
     "granite": Architecture(hybrids.granite_config, hybrids.granite_layer),

@@ -7,6 +7,9 @@ from tercet.checkpoints.gguf.keys import Config, Keys, as_written
 from tercet.checkpoints.gguf.names import HEAD_NORMS, Views, attention, experts, layer_norms, mlp, weights
 from tercet.checkpoints.gguf.views import Floats, View
 
+GLM_5_2_CONTEXT = 1_048_576
+INDEXER = {"wq_b": "attn_q_b", "wk": "attn_k", "weights_proj": "proj"}
+
 
 def _dense_or_grouped_experts() -> Views:
     yield from mlp()
@@ -34,11 +37,34 @@ def deepseek_config(keys: Keys) -> Config:
 
 def mistral4_config(keys: Keys) -> Config:
     config = _latent_config(keys, "mistral4") | grouped_experts(keys, sigmoid=False)
-    config["rope_parameters"]["llama_4_scaling_beta"] = keys(
-        "attention.temperature_scale", float, 0.1
-    )  # most files lack it
+    beta = keys("attention.temperature_scale", float, 0.1)  # most files lack it
+    config["rope_parameters"]["llama_4_scaling_beta"] = beta
     config["rope_parameters"].setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     return config | {"head_dim": config["qk_nope_head_dim"] + config["qk_rope_head_dim"]}
+
+
+def deepseek_v32_config(keys: Keys) -> Config:
+    return _latent_config(keys, "deepseek_v32") | grouped_experts(keys) | _indexer_sizes(keys)
+
+
+def glm5_config(keys: Keys) -> Config:
+    """From GLM-5.2 on, some layers have no indexer. Its first files do not say which."""
+    config = _latent_config(keys, "glm_moe_dsa") | grouped_experts(keys) | _indexer_sizes(keys)
+    if keys("attention.indexer.types", list[bool], None):
+        marks = keys.by_layer("attention.indexer.types", bool)
+    elif config["max_position_embeddings"] >= GLM_5_2_CONTEXT:  # llama.cpp too tells by this
+        marks = [layer < 2 or layer % 4 == 2 for layer in range(keys.layers)]
+    else:
+        marks = [True] * keys.layers
+    return config | {"indexer_types": ["full" if mark else "shared" for mark in marks]}
+
+
+def _indexer_sizes(keys: Keys) -> Config:
+    return {
+        "index_n_heads": keys("attention.indexer.head_count"),
+        "index_head_dim": keys("attention.indexer.key_length"),
+        "index_topk": keys("attention.indexer.top_k"),
+    }
 
 
 def _latent_config(keys: Keys, model_type: str) -> Config:
@@ -71,3 +97,9 @@ def deepseek_layer(config: Config) -> Views:
     yield from weights({"self_attn.k_b_proj": "attn_k_b", "self_attn.v_b_proj": "attn_v_b"})
     yield "self_attn.kv_b_proj.weight", View(("attn_k_b.weight", "attn_v_b.weight"), join=join)
     yield from _dense_or_grouped_experts()
+
+
+def indexed_layer(config: Config) -> Views:
+    yield from deepseek_layer(config)
+    yield from weights({f"self_attn.indexer.{name}": f"indexer.{stored}" for name, stored in INDEXER.items()})
+    yield from weights({"self_attn.indexer.k_norm": "indexer.k_norm"}, bias=True)

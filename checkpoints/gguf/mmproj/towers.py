@@ -69,7 +69,7 @@ TOWERS = {
         ("mm.2.weight", 0),
     ),
     "pixtral": Tower(
-        dict.fromkeys(("llama", "mistral3"), ModelTypes("mistral3")),
+        dict.fromkeys(("llama", "mistral3", "mistral4"), ModelTypes("mistral3")),
         pixtral.config,
         pixtral.views,
         pixtral.processor,

@@ -14,8 +14,10 @@ from tercet.frontend.batch.fingerprint import files_digest
 from tercet.testing import Reference
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tests.checkpoints import tiny_checkpoint
-from tests.gguf_files import write
+from tests.gguf_files import FAMILIES, write
+from tests.gguf_files.make_families import PROMPT
 from tests.gguf_files.make_pictures import CHAT, NAMES, PICTURES, PROCESSOR_OPTIONS
+from tests.workers.model_driver import load, run
 from tests.workers.models.test_vision_language import Engine
 from tests.workers.step.test_runner import restore_torch  # noqa: F401
 
@@ -43,6 +45,15 @@ def rewritten(source, path, keys=None, change=lambda name, values: (name, values
 @pytest.mark.parametrize("name", NAMES)
 def test_the_two_files_are_the_model_that_they_were_made_from(name):
     assert logprobs(name) == pytest.approx(np.load(PICTURES / "logprobs.npz")[name], abs=1e-3)
+
+
+def test_mistral_small_4_is_the_same_model_with_its_tower(tmp_path):
+    keys = {"tokenizer.ggml.tokens": ["[IMG]"]}
+    path = rewritten(FAMILIES / "mistral4.gguf", tmp_path / "model.gguf", keys)
+    model, ops = load(path, skip_tokenizer_init=True, mmproj=str(PICTURES / "mmproj-mistral3.gguf"))
+    assert model.spec.image_shape == (3, 8, 8)
+    logits = run(model, ops, [PROMPT])[0][-1]
+    np.testing.assert_allclose(logits, np.load(FAMILIES / "logits.npz")["mistral4"], atol=1e-4)
 
 
 def test_a_quantised_tower_and_a_model_without_its_image_token_equal_the_reference(tmp_path):
