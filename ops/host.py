@@ -96,6 +96,12 @@ class Host:
             out[part].copy_(parcel.results, non_blocking=True)
         return out.to(x.dtype)
 
+    def look_up(self, ids: Tensor, width: int, embed: Callable[[Tensor], Tensor]) -> Tensor:
+        """The same for tables: [tokens, count] `ids` -> [tokens, width]. They are experts that read no input."""
+        unread = ids.new_empty((len(ids), width), dtype=self._card.dtype)
+        routes = Routes(ids, ids.new_empty(ids.shape, dtype=torch.float32))
+        return self.mix_experts(unread, routes, lambda _, on_host: embed(on_host.experts))
+
     def should_stream(self, routes: Routes, num_experts: int) -> bool:
         tokens, count = routes.experts.shape
         return tokens >= MIN_STREAM_TOKENS and tokens * count >= STREAM_TOKENS_PER_EXPERT * num_experts

@@ -136,6 +136,7 @@ def cases(run, sweep, sweep_model):
         "experts: host, fp8, eager",
         lambda: on_host(run, "mixtral", n_cpu_moe=1, quantization="fp8", enforce_eager=True),
     )
+    yield "experts: host, with n-grams", lambda: run(tiny_checkpoint("qwen4_exp"), cpu_moe=True)[2]
     yield "experts: host, two steps", results_are_not_held_back
     yield "experts: whole", lambda: as_second_worker(run, tiny_checkpoint("deepseek_v3"))[2]
     yield "experts: whole, fp8", lambda: as_second_worker(run, tiny_checkpoint("qwen3_moe"), quantization="fp8")[2]

@@ -16,7 +16,7 @@ from tests.ops.test_cpu import CPU, FLOATS, REFERENCE, Scene, ints, make_ops, op
 __all__ = ["make_ops", "ops"]  # fixtures
 
 
-@pytest.mark.parametrize("activation", ["silu", "sigmoid", "tanh", "clamped_swiglu"])
+@pytest.mark.parametrize("activation", ["silu", "sigmoid", "tanh", "sigmoid_of_root", "clamped_swiglu"])
 def test_activate(ops, activation):
     x, times = strided(70, 133) * torch.logspace(-4, 1.5, 133), strided(70, 133) * 6
     for other in (times, None)[: 1 if activation == "clamped_swiglu" else 2]:

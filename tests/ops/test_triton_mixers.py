@@ -32,7 +32,7 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("activation", ["relu2", "sigmoid", "tanh", "clamped_swiglu"])
+@pytest.mark.parametrize("activation", ["relu2", "sigmoid", "tanh", "sigmoid_of_root", "clamped_swiglu"])
 def test_activate(activation):
     x, times = (strided(3, 133, dtype=torch.float32) * 6 for _ in range(2))
     x[0] *= 1e-3

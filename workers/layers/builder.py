@@ -158,25 +158,27 @@ class Builder:
         self.bytes += tensor.numel() * dtype.itemsize
         return tensor.to(self.ops.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def pack(self, *parts: Matrix, gated: bool = False, roundable: bool = False) -> Weight:
+    def pack(self, *parts: Matrix, gated: bool = False, roundable: bool = False, ops: Ops | None = None) -> Weight:
         """One linear layer whose result is those of `parts`, side by side.
 
         quantization="fp8" rounds only `roundable` layers: not tables, routers or a vision tower, as FP8's makers do.
+        `ops` is the back end that will run it, if that is not the model's.
         """
+        ops = ops or self.ops
         rows = sum(len(part.weight) for part in parts)
         to_fp8 = roundable and self.checkpoint.rounds_to_fp8 and rows >= MIN_FP8_ROWS
         if self.dry_run:
             for part in parts:
-                self._measure(self.ops, part.weight, 1, to_fp8)
+                self._measure(ops, part.weight, 1, to_fp8)
             return Weight(torch.empty(0), None, 0, 0, gated)
-        if (merged := _joined(parts, self.ops.device)) is None:
-            return JoinedWeight.of([self.pack(part, roundable=roundable) for part in parts], gated=gated)
+        if (merged := _joined(parts, ops.device)) is None:
+            return JoinedWeight.of([self.pack(part, roundable=roundable, ops=ops) for part in parts], gated=gated)
         if isinstance(merged, Tensor):
             if to_fp8:
                 merged = quantize_fp8(merged)
             elif self.narrows_floats and merged.dtype == torch.float32:
                 merged = narrowed(merged, torch.float16)
-        packed = self.place(self.ops, partial(self.ops.pack, merged, _joined_bias(parts), gated=gated))
+        packed = self.place(ops, partial(ops.pack, merged, _joined_bias(parts), gated=gated))
         self.bytes += packed.nbytes
         progress.tick()
         return packed

@@ -2,6 +2,8 @@
 
 The hash reads the sequence's tokens and not a state, and so needs nothing of the cache. It is computed in torch with
 the step's other inputs, outside any captured graph. Tensor parallelism shares the heads out.
+
+The tables are huge and a token reads few rows, so they follow their layer's experts into host memory.
 """
 
 import itertools
@@ -13,7 +15,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from tercet.ops import Values, Weight
+from tercet.ops import Ops, Values, Weight
+from tercet.ops.host import Host
 from tercet.workers.layers.builder import Builder, Matrix
 from tercet.workers.layers.modules import Context, side_by_side
 from tercet.workers.layers.recurrent import Convolving
@@ -43,6 +46,7 @@ class NgramEmbedding(Convolving):
     """`into` gives a key for each stream, and one value. A stream takes of the value by how well it fits its key."""
 
     tables: list[Weight]
+    host: Host | None  # if the tables lie there
     first_head: int  # among the rows of the context's `ngram_rows`
     width: int  # of all workers' heads together
     key_norms: StreamNorms
@@ -52,8 +56,12 @@ class NgramEmbedding(Convolving):
     def __call__(self, x: Values, context: Context) -> Tensor:
         assert context.ngram_rows is not None
         ops, streams = self.ops, self.ops.apply_scales(x)
-        rows = context.ngram_rows[self.first_head :]
-        embedded = side_by_side(ops, [ops.embed(rows[head], table) for head, table in enumerate(self.tables)])
+        rows = context.ngram_rows[self.first_head : self.first_head + len(self.tables)]
+        if (host := self.host) is None:
+            embedded = self._embed(ops, rows)
+        else:
+            own_width = self.width // self.parallel.tensor_size
+            embedded = host.look_up(rows.T, own_width, lambda ids: self._embed(host.ops, ids.T.contiguous()))
         projected = self.into(self.parallel.gather(embedded, self.width), context.adapters)
         keys, value = projected.tensor_split([streams.shape[1]], dim=1)
 
@@ -62,6 +70,9 @@ class NgramEmbedding(Convolving):
         values = spread(ops, value, ops.activate(fits.view(len(streams), -1), "sigmoid_of_root"))
         return ops.add(values, self.convolve(self.value_norms(values), context, "silu"))
 
+    def _embed(self, ops: Ops, rows: Tensor) -> Tensor:
+        return side_by_side(ops, [ops.embed(ids, table) for ids, table in zip(rows.unbind(), self.tables, strict=True)])
+
 
 def primes_from(least: int) -> Iterator[int]:
     for number in itertools.count(max(least, 2)):
@@ -69,7 +80,9 @@ def primes_from(least: int) -> Iterator[int]:
             yield number
 
 
-def head_tables(build: Builder, name: str, sizes: Sequence[int], shape: tuple[int, int], shards: int) -> list[Weight]:
+def head_tables(
+    build: Builder, name: str, sizes: Sequence[int], shape: tuple[int, int], shards: int, host: Host | None
+) -> list[Weight]:
     """This worker's. The checkpoint has one table of the `shape`, head after head, whole or in shards."""
     rows, width = shape
     names, shard_rows = [name], rows
@@ -91,5 +104,7 @@ def head_tables(build: Builder, name: str, sizes: Sequence[int], shape: tuple[in
         for index in range(first // shard_rows, math.ceil(end / shard_rows)):
             start = index * shard_rows
             parts.append(shard(index).rows(slice(max(first - start, 0), end - start)))
-        tables.append(build.pack(*parts))
+        tables.append(build.pack(*parts, ops=None if host is None else host.ops))
+    if host is not None and not build.dry_run:
+        host.prepare(len(tables) * width, len(tables))
     return tables

@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from tercet.ops import StateLayout
+from tercet.workers.layers.modules import Context
 from tests.checkpoints import EOS, SPARSE, tiny_checkpoint
+from tests.ops.test_triton import kernels
 from tests.workers import model_driver
 from tests.workers.model_driver import PROMPTS, assert_close, causal_logits, load, run
 from tests.workers.step.test_runner import Worker, restore_torch  # noqa: F401
@@ -115,3 +118,19 @@ def test_a_wrong_config_is_refused(family, settings, message):
 def test_a_head_is_refused_for_several_streams():
     with pytest.raises(ValueError, match="several residual streams"):
         Worker("qwen4", speculative_config={"method": "mtp"})
+
+
+def test_tables_of_ngrams_follow_their_layers_experts_to_the_host():
+    kernels()
+    streams = torch.randn(2, 3 * 64)
+    rows = torch.randint(50, (8, 2), dtype=torch.int32)
+    layout = StateLayout(torch.tensor([0, 2], dtype=torch.int32), torch.ones(1, dtype=torch.int32))
+    results = []
+    for backend, options in (("reference", {}), ("triton", {"n_cpu_moe": 1})):
+        model, _ = load(tiny_checkpoint("qwen4_exp"), backend, **options)
+        first, _, last = (layer[0] for layer in model.stack.layers)
+        states = [torch.zeros(2, *first.state_shapes[0])]
+        results.append(first(streams, Context(None, (), states=states, state_layout=layout, ngram_rows=rows)))
+    assert first.host is not None and last.host is None
+    assert model.expert_layers[0].nbytes > model.expert_layers[1].nbytes
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

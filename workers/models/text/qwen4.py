@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tercet.core.config import Count
 from tercet.workers.layers import Branch, Builder, Norm
+from tercet.workers.layers.experts import Experts
 from tercet.workers.layers.modules import Context, side_by_side
 from tercet.workers.layers.ngrams import NgramEmbedding, NgramHash, head_tables, primes_from
 from tercet.workers.layers.recurrent import MAX_TAPS, DeltaNet, latest_inputs, stored_kernel
@@ -101,13 +102,13 @@ class Qwen4Moe(Qwen3_5):
         self._final_mixer = self._mixer(build, f"{self.prefix}hyper_connection_mixer")
 
     def layer(self, build: Builder, name: str, index: int) -> list[Branch]:
-        branches = []
-        if index + 1 in (self.config.ple_layer_ids or ()):
-            branches.append(self._ngram_embedding(build, f"{name}.ple", index))
+        branches: list[Branch] = []
         for part, make in (("attn", self.attention), ("mlp", self.feed_forward)):
             around = f"{name}.{part}_hyper_connection"
             branch = make(build, NO_NORM, name, index)
             branches.append(hyper_connection(build, around, self._mixer(build, around), branch))
+        if index + 1 in (self.config.ple_layer_ids or ()):
+            branches.insert(0, self._ngram_embedding(build, f"{name}.ple", index, feed_forward=branch))
         return branches
 
     def attention(self, build: Builder, norm: Norm, layer: str, index: int) -> Branch:
@@ -127,14 +128,23 @@ class Qwen4Moe(Qwen3_5):
         norm = self.norm(build, f"{name}.hc_norm", count * self.hidden_size)
         return stream_mixer(build, name, norm, count, self.config.hc_lowrank)
 
-    def _ngram_embedding(self, build: Builder, name: str, index: int) -> Branch:
+    def _ngram_embedding(self, build: Builder, name: str, index: int, feed_forward: Branch) -> Branch:
         config, hidden, count = self.config, self.hidden_size, self.config.hc_count
         heads, width, longest = config.ngram_heads, config.ngram_width, config.ngram_size
         build.share_heads(heads, heads)
         heads_before = heads * sorted(set(config.ple_layer_ids or ())).index(index + 1)
         sizes = list(itertools.islice(primes_from(config.ngram_vocab_size_base), heads_before, heads_before + heads))
         shape = sum(sizes) + -sum(sizes) % config.make_ngram_vocab_size_divisible_by, width // heads
-        tables = head_tables(build, f"{name}.ple_embedding.ngram_embedding", sizes, shape, config.split_ngram_parts)
+        host = feed_forward.host if isinstance(feed_forward, Experts) else None
+        bytes_before, elements_before = build.bytes, build.elements
+        table = f"{name}.ple_embedding.ngram_embedding"
+        tables = head_tables(build, table, sizes, shape, config.split_ngram_parts, host)
+        if isinstance(feed_forward, Experts):  # they move together, and so count together for what fits where
+            layer = build.expert_layers[-1]
+            build.expert_layers[-1] = layer._replace(
+                nbytes=layer.nbytes + build.bytes - bytes_before,
+                elements=layer.elements + build.elements - elements_before,
+            )
 
         multipliers = build.tensors.read(f"{name}.ple_embedding.layer_multipliers", longest).long()
         first_head = len(self._hashes)
@@ -162,6 +172,7 @@ class Qwen4Moe(Qwen3_5):
             kernel_bias=None,
             state_shapes=[latest_inputs(build, kernel)],
             tables=tables,
+            host=host,
             first_head=first_head,
             width=width,
             key_norms=norms("key", hidden**-0.5),
