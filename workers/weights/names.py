@@ -24,6 +24,7 @@ from tercet.workers.loader.lora_weights import plain_name
 from tercet.workers.loader.tensors import FLOAT_TYPES, StoredTensors, unwrapped
 
 LAYER = re.compile(r".*?\.\d+\.")
+USUAL_CLASSES = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", "MODEL_FOR_CAUSAL_LM_MAPPING")
 COMPUTED = ("inv_freq", "position_ids")  # buffers that follow from the config, and that some checkpoints hold
 
 
@@ -143,13 +144,17 @@ class Renamer:
         import transformers
 
         checkpoint = self._checkpoint
-        architecture = next(iter(checkpoint.config.get("architectures") or ()), "")
-        if checkpoint.model_type not in transformers.CONFIG_MAPPING or not hasattr(transformers, architecture):
+        if checkpoint.model_type not in transformers.CONFIG_MAPPING:
             return None
         settings = json.loads(json.dumps(checkpoint.config), object_hook=_decoded)
         config = transformers.CONFIG_MAPPING[checkpoint.model_type].from_dict(settings)
+        # A config may name no class, or one from the checkpoint's own code.
+        classes = [getattr(transformers, name, None) for name in config.architectures or ()]
+        classes += [getattr(transformers, mapping).get(type(config), None) for mapping in USUAL_CLASSES]
+        if (model_class := next(filter(None, classes), None)) is None:
+            return None
         with torch.device("meta"):
-            return getattr(transformers, architecture)(config)
+            return model_class(config)
 
 
 def _wrong_shape(name: str, given: Tensor, expected: Tensor) -> ValueError:

@@ -12,7 +12,7 @@ import transformers
 from tercet.workers.weights.objects import objects_in
 from tercet.workers.weights.refill import refill
 from tercet.workers.weights.versions import Original, UpdatedCheckpoint
-from tests import checkpoints, pooling_checkpoints, vision_checkpoints
+from tests import checkpoints, pooling_checkpoints, published, vision_checkpoints
 from tests.workers.model_driver import SOURCES, load, run
 from tests.workers.weights.updates import saved, trained, version_of
 
@@ -21,6 +21,7 @@ del CHECKPOINTS["nemotron_parse"]  # transformers has no class for it
 CHECKPOINTS |= {
     f"{name} with images": partial(vision_checkpoints.vision_checkpoint, name) for name in vision_checkpoints.FAMILIES
 }
+CHECKPOINTS |= {f"published: {name}": partial(published.published_checkpoint, name) for name in published.CONFIGS}
 CHECKPOINTS |= {f"pooling: {name}": make for name, make in pooling_checkpoints.CHECKPOINTS.items()}
 
 

@@ -10,12 +10,14 @@ import transformers
 
 from tercet.checkpoints.snapshots import copy_checkpoint, write_tensors
 from tercet.core.protocol.controls import WeightFile, WeightVersion
+from tests.published import auto_class
 
 
 def trained(folder, seed=0):
     """transformers' model of the folder, after a step that has moved every tensor."""
-    architecture = json.loads(Path(folder, "config.json").read_text())["architectures"][0]
-    model = getattr(transformers, architecture).from_pretrained(folder, dtype=torch.float32)
+    config = json.loads(Path(folder, "config.json").read_text())
+    model_class = getattr(transformers, config["architectures"][0]) if "architectures" in config else auto_class(config)
+    model = model_class.from_pretrained(folder, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point() and name not in (model._keys_to_ignore_on_save or ()):
