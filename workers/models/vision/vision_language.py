@@ -51,7 +51,7 @@ class VisionLanguageModel(Model):
         if build.config.limit_mm_per_prompt.get("image") == 0 or self.config.vision_config is None:
             return
         if not checkpoint.has_image_processor:
-            if not build.dry_run:
+            if not (build.dry_run or checkpoint.is_updated):
                 log.warning("%s has no %s, so it takes no images.", build.config.model, PROCESSOR_FILES[0])
             return
         self.spec = replace(self.spec, **self.describe_images(build))
