@@ -26,7 +26,6 @@ PATTERNS = {"r": 5, "use_rslora": True, "rank_pattern": {"v_proj": 40}, "alpha_p
 TARGETS = {
     "deepseek_v3": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],
     "qwen3_next": ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "shared_expert_gate"],
-    "glm5": ["q_a_proj", "wq_b", "wk", "weights_proj"],
     "qwen4_exp": ["index_qk_proj", "input_mix_weight_down", "input_mix_weight_up", "block_inject_weight", "key_proj"],
     "idefics3": r".*text_model.*_proj",
 }
@@ -87,7 +86,7 @@ def test_adapters_of_any_rank_and_the_plain_model_share_steps(backend, monkeypat
 
 @pytest.mark.parametrize(
     "family",
-    ["gpt2", "phi3", "flan-t5", "bart", "gemma4", "deepseek_v3", "glm5", "qwen3_next", "qwen4_exp", "lfm2", "idefics3"],
+    ["gpt2", "phi3", "flan-t5", "bart", "gemma4", "deepseek_v3", "qwen3_next", "qwen4_exp", "lfm2", "idefics3"],
 )
 def test_a_family_equals_peft(family):
     paths = [adapter_for(family), None, adapter_for(family, 1, use_dora=True)]

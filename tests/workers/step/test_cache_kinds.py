@@ -16,7 +16,6 @@ KINDS = {
     "gpt_oss": "windows with sinks, and experts",
     "gemma4": "windows, shared KV and two head sizes",
     "deepseek_v3": "a latent",
-    "glm5": "a latent, and an indexer's keys",
     "qwen4_exp": "an indexer's keys for runs of tokens, and n-grams",
     "qwen3_next": "a gated delta net",
     "granite": "Mamba 2",

@@ -64,3 +64,11 @@ def test_states_are_copied_in_order_and_start_as_zeros():
     pools.copy(Step(state_copies=[(2, 1), (1, 0), (3, 2)]))
     for layer, state in enumerate(pools.states):
         assert state.is_contiguous() and [row.unique().item() for row in state[1:]] == [0, layer + 1, layer + 1]
+
+
+def test_the_slots_of_the_narrowest_layer_fit_an_int32():
+    layers = [KVSpec(2, 256), KVSpec(1, 32, parts=1)] * 12  # Qwen3.8-Flash-Next's attention, and its indexer
+    whole = ModelSpec(vocab_size=1, max_model_len=1, layer_kv=layers)
+    plan = PoolPlan(whole, whole)
+    slots_each = len(plan.groups) * 32 * 16
+    assert 2**31 - slots_each < plan.most_blocks(16) * slots_each + 32 * 16 <= 2**31
