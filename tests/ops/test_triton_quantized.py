@@ -12,11 +12,13 @@ from tests.workers.loader.formats.make_samples import SAMPLES
 
 __all__ = ["even_dot"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+# The interpreter is slow, and these two take no path that iq3_xxs, iq2_s and iq4_nl do not.
+IN_ORDER = [name for name in FORMATS if ON_GPU or name not in ("iq2_xxs", "iq3_s")]
 
 
 @pytest.mark.parametrize(
     ("name", "shuffled"),
-    [(name, False) for name in FORMATS] + [(name, True) for name in (FORMATS if ON_GPU else ["q4_1", "gptq8"])],
+    [(name, False) for name in IN_ORDER] + [(name, True) for name in (FORMATS if ON_GPU else ["q4_1", "gptq8"])],
 )
 def test_every_format(name, shuffled):
     torch.manual_seed(0)

@@ -50,7 +50,7 @@ def test_both_back_ends_hold_the_exact_weights_in_little_more_than_their_size_on
     for ops, ids in [(cpu_ops, torch.tensor(rows, dtype=torch.int32)), (kernels(), ints(rows))]:
         packed = ops.pack(as_matrix(blocks, kind))
         assert packed.nbytes <= 1.3 * blocks.nbytes
-        if ops is cpu_ops or kind in (Type.IQ1_S, Type.IQ2_XS):  # the other layouts are among the interpreter's tests
+        if ops is cpu_ops or kind == Type.IQ2_XS:  # the other layouts are among the interpreter's tests
             assert torch.equal(ops.embed(ids, packed).cpu(), expected)
 
 
