@@ -119,8 +119,6 @@ def routed_experts(
     if build.config.cpu_moe or number < build.config.n_cpu_moe:
         host = build.ops.host
         assert host is not None
-        if not build.dry_run:
-            host.prepare(scores.weight.shape[1], router.count)
     held, own = _own_share(build, stored, count)
 
     def pack(ops: Ops, parked: bool = False) -> tuple[GroupedWeight, GroupedWeight]:
@@ -130,6 +128,8 @@ def routed_experts(
 
     bytes_before, elements_before = build.bytes, build.elements
     into, down = pack(build.ops if host is None else host.ops)
+    if host is not None and not build.dry_run:
+        host.prepare(into.in_features, router.count)  # which may be fewer than the router's
     parked = None
     if host is not None and build.config.stream_experts:
         parked = pack(build.ops, parked=True)

@@ -1,6 +1,7 @@
 """Experts in host memory, and whole experts for each worker. Triton's interpreter stands for the card."""
 
 import contextlib
+import json
 from unittest.mock import patch
 
 import pytest
@@ -19,6 +20,7 @@ from tercet.workers.parallel import Parallel
 from tests.checkpoints import tiny_checkpoint
 from tests.ops.quantized import random_fp8, random_matrix
 from tests.ops.test_triton import DEVICE, HALF, REFERENCE, assert_close, kernels, randn
+from tests.published import NEMOTRON
 from tests.workers.model_driver import PROMPTS, Driver, load
 from tests.workers.step.test_runner import restore_torch  # noqa: F401
 
@@ -59,6 +61,21 @@ def test_the_host_takes_a_large_step_in_parts_and_skips_padding(family, monkeypa
         padded = on_host(x, NO_CONTEXT)
     torch.testing.assert_close(padded[:1], plain(x[:1], NO_CONTEXT), atol=1e-4, rtol=1e-4)
     assert not padded[1:].any()
+
+
+def test_experts_on_the_host_may_be_narrower_than_their_router(tmp_path):
+    kernels()
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "moe_latent_size": 16}
+    layers = {"hybrid_override_pattern": "*E", "num_hidden_layers": 2, "moe_shared_expert_intermediate_size": 8}
+    (tmp_path / "config.json").write_text(json.dumps(NEMOTRON | experts | layers))
+    on_host, plain = (
+        expert_branches(load(tmp_path, backend, load_format="dummy", cpu_moe=backend == "triton")[0])[-1]
+        for backend in ("triton", "cpu")
+    )
+    x, stream = torch.randn(2, plain.into.in_features), torch.randn(2, plain.scores.weight.in_features)
+    assert x.shape != stream.shape
+    ours, expected = (branch(x, NO_CONTEXT, routed_by=stream) for branch in (on_host, plain))
+    assert (ours - expected).norm() < 1e-4 * expected.norm()
 
 
 def test_a_large_step_sends_the_experts_to_the_card(monkeypatch):
