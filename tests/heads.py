@@ -141,6 +141,9 @@ def nemotron_with_mtp():
     attention.eh_proj = torch.nn.Linear(2 * HIDDEN, HIDDEN, bias=False)
     torch.manual_seed(1)
     head = randomize(torch.nn.ModuleList([attention, experts])).state_dict(prefix="mtp.layers.")
+    for part in ("up_proj", "down_proj"):  # as NVIDIA stores them
+        for index, matrix in enumerate(head.pop(f"mtp.layers.1.mixer.experts.{part}")):
+            head[f"mtp.layers.1.mixer.experts.{index}.{part}.weight"] = matrix.clone()
     save_file(load_file(folder / "model.safetensors") | head, folder / "model.safetensors")
 
     @torch.no_grad()

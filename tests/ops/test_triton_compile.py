@@ -55,10 +55,10 @@ def floats(*shape):
     return empty(*shape, dtype=torch.float32)
 
 
-def attend(ops, head_size, group=4, block_size=16, extras=False, value_size=None, shared=False):
+def attend(ops, head_size, group=4, block_size=16, extras=False, value_size=None, shared=False, chunked=False):
     """Steps of many sizes, with index tensors at every alignment."""
     cache = empty(9, 1 if value_size else 2, 2, block_size, head_size, dtype=ops.kv_dtype)
-    options = {"value_size": value_size}
+    options = {"value_size": value_size, "chunked": chunked}
     if extras:
         options |= {"bias": floats(2 * group, 257), "sinks": floats(2 * group), "cap": 50.0}
     for sequences, queries, blocks in [(1, 1, 1), (1, 1, 2048), (3, 5, 70), (256, 1, 16), (1, 16, 1), (17, 1001, 65)]:
@@ -242,6 +242,7 @@ def all_cases(capability):
             for group in (16, 128) if capability >= 80 else ():
                 latent = {"head_size": 576, "value_size": 512, "group": group, "shared": True}
                 yield dtype, options, attend, latent, variants
+        yield dtype, {}, attend, {"head_size": 128, "group": 5, "chunked": True}, 6  # half of them not causal
         yield from cases_of_narrow_caches(capability, dtype)
         yield dtype, {}, attend_sparsely, {"latent": False, "group": 12, "index_heads": 16, "index_size": 256}, 5
         for options, group in [({}, 128), ({"kv_dtype": E4M3}, 16)] if capability >= 80 else ():
