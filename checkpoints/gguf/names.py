@@ -13,7 +13,8 @@ from tercet.checkpoints.gguf.views import Floats, Order, View, transposed
 
 Views = Iterator[tuple[str, View]]
 HEAD_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
-NORMS_LESS_ONE = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")  # the file holds the whole weight
+# The model types whose files hold a norm's whole weight.
+NORMS_LESS_ONE = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text")
 
 
 def outer_views(config: Config) -> Views:

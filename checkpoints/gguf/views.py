@@ -24,11 +24,14 @@ class View(Struct, frozen=True):
     # These two are for floats. A matrix that is multiplied is read without them.
     finish: Callable[[Floats], Any] | None = None
     join: Callable[..., Floats] | None = None  # in place of the joining by rows
+    constant: NDArray[Any] | None = None  # for a tensor that the file keeps in a key, and that has no sources
 
     def under(self, prefix: str) -> "View":
         return replace(self, sources=tuple(prefix + source for source in self.sources))
 
     def floats(self, tensors: Mapping[str, GGUFTensor]) -> Floats:
+        if self.constant is not None:
+            return self.constant
         parts = [tensors[source].floats() for source in self.sources]
         axis = -1 if parts[0].ndim == 1 or self.sources[0].endswith(".bias") else -2
         values = self.join(*parts) if self.join else np.concatenate(parts, axis)

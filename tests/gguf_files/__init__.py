@@ -76,7 +76,9 @@ def write(path, keys, tensors):
     writer = gguf.GGUFWriter(path, keys.get("general.architecture", "llama"))
     for key, value in keys.items():
         if value is not None and key != "general.architecture":
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            is_wide = isinstance(value, list) and any(isinstance(item, int) and item >= 2**31 for item in value)
+            item_type = gguf.GGUFValueType.UINT64 if is_wide else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), item_type)
     for name, tensor in tensors.items():
         if tensor is not None:
             array, kind = tensor if isinstance(tensor, tuple) else (tensor, None)

@@ -51,6 +51,7 @@ SETTINGS = {
     "qwen3_5_moe": SHARED_EXPERT,
     "qwen3_moe": EXPERTS | HEADS | {"num_experts": 3},
     "qwen3_next": SHARED_EXPERT,
+    "qwen4_exp": SHARED_EXPERT | {"ple_layer_ids": [1], "indexer_n_heads": 12},
     # These are named by their model types.
     "granitemoe": GRANITE | {"num_local_experts": 3},
     "lfm2_moe": EXPERTS | {"num_experts": 3, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
@@ -79,6 +80,8 @@ def make(family, folder):
     config = json.loads((folder / "config.json").read_text())
     if family == "granite":  # the converter knows only the names that IBM's own configs use
         config["layer_types"] = ["mamba", "attention"]
+    if family == "qwen4_exp":  # likewise
+        config["layer_types"] = SETTINGS[family]["layer_types"]
     if family == "mistral4":
         converter = get_model_class("Mistral3ForConditionalGeneration").Mistral4Model
     else:

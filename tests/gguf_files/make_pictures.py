@@ -21,7 +21,7 @@ from tests.vision_checkpoints import FAMILIES, picture, random_parts, transforme
 
 PICTURES = HERE / "pictures"
 CHAT = [picture(130, 37), "What is it?"]
-NAMES = [name for name in FAMILIES if name not in ("qwen3_5_moe", "qwen4_exp")]
+NAMES = [name for name in FAMILIES if name != "qwen3_5_moe"]
 FEW_TOKENS = {"max_soft_tokens": 70}
 PROCESSOR_OPTIONS = {name: FEW_TOKENS if name.startswith("gemma4") else {} for name in NAMES}
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -52,6 +52,8 @@ def _as_published(name):
         vision["window_size"] = 112
     if name == "gemma3":
         text |= {"query_pre_attn_scalar": text["head_dim"], "layer_types": ["sliding_attention"] * 3}
+    if name == "qwen4_exp":
+        text |= {"ple_layer_ids": [1], "ple_embed_dim": 32, "output_gate_type": "sigmoid"}
     if name == "gemma4_small":
         text["pad_token_id"] = 0
     if name == "mistral3":
@@ -116,11 +118,14 @@ def make(name, folder):
     if name == "qwen3_vl_moe":  # whose published experts are transposed
         tensors = load_file(path := folder / "model.safetensors")
         save_file({key: it.mT.contiguous() if ".experts." in key else it for key, it in tensors.items()}, path)
+    if name == "qwen4_exp":  # the converter knows only the published name of its attention
+        kinds = config["text_config"]["layer_types"]
+        kinds[:] = [kind.replace("indexed", "full") for kind in kinds]
     (folder / "config.json").write_text(json.dumps(config))
     kind, architecture = gguf.LlamaFileType.MOSTLY_BF16, config["architectures"][0]
     text = get_model_class(architecture)
     text.no_mtp = True
-    converter = text(folder, kind, PICTURES / f"{name}.gguf")
+    converter = text(folder, kind, PICTURES / f"{name}.gguf", hparams=config if name == "qwen4_exp" else None)
     converter = getattr(converter, "impl", converter)
     converter.set_vocab = lambda: set_vocab(converter)
     converter.write()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tercet.checkpoints.gguf import names
-from tercet.checkpoints.gguf.families import deepseek, encoders, gemma, hybrids, llama, qwen
+from tercet.checkpoints.gguf.families import deepseek, encoders, gemma, hybrids, llama, qwen, qwen4
 from tercet.checkpoints.gguf.keys import Config, Keys
 from tercet.checkpoints.gguf.names import Views
 
@@ -49,6 +49,7 @@ ARCHITECTURES = {
     "qwen3next": Architecture(qwen.qwen3_5_config, qwen.qwen3_next_layer),
     "qwen3vl": Architecture(qwen.qwen3_config, qwen.qwen_layer),
     "qwen3vlmoe": Architecture(qwen.qwen3_moe_config, qwen.qwen_layer),
+    "qwen4exp": Architecture(qwen4.qwen4_config, qwen4.qwen4_layer, qwen4.qwen4_outer),
     "seed_oss": Architecture(llama.seed_oss_config, llama.seed_oss_layer),
     "smollm3": Architecture(llama.smollm3_config, llama.llama_layer),
 }

@@ -90,6 +90,7 @@ TOWERS = {
             "qwen3vlmoe": ModelTypes("qwen3_vl_moe", "qwen3_vl_moe_text"),
             "qwen35": ModelTypes("qwen3_5"),
             "qwen35moe": ModelTypes("qwen3_5_moe"),
+            "qwen4exp": ModelTypes("qwen4_exp"),
         },
         qwen.qwen3_config,
         qwen.qwen3_views,

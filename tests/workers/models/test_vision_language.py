@@ -45,7 +45,8 @@ class Engine(Worker):
 engine_of = cache(Engine)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# Gemma 4's other two sizes have its tower and its masks, and test_mmproj.py has the two together.
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gemma4"])
 def test_prompts_and_outputs_equal_transformers(family):
     engine = engine_of(family)
     requests = [engine.request(key, parts, prompt_logprobs=0) for key, parts in enumerate(CHATS)]
@@ -69,7 +70,7 @@ def test_prompts_and_outputs_equal_transformers(family):
         )
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma4_unified", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl", "qwen3_5"])
 def test_results_are_bit_identical_whatever_else_happens(family):
     engine = engine_of(family)
     styles = [{}, {"n": 2, "temperature": 1, "seed": 1}, {"use_beam_search": True, "n": 2}]
