@@ -14,7 +14,8 @@ from tercet.frontend.api.fields import Label, read
 from tercet.frontend.api.generation_settings import CHAT_KINDS, ChatSettings, read_chat_settings
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.openai.choices import ChoicesResponder, StreamOptions, check_stream_options
-from tercet.frontend.api.replies.parser import Piece, ReplyForm, ReplyParser
+from tercet.frontend.api.replies.parser import ReplyParser
+from tercet.frontend.api.replies.pieces import Piece
 from tercet.frontend.api.replies.tools import CallChoice, ChatTool
 from tercet.frontend.api.responder import new_id
 from tercet.frontend.api.served import ServedModel
@@ -112,7 +113,6 @@ class ChatResponder(ChoicesResponder):
     ) -> None:
         gives_prompt = settings.return_token_ids or settings.prompt_logprobs is not None
         super().__init__(model, settings, stream_options, [chat.request], int(gives_prompt))
-        self._is_plain = chat.form == ReplyForm()
         self._begun = False
         self._logprobs = ChatLogprobs(model.engine, chat.request, settings)
         # By output:
@@ -146,14 +146,12 @@ class ChatResponder(ChoicesResponder):
         return {**self._head, "choices": [choice]}
 
     def _fill(self, choice: Json, result: RequestOutput, output: CompletionOutput) -> None:
-        if self._is_plain:
-            choice["delta"] = {"content": output.text}
-        else:
-            parser = self._parsers[output.index]
-            pieces = parser.feed(output.text, output.finish_reason)
-            choice["delta"] = self._delta(output.index, pieces)
-            if parser.num_calls and output.finish_reason == "stop":
-                choice["finish_reason"] = "tool_calls"
+        parser = self._parsers[output.index]
+        choice["delta"] = self._delta(output.index, parser.feed(output.text, output.finish_reason))
+        if not choice["delta"] and parser.is_plain:  # clients print the content of every chunk
+            choice["delta"] = {"content": ""}
+        if output.finish_reason == "stop" and parser.num_calls:
+            choice["finish_reason"] = "tool_calls"
         if output.logprobs is not None:
             choice["logprobs"] = {"content": self._logprobs.entries(output)}
 

@@ -9,7 +9,8 @@ from msgspec import Struct
 from tercet.frontend.api.chat import PreparedChat
 from tercet.frontend.api.framing import NAMED_EVENTS
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.api.replies.parser import Piece, ReplyParser
+from tercet.frontend.api.replies.parser import ReplyParser
+from tercet.frontend.api.replies.pieces import Piece
 from tercet.frontend.api.responder import GenerationResponder
 from tercet.frontend.outputs import RequestOutput
 

@@ -7,23 +7,20 @@ import re
 from typing import NamedTuple
 
 from tercet.frontend.api.replies.reader import Reader, Reading
+from tercet.frontend.inputs.chat.harmony_marks import CHANNEL, CONSTRAIN, FUNCTIONS, HEADER_MARKS, MESSAGE, START
 
-MESSAGE = "<|message|>"
-FUNCTIONS = "functions."
-HEADER_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", MESSAGE)
-END_MARKS = ("<|end|>", "<|call|>", "<|return|>")
 NO_RECIPIENTS = ("assistant", "user", FUNCTIONS)
 MAX_HEADER_LENGTH = 512
 
-CHANNEL = re.compile(r"(?<![\w.=-])(analysis|commentary|final)")
+CHANNEL_NAME = re.compile(r"(?<![\w.=-])(analysis|commentary|final)")
 RECIPIENT = re.compile(r"""to=["']?([^\s<{"']+)""")
 # What is taken for a header when a model has left out the mark that ends it.
 SURELY_HEADER = re.compile(
-    r"""(\s*(<\|start\|>\s*(assistant)?
-            |<\|channel\|>\s*(analysis|commentary|final)?
-            |<\|constrain\|>
+    rf"""(\s*({re.escape(START)}\s*(assistant)?
+            |{re.escape(CHANNEL)}\s*(analysis|commentary|final)?
+            |{re.escape(CONSTRAIN)}
             |to=[\w.-]+
-            |(json|code)(?=\s*\{)))*""",
+            |(json|code)(?=\s*\{{)))*""",
     re.VERBOSE,
 )
 
@@ -45,7 +42,7 @@ def read_header(reader: Reader) -> Reading[Header]:
         found = SURELY_HEADER.match(reader.text, start, reader.at + 1)
         assert found is not None
         text, reader.at = found[0], found.end()
-    channels = CHANNEL.findall(text)
+    channels = CHANNEL_NAME.findall(text)
     recipients = [name for name in RECIPIENT.findall(text) if name not in NO_RECIPIENTS]
     return Header(channels[-1] if channels else "", recipients[0] if recipients else "", is_closed)
 

@@ -7,9 +7,9 @@ from msgspec import Struct
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.replies import harmony
 from tercet.frontend.api.replies.calls import CallReader
-from tercet.frontend.api.replies.pieces import Piece as Piece
-from tercet.frontend.api.replies.pieces import PieceKind, Pieces
+from tercet.frontend.api.replies.pieces import Piece, PieceKind, Pieces
 from tercet.frontend.api.replies.reader import Reader, Reading
+from tercet.frontend.inputs.chat import harmony_marks
 from tercet.frontend.inputs.chat.syntax import THINK, CallSyntax, ReasoningSyntax
 
 
@@ -31,7 +31,7 @@ class ReplyParser:
         self._reader = Reader()
         self._pieces = Pieces(form.parallel)
         self._calls = CallReader(self._reader, self._pieces, form.calls or CallSyntax(()), form.functions)
-        self._is_plain = False  # all the rest of the reply is content
+        self.is_plain = False  # all the rest of the reply is content
         if any(syntax and syntax.has_headers for syntax in (form.calls, form.reasoning)):
             self._reading = self._messages()
         else:
@@ -43,7 +43,7 @@ class ReplyParser:
 
     def feed(self, text: str, finish_reason: str | None) -> list[Piece]:
         """What `text` adds to the reply."""
-        if self._is_plain:
+        if self.is_plain:
             return [Piece("content", text)] if text else []
         self._reader.extend(text)
         self._reader.ended = finish_reason is not None
@@ -63,7 +63,7 @@ class ReplyParser:
         if not framing and not self._calls.triggers:
             self._pieces.add_text("content", reader.text[reader.at :])
             self._pieces.keep_space("content")
-            self._is_plain = True
+            self.is_plain = True
             return
         while mark := (yield from self._text("content", framing)):
             reader.at += len(mark)
@@ -97,13 +97,12 @@ class ReplyParser:
         """A reply in Harmony."""
         reader = self._reader
         kind: PieceKind = "reasoning" if self._form.reasoning_is_open else "content"
-        to_function = f"to={harmony.FUNCTIONS}"
-        marks = (*harmony.HEADER_MARKS, *harmony.END_MARKS, to_function)
+        marks = (*harmony_marks.HEADER_MARKS, *harmony_marks.END_MARKS, harmony_marks.TO_FUNCTION)
         if (yield from reader.ahead(reader.take_any(("to=",)))):
             yield from reader.skip_space()
             kind = yield from self._header(kind, "to=")
         while mark := (yield from self._text(kind, marks)):
-            if mark in harmony.END_MARKS:
+            if mark in harmony_marks.END_MARKS:
                 reader.at += len(mark)
                 self._pieces.drop_space()
                 if kind == "reasoning":
@@ -124,10 +123,10 @@ class ReplyParser:
             self._pieces.add_text(kind, mark)
             return kind
         self._pieces.drop_space()
-        name = header.recipient.removeprefix(harmony.FUNCTIONS)
+        name = header.recipient.removeprefix(harmony_marks.FUNCTIONS)
         is_function = name != header.recipient or (name in form.functions and not form.is_constrained)
         if name and is_function and form.calls:
-            while (yield from reader.take(harmony.MESSAGE)):
+            while (yield from reader.take(harmony_marks.MESSAGE)):
                 pass
             if header.is_closed or (yield from reader.ahead(reader.take("{"))):
                 yield from self._calls.read_json_call(name)

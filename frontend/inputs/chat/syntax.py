@@ -12,6 +12,8 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from tercet.frontend.inputs.chat import harmony_marks as harmony
+
 
 class Slot(Enum):
     """The place of something that varies, in a pattern."""
@@ -77,7 +79,7 @@ GEMMA_QUOTE = '<|"|>'
 COMMA: Pattern = (",", " ")
 PYTHON_CALL: Pattern = (NAME, ARGUMENTS)
 QWEN_PARAMETER: Pattern = ("<parameter=", KEY, ">", "\n", VALUE, "\n", "</parameter>", "\n")
-HARMONY_BODY: Pattern = (Maybe((" json", " <|constrain|>json", "<|constrain|>json")), "", "<|message|>", ARGUMENTS)
+HARMONY_BODY: Pattern = (Maybe((" json", f" {harmony.JSON}", harmony.JSON)), "", harmony.MESSAGE, ARGUMENTS)
 
 
 def _listed(call: Pattern, before: str = "", after: str = "") -> Spelling:
@@ -187,14 +189,14 @@ CALL_SYNTAXES: dict[CallSyntaxName, CallSyntax] = {
     ),
     "openai": CallSyntax(  # Harmony. The model names the function after the channel, and its template before.
         (
-            Spelling(("<|channel|>commentary to=functions.", NAME, *HARMONY_BODY), separator=None),
-            Spelling(("to=functions.", NAME, "<|channel|>commentary", *HARMONY_BODY), separator=None),
-            Spelling(("<|channel|>analysis to=functions.", NAME, *HARMONY_BODY), separator=None),
-            Spelling(("to=functions.", NAME, "<|channel|>analysis", *HARMONY_BODY), separator=None),
+            Spelling((f"{harmony.COMMENTARY} {harmony.TO_FUNCTION}", NAME, *HARMONY_BODY), separator=None),
+            Spelling((harmony.TO_FUNCTION, NAME, harmony.COMMENTARY, *HARMONY_BODY), separator=None),
+            Spelling((f"{harmony.ANALYSIS} {harmony.TO_FUNCTION}", NAME, *HARMONY_BODY), separator=None),
+            Spelling((harmony.TO_FUNCTION, NAME, harmony.ANALYSIS, *HARMONY_BODY), separator=None),
         ),
-        signs=("<|channel|>commentary",),
+        signs=(harmony.COMMENTARY,),
         num_forced=2,
-        end_token="<|call|>",
+        end_token=harmony.CALL,
         has_headers=True,
     ),
     "lfm2": CallSyntax(
@@ -248,14 +250,16 @@ ReasoningSyntaxName = Literal[
 ]  # fmt: skip
 REASONING_SYNTAXES: dict[ReasoningSyntaxName, ReasoningSyntax] = {
     "openai_gptoss": ReasoningSyntax(
-        "<|channel|>analysis<|message|>",
-        "<|end|><|start|>assistant",
-        answer_start="<|channel|>final<|message|>",
+        harmony.ANALYSIS + harmony.MESSAGE,
+        harmony.END + harmony.ASSISTANT,
+        answer_start=harmony.FINAL + harmony.MESSAGE,
         framing=(
-            *("<|channel|>final <|constrain|>json<|message|>", "<|channel|>commentary<|message|>"),
-            *("<|start|>assistant", "<|end|>", "<|call|>", "<|return|>"),
+            f"{harmony.FINAL} {harmony.JSON}{harmony.MESSAGE}",
+            harmony.COMMENTARY + harmony.MESSAGE,
+            harmony.ASSISTANT,
+            *harmony.END_MARKS,
         ),
-        signs=("<|channel|>analysis", "<|channel|>final"),
+        signs=(harmony.ANALYSIS, harmony.FINAL),
         has_headers=True,
     ),
     "gemma4": ReasoningSyntax("<|channel>thought", "<channel|>", signs=("<|channel>",)),
