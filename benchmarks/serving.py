@@ -1,6 +1,7 @@
 """How the engine behaves around its raw speed, on SmolLM2-135M.
 
     python benchmarks/serving.py [start] [idle] [memory] [fairness]
+    MODEL=large.gguf python benchmarks/serving.py fairness
 
 Times are compared within one run. Run it on a machine that is otherwise idle, with the model already downloaded.
 """
@@ -8,6 +9,7 @@ Times are compared within one run. Run it on a machine that is otherwise idle, w
 import contextlib
 import gc
 import itertools
+import os
 import random
 import socket
 import statistics
@@ -21,7 +23,7 @@ import psutil
 
 from tercet import LLM, SamplingParams
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def greedy(count):
@@ -96,20 +98,32 @@ def memory():
 
 
 def fairness():
-    with LLM(MODEL) as llm, ThreadPoolExecutor(8) as pool:
+    """The second engine has a budget that was set, so its steps are not shortened for the streams."""
+    for name, options in {"by default": {}, "in steps of 256": {"max_num_batched_tokens": 256}}.items():
+        with LLM(MODEL, **options) as llm:
+            first_token, pause = long_prompt_beside_streams(llm, 4000)
+        print(f"{name}: 4,000 tokens take {first_token:.2f} s, and 8 streams pause {pause:.2f} s at most")
 
-        def arrivals(key):
-            return [time.perf_counter() for _ in llm.stream(random_ids(32), greedy(2000), str(key))]
 
-        streams = [pool.submit(arrivals, key) for key in range(8)]
-        time.sleep(2)
+def long_prompt_beside_streams(llm, length):
+    """The seconds to its first token, and the longest gap in any stream meanwhile."""
+    arrivals = [[] for _ in range(8)]
+
+    def stream(key):
+        for _ in llm.stream(random_ids(32), greedy(2000), str(key)):
+            arrivals[key].append(time.perf_counter())
+
+    with ThreadPoolExecutor(8) as pool:
+        streams = [pool.submit(stream, key) for key in range(8)]
+        while min(map(len, arrivals)) < 8 and not any(each.done() for each in streams):
+            time.sleep(0.1)
         began = time.perf_counter()
-        llm.generate([random_ids(4000)], greedy(1))
+        llm.generate([random_ids(length)], greedy(1))
         first_token = time.perf_counter() - began
-        for key in range(8):
+        for key, each in enumerate(streams):
             llm.abort(str(key))
-        pause = max(b - a for stream in streams for a, b in itertools.pairwise(stream.result()) if b > began)
-    print(f"4,000 tokens take {first_token:.2f} s; 8 streams pause {pause:.2f} s at most, 1/{first_token / pause:.1f}")
+            each.result()
+    return first_token, max(b - a for times in arrivals for a, b in itertools.pairwise(times) if b > began)
 
 
 if __name__ == "__main__":

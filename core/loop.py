@@ -61,7 +61,7 @@ class Core:
         # Later workers must load the same model, and hold the pool that the scheduler counts on.
         config = replace(config, num_kv_blocks=self._info.num_kv_blocks, kv_cache_share=None)
         self._arguments = replace(self._arguments, config=config, provenance=workers.provenance)
-        self._scheduler = Scheduler(config, self._info, workers.draft_costs)
+        self._scheduler = Scheduler(config, self._info, workers.draft_costs, workers.times_steps)
         self._scheduler.controls.on_weights = self._note_weights
         if self.provenance.weights is not None:
             self._scheduler.controls.take_weights(self.provenance.weights)

@@ -38,6 +38,7 @@ class Workers:
     def __init__(self, arguments: CoreArguments, generation: int) -> None:
         self.info: EngineInfo | None = None  # set once all are ready
         self.draft_costs: steps.DraftCosts | None = None
+        self.times_steps = False
         self.provenance = arguments.provenance  # what they must load, and what they have
         self._arguments = arguments
         self._config = config = arguments.config
@@ -189,15 +190,15 @@ class Workers:
             self._rendezvous = f"tcp://{message.address}"
         if len(self._ranks) == count:
             provenance = self.provenance
-            self.send(
-                steps.Load(self._config, self._rendezvous, self._adapter_store, provenance.commits, provenance.weights)
-            )
+            config = replace(self._config, dtype=provenance.dtype or self._config.dtype)
+            self.send(steps.Load(config, self._rendezvous, self._adapter_store, provenance.commits, provenance.weights))
 
     def _note_ready(self, rank: int, ready: steps.Ready) -> None:
         self._check_provenance(rank, ready.provenance)
         self.provenance |= ready.provenance
         if rank == self._sampler:
             self.draft_costs = ready.draft_costs
+            self.times_steps = ready.times_steps
         self._infos[rank] = ready.info
         if len(self._infos) == self._config.num_workers:
             self.info = _combined(list(self._infos.values()))

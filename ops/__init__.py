@@ -42,6 +42,7 @@ __all__ = [
     "Values",
     "Weight",
     "attach_host",
+    "cpu_multiplies_bfloat16",
     "load_ops",
 ]
 
@@ -90,6 +91,15 @@ def attach_host(ops: Ops, quantization: str | None = None) -> None:
     if not _has_c_kernels():
         raise ValueError("cpu_moe and n_cpu_moe need the C kernels. Reinstall Tercet with a C compiler.")
     ops.host = Host(ops, load_ops("cpu", torch.device("cpu"), ops.model_dtype, quantization=quantization))
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether the C kernels have products in bfloat16 for this processor. They do only where those are faster."""
+    if not _has_c_kernels():
+        return False
+    from tercet.ops.cpu import _kernels
+
+    return _kernels.variants(True)[0] != _kernels.variants(False)[0]
 
 
 def _has_c_kernels() -> bool:

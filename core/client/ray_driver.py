@@ -26,7 +26,7 @@ from tercet.core.client.core_process import CoreProcess
 from tercet.core.client.launchers import Placement
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import CheckpointChangedError, EngineError
-from tercet.core.protocol.provenance import Provenance
+from tercet.core.protocol.provenance import DTYPES_BY_CAUTION, Provenance
 from tercet.core.transport.machine import usable_cpus
 from tercet.core.transport.processes import configure_logging, environment, private_folder, when_parent_ends
 
@@ -91,6 +91,12 @@ class CoreActor:
         if not self._endpoint:
             self._endpoint = self._start(provenance)
         return self._endpoint, self._core.provenance
+
+    def end_core(self) -> None:
+        self._watcher.close()
+        self._core.close()
+        self._lost.clear()
+        self._endpoint = ""
 
     def remove_store(self) -> None:
         """For an actor that will have no further core.
@@ -189,6 +195,8 @@ class RayDriver:
         self._config = config
         self._folder = folder
         self._followers: list[tuple[Any, threading.Thread]] = []
+        self._first_dtypes: list[str] = []  # of each replica's first core
+        self._all_started = threading.Barrier(config.data_parallel_size)
         self._reports = os.dup(1)
         os.dup2(2, 1)  # Ray prints its actors' logs
 
@@ -218,6 +226,7 @@ class RayDriver:
     def stop(self) -> None:
         import ray
 
+        self._all_started.abort()
         for actor, _ in self._followers:
             ray.kill(actor)
         for _, follower in self._followers:  # Ray aborts a process that still waits for a result as it shuts down
@@ -235,6 +244,8 @@ class RayDriver:
         try:
             ray.get(actor.is_placed.remote(), timeout=seconds)
             self._report_each_core(replica, actor)
+        except threading.BrokenBarrierError:  # the driver is stopping
+            return
         except ray.exceptions.GetTimeoutError:
             failure = f"In {seconds:g} s Ray found no machine with {self._needs} free for replica {replica}."
         except EngineError as error:
@@ -245,12 +256,25 @@ class RayDriver:
         self.report(Placement(replica, failure=failure))
         ray.kill(actor)
 
+    def _first_core(self, actor: Any) -> tuple[str, Provenance]:
+        """On unlike machines, dtype="auto" may differ. A core that took the bolder type then starts again."""
+        import ray
+
+        endpoint, provenance = ray.get(actor.next_core.remote("", Provenance()))
+        self._first_dtypes.append(provenance.dtype)
+        self._all_started.wait()
+        dtype = min(self._first_dtypes, key=DTYPES_BY_CAUTION.index)
+        if provenance.dtype != dtype:
+            ray.get(actor.end_core.remote())
+            endpoint, provenance = ray.get(actor.next_core.remote("", Provenance(provenance.commits, dtype=dtype)))
+        return endpoint, provenance
+
     def _report_each_core(self, replica: int, actor: Any) -> NoReturn:
         """Raises once the replica can have no further core."""
         import ray
 
-        endpoint = ""
-        provenance = Provenance()
+        endpoint, provenance = self._first_core(actor)
+        self.report(Placement(replica, endpoint))
         failures = 0  # in a row
         while True:
             try:
@@ -259,7 +283,7 @@ class RayDriver:
                 raise
             except EngineError as error:
                 failures += 1
-                if not endpoint or failures >= self._config.max_worker_restarts:
+                if failures >= self._config.max_worker_restarts:
                     raise
                 log.warning("Replica %d did not start: %s", replica, getattr(error, "cause", error))
             else:

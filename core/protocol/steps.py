@@ -232,6 +232,7 @@ class Ready(WorkerMessage):
     info: EngineInfo
     draft_costs: DraftCosts | None = None  # if it has a proposer
     provenance: Provenance = Provenance()
+    times_steps: bool = False  # on a CPU, where the host's time is the step's
 
 
 class Failed(WorkerMessage):
@@ -300,6 +301,7 @@ class StepResult(WorkerMessage):
     prompt_experts: dict[int, bytes] = {}
     drafts: dict[int, tuple[int, int]] = {}  # by row: the tokens proposed, each with one more entry, and those accepted
     draft_passes: list[tuple[int, int]] = []  # a draft model's: their tokens, and the keys that those attended to
+    seconds: float = 0.0  # that the host spent on the step
 
 
 FromWorker = Register | Ready | Failed | Progress | CommandDone | StepResult

@@ -6,6 +6,7 @@ urgent and then oldest job first, so prefill, decoding, cache hits and recomputa
 
 import math
 from bisect import bisect_left
+from copy import copy
 
 from tercet.core.cache.prefixes import Hit
 from tercet.core.config import EngineConfig
@@ -13,6 +14,7 @@ from tercet.core.protocol.messages import EngineInfo, Started
 from tercet.core.protocol.steps import Encode
 from tercet.core.requests.jobs import Job, Sequence
 from tercet.core.scheduling.crashes import CrashTracker
+from tercet.core.scheduling.pacing import Allowance, Pacer, is_decoding
 from tercet.core.scheduling.pipeline import Pipeline
 from tercet.core.scheduling.plan import Plan
 from tercet.core.scheduling.queues import Queues
@@ -20,13 +22,21 @@ from tercet.core.scheduling.queues import Queues
 
 class Planner:
     def __init__(
-        self, config: EngineConfig, info: EngineInfo, queues: Queues, pipeline: Pipeline, crashes: CrashTracker
+        self,
+        config: EngineConfig,
+        info: EngineInfo,
+        queues: Queues,
+        pipeline: Pipeline,
+        crashes: CrashTracker,
+        pacer: Pacer | None,
     ) -> None:
         self._info = info
         self._queues = queues
         self._kv = queues.kv
         self._pipeline = pipeline
         self._crashes = crashes
+        self._pacer = pacer
+        self._allowance: Allowance | None = None  # of the plan that is being filled
         self._may_preempt = config.admission_policy != "no-evict"
         self._offloads = bool(config.kv_offloading_size)
 
@@ -36,6 +46,8 @@ class Planner:
         If one was preempted, no other is admitted in its place.
         """
         self._crashes.review_suspect()
+        if self._pacer is not None:
+            self._allowance = self._pacer.allowance(self._queues.running, plan.budget)
         preemptions = self._queues.num_preemptions
         self._continue_running(plan)
         if self._queues.num_preemptions > preemptions:
@@ -65,7 +77,7 @@ class Planner:
 
         They may preempt jobs of that priority or later: `plan` has none.
         """
-        while plan.budget > 0:
+        while plan.budget > 0 and not (self._allowance and self._allowance.is_spent):
             job = self._queues.next_waiting()
             if job is None or job.priority >= more_urgent_than:
                 return
@@ -168,6 +180,7 @@ class Planner:
 
     def _schedule(self, job: Job, plan: Plan) -> bool:
         """Add the job's next tokens to the plan; or add nothing and return False, if blocks are short."""
+        unspent = copy(self._allowance)
         chunks = self._next_chunks(job, plan)
         growth = [(sequence, count + sequence.reserved) for sequence, count in chunks if count]
         if not growth:
@@ -175,6 +188,7 @@ class Planner:
         for sequence, _ in growth:
             self._kv.trim(sequence, sequence.computed)
         if self._kv.cost(growth) > self._kv.pool.num_free:
+            self._allowance = unspent
             return False
         for sequence, count in chunks:
             self._add_chunk(job, sequence, count, plan)
@@ -204,10 +218,15 @@ class Planner:
             whole = limit - start
             return whole if plan.fits_whole(whole) else 0
         end = min(len(sequence.tokens) + sequence.pending, limit, start + budget)
+        allowance = None if is_decoding(job, sequence) else self._allowance
+        if allowance is not None and start < end:
+            end = start + allowance.chunk_length(start, end - start)
         if self._kv.states:
             end = self._kv.states.chunk_end(job, start, end)
         if self._info.bidirectional_images:
             end = plan.whole_images_end(job, start, end)
+        if allowance is not None and start < end:
+            allowance.spend(start, end - start)
         return max(0, end - start)
 
     def _add_chunk(self, job: Job, sequence: Sequence, count: int, plan: Plan) -> None:

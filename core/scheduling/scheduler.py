@@ -31,6 +31,7 @@ from tercet.core.scheduling.commands import Commands
 from tercet.core.scheduling.controls import ControlQueue
 from tercet.core.scheduling.crashes import CrashTracker, trial_step
 from tercet.core.scheduling.draft_policy import DraftPolicy
+from tercet.core.scheduling.pacing import Pacer
 from tercet.core.scheduling.pipeline import Pipeline
 from tercet.core.scheduling.plan import Plan
 from tercet.core.scheduling.planner import Planner
@@ -42,7 +43,9 @@ BYTES_PER_TOKEN = 40  # a Python int, and its place in a list
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, info: EngineInfo, draft_costs: DraftCosts | None = None) -> None:
+    def __init__(
+        self, config: EngineConfig, info: EngineInfo, draft_costs: DraftCosts | None = None, times_steps: bool = False
+    ) -> None:
         self._config = config
         self._info = info
         self._kv = KVCache(info, caching=config.enable_prefix_caching and not info.whole_prompts)
@@ -53,7 +56,12 @@ class Scheduler:
         keeps_answers = config.speculation is not None and config.speculation.keeps_answers
         self.queues = Queues(self._kv, self.commands, info.max_num_seqs, config.max_loras, keeps_answers=keeps_answers)
         self._crashes = CrashTracker(self.queues)
-        self._planner = Planner(config, info, self.queues, self._pipeline, self._crashes)
+        self._pacer: Pacer | None = None
+        # An encoder-decoder's long prompt goes to its encoder, which cannot be split.
+        splits_prompts = not (info.encoder or info.whole_prompts)
+        if times_steps and splits_prompts and config.max_num_batched_tokens is None:
+            self._pacer = Pacer(config.pipeline_parallel_size)
+        self._planner = Planner(config, info, self.queues, self._pipeline, self._crashes, self._pacer)
         self._drafts: DraftPolicy | None = None
         if draft_costs is not None and draft_costs.head_length:
             self._drafts = DraftPolicy(draft_costs.head_length, draft_costs, self._kv)
@@ -120,6 +128,8 @@ class Scheduler:
         plan = self.in_flight.popleft()
         if self._drafts is not None:
             self._drafts.record(plan, result)
+        if self._pacer is not None:
+            self._pacer.record(plan, result.seconds)
         apply_result(self.queues, plan, result)
         return plan.counts
 

@@ -10,7 +10,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 from msgspec import Struct
@@ -32,6 +32,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     truncated: bool = False  # its prompt was
     cut_off: bool = False  # an output ended for length
     commit: str | None = None  # of a model on the hub
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None  # what dtype="auto" came to
 
 
 class Record(Struct):

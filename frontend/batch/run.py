@@ -68,7 +68,7 @@ def run_batch(
                     rows.read_as_version_1()
                 batch = read_input(1)
             batch.plan(output)
-            with start(batch.engine_config) if batch.needs_model else contextlib.nullcontext() as running:
+            with batch.engine(start) if batch.needs_model else contextlib.nullcontext() as running:
                 if running is not None:
                     batch.check_engine(running, output)
                 began = time.monotonic()
@@ -108,6 +108,9 @@ class BatchRun:
         self._files: str | None = None
         self._commit: str | None = None
         self._max_model_len = engine.max_model_len
+        self._dtype: str | None = None
+        self._has_auto_dtype = engine.dtype == "auto"  # any other is in the fingerprint
+        self._has_results_without_dtype = False
         self._may_be_cut: set[str] = set()  # the ids of rows to embed or rank that are cut to fit the model
         self._config, self._rows, self._model, self._api_config = config, rows, model_digest(engine), api_config
         self._adapters = adapter_digests(engine, self._model)
@@ -150,6 +153,7 @@ class BatchRun:
 
     def plan(self, output: Output) -> None:
         self._keep_to_commit(output)
+        self._keep_to_dtype(output)
         self._files = files_digest(self.engine_config)
         self._check_results(output)
         for id_ in self._stamps:
@@ -158,6 +162,18 @@ class BatchRun:
             elif id_ not in output.failed or self._runs_again(id_, output.failed[id_]):
                 self._pending.add(id_)
         self.needs_model = any(id_ not in self._faults for id_ in self._pending)
+
+    @contextlib.contextmanager
+    def engine(self, start: Start) -> Iterator[Engine]:
+        """Records that name no type are from when "auto" was float32 on every CPU. Only the engine knows its device."""
+        with start(self.engine_config) as engine:
+            is_rounded_on_cpu = engine.info.device == "cpu" and engine.info.dtype != "float32"
+            if not (self._has_results_without_dtype and is_rounded_on_cpu):
+                yield engine
+                return
+        say(f"{self._config.output_file} was begun in float32, so the model is loaded again in that type.")
+        with start(replace(self.engine_config, dtype="float32")) as engine:
+            yield engine
 
     def check_engine(self, engine: Engine, output: Output) -> None:
         """Before any row runs: the engine has what was planned for, and what only it knows fits the old results."""
@@ -168,6 +184,8 @@ class BatchRun:
         with hub_cache(config.download_dir):
             self._commit = hub_commit(config.model, config.revision)
         self._max_model_len = engine.info.max_model_len
+        if self._has_auto_dtype:
+            self._dtype = engine.info.dtype
         self._check_results(output)
 
     def _keep_to_commit(self, output: Output) -> None:
@@ -176,6 +194,16 @@ class BatchRun:
             if old.commit and id_ in self._stamps and not self._changes(id_, old):
                 self.engine_config = replace(self.engine_config, revision=old.commit)
                 return
+
+    def _keep_to_dtype(self, output: Output) -> None:
+        """And with the number type that it began with, even if "auto" is another on this machine."""
+        if not (self._has_auto_dtype and output.finished):
+            return
+        dtype = next((old.dtype for old in output.finished.values() if old.dtype), None)
+        if dtype is None:
+            self._has_results_without_dtype = True
+        else:
+            self.engine_config = replace(self.engine_config, dtype=dtype)
 
     def _runs_again(self, id_: str, failure: Stamp) -> bool:
         has_moved = failure.line != self._stamps[id_].line
@@ -195,7 +223,7 @@ class BatchRun:
     def _completed(self, stamp: Stamp) -> Stamp:
         """With what holds for all rows."""
         whole = replace(Fingerprint.parse(stamp.fingerprint), files=self._files)
-        return replace(stamp, fingerprint=str(whole), commit=self._commit)
+        return replace(stamp, fingerprint=str(whole), commit=self._commit, dtype=self._dtype)
 
     def _note_limit(self, stamp: Stamp) -> None:
         """For a result that another `max_model_len` would change."""

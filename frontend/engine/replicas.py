@@ -275,7 +275,10 @@ def _difference(ours: EngineInfo, theirs: EngineInfo) -> str | None:
             continue
         if name == "model_digest":
             return f"its model, {theirs.model}, differs from {ours.model} in its weights or its config"
-        return f"its {name} is {getattr(theirs, name)}, and theirs is {getattr(ours, name)}"
+        fault = f"its {name} is {getattr(theirs, name)}, and theirs is {getattr(ours, name)}"
+        if name == "dtype":
+            return f"{fault}. As auto depends on the machine, start all cores with the same dtype"
+        return fault
     return None
 
 

@@ -31,7 +31,7 @@ NEUTRAL_OPTIONS = frozenset(
     kv_cache_share num_speculative_tokens enable_lora lora_modules max_loras max_lora_rank kv_offloading_size
     kv_offloading_dir data_parallel_size data_parallel_backend worker_endpoint num_remote_workers worker_join_timeout
     max_logprobs logits_processors limit_mm_per_prompt max_image_pixels max_audio_seconds max_queued_requests
-    max_queued_bytes worker_timeout max_worker_restarts zmq zmq_keys zmq_insecure zmq_controls
+    max_queued_bytes worker_timeout max_worker_restarts zmq zmq_keys zmq_insecure zmq_controls dtype
     """.split()  # noqa: SIM905
 )
 
@@ -65,6 +65,7 @@ def identity(runner: Runner, rank: int) -> bytes:
     ]
     parts = {
         "weights": runner.model.digest,
+        "dtype": str(runner.ops.model_dtype),  # and not the option, which may be "auto"
         "options": options,
         "adapters": config.takes_adapters,
         "rank": rank,

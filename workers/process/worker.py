@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import time
 
 from tercet.checkpoints.files import keep_commits
 from tercet.core.protocol import steps
@@ -25,13 +26,17 @@ class Worker:
         self._link = link
         self._rank = rank
         self._running: PendingStep | None = None  # the step that the device is working on
+        self._step_seconds = 0.0  # that the host has spent on it
         load = self._wait_for_load()
         keep_commits(load.commits)
         self._runner, info = start_runner(load.config, rank, load.rendezvous, load.adapter_store, load.weights)
         self._keeper = WeightKeeper(self._runner)
         sampler = self._runner.sampler
         self._constraints = None if sampler is None else sampler.constraints
-        ready = steps.Ready(info, provenance=Provenance(load.commits, loaded_parts(self._runner, info)))
+        ready = steps.Ready(
+            info, provenance=Provenance(load.commits, loaded_parts(self._runner, info), dtype=info.dtype)
+        )
+        ready.times_steps = self._runner.ops.device.type == "cpu"
         if self._runner.proposer is not None:
             ready.draft_costs = measure_costs(self._runner, info.max_model_len, info.max_num_batched_tokens)
         self._offloader = start_offloader(self._runner, info, rank)
@@ -85,9 +90,11 @@ class Worker:
         if self._runner.must_wait(step, self._running):
             self._report_step()
         # Otherwise a GPU gets this step's forward pass before the host waits for those tokens.
+        began = time.perf_counter()
         forward = self._runner.forward(step, self._running)
         self._report_step()
         self._running = self._runner.sample(forward)
+        self._step_seconds = time.perf_counter() - began
 
     def _obey(self, key: int, action: steps.Action) -> None:
         error = None
@@ -132,7 +139,9 @@ class Worker:
 
     def _report_step(self) -> None:
         if self._running is not None:
-            self._link.send(self._running.finish())
+            result = self._running.finish()
+            result.seconds = self._step_seconds
+            self._link.send(result)
             self._running = None
 
     def _report_copies(self) -> None:

@@ -263,4 +263,4 @@ def test_the_fingerprint_is_as_documented(tercet):
     assert tercet(*BATCH, "--max-tokens", 8) == 0
     parts = [rb'{"prompt":"\u00e9"}', b'{"model":"m"}', b'{"max_tokens":8,"top_p":1}']
     expected = "-".join(hashlib.sha256(part).hexdigest()[:12] for part in parts)
-    assert read_records()["1"]["tercet"] == {"version": 2, "fingerprint": expected, "line": 1}
+    assert read_records()["1"]["tercet"] == {"version": 2, "fingerprint": expected, "line": 1, "dtype": "float32"}
