@@ -35,6 +35,7 @@ from tercet.core.transport.processes import ALLOCATOR_SETTINGS, child_environmen
 log = logging.getLogger(__name__)
 
 ENGINE_MODULES = ("tercet.core.loop", "tercet.workers.process.preload")
+TOKENIZER_MODULES = ("transformers.models.auto.tokenization_auto",)  # with which workers read a vocabulary
 # The beginnings of the names of variables that libraries read as they load. A server serves one setting of them.
 READ_AT_IMPORT = (
     *("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "TORCH_", "PYTORCH_", "ATEN_"),
@@ -209,6 +210,9 @@ class ForkServers:
 
     def __init__(self) -> None:
         self.modules: Sequence[str] = ()  # what a server imports. With none, every process is a new program
+        # Imports change this process's own variables, as OpenCV's does LD_LIBRARY_PATH. If the settings from before
+        # are given here, such a change is no reason for another server.
+        self.own_settings: ImportSettings | None = None
         self._owner = os.getpid()
         self._servers: dict[ImportSettings, ForkServer] = {}
         self._lock = threading.Lock()
@@ -218,6 +222,8 @@ class ForkServers:
         if not self.modules or os.getpid() != self._owner:
             return None
         settings = import_settings(environment)
+        if self.own_settings is not None and settings == import_settings(os.environ):
+            settings = self.own_settings
         with self._lock:
             if settings in self._servers and self._servers[settings].was_killed:
                 self._servers.pop(settings).close()
@@ -244,17 +250,19 @@ _adoption_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def fork_server(modules: Sequence[str] = ENGINE_MODULES) -> Iterator[None]:
+def fork_server(modules: Sequence[str] = ENGINE_MODULES + TOKENIZER_MODULES) -> Iterator[None]:
     """Meanwhile, cores and workers are forks where that is safe. The server begins its imports at once."""
     if servers.modules or not can_fork():
         yield
         return
     servers.modules = modules
+    servers.own_settings = import_settings(os.environ)
     try:
         servers.find(child_environment())
         yield
     finally:
         servers.modules = ()
+        servers.own_settings = None
         servers.close()
 
 

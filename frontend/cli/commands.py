@@ -16,7 +16,7 @@ from tercet.checkpoints.files import hub_cache
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.core.protocol.params import SamplingParams
-from tercet.core.transport.forks import fork_server
+from tercet.core.transport.forks import ENGINE_MODULES, fork_server
 from tercet.core.transport.processes import configure_logging, environment
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import decode
@@ -300,6 +300,8 @@ def _fork_server_for(command: str, values: Values) -> contextlib.AbstractContext
     is_elsewhere = values.get("connect") or values.get("num_remote_workers")
     if command != "serve" or is_elsewhere or values.get("data_parallel_backend") == "ray":
         return contextlib.nullcontext()
+    if values.get("skip_tokenizer_init"):
+        return fork_server(ENGINE_MODULES)
     return fork_server()
 
 

@@ -8,7 +8,7 @@ import torch
 
 from tercet.checkpoints.quick_imports import shorten_transformers_import
 
-MODULES = ("tercet.workers.process.link", "tercet.workers.process.worker", "transformers.models.auto.tokenization_auto")
+MODULES = ("tercet.workers.process.link", "tercet.workers.process.worker")
 
 
 def reseed() -> None:

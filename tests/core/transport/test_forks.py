@@ -56,6 +56,7 @@ def test_a_fork_is_a_child_with_its_callers_surroundings(tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
         one_cpu = min(os.sched_getaffinity(0))
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: {one_cpu})
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))  # as importing OpenCV does
         variables = {"OMP_NUM_THREADS": "3", "CUDA_VISIBLE_DEVICES": "5"}
         with probe(env=variables) as (child, report):
             assert report["imported_by"] == server.pid
