@@ -17,6 +17,7 @@ LOOKUP_METHODS = ("ngram", "suffix")  # which need no model
 
 Count = Annotated[int, Meta(ge=1)]
 MatchLength = Annotated[int, Meta(ge=1, le=64)]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 
 
@@ -312,6 +313,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_logprobs: Annotated[
         int, Meta(ge=0), doc("The highest logprobs or prompt_logprobs that a request may ask for.")
     ] = 20
+    logprobs_mode: Annotated[
+        LogprobsMode,
+        doc("What logprobs hold: logprobs or logits, as the model gives them (raw) or as a token is drawn from them."),
+    ] = "raw_logprobs"
     enable_return_routed_experts: Annotated[
         bool, doc("Give each output its routed_experts: the experts that each token took in each layer.")
     ] = False

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 from msgspec.structs import astuple
 
+from tercet.core.config import LogprobsMode
 from tercet.core.protocol.controls import FIRST_VERSION, Activity, ControlAction
 from tercet.core.protocol.errors import ErrorCode
 from tercet.core.protocol.params import MAX_SEQUENCES, Natural, TokenParams
@@ -216,6 +217,10 @@ class EngineInfo(Struct, kw_only=True, omit_defaults=True):
     pooling: PoolingInfo | None = None
     routed_experts: RoutedExpertsInfo | None = None  # with enable_return_routed_experts
     adapters: list[Adapter] | None = None  # with enable_lora, those that were named at the start
+    max_loras: int = 0  # this and the next, with enable_lora
+    max_lora_rank: int = 0
+    is_quantized: bool = False  # the checkpoint is, and so takes no new weights
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     @property
     def whole_prompts(self) -> bool:
@@ -262,7 +267,7 @@ class ControlDone(ToClient):
 
 
 class TokenLogprobs(Struct, array_like=True):
-    """One token under the model's raw distribution, and the best tokens there, best first."""
+    """One token as `logprobs_mode` has it, and the best tokens there, best first."""
 
     logprob: float
     rank: int  # 1 + the number of tokens that are strictly likelier

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
 
+GREEDY_TEMPERATURE = 1e-4  # up to here, noise could only reorder logits that differ by rounding
 MAX_SEQUENCES = 128
 MAX_STOP_STRINGS = 64
 MAX_LISTED = 4096  # stop ids, banned words and sequence breakers

@@ -26,10 +26,13 @@ class LoadBody(UnloadBody, kw_only=True):
     model: Annotated[str, doc("The model to adapt, if several take adapters.")] = ""
 
 
-def load(model: ServedModel, given: Any) -> "AdapterTrial":
+def load(model: ServedModel, given: Any) -> "AdapterTrial | str":
     body = read_body(given, LoadBody)
     model.check_adapter_name(body.lora_name, body.load_inplace)
-    return AdapterTrial(model, body)
+    trial = AdapterTrial(model, body)
+    if model.engine.activity.is_stopped:  # a trainer resumes only after this reply, so a trial would never run
+        return trial.response([])
+    return trial
 
 
 def unload(model: ServedModel, given: Any) -> str:

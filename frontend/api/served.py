@@ -24,6 +24,7 @@ class ServedModel:
         self.created = int(time.time())
         self.names = config.served_model_name or [engine.info.model]
         self._plain_names = {*ANY_MODEL, *self.names}
+        self._first_digest = engine.info.model_digest
 
         # It is replaced and never changed, as other threads read it.
         self.adapters = {adapter.name: adapter for adapter in engine.info.adapters or ()}
@@ -37,6 +38,10 @@ class ServedModel:
         if engine.tokenizer is not None:
             self.added_tokens = engine.tokenizer.get_added_vocab()
         self.tag_ids = functools.lru_cache(16)(self._find_tag_ids)
+
+    @property
+    def has_new_weights(self) -> bool:
+        return self.engine.info.model_digest != self._first_digest
 
     def check_name(self, name: str) -> None:
         self.adapter(name)

@@ -47,6 +47,7 @@ MODEL_OPTIONS = (
     "quantization",
     "mm_processor_kwargs",
     "enable_return_routed_experts",
+    "logprobs_mode",
     "mmproj",
 )
 CHECKPOINT_FILES = (

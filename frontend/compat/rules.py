@@ -46,7 +46,6 @@ RULES: dict[str, Rule] = {
     **_each("rope_scaling rope_theta", _only(reason="the config's values hold. Change them in hf_overrides")),
     "disable_sliding_window": _switch("a model's windows always hold", only=False),
     "enable_prompt_embeds": _switch("prompts are text or token ids", only=False),
-    "logprobs_mode": _only("raw_logprobs", reason="logprobs are always those of the raw distribution"),
     **_each("ignore_patterns safetensors_load_strategy", _any("only the files that are needed are fetched and mapped")),
     "use_tqdm_on_load": _switch("loading shows a bar on a terminal"),
     "hf_config_path": _only(reason="the config is the model's own. Change its values in hf_overrides"),
@@ -66,7 +65,11 @@ RULES: dict[str, Rule] = {
     ),
     "worker_cls": _only("auto", reason="no plug-ins are loaded"),
     "additional_config": _only(reason="every option has a name of its own"),
-    "weight_transfer_config": _only(reason="weights are loaded once, from files"),
+    "weight_transfer_config": _only(
+        reason="only `tercet serve` receives weights by NCCL. In Python, call load_weights"
+    ),
+    "return_sampling_mask": _switch("only `tercet serve` returns sampling masks", only=False),
+    "enable_scale_out": _switch("a server always has /inference/v1/generate"),
     # Memory and scheduling
     "swap_space": _any("a paused request is computed again, and never swapped out"),
     "preemption_mode": _only("recompute", reason="a paused request is computed again"),

@@ -17,6 +17,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tercet.core.protocol.errors import TercetError
+from tercet.frontend.api.fields import present
 from tercet.frontend.api.json_text import decode
 from tercet.frontend.api.keys import KeyScope
 from tercet.frontend.api.openai import errors, responses
@@ -91,6 +92,8 @@ class Dispatcher:
         try:
             if not route.public:
                 call.key = self._callers_key(call.request)
+            if route.is_for_trainers and not self._config.enable_training_routes:
+                raise Refusal(404, "This route is for trainers, and is served only with --enable-training-routes.")
             if route.method == "POST":
                 return await self._post(route, call)
             return await _with_model_loaded(call, functools.partial(self._answer_on_loop, route, call))
@@ -124,7 +127,13 @@ class Dispatcher:
             chunks = [data]  # so that a waiting body is not in memory twice
             threads = self._threads_for(route, data)
             loop = asyncio.get_running_loop()
-            answer = functools.partial(loop.run_in_executor, threads, self._answer, route, call, data)
+
+            async def answer() -> Response:
+                if not inspect.iscoroutinefunction(route.handler):
+                    return await loop.run_in_executor(threads, self._answer, route, call, data)
+                await loop.run_in_executor(threads, self._read_fields, route, call, data)
+                return await self._answer_on_loop(route, call)
+
             return await _with_model_loaded(call, answer)
         finally:
             self._held_bytes -= sum(map(len, chunks))
@@ -164,8 +173,15 @@ class Dispatcher:
 
     def _answer(self, route: Route, call: HttpCall, data: bytes) -> Response:
         """On a thread, since decoding, tokenising and reading images take time."""
+        self._read_fields(route, call, data)
+        TEXT_OWNER.set(call.key.cache_salt(""))  # it holds until this thread takes its next body
+        return self._response(route, call, route.handler(call))
+
+    def _read_fields(self, route: Route, call: HttpCall, data: bytes) -> None:
         if route.read_form:
             call.fields = route.read_form(call.request.headers.get("content-type", ""), data)
+        elif route.is_for_trainers:
+            call.fields = present(decode(data or b"{}"))
         else:
             call.fields = decode(data)
         if isinstance(call.fields, dict):
@@ -173,8 +189,6 @@ class Dispatcher:
                 call.fields["model"] = name  # the query's may be an adapter's, which handlers look for here
             if route.takes_request_id and CALLERS_ID in call.request.scope:
                 call.fields.setdefault("request_id", call.request.scope[CALLERS_ID])
-        TEXT_OWNER.set(call.key.cache_salt(""))  # it holds until this thread takes its next body
-        return self._response(route, call, route.handler(call))
 
     def _response(self, route: Route, call: HttpCall, result: Any) -> Response:
         if isinstance(result, Responder):

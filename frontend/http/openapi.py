@@ -23,6 +23,8 @@ def openapi_document(config: ServerConfig) -> Json:
     for path, summary in PROBES.items():
         paths[path] = {"get": {"summary": summary, "responses": {"200": {"description": "Success"}}}}
     for route in ROUTES:
+        if route.is_for_trainers and not config.enable_training_routes:
+            continue
         operation = _operation(route, schemas)
         if config.api_key and not route.public:
             operation["security"] = [{"key": []}]

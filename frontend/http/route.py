@@ -78,7 +78,7 @@ class HttpCall:
 
 @dataclass(frozen=True)
 class Route:
-    """A POST's handler runs on a thread. Any other runs on the event loop, and may be a coroutine.
+    """A POST's handler runs on a thread, unless it is a coroutine. Any other runs on the event loop.
 
     A handler returns a `Responder` to run a task, or else a `Response` or whatever JSON can hold.
     """
@@ -92,6 +92,7 @@ class Route:
     error_reply: ErrorReply = errors.error_reply  # its dialect's form of an error
     task: str = "generate"  # a request that names no model gets the one that can do this
     public: bool = False  # needs no API key
+    is_for_trainers: bool = False  # it needs enable_training_routes, and its body may be empty
     read_form: Callable[[str, bytes], Any] | None = None  # for a multipart body
     is_heavy: bool = False  # even a small body may take long
     takes_request_id: bool = False  # X-Request-Id stands for the field request_id, as in vLLM

@@ -3,13 +3,14 @@
 from functools import partial
 
 from tercet.core.protocol.messages import Stats
-from tercet.frontend.api import adapter_updates, anthropic, infill, tgi
+from tercet.frontend.api import adapter_updates, anthropic, infill, tgi, token_ids
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.ollama import common as ollama
 from tercet.frontend.api.ollama.generation import OllamaChatBody, OllamaGenerateBody
 from tercet.frontend.api.openai import chat_completions, completions, errors, responses, tokenizing
 from tercet.frontend.api.openai.choices import Completion
 from tercet.frontend.http import handlers, model_handlers, ollama_handlers
+from tercet.frontend.http import training_handlers as training
 from tercet.frontend.http.exchange import ErrorReply
 from tercet.frontend.http.models.choice import TAKE_ADAPTERS
 from tercet.frontend.http.route import Route, post
@@ -20,6 +21,8 @@ anthropic_post = partial(post, error_reply=anthropic.error_reply)
 tgi_post = partial(post, error_reply=tgi.error_reply)
 ollama_route = partial(Route, error_reply=ollama.error_reply)
 public_get = partial(Route, "GET", public=True)
+trainers_get = partial(Route, "GET", is_for_trainers=True)
+trainers_post = partial(Route, "POST", is_for_trainers=True)
 
 ROUTES = [
     # Rows are tried in order, so the routes that answer most requests come first.
@@ -94,6 +97,37 @@ ROUTES = [
     ),
     post("/detokenize", "Turn ids into text", tokenizing.detokenize, (tokenizing.DetokenizeBody,)),
     Route("GET", "/tokenizer_info", "The special tokens and the chat template", handlers.tokenizer_info),
+    Route(
+        "POST",
+        "/inference/v1/generate",
+        "Continue token ids, and answer in token ids",
+        lambda call: token_ids.generate(call.model, call.fields, call.site.config.return_sampling_mask),
+        (token_ids.TokenIdsBody,),
+        takes_request_id=True,
+    ),
+    post("/v1/chat/completions/render", "Turn a chat into ids and images", token_ids.render, chat_completions.KINDS),
+    # vLLM's for trainers.
+    trainers_post("/pause", "Stop computing. The query takes mode and clear_cache", training.pause),
+    trainers_post("/resume", "End a pause", training.resume),
+    trainers_post("/sleep", "Give memory back. The query takes level and mode", training.sleep),
+    trainers_post("/wake_up", "End a sleep. The query takes tags", training.wake_up),
+    trainers_get("/is_paused", "Whether the model is paused or asleep", training.is_paused),
+    trainers_get("/is_sleeping", "Whether the model is asleep", training.is_sleeping),
+    trainers_post("/reset_prefix_cache", "Forget cached prompts and images", training.reset_prefix_cache),
+    trainers_post("/reset_encoder_cache", "The same as /reset_prefix_cache", training.reset_prefix_cache),
+    trainers_post("/reset_mm_cache", "The same as /reset_prefix_cache", training.reset_prefix_cache),
+    trainers_get("/server_info", "The settings that trainers check", training.server_info),
+    trainers_get("/weight_info", "The version of the weights", training.weight_info),
+    trainers_get("/get_world_size", "How many ranks join a trainer's group", training.world_size),
+    trainers_post(
+        "/init_weight_transfer_engine", "Join a trainer's NCCL group", training.init_transfer, (training.InitBody,)
+    ),
+    trainers_post("/shutdown_weight_transfer_engine", "Leave that group", training.shut_down_transfer),
+    trainers_post("/start_weight_update", "Begin an update of the weights", training.start_update),
+    trainers_post("/update_weights", "Receive tensors for it", training.update_weights, (training.UpdateBody,)),
+    trainers_post(
+        "/finish_weight_update", "Load it, whole or not at all", training.finish_update, (training.FinishBody,)
+    ),
     # llama.cpp's.
     Route("GET", "/models", "List the models, with their status", model_handlers.list_models),
     Route("POST", "/models/load", "Load a model", model_handlers.load_model, (model_handlers.ModelBody,)),

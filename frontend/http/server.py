@@ -83,13 +83,24 @@ def _checked(config: ServerConfig, offers: Sequence[ModelOffer]) -> ServerConfig
         config = replace(config, api_key=[key])
     if config.allow_runtime_lora_updating and not any(each.connect or each.engine.takes_adapters for each in offers):
         raise ValueError("allow_runtime_lora_updating needs enable_lora.")
-    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+    if _is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
         config = replace(config, allow_runtime_lora_updating=True)
+    if _is_set("VLLM_SERVER_DEV_MODE"):
+        config = replace(config, enable_training_routes=True)
+    if config.weight_transfer_config is not None and not config.enable_training_routes:
+        raise ValueError("weight_transfer_config needs enable_training_routes.")
+    has_processed = any(each.connect or each.engine.logprobs_mode == "processed_logprobs" for each in offers)
+    if config.return_sampling_mask and not has_processed:
+        raise ValueError("return_sampling_mask needs the logprobs_mode processed_logprobs.")
     if config.take_over and not handover.IS_SUPPORTED:
         raise ValueError("take_over works only on Linux.")
     if config.take_over and not config.port:
         raise ValueError("take_over needs the old server's port, and not 0.")
     return config
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true")
 
 
 def _run(config: ServerConfig, open_table: OpenTable) -> None:

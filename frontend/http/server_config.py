@@ -30,6 +30,16 @@ class ServerConfig(ApiConfig, frozen=True, kw_only=True, forbid_unknown_fields=T
         bool,
         doc("Let callers add and remove adapters. They can then make the server read its files, and download others."),
     ] = False
+    enable_training_routes: Annotated[
+        bool, doc("Serve vLLM's routes for trainers. Callers can then pause the models and put them to sleep.")
+    ] = False
+    weight_transfer_config: Annotated[
+        dict[Literal["backend"], Literal["nccl"]] | None,
+        doc('With {"backend": "nccl"}, they can also replace the weights, from any address that they name.'),
+    ] = None
+    return_sampling_mask: Annotated[
+        bool, doc("Have /inference/v1/generate list, for each token, the ids that it could have been.")
+    ] = False
     root_path: Annotated[str, doc("The path under which a proxy shows the server, such as /llm.")] = ""
     ssl_certfile: Annotated[str | None, doc("Serve HTTPS with this certificate, a PEM file.")] = None
     ssl_keyfile: Annotated[str | None, doc("The certificate's private key, unless its own file holds that.")] = None

@@ -36,6 +36,7 @@ class Heard(msgspec.Struct):
     finished: bool = False
     vector: bytes | None = None
     sampler_states: dict = {}
+    details: list = []  # of all its sequences
 
 
 class Simulation:
@@ -142,6 +143,8 @@ class Simulation:
             ):
                 assert index not in self._open(key).endings and key in self.cached
                 self.heard[key].tokens.setdefault(index, []).append(tuple(token))
+            for entry, details in outputs.details.items():
+                self.heard[outputs.ids[entry]].details.append(details)
             for entry, state in outputs.sampler_states.items():
                 self.heard[outputs.ids[entry]].sampler_states[outputs.indexes[entry]] = state
             for vector in outputs.vectors:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from tercet.checkpoints.files import commit_of
 from tercet.checkpoints.tokenizer import check_tokenizer_fits, open_tokenizer
-from tercet.core.config import EngineConfig
+from tercet.core.config import MAX_RANK, EngineConfig
 from tercet.core.protocol.controls import WeightVersion
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.provenance import UPDATE
@@ -95,6 +95,7 @@ def start_runner(
             tokenizer=tokenizer_for(model.spec),
             named_processors=config.logits_processors,
             speech=model.spec.speech,
+            logprobs_mode=config.logprobs_mode,
         )
     loaded = Loaded(checkpoint, model, ops, parallel, sampler, free_at_start)
     if drafting is not config and (started := _start_with_default_head(loaded, drafting, config)):
@@ -302,6 +303,10 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         routed_experts=spec.routed_experts,
         pooling=model.pooler.info if model.pooler else None,
         adapters=model.adapters.named if model.adapters else None,
+        max_loras=config.max_loras if model.adapters else 0,
+        max_lora_rank=(config.max_lora_rank or MAX_RANK) if model.adapters else 0,
+        is_quantized=checkpoint.is_quantized,
+        logprobs_mode=config.logprobs_mode,
     )
 
 

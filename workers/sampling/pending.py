@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercet.core.config import LogprobsMode
 from tercet.core.protocol.messages import TokenLogprobs
 from tercet.core.protocol.steps import StepResult
-from tercet.workers.sampling.logprobs import PendingCandidates, PendingDetails
+from tercet.workers.sampling.logprobs import PendingCandidates, PendingDetails, Reported, reported
 from tercet.workers.sampling.rows import SamplingRows
 from tercet.workers.sequence import WorkerSequence
 from tercet.workers.transfer import Array, download, upload
@@ -69,11 +70,16 @@ class PendingTokens:
 class PendingSamples(PendingTokens):
     """With what some rows get besides their token."""
 
-    def __init__(self, rows: SamplingRows, logits: Tensor, normalizers: Tensor, drawn: Tensor) -> None:
+    def __init__(
+        self, rows: SamplingRows, logits: Tensor, normalizers: Tensor, scores: Tensor, drawn: Tensor, mode: LogprobsMode
+    ) -> None:
+        """`scores` are what the stages have made of the `logits`."""
         super().__init__(describe_draws(logits, normalizers, drawn), len(rows.seq_ids))
         self._rows = rows
         self._logits = logits
         self._normalizers = normalizers
+        self._scores = scores
+        self._mode: LogprobsMode = mode
         self._details: list[tuple[Array, PendingDetails]] = []
         self._candidates: list[tuple[Array, PendingCandidates]] = []
         self._states: list[tuple[dict[int, WorkerSequence], Tensor, NextState]] = []
@@ -82,22 +88,29 @@ class PendingSamples(PendingTokens):
         tokens = self.token_ids.long().unsqueeze(1)
         for (count,), group in _groups(picked, self._rows["logprobs"]).items():
             index = as_index(group, self._logits.device)
-            logits, normalizers = self._logits[index], self._normalizers[index]
-            self._details.append((group, PendingDetails(self._rows.ops, logits, normalizers, tokens[index], count)))
+            self._details.append((group, PendingDetails(self._rows.ops, self._reported(index), tokens[index], count)))
 
-    def add_candidates(self, picked: Array, scores: Tensor) -> None:
+    def add_candidates(self, picked: Array) -> None:
         counts = self._rows.tables.beam_candidates[self._rows.seq_ids]
         for (count, num_logprobs), group in _groups(picked, counts, self._rows["logprobs"]).items():
-            index = as_index(group, scores.device)
+            index = as_index(group, self._scores.device)
             logits, normalizers = self._logits[index], self._normalizers[index]
-            pending = PendingCandidates(self._rows.ops, logits, normalizers, scores[index], count, num_logprobs)
+            pending = PendingCandidates(self._rows.ops, logits, normalizers, self._scores[index], count)
+            if num_logprobs >= 0:
+                pending.add_details(self._rows.ops, self._reported(index), num_logprobs)
             self._candidates.append((group, pending))
 
-    def add_states(self, picked: Array, scores: Tensor, next_state: NextState) -> None:
+    def add_states(self, picked: Array, next_state: NextState) -> None:
         # Taken now, as the next step may give their seq_ids to others before this one is fetched.
         sequences = dict(zip(picked.tolist(), self._rows.sequences[picked], strict=True))
-        drawn_scores = download(scores.gather(1, self.token_ids.long().unsqueeze(1)).view(-1))
+        drawn_scores = download(self._scores.gather(1, self.token_ids.long().unsqueeze(1)).view(-1))
         self._states.append((sequences, drawn_scores, next_state))
+
+    def _reported(self, index: slice | Tensor) -> Reported:
+        scores = None
+        if self._mode in ("processed_logprobs", "processed_logits") and self._scores is not self._logits:
+            scores = self._scores[index]
+        return reported(self._rows.ops, self._mode, self._logits[index], self._normalizers[index], scores)
 
     def _add_extras(self, result: StepResult) -> None:
         result.failures = self._rows.failures

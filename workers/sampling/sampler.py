@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercet.core.config import LogprobsMode
 from tercet.core.protocol.messages import SpeechInfo
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import beam_candidates
 from tercet.ops import Ops
 from tercet.workers.constraints.processes import ConstraintProcesses
-from tercet.workers.sampling.logprobs import PendingDetails
+from tercet.workers.sampling.logprobs import PendingDetails, reported
 from tercet.workers.sampling.pending import PendingSamples, PendingScores, as_index
 from tercet.workers.sampling.rows import SamplingRows, Tables
 from tercet.workers.sampling.stages import filters, penalties
@@ -64,8 +65,10 @@ class Sampler:
         tokenizer: Any,
         named_processors: list[str],
         speech: SpeechInfo | None = None,  # whose timestamps its tokenizer may lack
+        logprobs_mode: LogprobsMode = "raw_logprobs",
     ) -> None:
         self._ops = ops
+        self._logprobs_mode: LogprobsMode = logprobs_mode
         self.tokenizer = tokenizer
         self.num_tokens = vocab_size  # the ids from here on are the output layer's padding
         if tokenizer is not None and speech is None:
@@ -117,14 +120,15 @@ class Sampler:
             scores = self._ops.add(logits, shifts)
         elif used & STAGE_BITS:
             scores = logits.clone()
-        pending = PendingSamples(rows, logits, normalizers, self._draw(scores, rows, features))
+        drawn = self._draw(scores, rows, features)
+        pending = PendingSamples(rows, logits, normalizers, scores, drawn, self._logprobs_mode)
         if used & DETAILS:
             pending.add_details(np.flatnonzero(features & DETAILS))
         if used & BEAM:
-            pending.add_candidates(np.flatnonzero(features & BEAM), scores)
+            pending.add_candidates(np.flatnonzero(features & BEAM))
         for number in _stage_numbers(used):
             if (next_state := self._stages[number].next_state) is not None:
-                pending.add_states(np.flatnonzero(features & (1 << number)), scores, next_state)
+                pending.add_states(np.flatnonzero(features & (1 << number)), next_state)
         return pending
 
     def plain_settings(self, seq_ids: Array, lengths: Array, history: Tensor) -> PlainSettings | None:
@@ -172,8 +176,8 @@ class Sampler:
 
     def score(self, logits: Tensor, targets: Tensor, top_k: int) -> PendingScores:
         """The logprob of each row's target, which is NaN where the logits are not finite."""
-        normalizers = self._ops.log_normalizer(logits)
-        return PendingScores(PendingDetails(self._ops, logits, normalizers, targets.long()[:, None], top_k))
+        source = reported(self._ops, self._logprobs_mode, logits, self._ops.log_normalizer(logits), None)
+        return PendingScores(PendingDetails(self._ops, source, targets.long()[:, None], top_k))
 
     def _rows(self, seq_ids: Array, lengths: Array, history: Tensor) -> SamplingRows:
         entries = np.arange(len(seq_ids))

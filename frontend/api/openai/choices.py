@@ -85,7 +85,7 @@ class ChoicesResponder(GenerationResponder):
         for place, result in enumerate(outputs):
             for output in result.outputs:
                 choices.append(self._choice(place, result, output))
-        return self._head | {"choices": choices, "usage": _usage(outputs)}
+        return self._head | {"choices": choices, "usage": usage_of(outputs)}
 
     def events(self, delta: RequestOutput) -> list[Json]:
         options = self._options
@@ -93,14 +93,14 @@ class ChoicesResponder(GenerationResponder):
         for output in delta.outputs:
             chunk: Json = {**self._head, "choices": [self._choice(delta.index, delta, output)]}
             if options.continuous_usage_stats:
-                chunk["usage"] = _usage([delta])
+                chunk["usage"] = usage_of([delta])
             elif options.include_usage:
                 chunk["usage"] = None
             chunks.append(chunk)
         if options.include_usage and delta.finished:
             self._finished.append(delta)
             if len(self._finished) == len(self.requests):
-                chunks.append({**self._head, "choices": [], "usage": _usage(self._finished)})
+                chunks.append({**self._head, "choices": [], "usage": usage_of(self._finished)})
         return chunks
 
     def _choice(self, place: int, result: RequestOutput, output: CompletionOutput) -> Json:
@@ -126,20 +126,20 @@ class ChoicesResponder(GenerationResponder):
         if self._settings.return_token_ids:
             fields["prompt_token_ids"] = result.encoder_prompt_token_ids or result.prompt_token_ids
         if self._settings.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = list(map(_all_floored, result.prompt_logprobs or ()))
+            fields["prompt_logprobs"] = list(map(all_floored, result.prompt_logprobs or ()))
         return fields
 
     def _token(self, token_id: int) -> str:
         return self._settings.token_text(self._engine, token_id)
 
 
-def _all_floored(entries: Logprobs | None) -> Logprobs | None:
+def all_floored(entries: Logprobs | None) -> Logprobs | None:
     if not entries or all(entry.logprob >= MIN_LOGPROB for entry in entries.values()):
         return entries
     return {id_: replace(entry, logprob=floored(entry)) for id_, entry in entries.items()}
 
 
-def _usage(results: Sequence[RequestOutput]) -> Usage:
+def usage_of(results: Sequence[RequestOutput]) -> Usage:
     prompt = sum(result.num_prompt_tokens for result in results)
     generated = sum(result.num_generated_tokens for result in results)
     cached = sum(result.num_cached_tokens for result in results)

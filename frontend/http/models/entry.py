@@ -10,6 +10,7 @@ from tercet.frontend.api.served import ServedModel
 from tercet.frontend.http.models.history import StatsHistory
 from tercet.frontend.http.models.offers import FOREVER, ModelOffer
 from tercet.frontend.http.models.traits import ModelTraits
+from tercet.frontend.training.transfer import WeightTransfer
 
 LoadState = Literal["unloaded", "loading", "loaded", "unloading"]
 
@@ -23,6 +24,7 @@ class ModelEntry:
         self.is_being_read = False  # for its traits, which could not be read before
         self.state: LoadState = "unloaded"
         self.model: ServedModel | None = None  # while it is loaded. Hold a lease to use its engine for a request
+        self.transfer: WeightTransfer | None = None  # likewise
         self.resources = ExitStack()  # closing them unloads it
 
         self.holders: set[Lease] = set()  # which have the loaded model
@@ -35,6 +37,7 @@ class ModelEntry:
         self.error: str | None = None  # why it last failed, until it loads
         self.failures_in_a_row = 0
         self.retry_at = 0.0  # by the monotonic clock; until then requests get `error` at once
+        self.has_lost_weights = False  # its engine failed after an update, and a load would bring the old ones back
         self.lacked_memory = False  # in its last load, so that another model must leave before the next
         self.failed_alone = False  # with no other model loaded, so that none leaves for it again
         self.history = StatsHistory()
@@ -62,11 +65,13 @@ class ModelEntry:
         return list(model.adapters)
 
     @property
-    def has_adapter_changes(self) -> bool:
-        """Only its engine has the copies of adapters that were added, so it is not unloaded unasked."""
-        model = self.model
+    def has_changes(self) -> bool:
+        """Whether callers have done something to it that a new load would undo, so that it is not unloaded unasked."""
+        model, transfer = self.model, self.transfer
         if model is None:
             return False
+        if model.has_new_weights or model.engine.activity.is_stopped or (transfer and transfer.is_joined):
+            return True
         return list(model.adapters.values()) != list(model.engine.info.adapters or ())
 
     @property
@@ -80,7 +85,7 @@ class ModelEntry:
     @property
     def idle_seconds_left(self) -> float:
         """Until it is unloaded if no other request comes."""
-        if self.has_adapter_changes:
+        if self.has_changes:
             return FOREVER
         if self.holders:
             return self.keep_alive

@@ -27,6 +27,7 @@ from tercet.frontend.http.models import choice, room
 from tercet.frontend.http.models.entry import Lease, ModelEntry
 from tercet.frontend.http.models.offers import FOREVER, ModelOffer
 from tercet.frontend.http.models.traits import ModelTraits, read_traits, with_engine_info
+from tercet.frontend.training.transfer import WeightTransfer
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,11 @@ LONGEST_RETRY_SECONDS = 60.0
 LAST_STATS_SECONDS = 0.2
 READING_THREADS = 8
 STOPPING = "The server is stopping."
+HAVE_CHANGES = (
+    "The loaded models have adapters that were added or removed, or are in a trainer's use, so only /models/unload "
+    "unloads them."
+)
+LOST_WEIGHTS = "Its updated weights are lost. After /models/unload, it starts from its checkpoint again."
 
 # Takes an offer and its share of the free memory. The engine runs until the context is left.
 OpenEngine = Callable[[ModelOffer, float], contextlib.AbstractContextManager[Engine]]
@@ -129,6 +135,7 @@ class ModelTable:
     def unload(self, entry: ModelEntry) -> None:
         """It happens once the open requests have ended. The one model of a server stays."""
         with self._lock:
+            entry.has_lost_weights = False
             if self.only is None and (entry.state in ("loading", "loaded") or entry.waiters):
                 entry.must_unload = True
                 self._review()
@@ -169,6 +176,8 @@ class ModelTable:
         for entry in self._entries:
             if entry.model is not None:
                 self._unload_if_due(entry, entry.model)
+            if entry.has_lost_weights:
+                _refuse_waiters(entry, _load_error(entry))
         wanted = [entry for entry in self._entries if entry.state == "unloaded" and entry.waiters]
         yielding = None
         for entry in sorted(wanted, key=lambda entry: entry.waiters[0].asked_at):
@@ -191,7 +200,12 @@ class ModelTable:
         if (error := model.engine.error) is not None:
             entry.error = str(error)
             entry.num_failures += 1
-            log.error("%s has failed, and will be loaded again for its next request. %s", entry.name, error)
+            if model.has_new_weights and not entry.offer.connect:
+                entry.has_lost_weights = True
+                entry.error = f"{error} {LOST_WEIGHTS}"
+                log.error("%s has failed. %s", entry.name, entry.error)
+            else:
+                log.error("%s has failed, and will be loaded again for its next request. %s", entry.name, error)
             self._begin_unload(entry)
         elif entry.holders:
             return
@@ -216,10 +230,9 @@ class ModelTable:
         residents = self._residents()
         if any(resident.state == "unloading" for resident in residents):
             return None
-        movable = [resident for resident in residents if not resident.has_adapter_changes]
+        movable = [resident for resident in residents if not resident.has_changes]
         if not movable:
-            cause = "The loaded models have adapters that were added or removed, so only /models/unload unloads them."
-            _refuse_waiters(entry, EngineError(f"There is no room for {entry.name!r}. {cause}"))
+            _refuse_waiters(entry, EngineError(f"There is no room for {entry.name!r}. {HAVE_CHANGES}"))
             return None
         loaded = [resident for resident in movable if resident.state == "loaded"]
         if not loaded:
@@ -260,6 +273,7 @@ class ModelTable:
         entry.traits = with_engine_info(entry.traits, model.engine.info)
         if not entry.offer.connect:  # a core that others run goes on counting
             entry.history.begin_engine()
+        entry.transfer = entry.resources.enter_context(contextlib.closing(WeightTransfer(model.engine)))
         entry.state, entry.model = "loaded", model
         entry.error = None
         entry.failures_in_a_row = 0
@@ -274,7 +288,7 @@ class ModelTable:
     def _note_failed_load(self, entry: ModelEntry, error: Exception) -> None:
         entry.state = "unloaded"
         residents = self._residents()
-        movable = [resident for resident in residents if not resident.has_adapter_changes]
+        movable = [resident for resident in residents if not resident.has_changes]
         entry.failed_alone |= not residents
         if not entry.failed_alone and room.might_fit_without(movable, error):
             log.info("%s does not fit beside the other models. %s", entry.name, error)
@@ -291,7 +305,7 @@ class ModelTable:
 
     def _begin_unload(self, entry: ModelEntry) -> None:
         model = entry.model
-        entry.state, entry.model = "unloading", None
+        entry.state, entry.model, entry.transfer = "unloading", None, None
         entry.must_unload = False
         entry.holders.clear()  # only an engine that has failed, or a server that stops, still has any
         thread = threading.Thread(target=self._unload, args=(entry, model), name="tercet-unload", daemon=True)
@@ -333,7 +347,7 @@ def _takes_holders(entry: ModelEntry) -> bool:
 
 
 def _is_idle(entry: ModelEntry) -> bool:
-    return entry.state == "loaded" and not entry.holders and not entry.has_adapter_changes
+    return entry.state == "loaded" and not entry.holders and not entry.has_changes
 
 
 def _grant(lease: Lease) -> None:

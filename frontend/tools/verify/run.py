@@ -55,6 +55,8 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
     """Print a table and a verdict, and return whether the two agree. `image` is a Pillow image, bytes or a path."""
     if config.load_format == "dummy" or config.skip_tokenizer_init or config.generation_config != "auto":
         raise InvalidRequestError("verify needs the checkpoint's own weights, tokenizer and generation defaults.")
+    if config.logprobs_mode != "raw_logprobs":
+        raise InvalidRequestError("verify compares raw logprobs, so leave out logprobs_mode.")
     picture = None if image is None else load_image(image, config.max_image_pixels, allow_paths=True)
     with start_engine(config) as engine:  # closed before transformers loads, so that both need not fit at once
         info = engine.info

@@ -96,6 +96,21 @@ def test_data_urls_reach_the_model_and_broken_ones_are_refused(closed):
         assert "image" in closed.refusal(URL, **asking(broken))
 
 
+def test_a_rendered_chat_gives_the_same_reply_from_its_ids_and_features(closed):
+    body = asking(data_url(png("red"))) | {"max_tokens": 2, "logprobs": True, "return_token_ids": True}
+    chat = closed.ok(URL, **body)
+    rendered = closed.ok(f"{URL}/render", **body)
+    assert rendered["token_ids"] == chat["prompt_token_ids"]
+    assert rendered["features"]["mm_placeholders"]["image"]
+    settings = {"temperature": 0, "max_tokens": 2, "logprobs": 0}
+    (choice,) = closed.ok("/inference/v1/generate", **rendered, sampling_params=settings)["choices"]
+    expected = [entry["logprob"] for entry in chat["choices"][0]["logprobs"]["content"]]
+    assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == expected
+
+    rendered["features"]["kwargs_data"]["image"] = [__file__]
+    assert "data URL" in closed.refusal("/inference/v1/generate", **rendered)
+
+
 def test_a_picture_in_a_tgi_prompt_is_not_read_as_text(closed):
     assert "image in inputs" in closed.refusal("/generate", 422, inputs=f"![]({data_url(png('red'))})What?")
 

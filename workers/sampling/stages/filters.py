@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercet.core.protocol.params import GREEDY_TEMPERATURE
 from tercet.workers.sampling.rows import SamplingRows
 from tercet.workers.transfer import Array
-
-GREEDY_TEMPERATURE = 1e-4  # up to here, noise could only reorder logits that differ by rounding
 
 
 def _drop_below(logits: Tensor, shares: Tensor, floor: Tensor) -> None:

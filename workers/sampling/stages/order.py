@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from tercet.core.protocol.messages import SpeechInfo
-from tercet.core.protocol.params import TokenParams
+from tercet.core.protocol.params import GREEDY_TEMPERATURE, TokenParams
 from tercet.workers.constraints.processes import ConstraintProcesses
 from tercet.workers.sampling.pending import NextState
 from tercet.workers.sampling.rows import SamplingRows
@@ -35,7 +35,7 @@ class Stage(NamedTuple):
 
 
 def is_random(params: TokenParams) -> bool:
-    return (params.temperature or 0) > filters.GREEDY_TEMPERATURE
+    return (params.temperature or 0) > GREEDY_TEMPERATURE
 
 
 def _filter(apply: Apply, wanted: Test, when: Callable[[SamplingRows], Array] | None = None) -> Stage:
