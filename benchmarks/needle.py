@@ -76,7 +76,7 @@ def main():
     parser.add_argument("--types", nargs="+", default=["auto", "float16", "bfloat16", "fp8", "fp8_e5m2"])
     options = parser.parse_args()
     for name in options.types:
-        with LLM(options.model, kv_cache_dtype=name, max_model_len=options.length) as llm:
+        with LLM(options.model, dtype="float32", kv_cache_dtype=name, max_model_len=options.length) as llm:
             found, logprobs = score(llm, options.length, options.documents)
         line = f"{name:10}{found.sum():4} of {len(found)} found; the answer's mean logprob is {logprobs.mean():.3f}"
         print(line, flush=True)

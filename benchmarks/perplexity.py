@@ -3,6 +3,7 @@
     python -m benchmarks.perplexity kernels model.gguf   # the C kernels, beside the same weights as floats
     python -m benchmarks.perplexity int8 FLOAT_MODEL     # quantization="int8"
     python -m benchmarks.perplexity fp8 FLOAT_MODEL      # FP8 weights and activations, rounded as a GPU rounds them
+    python -m benchmarks.perplexity bfloat16 MODEL       # dtype="bfloat16", here and as its instructions round
     python -m benchmarks.perplexity kv FLOAT_MODEL       # each kv_cache_dtype
 
 The text is cut and scored as `llama-perplexity -c 512` does it, so that program's figure compares with these.
@@ -18,9 +19,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tercet import LLM, SamplingParams
-from tercet.ops import Ops
+from tercet.ops import Ops, cpu_multiplies_bfloat16
 from tercet.ops.interface import FP8_BLOCK
 from tercet.ops.kv_types import KV_DTYPES
 from tercet.ops.quantization import FP8_MAX, quantize_fp8
@@ -36,8 +38,8 @@ def chunks_of(tokenizer, text, count):
     return [ids[start : start + CHUNK] for start in range(0, len(ids) - CHUNK + 1, CHUNK)][:count]
 
 
-def engine_logprobs(model, text, count, **options):
-    with LLM(model, device="cpu", max_model_len=CHUNK + 1, **options) as llm:
+def engine_logprobs(model, text, count, dtype="float32", **options):
+    with LLM(model, device="cpu", dtype=dtype, max_model_len=CHUNK + 1, **options) as llm:
         prompts = chunks_of(llm.get_tokenizer(), text, count)
         results = llm.generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=0))
     scored = range(FIRST_SCORED, CHUNK)
@@ -58,6 +60,32 @@ def kv(model, text, count):
     yield "float32", engine_logprobs(model, text, count)
     for name in KV_DTYPES:
         yield name, engine_logprobs(model, text, count, kv_cache_dtype=name)
+
+
+def bfloat16(model, text, count):
+    """Without the instructions, transformers rounds what the kernels would: the inputs of products, keys and values."""
+    yield "float32", engine_logprobs(model, text, count)
+    if cpu_multiplies_bfloat16():
+        yield "bfloat16", engine_logprobs(model, text, count, dtype="bfloat16")
+        return
+
+    def attend(layer, queries, keys, values, *arguments, **options):
+        return sdpa_attention_forward(layer, queries, to_bfloat16(keys), to_bfloat16(values), *arguments, **options)
+
+    transformers.AttentionInterface.register("rounded", attend)
+    network = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="rounded"
+    )
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = to_bfloat16(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, arguments: to_bfloat16(*arguments))
+    prompts = chunks_of(transformers.AutoTokenizer.from_pretrained(model), text, count)
+    yield "bfloat16, emulated", np.concatenate([transformers_logprobs(network, prompt) for prompt in prompts])
+
+
+def to_bfloat16(x):
+    return x.bfloat16().float()
 
 
 def fp8(model, text, count):
@@ -104,7 +132,7 @@ def transformers_logprobs(network, prompt):
 
 
 def main():
-    parts = {part.__name__: part for part in (kernels, int8, fp8, kv)}
+    parts = {part.__name__: part for part in (kernels, int8, bfloat16, fp8, kv)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("model")

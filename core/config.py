@@ -129,10 +129,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         doc(
-            "The number type of the weights and activations. auto is float32 on a CPU. On a GPU it is bfloat16, or "
-            "float16 if the config or the card asks for that; but Gemma 2, Gemma 3 and GLM-4, which overflow in "
-            "float16, take float32 on a card without bfloat16. On a CPU with AMX, or AMD's with AVX-512, bfloat16 "
-            "also makes products in that type, which is faster for prompts and crowds."
+            "The number type of the weights and activations. On a CPU, auto is bfloat16 if the processor multiplies "
+            "that type and the model is an unquantised generator that is stored in it, and otherwise float32, which "
+            "gives transformers' tokens. On a GPU it is bfloat16, or float16 if the config or the card asks for that; "
+            "but Gemma 2, Gemma 3 and GLM-4, which overflow in float16, take float32 on a card without bfloat16."
         ),
     ] = "auto"
     kv_cache_dtype: Annotated[
@@ -196,8 +196,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_num_batched_tokens: Annotated[
         Count | None,
         doc(
-            "The most tokens that one step computes. A longer prompt takes several steps. The default is 256 on a CPU"
-            " and 8192 on a GPU, or 2048 if the CPU computes all of a prompt's experts."
+            "The most tokens that one step computes. A longer prompt takes several steps. The default is 256 on a CPU,"
+            " or 1024 for a small encoder that embeds or ranks. On a GPU it is 8192, or 2048 if the CPU computes all"
+            " of a prompt's experts. Unless it is set, a CPU takes less of a prompt while other requests decode, so"
+            " that none of them waits half a second."
         ),
     ] = None
     block_size: Annotated[

@@ -50,7 +50,7 @@ def tiny_llm():
 
 @pytest.fixture(scope="session")
 def smollm():
-    yield from _engine(SMOLLM)
+    yield from _engine(SMOLLM, dtype="float32")  # as the oracle's, on any processor
 
 
 @pytest.fixture(scope="session")

@@ -34,6 +34,7 @@ from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 from tercet.workers.process import memory
 from tercet.workers.process.drafts import load_proposer
+from tercet.workers.process.dtypes import choose_dtype
 from tercet.workers.process.heads import HeadUnusableError, attach_head, together, with_default_head, with_whole_context
 from tercet.workers.process.warmup import warm_up
 from tercet.workers.sampling import Sampler
@@ -48,9 +49,10 @@ from tercet.workers.weights.versions import Original, UpdatedCheckpoint
 log = logging.getLogger(__name__)
 
 STEP_TOKENS = {"cpu": 256, "cuda": 8192}
+# On a CPU, Python's time for each step would be a large share of such a model's.
+SMALL_ENCODER_WIDTH, SMALL_ENCODER_STEP_TOKENS = 512, 1024
 HOST_STEP_TOKENS = 2048  # with experts in host memory, where a longer step would hold up the others for many seconds
 DEFAULT_MAX_IMAGES = 4
-OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # families whose activations are too large for it
 
 
 def start_runner(
@@ -65,7 +67,7 @@ def start_runner(
     free_at_start = free_memory(device)
     parallel = Parallel.start(config, rank, device, rendezvous)
     checkpoint = open_checkpoint(config)
-    ops = _load_ops(config, device, checkpoint)
+    ops = _load_ops(config, device, choose_dtype(config, device, checkpoint, parallel))
     if weights is not None:
         checkpoint = UpdatedCheckpoint(Original(checkpoint, ops, config), weights)
     has_sampler = parallel.is_last_stage and parallel.tensor_rank == 0
@@ -129,15 +131,17 @@ class Loaded(NamedTuple):
             proposer = attach_head(head, model, ops, config, parallel)
         plan = _plan_pools(model.spec, self.checkpoint, ops, config, parallel)
         if head is None:
-            proposer = load_proposer(config, model.spec, plan, ops, parallel, self.tokenizer, _step_tokens(config, ops))
+            budget = _step_tokens(config, ops, model)
+            proposer = load_proposer(config, model.spec, plan, ops, parallel, self.tokenizer, budget)
         return Runner(config, model, ops, parallel, self.sampler, plan, proposer)
 
     def sizes(self, runner: Runner) -> EngineInfo:
         log.info("Sizing the KV cache and warming up.")
         config, ops = runner.config, self.ops
-        prepare_long_prompts(ops, self.model.spec, config.block_size, _step_tokens(config, ops))
+        budget = _step_tokens(config, ops, self.model)
+        prepare_long_prompts(ops, self.model.spec, config.block_size, budget)
         if isinstance(runner.proposer, ModelProposer):
-            prepare_long_prompts(ops, runner.proposer.model.spec, config.block_size, _step_tokens(config, ops))
+            prepare_long_prompts(ops, runner.proposer.model.spec, config.block_size, budget)
         info = _describe(runner, self.checkpoint, self.tokenizer)
         with ops.real_tokens(0):  # trial steps are for the card's sake
             return memory.with_pool_sizes(runner, info, self.free_at_start)
@@ -178,8 +182,7 @@ def _start_with_default_head(
     return None
 
 
-def _load_ops(config: EngineConfig, device: torch.device, checkpoint: Checkpoint) -> Ops:
-    dtype = _choose_dtype(config.dtype, device, checkpoint)
+def _load_ops(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Ops:
     at_load = "int8" if config.quantization == "int8" else None  # any other value names the checkpoint's own format
     kv_dtype = dtype if config.kv_cache_dtype == "auto" else KV_DTYPES[config.kv_cache_dtype]
     ops = load_ops(
@@ -242,11 +245,13 @@ def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(plain, order="sorted")).hexdigest()
 
 
-def _step_tokens(config: EngineConfig, ops: Ops) -> int:
+def _step_tokens(config: EngineConfig, ops: Ops, model: Model) -> int:
     if config.max_num_batched_tokens:
         return config.max_num_batched_tokens
     if config.has_host_experts and not config.stream_experts:
         return min(HOST_STEP_TOKENS, STEP_TOKENS[ops.device.type])
+    if model.pooler is not None and not model.spec.layer_kv and model.spec.hidden_size <= SMALL_ENCODER_WIDTH:
+        return max(SMALL_ENCODER_STEP_TOKENS, STEP_TOKENS[ops.device.type])
     return STEP_TOKENS[ops.device.type]
 
 
@@ -283,7 +288,7 @@ def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineI
         logits_processors=config.logits_processors,
         max_logprobs=min(config.max_logprobs, spec.vocab_size),
         max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=_step_tokens(config, ops),
+        max_num_batched_tokens=_step_tokens(config, ops, model),
         max_queued_requests=config.max_queued_requests,
         block_size=config.block_size,
         num_kv_blocks=0,
@@ -318,19 +323,6 @@ def choose_device(name: str) -> torch.device:
         raise ValueError(f"A worker needs cuda:{index}, but torch finds {count} CUDA devices.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
-
-
-def _choose_dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
-    if name != "auto":
-        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
-    if device.type == "cpu":
-        return torch.float32
-    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    if checkpoint.model_type in OVERFLOW_FLOAT16:
-        return torch.bfloat16 if has_bfloat16 else torch.float32
-    if has_bfloat16 and not checkpoint.prefers_float16:
-        return torch.bfloat16
-    return torch.float16
 
 
 def _tokenizer_loader(config: EngineConfig) -> Callable[[ModelSpec], Any]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 from PIL import Image, ImageDraw, ImageFont
 
@@ -58,7 +59,9 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
     if config.logprobs_mode != "raw_logprobs":
         raise InvalidRequestError("verify compares raw logprobs, so leave out logprobs_mode.")
     picture = None if image is None else load_image(image, config.max_image_pixels, allow_paths=True)
-    with start_engine(config) as engine:  # closed before transformers loads, so that both need not fit at once
+    with start_engine(
+        _in_float32_on_a_cpu(config)
+    ) as engine:  # closed before transformers loads, so that both need not fit at once
         info = engine.info
         if info.pooling and picture is not None:
             raise InvalidRequestError("A model that embeds or classifies takes no images.")
@@ -93,6 +96,14 @@ def verify(config: EngineConfig, prompts: Sequence[str] | None = None, image: An
     if reference.is_quantized:
         notes.append(f"transformers ran on the same weights, dequantised. {rounded}")
     return report(f"{config.model} in {info.dtype}", COLUMNS, rows, notes, EXACT_RULE if exact else ROUNDED_RULE)
+
+
+def _in_float32_on_a_cpu(config: EngineConfig) -> EngineConfig:
+    """Only then must the tokens be the same, which is the stricter check."""
+    on_cpu = config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available())
+    if config.dtype == "auto" and on_cpu:
+        return replace(config, dtype="float32")
+    return config
 
 
 def _comparisons(
