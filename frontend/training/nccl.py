@@ -11,7 +11,7 @@ from datetime import timedelta
 
 import torch
 from torch import Tensor
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 ID_BYTES = 128
 ID_KEY = "broadcast_from/0/0"

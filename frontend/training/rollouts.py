@@ -49,7 +49,8 @@ class Rollouts:
 
         # The trainer's own method, so that its template, its template's arguments and its special tokens all hold.
         prompt_ids, images = trainer._tokenize_prompts(prompts)
-        inputs, params = [], []
+        inputs: list[dict[str, Any]] = []
+        params: list[SamplingParams] = []
         most = min(MAX_SEQUENCES, self._options.get("max_num_seqs") or MAX_SEQUENCES)
         for prompt, n in _groups(prompt_ids, images, most):
             inputs.append(prompt)
@@ -138,7 +139,7 @@ def _groups(prompt_ids: list[list[int]], images: list[Any] | None, most: int) ->
 
 def _sampling_params(trainer: Any, model: Any, n: int, seed: int) -> SamplingParams:
     args = trainer.args
-    settings = {
+    settings: dict[str, Any] = {
         "temperature": args.temperature,
         "top_p": args.top_p,
         "top_k": args.top_k,
@@ -151,7 +152,8 @@ def _sampling_params(trainer: Any, model: Any, n: int, seed: int) -> SamplingPar
     if (image_token_id := getattr(model.config, "image_token_id", None)) is not None:
         settings["logit_bias"] = {image_token_id: BAN}  # the trainer would look for an image to put there
     settings |= args.generation_kwargs or {}
-    return SamplingParams(**settings | {"n": n, "logprobs": 0})
+    settings |= {"n": n, "logprobs": 0}
+    return SamplingParams(**settings)
 
 
 def _seed(trainer: Any, call: int, group: int) -> int:
