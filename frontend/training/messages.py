@@ -40,7 +40,7 @@ class UpdateInfo(Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.packed:
-            raise ValueError("packed belongs in init_info, so this trainer packs in an older way. Give it vLLM 0.36")
+            raise ValueError("packed belongs in init_info, so this trainer packs in an older way. Give it vLLM 0.35")
         if not len(self.names) == len(self.dtype_names) == len(self.shapes):
             raise ValueError("names, dtype_names and shapes must be equally long")
         if any(math.prod(shape) > MAX_TENSOR_BYTES for shape in self.shapes):
