@@ -17,7 +17,7 @@ RUN pip wheel --no-deps --wheel-dir /wheels . && cp constraints.txt /wheels
 # Triton compiles its launchers as it runs, so this image keeps the C compiler. torch brings CUDA's libraries.
 FROM compiler AS cuda
 COPY --from=wheel /wheels /wheels
-RUN pip install --constraint /wheels/constraints.txt "$(echo /wheels/*.whl)[audio,parquet]" && install -d -m 1777 /cache
+RUN pip install --constraint /wheels/constraints.txt "$(echo /wheels/*.whl)[audio,otel,parquet]" && install -d -m 1777 /cache
 # Any user id will do, with or without a name or a home. Only /cache and /tmp are written to.
 ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton XDG_CACHE_HOME=/cache HOME=/tmp USER=tercet
 USER 10001
@@ -28,7 +28,7 @@ FROM base AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 COPY --from=wheel /wheels /wheels
 RUN pip install --constraint /wheels/constraints.txt --no-deps --index-url "$TORCH_INDEX" torch \
-    && pip install --constraint /wheels/constraints.txt "$(echo /wheels/*.whl)[audio,parquet]" \
+    && pip install --constraint /wheels/constraints.txt "$(echo /wheels/*.whl)[audio,otel,parquet]" \
     && install -d -m 1777 /cache
 ENV HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache HOME=/tmp USER=tercet
 USER 10001

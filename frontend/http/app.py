@@ -25,7 +25,8 @@ from tercet.frontend.api.openai.store import NO_STORE, ResponseStore
 from tercet.frontend.api.responder import Refusal, Responder, ShortStream
 from tercet.frontend.api.served import ServedModel
 from tercet.frontend.http.exchange import Exchange, ServerState, error_response, json_response, stream_response
-from tercet.frontend.http.gate import CALLER_LEFT, CALLERS_ID
+from tercet.frontend.http.gate import CALLERS_ID
+from tercet.frontend.http.logs import CALLER_LEFT
 from tercet.frontend.http.metrics import ServerMetrics
 from tercet.frontend.http.models.entry import Lease
 from tercet.frontend.http.models.table import ModelTable

@@ -19,7 +19,7 @@ from tercet.frontend.api.responder import Responder, ShortStream, TextReply
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.engine.task import TaskRun
-from tercet.frontend.http.logs import COUNTS, STREAMS
+from tercet.frontend.http.logs import COUNTS, LATE_ERROR, STREAMS
 from tercet.frontend.http.metrics import Metrics
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.outputs import RequestOutput
@@ -109,6 +109,7 @@ class Exchange(Response):
         except TercetError as error:
             error.__traceback__ = None  # a cycle, which would hold the request's pixels until the next collection
             if self._opened:
+                scope[LATE_ERROR] = error
                 _, body = self._error_reply(error)
                 await self._write(self._last_bytes(responder.failure_events(body)), more=False)
             else:

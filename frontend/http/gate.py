@@ -5,6 +5,7 @@ import re
 import time
 import uuid
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,12 +14,15 @@ from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.frontend.api.responder import status_of
 from tercet.frontend.compat.rules import UNLOGGED_PATHS
 from tercet.frontend.http.exchange import SEND_BODY, error_response, json_response
-from tercet.frontend.http.logs import MODEL_NAME, STATS_SECONDS, STREAMS, log_request
+from tercet.frontend.http.logs import CALLER_LEFT, LATE_ERROR, MODEL_NAME, STATS_SECONDS, STREAMS, log_request
 from tercet.frontend.http.metrics import ServerMetrics
 from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.origins import OriginGuard
 from tercet.frontend.http.route_table import error_reply_at
 from tercet.frontend.http.server_config import ServerConfig
+
+if TYPE_CHECKING:
+    from tercet.frontend.http.tracing import RequestTracer
 
 PROBES = {
     "/live": "200 for as long as the server runs",
@@ -30,15 +34,15 @@ OPEN_WHILE_DRAINING = ("/metrics", "/stats")
 CALLERS_ID = "tercet.request_id"  # in a request's scope, if it came with one
 USABLE_ID = re.compile(rb"[!-~]{1,128}")
 LOADING_SECONDS = 0.05  # between looks at whether the engine has come
-CALLER_LEFT = 499  # nginx's status for a request that got no reply
 
 
 class Gate:
-    def __init__(self, config: ServerConfig, metrics: ServerMetrics) -> None:
+    def __init__(self, config: ServerConfig, metrics: ServerMetrics, tracer: "RequestTracer | None") -> None:
         self.num_open = 0
         self.is_closed = False
         self._is_replaced = False
         self._metrics = metrics
+        self._tracer = tracer
         self._config, self._version = config, version("tercet")
         self._root = f"/{config.root_path.strip('/')}".rstrip("/")
         self._guard = OriginGuard(config)
@@ -77,6 +81,8 @@ class Gate:
         if refusal := self._guard.refusal(scope):
             await _refused(scope["method"], route, refusal)(scope, receive, send_with_id)
             self._metrics.count_reply("", status)
+            if self._tracer is not None:
+                self._tracer.record(scope, route, request_id, status, began)
             return
         if route in PROBES and scope["method"] in ("GET", "HEAD", "POST"):
             await (await self._probe(route))(scope, receive, send_with_id)
@@ -86,12 +92,18 @@ class Gate:
             while self._behind is None and not self.is_closed:
                 await asyncio.sleep(LOADING_SECONDS)
             await self._app(scope["method"], route)(scope, receive, send_with_id)
+        except Exception as error:
+            if status == 200:
+                scope[LATE_ERROR] = error
+            raise
         finally:
             self.num_open -= 1
             if route not in UNLOGGED_PATHS:
                 self._metrics.count_reply(scope.get(MODEL_NAME, ""), _outcome(scope, status))
                 if self._config.enable_log_requests:
                     log_request(scope, request_id, status, began)
+                if self._tracer is not None:
+                    self._tracer.record(scope, route, request_id, status, began)
 
     def _app(self, method: str, route: str) -> ASGIApp:
         if self._behind is None or (self.is_closed and route not in OPEN_WHILE_DRAINING):
@@ -134,11 +146,12 @@ class Gate:
 
 def _outcome(scope: Scope, status: int) -> int:
     """A stream that fails after its status was sent counts with the status of its error."""
-    if status == 200:
-        for stream in scope[STREAMS]:
-            if stream.error is not None:
-                return status_of(stream.error)
-    return status
+    error = scope.get(LATE_ERROR)
+    if error is None:
+        return status
+    if isinstance(error, TercetError):
+        return status_of(error)
+    return 500
 
 
 def _refused(method: str, route: str, error: TercetError) -> Response:

@@ -19,20 +19,29 @@ log = logging.getLogger(__name__)
 STREAMS = "tercet.streams"  # in a request's scope: a list of what it has submitted to the engine
 COUNTS = "tercet.counts"  # there in its place, for a task that keeps its own counts
 MODEL_NAME = "tercet.model"  # there too, once the request has chosen a model: the operator's name for it
+LATE_ERROR = "tercet.late_error"  # and the exception that ended its reply after the status was sent
+CALLER_LEFT = 499  # nginx's status for a request that got no reply
 STATS_SECONDS = 1.0  # the longest wait for the core's statistics
 MAX_LOGGED_PATH = 200
 
 
-def log_request(scope: MutableMapping[str, Any], request_id: str, status: int, began: float) -> None:
+def work_counts(scope: MutableMapping[str, Any]) -> dict[str, Any]:
+    """The tokens of a request, or whatever its task counts."""
     streams: list[Stream] = scope[STREAMS]
-    details: dict[str, Any] = {"request_id": request_id, **scope.get(COUNTS, {})}
+    counts = dict(scope.get(COUNTS, {}))
     if streams:
         prepared = [stream.prepared for stream in streams]
-        details["prompt_tokens"] = sum(
+        counts["prompt_tokens"] = sum(
             len(it.prompt_token_ids) + len(it.encoder_prompt_token_ids or ()) for it in prepared
         )
-        details["cached_tokens"] = sum(stream.num_cached_tokens for stream in streams)
-        details["output_tokens"] = sum(stream.num_generated_tokens for stream in streams)
+        counts["cached_tokens"] = sum(stream.num_cached_tokens for stream in streams)
+        counts["output_tokens"] = sum(stream.num_generated_tokens for stream in streams)
+    return counts
+
+
+def log_request(scope: MutableMapping[str, Any], request_id: str, status: int, began: float) -> None:
+    streams: list[Stream] = scope[STREAMS]
+    details: dict[str, Any] = {"request_id": request_id, **work_counts(scope)}
     if firsts := [stream.first_token_at for stream in streams if stream.first_token_at]:
         details["first_token_seconds"] = round(min(firsts) - began, 3)
     if errors := [stream.error for stream in streams if stream.error]:  # a stream may fail after its status was sent

@@ -59,6 +59,10 @@ class ServerConfig(ApiConfig, frozen=True, kw_only=True, forbid_unknown_fields=T
         Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*:?\Z"),
         doc("What stands before the colon in each metric's name. With vllm, the dashboards made for vLLM work."),
     ] = "tercet"
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        doc("Send a span for each request to this OpenTelemetry collector, such as http://localhost:4317."),
+    ] = None
     enable_log_requests: Annotated[
         bool, doc("Log each request's id, route, status, tokens and latency. Prompts and outputs are never logged.")
     ] = False

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from types import FrameType
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import uvicorn
 
@@ -22,6 +22,9 @@ from tercet.frontend.http.handover import POLL_SECONDS, Handover
 from tercet.frontend.http.metrics import ServerMetrics
 from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.server_config import BACKLOG, ServerConfig
+
+if TYPE_CHECKING:
+    from tercet.frontend.http.tracing import RequestTracer
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +39,8 @@ class Server(uvicorn.Server):
     def __init__(self, models: ModelTable | None, config: ServerConfig) -> None:
         self._config = config
         self._metrics = ServerMetrics(config.metrics_prefix.removesuffix(":"))
-        self._gate = Gate(config, self._metrics)
+        self._tracer = _tracer(config)
+        self._gate = Gate(config, self._metrics, self._tracer)
         options = uvicorn.Config(
             self._gate,
             loop="uvloop",
@@ -150,8 +154,23 @@ class Server(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await draining
+        if self._tracer is not None:
+            await asyncio.to_thread(self._tracer.close)
         if failure is not None:
             raise failure
+
+
+def _tracer(config: ServerConfig) -> "RequestTracer | None":
+    if not config.otlp_traces_endpoint:  # a deployment's template may leave it empty
+        return None
+    try:
+        from tercet.frontend.http.tracing import RequestTracer
+
+        return RequestTracer(config.otlp_traces_endpoint.strip())
+    except ImportError as error:
+        raise ValueError(
+            f"otlp_traces_endpoint needs OpenTelemetry. Install it with `pip install 'tercet[otel]'`. ({error})"
+        ) from None
 
 
 def _check_tls(config: ServerConfig) -> None:
