@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     )
     from tercet.core.protocol.messages import Stats
     from tercet.core.protocol.params import SamplingParams
+    from tercet.engine.arg_utils import AsyncEngineArgs, EngineArgs
+    from tercet.engine.async_llm_engine import AsyncLLMEngine
+    from tercet.engine.llm_engine import LLMEngine
     from tercet.frontend.inputs.adapters import LoRARequest
     from tercet.frontend.inputs.documents import DocumentPage, document_pages
     from tercet.frontend.inputs.vision.nemotron_parse import DocumentBlock, document_blocks
@@ -33,14 +36,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
     "Client",
     "CompletionOutput",
     "DocumentBlock",
     "DocumentPage",
+    "EngineArgs",
     "EngineError",
     "GenerationError",
     "InvalidRequestError",
+    "LLMEngine",
     "LoRARequest",
     "Logprob",
     "PoolingParams",
@@ -65,6 +72,9 @@ _MODULES = {
     "core.protocol.errors": ["EngineError", "GenerationError", "InvalidRequestError", "QueueFullError", "TercetError"],
     "core.protocol.messages": ["Stats"],
     "core.protocol.params": ["SamplingParams"],
+    "engine.arg_utils": ["AsyncEngineArgs", "EngineArgs"],
+    "engine.async_llm_engine": ["AsyncLLMEngine"],
+    "engine.llm_engine": ["LLMEngine"],
     "frontend.llm": ["LLM", "AsyncLLM"],
     "frontend.inputs.adapters": ["LoRARequest"],
     "frontend.inputs.documents": ["DocumentPage", "document_pages"],

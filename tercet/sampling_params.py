@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tercet.core.protocol.params import SamplingParams, StructuredOutputsParams
+from tercet.core.protocol.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from tercet.frontend.compat import missing_name
 
-__all__ = ["SamplingParams", "StructuredOutputsParams"]
+__all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 if not TYPE_CHECKING:
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from enum import IntEnum
 from operator import attrgetter
 from typing import Annotated, Any, Literal
 
@@ -218,6 +219,17 @@ class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_default
 _token_values = attrgetter(*TokenParams.__struct_fields__)
 
 
+class RequestOutputKind(IntEnum):
+    """What each output of a running request holds, for a caller in Python."""
+
+    CUMULATIVE = 0  # all so far
+    DELTA = 1  # only what is new
+    FINAL_ONLY = 2  # there is one output, at the end
+
+
+PYTHON_ONLY = ("output_kind",)  # the fields of `SamplingParams` that are not flags
+
+
 class SamplingParams(TokenParams, kw_only=True):
     """A request's settings, with those that the frontend applies to text."""
 
@@ -241,6 +253,9 @@ class SamplingParams(TokenParams, kw_only=True):
         Literal["left", "right"] | None,
         doc("Which end of the prompt is cut. The default is left, or right for a model with a text encoder."),
     ] = None
+    output_kind: Annotated[
+        RequestOutputKind, doc("Only in Python: what AsyncLLM.generate and LLMEngine.step give as a request runs.")
+    ] = RequestOutputKind.CUMULATIVE
 
     def clone(self) -> "SamplingParams":
         """A copy that shares nothing with this one but its logits processors, which may hold much."""

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Int64
-from tercet.core.protocol.params import Natural, SamplingParams
+from tercet.core.protocol.params import Natural, RequestOutputKind, SamplingParams
 from tercet.frontend.api import llama_cpp
 from tercet.frontend.api.chat import ChatInput, ChatRequest, TemplateOptions
 from tercet.frontend.api.fields import Label, convert, honoured, unsupported
@@ -49,6 +49,8 @@ class GenerationSettings(SamplingParams, kw_only=True, forbid_unknown_fields=Fal
     request_id: Annotated[Label | None, doc("Your own name for the request, which goes into the reply's id.")] = None
 
     def params(self) -> SamplingParams:
+        if self.output_kind is not RequestOutputKind.CUMULATIVE:
+            raise unsupported("output_kind")
         fields = {name: getattr(self, name) for name in SamplingParams.__struct_fields__}
         params = SamplingParams(**fields)
         params.structured_outputs = self._constraint()

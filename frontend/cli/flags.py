@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct, inspect
 from msgspec.structs import FieldInfo
 
+from tercet.core.protocol.params import PYTHON_ONLY
 from tercet.frontend import compat
 from tercet.frontend.cli.config_file import read_config
 
@@ -60,7 +61,8 @@ class Flag:
         self.switch = kinds == [inspect.BoolType()]
         self.metavar, self._read = _reader(items[0] if self.many else kinds)
 
-    def add_to(self, group: argparse._ArgumentGroup) -> None:
+    def add_to(self, group: argparse._ArgumentGroup, **overrides: Any) -> None:
+        """`overrides` go to argparse's `add_argument`."""
         name = self.field.name
         note = " (required)" if self.required else f" (default: {self.default_text})" if self.default_text else ""
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -71,7 +73,7 @@ class Flag:
         if self.many:
             options |= {"action": "extend", "nargs": "+"}
         spellings = [SHORT[name], self.spelling] if name in SHORT else [self.spelling]
-        group.add_argument(*spellings, help=(self.help + note).replace("%", "%%"), **options)
+        group.add_argument(*spellings, help=(self.help + note).replace("%", "%%"), **options | overrides)
 
     def value(self, given: Given) -> Any:
         """None if it asks for the default."""
@@ -164,7 +166,8 @@ def with_flags(message: str, flags: Iterable[Flag]) -> str:
 
 
 def flags_of(struct: type[Struct], without: Collection[str] = (), optional: bool = False) -> list[Flag]:
-    return [Flag(field, optional) for field in msgspec.structs.fields(struct) if field.name not in without]
+    left_out = {*without, *PYTHON_ONLY}
+    return [Flag(field, optional) for field in msgspec.structs.fields(struct) if field.name not in left_out]
 
 
 def parse(
@@ -181,7 +184,7 @@ def parse(
     """
     parser, flags = _parser(program, description, groups, positional)
     end = words.index("--") if "--" in words else len(words)
-    normalised = [part for word in _with_dotted_joined(words[:end]) for part in _normalised(word, flags)]
+    normalised = [part for word in with_dotted_joined(words[:end]) for part in _normalised(word, flags)]
     found, left = parser.parse_known_args(normalised)
     given: dict[str, Given] = vars(found)
     unknown = [match[1] for word in left if (match := re.match(r"(-[^\s=]+)(=|$)", word))]
@@ -221,7 +224,7 @@ def read_values(
         try:
             if name in flags and (value := flags[name].value(each)) is not None:
                 translation.values[name] = value
-            elif name not in flags and not translation.add_foreign(name, _foreign_value(each)):
+            elif name not in flags and not translation.add_foreign(name, foreign_value(each)):
                 unknown.append(as_flag(name))
         except UsageError as error:
             translation.problems.append(str(error))
@@ -255,15 +258,22 @@ def _parser(
     if "model" in flags:
         parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
         for name in compat.FOREIGN_NAMES - flags.keys():
-            options: dict[str, Any] = {"nargs": "*"} if name in VLLM_LISTS else {"nargs": "?", "const": True}
-            if name in compat.SWITCHES:
-                options = {"action": argparse.BooleanOptionalAction}
-            parser.add_argument(as_flag(name), help=argparse.SUPPRESS, **options)
+            add_foreign_flag(parser, name)
     shown = [name.upper() if flags[name].required else f"[{name.upper()}]" for name in positional]
     if "models" in flags:
         shown = ["[MODEL ...]"]
     parser.usage = f"%(prog)s {' '.join(shown)} [flags]"
     return parser, flags
+
+
+def add_foreign_flag(parser: argparse._ActionsContainer, name: str, **overrides: Any) -> None:
+    """A flag of vLLM's, which the help leaves out."""
+    options: dict[str, Any] = {"nargs": "?", "const": True}
+    if name in VLLM_LISTS:
+        options = {"nargs": "*"}
+    if name in compat.SWITCHES:
+        options = {"action": argparse.BooleanOptionalAction}
+    parser.add_argument(as_flag(name), help=argparse.SUPPRESS, **options | overrides)
 
 
 def _from_file(path: str, flags: Mapping[str, Flag]) -> dict[str, Given]:
@@ -280,14 +290,14 @@ def without_negations(given: dict[str, Given], flags: Mapping[str, Flag]) -> dic
     """In a file, `no-name: true` stands for `name: false`."""
     given = dict(given)
     for name in [name for name in given if name.startswith("no_") and name not in flags]:
-        given[name.removeprefix("no_")] = not _foreign_value(given.pop(name))
+        given[name.removeprefix("no_")] = not foreign_value(given.pop(name))
     return given
 
 
-def _foreign_value(given: Given) -> Any:
+def foreign_value(given: Given) -> Any:
     """What a flag's words would be in Python, where no type says how to read them."""
     if isinstance(given, list):
-        return _foreign_value(given[0]) if len(given) == 1 else list(map(_foreign_value, given))
+        return foreign_value(given[0]) if len(given) == 1 else list(map(foreign_value, given))
     if isinstance(given, bool):
         return given
     word = given.removeprefix(AS_VALUE)
@@ -296,7 +306,7 @@ def _foreign_value(given: Given) -> Any:
     return word
 
 
-def _with_dotted_joined(words: Sequence[str]) -> list[str]:
+def with_dotted_joined(words: Sequence[str]) -> list[str]:
     """vLLM's `--name.key value`, as many as there are, becomes `--name {"key": value}`."""
     kept: list[str] = []
     objects: dict[str, dict[str, Any]] = {}
@@ -311,7 +321,7 @@ def _with_dotted_joined(words: Sequence[str]) -> list[str]:
         inner = objects.setdefault(dotted[1].replace("_", "-"), {})
         for step in path:
             inner[step] = inner = inner[step] if isinstance(inner.get(step), dict) else {}
-        inner[key] = _foreign_value(dotted[3][1:] if dotted[3] else next(remaining, ""))
+        inner[key] = foreign_value(dotted[3][1:] if dotted[3] else next(remaining, ""))
     return kept + [f"{name}={msgspec.json.encode(value).decode()}" for name, value in objects.items()]
 
 

@@ -15,6 +15,7 @@ import msgspec
 
 from tercet.core.config import EngineConfig
 from tercet.frontend.compat.rules import RULES as RULES
+from tercet.frontend.compat.rules import SERVER_RULES
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,9 @@ PARTS = {
     "spec_tokens": ("speculative_config", "num_speculative_tokens"),
     "language_model_only": ("limit_mm_per_prompt", "image"),
 }
+SET_BY_FOREIGN = {"convert", *(option for option, _ in PARTS.values())}
 FOREIGN_NAMES = {*RULES, *RENAMED, *PARTS}
+FOREIGN_ENGINE_NAMES = FOREIGN_NAMES - SERVER_RULES.keys()
 SWITCHES = {"language_model_only", *(name for name, rule in RULES.items() if rule.is_switch)}
 CONVERSIONS = {"embed": "embed", "embedding": "embed", "generate": "none"}  # a task or a runner, as a value of convert
 # Tercet's option, and vLLM's other spellings of its values. None stands for the default.
@@ -115,7 +118,10 @@ def engine_config(options: Mapping[str, Any]) -> EngineConfig:
     """From keyword arguments. As in vLLM, None leaves an option at its default."""
     types = {field.name: field.type for field in msgspec.structs.fields(EngineConfig)}
     translation = Translation(types, repr)
+    defaults = EngineConfig(model="")
     for name, value in options.items():
+        if name in SET_BY_FOREIGN and value == getattr(defaults, name):
+            continue  # `EngineArgs` gives every option, and a default must contradict nothing
         if name in types:
             if value is not None and (value := respelled(name, value)) is not None:
                 translation.values[name] = value
@@ -136,15 +142,9 @@ def engine_config(options: Mapping[str, Any]) -> EngineConfig:
 
 # What a program may look for in the package or on an `LLM`, and what to do instead.
 ABSENT = {
-    **dict.fromkeys(
-        ("EngineArgs", "AsyncEngineArgs", "from_engine_args"),
-        "Give the options to LLM(...) or AsyncLLM(...) as keywords",
-    ),
-    **dict.fromkeys(("LLMEngine", "llm_engine"), "Use LLM.stream or LLM.as_completed, and LLM.stats"),
-    "AsyncLLMEngine": "Use AsyncLLM",
+    "llm_engine": "Use LLM.stream or LLM.as_completed, and LLM.stats, or start an LLMEngine in place of the LLM",
     **dict.fromkeys(("BeamSearchParams", "beam_search"), "Use SamplingParams(use_beam_search=True, n=width)"),
     "GuidedDecodingParams": "Use SamplingParams(structured_outputs=StructuredOutputsParams(...))",
-    "RequestOutputKind": "AsyncLLM.generate gives the growing output, and AsyncLLM.stream the deltas",
     **dict.fromkeys(("collective_rpc", "apply_model"), "The model runs in other processes, which take no code"),
     **dict.fromkeys(("encode", "reward"), "Use LLM.embed or LLM.classify, which give one vector for a text"),
     "get_metrics": "Use LLM.stats",

@@ -177,6 +177,11 @@ class Stream:
                     if delta.finished:
                         return
 
+    def poll(self, on_change: Callable[[], object]) -> RequestOutput | None:
+        """The next delta, if there is one yet. `on_change` is called once, on another thread, when more has come."""
+        self._readers.append(on_change)
+        return self._delta()
+
     def result(self) -> RequestOutput:
         """Block until the end, and return the whole output, whatever was read as deltas."""
         woken = threading.Event()

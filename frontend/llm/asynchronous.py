@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from tercet.core.protocol.controls import PauseMode, SleepLevel, SleepTag
 from tercet.core.protocol.messages import Stats
-from tercet.core.protocol.params import SamplingParams
+from tercet.core.protocol.params import RequestOutputKind, SamplingParams
 from tercet.frontend.engine.control import Weights
 from tercet.frontend.engine.task import Compute, Submit, Task, TaskRun, deferred, run_requests
 from tercet.frontend.engine.window import as_completed_async
@@ -20,6 +20,7 @@ from tercet.frontend.llm.base import (
     Preparation,
     Texts,
     as_many,
+    output_kind,
     pooling_call,
     prepare_numbered,
     result_numbered,
@@ -48,18 +49,18 @@ class Generation(Coroutine[Any, Any, RequestOutput]):
     It has a coroutine's methods, so that `create_task` and `run` take it, and an async generator's.
     """
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, params: SamplingParams | None) -> None:
         self._steps = _final(start)
-        self._growing = _growing(start)
+        self._outputs = _outputs(start, output_kind(params))
 
     def __aiter__(self) -> Self:
         return self
 
     def __anext__(self) -> Awaitable[RequestOutput]:
-        return self._growing.__anext__()
+        return self._outputs.__anext__()
 
     async def aclose(self) -> None:
-        await self._growing.aclose()
+        await self._outputs.aclose()
 
     def __await__(self) -> Generator[Any, Any, RequestOutput]:
         return self._steps
@@ -85,7 +86,7 @@ class AsyncLLM(BaseLLM):
         **options: Unpack[Options],
     ) -> Generation:
         preparation = self._preparation(prompt, sampling_params, options)
-        return Generation(functools.partial(self._start_prompt, preparation, request_id))
+        return Generation(functools.partial(self._start_prompt, preparation, request_id), sampling_params)
 
     def chat(
         self,
@@ -96,7 +97,7 @@ class AsyncLLM(BaseLLM):
     ) -> Generation:
         """As `generate`, for one conversation."""
         preparation = self._preparation(messages, sampling_params, options, chat=True)
-        return Generation(functools.partial(self._start_prompt, preparation, request_id))
+        return Generation(functools.partial(self._start_prompt, preparation, request_id), sampling_params)
 
     def stream(
         self,
@@ -229,12 +230,18 @@ def _final(start: Start) -> Generator[Any, Any, RequestOutput]:
     return output
 
 
-async def _growing(start: Start) -> AsyncGenerator[RequestOutput, None]:
-    whole = None
+async def _outputs(start: Start, kind: RequestOutputKind) -> AsyncGenerator[RequestOutput, None]:
+    if kind is RequestOutputKind.FINAL_ONLY:
+        (final,) = await start(False).wait()
+        yield final
+        return
+    last = None
     with start(True) as run:
-        async for delta in run:
-            whole = delta if whole is None else accumulate(whole, delta)
-            yield whole
+        async for output in run:
+            if last is not None and kind is RequestOutputKind.CUMULATIVE:
+                output = accumulate(last, output)
+            last = output
+            yield output
 
 
 async def _each(prompts: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any, None]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Stats
-from tercet.core.protocol.params import SamplingParams
+from tercet.core.protocol.params import RequestOutputKind, SamplingParams
 from tercet.frontend import compat
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.task import Task, TaskRun
@@ -18,6 +18,9 @@ from tercet.frontend.outputs import RequestOutput, Transcription
 from tercet.frontend.tasks.pooling.calls import PoolingCall
 from tercet.frontend.tasks.pooling.preparer import PoolingOptions, PoolingParams
 from tercet.frontend.tasks.speech.options import Audio, SpeechKeywords, SpeechOptions
+
+if TYPE_CHECKING:
+    from tercet.engine.arg_utils import EngineArgs
 
 T = TypeVar("T")
 Preparation = Callable[[], PreparedRequest]
@@ -55,6 +58,10 @@ class BaseLLM:
             if isinstance(value, os.PathLike):
                 options[name] = os.fspath(value)
         self._engine = Engine.start(compat.engine_config({"model": os.fspath(model), **options}))
+
+    @classmethod
+    def from_engine_args(cls, engine_args: "EngineArgs") -> Self:
+        return cls(**vars(engine_args))
 
     @classmethod
     def connect(
@@ -158,6 +165,14 @@ def pooling_call(
 ) -> PoolingCall[T]:
     """`method` is one of `PoolingCalls`, and `inputs` are its arguments as the caller gave them."""
     return method(*map(as_list, inputs), PoolingOptions.of(params, options))
+
+
+def output_kind(params: SamplingParams | None) -> RequestOutputKind:
+    """Bad `params` are refused later, as the request is prepared."""
+    for kind in RequestOutputKind:
+        if getattr(params, "output_kind", None) == kind:
+            return kind
+    return RequestOutputKind.CUMULATIVE
 
 
 def _refuse_unknown(options: Options, known: frozenset[str], what: str) -> None:

@@ -196,7 +196,7 @@ assert not {"torch", "transformers", "numpy", "rich", "zmq"} & sys.modules.keys(
     text = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert text.startswith("tercet 0.")
     for name in {*EngineConfig.__struct_fields__, *ServerConfig.__struct_fields__, *SamplingParams.__struct_fields__}:
-        assert name == "model" or f" --{name.replace('_', '-')}" in text
+        assert name in ("model", "output_kind") or f" --{name.replace('_', '-')}" in text
 
 
 def test_the_options_page_is_current():

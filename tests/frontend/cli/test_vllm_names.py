@@ -188,8 +188,8 @@ def test_a_script_for_vllm_runs(tiny_llm):
 
 def test_what_is_absent_says_what_to_use(tiny_llm):
     assert tercet.__version__[0].isdigit() and not hasattr(tercet, "Nothing")
-    with pytest.raises(ImportError, match="as keywords"):
-        from tercet import EngineArgs  # noqa: F401
+    with pytest.raises(ImportError, match="use_beam_search"):
+        from tercet import BeamSearchParams  # noqa: F401
     with pytest.raises(AttributeError, match="use_beam_search"):
         tiny_llm.beam_search([])
 

@@ -1,0 +1,7 @@
+"""vLLM's older name for `AsyncLLM`."""
+
+from tercet.frontend.llm import AsyncLLM
+
+__all__ = ["AsyncLLMEngine"]
+
+AsyncLLMEngine = AsyncLLM

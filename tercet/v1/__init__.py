@@ -1,0 +1,1 @@
+"""Where programs for vLLM's V1 engine import it from."""

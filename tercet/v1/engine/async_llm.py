@@ -1,0 +1,5 @@
+"""`AsyncLLM`, at the place where vLLM has it."""
+
+from tercet.frontend.llm import AsyncLLM
+
+__all__ = ["AsyncLLM"]
