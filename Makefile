@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: test-updates agents-check cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-speech lint soak wheel wheel-check
+.PHONY: test-updates agents-check cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-slow test-speech lint soak wheel wheel-check
 
 install: .venv/installed
 
@@ -25,6 +25,10 @@ serve: install
 test: install
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The build checks, and the rest of the sweeps that `test` only samples.
+test-slow: install
+	$(MAKE) test ARGS="-m slow $(ARGS)"
 
 # The server's page in a real browser. It needs chromium on the PATH.
 test-page: install

@@ -5,10 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.gpu_check.__main__ import USUAL, run_part, table
 from tests import forks
 
 
+@pytest.mark.slow
 def test_the_usual_parts_pass_on_the_cpu():
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--small"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -82,7 +82,7 @@ def recovery(bench):
 def _pytest(bench, tests):
     if find_spec("xdist") and not bench.small:  # most of the time goes to compiling
         tests = [*tests, "-n", str(min(14, os.cpu_count()))]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "", *tests]
     subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
 
 

@@ -203,9 +203,15 @@ class ScriptedWorker:
         first = max(0, start + 1 - window) if window else 0
         last = self._load(sequence.blocks, first, group)[1] if first else self._root(sequence.join)
         states = [None] * first
+        size = self.info.block_size
         for position in range(first, length):
-            state, *origin = self._load(sequence.blocks, position, group)
-            assert origin == [last, sequence.tokens[position], position], "a slot holds another prefix"
+            offset = position % size
+            if offset == 0 or position == first:
+                block, _ = self._slot(sequence.blocks, position, group)
+            stored = self.kv[block, offset]
+            state = stored[1][0]
+            if stored != (group, (state, last, sequence.tokens[position], position)):
+                raise AssertionError(f"a slot holds another prefix: {stored}, at {position} of group {group}")
             states.append(last := state)
         return states
 

@@ -8,13 +8,14 @@ import pytest
 from tercet import SamplingParams
 from tercet.testing import Reference, check_outputs_equal
 from tests.conftest import GPT2, SMOLLM
+from tests.sweeps import slow
 
 STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a book that nobody read. "
 PROMPTS = ["Hello", "The capital of France is", "def fibonacci(n):\n", STORY * 3, STORY * 14 + "One day,", "1, 2, 3,"]
 GREEDY = SamplingParams(temperature=0, max_tokens=16, logprobs=2)
 
 
-@pytest.mark.parametrize(("engine", "model"), [("smollm", SMOLLM), ("gpt2", GPT2)])
+@pytest.mark.parametrize(("engine", "model"), [("smollm", SMOLLM), slow("gpt2", GPT2)])
 def test_staggered_greedy_requests_equal_transformers_and_their_solo_runs(request, engine, model):
     llm = request.getfixturevalue(engine)
 

@@ -11,6 +11,8 @@ import pytest
 
 from tests.checkpoints import tiny_checkpoint
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 # Checks as calls, not inline, compile five times faster.
 SANITIZER = (

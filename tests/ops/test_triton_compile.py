@@ -17,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 import torch
 from msgspec.structs import replace
 
@@ -35,6 +36,7 @@ META = torch.device("meta")
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_hopper_and_attention_fits_a_t4():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", __name__, "--quick", "--cards", "75", "90", "--jobs", "1"]

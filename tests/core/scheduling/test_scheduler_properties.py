@@ -12,6 +12,7 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tests.core import scripted
 from tests.core.scripted import make_info
 from tests.core.simulation import Simulation, request
+from tests.sweeps import seed_ranges, seeds
 
 KINDS = {
     "decoder": {},
@@ -86,10 +87,11 @@ def random_simulation(rng, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_request_gets_what_it_gets_alone(kind, monkeypatch):
+@pytest.mark.parametrize("some_seeds", seed_ranges(60, usual=10))
+def test_every_request_gets_what_it_gets_alone(kind, some_seeds, monkeypatch):
     monkeypatch.setattr("tercet.core.protocol.capacity.IMAGE_CACHE_TOKENS", 0)
     seen = {"preemptions": 0, "cache_hits": 0, "accepted_draft_tokens": 0}
-    for seed in range(60):
+    for seed in some_seeds:
         rng = random.Random(seed)
         crowd, requests, disturbed, crashes = random_simulation(rng, kind), [], {}, 0
         for key in range(12):
@@ -127,7 +129,7 @@ def test_every_request_gets_what_it_gets_alone(kind, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["decoder", "windows-and-whole-images", "hybrid"])
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(20, usual=6))
 def test_the_oldest_request_advances_in_every_step(seed, kind):
     rng = random.Random(seed)
     simulation = Simulation(make_info(num_kv_blocks=14, max_num_batched_tokens=rng.choice([2, 16]), **KINDS[kind]))
@@ -143,7 +145,7 @@ def test_the_oldest_request_advances_in_every_step(seed, kind):
         simulation.listen()
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(40, usual=10))
 def test_an_urgent_request_starts_in_the_next_step_and_is_never_delayed(seed):
     rng = random.Random(seed)
     info = make_info(

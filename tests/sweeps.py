@@ -1,0 +1,18 @@
+"""Sweeps of which `make test` runs a sample. The rest is marked `slow`, for `make test-slow` and CI."""
+
+import pytest
+
+
+def slow(*values, id=None):
+    """One case of `parametrize`."""
+    return pytest.param(*values, id=id, marks=pytest.mark.slow)
+
+
+def seeds(count, usual):
+    """A case for each of `count` seeds, of which all but the first `usual` are slow."""
+    return [*range(usual), *map(slow, range(usual, count))]
+
+
+def seed_ranges(count, usual):
+    """The same seeds as two cases, for a test that also asserts what its seeds have met between them."""
+    return [pytest.param(range(usual), id="first"), slow(range(usual, count), id="rest")]
