@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: test-updates agents-check cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-slow test-speech lint soak wheel wheel-check
+.PHONY: grpo-check test-updates agents-check cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-slow test-speech lint soak wheel wheel-check
 
 install: .venv/installed
 
@@ -50,6 +50,11 @@ combinations: install
 # Every family, updated in place, against a fresh start.
 test-updates: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.workers.weights.every_family $(ARGS)
+
+# TRL's GRPOTrainer on Tercet's samples, with full weights and with LoRA, across killed workers.
+grpo-check: install
+	$(BIN)/pip install --quiet --constraint constraints.txt 'trl>=1.21'
+	$(BIN)/python -m tests.grpo $(ARGS)
 
 soak: install
 	$(BIN)/python -m tests.soak $(ARGS)
