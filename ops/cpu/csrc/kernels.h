@@ -9,6 +9,14 @@
 #define COMPILER_KNOWS_BFLOAT16  // from GCC 11 and Clang 11
 #endif
 
+#if defined(__aarch64__) && __clang_major__ >= 12
+#define COMPILER_KNOWS_ARM_EXTENSIONS
+#define ARM_EXTENSION(name) name
+#elif defined(__aarch64__) && __GNUC__ >= 10
+#define COMPILER_KNOWS_ARM_EXTENSIONS
+#define ARM_EXTENSION(name) "arch=armv8.2-a+" name
+#endif
+
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -240,7 +248,8 @@ typedef struct {
     long (*panel_bytes)(long inputs, Type type);
     bool rounds_inputs;  // to bfloat16, which must also be the type of the weights
 } FloatKernels;
-extern const FloatKernels zen4_floats, zen4_bfloat16_floats, amx_floats;
+extern const FloatKernels zen4_floats, zen4_bfloat16_floats, amx_floats, neon_bfloat16_floats;
+extern const MatrixKernels dotprod_quantized, i8mm_quantized;
 Kernel linear, grouped_linear;
 
 typedef struct {

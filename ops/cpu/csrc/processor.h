@@ -6,6 +6,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
 
 bool processor_has_vnni, processor_has_avx_vnni;
 
@@ -51,10 +56,52 @@ static void offer_x86_variants(void) {
 }
 #endif
 
+#ifdef COMPILER_KNOWS_ARM_EXTENSIONS
+// The extensions that are worth using. Apple's cores have i8mm and bf16 from the M2 on, but multiply no faster with
+// the first than with dotprod, and slower with the second than in float32.
+typedef struct { bool dotprod, i8mm, bf16; } ArmExtensions;
+
+static ArmExtensions find_arm_extensions(void) {
+    ArmExtensions found = {0};
+#if defined(__linux__)
+    enum { CPUID_BIT = 11, DOTPROD_BIT = 20, I8MM_BIT = 13, BF16_BIT = 14, APPLE = 0x61 };
+    unsigned long first = getauxval(AT_HWCAP), second = getauxval(AT_HWCAP2), identity = 0;
+    if (first >> CPUID_BIT & 1) __asm__ volatile("mrs %0, midr_el1" : "=r"(identity));
+    found.dotprod = first >> DOTPROD_BIT & 1;
+    if ((identity >> 24 & 0xFF) != APPLE) {
+        found.i8mm = second >> I8MM_BIT & 1;
+        found.bf16 = second >> BF16_BIT & 1;
+    }
+#elif defined(__APPLE__)
+    int present = 0;
+    size_t size = sizeof present;
+    found.dotprod = sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, NULL, 0) == 0 && present;
+#endif
+    return found;
+}
+
+// A variant that differs from plain NEON only in its products.
+static void offer_products(const char *name, const FloatKernels *floats, const MatrixKernels *quantized) {
+    Variant variant = baseline_variant;
+    variant.name = name, variant.floats = floats, variant.quantized = quantized;
+    variants[variant_count++] = variant;
+}
+
+static void offer_arm_variants(void) {
+    ArmExtensions has = find_arm_extensions();
+    if (!has.dotprod) return;
+    if (has.bf16) offer_products("neon-bfloat16", &neon_bfloat16_floats, has.i8mm ? &i8mm_quantized : &dotprod_quantized);
+    if (has.i8mm) offer_products("i8mm", baseline_variant.floats, &i8mm_quantized);
+    offer_products("dotprod", baseline_variant.floats, &dotprod_quantized);
+}
+#endif
+
 static void find_variants(void) {
     variant_count = 0;
 #ifdef __x86_64__
     offer_x86_variants();
+#elif defined(COMPILER_KNOWS_ARM_EXTENSIONS)
+    offer_arm_variants();
 #endif
     variants[variant_count++] = baseline_variant;
 }

@@ -2,6 +2,7 @@
 // row by itself and in a fixed order, so a row's bits do not depend on how many others there are.
 //
 // Registers 0 to 3 hold the sums, 4 and 5 the upper and the lower rows of x, and 6 and 7 a step of the panel.
+enum { SIDE_BY_SIDE = 2, STEP = 32 };
 #include "bfloat16.h"
 
 enum { REGISTER_ROWS = 16, ROW_BYTES = 64, TILE_ROWS = 2 * REGISTER_ROWS, STREAMED_ROWS = 0 };

@@ -1,14 +1,14 @@
 // What the products in bfloat16 share. x is rounded to that type, and the sums are float32.
 //
-// The instructions multiply pairs of inputs, so a panel lies as [pairs, PANEL, 2], padded with zeros to whole STEPs.
-// A tile's rows of x lie as [steps, rows, STEP].
-enum { STEP = 32, ROUNDS_INPUTS = true };
+// The including file says how many inputs an instruction wants SIDE_BY_SIDE, and how many make a STEP. A panel lies as
+// [inputs / SIDE_BY_SIDE, PANEL, SIDE_BY_SIDE], padded with zeros to whole steps. A tile's rows lie as [steps, rows, STEP].
+enum { ROUNDS_INPUTS = true };
 
 static long arranged_bytes(long inputs) { return CEIL_DIV(inputs, STEP) * STEP * sizeof(uint16_t); }
 static long panel_bytes(long inputs, Type type) { return arranged_bytes(inputs) * PANEL; }
 
 INLINE long weight_offset(Type type, unsigned long input, unsigned long column) {
-    return ((input / 2 * PANEL + column) * 2 + input % 2) * sizeof(uint16_t);
+    return ((input / SIDE_BY_SIDE * PANEL + column) * SIDE_BY_SIDE + input % SIDE_BY_SIDE) * sizeof(uint16_t);
 }
 
 // To the nearest, ties to even.

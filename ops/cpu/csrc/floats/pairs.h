@@ -1,4 +1,5 @@
 // The inner product in AVX-512's bfloat16 instruction, which adds the products of two inputs to each sum.
+enum { SIDE_BY_SIDE = 2, STEP = 32 };
 #include "bfloat16.h"
 
 enum { TILE_ROWS = 11, STREAMED_ROWS = TILE_ROWS / STREAMS };

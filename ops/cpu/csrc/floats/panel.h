@@ -1,7 +1,7 @@
 // How a panel of floats is read. A tile is a few rows of x by one panel, summed over all inputs in registers.
 //
-// Each of direct.h, winograd.h, pairs.h and amx.h is one way to sum. It defines `panel_bytes` and `weight_offset` for
-// the weights, `arranged_bytes` and `arrange_row` for x, `multiply_tile`, and these constants:
+// Each of direct.h, winograd.h, pairs.h, amx.h and bfmmla.h is one way to sum. It defines `panel_bytes` and
+// `weight_offset` for the weights, `arranged_bytes` and `arrange_row` for x, `multiply_tile`, and these constants:
 //
 //     TILE_ROWS       the most rows in a tile
 //     STREAMED_ROWS   the most rows for which a tile reads several panels

@@ -15,10 +15,11 @@ enum { VECTOR = 4 * LANES, FP8_SCALE = 256 };
     }
 
 // Whether a span's products are summed in int32 from the start. A codebook's levels are too large for int16.
-INLINE bool has_wide_sums(Encoding encoding, bool vnni) { return vnni || has_codebook(encoding); }
+INLINE bool has_wide_sums(Encoding encoding, bool vnni) { return MULTIPLIES_ONLY_BYTES || vnni || has_codebook(encoding); }
 
-// The bytes of a level as it is multiplied, and of the input that it meets: int8, int16 or float.
+// The bytes of an input as it is multiplied, and of the level that it meets: int8, int16 or float.
 INLINE long step_size(Encoding encoding) { return encoding == FP8 ? 4 : encoding == U8 || encoding == NL4 ? 2 : 1; }
+INLINE long level_size(Encoding encoding) { return MULTIPLIES_ONLY_BYTES && encoding != FP8 ? 1 : step_size(encoding); }
 INLINE long span_inputs(const Format *format, Encoding encoding) {
     return encoding == U8 ? format->span : has_short_spans(encoding) ? 16 : 32;
 }
@@ -31,7 +32,7 @@ INLINE long code_bytes(const Format *format, Encoding encoding) {
 //   5 and 6 bits: the same, and then one vector of the high bits, those of the first four inputs lowest in each byte.
 //   2 bits: one vector, which lies as those high bits do.
 //   3 bits: the same, and then [PANEL, 4] nibbles of the high bits. Bit q of nibble i belongs to the input 4q + i.
-//   int8: [inputs / 2, PANEL, 2], centred.    fp8: [inputs, PANEL].
+//   int8: [inputs / n, PANEL, n], centred, where n levels fill a lane.    fp8: [inputs, PANEL].
 INLINE Ints load_quad(const Format *format, const char *codes, Encoding encoding, int quad, int half) {
     if (encoding == U2 || encoding == U3) {
         Bits low = (Bits)load(codes + half * VECTOR) >> 2 * quad & 0x03030303;
@@ -54,8 +55,9 @@ INLINE void load_levels(const Format *format, const char *codes, Encoding encodi
         if (encoding == FP8) {  // over FP8_SCALE, an E4M3's bits are those of a float16
             UnsignedPairs halves = (UnsignedPairs)widen_int8(codes + index * PANEL) << 7 & 0xBFFF;
             out[half] = (Ints)widen_float16((const char *)&halves + half * PANEL);
-        } else if (encoding == U8) out[half] = widen_int8(codes + (index * 2 + half) * PANEL);
-        else if (encoding == NL4) {  // its quads hold their inputs in the order 0, 2, 1, 3
+        } else if (encoding == U8 && level_size(U8) == 1) out[half] = (Ints)load(codes + (index * 2 + half) * VECTOR);
+        else if (encoding == U8) out[half] = widen_int8(codes + (index * 2 + half) * PANEL);
+        else if (encoding == NL4 && level_size(NL4) == 2) {  // its quads hold their inputs in the order 0, 2, 1, 3
             UnsignedPairs quad = (UnsignedPairs)load_quad(format, codes, encoding, index / 2, half);
             out[half] = (Ints)((Pairs)(index % 2 ? quad : quad << 8) >> 8);
         } else out[half] = load_quad(format, codes, encoding, index, half);

@@ -87,6 +87,9 @@ INLINE void unpack_strip_as(const Format *given, Encoding encoding, const char *
         load_affine(&format, encoding, offsets, &factors, group, span, &out->affine);
         UNROLLED for (long index = 0; index < lanes_in_span(&format, encoding); index++)
             load_levels(&format, codes, encoding, index, out->levels[index]);
+#ifdef I8MM
+        pair_columns(out->levels, lanes_in_span(&format, encoding));
+#endif
         if (++span == format.spans) span = 0, group += format.group_bytes;
     }
 }
@@ -110,6 +113,7 @@ INLINE void multiply_strip_as(const Format *given, Encoding encoding, bool vnni,
 // Runs `call` with the constant V equal to whether there is VNNI. Needs E.
 #define VNNI_OR_NOT(call) if (E != FP8 && HAS_VNNI) { const bool V = true; call; } else { const bool V = false; call; }
 
+#ifndef I8MM
 // One panel or, for very few rows, one panel of each stream. The panels left over come last.
 static void stream_panels(const void *context, long task) {
     const Product *product = context;
@@ -126,6 +130,7 @@ static void stream_panels(const void *context, long task) {
     for (long p = 0; p < count; p++)
         finish_tile(&product->op, totals + p * rows, 0, rows, (panel + p * length) * (matrix->gated ? LANES : PANEL));
 }
+#endif
 
 static void multiply_strip(const Format *format, const char *x, int rows, const char *strip, long count,
                            const char *ahead, long step, Floats totals[][2]) {
@@ -171,16 +176,29 @@ static void multiply_strips(const void *context, long index) {
     finish_tile(&product->op, totals, starts[0], starts[tiles] - starts[0], panel * (matrix->gated ? LANES : PANEL));
 }
 
+#ifdef I8MM
+// Few rows would spend on pairing their columns what the larger instruction saves, and fp8 is multiplied as floats.
+static bool is_left_to_dotprod(const Linear *op) { return op->tokens <= FEW_ROWS || op->matrix.format.encoding == FP8; }
+#endif
+
 static void round_tile(const void *context, long tile) {
     const Product *product = context;
     const Linear *op = &product->op;
     long first = first_row(product, tile), rows = first_row(product, tile + 1) - first;
     char *out = product->prepared + first * product->row_bytes;
     for (long r = 0; r < rows; r++) round_row(&op->matrix, input_row(op, first + r), out, r, rows);
+#ifdef I8MM
+    if (!is_left_to_dotprod(op)) pair_rows(&op->matrix.format, out, rows);
+#endif
 }
 
 static void multiply_quantized(const void *context, long task) {
-    (((const Product *)context)->op.tokens > FEW_ROWS ? multiply_strips : stream_panels)(context, task);
+    const Linear *op = &((const Product *)context)->op;
+#ifdef I8MM
+    (is_left_to_dotprod(op) ? dotprod_quantized.multiply : multiply_strips)(context, task);
+#else
+    (op->tokens > FEW_ROWS ? multiply_strips : stream_panels)(context, task);
+#endif
 }
 
 static void plan_quantized(Product *product) {

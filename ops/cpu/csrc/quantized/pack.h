@@ -4,7 +4,7 @@ INLINE void put_span(char *to, long column, const uint8_t *codes, Encoding encod
     if (encoding == FP8)
         for (long i = 0; i < count; i++) to[i * PANEL + column] = codes[i];
     else if (encoding == U8)
-        for (long i = 0; i < count; i++) to[(i / 2 * PANEL + column) * 2 + i % 2] = codes[i] ^ 128;
+        for (long i = 0, n = 4 / level_size(U8); i < count; i++) to[(i / n * PANEL + column) * n + i % n] = codes[i] ^ 128;
     else if (encoding == U2 || encoding == U3) {
         uint32_t quads[4], low = 0, high = 0;
         memcpy(quads, codes, sizeof quads);
@@ -20,7 +20,7 @@ INLINE void put_span(char *to, long column, const uint8_t *codes, Encoding encod
         memcpy(quads, codes, count);
         UNROLLED for (int q = 0; q < count / 4; q++) {
             high |= (quads[q] >> 4 & ((1 << extra) - 1) * 0x01010101) << q * extra;
-            if (encoding == NL4)
+            if (encoding == NL4 && level_size(NL4) == 2)
                 quads[q] = (quads[q] & 0xFF0000FF) | (quads[q] >> 8 & 0xFF00) | (quads[q] & 0xFF00) << 8;
         }
         uint32_t *lane = (uint32_t *)to + column;
@@ -70,10 +70,11 @@ static const char *pack_codes(const void *arguments) {
 static float level_at(const Format *format, const char *codes, long input, long column) {
     Encoding encoding = format->encoding;
     long half = column / LANES, lane = column % LANES;
-    long size = step_size(encoding), place = (lane * 4 + input * size % 4) / size;
+    long size = level_size(encoding), place = (lane * 4 + input * size % 4) / size;
     Ints levels[2];
     load_levels(format, codes, encoding, input * size / 4, levels);
-    if (size == 1) return ((Bytes)levels[half])[place] - unsigned_excess(encoding);
+    if (step_size(encoding) == 1) return ((Bytes)levels[half])[place] - unsigned_excess(encoding);
+    if (size == 1) return (int8_t)((Bytes)levels[half])[place];
     return size == 2 ? ((Pairs)levels[half])[place] : ((Floats)levels[half])[place] * FP8_SCALE;
 }
 

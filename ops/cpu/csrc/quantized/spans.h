@@ -18,11 +18,18 @@ INLINE long rounded_bytes(const Format *format, Encoding encoding) {
     return sizeof(Rounded) + span_inputs(format, encoding) * step_size(encoding);
 }
 INLINE long lanes_in_span(const Format *format, Encoding encoding) {
-    return span_inputs(format, encoding) * step_size(encoding) / 4;
+    return span_inputs(format, encoding) * level_size(encoding) / 4;
 }
 INLINE long unpacked_bytes(const Format *format, Encoding encoding) {
     return sizeof(Unpacked) + lanes_in_span(format, encoding) * 2 * VECTOR;
 }
+
+#ifdef DOTPROD
+#include "neon.h"
+#endif
+
+// The largest step of 16 bits. If it is split into two signed bytes, the first must not pass 127.
+enum { LARGEST_WIDE_STEP = MULTIPLIES_ONLY_BYTES ? 127 * 256 : 32767 };
 
 INLINE void round_span(const float *x, long count, Encoding encoding, Rounded *out) {
     Floats top = {0}, sum = {0}, poison = {0};
@@ -33,14 +40,17 @@ INLINE void round_span(const float *x, long count, Encoding encoding, Rounded *o
     }
     out->sum = sum_of(sum), out->scale = FP8_SCALE;
     if (encoding == FP8) return (void)memcpy(out->steps, x, count * sizeof(float));
-    float scale = max_of(top) / (step_size(encoding) == 2 ? 32767 : 127);
+    float scale = max_of(top) / (step_size(encoding) == 2 ? LARGEST_WIDE_STEP : 127);
     out->scale = MAX(scale, FLT_MIN) + sum_of(poison);
     Ints total = {0};
     Floats inverse = splat(1 / out->scale);
     for (long i = 0; i < count; i += LANES) {
         Ints steps = (Ints)(load(x + i) * inverse + ROUNDER);
         total += (Ints)((Bits)steps << 16) >> 16;
-        store_narrowed(out->steps + i * step_size(encoding), steps, step_size(encoding));
+        if (step_size(encoding) > level_size(encoding)) {
+            store_narrowed(out->steps + i, (steps + 128) >> 8, 1);
+            store_narrowed(out->steps + count + i, steps, 1);
+        } else store_narrowed(out->steps + i * step_size(encoding), steps, step_size(encoding));
     }
     UNROLLED for (int distance = LANES / 2; distance; distance /= 2)
         if (distance != 2) total += (Ints)swap_lanes((Floats)total, distance);
@@ -69,6 +79,9 @@ static void round_row(const Matrix *matrix, const float *x, char *out, long row,
 // The products of one span, before any scale. `from` is its codes, or its levels if they are `unpacked`.
 INLINE void span_sums(const Format *format, Encoding encoding, bool unpacked, bool vnni, const char *x, int rows,
                       const char *from, Floats out[][2]) {
+#ifdef DOTPROD
+    if (encoding != FP8) return byte_sums(format, encoding, unpacked, x, rows, from, out);
+#endif
     long turn = has_short_spans(encoding) ? 4 : 8;  // lanes' worth in a turn of the loop
     long size = step_size(encoding), count = lanes_in_span(format, encoding), stride = rounded_bytes(format, encoding);
     bool wide = has_wide_sums(encoding, vnni);

@@ -35,6 +35,18 @@ INLINE Ints multiply_quads(Ints a, Ints b) { return (Ints)_mm256_maddubs_epi16((
 #define HAS_VNNI processor_has_avx_vnni
 #define WITH_VNNI(instruction, a, b, c) __asm__("%{vex%} " instruction " %2, %1, %0" : "+x"(c) : "x"(a), "x"(b))
 #endif
+#elif defined(__aarch64__)
+INLINE Ints widen_int8(const void *from) { return (Ints)vmovl_s8(vld1_s8(from)); }
+INLINE Floats widen_bytes(const void *from) { return to_floats(vmovl_s16((int16x4_t)extend_bytes(from))); }
+INLINE Ints look_up(const void *table, Ints v) { return (Ints)vqtbl1q_u8(vld1q_u8(table), (Bytes)v); }
+INLINE Ints multiply_pairs(Ints a, Ints b) {
+    int32x4_t low = vmull_s16(vget_low_s16((Pairs)a), vget_low_s16((Pairs)b));
+    return vpaddq_s32(low, vmull_high_s16((Pairs)a, (Pairs)b));
+}
+INLINE Ints multiply_quads(Ints a, Ints b) {
+    int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)a), vget_low_s8((int8x16_t)b));
+    return (Ints)vpaddq_s16(low, vmull_high_s8((int8x16_t)a, (int8x16_t)b));
+}
 #else
 INLINE Ints widen_int8(const void *from) {
     int8_t __attribute__((vector_size(2 * LANES))) bytes;
@@ -79,6 +91,12 @@ INLINE void store_narrowed(void *to, Ints v, long size) {
 #endif
 }
 
+#ifdef DOTPROD
+enum { MULTIPLIES_ONLY_BYTES = true };  // see quantized/neon.h
+#else
+enum { MULTIPLIES_ONLY_BYTES = false };
+#endif
+
 #ifndef HAS_VNNI
 #define HAS_VNNI false
 #define WITH_VNNI(instruction, a, b, c)
@@ -87,6 +105,8 @@ INLINE void store_narrowed(void *to, Ints v, long size) {
 // Keeps the compiler from regrouping a chain of integer sums, which would take more registers than there are.
 #ifdef __x86_64__
 #define IN_ORDER(sum) __asm__("" : "+v"(sum))
+#elif defined(__aarch64__)
+#define IN_ORDER(sum) __asm__("" : "+w"(sum))
 #else
 #define IN_ORDER(sum)
 #endif

@@ -1,8 +1,14 @@
-// Compiles the kernels for the instruction set that the including file describes. If that file names no VARIANT, it
-// gets only the products with floats, and processor.h takes the other kernels from the variant for plain AVX-512.
+// Compiles the kernels for the instruction set that the including file describes. That file names what it wants: the
+// products with FLOATS, those with QUANTIZED matrices, or a whole VARIANT. processor.h completes the partial ones.
 //
 // A row's bits never depend on its batch, because each result is summed by one thread, in one lane, in one order.
 // Tiles only decide which sums advance together. The compiler must not fuse arithmetic (-ffp-contract=off).
+#define PRAGMA_TEXT(...) _Pragma(#__VA_ARGS__)
+#define PRAGMA(...) PRAGMA_TEXT(__VA_ARGS__)
+#if defined(TARGET) && !defined(__clang__)
+PRAGMA(GCC target(TARGET))  // before the headers, whose functions could not be inlined if CFLAGS gave them a richer one
+#endif
+
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -15,22 +21,25 @@
 
 #include "../kernels.h"
 
+#ifdef VARIANT
+#define QUANTIZED quantized
+#define QUANTIZED_LINKAGE static
+#else
+#define QUANTIZED_LINKAGE
+#endif
 #ifndef INNER_PRODUCT
 #define INNER_PRODUCT "../floats/direct.h"
 #endif
 
-#define PRAGMA_TEXT(...) _Pragma(#__VA_ARGS__)
-#define PRAGMA(...) PRAGMA_TEXT(__VA_ARGS__)
 #if defined(TARGET) && defined(__clang__)
 PRAGMA(clang attribute push(__attribute__((target(TARGET))), apply_to = function))
-#elif defined(TARGET)
-PRAGMA(GCC target(TARGET))
 #endif
 
 #include "vector.h"
 
 #include "../operations/product.h"
 
+#ifdef FLOATS
 #include "../floats/panel.h"
 #include INNER_PRODUCT
 
@@ -38,6 +47,7 @@ PRAGMA(GCC target(TARGET))
 #include "../floats/pack.h"
 
 const FloatKernels FLOATS = {{pack, embed, plan_floats, arrange_tile, multiply_panels}, panel_bytes, ROUNDS_INPUTS};
+#endif
 
 #ifdef VARIANT
 #include "../operations/attention.h"
@@ -47,7 +57,9 @@ const FloatKernels FLOATS = {{pack, embed, plan_floats, arrange_tile, multiply_p
 #include "../operations/rows.h"
 #include "../operations/sampling.h"
 #include "../operations/sparse.h"
+#endif
 
+#ifdef QUANTIZED
 #include "integers.h"
 
 #include "../quantized/codes.h"
@@ -58,8 +70,12 @@ const FloatKernels FLOATS = {{pack, embed, plan_floats, arrange_tile, multiply_p
 #include "../quantized/linear.h"
 #include "../quantized/pack.h"
 
-static const MatrixKernels quantized = {pack_codes, embed_quantized, plan_quantized, round_tile, multiply_quantized};
+QUANTIZED_LINKAGE const MatrixKernels QUANTIZED = {
+    pack_codes, embed_quantized, plan_quantized, round_tile, multiply_quantized,
+};
+#endif
 
+#ifdef VARIANT
 const Variant VARIANT = {
     NAME, LANES, &FLOATS, &quantized,
     take, combine, place, norm, rotate_queries, write_kv, attention, route, weighted_sum, convolve, scan,

@@ -1,4 +1,4 @@
-// Vectors of LANES floats. Only this folder and floats/ know the instruction set.
+// Vectors of LANES floats. Only this folder, floats/ and quantized/neon.h know the instruction set.
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -24,6 +24,8 @@ INLINE Floats widen_bfloat16(const void *from) {
     return (Floats)((Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
 #elif LANES == 8
     return (Floats)((Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+#elif defined(__aarch64__)
+    return (Floats)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16);
 #else
     Halves halves;
     memcpy(&halves, from, sizeof halves);
@@ -42,12 +44,19 @@ INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, 
 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
 INLINE Floats widen_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-#else
-#ifdef __aarch64__
+#elif defined(__aarch64__)
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats larger(Floats a, Floats b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
+INLINE bool any(Ints mask) { return vmaxvq_u32((Bits)mask); }
+INLINE Floats widen_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
+
+// The low or the high halves of two vectors, side by side.
+INLINE Ints join_halves(Ints a, Ints b, bool high) {
+    if (high) return (Ints)vzip2q_s64((int64x2_t)a, (int64x2_t)b);
+    return (Ints)vzip1q_s64((int64x2_t)a, (int64x2_t)b);
+}
 #else
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
-#endif
 INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 INLINE Floats widen_float16(const void *from) {
@@ -115,6 +124,10 @@ INLINE Halves extend_bytes(const void *from) {
     return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
 #elif LANES == 8
     return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
+#elif defined(__aarch64__)
+    uint32_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return (Halves)vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(bytes))));
 #else
     const int8_t *bytes = from;
     return (Halves){bytes[0], bytes[1], bytes[2], bytes[3]};

@@ -1,0 +1,1 @@
+"""The C kernels for Arm, cross-compiled and run under qemu-user."""
