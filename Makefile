@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: grpo-check test-updates agents-check cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-page test-slow test-speech lint soak wheel wheel-check
+.PHONY: grpo-check test-updates agents-check cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-arm test-page test-slow test-speech lint soak wheel wheel-check
 
 install: .venv/installed
 
@@ -37,6 +37,10 @@ test-page: install
 # Whisper on real speech. It needs Debian's pocketsphinx-testdata.
 test-speech: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/frontend/speech -m speech
+
+# The C kernels for Arm, under qemu. It needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
+test-arm: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.ops.arm $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
