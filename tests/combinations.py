@@ -2,40 +2,67 @@
 
 `python -m tests.combinations [COUNT [FIRST_SEED]]` runs many. transformers and peft are the oracle, with the
 dequantised weights of a quantised model. On the C kernels, the outputs also have the bits of lone requests to an
-undisturbed engine.
+undisturbed engine. Reading a shared prefix once is for GPUs alone, so tests/ops/test_triton_prefixes.py has that.
 """
 
 import contextlib
 import itertools
+import json
 import random
 import re
+import shutil
 import sys
 import tempfile
 import traceback
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from tercet import LLM, EngineError, SamplingParams
+from tercet import LLM, EngineError, InvalidRequestError, SamplingParams
 from tercet.core.client.connection import Connection
-from tests import forks
+from tests import forks, heads
 from tests.adapters import base_of, logits_of, save_adapter, with_adapter
 from tests.checkpoints import EOS, ON_TRANSFORMERS, SPECIAL_TOKENS, VOCAB, tiny_checkpoint
-from tests.helpers import start_watched
+from tests.helpers import start_watched, wait_until, workers
+from tests.published import CONFIGS, published_checkpoint
 from tests.workers.loader.formats.writer import write_quantized
 
-FEATURES = ("quantised", "adapter", "hybrid", "experts", "drafts", "constraints", "beams", "preemption", "killed core")
+FEATURES = {  # and how often each is drawn
+    "quantised": 0.5,
+    "adapter": 0.5,
+    "hybrid": 0.45,
+    "experts": 0.6,
+    "sparse": 0.3,
+    "drafts": 0.7,
+    "constraints": 0.6,
+    "beams": 0.6,
+    "narrow KV": 0.4,
+    "offload": 0.6,
+    "new weights": 0.6,
+    "sleep": 0.6,
+    "preemption": 0.6,
+    "kill": 0.6,
+}
 FAMILIES = {  # by whether they are hybrids, and whether they have experts
     (False, False): ["llama", "mistral", "qwen3", "gpt2", "phi3", "gemma3", "gemma4", "helium", "flan-t5", "bart"],
     (False, True): ["mixtral", "qwen3_moe", "glm4_moe", "deepseek_v3", "gpt_oss", "gemma4_moe", "olmoe"],
-    (True, False): ["qwen3_5", "lfm2"],
-    (True, True): ["qwen3_5_moe", "qwen3_next", "granite"],
+    (True, False): ["qwen3_5", "lfm2", "Nemotron-Nano-2"],
+    (True, True): ["qwen3_5_moe", "qwen3_next", "granite", "Nemotron-3-Nano", "LFM2-8B-A1B"],
 }
+FAMILIES[False, False] += ["SmolLM3", "OLMo-3"]
+FAMILIES[False, True] += ["GLM-4.7-Flash", "MiniMax-M2", "Llama-4-Scout", "Mistral-Small-4", "Kimi-K2.5"]
+SPARSE_FAMILIES = {(False, True): ["deepseek_v32", "glm5"], (True, False): ["qwen4"], (True, True): ["qwen4_exp"]}
+WITH_MTP = ("qwen3_5", "qwen3_next", "deepseek_v3", "deepseek_v32", "glm4_moe", "Nemotron-3-Nano", "GLM-4.7-Flash")
+WITHOUT_HEADS = ("gpt2", "flan-t5", "bart", *ON_TRANSFORMERS)
+FLOATS = "vision|projector|ngram"  # tensors that no quantiser and no adapter touches
 PATTERN = "([a-m][n-z ])+"
 REQUESTS, MAX_TOKENS, FEW_BLOCKS = 6, 16, 8
 ROUNDING = 0.1  # the median error of logprobs, where the engine rounds what the oracle does not
@@ -50,53 +77,106 @@ class Combination:
     adapter: str | None  # "merged" as the model, or two "beside" it
     use_dora: bool
     drafts: str | None
+    kv_cache_dtype: str | None
+    offload: str | None
+    sleep_level: int | None
+    victim: str | None
+    expert_option: str | None
 
     @classmethod
     def draw(cls, rng):
-        features = {name for name in FEATURES if rng.random() < (0.35 if name == "hybrid" else 0.6)}
+        features = {name for name, share in FEATURES.items() if rng.random() < share}
 
         def pick(feature, *choices):
             return rng.choice(choices) if feature in features else None
 
-        family = rng.choice(FAMILIES["hybrid" in features, "experts" in features])
-        backend = rng.choice(["cpu", "cpu", "cpu", "reference"])
-        methods = ["int8"] if family == "gpt2" else ["gptq", "gptq", "fp8", "int8"]  # the writer knows no Conv1D
-        adapter, drafts = pick("adapter", "beside", "beside", "merged"), pick("drafts", "ngram", "model")
-        return cls(features, family, backend, pick("quantised", *methods), adapter, rng.random() < 0.3, drafts)
+        kind = "hybrid" in features, "experts" in features
+        if kind not in SPARSE_FAMILIES:
+            features.discard("sparse")
+        family = rng.choice((SPARSE_FAMILIES if "sparse" in features else FAMILIES)[kind])
+        methods = ["int8"] if family == "gpt2" else ["gptq", "fp8", "int8", "int8"]  # the writer knows no Conv1D
+        proposers = ["ngram", "suffix", "model", "eagle3", "dflash"] + ["mtp"] * 4 * (family in WITH_MTP)
+        drawn = cls(
+            features,
+            family,
+            backend=rng.choice(["cpu", "cpu", "cpu", "reference"]),
+            quantization=pick("quantised", *methods),
+            adapter=pick("adapter", "beside", "beside", "merged"),
+            use_dora=rng.random() < 0.3,
+            drafts=pick("drafts", *proposers),
+            kv_cache_dtype=pick("narrow KV", "fp8", "bfloat16"),
+            offload=pick("offload", "memory", "disk"),
+            sleep_level=pick("sleep", 1, 2, 2),
+            victim=pick("kill", "core", "worker"),
+            expert_option=pick("experts", None, "reported", "reported", "whole"),
+        )
+        if drawn.has_no_oracle:
+            drawn.backend = "cpu"
+        return drawn
 
     @property
     def refusal(self):
-        """The words with which the engine must refuse to start, if it must."""
-        refusals = {  # in the order in which it looks
+        """A pattern for the words with which the engine must refuse to start. It is empty if the engine must start."""
+        is_foreign, has_head = self.family in ON_TRANSFORMERS, self.drafts in ("eagle3", "dflash")
+        refusals = {
             "quantization need the C or Triton kernels": (self.quantization, self.backend) == ("int8", "reference"),
-            "enable_lora is for models .* native code": self.family in ON_TRANSFORMERS and self.adapter == "beside",
+            "enable_lora is for models .* native code": is_foreign and self.adapter == "beside",
             "An encoder-decoder cannot have a draft": self.family in ("flan-t5", "bart") and self.drafts == "model",
             "A draft model needs all of a sequence's": self.family in ("mistral", "phi3") and self.drafts == "model",
+            "A head needs a decoder-only model": has_head and self.family in WITHOUT_HEADS,
+            "No head is supported .* Qwen4": has_head and self.family.startswith("qwen4"),
+            "enable_return_routed_experts is for": is_foreign and self.expert_option == "reported",
+            "no tensor or pipeline parallelism": is_foreign and self.expert_option == "whole",
         }
-        return next((words for words, applies in refusals.items() if applies), None)
+        return "|".join(words for words, applies in refusals.items() if applies)
+
+    @property
+    def refuses_new_weights(self):
+        return self.quantization in ("gptq", "fp8") or self.adapter == "merged"
 
     @property
     def is_rounded(self):
-        return self.quantization == "int8" or (self.quantization == "gptq" and self.backend == "cpu")
+        rounds_inputs = self.quantization == "int8" or (self.quantization == "gptq" and self.backend == "cpu")
+        return rounds_inputs or self.kv_cache_dtype is not None
+
+    @property
+    def has_no_oracle(self):
+        """Rounding changes which few tokens an indexer chooses. So only the undisturbed engine has its logprobs."""
+        return self.is_rounded and "sparse" in self.features
+
+
+def checkpoint_of(family):
+    return published_checkpoint(family) if family in CONFIGS else tiny_checkpoint(family)
 
 
 def write_model(combination, folder):
     """The engine's options, and the oracle for each name that a request may give as its adapter."""
-    model = twin = tiny_checkpoint(combination.family)
+    model = checkpoint_of(combination.family)
+    if combination.drafts == "mtp":
+        model = heads.head_options(combination.family)[0]
+    twin = model
     options = {"ops_backend": combination.backend, "max_num_seqs": 2 * REQUESTS}
+    options["kv_cache_dtype"] = combination.kv_cache_dtype or "auto"
+    if combination.expert_option == "reported":
+        options["enable_return_routed_experts"] = True
+    elif combination.expert_option == "whole":
+        options |= {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     if combination.quantization == "int8":
         options["quantization"] = "int8"
     elif combination.quantization:
         is_native = combination.family not in ON_TRANSFORMERS
-        written = write_quantized(model, folder, combination.quantization, lambda name: is_native or "_proj" in name)
-        model, twin = map(str, written)
+
+        def is_quantized(name):
+            return (is_native or "_proj" in name) and not re.search(FLOATS, name)
+
+        model, twin = map(str, write_quantized(model, folder, combination.quantization, is_quantized))
     oracles = {None: base_of(twin)}
     if combination.adapter is None:
         return options | {"model": model}, oracles
 
     kinds = torch.nn.Linear, transformers.Conv1D
     layers = [name for name, module in oracles[None].named_modules() if isinstance(module, kinds)]
-    left_out = "lm_head|kv_b_proj|router"  # which adapters beside each other must share
+    left_out = f"{FLOATS}|lm_head|kv_b_proj|router"  # which adapters beside each other must share
     if "experts" in combination.features:  # peft takes these names to mean the experts, whose adapters are refused
         left_out += "|gate_proj|up_proj|down_proj"
     targets = "|".join(name for name in layers if not re.search(left_out, name))
@@ -105,23 +185,43 @@ def write_model(combination, folder):
         path = save_adapter(twin, seed, folder / name, **settings)
         oracles[name] = with_adapter.__wrapped__(twin, path)
         config = Path(path, "adapter_config.json")
-        config.write_text(config.read_text().replace(twin, model))
+        base = model if combination.adapter == "merged" else None  # an update may lead to it from another folder
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": base}))
     if combination.adapter == "merged":
         return options | {"model": str(folder / "a")}, {None: oracles["a"]}
     return options | {"model": model, "lora_modules": [f"{name}={folder / name}" for name in "ab"]}, oracles
 
 
-def draw_disturbances(combination, rng):
+def with_other_weights(model, folder):
+    """A checkpoint from which an update leads to the model."""
+    shutil.copytree(model, folder)
+    tensors, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point():
+            tensors[name] = tensor * (1 + torch.rand(tensor.shape, generator=generator))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
+
+
+def draw_disturbances(combination, rng, folder):
     """The options that must change no output."""
     options = {"max_num_batched_tokens": rng.choice([20, 48, 256]), "enable_prefix_caching": rng.random() < 0.8}
     options["num_kv_blocks"] = FEW_BLOCKS if "preemption" in combination.features else 128
+    if combination.offload:
+        options |= {"enable_prefix_caching": True, "kv_offloading_size": 0.01}
+    if combination.offload == "disk":
+        options["kv_offloading_dir"] = str(folder / "kv")
     if combination.adapter == "beside":
         options["max_loras"] = rng.choice([1, 2])
     if combination.drafts == "ngram":
         options["speculative_config"] = {"method": "ngram", "prompt_lookup_min": 1}
-    elif combination.drafts:  # the plain model is often right, and another one hardly ever
+    elif combination.drafts in ("suffix", "mtp"):
+        options["speculative_config"] = {"method": combination.drafts}
+    elif combination.drafts == "model":  # the plain model is often right, and another one hardly ever
         family = combination.family if rng.random() < 0.7 else "llama"
-        options["speculative_config"] = {"model": tiny_checkpoint(family), "num_speculative_tokens": 3}
+        options["speculative_config"] = {"model": checkpoint_of(family), "num_speculative_tokens": 3}
+    elif combination.drafts:  # a random head suits every model of its width
+        options |= heads.head_options(combination.drafts)[1]
     return options
 
 
@@ -141,19 +241,62 @@ def draw_requests(combination, rng, adapters):
 
 
 @contextlib.contextmanager
-def killing(core, after):
-    """Kill the core after some deliveries of tokens. What it had sent by then is lost, so it leaves work undone."""
-    deliveries, dispatch, lost = itertools.count(), Connection._dispatch, []
+def interrupting(llm, core, combination, rng):
+    """Kill a process and put the engine to sleep, each after some deliveries of tokens.
+
+    What a killed core had sent by then is lost, so it leaves work undone.
+    """
+    kill_at, sleep_at = rng.randrange(1, 8), rng.randrange(1, 8)
+    deliveries, dispatch, lost, naps = itertools.count(), Connection._dispatch, [], []
+
+    def nap():
+        llm.sleep(combination.sleep_level, mode="keep")
+        llm.wake_up()
 
     def deliver(connection, outputs):
-        if outputs.ids and next(deliveries) == after:
+        number = next(deliveries) if outputs.ids else None
+        if number == sleep_at and combination.sleep_level:
+            naps.append(pool.submit(nap))
+        if number == kill_at and combination.victim == "core":
             lost.append(connection)
             core.kill()
+        if number == kill_at and combination.victim == "worker":
+            workers(core)[-1].kill()
         if connection not in lost:
             dispatch(connection, outputs)
 
-    with patch.object(Connection, "_dispatch", deliver):
+    with ThreadPoolExecutor(1) as pool, patch.object(Connection, "_dispatch", deliver):
         yield
+    assert [nap.result() for nap in naps] == [None] * bool(combination.sleep_level)
+
+
+def serve(combination, rng, options, requests, folder):
+    """The results, the engine's counts, its tokenizer and its description."""
+    prompts, params, adapters = requests
+    model, version = options["model"], "0"
+    if "new weights" in combination.features and not combination.refuses_new_weights:
+        options = options | {"model": with_other_weights(model, folder / "old")}
+        version = "1"
+    llm, core = start_watched(**options)
+    with llm:
+        if "new weights" in combination.features or combination.offload or combination.drafts == "suffix":
+            llm.generate(prompts, params, lora_request=adapters)  # it leaves KV and answers behind
+        if version == "1":
+            llm.load_weights(model)
+        elif "new weights" in combination.features:
+            with pytest.raises(InvalidRequestError, match="takes no new weights"):
+                llm.load_weights(checkpoint_of(combination.family))
+        with interrupting(llm, core, combination, rng):
+            results = llm.generate(prompts, params, lora_request=adapters)
+        expected = combination.victim == "core", combination.victim == "worker", 0
+
+        def is_at_rest():
+            stats = llm.stats()
+            return (stats.replicas[0].losses, stats.worker_restarts, stats.used_blocks) == expected
+
+        wait_until(is_at_rest)
+        assert {result.weight_version for result in results} == {version}
+        return results, llm.stats().total, llm.get_tokenizer(), llm._engine.info
 
 
 class Oracle:
@@ -206,19 +349,15 @@ def check(seed, folder):
     """Returns what really happened, as the engine counts it."""
     combination = Combination.draw(rng := random.Random(seed))
     options, models = write_model(combination, folder)
-    disturbed = options | draw_disturbances(combination, rng)
+    disturbed = options | draw_disturbances(combination, rng, folder)
     if combination.refusal:
         with pytest.raises(EngineError, match=combination.refusal):
             LLM(device="cpu", **disturbed)
         return {"refused"}
 
-    prompts, params, adapters = draw_requests(combination, rng, list(models))
-    llm, core = start_watched(**disturbed)
-    with llm, killing(core, rng.randrange(1, 8) if "killed core" in combination.features else None):
-        results = llm.generate(prompts, params, lora_request=adapters)
-        stats, tokenizer, info = llm.stats(), llm.get_tokenizer(), llm._engine.info
-    assert (stats.replicas[0].losses, stats.worker_restarts) == ("killed core" in combination.features, 0)
-    assert stats.used_blocks == 0
+    prompts, params, adapters = requests = draw_requests(combination, rng, list(models))
+    results, counts, tokenizer, info = serve(combination, rng, disturbed, requests, folder)
+    assert not counts.offload_failures
 
     errors = []
     for prompt, settings, adapter, result in zip(prompts, params, adapters, results, strict=True):
@@ -226,14 +365,22 @@ def check(seed, folder):
         errors += [error for output in result.outputs for error in oracle.errors(prompt, settings, output)]
         if settings.use_beam_search and not combination.is_rounded:
             oracle.check_beams(prompt, settings, result.outputs)
-    assert torch.tensor(errors).median() < ROUNDING if combination.is_rounded else max(errors) < 1e-3
+    if not combination.is_rounded:
+        assert max(errors) < 1e-3
+    elif not combination.has_no_oracle:
+        assert np.median(errors) < ROUNDING, np.median(errors)
 
     if combination.backend == "cpu" and combination.family not in ON_TRANSFORMERS:
-        with LLM(device="cpu", num_kv_blocks=128, enable_prefix_caching=False, **options) as calm:
+        plain = {"num_kv_blocks": 128, "enable_prefix_caching": False, "speculative_config": {"method": "none"}}
+        with LLM(device="cpu", **plain, **options) as calm:
             for prompt, settings, adapter, result in zip(prompts, params, adapters, results, strict=True):
-                assert result.outputs == calm.generate([prompt], settings, lora_request=adapter)[0].outputs
-    counts = ("preemptions", "draft_tokens", "accepted_draft_tokens", "cache_hits")
-    return {"right", *(name for name in counts if getattr(stats.total, name))}
+                expected = calm.generate([prompt], settings, lora_request=adapter)[0].outputs
+                assert result.outputs == expected
+                for ours, theirs in zip(result.outputs, expected, strict=True):
+                    assert (ours.routed_experts is not None) == (combination.expert_option == "reported")
+                    assert np.array_equal(ours.routed_experts, theirs.routed_experts)
+    names = ("preemptions", "draft_tokens", "accepted_draft_tokens", "cache_hits", "offload_hits")
+    return {"right", *(name for name in names if getattr(counts, name))}
 
 
 def main(count=100, first=0):

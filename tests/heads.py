@@ -18,7 +18,7 @@ from transformers.masking_utils import create_compression_mask
 from transformers.modeling_layers import MtpLayer
 
 from tests.checkpoints import VOCAB, _root, randomize, tiny_checkpoint
-from tests.published import published_checkpoint
+from tests.published import CONFIGS, published_checkpoint
 
 HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, INNER = 64, 4, 2, 16, 96
 LAYER = {
@@ -67,7 +67,12 @@ def mtp_layer(model):
         config.layer_types = [*config.layer_types, kind]
     if getattr(config, "mlp_layer_types", None):
         config.mlp_layer_types = [*config.mlp_layer_types, "sparse"]
-    return MtpLayer(config, type(model.model.layers[-1]), type(model.model.norm), index)
+    if getattr(config, "indexer_types", None):
+        config.indexer_types = [*config.indexer_types, "full"]
+    layer = MtpLayer(config, type(model.model.layers[-1]), type(model.model.norm), index)
+    if config.model_type == "glm_moe_dsa":  # whose layers also return their choice of tokens
+        layer.mtp_block.register_forward_hook(lambda _, inputs, output: output[0])
+    return layer
 
 
 def run_mtp(model, layer, next_ids, states):
@@ -112,9 +117,10 @@ def copy_with_mtp(source, model, layer):
 @cache
 def with_mtp(family):
     """A checkpoint with its head, and the reference."""
-    model = model_in(tiny_checkpoint(family))
+    source = published_checkpoint(family) if family in CONFIGS else tiny_checkpoint(family)
+    model = model_in(source)
     layer = random_mtp(model)
-    return copy_with_mtp(tiny_checkpoint(family), model, layer), mtp_reference(model, layer)
+    return copy_with_mtp(source, model, layer), mtp_reference(model, layer)
 
 
 def mtp_reference(model, layer):
@@ -359,7 +365,7 @@ def head_options(name):
         family, make = SEPARATE[name]
         folder, (head, reference) = tiny_checkpoint(family), make(family)
         drafts = {"model": head}
-    elif name == "nemotron_h":
+    elif name in ("nemotron_h", "Nemotron-3-Nano"):
         (folder, reference), drafts = nemotron_with_mtp(), {"method": "mtp"}
     else:
         (folder, reference), drafts = with_mtp(name), {"method": "mtp"}

@@ -7,7 +7,7 @@ import pytest
 
 from tests.combinations import FEATURES, Combination, check
 
-SEEDS = [5, 19, 28, 31, 39, 45, 48, 60, 384]
+SEEDS = [1, 2, 5, 7, 22, 26, 28, 256]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -16,7 +16,7 @@ def test_a_combination_is_right_or_clearly_refused(seed, tmp_path):
     print(combination)
     happened = check(seed, tmp_path)
     if "preemption" in combination.features and not combination.refusal:
-        assert "preemptions" in happened or "killed core" in combination.features  # whose count dies with it
+        assert "preemptions" in happened or combination.victim == "core"  # whose count dies with it
 
 
 def test_the_seeds_run_every_pair_of_features():
