@@ -1,7 +1,8 @@
 """Mixed traffic through every entry point to two small cores, while requests are cancelled and processes are killed.
 
 `python -m tests.soak [REQUESTS KILLS]` runs the long form. Every output is compared with that of an undisturbed run.
-Everything stays on this machine, and it stops by itself.
+It runs twice: with a plain Llama, and with a hybrid that has a narrow, offloaded cache and suffix drafts, and that also
+sleeps and takes new weights between the kills. Everything stays on this machine, and it stops by itself.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -43,6 +45,12 @@ CALLERS = 16
 BATCH_ROWS = 10
 MEMORY_SLACK = 30 << 20  # for an allocator's arenas
 SIZES = {"num_kv_blocks": 40, "max_num_batched_tokens": 64, "max_num_seqs": 24}  # small, so that requests are preempted
+EVERY_FEATURE = {
+    "kv_cache_dtype": "fp8",
+    "kv_offloading_size": 0.01,
+    "speculative_config": {"method": "suffix"},
+    "zmq_controls": True,
+}
 
 
 class Soak:
@@ -51,7 +59,7 @@ class Soak:
         self.http = httpx.Client(base_url=url, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
         endpoints = [machine.endpoint for machine in machines]
         self.engine, self.llm = Engine.connect(endpoints), LLM.connect(endpoints)
-        self.done, self.kills = Counter(), Counter()
+        self.done, self.kills, self.controls = Counter(), Counter(), Counter()
         rng = random.Random(0)
         stems = [rng.choices(range(6, 380), k=40) for _ in range(4)]
         self.cases = [
@@ -78,7 +86,8 @@ class Soak:
             outputs = self._direct(rng, lambda client: client.generate(ids, SamplingParams(**params)).outputs)
             assert [output.token_ids for output in outputs] == [output.token_ids for output in self.solo[case]]
         elif entry_point == "python":
-            assert self.llm.generate([ids], SamplingParams(**params))[0].outputs == self.solo[case]
+            outputs = self.llm.generate([ids], SamplingParams(**params))[0].outputs
+            assert [replace(output, weight_versions=None) for output in outputs] == self.solo[case]
         elif entry_point == "batch":
             self._batch(rng)
         elif rng.random() < 0.5:
@@ -115,6 +124,17 @@ class Soak:
         self.kills["workers" if turn % 2 else "cores"] += 1
         wait_until(lambda: self.replica_states() == [[("ready", 0), ("ready", self.kills["cores"])]] * 3, 120)
 
+    def control(self):
+        """In turn an update and a sleep. The new weights equal the old, so that the outputs stay comparable."""
+        engine = self.engine
+        if self.controls.total() % 2:
+            engine.sleep(2, "keep").result()
+            engine.wake_up(None).result()
+            self.controls["sleeps"] += 1
+        else:
+            engine.load_saved_weights(engine.save_weights(self.model), None, "keep").result()
+            self.controls["updates"] += 1
+
     def _batch(self, rng):
         cases = rng.sample(range(len(self.cases)), BATCH_ROWS)
         source, target = (self.folder / f"{rng.getrandbits(64)}.jsonl" for _ in range(2))
@@ -150,6 +170,8 @@ class Soak:
                             if caller.done():
                                 caller.result()
                         time.sleep(0.01)
+                    if share < kills and self.machines[0].config.zmq_controls:
+                        self.control()
                     if share < kills:
                         self.kill()
             finally:
@@ -164,11 +186,15 @@ class Soak:
         wait_until(at_rest)
 
 
-def soak(requests, kills, seconds):
-    model, port, deadline = tiny_checkpoint("llama"), free_port(), time.monotonic() + seconds
+def soak(requests, kills, seconds, every_feature=False):
+    model = tiny_checkpoint("qwen3_5" if every_feature else "llama")
+    port, deadline = free_port(), time.monotonic() + seconds
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        machines = [stack.enter_context(contextlib.closing(Machine(model, folder, **SIZES))) for _ in range(2)]
+        options = dict(SIZES)
+        if every_feature:
+            options |= EVERY_FEATURE | {"kv_offloading_dir": f"{folder}/kv"}
+        machines = [stack.enter_context(contextlib.closing(Machine(model, folder, **options))) for _ in range(2)]
         for machine in machines:
             machine.wait_ready()
         command = [sys.executable, "-m", "tercet", "serve", "--port", str(port), "--disable-log-stats", "--connect"]
@@ -194,7 +220,7 @@ def soak(requests, kills, seconds):
             stats.worker_restarts == run.kills["workers"] and len(run.done) == 5 and "Traceback" not in log.read_text()
         )
         assert requests < 2000 or (stats.total.preemptions and moved), "the run was too gentle to show anything"
-        print(f"{run.compared} outputs compared {dict(run.done)}, kills {dict(run.kills)}")
+        print(f"{run.compared} outputs compared {dict(run.done)}, kills {dict(run.kills)}, {dict(run.controls)}")
         print(f"{stats.total.preemptions} preemptions. The server moved {moved} requests to another core.")
         print("Growth in MB of the frontend, the core and the worker:", [round(each / 1e6, 1) for each in growth])
         return growth
@@ -202,4 +228,6 @@ def soak(requests, kills, seconds):
 
 if __name__ == "__main__":
     requests, kills = map(int, sys.argv[1:] or (5000, 20))
-    assert max(soak(requests, kills, seconds=900 + requests / 10)) < MEMORY_SLACK, "memory has grown"
+    for every_feature in (False, True):
+        growth = soak(requests, kills, 900 + requests / 10, every_feature)
+        assert max(growth) < MEMORY_SLACK, "memory has grown"
