@@ -118,6 +118,7 @@ class Transcription:
     segments: list[Segment]
     num_generated_tokens: int = 0  # with those of attempts that were discarded
     cut_off: bool = False  # a window ran out of tokens, so some speech may be missing
+    weight_version: str = FIRST_VERSION  # the last that it ran on
 
 
 @dataclass(slots=True)

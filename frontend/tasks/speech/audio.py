@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.tasks.speech.options import Audio, check_audio_extra
-from tercet.frontend.tasks.speech.track import Pause, Track
+from tercet.frontend.tasks.speech.track import Silence, Track
 
 RATE = 16_000
 RATES = range(1000, 768_001)
@@ -104,7 +104,7 @@ def _within_limits(frames: Iterable[Any], max_seconds: float) -> Iterator[Any]:
     """A header may lack the duration, as a browser's recording does, or be wrong."""
     seconds = 0.0
     for frame in frames:
-        if isinstance(frame, Pause):
+        if isinstance(frame, Silence):
             seconds += frame.seconds
         else:
             _check_rate(frame.sample_rate)
@@ -145,7 +145,7 @@ def _joined(frames: Iterable[Any]) -> Iterator[Any]:
 
 def _form(frame: Any) -> tuple[int, str, str] | None:
     """Files that were joined may change their form on the way. A pause has none."""
-    if isinstance(frame, Pause):
+    if isinstance(frame, Silence):
         return None
     return frame.sample_rate, frame.format.name, frame.layout.name
 

@@ -19,7 +19,7 @@ MAX_MP3_FRAME_BYTES = 1441
 WAY_OUT = "Copy it again, or keep what is left with `ffmpeg -i FILE rest.flac`."
 
 
-class Pause(NamedTuple):
+class Silence(NamedTuple):
     """A time for which the file has no packets, as when a microphone was muted."""
 
     seconds: float
@@ -41,7 +41,7 @@ class Track:
         self._last_place, self._follows_gap = 0, False
 
     def frames(self) -> Iterator[Any]:
-        """PyAV's frames, and a `Pause` wherever the clock runs ahead of them."""
+        """PyAV's frames, and a `Silence` wherever the clock runs ahead of them."""
         import av
 
         failure = None
@@ -59,7 +59,7 @@ class Track:
                     if self._follows_gap:
                         self._lose(pause)
                     self._seconds += pause
-                    yield Pause(pause)
+                    yield Silence(pause)
                 yield frame
                 self._seconds += frame.samples / frame.sample_rate
         if failure and not self._seconds:

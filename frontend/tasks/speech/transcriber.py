@@ -15,7 +15,7 @@ from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.task import Compute, Submit, Task, Wait
 from tercet.frontend.inputs.prompts import PreparedRequest
 from tercet.frontend.inputs.settings import to_token_params
-from tercet.frontend.outputs import CompletionOutput, Segment, Transcription
+from tercet.frontend.outputs import RequestOutput, Segment, Transcription
 from tercet.frontend.tasks.speech.audio import Samples, read_samples
 from tercet.frontend.tasks.speech.options import Audio, SpeechOptions, check_audio_extra, check_sampling
 from tercet.frontend.tasks.speech.spectrogram import FRAME_RATE, Spectrogram, is_steady
@@ -73,7 +73,7 @@ class Transcriber:
             self._params = replace(self._params, best_of=params.best_of or DEFAULT_BEAMS)
         self.options = options
         code = self._tokens.language(options.language, options.task)
-        self.result = Transcription("", code, 0.0, [])
+        self.result = Transcription("", code, 0.0, [], weight_version=self._info.weight_version)
         self._language = Language(code, 1.0) if code else None
         self._callers_context = self._tokens.context(options.prompt)
         self._context = self._callers_context
@@ -156,7 +156,7 @@ class Transcriber:
         request = yield from self._text_request(window, prompt, self._params)
         text, no_speech = yield Submit([request, self._choice(window, opening, [tokens.no_speech])])
         no_speech_prob = math.exp(no_speech.outputs[0].cumulative_logprob)
-        attempt = self._attempt(text.outputs[0], request, no_speech_prob)
+        attempt = self._attempt(text, request, no_speech_prob)
 
         has_no_language = heard.prob < MIN_LANGUAGE_PROB and no_speech_prob > MAX_NO_SPEECH_PROB_WITHOUT_LANGUAGE
         if skip_silence and has_no_language and has_more:  # a short clip of one word may score as low
@@ -181,7 +181,7 @@ class Transcriber:
             params = replace(without_beams, temperature=temperature)
             request = yield from self._text_request(window, prompt, params)
             (text,) = yield Submit([request])
-            attempt = self._attempt(text.outputs[0], request, attempt.no_speech_prob)
+            attempt = self._attempt(text, request, attempt.no_speech_prob)
         return attempt
 
     def _hear_language(self, window: bytes) -> Task[Language]:
@@ -194,7 +194,9 @@ class Transcriber:
         chosen = answer.outputs[0]
         return Language(codes[chosen.token_ids[0]], math.exp(chosen.cumulative_logprob))
 
-    def _attempt(self, output: CompletionOutput, request: PreparedRequest, no_speech_prob: float) -> Attempt:
+    def _attempt(self, answer: RequestOutput, request: PreparedRequest, no_speech_prob: float) -> Attempt:
+        output = answer.outputs[0]
+        self.result.weight_version = answer.weight_version
         self.result.num_generated_tokens += len(output.token_ids)
         cut_off = output.finish_reason == "length"
         token_ids = output.token_ids if cut_off else output.token_ids[:-1]

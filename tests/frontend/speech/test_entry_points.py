@@ -251,3 +251,11 @@ def test_the_page_takes_a_recording(server, engine, tab, tmp_path):  # noqa: F81
         (path := tmp_path / f"{len(content)}.wav").write_bytes(content)
         tab.attach(path)
         assert not tab.ask("") and note in tab.text(".note")
+
+
+def test_a_transcription_names_the_version_of_its_weights(engine, expected):
+    llm = LLM._over(engine)
+    version = llm.load_weights(tiny_checkpoint("whisper"))
+    (result,) = llm.transcribe([SHORT], **ONCE)
+    assert (result.text, result.weight_version) == (expected[0].text, version)
+    assert expected[0].weight_version == "0" != version
