@@ -63,8 +63,6 @@ SETTINGS = {
     "seed_oss": HEADS,
     "smollm3": {"num_hidden_layers": 4},
 }
-# transformers has this class, but lists it only as a part of Mistral 3.
-transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content[transformers.Mistral4Config] = transformers.Mistral4ForCausalLM
 
 
 @torch.no_grad()
@@ -75,6 +73,9 @@ def make(family, folder):
 
     from tercet.testing import Reference
 
+    # transformers has this class, but lists it only among the models for images.
+    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content
+    classes[transformers.Mistral4Config] = transformers.Mistral4ForCausalLM
     shutil.copytree(tiny_checkpoint(family, **SMALL | SETTINGS[family]), folder)
     round_weights(folder)
     config = json.loads((folder / "config.json").read_text())

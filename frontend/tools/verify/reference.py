@@ -52,6 +52,8 @@ def load_weights(auto: Any, name: str, config: Any, dtype: str, mmproj: str | No
         stored = GGUFModel(shards)
         if hasattr(config, "vision_config"):
             stored.take_pictures(name, hub["revision"], mmproj)
+        elif config.model_type == "mistral4":  # transformers lists its text model only among those for images
+            auto = hf.AutoModelForImageTextToText
         elif not is_encoder(config.to_dict()):
             auto = hf.AutoModelForCausalLM
         return _load_gguf(stored, auto._model_mapping[type(config)], config, dtype)
