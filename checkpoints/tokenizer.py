@@ -38,7 +38,7 @@ def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
         return _from_files(name, revision, trust_remote_code)
     except Exception as error:  # transformers' loaders raise every kind
         cause = first_line(error)
-        advice = "" if "--tokenizer" in cause else f" {ADVICE}"
+        advice = "" if "tokenizer=NAME" in cause else f" {ADVICE}"
         raise ValueError(f"The tokenizer of {name} cannot be loaded: {cause}{advice}") from None
 
 

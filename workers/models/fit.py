@@ -41,13 +41,15 @@ class WeightSizes(NamedTuple):
         return self.of_experts(lambda layer: layer.on_host)
 
 
-def check_fit(ops: Ops, config: EngineConfig, sizes: WeightSizes, *, quantized: bool) -> None:
+def check_fit(ops: Ops, config: EngineConfig, sizes: WeightSizes, *, quantized: bool, is_draft: bool = False) -> None:
     """Raises ValueError if the device, or the host, has too little memory."""
     smaller = "a quantisation with fewer bits" if quantized else "a quantised checkpoint, quantization='int8'"
     needed, free = sizes.total - sizes.on_host, free_memory(ops.device)
     if needed > free:
         advice = f"Try {smaller}, more devices or a smaller model."
-        if ops.device.type != "cpu" and (moving := _advice_on_moving_experts(ops.device, config, sizes)):
+        if is_draft:  # whose experts no option moves
+            advice = "They are the draft model's. Try a smaller one, or the method 'suffix' in speculative_config."
+        elif ops.device.type != "cpu" and (moving := _advice_on_moving_experts(ops.device, config, sizes)):
             advice = f"{moving} Or try {smaller} or more devices."
         raise ValueError(
             f"The weights need {_gigabytes(needed)}{' or more' * quantized} but {ops.device} has {_gigabytes(free)} "

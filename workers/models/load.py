@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -38,12 +39,15 @@ def load_model(
     config: EngineConfig,
     parallel: Parallel,
     check: Callable[[ModelSpec], object] | None = None,
+    *,
+    is_draft: bool = False,
 ) -> Model:
     """Faults that a user can mend raise ValueError or OSError, where possible before the weights are downloaded.
 
     `check` is the caller's own last chance to refuse the model before that.
     """
     family, origin = family_of(checkpoint)
+    check_room = partial(check_fit, ops, config, is_draft=is_draft)
     scheme = find_scheme(checkpoint)
     if scheme and config.load_format == "dummy":
         raise ValueError(
@@ -61,9 +65,9 @@ def load_model(
     routed_experts = _describe_routed_experts(blank, plan)
     check_heads(plan.head_counts, parallel.tensor_size)
     if not quantized:
-        check_fit(ops, config, WeightSizes.of(plan), quantized=False)
+        check_room(WeightSizes.of(plan), quantized=False)
     elif not (plan.expert_layers and Path(config.model).exists()):  # or the exact check, below, gives better advice
-        check_fit(ops, config, WeightSizes.at_fewest_bits(plan), quantized=True)
+        check_room(WeightSizes.at_fewest_bits(plan), quantized=True)
     if check is not None:
         check(spec)
     if not (quantized or scheme) and (preview := _preview(checkpoint)):
@@ -74,7 +78,7 @@ def load_model(
     tensors, scheme = open_tensors(checkpoint, config, ops, scheme)
     if quantized or scheme:  # only the tensors tell which layers are quantised, and how
         family(plan := Builder(checkpoint, tensors, ops, config, parallel, dry_run=True))
-        check_fit(ops, config, WeightSizes.of(plan), quantized=True)
+        check_room(WeightSizes.of(plan), quantized=True)
     build = Builder(checkpoint, tensors, ops, config, parallel)
     try:
         with watched("Loading the weights", plan.bytes, lambda: build.bytes, shown=parallel.tensor_rank == 0):

@@ -209,10 +209,17 @@ def _skeleton(build: Builder) -> Any:
     own = get_class_from_dynamic_module(remote, source, **hub) if remote and trusted else None
     if config.is_encoder_decoder or not (own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         raise UnsupportedError(checkpoint.model_type, "no native code here, and is not a decoder-only language model")
-    with torch.device("meta"):
-        if own:
-            return own._from_config(config)
-        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    try:
+        with torch.device("meta"):
+            if own:
+                return own._from_config(config)
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:  # the code is not ours, and may raise anything
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise ValueError(
+            f"The code for {checkpoint.model_type!r} cannot build a model from the config.json of "
+            f"{build.config.model}, which may lack a setting. {cause:.300}"
+        ) from error
 
 
 def _check_config(build: Builder, skeleton: Any, config: Any) -> None:

@@ -54,7 +54,7 @@ def load_proposer(
     has_real_tokens = config.load_format != "dummy" and not config.skip_tokenizer_init
     if has_real_tokens and tokenizer is not None:
         _check_same_tokens(tokenizer, own)
-    model = load_model(checkpoint, ops, own, Parallel())  # small enough for each worker to run whole
+    model = load_model(checkpoint, ops, own, Parallel(), is_draft=True)  # small enough for each worker to run whole
     if model.spec.encoder:
         raise ValueError(f"The draft model {own.model} is an encoder-decoder. It must be decoder-only.")
     if not has_real_tokens and model.spec.vocab_size != spec.vocab_size:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-import torch
 from msgspec.structs import replace
 
 from tercet.core.config import EngineConfig
@@ -66,7 +65,8 @@ def together(attempt: Callable[[], Result], ops: Ops, parallel: Parallel) -> Res
     """A part of starting with a head that nobody asked for. If it fails for any worker, all give the head up."""
     try:
         result = attempt()
-    except (ValueError, OSError, torch.OutOfMemoryError) as error:
+    except Exception as error:  # whatever it is, the model may well run alone
+        log.debug("The head has failed.", exc_info=True)
         parallel.least(0, ops.device)
         raise HeadUnusableError(str(error)) from None
     if not parallel.least(1, ops.device):

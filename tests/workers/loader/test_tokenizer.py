@@ -85,6 +85,10 @@ def test_a_byte_level_vocabulary_in_gguf_equals_the_original(tmp_path):
         ("llama-bpe", ["I", "'LL", " pay", " ", " ", "123", "45", " forIt", "!\n"]),
         ("qwen2", ["I", "'LL", " pay", " ", " ", *"12345", " forIt", "!\n"]),
         ("tekken", ["I", "'LL", " pay", " ", " ", *"12345", " for", "It", "!\n"]),
+        ("seed-coder", ["I", "'LL", " pay", " ", " ", *"12345", " forIt", "!", "\n"]),
+        ("glm5", ["I", "'LL", " pay", " ", " ", "123", "45", " forIt", "!\n"]),
+        ("llama4", ["I'LL", " pay", " ", " ", "123", "45", " for", "It", "!\n"]),
+        ("minimax-m2", ["I'LL", " pay", " ", " ", "123", "45", " for", "It", "!\n"]),
     ],
 )
 def test_each_pre_tokenizer_splits_text_in_its_own_way(tmp_path, pre, pieces):
@@ -92,6 +96,12 @@ def test_each_pre_tokenizer_splits_text_in_its_own_way(tmp_path, pre, pieces):
     tokenizer = opened(write(tmp_path / "v.gguf", vocabulary_keys(tiny_tokenizer(), pre), {}))
     spans = tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)
     assert [text[start:end] for _, (start, end) in spans] == pieces
+
+
+def test_a_gguf_file_without_a_vocabulary_is_told_once_what_to_do(tmp_path):
+    with pytest.raises(ValueError, match="has no vocabulary") as refusal:
+        opened(write(tmp_path / "v.gguf", {}, {}))
+    assert str(refusal.value).count("tokenizer=NAME") == 1
 
 
 def test_a_sentencepiece_vocabulary_in_gguf_equals_the_original():

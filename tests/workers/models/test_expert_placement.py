@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ from tests.ops.quantized import random_fp8, random_matrix
 from tests.ops.test_triton import DEVICE, HALF, REFERENCE, assert_close, kernels, randn
 from tests.published import NEMOTRON
 from tests.workers.model_driver import PROMPTS, Driver, load
-from tests.workers.step.test_runner import restore_torch  # noqa: F401
+from tests.workers.step.test_runner import Worker, restore_torch  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is numpy, which remarks on each inf
 
@@ -239,3 +239,10 @@ def test_a_model_that_does_not_fit_is_told_how_many_layers_to_move(rest, moved, 
     sizes = fit.WeightSizes((rest + 2 * len(layers)) * GB, layers)
     with pytest.raises(ValueError, match=message):
         fit.check_fit(Ops(torch.device("meta"), torch.float32), EngineConfig(model=""), sizes, quantized=False)
+
+
+def test_a_draft_model_that_does_not_fit_is_not_told_to_move_its_experts(monkeypatch):
+    draft = {"model": tiny_checkpoint("mixtral")}
+    monkeypatch.setattr(fit, "free_memory", Mock(side_effect=[GB, GB, 0]))  # for the model, its host, and the draft
+    with pytest.raises(ValueError, match=r"free\. They are the draft model's\. Try a smaller one"):
+        Worker("qwen3", speculative_config=draft)

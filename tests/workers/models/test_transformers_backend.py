@@ -39,6 +39,12 @@ def test_what_paged_attention_lacks_is_refused_from_the_config(tmp_path, model_t
         load(tmp_path)
 
 
+def test_a_config_on_which_transformers_code_fails_is_refused_with_the_cause(tmp_path):
+    transformers.AutoConfig.for_model("hunyuan_v1_dense", head_dim=None).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"'hunyuan_v1_dense' cannot build a model from the config\.json .* TypeError"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings", "windows"),
     [

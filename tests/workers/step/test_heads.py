@@ -6,11 +6,13 @@ import shutil
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tercet.workers.models.heads.mtp import MtpHead
 from tercet.workers.process import memory, startup
 from tercet.workers.process.drafts import measure_costs
 from tercet.workers.step.heads import HeadProposer
@@ -67,7 +69,7 @@ def check_guesses(monkeypatch, worker, reference, tolerance=1e-3):
         torch.testing.assert_close(logits, reference(known, draft), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("name", [*MTP, *heads.SEPARATE])
+@pytest.mark.parametrize("name", [*MTP, "GLM-4.7-Flash", "glm5", *heads.SEPARATE])
 def test_a_heads_logits_equal_the_references(monkeypatch, name):
     worker, _, reference = case(name)
     check_guesses(monkeypatch, worker, reference)
@@ -120,6 +122,8 @@ def test_a_default_head_gives_way_if_it_is_damaged_or_would_shorten_the_context(
     damaged = changed(folder, tmp_path / "damaged", without="model.layers.2.enorm.weight")
     with caplog.at_level(logging.WARNING):
         workers = [Worker(folder=damaged, ops_backend="cpu")]
+        with patch.object(MtpHead, "round_output", side_effect=RuntimeError("an unforeseen fault")):
+            workers.append(Worker(folder=folder, ops_backend="cpu"))
         monkeypatch.setattr(memory, "_room", lambda *_: 32 * memory.block_bytes(plain.runner))
         workers += [Worker(folder=folder, ops_backend="cpu", max_model_len=length) for length in (None, 512)]
     assert "lacks the tensor model.layers.2.enorm" in caplog.text and "would shorten the context" in caplog.text
