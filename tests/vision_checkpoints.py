@@ -12,6 +12,7 @@ from PIL import Image
 
 from tercet.frontend.tools.verify.processors import GEMMA4_TOKENS, still_image_processor
 from tests.checkpoints import CHAT_TEMPLATE, DECODER, NGRAMS, QWEN4, TOWER, VOCAB, randomize, tiny_tokenizer
+from tests.published import CONFIGS
 
 TEXT = DECODER | {"vocab_size": VOCAB + 8}
 QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
@@ -59,9 +60,9 @@ def _llava():
     return config, hf.LlavaProcessor(images, tokenizer, 8, "default", num_additional_image_tokens=1), tokenizer
 
 
-def _mistral3():
+def _mistral3(text):
     config = hf.Mistral3Config(
-        text_config=TEXT | {"model_type": "mistral", "sliding_window": None},
+        text_config=TEXT | text,
         vision_config=TOWER | {"model_type": "pixtral", "image_size": 64, "patch_size": 4, "head_dim": 16},
         image_token_index=VOCAB,
         tie_word_embeddings=False,
@@ -107,7 +108,8 @@ GEMMA4_LARGE = {"hidden_size_per_layer_input": 0, "use_bidirectional_attention":
 DEEPSTACK = QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
 FAMILIES = {
     "llava": _llava,
-    "mistral3": _mistral3,
+    "mistral3": lambda: _mistral3({"model_type": "mistral", "sliding_window": None}),
+    "mistral4": lambda: _mistral3(CONFIGS["Mistral-Small-4"]["text_config"] | {"vocab_size": TEXT["vocab_size"]}),
     "gemma3": _gemma3,
     "gemma4_small": lambda: _gemma4("gemma4", GEMMA4_SMALL, GEMMA4_TOWER | {"use_clipped_linears": True}),
     "gemma4": lambda: _gemma4("gemma4", GEMMA4_LARGE, GEMMA4_TOWER | {"standardize": True}),

@@ -21,7 +21,7 @@ from tests.vision_checkpoints import FAMILIES, picture, random_parts, transforme
 
 PICTURES = HERE / "pictures"
 CHAT = [picture(130, 37), "What is it?"]
-NAMES = [name for name in FAMILIES if name != "qwen3_5_moe"]
+NAMES = [name for name in FAMILIES if name not in ("qwen3_5_moe", "mistral4")]
 FEW_TOKENS = {"max_soft_tokens": 70}
 PROCESSOR_OPTIONS = {name: FEW_TOKENS if name.startswith("gemma4") else {} for name in NAMES}
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter, defaultdict
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -44,6 +45,7 @@ from tests.gpu.shapes import (
 from tests.gpu.sweep import Sweep
 from tests.heads import head_options
 from tests.workers.loader.formats.make_samples import SAMPLES
+from tests.workers.loader.test_gguf_small_types import with_every_small_type
 
 KINDS = ["prefill", "mixed", "decoding"]
 SLOW_KINDS = {"sweep", "attention", "a head", "fp8", "fp8 cache", "overlap", "experts", "gpt-oss-120b", "sleep"}
@@ -87,6 +89,11 @@ def run(model, styles=({}, {}, {}), gigabytes=80, **options):
         worker = Worker(model, watch, **{"dtype": "bfloat16"} | options)
         worker.serve(requests_for(worker.info, styles), num_speculative_tokens=options.get("num_speculative_tokens", 0))
     return card, worker, watch.columns()
+
+
+def small_gguf_types():
+    with tempfile.TemporaryDirectory() as folder:
+        return run(with_every_small_type(Path(folder, "small.gguf")))[2]
 
 
 def run_pooling(model, **options):
@@ -209,6 +216,7 @@ def cases():
         yield name, lambda make=make: run(make())[2]
     for path in sorted([*SAMPLES.iterdir(), *gguf_files.HERE.glob("*[!2].gguf")]):  # not a file's second part
         yield path.name, lambda path=path: run(path)[2]
+    yield "GGUF's small types", small_gguf_types
     for options in [{"quantization": "int8"}, {"deterministic": True}, {"num_speculative_tokens": 2}]:
         yield ", ".join(options), lambda options=options: run(tiny_checkpoint("mixtral"), **options)[2]
     for name in ("llama", "gemma4_moe", "deepseek_v3", "qwen3_next", "flan-t5"):

@@ -62,6 +62,8 @@ def cases():
     for name in ("llama", "qwen3_next"):
         yield f"sleep: {name}", lambda name=name: update_and_sleep(tiny_checkpoint(name))
     yield "sleep: fp8", lambda: update_and_sleep(tiny_checkpoint("mixtral"), quantization="fp8")
+    on_host = {"n_cpu_moe": 1}
+    yield "sleep: experts on the host", lambda: update_and_sleep(tiny_checkpoint("mixtral"), **on_host)
 
     def with_head():
         folder, drafts, _ = head_options("eagle3")

@@ -61,9 +61,8 @@ def test_a_share_of_the_columns_that_cuts_blocks(cpu_ops):
     assert torch.equal(cpu_ops.embed(torch.arange(40, dtype=torch.int32), share), expected)
 
 
-def test_a_file_that_mixes_all_of_them_gives_the_logits_of_transformers(tmp_path, cpu_ops):
-    path, settings = tmp_path / "mixed.gguf", {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
-    settings["tie_word_embeddings"] = False
+def with_every_small_type(path):
+    settings = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "tie_word_embeddings": False}
     convert(path, **settings)
     matrices = [tensor for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2]
     tensors = {
@@ -72,6 +71,11 @@ def test_a_file_that_mixes_all_of_them_gives_the_logits_of_transformers(tmp_path
     }
     del matrices  # they map the file
     convert(path, tensors=tensors, **settings)
+    return path
+
+
+def test_a_file_that_mixes_all_of_them_gives_the_logits_of_transformers(tmp_path, cpu_ops):
+    path = with_every_small_type(tmp_path / "mixed.gguf")
     expected = reference_logits(path)
     assert_close(run(*load(path)), expected)
     for got, logits in zip(run(*load(path, "cpu")), expected, strict=True):  # these kernels round activations
