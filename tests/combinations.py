@@ -179,6 +179,8 @@ def write_model(combination, folder):
     left_out = f"{FLOATS}|lm_head|kv_b_proj|router"  # which adapters beside each other must share
     if "experts" in combination.features:  # peft takes these names to mean the experts, whose adapters are refused
         left_out += "|gate_proj|up_proj|down_proj"
+    if combination.family.startswith("Nemotron"):  # peft refuses it there
+        left_out += "|out_proj"
     targets = "|".join(name for name in layers if not re.search(left_out, name))
     for seed, name in enumerate("a" if combination.adapter == "merged" else "ab"):
         settings = {"r": 4 + 3 * seed, "use_dora": combination.use_dora, "target_modules": targets}

@@ -8,6 +8,7 @@ import torch
 
 from tercet.core.protocol.controls import Activity, Sleep, WakeUp
 from tercet.ops.triton import TritonOps
+from tercet.workers.models.fit import WeightSizes
 from tercet.workers.weights.keeper import WeightKeeper
 from tercet.workers.weights.objects import objects_in
 from tests.checkpoints import tiny_checkpoint
@@ -47,10 +48,12 @@ def update_and_sleep(folder, **options):
         keeper.load(version)
         assert len(graphs) == captured > 0
         serve()
+        on_host = WeightSizes(worker.info.weight_bytes, worker.runner.model.expert_layers).on_host
+        on_card = worker.info.weight_bytes - on_host + worker.info.kv_bytes
         for level in (1, 2):
             awake, asleep = device_bytes(), Activity().after(Sleep(level))
             assert keeper.set_activity(asleep) is None
-            given_back = (awake - device_bytes()) / (worker.info.weight_bytes + worker.info.kv_bytes)
+            given_back = (awake - device_bytes()) / on_card
             graphs.clear()
             assert keeper.set_activity(asleep.after(WakeUp(["weights"]))) is keeper.set_activity(Activity()) is None
             assert given_back > 0.9 and device_bytes() == awake, given_back
@@ -62,8 +65,7 @@ def cases():
     for name in ("llama", "qwen3_next"):
         yield f"sleep: {name}", lambda name=name: update_and_sleep(tiny_checkpoint(name))
     yield "sleep: fp8", lambda: update_and_sleep(tiny_checkpoint("mixtral"), quantization="fp8")
-    on_host = {"n_cpu_moe": 1}
-    yield "sleep: experts on the host", lambda: update_and_sleep(tiny_checkpoint("mixtral"), **on_host)
+    yield "sleep: experts on the host", lambda: update_and_sleep(tiny_checkpoint("mixtral"), n_cpu_moe=1)
 
     def with_head():
         folder, drafts, _ = head_options("eagle3")

@@ -63,6 +63,19 @@ def test_the_host_takes_a_large_step_in_parts_and_skips_padding(family, monkeypa
     assert not padded[1:].any()
 
 
+def test_the_host_gives_a_token_the_same_bits_alone_and_in_a_crowd(monkeypatch):
+    """That is its part in the promise of `deterministic`."""
+    kernels()
+    monkeypatch.setattr(host, "BUFFER_TOKENS", 16)
+    branch = last_experts("gpt_oss_mxfp4", "triton", cpu_moe=True)
+    x, scores = torch.randn(21, 64), torch.randn(21, branch.into.groups)
+
+    def mixed(rows):
+        return branch._mix(x[rows], Ops.route(branch.ops, scores[rows], branch.router))
+
+    assert torch.equal(mixed(slice(None)), torch.cat([mixed(slice(row, row + 1)) for row in range(21)]))
+
+
 def test_experts_on_the_host_may_be_narrower_than_their_router(tmp_path):
     kernels()
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "moe_latent_size": 16}
