@@ -43,7 +43,11 @@ class Matchers:
         for cursor_id in request.dropped:
             self._matchers.pop(cursor_id, None)
 
-        matchers = [self._advance(move) for move in request.moves]
+        matchers = []
+        moved: set[int] = set()
+        for move in request.moves:
+            matchers.append(self._advance(move, is_repeat=move.cursor_id in moved))
+            moved.add(move.cursor_id)
         for row, (matcher, move) in enumerate(zip(matchers, request.moves, strict=True)):
             if matcher.is_error() and self._tokenizer.unknown_id in move.token_ids + move.draft_ids:
                 reply.errors[row] = "the constraint needs a character that this model's tokenizer cannot write."
@@ -53,13 +57,14 @@ class Matchers:
                 reply.errors.setdefault(row, matcher_error(matcher))
             reply.complete.append(matcher.is_accepting())
 
-    def _advance(self, move: CursorMove) -> LLMatcher:
+    def _advance(self, move: CursorMove, is_repeat: bool) -> LLMatcher:
+        """A cursor repeats without drafts where the draft is an end id. The threads need a matcher for each row."""
         if (matcher := self._matchers.get(move.cursor_id)) is None:
             matcher = self._matchers[move.cursor_id] = self._start.deep_copy()
             if self._tokenizer.opens_with_space and move.continues_text:
                 matcher.consume_tokens(self._tokenizer.tables.greedy_tokenize(" "))
         matcher.consume_tokens(move.token_ids)
-        if move.draft_ids:  # on a copy, as not every grammar can be rolled back
+        if move.draft_ids or is_repeat:  # on a copy, as not every grammar can be rolled back
             matcher = matcher.deep_copy()
             matcher.consume_tokens(move.draft_ids)
         return matcher

@@ -57,6 +57,16 @@ def advance(process, text):
     return process.receive_reply()
 
 
+def test_a_cursor_may_have_several_rows_without_drafts(processes):
+    """So it has if a draft begins with an end id. With this many rows, threads compute the masks."""
+    key, process = compiled(processes, {"regex": "[a-z]+"})
+    alone = advance(process, "cat")
+    process.request.moves += [CursorMove(0, [], continues_text=False)] * 15
+    together = advance(process, "")
+    assert together.masks == alone.masks * 16 and not together.errors
+    processes.release(key)
+
+
 @pytest.mark.parametrize(
     ("limits", "cause"),
     [(Limits(compile_seconds=0.1, memory_bytes=1 << 40), "0.1 s"), (Limits(32 << 20, compile_seconds=1e3), "32 MiB")],
