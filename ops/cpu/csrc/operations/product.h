@@ -10,13 +10,36 @@ INLINE Floats times_sigmoid(Floats x, Floats argument) {
     return x * choose(argument < 0, small, splat(1)) / (1 + small);
 }
 
-// The normal distribution's tail is that of Abramowitz and Stegun 7.1.26, within 1e-7.
+// GELU is max(x, 0) less |x| times the normal distribution's tail beyond |x|. The tail is a power of two. The two
+// polynomials are minimax fits, to its logarithm up to 6 and to 2^fraction, and leave the result within 1e-7.
+// Each operation waits for the last, so several vectors advance together.
+enum { GELU_VECTORS = 4 };
+INLINE void gelu_in_place(Floats *x, int count) {
+    static const float of_logarithm[] = {
+        6.46587758e-6f, -3.61701375e-5f, -4.79515072e-4f, 7.47763066e-3f,
+        -0.0527530056f, -0.459136236f, -1.15111167f, -1};
+    static const float of_power[] = {1.32646515e-3f, 9.67151899e-3f, 0.0555073399f, 0.24022242f, 0.693146977f, 1};
+    Floats size[GELU_VECTORS], sum[GELU_VECTORS], fraction[GELU_VECTORS];
+    UNROLLED for (int v = 0; v < count; v++) {
+        size[v] = -larger(splat(-6), -magnitude(x[v]));
+        sum[v] = splat(of_logarithm[0]);
+    }
+    UNROLLED for (int i = 1; i < 8; i++)
+        UNROLLED for (int v = 0; v < count; v++) sum[v] = mul_add(sum[v], size[v], splat(of_logarithm[i]));
+    UNROLLED for (int v = 0; v < count; v++) {
+        Floats biased = sum[v] + (ROUNDER + 127);
+        fraction[v] = sum[v] - (biased - (ROUNDER + 127));
+        size[v] *= (Floats)((Bits)biased << 23);
+        sum[v] = splat(of_power[0]);
+    }
+    UNROLLED for (int i = 1; i < 6; i++)
+        UNROLLED for (int v = 0; v < count; v++) sum[v] = mul_add(sum[v], fraction[v], splat(of_power[i]));
+    UNROLLED for (int v = 0; v < count; v++) x[v] = mul_add(-size[v], sum[v], larger(splat(0), x[v]));
+}
+
 INLINE Floats gelu(Floats x) {
-    static const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-    Floats t = 1 / mul_add(magnitude(x), splat(0.3275911f * 0.70710678f), splat(1)), sum = splat(1.061405429f);
-    UNROLLED for (int i = 0; i < 4; i++) sum = mul_add(sum, t, splat(terms[i]));
-    Floats tail = 0.5f * t * sum * exp_negative(-0.5f * x * x);
-    return x * choose(x < 0, tail, 1 - tail);
+    gelu_in_place(&x, 1);
+    return x;
 }
 
 INLINE Floats hyperbolic_tangent(Floats x) {
@@ -56,9 +79,26 @@ INLINE Floats gate(Floats activated, Floats up, Activation activation) {
 // Rows are dealt evenly into tiles, and tiles into blocks.
 INLINE long first_row(const Product *product, long tile) { return product->op.tokens * tile / product->tiles; }
 
+// Two rows of a whole panel without a gate, with the bits that they get one by one.
+INLINE void finish_pair_with_gelu(const Linear *op, Floats sums[][2], long first, long column) {
+    Floats x[GELU_VECTORS];
+    UNROLLED for (int v = 0; v < GELU_VECTORS; v++) {
+        x[v] = sums[v / 2][v % 2];
+        if (op->bias) x[v] += load(op->bias + column + v % 2 * LANES);
+    }
+    gelu_in_place(x, GELU_VECTORS);
+    UNROLLED for (int r = 0; r < 2; r++) {
+        float *out = output_row(op, first + r) + column;
+        store(out, x[2 * r]);
+        store(out + LANES, x[2 * r + 1]);
+    }
+}
+
 static void finish_tile(const Linear *op, Floats sums[][2], long first, long rows, long column) {
-    long outputs = op->matrix.outputs, left = outputs - column;
-    for (long r = 0; r < rows; r++) {
+    long outputs = op->matrix.outputs, left = outputs - column, r = 0;
+    if (op->activation == GELU && !op->matrix.gated && left >= PANEL)
+        for (; r + 2 <= rows; r += 2) finish_pair_with_gelu(op, sums + r, first + r, column);
+    for (; r < rows; r++) {
         Floats low = sums[r][0], high = sums[r][1];
         float *out = output_row(op, first + r) + column;
         if (op->bias) {
