@@ -9,7 +9,7 @@ import msgspec
 
 from tercet.checkpoints import ollama
 from tercet.core.config import GenerationOverrides
-from tercet.frontend.api.ollama.common import LOADING_OPTIONS, REPEAT_LAST_N
+from tercet.frontend.api.ollama.common import REPEAT_LAST_N, settings_among
 from tercet.frontend.cli.flags import UsageError
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def with_whole_store(items: list[Values], store: Path) -> list[Values]:
         if name in named:
             continue
         try:
-            ollama.read_model(store, manifest)
+            _overrides(ollama.read_model(store, manifest).parameters)
         except (OSError, ValueError) as error:
             log.warning("%s is not offered. %s", name, error)
         else:
@@ -66,19 +66,21 @@ def _item(store: Path, name: str, manifest: Path) -> Values:
         item["mmproj"] = str(model.projector)
     if model.system:
         item["default_system_prompt"] = model.system
-    if overrides := _overrides(name, model.parameters):
-        item["override_generation_config"] = msgspec.convert(overrides, GenerationOverrides)
+    if (overrides := _overrides(model.parameters)) != GenerationOverrides():
+        item["override_generation_config"] = overrides
+    if others := ", ".join(sorted(settings_among(model.parameters).keys() - PARAMETERS.keys())):
+        log.info("Of the parameters of %s, these apply only if a request gives them: %s.", name, others)
     return item
 
 
-def _overrides(name: str, parameters: Values) -> Values:
-    overrides = {PARAMETERS[key]: value for key, value in parameters.items() if key in PARAMETERS}
-    if overrides.get("max_new_tokens") in (-1, -2):  # no limit
+def _overrides(parameters: Values) -> GenerationOverrides:
+    """Raises `ValueError`."""
+    overrides = {PARAMETERS[key]: value for key, value in settings_among(parameters).items() if key in PARAMETERS}
+    if overrides.get("max_new_tokens") in (0, -1, -2):  # no limit
         del overrides["max_new_tokens"]
     if "repetition_penalty" in overrides:
         overrides.setdefault("repeat_last_n", REPEAT_LAST_N)
-    if others := parameters.keys() - PARAMETERS.keys() - LOADING_OPTIONS:
-        log.info(
-            "Of the parameters of %s, these apply only if a request gives them: %s.", name, ", ".join(sorted(others))
-        )
-    return overrides
+    try:
+        return msgspec.convert(overrides, GenerationOverrides)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"It has a bad parameter: {error}".replace("$.", "")) from None

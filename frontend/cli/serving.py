@@ -26,7 +26,10 @@ Values = dict[str, Any]
 
 SERVER_WIDE = ("download_dir", "max_body_bytes", "max_stored_response_bytes")
 # Each of these names something of one model's.
-PARTICULAR = ("served_model_name", "tokenizer", "revision", "lora_modules", "zmq", "worker_endpoint", "connect")
+PARTICULAR = (
+    *("served_model_name", "tokenizer", "revision", "mmproj", "lora_modules"),
+    *("zmq", "worker_endpoint", "connect"),
+)
 KV_SIZES = ("num_kv_blocks", "kv_cache_share")
 WITH_CONNECT = ("model", "tokenizer", "trust_remote_code", "zmq_keys")
 

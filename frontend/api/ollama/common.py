@@ -17,6 +17,7 @@ LOADING_OPTIONS = {
     *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "draft_num_predict"),
     *("low_vram", "f16_kv", "use_mmap", "use_mlock", "logits_all", "vocab_only", "embedding_only"),
 }
+RETIRED_OPTIONS = {"penalize_newline"}  # clients still send it, and Ollama no longer reads it
 
 
 class OllamaBody(Struct, kw_only=True):
@@ -30,8 +31,19 @@ class OllamaBody(Struct, kw_only=True):
     @property
     def settings(self) -> Json:
         """The options that bear on the reply."""
-        given = present(self.options)
-        return {name: value for name, value in given.items() if name not in LOADING_OPTIONS}
+        return settings_among(present(self.options))
+
+
+def settings_among(options: Json) -> Json:
+    """Those that bear on a reply, of a request's options or a Modelfile's parameters."""
+    settings = {}
+    for name, value in options.items():
+        if name in LOADING_OPTIONS or name in RETIRED_OPTIONS:
+            continue
+        if isinstance(value, float) and value.is_integer():  # Ollama takes 40.0 for a top_k of 40
+            value = int(value)
+        settings[name] = value
+    return settings
 
 
 def error_reply(error: TercetError) -> tuple[int, Json]:

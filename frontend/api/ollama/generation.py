@@ -23,7 +23,7 @@ from tercet.frontend.inputs.infill import Gap
 
 class CalledFunction(Struct):
     name: Label
-    arguments: Json = {}
+    arguments: Json | None = None  # Go writes an empty map as null
 
 
 class EarlierCall(Struct):
@@ -68,6 +68,8 @@ def chat(model: ServedModel, given: Any) -> ChatReply:
     body = convert(honoured(given, OllamaChatBody), OllamaChatBody)
     settings, options = _read_settings(model, body)
     messages = [read(each, OllamaMessage, f"messages[{place}].") for place, each in enumerate(body.messages)]
+    if messages and _is_begun_answer(messages[-1]) and options.continue_final_message is None:
+        options.continue_final_message = True
     fields = {"messages": _chat_messages(messages), "tools": body.tools}
     conversation = chat_completions.conversation_of(read(fields, chat_completions.ChatBody), fields, options)
     return ChatReply(model, settings, _prepare(model, settings, conversation))
@@ -134,6 +136,11 @@ def _prepare_without_template(model: ServedModel, settings: ChatSettings, body: 
     return PreparedChat(asked, request, ReplyForm())
 
 
+def _is_begun_answer(last: OllamaMessage) -> bool:
+    """Ollama goes on with it, which is how its clients continue a reply or put words at its start."""
+    return last.role.lower() == "assistant" and bool(last.content) and not last.tool_calls
+
+
 def _chat_messages(messages: list[OllamaMessage]) -> list[Json]:
     """Ollama's clients give calls no ids, and tell a result's call by its function's name."""
     converted = []
@@ -148,7 +155,7 @@ def _chat_messages(messages: list[OllamaMessage]) -> list[Json]:
             for index, call in enumerate(message.tool_calls):
                 call_id = call.id or f"call_{place}_{index}"
                 unanswered[call_id] = call.function.name
-                fields["tool_calls"].append(chat_call(call_id, call.function.name, call.function.arguments))
+                fields["tool_calls"].append(chat_call(call_id, call.function.name, call.function.arguments or {}))
         if fields["role"] == "tool":
             fields["tool_call_id"] = _answered_call(message, unanswered)
             fields["name"] = message.tool_name or None

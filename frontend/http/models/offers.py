@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tercet.checkpoints.adapters import CONFIG_FILE as ADAPTER_CONFIG_FILE
+from tercet.checkpoints.gguf.locate import SHARD, model_names
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
 
@@ -17,8 +18,6 @@ NUMBER = r"\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}"
 DURATION_PART = re.compile(rf"({NUMBER})({'|'.join(UNIT_SECONDS)})")
 MAX_DURATION_LENGTH = 100
 LONGEST_KEEP_ALIVE = 1e9  # seconds. A longer one is for ever, so that every expiry has a date
-LATER_SHARD = re.compile(r".*-(?!00001)\d{5}-of-\d{5}")
-FIRST_SHARD = re.compile(r"-00001-of-\d{5}$")
 
 
 @dataclass(frozen=True)
@@ -55,27 +54,30 @@ def keep_alive_seconds(given: object) -> float:
 
 
 def models_in(folder: str) -> list[tuple[str, str]]:
-    """The name and the path of each checkpoint's folder and each GGUF file that lies directly in `folder`."""
-    found = []
-    for path in sorted(Path(folder).expanduser().absolute().iterdir()):
+    """The name and the path of each checkpoint's folder and each GGUF file in `folder`."""
+    root = Path(folder).expanduser().absolute()
+    found: dict[str, Path] = {}
+    gguf_files = _gguf_files(root)
+    for path in sorted(root.iterdir()):
         if path.name.startswith("."):
             continue
-        if _is_gguf_model(path):
-            found.append((FIRST_SHARD.sub("", path.stem), str(path)))
-        elif _holds_a_model(path):
-            found.append((path.name, str(path)))
-    return found
+        try:
+            is_checkpoint = any((path / name).exists() for name in ("config.json", ADAPTER_CONFIG_FILE))
+            inner_files = _gguf_files(path)
+        except OSError:  # a plain file, or a folder such as lost+found
+            continue
+        if len(inner_files) > 1 and not is_checkpoint:  # several quantisations, between which the name must choose
+            gguf_files += inner_files
+        elif inner_files or is_checkpoint:
+            found[path.name] = path
+    for path in gguf_files:
+        name = SHARD.sub("", path.name)[: -len(".gguf")]
+        if name in found:  # as when the file lies beside the folder that it was made from
+            name = str(path.relative_to(root))
+        found[name] = path
+    return [(name, str(path)) for name, path in sorted(found.items())]
 
 
-def _holds_a_model(folder: Path) -> bool:
-    try:
-        files = list(folder.iterdir())
-    except OSError:  # a plain file, or a folder such as lost+found
-        return False
-    return any(file.name in ("config.json", ADAPTER_CONFIG_FILE) or _is_gguf_model(file) for file in files)
-
-
-def _is_gguf_model(path: Path) -> bool:
-    if path.suffix.lower() != ".gguf" or "mmproj" in path.name.lower():
-        return False
-    return not LATER_SHARD.fullmatch(path.stem) and path.is_file()
+def _gguf_files(folder: Path) -> list[Path]:
+    names = [file.name for file in folder.iterdir() if file.is_file() and not file.name.startswith(".")]
+    return [folder / name for name in model_names(names)]

@@ -33,10 +33,14 @@ class ModelTraits:
 def read_traits(options: EngineConfig) -> ModelTraits:
     """It may ask the hub for a config, but never for weights. Raises `OSError` or `ValueError`."""
     model, revision = base_model(options.model, options.revision)
+    wants_images = options.limit_mm_per_prompt.get("image") != 0 and options.convert != "embed"
     if shards := find_gguf(model, revision):
         from tercet.checkpoints.gguf.model import GGUFModel
 
-        stored = GGUFModel(shards).config
+        gguf = GGUFModel(shards)
+        if wants_images:
+            gguf.take_pictures(model, revision, options.mmproj)
+        config = gguf.overridden(options.hf_overrides)
         weights = [shard for shard in shards if isinstance(shard, Path)]
         find: Any = _no_file
     else:
@@ -47,6 +51,7 @@ def read_traits(options: EngineConfig) -> ModelTraits:
         stored = decode(path.read_bytes(), str(path))
         if not isinstance(stored, dict):
             raise ValueError(f"{path} must hold an object.")
+        config = merged(stored, options.hf_overrides)
         weights = _weight_files(path.parent)
         if cached_names(model, revision):
             find = only_listed(find, model, revision, stored)
@@ -56,13 +61,13 @@ def read_traits(options: EngineConfig) -> ModelTraits:
             return dict(open_tokenizer(options.tokenizer, None, options.trust_remote_code).get_vocab())
         return dict(open_tokenizer(model, revision, options.trust_remote_code).get_vocab())
 
-    config = merged(stored, options.hf_overrides)
+    recipe = read_recipe(config, find, options.convert, vocabulary)
     files = [file.stat() for file in weights]
     return ModelTraits(
-        tasks=_tasks(config, read_recipe(config, find, options.convert, vocabulary)),
+        tasks=_tasks(config, recipe),
         model_type=str(config.get("model_type", "")),
-        context_length=options.max_model_len or _context_length(config),
-        takes_images="vision_config" in config,
+        context_length=options.max_model_len or _context_length(config, recipe),
+        takes_images=wants_images and "vision_config" in config,
         file_bytes=sum(file.st_size for file in files),
         modified=max((file.st_mtime for file in files), default=0.0),
     )
@@ -79,9 +84,13 @@ def with_engine_info(traits: ModelTraits, info: EngineInfo) -> ModelTraits:
     )
 
 
-def _context_length(config: Json) -> int:
+def _context_length(config: Json, recipe: Recipe | None) -> int:
     length = (config.get("text_config") or config).get("max_position_embeddings")
-    return length if isinstance(length, int) else 0
+    if not isinstance(length, int):
+        return 0
+    if recipe is not None and recipe.max_length:
+        return min(length, recipe.max_length)
+    return length
 
 
 def _no_file(name: str) -> None:

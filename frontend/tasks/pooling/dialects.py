@@ -90,6 +90,7 @@ class TeiRerankBody(PoolingBody, kw_only=True):
     query: str
     texts: SomeTexts
     return_text: bool = False
+    raw_scores: Annotated[bool, doc("Give a reranker's logits, and not their sigmoid.")] = False
 
 
 def tei_embed(model: ServedModel, given: Any) -> VectorsResponder:
@@ -102,10 +103,9 @@ def rerank(model: ServedModel, given: Any) -> VectorsResponder:
     """Jina and TEI both have /rerank, and TEI's body is the one with `texts`."""
     if "texts" not in present(given):
         return endpoints.rerank(model, given)
-    fields = _from_tei(given)
-    if fields.pop("raw_scores", False) is True:
-        fields.setdefault("use_activation", False)
-    body = read_pooling_body(model, "score", fields, TeiRerankBody)
+    body = read_pooling_body(model, "score", _from_tei(given), TeiRerankBody)
+    if body.use_activation is None:  # TEI applies the sigmoid even if the model's own files ask for none
+        body.use_activation = not body.raw_scores
     call = endpoints.score_pairs(model, [body.query], body.texts, body)
 
     def reply(outputs: Sequence[RequestOutput]) -> list[Json]:

@@ -49,6 +49,7 @@ def store(tmp_path, monkeypatch):
     put(tmp_path, "manifests/hf.co/owner/repo/Q8_0", manifest(tmp_path, model="hub"))
     put(tmp_path, "manifests/registry.ollama.ai/owner/repo/latest", manifest(tmp_path, model="own"))
     put(tmp_path, f"{LIBRARY}/tuned/latest", manifest(tmp_path, model="poet", adapter="lora"))
+    put(tmp_path, f"{LIBRARY}/wild/latest", manifest(tmp_path, model="poet", params='{"top_p": 7}'))
     put(tmp_path, f"{LIBRARY}/cloud/latest", '{"layers": null}')
     put(tmp_path, f"{LIBRARY}/broken/latest", '{"layers": [{"mediaType": "model", "digest": "../../etc/hosts"}]}')
     return tmp_path
@@ -68,7 +69,9 @@ def test_a_name_finds_its_weights_and_what_its_modelfile_set(store):
         assert with_stored({"model": name}) == {"model": name}
 
 
-@pytest.mark.parametrize(("name", "cause"), [("tuned", "an adapter"), ("cloud", "no weights"), ("broken", "damaged")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("tuned", "an adapter"), ("cloud", "no weights"), ("broken", "damaged"), ("wild", "top_p")]
+)
 def test_a_model_that_cannot_be_served_says_why(store, name, cause):
     with pytest.raises(UsageError, match=cause):
         with_stored({"model": name})

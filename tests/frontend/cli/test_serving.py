@@ -66,6 +66,7 @@ def test_an_item_gives_options_to_a_model_of_the_folder(offered):
     ("line", "config", "message"),
     [
         ("a a", "", "Two models have the name 'a'"),
+        ("a b --mmproj x", "", "mmproj belongs to one model"),
         ("a b --served-model-name x", "", "--served-model-name belongs to one model"),
         ("a b --keep-alive soon", "", "--keep-alive takes seconds"),
         ("--models-dir .", "", "holds no .gguf file"),
@@ -98,3 +99,10 @@ def test_a_models_tasks_are_known_before_it_loads(tmp_path, config, options, tas
     (tmp_path / "model.safetensors").write_bytes(b"12345")
     traits = read_traits(EngineConfig(model=str(tmp_path), **options))
     assert (traits.tasks, traits.file_bytes) == (tasks, 5)
+
+
+def test_a_gguf_model_is_known_to_take_images_before_it_loads():
+    model = str(Path(__file__).parents[2] / "gguf_files" / "pictures" / "gemma3.gguf")
+    traits = read_traits(EngineConfig(model=model))
+    assert traits.takes_images and traits.context_length > 0
+    assert not read_traits(EngineConfig(model=model, limit_mm_per_prompt={"image": 0})).takes_images

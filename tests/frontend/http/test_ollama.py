@@ -57,6 +57,19 @@ def test_results_without_ids_are_matched_to_calls_by_name(model):
     assert model.prompt.endswith(f"(Hm.)Wait.{WEATHER}{CLOCK}<tool>WEATHER<tool>CLOCK<think></think>")
 
 
+def test_an_answer_that_is_last_is_continued(model):
+    model.replies = [" Paris."]
+    reply = model.ollama.chat("local", [user("Hi"), {"role": "assistant", "content": "It is"}])
+    assert model.prompt.endswith("It is") and reply.message.content == " Paris."
+
+
+def test_a_body_is_read_as_leniently_as_ollama_reads_it(model):
+    asked = {"role": "assistant", "tool_calls": [{"function": {"name": "clock", "arguments": None}}]}
+    messages = [user("Hi"), asked, {"role": "tool", "content": "Noon"}]
+    model.ok("/api/chat", messages=messages, stream=False, options={"top_k": 40.0, "penalize_newline": True})
+    assert CLOCK in model.prompt and model.sent.params.top_k == 40
+
+
 def test_langchain_runs_a_tool_and_reads_a_schema(model):
     options = {"base_url": model.url, "client_kwargs": CLIENT_OPTIONS, "validate_model_on_init": True}
     chat = ChatOllama(model="local", num_ctx=8192, temperature=0.5, **options)

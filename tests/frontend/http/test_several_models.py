@@ -288,10 +288,12 @@ def test_keep_alive_is_read_as_ollama_reads_it():
 
 def test_a_folder_offers_its_checkpoints_and_gguf_files(tmp_path):
     files = ["a/config.json", "b.gguf", "c-00001-of-00002.gguf", "c-00002-of-00002.gguf", "d/x.GGUF", "e/notes.txt"]
-    for name in (*files, "mmproj-b.gguf", ".cache/config.json", "README.md"):
+    files += ["a.gguf", "f/f-Q4_0.gguf", "f/f-Q8_0.gguf"]
+    for name in (*files, "mmproj-b.gguf", "imatrix.gguf", ".cache/config.json", "README.md"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(json.dumps({}))
-    paths = {"a": "a", "b": "b.gguf", "c": files[2], "d": "d"}
+    paths = {"a": "a", "a.gguf": "a.gguf", "b": "b.gguf", "c": files[2], "d": "d"}
+    paths |= {"f-Q4_0": "f/f-Q4_0.gguf", "f-Q8_0": "f/f-Q8_0.gguf"}
     assert models_in(str(tmp_path)) == [(name, str(tmp_path / path)) for name, path in paths.items()]
 
 
