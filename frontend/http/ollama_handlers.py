@@ -33,7 +33,7 @@ API_VERSION = "0.12.11"  # the first Ollama with all that these routes take. Cli
 NEVER = 2**33  # as an expiry: in the year 2242, since Ollama also gives a far date
 
 
-class ShowBody(Struct):
+class NameBody(Struct):
     model: str = ""
     name: str = ""  # the older field for it
 
@@ -86,9 +86,7 @@ def loaded(call: HttpCall) -> Json:
 
 
 def show(call: HttpCall) -> Json:
-    body = read(call.fields, ShowBody)
-    call.fields["model"] = body.model or body.name
-    entry = _entry(call)
+    entry = _named_entry(call)
     traits = entry.traits
     template, capabilities = _text_traits(entry)
     if traits.takes_images:
@@ -106,6 +104,18 @@ def show(call: HttpCall) -> Json:
     }
 
 
+def pull(call: HttpCall) -> Json:
+    """Clients pull a model to be sure that it is there. Nothing is fetched, and any other name gets a 404."""
+    _named_entry(call)
+    return {"status": "success"}
+
+
+def _named_entry(call: HttpCall) -> ModelEntry:
+    body = read(call.fields, NameBody)
+    call.fields["model"] = body.model or body.name
+    return _entry(call)
+
+
 def _generation(call: HttpCall, respond: Callable[[ServedModel, Any], OllamaReply]) -> OllamaReply:
     model = _hold(call)
     load_seconds = _load_seconds(call)
@@ -118,7 +128,10 @@ def _only_load(call: HttpCall) -> Json:
     """A body without a prompt loads its model, or unloads it if `keep_alive` is 0."""
     reason = "load"
     if _keep_alive(call) == 0 and call.site.models.only is None:
-        call.site.models.unload(_entry(call))
+        entry = _entry(call)
+        if entry.has_changes:
+            raise Refusal(409, f"Unloading {entry.name!r} would undo callers' changes, so only /models/unload does it.")
+        call.site.models.expire(entry)
         reason = "unload"
     else:
         _hold(call)

@@ -152,8 +152,11 @@ ROUTES = [
         "/api/show",
         "Ollama: describe a model",
         ollama_handlers.show,
-        (ollama_handlers.ShowBody,),
+        (ollama_handlers.NameBody,),
         is_heavy=True,
+    ),
+    ollama_route(
+        "POST", "/api/pull", "Ollama: check that a model is offered", ollama_handlers.pull, (ollama_handlers.NameBody,)
     ),
     ollama_route("GET", "/api/tags", "Ollama: list the models", ollama_handlers.tags),
     ollama_route("GET", "/api/ps", "Ollama: list the loaded models", ollama_handlers.loaded),

@@ -70,7 +70,7 @@ def infill_prompt(text: TextEncoder, gap: Gap, room: int) -> InfillPrompt:
         raise InvalidRequestError("This model has no tokens to fill in the middle with, so it takes no suffix.")
     ids_of = text.added_tokens
     as_text = markers_of(text.tokenizer).as_text
-    prefix, _ = text.encode_up_to(as_text(gap.prefix), False, room, "left")
+    prefix, _ = text.encode_up_to(as_text(_with_whole_indent(text, gap.prefix)), False, room, "left")
     # Behind its marker, or SentencePiece would begin it with a space.
     marked_suffix, _ = text.encode_up_to(syntax.suffix + as_text(gap.suffix), False, room, "right")
     suffix = marked_suffix[1:]
@@ -90,6 +90,13 @@ def infill_prompt(text: TextEncoder, gap: Gap, room: int) -> InfillPrompt:
         token_ids = [*text.head, *context, *after, *before]
     end_ids = [ids_of[token] for token in (*END_TOKENS, *syntax) if token in ids_of]
     return InfillPrompt(token_ids, end_ids, num_tokens - len(prefix) - len(suffix) - len(context))
+
+
+def _with_whole_indent(text: TextEncoder, prefix: str) -> str:
+    """SentencePiece puts a space before every text. transformers takes a text's own first space for that one."""
+    if prefix.startswith(" ") and text.tokenizer.tokenize("a") == text.tokenizer.tokenize(" a"):
+        return " " + prefix
+    return prefix
 
 
 def _context(text: TextEncoder, files: Sequence[NearbyFile]) -> str:

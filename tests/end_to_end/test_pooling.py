@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import math
 import re
 import runpy
 from pathlib import Path
@@ -182,7 +183,10 @@ def test_documents_are_ranked_and_scored(name, request):
         assert reply["results"][0] == best | {"document": {"text": texts[1]}} and len(reply["results"]) == 2
     assert llm.http.ok("/rerank", query=QUERY, documents=texts, top_n=1, return_documents=False)["results"] == [best]
     tei = [{"index": 1, "score": second, "text": texts[1]}, {"index": 0, "score": first, "text": texts[0]}]
-    assert llm.http.ok("/rerank", query=QUERY, texts=texts, return_text=True) == tei
+    assert llm.http.ok("/rerank", query=QUERY, texts=texts, return_text=True, raw_scores=name == "reranker") == tei
+    if name == "reranker":
+        best_share = llm.http.ok("/rerank", query=QUERY, texts=texts)[0]["score"]
+        assert best_share == pytest.approx(1 / (1 + math.exp(-second)))
     for body in ({"queries": QUERY, "documents": texts}, {"text_1": [QUERY] * 2, "text_2": texts}):
         assert [each["score"] for each in llm.http.ok("/score", **body)["data"]] == [first, second]
 

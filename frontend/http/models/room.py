@@ -12,7 +12,8 @@ ENGINE_BYTES = 512 << 20  # what an engine is taken to need beside its weights a
 CARD_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # of NVIDIA's driver, AMD's and WSL's
 # What workers say when a model does not fit. Only they can measure a card's memory.
 SHORTFALL = re.compile(r"need ([\d,.]+) GB.* has ([\d,.]+) GB free")
-LACK_OF_MEMORY = re.compile(r"too little memory|KV pool (has no room|holds)|OutOfMemoryError|out of memory")
+LACK_OF_MEMORY = re.compile(r"too little memory|out of memory|MemoryError|[Cc]an(no|')t allocate memory")
+SMALL_POOL = re.compile(r"KV pool (has no room|holds)")
 
 
 def needed_bytes(entry: ModelEntry) -> int:
@@ -37,13 +38,38 @@ def fits_in_host_memory(entry: ModelEntry, residents: Sequence[ModelEntry]) -> b
     return is_hopeless or needed_bytes(entry) <= free - promised
 
 
-def might_fit_without(residents: Sequence[ModelEntry], error: Exception) -> bool:
+def rivals(entry: ModelEntry, residents: Sequence[ModelEntry]) -> list[ModelEntry]:
+    """Those that may hold memory of the kind that it needs."""
+    if entry.offer.connect:
+        return []
+    options = entry.offer.engine
+    local = [resident for resident in residents if not resident.offer.connect]
+    if not _may_use_a_card(entry) or options.has_host_experts:
+        return local
+    on_cards = [resident for resident in local if _may_use_a_card(resident)]
+    card = _only_card(entry)
+    if card is None:
+        return on_cards
+    return [resident for resident in on_cards if _only_card(resident) in (card, None)]
+
+
+def _only_card(entry: ModelEntry) -> str | None:
+    """None if it may use several."""
+    options = entry.offer.engine
+    if options.num_workers * options.data_parallel_size > 1:
+        return None
+    return options.device.partition(":")[2] or "0"
+
+
+def might_fit_without(entry: ModelEntry, residents: Sequence[ModelEntry], error: Exception) -> bool:
     """Whether a load that failed with `error` might succeed once those models have left."""
     if not residents:
         return False
     if shortfall := SHORTFALL.search(str(error)):
         needed, free = (float(number.replace(",", "")) * 1e9 for number in shortfall.groups())
         return needed <= free + _held_bytes(residents)
+    if SMALL_POOL.search(str(error)):
+        return entry.offer.engine.num_kv_blocks is None  # or the pool would be no larger
     return bool(LACK_OF_MEMORY.search(str(error)))
 
 

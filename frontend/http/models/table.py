@@ -140,6 +140,13 @@ class ModelTable:
                 entry.must_unload = True
                 self._review()
 
+    def expire(self, entry: ModelEntry) -> None:
+        """As if its last request had had a `keep_alive` of 0. So a model with changes stays."""
+        with self._lock:
+            if self.only is None:
+                entry.keep_alive = 0
+                self._review()
+
     def close(self) -> None:
         """Fail whatever is open or waits, and stop the engines. One that is still loading ends with this process."""
         with self._lock:
@@ -218,7 +225,7 @@ class ModelTable:
 
     def _has_room_for(self, entry: ModelEntry) -> bool:
         residents = self._residents()
-        if len(residents) >= self._max_loaded or (entry.lacked_memory and residents):
+        if len(residents) >= self._max_loaded or (entry.lacked_memory and room.rivals(entry, residents)):
             return False
         if entry.offer.connect or room.fits_in_host_memory(entry, residents):
             return True
@@ -230,6 +237,8 @@ class ModelTable:
         residents = self._residents()
         if any(resident.state == "unloading" for resident in residents):
             return None
+        if entry.lacked_memory and len(residents) < self._max_loaded:
+            residents = room.rivals(entry, residents) or residents
         movable = [resident for resident in residents if not resident.has_changes]
         if not movable:
             _refuse_waiters(entry, EngineError(f"There is no room for {entry.name!r}. {HAVE_CHANGES}"))
@@ -287,10 +296,10 @@ class ModelTable:
 
     def _note_failed_load(self, entry: ModelEntry, error: Exception) -> None:
         entry.state = "unloaded"
-        residents = self._residents()
-        movable = [resident for resident in residents if not resident.has_changes]
-        entry.failed_alone |= not residents
-        if not entry.failed_alone and room.might_fit_without(movable, error):
+        rivals = room.rivals(entry, self._residents())
+        movable = [rival for rival in rivals if not rival.has_changes]
+        entry.failed_alone |= not rivals
+        if not entry.failed_alone and room.might_fit_without(entry, movable, error):
             log.info("%s does not fit beside the other models. %s", entry.name, error)
             entry.lacked_memory = True
             return

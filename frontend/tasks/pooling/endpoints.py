@@ -229,7 +229,7 @@ def read_pooling_body(model: ServedModel, task: str, given: Any, kind: type[B]) 
             value = fields.pop(theirs)
             if fields.setdefault(ours, value) != value:
                 raise InvalidRequestError(f"{theirs} means {ours}, which has another value. Give only one of them.")
-    refused = [name for name in (*UNSUPPORTED, "stream") if fields.get(name)]
+    refused = [name for name in (*UNSUPPORTED, "stream") if fields.get(name) and name not in kind.__struct_fields__]
     refused += [name for name in NUMBER_TYPE_FIELDS if fields.get(name) not in PLAIN_NUMBER_TYPES]
     refused += [name for name in ("input_type",) if name in fields and name not in kind.__struct_fields__]
     if refused:

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+from tokenizers.pre_tokenizers import Metaspace
 
 from tercet.frontend.api import infill
 from tercet.frontend.inputs.infill import Gap, NearbyFile, infill_prompt
@@ -83,6 +84,15 @@ def test_codestral_gets_the_suffix_first():
     assert tokenizer.decode(infill_prompt(TextEncoder(tokenizer), Gap("a", "c"), 100).token_ids).endswith(
         "[SUFFIX]c[PREFIX]a"
     )
+
+
+def test_sentencepiece_keeps_every_space_of_an_indent():
+    tokenizer = copy.deepcopy(tokenizer_named("llama2"))
+    tokenizer.backend_tokenizer.normalizer = None
+    tokenizer.backend_tokenizer.pre_tokenizer = Metaspace(prepend_scheme="first", split=False)
+    tokenizer.add_tokens(["[PREFIX]", "[SUFFIX]"], special_tokens=True)
+    ids = infill_prompt(TextEncoder(tokenizer), Gap("  b", "  c"), 100).token_ids
+    assert "".join(tokenizer.convert_ids_to_tokens(ids)).endswith("[SUFFIX]▁▁c[PREFIX]▁▁▁b")  # as mistral-common
 
 
 def test_a_line_that_ends_late_is_the_last(monkeypatch):

@@ -150,6 +150,9 @@ def test_keep_alive_loads_keeps_and_unloads_one_of_several_models(shelf, monkeyp
     with shelf.server("chat:latest", "embedder") as server:
         client = ollama.Client(server.url, **CLIENT_OPTIONS)
         assert [each.model for each in client.list().models] == ["chat:latest", "embedder"]
+        assert client.pull("chat").status == "success"
+        with pytest.raises(ollama.ResponseError, match="no model 'llama3'"):
+            list(client.pull("llama3", stream=True))
         assert client.show("chat").capabilities == ["completion", "tools"] and shelf.loads == []
         assert client.chat("chat", keep_alive="1h").done_reason == "load"
         (running,) = client.ps().models

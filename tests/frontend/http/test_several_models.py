@@ -225,13 +225,13 @@ def test_no_model_leaves_for_one_that_cannot_be_read_until_it_can(shelf, monkeyp
 
 def test_the_workers_words_for_a_lack_of_memory_are_understood(shelf, monkeypatch):
     monkeypatch.setattr(fit, "free_memory", lambda _: 10**9)
-    residents = list(shelf.table("a"))
+    entry, *residents = shelf.table("b", "a")
     for gigabytes, might_fit in ((2, True), (2000, False)):
         sizes = mock.Mock(total=gigabytes * 10**9, on_host=0)
         with pytest.raises(ValueError) as failure:
             fit.check_fit(mock.Mock(device=fit.HOST), EngineConfig(model="b"), sizes, quantized=True)
-        assert room.might_fit_without(residents, failure.value) == might_fit
-    assert not room.might_fit_without(residents, ValueError("Its file is damaged."))
+        assert room.might_fit_without(entry, residents, failure.value) == might_fit
+    assert not room.might_fit_without(entry, residents, ValueError("Its file is damaged."))
 
 
 def test_steady_traffic_starves_no_model(shelf, monkeypatch):
@@ -263,6 +263,18 @@ def test_a_model_that_lacks_memory_takes_anothers_unless_it_could_never_fit(shel
     monkeypatch.setattr(room, "available_memory", lambda: (3 - len(shelf.running)) * 10**9)
     shelf.use("a")
     assert shelf.running == {"large", "a"}
+
+
+def test_no_model_leaves_for_memory_that_it_does_not_hold(shelf):
+    on_cards = [offer("far", device="cuda:1"), offer("near", device="cuda:0"), offer("new", device="cuda")]
+    shelf.table("host", *on_cards, offer("pinned", num_kv_blocks=2))
+    shelf.use("host"), shelf.use("far"), shelf.use("near")
+    shelf.faults["new"] = lambda: "near" in shelf.running and "cuda:0 ran out of memory while the weights loaded."
+    shelf.use("new")
+    shelf.faults["pinned"] = lambda: "max_model_len is 200 but the KV pool holds 32 tokens."
+    with pytest.raises(EngineError, match="KV pool holds"):
+        shelf.use("pinned")
+    assert shelf.running == {"host", "far", "new"}
 
 
 def test_models_on_a_card_load_one_at_a_time(shelf):

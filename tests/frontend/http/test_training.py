@@ -183,8 +183,10 @@ def test_of_several_models_a_trainers_one_stays_and_never_returns_with_old_weigh
         engine = entry.model.engine
         engine.load_saved_weights(engine.save_weights({"w": torch.ones(1)})).result()
         assert "no room" in caller.refusal("/v1/completions", 503, model="b", prompt="x")
+        assert "would undo" in caller.refusal("/api/generate", 409, model="a", keep_alive=0)
         monkeypatch.setattr(Engine, "error", property(lambda each: RuntimeError("Died.") if each is engine else None))
         wait_until(lambda: entry.model is None)
+        caller.ok("/api/generate", model="a", keep_alive=0)
         assert "updated weights are lost" in caller.refusal("/v1/completions", 503, model="a", prompt="x")
         caller.ok("/models/unload", model="a")
         caller.ok("/v1/completions", model="a", prompt="x")
