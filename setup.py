@@ -38,6 +38,8 @@ kernels = Extension(
         "-g0",
         "-ffp-contract=off",
         "-fno-math-errno",
+        "-fno-schedule-insns",  # on Arm, GCC would load so far ahead that a tile's sums leave the registers
+        "-Wno-ignored-optimization-argument",  # Clang has no such pass
         "-fvisibility=hidden",
     ],
     libraries=["m", "pthread"],
