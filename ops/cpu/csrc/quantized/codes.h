@@ -3,16 +3,16 @@
 // Levels are centred on 0, which keeps a span's sum within int16. Then weight = scale * level + offset.
 enum { VECTOR = 4 * LANES, FP8_SCALE = 256 };
 
+// Applies `each` to every encoding that has code of its own. odd4 is read as fp4 is, with another table.
+#define EACH_ENCODING(each, ...)                                                                                 \
+    each(U2, __VA_ARGS__) each(U3, __VA_ARGS__) each(U4, __VA_ARGS__) each(U5, __VA_ARGS__)                      \
+    each(U6, __VA_ARGS__) each(U8, __VA_ARGS__) each(NL4, __VA_ARGS__) each(FP4, __VA_ARGS__)                    \
+    each(FP8, __VA_ARGS__) each(NVFP4, __VA_ARGS__) each(CODEBOOK, __VA_ARGS__) each(SHORT_CODEBOOK, __VA_ARGS__)
+INLINE Encoding read_as(Encoding encoding) { return encoding == ODD4 ? FP4 : encoding; }
+
 // Runs `call` with the constant E equal to `encoding`.
-#define ENCODING_CASE(name, call) case name: { const Encoding E = name; call; } break;
-#define WITH_ENCODING(encoding, call)                                                                 \
-    switch (encoding) {                                                                               \
-        ENCODING_CASE(U2, call) ENCODING_CASE(U3, call) ENCODING_CASE(U4, call)                       \
-        ENCODING_CASE(U5, call) ENCODING_CASE(U6, call) ENCODING_CASE(U8, call)                       \
-        ENCODING_CASE(NL4, call) case ODD4: ENCODING_CASE(FP4, call) ENCODING_CASE(NVFP4, call)       \
-        ENCODING_CASE(CODEBOOK, call) ENCODING_CASE(SHORT_CODEBOOK, call)                             \
-        default: ENCODING_CASE(FP8, call)                                                             \
-    }
+#define ENCODING_CASE(name, ...) case name: { const Encoding E = name; __VA_ARGS__; } break;
+#define WITH_ENCODING(encoding, call) switch (read_as(encoding)) { EACH_ENCODING(ENCODING_CASE, call) default: break; }
 
 // Whether a span's products are summed in int32 from the start. A codebook's levels are too large for int16.
 INLINE bool has_wide_sums(Encoding encoding, bool vnni) { return MULTIPLIES_ONLY_BYTES || vnni || has_codebook(encoding); }

@@ -3,7 +3,8 @@
 // Few rows wait for memory, so they unpack the codes in registers as they stream by. More rows share the unpacking: a
 // strip of a panel is unpacked into L1, and then every tile of rows passes over it.
 enum {
-    FEW_ROWS = 4,
+    IS_RARELY_RUN = LANES == 4 && REGISTERS == 16,  // x86 without AVX2 gets fewer loops, for a shorter build
+    FEW_ROWS = IS_RARELY_RUN ? 2 : 4,
     FEW_ROWS_FOR_STREAMS = 2,
     CODES_AHEAD = 3072,  // bytes that each stream fetches ahead
     STRIP_TILE_ROWS = REGISTERS == 32 ? 8 : 5,
@@ -114,6 +115,24 @@ INLINE void multiply_strip_as(const Format *given, Encoding encoding, bool vnni,
 #define VNNI_OR_NOT(call) if (E != FP8 && HAS_VNNI) { const bool V = true; call; } else { const bool V = false; call; }
 
 #ifndef I8MM
+INLINE void stream_encoding(const Format *format, Encoding E, const char *x, long rows, const char *weights, long gap,
+                            int count, Floats totals[][2]) {
+    bool is_one_row = !IS_RARELY_RUN && step_size(E) == 1 && rows == 1 && count == STREAMS;
+    VNNI_OR_NOT(
+        if (is_one_row) stream_row_as(format, E, V, x, weights, gap, totals);
+        else WITH_ROWS(rows, FEW_ROWS, stream_as(format, E, V, x, R, weights, gap, count, totals)))
+}
+
+// Each encoding has a function, since one function with all their loops takes the compiler far longer.
+#define STREAM_FUNCTION(E, ...)                                                                                      \
+    static void stream_##E(const Format *format, const char *x, long rows, const char *weights, long gap, int count, \
+                           Floats totals[][2]) {                                                                     \
+        stream_encoding(format, E, x, rows, weights, gap, count, totals);                                            \
+    }
+#define STREAM_ENTRY(E, ...) [E] = stream_##E,
+EACH_ENCODING(STREAM_FUNCTION)
+static __typeof__(stream_U2) *const streams[ENCODING_COUNT] = {EACH_ENCODING(STREAM_ENTRY)};
+
 // One panel or, for very few rows, one panel of each stream. The panels left over come last.
 static void stream_panels(const void *context, long task) {
     const Product *product = context;
@@ -123,10 +142,7 @@ static void stream_panels(const void *context, long task) {
     int count = task < length ? product->streams : 1;
     const char *x = product->prepared, *weights = matrix->data + panel * matrix->panel_bytes;
     Floats totals[STREAMS * FEW_ROWS_FOR_STREAMS][2];
-    bool is_one_row = rows == 1 && count == STREAMS;
-    WITH_ENCODING(matrix->format.encoding, VNNI_OR_NOT(
-        if (step_size(E) == 1 && is_one_row) stream_row_as(&matrix->format, E, V, x, weights, gap, totals);
-        else WITH_ROWS(rows, FEW_ROWS, stream_as(&matrix->format, E, V, x, R, weights, gap, count, totals))))
+    streams[read_as(matrix->format.encoding)](&matrix->format, x, rows, weights, gap, count, totals);
     for (long p = 0; p < count; p++)
         finish_tile(&product->op, totals + p * rows, 0, rows, (panel + p * length) * (matrix->gated ? LANES : PANEL));
 }
