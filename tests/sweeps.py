@@ -8,9 +8,15 @@ def slow(*values, id=None):
     return pytest.param(*values, id=id, marks=pytest.mark.slow)
 
 
+def sweep(values, usual):
+    """A case for each value, which is slow unless it is among the `usual` ones."""
+    assert set(usual) <= set(values)
+    return [value if value in usual else slow(value) for value in values]
+
+
 def seeds(count, usual):
     """A case for each of `count` seeds, of which all but the first `usual` are slow."""
-    return [*range(usual), *map(slow, range(usual, count))]
+    return sweep(range(count), range(usual))
 
 
 def seed_ranges(count, usual):

@@ -6,11 +6,12 @@ import random
 import pytest
 
 from tests.combinations import FEATURES, Combination, check
+from tests.sweeps import sweep
 
 SEEDS = [1, 2, 5, 7, 22, 26, 28, 256]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sweep(SEEDS, usual=SEEDS[:3]))
 def test_a_combination_is_right_or_clearly_refused(seed, tmp_path):
     combination = Combination.draw(random.Random(seed))
     print(combination)

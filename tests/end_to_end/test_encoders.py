@@ -77,6 +77,7 @@ def idefics3():
         yield llm
 
 
+@pytest.mark.slow
 def test_flan_t5_equals_transformers(flan):
     check_against_transformers(flan, FLAN, SOURCES)
 

@@ -297,7 +297,8 @@ def check_beams(llm, model, ids, cases, max_tokens, ends):
     return lengths
 
 
-WIDTHS_AND_PENALTIES = [(width, {"length_penalty": penalty}) for width in (2, 4, 8) for penalty in (0.0, 1.0, 2.0)]
+# The tiny model has every pair of a width and a penalty.
+WIDTHS_AND_PENALTIES = [(width, {"length_penalty": penalty}) for width, penalty in ((2, 2.0), (4, 1.0), (8, 0.0))]
 
 
 def test_beams_on_gpt2_equal_transformers(gpt2, gpt2_model):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from tercet.ops import Layout, Ops, load_ops
 from tercet.ops.quantization import quantize_int8
 from tercet.ops.reference import gumbel_noise
+from tests.sweeps import slow, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is numpy, which remarks on each inf
 
@@ -57,12 +58,22 @@ def _hasten_the_interpreter():
     """It works out overflow checks that it then drops, and patches the language again in every call of a helper."""
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
+    original_run, original_call = InterpretedFunction.run, InterpretedFunction.__call__
+    patched = set()  # Triton's own modules whose view of the language this launch has patched
+
+    def run(kernel, *arguments, **options):
+        patched.clear()
+        return original_run(kernel, *arguments, **options)
+
     def call(helper, *arguments, **options):
-        function = helper.rewrite() if helper.fn.__module__.startswith("tercet") else original.__get__(helper)
-        return function(*arguments, **options)
+        module = helper.fn.__module__
+        if module in patched or module.startswith("tercet"):
+            return helper.rewrite()(*arguments, **options)
+        patched.add(module)
+        return original_call(helper, *arguments, **options)
 
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
-    original, InterpretedFunction.__call__ = InterpretedFunction.__call__, call
+    InterpretedFunction.run, InterpretedFunction.__call__ = run, call
 
 
 def randn(*shape, dtype=torch.float32):
@@ -122,7 +133,7 @@ MIXED = [(1, 70), (37, 37), (1, 0), (0, 5), (21, 150), (1, 1)]
 DECODES = [(1, 33), (1, 0), (1, 130), (1, 1)]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", sweep(DTYPES, usual=[torch.float32]))
 @pytest.mark.parametrize("sequences", [MIXED, DECODES, [(3, 400), (8, 20)]], ids=["mixed", "decodes", "drafts"])
 def test_attention(sequences, dtype):
     check_attention(sequences, dtype, heads=6)
@@ -143,7 +154,7 @@ def test_attention_within_chunks():
     check_attention([(40, 90)], HALF, True, window=70, chunked=True, heads=2, kv_heads=1)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, slow(True)])
 @pytest.mark.parametrize(
     "sequences, options",
     [
@@ -163,7 +174,7 @@ def test_attention_options(sequences, options, deterministic):
     check_attention(sequences, HALF, deterministic, heads=2, kv_heads=1, **options)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, slow(True)])
 def test_attention_splits_only_the_long_sequences_of_a_crowd(deterministic):
     lengths = [20, 32768 if ON_GPU else 2100, 0, 129, 1100, *range(1, 3000 if ON_GPU else 100, 31)]
     check_attention([(1, length) for length in lengths], HALF, deterministic, heads=2, kv_heads=1)
@@ -202,7 +213,7 @@ def test_attention_passes_a_nan_on_to_its_own_sequence_only():
     assert out[0].isnan().all() and out[1].isfinite().all()
 
 
-@pytest.mark.parametrize("dtype, window", [(torch.float32, 600), (HALF, None)])
+@pytest.mark.parametrize("dtype, window", [(torch.float32, 600), slow(HALF, None)])
 def test_deterministic_attention_ignores_chunks_splits_and_neighbours(dtype, window, even_dot):
     ops, length = kernels(dtype, deterministic=True), 1100
     q, cache, layout = paged([(40, length), (3, 50)], dtype, heads=2, kv_heads=1)

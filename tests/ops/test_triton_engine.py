@@ -15,6 +15,7 @@ from tests.checkpoints import CORPUS, tiny_checkpoint
 from tests.core.simulation import Simulation, request
 from tests.gpu.scenarios import CHECKPOINTS, SAMPLERS, Worker, adapter_styles, requests_for, vector_requests
 from tests.ops.test_triton import kernels
+from tests.sweeps import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is numpy, which remarks on each inf
 
@@ -34,7 +35,7 @@ def prompts(*lengths):
 
 
 @pytest.mark.parametrize(
-    "family, settings", [pytest.param("qwen3", {}, marks=pytest.mark.fresh), ("flan-t5", {"num_heads": 2})]
+    "family, settings", [pytest.param("qwen3", {}, marks=pytest.mark.fresh), slow("flan-t5", {"num_heads": 2})]
 )
 def test_three_processes_equal_transformers(family, settings, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # the worker must see to that itself

@@ -22,6 +22,7 @@ from tests.ops.test_triton import (
     randn,
     strided,
 )
+from tests.sweeps import slow
 
 __all__ = ["even_dot"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -68,7 +69,7 @@ def test_route(experts, rule):
         assert len(set(chosen) & set(range(experts))) == router.count
 
 
-@pytest.mark.parametrize("stored, tokens", [(None, 1), (None, 2100 if ON_GPU else 40), ("q4_k", 9), ("mxfp4", 3)])
+@pytest.mark.parametrize("stored, tokens", [(None, 1), (None, 2100 if ON_GPU else 40), slow("q4_k", 9), ("mxfp4", 3)])
 def test_grouped_linear(stored, tokens, even_dot):
     ops, rows, inputs = kernels(HALF), 80, 256 if stored else 72
     matrices = [random_matrix(stored, rows, inputs) if stored else randn(rows, inputs) / 8 for _ in range(3)]

@@ -21,6 +21,7 @@ from tests.ops.test_triton import (
     randn,
     strided,
 )
+from tests.sweeps import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is numpy, which remarks on each inf
 
@@ -122,7 +123,7 @@ def test_latent_attention():
     check([("a", own, 1) for own in (1, 7, 30)], {"a": 128}, options={"value_size": 24}, heads=3, size=40, parts=1)
 
 
-@pytest.mark.parametrize("max_parts, window", [(prefixes.MAX_PARTS, 1300), (18, None)])
+@pytest.mark.parametrize("max_parts, window", [slow(prefixes.MAX_PARTS, 1300), (18, None)])
 @pytest.mark.usefixtures("even_dot")
 def test_sharing_changes_no_bit_of_a_deterministic_result(max_parts, window, monkeypatch):
     """With little room, the first task takes several spans. The last sequence's own keys are split."""

@@ -18,6 +18,7 @@ FULL_HOUSE = ENDLESS | {"n": 64, "logits_processors": [NAP]}  # takes every plac
 def metrics(server):
     families = text_string_to_metric_families(server.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples if "le" not in sample.labels]
+    samples = [sample for sample in samples if "engine" in sample.labels]  # the others are the whole server's
     assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in samples} == {("tiny", "0")}
     return {s.name.removeprefix("tercet:") + s.labels.get("finished_reason", ""): s.value for s in samples}
 

@@ -22,6 +22,7 @@ from tests.adapters import logits_of, save_adapter, with_adapter
 from tests.checkpoints import CONTEXT, FAMILIES, tiny_checkpoint
 from tests.core.scripted import make_info
 from tests.pooling_checkpoints import pooling, pooling_checkpoint
+from tests.sweeps import sweep
 from tests.workers.model_driver import PROMPTS, SOURCES, assert_close, causal_logits, load, run
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -106,7 +107,7 @@ def test_16_bit_weights_stay_16_bit_and_lose_nothing(copy, family):
     assert_close(run(model, ops), causal_logits(folder))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep(FAMILIES, usual=["llama", "qwen3_next", "t5", "idefics3", "whisper"]))
 def test_dummy_weights_need_only_the_config(copy, family):
     folder = copy(family, weights=False)
     (folder / "generation_config.json").unlink()

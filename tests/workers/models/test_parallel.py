@@ -22,6 +22,7 @@ from tests.checkpoints import DECODER_ONLY, TEXT_TO_TEXT, VOCAB, tiny_checkpoint
 from tests.heads import head_options
 from tests.pooling_checkpoints import CHECKPOINTS
 from tests.published import CONFIGS, published_checkpoint
+from tests.sweeps import slow
 from tests.workers.loader.formats.make_samples import SAMPLES
 from tests.workers.model_driver import CPU, PROMPTS, SOURCES, assert_close, load, run
 from tests.workers.step.test_adapters import adapter_for, check_in_one_batch
@@ -113,7 +114,7 @@ def test_shares_give_the_vectors_of_one_worker(workers, tmp_path, tensor, stages
     assert_close(shared, workers.submit(vectors, EngineConfig(**options)).result(timeout=120)[: len(shared)], 1e-5)
 
 
-@pytest.mark.parametrize(("tensor", "stages", "backend"), [(2, 2, "reference"), (2, 1, "cpu"), (1, 2, "cpu")])
+@pytest.mark.parametrize(("tensor", "stages", "backend"), [slow(2, 2, "reference"), (2, 1, "cpu"), (1, 2, "cpu")])
 def test_shares_of_quantised_checkpoints_give_the_logits_of_one_worker(workers, tmp_path, tensor, stages, backend):
     """The shares cut groups in two, and act-order scatters each group over both."""
     config = EngineConfig(model="", tensor_parallel_size=tensor, pipeline_parallel_size=stages)
@@ -163,7 +164,7 @@ def test_workers_that_share_a_model_come_to_the_same_drafts(method, split, worke
     assert [(each.token_ids, each.drafts) for each in results] == [(each.token_ids, each.drafts) for each in expected]
 
 
-@pytest.mark.parametrize("name", ["qwen3_next", "dflash2, speculators", "assistant"])
+@pytest.mark.parametrize("name", ["qwen3_next", slow("dflash2, speculators"), slow("assistant")])
 @torch.no_grad()
 def test_shares_of_a_head_guess_what_one_worker_does(name, workers, tmp_path):
     (folder, drafts, _), expected = head_options(name), []

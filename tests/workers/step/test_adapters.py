@@ -17,6 +17,7 @@ from tests.adapters import assert_greedy_as_peft, logits_of, save_adapter, with_
 from tests.checkpoints import VOCAB, tiny_checkpoint
 from tests.core.simulation import request
 from tests.pooling_checkpoints import CHECKPOINTS as POOLING
+from tests.sweeps import slow
 from tests.workers import model_driver
 from tests.workers.loader.formats.make_samples import SAMPLES
 from tests.workers.step.test_runner import Worker, prompts, restore_torch  # noqa: F401
@@ -86,7 +87,13 @@ def test_adapters_of_any_rank_and_the_plain_model_share_steps(backend, monkeypat
 
 @pytest.mark.parametrize(
     "family",
-    ["gpt2", "phi3", "flan-t5", "bart", "gemma4", "deepseek_v3", "qwen3_next", "qwen4_exp", "lfm2", "idefics3"],
+    [
+        "gpt2",
+        "phi3",
+        "bart",
+        "qwen3_next",
+        *map(slow, ["flan-t5", "gemma4", "deepseek_v3", "qwen4_exp", "lfm2", "idefics3"]),
+    ],
 )
 def test_a_family_equals_peft(family):
     paths = [adapter_for(family), None, adapter_for(family, 1, use_dora=True)]

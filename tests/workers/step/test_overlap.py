@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from tests.checkpoints import tiny_checkpoint
 from tests.core.simulation import request
 from tests.gpu.scenarios import adapter_styles, requests_for
+from tests.sweeps import sweep
 from tests.vision_checkpoints import vision_checkpoint
 from tests.workers.step.overlap import Overlapping
 from tests.workers.step.test_drafts import DRAFTS, HYBRIDS, STYLES, requests, worker_of
@@ -23,7 +24,7 @@ def overlapping(worker, **info):
     return Overlapping(replace(worker.info, **info), worker, **DRAFTS)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4", *HYBRIDS])
+@pytest.mark.parametrize("family", ["llama", "gemma4", *sweep(HYBRIDS, usual=HYBRIDS[:1])])
 def test_shifted_steps_change_no_bit(family):
     worker, asked = worker_of(family, "llama"), requests([FEW_TOKENS, *WITHOUT_BEAMS])
     plain = worker.simulation().run(*asked)

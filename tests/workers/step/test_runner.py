@@ -15,6 +15,7 @@ from tercet.workers.process.startup import start_runner
 from tercet.workers.step.batch import Shape
 from tests.checkpoints import tiny_checkpoint
 from tests.core.simulation import Simulation, request
+from tests.sweeps import slow
 
 DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gpt2"]
 
@@ -79,7 +80,7 @@ def test_staggered_prompts_of_mixed_lengths_equal_transformers(family, backend):
         assert logprobs == pytest.approx([e[t].logprob for e, t in zip(output.logprobs, tokens, strict=True)], abs=1e-3)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "t5", "bart"])
+@pytest.mark.parametrize("family", ["llama", slow("mistral"), slow("gpt2"), "t5", slow("bart")])
 def test_results_are_bit_identical_whatever_else_happens(family):
     worker = Worker(family, ops_backend="cpu", num_speculative_tokens=5)
     styles = [

@@ -19,6 +19,7 @@ from tercet.workers.loader.formats.detect import find_scheme, open_weights
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
 from tests.checkpoints import FAMILIES, ON_TRANSFORMERS, SPARSE, VOCAB, tiny_checkpoint
+from tests.sweeps import sweep
 from tests.workers.loader.formats.make_samples import RECIPES, SAMPLES, digest
 from tests.workers.loader.formats.writer import write_quantized
 from tests.workers.model_driver import CPU, PROMPTS, SOURCES, assert_close, load, run
@@ -99,7 +100,10 @@ def test_a_gptq_zero_of_0_borrows_from_its_neighbour(tmp_path):
     assert torch.equal(matrix.dequantize(), load_file(twin / "model.safetensors")[f"{DOWN}.weight"])
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("gpt2", *SPARSE)])
+TWINS = [family for family in FAMILIES if family not in ("gpt2", *SPARSE)]
+
+
+@pytest.mark.parametrize("family", sweep(TWINS, usual=["llama", "phi3", "qwen3_next", "bart", "helium", "idefics3"]))
 def test_every_family_gives_the_logits_of_its_dequantised_twin(family, tmp_path):
     tables = ("embed_tokens", "embed_in") if family in ON_TRANSFORMERS else ()
     folders = write_quantized(tiny_checkpoint(family), tmp_path, wanted=lambda name: not any(t in name for t in tables))
