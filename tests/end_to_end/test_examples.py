@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.sweeps import slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -15,7 +17,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("offline", "Paris"),
         ("extract_json", r"Person\(last_name='.*Lovelace', year_of_birth=1815\)"),
         ("summarize", r"(?s)\A-\d\.\d\d .*bridge.*\n-\d\.\d\d .*bridge"),
-        ("read_image", "(?i)invoice"),
+        slow("read_image", "(?i)invoice"),
         ("logits_processor", r"\A[^eE]{40,}\Z"),
     ],
 )

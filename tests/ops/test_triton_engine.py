@@ -130,7 +130,10 @@ def test_a_pooling_model_does_not_wait_for_the_card(name):
 
 @pytest.mark.parametrize(
     "family, settings",
-    [("mistral", {"num_key_value_heads": 1}), ("bart", {"decoder_attention_heads": 1, "encoder_attention_heads": 1})],
+    [
+        ("mistral", {"num_key_value_heads": 1}),
+        slow("bart", {"decoder_attention_heads": 1, "encoder_attention_heads": 1}),
+    ],
 )
 def test_padded_steps_in_fixed_buffers_equal_eager_ones(family, settings, monkeypatch):
     model, replayed, forward = tiny_checkpoint(family, **settings), [], Graphs.forward

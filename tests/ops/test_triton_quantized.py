@@ -8,17 +8,20 @@ from tercet.ops.quantization import Quantized
 from tests.ops.quantized import FORMATS, matrix_of, random_matrix
 from tests.ops.test_triton import HALF, ON_GPU, REFERENCE, assert_close, even_dot, ints, kernels, randn, strided
 from tests.ops.test_triton_engine import check_against_the_reference_back_end
+from tests.sweeps import slow
 from tests.workers.loader.formats.make_samples import SAMPLES
 
 __all__ = ["even_dot"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 # The interpreter is slow, and these two take no path that iq3_xxs, iq2_s and iq4_nl do not.
 IN_ORDER = [name for name in FORMATS if ON_GPU or name not in ("iq2_xxs", "iq3_s")]
+USUAL = ("awq", "fp8", "nvfp4", "q4_k", "q6_k", "iq3_xxs")
 
 
 @pytest.mark.parametrize(
     ("name", "shuffled"),
-    [(name, False) for name in IN_ORDER] + [(name, True) for name in (FORMATS if ON_GPU else ["q4_1", "gptq8"])],
+    [(name, False) if name in USUAL else slow(name, False) for name in IN_ORDER]
+    + [(name, True) for name in (FORMATS if ON_GPU else ["q4_1", "gptq8"])],
 )
 def test_every_format(name, shuffled):
     torch.manual_seed(0)

@@ -15,6 +15,7 @@ from tercet.core.protocol.validation import image_runs
 from tercet.frontend.inputs.prompts import Preparer
 from tercet.frontend.tools.verify.reference import with_one_picture_mask
 from tercet.testing import Reference
+from tests.sweeps import sweep
 from tests.vision_checkpoints import FAMILIES, TEXT, picture, transformers_inputs, vision_checkpoint
 from tests.workers.step.test_runner import Worker, restore_torch  # noqa: F401
 
@@ -46,7 +47,10 @@ engine_of = cache(Engine)
 
 
 # Gemma 4's other two sizes have its tower and its masks, and test_mmproj.py has the two together.
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gemma4"])
+COMPARED = [name for name in FAMILIES if name != "gemma4"]
+
+
+@pytest.mark.parametrize("family", sweep(COMPARED, usual=["llava", "mistral3", "gemma3", "qwen3_vl"]))
 def test_prompts_and_outputs_equal_transformers(family):
     engine = engine_of(family)
     requests = [engine.request(key, parts, prompt_logprobs=0) for key, parts in enumerate(CHATS)]

@@ -64,7 +64,7 @@ def asked(family, key, ids, **params):
     return request(key, [], source=ids, **params) if family in ("t5", "bart") else request(key, ids, **params)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", slow("reference")])
 @pytest.mark.parametrize("family", DECODERS)
 def test_staggered_prompts_of_mixed_lengths_equal_transformers(family, backend):
     simulation = Worker(family, ops_backend=backend, max_num_batched_tokens=48).simulation()
