@@ -15,11 +15,11 @@ from tercet.frontend.http.route import HEAVY_THREADS, LIGHT_THREADS, HttpCall
 from tercet.frontend.tasks.pooling import dialects
 
 PAGE = files("tercet.frontend.http") / "page"
-PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "txt": "text/plain"}
 PAGE_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'"
+        "img-src data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",  # so that the files of two releases are never mixed
@@ -68,7 +68,12 @@ def tokenizer_info(call: HttpCall) -> Json:
 def info(call: HttpCall) -> Json:
     from tercet.frontend.inputs.vision.families import family_of  # and numpy, which delays a start
 
-    model = call.model
+    if call.request.query_params.get("autoload") == "false":  # for a watcher, which must not keep the model either
+        model = call.entry.model
+    else:
+        model = call.model
+    if model is None:
+        raise Refusal(409, f"The model {call.entry.name!r} is not loaded.")
     described = tgi.describe(model.engine.info, model.names[0], LIGHT_THREADS + HEAVY_THREADS)
     for_page = {
         "chat": bool(model.template),

@@ -33,6 +33,7 @@ def _card(entry: ModelEntry, name: str) -> Json:
         "max_model_len": max_model_len,
         "permission": [],
         "tasks": entry.traits.tasks,
+        "takes_images": entry.traits.takes_images,
         "status": _status(entry),
     }
 

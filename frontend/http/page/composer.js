@@ -47,7 +47,8 @@ function dataUrl(file) {
   });
 }
 
-export function preview({name, url}) {
+export function preview({name, url, isLost}) {
+  if (isLost) return element("b", {className: "file"}, `${name} (not kept)`);
   return url ? element("img", {src: url, alt: name}) : element("b", {className: "file"}, name);
 }
 

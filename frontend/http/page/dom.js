@@ -2,6 +2,8 @@
 
 export const $ = id => document.getElementById(id);
 
+export const TOUCH = matchMedia("(pointer: coarse)");
+
 export function show(id, text) {
   if ($(id).textContent !== text) $(id).textContent = text;  // or a screen reader would repeat it
 }

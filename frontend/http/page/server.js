@@ -68,6 +68,7 @@ async function refusal(reply) {
   const error = (await reply.json().catch(() => null))?.error, message = error?.message ?? error;
   if (reply.status === 413) return new Failure(TOO_LARGE);
   if (reply.status === 429) return new Failure("The server is busy. Try again in a moment.", "busy");
+  if (reply.status === 409 && typeof message === "string") return new Failure(message, "not loaded");
   if (typeof message === "string") return new Failure(message);
   return new Failure(`A proxy or another program answered in place of the server, with status ${reply.status}.`, "unreachable");
 }

@@ -1,56 +1,80 @@
 // One question and its answer: how they are shown, and why the answer ended.
 
+import {Answer} from "./answer.js";
 import {preview} from "./composer.js";
+import {copyButton} from "./copy.js";
 import {count, element, number} from "./dom.js";
 import {userMessage} from "./generate.js";
-import {tokenSpan} from "./tokens.js";
+import {KINDS, nameOfKind} from "./kinds.js";
+
+const LEFT_OUT = "Later messages are sent without this one.";
 
 export class Turn {
   failure = "";  // why the answer failed, if it did
-  #content = "";
-  #unshown = [];  // tokens that hold only the start of a character
-  #hasSpans = false;
+  #isOver = false;
   #finishReason = null;
   #usage = null;
   #began = performance.now();
   #first = null;  // the time, and the count of tokens, at the first that arrived
 
-  /** `draft` is `{text, pictures}`, and `actions` maps a button's label to what it does with this turn. */
-  constructor(draft, kind, actions) {
+  /** `draft` is `{text, pictures}`. */
+  constructor(draft, kind) {
     this.draft = draft;
     this.kind = kind;
-    const images = draft.pictures.map(preview);
-    const buttons = Object.entries(actions).map(([label, act]) => element("button", {type: "button", onclick: () => act(this)}, label));
-    this.answer = element("div", {className: "answer", dir: "auto", ariaBusy: true});
+    this.answer = new Answer(kind.continues ? draft.text : "", Boolean(kind.remembers));
+    this.answer.node.ariaBusy = true;
+    this.answer.draw();
     this.note = element("p", {className: "note", role: "status"});
     this.summary = element("small");
+    this.copyButton = copyButton("the answer", () => this.answer.text);
+    this.againButton = element("button", {type: "button", className: "again"}, "Try again");
+    this.editButton = element("button", {type: "button", className: "edit"}, "Edit");
     this.node = element("article", {className: "turn"},
-      element("div", {className: "question", dir: "auto"}, ...images, draft.text),
-      this.answer, this.note, element("footer", {}, this.summary, ...buttons));
-    if (kind.continues && draft.text) this.answer.append(element("span", {className: "lead"}, draft.text));
+      element("div", {className: "question", dir: "auto"}, ...draft.pictures.map(preview), draft.text),
+      this.answer.node,
+      this.note,
+      element("footer", {}, this.summary, this.copyButton, this.againButton, this.editButton));
+  }
+
+  static restore({draft, kind, answer, finishReason, failure, note, summary}) {
+    const turn = new Turn(draft, KINDS[kind]);
+    turn.add({...answer, finishReason});
+    turn.failure = failure;
+    turn.summary.textContent = summary;
+    turn.#close(note);
+    return turn;
+  }
+
+  /** What `restore` takes. `detail` says whether there is room for the tokens and for the pictures. */
+  snapshot(detail) {
+    const {content, reasoning, tokens} = this.answer;
+    const kept = ({name, url}) => url && detail.pictures ? {name, url} : {name, isLost: true};
+    return {
+      draft: {text: this.draft.text, pictures: this.draft.pictures.map(kept)},
+      kind: nameOfKind(this.kind),
+      answer: {content, reasoning, tokens: detail.tokens ? tokens : []},
+      finishReason: this.#finishReason,
+      failure: this.failure,
+      note: this.#isOver ? this.note.textContent : "Stopped by a reload.",
+      summary: this.summary.textContent,
+    };
   }
 
   get hasText() {
-    return Boolean(this.#content);
+    return Boolean(this.answer.content);
   }
 
-  /** What a later request repeats of this turn. That is nothing if it was stopped or failed before any answer. */
+  /** What a later request repeats of this turn: nothing if it ended before any answer, or has lost a picture. */
   get messages() {
-    const answered = this.kind.remembers && (this.#content || this.#finishReason);
-    return answered ? [userMessage(this.draft), {role: "assistant", content: this.#content}] : [];
+    const isAnswered = this.hasText || this.#finishReason;
+    if (!this.kind.remembers || !isAnswered || this.draft.pictures.some(({isLost}) => isLost)) return [];
+    return [userMessage(this.draft), {role: "assistant", content: this.answer.content}];
   }
 
-  add({tokens, content, finishReason, usage}) {
-    this.#content += content;
-    this.#finishReason = finishReason;
-    this.#usage = usage;
-    if (!tokens) return this.answer.append(content);
-    for (const token of tokens) {
-      this.#unshown.push(token);
-      if (!token.text) continue;
-      this.answer.append(tokenSpan(this.#unshown.splice(0), !this.#hasSpans));
-      this.#hasSpans = true;
-    }
+  add(piece) {
+    this.answer.add(piece);
+    this.#finishReason = piece.finishReason;
+    this.#usage = piece.usage;
   }
 
   showSpeed() {
@@ -65,23 +89,30 @@ export class Turn {
   /** `error` is what ended the answer early, if anything did. */
   end(error, context, askedTokens) {
     if (error && error.name !== "AbortError") this.failure = this.#inPlainWords(error.message);
-    const words = error ? this.failure || "Stopped." : this.#whyItEnded(context, askedTokens);
-    const leftOut = this.kind.remembers && !this.messages.length;
-    this.answer.ariaBusy = false;
+    this.#close(error ? this.failure || "Stopped." : this.#whyItEnded(context, askedTokens));
+  }
+
+  #close(words) {
+    const mustSayLeftOut = this.kind.remembers && !this.messages.length && !words.endsWith(LEFT_OUT);
+    this.#isOver = true;
+    this.answer.draw();
+    this.answer.node.ariaBusy = false;
+    this.copyButton.hidden = !this.hasText;
     this.note.className = this.failure ? "note error" : "note";
-    this.note.textContent = leftOut ? `${words} Later messages are sent without this one.` : words;
+    this.note.textContent = mustSayLeftOut ? `${words} ${LEFT_OUT}`.trim() : words;
   }
 
   /** Says that another attempt at this turn came to nothing. */
   keepAfter(attempt) {
+    this.answer.draw();  // the colours may have been switched meanwhile
     this.note.className = attempt.failure ? "note error" : "note";
     this.note.textContent = `${attempt.failure || "No new answer came."} The earlier answer is kept.`;
   }
 
   #whyItEnded(context, askedTokens) {
     if (this.kind.listens && this.#finishReason === "length") return "The model ran out of tokens, so some speech may be missing.";
-    if (this.kind.listens) return this.#content.trim() ? "" : "The model heard no speech.";
-    if (this.#finishReason !== "length") return this.#content.trim() ? "" : "The model ended without writing an answer.";
+    if (this.kind.listens) return this.answer.content.trim() ? "" : "The model heard no speech.";
+    if (this.#finishReason !== "length") return this.answer.content.trim() ? "" : "The model ended without writing an answer.";
     const {completion_tokens: written, total_tokens: total} = this.#usage;
     if (written !== askedTokens && total >= context) return `Cut off, because the model’s context of ${count(context, "token")} is full.`;
     return `Cut off after ${count(written, "token")}. Raise Max tokens in the settings for more.`;

@@ -12,8 +12,10 @@ from tests.helpers import wait_until
 
 FLAGS = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run"]
 FLAGS += ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
-FLAGS += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+INSECURE_HOST = "tercet.test"  # it leads to loopback, but the browser trusts it as little as another machine
+FLAGS += [f"--host-resolver-rules=MAP {INSECURE_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "End": 35, "Home": 36, "ArrowLeft": 37, "ArrowRight": 39}
+KEY_CODES |= {" ": 32, "ArrowDown": 40}
 
 
 class Tab:
@@ -65,6 +67,20 @@ class Tab:
         self.call("Page.navigate", url=url)
         wait_until(lambda: self.run("location.href").startswith(url) and self.text("#state") == state)
 
+    def reload(self, state="ready"):
+        self.run("window.isOld = true")
+        self.call("Page.reload")
+        wait_until(lambda: not self.run("window.isOld") and self.text("#state") == state)
+
+    def value(self, id_):
+        return self.run(f"{_last('#' + id_)}.value")
+
+    def pasted(self):
+        """What the clipboard holds, as pasting it into a field shows."""
+        self.run("document.body.appendChild(document.createElement('textarea')).focus()")
+        self.call("Input.dispatchKeyEvent", type="keyDown", commands=["paste"])
+        return self.run("{ const field = document.body.lastChild; field.remove(); field.value }")
+
     def click(self, selector):
         """With a finger on a phone, and otherwise with the mouse."""
         x, y = wait_until(lambda: self._middle(selector))
@@ -83,9 +99,9 @@ class Tab:
                 self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=number)
             between()
 
-    def press(self, key, shift=False):
-        fields = {"key": key, "windowsVirtualKeyCode": KEY_CODES[key], "modifiers": 8 * shift}
-        self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **fields)
+    def press(self, key, shift=False, control=False):
+        fields = {"key": key, "windowsVirtualKeyCode": KEY_CODES[key], "modifiers": 8 * shift + 2 * control}
+        self.call("Input.dispatchKeyEvent", type="keyDown", text={"Enter": "\r", " ": " "}.get(key, ""), **fields)
         self.call("Input.dispatchKeyEvent", type="keyUp", **fields)
 
     def fill(self, **values):
@@ -93,8 +109,14 @@ class Tab:
             self.run(f"{_last('#' + id_)}.focus(); document.execCommand('selectAll'); document.execCommand('delete')")
             self.call("Input.insertText", text=str(value))
 
-    def choose_mode(self, mode):
-        self.run(f"{_last('#mode')}.value = '{mode}'; {_last('#mode')}.dispatchEvent(new Event('change'))")
+    def choose(self, **values):
+        for id_, value in values.items():
+            menu = _last("#" + id_)
+            self.run(f"{menu}.value = {json.dumps(value)}; {menu}.dispatchEvent(new Event('change'))")
+
+    def show_colours(self):
+        self.click("#colours")
+        wait_until(lambda: self.texts("#legend"))
 
     def attach(self, *paths):
         field = self.call("Runtime.evaluate", expression=_last("#image"))["result"]["objectId"]

@@ -44,6 +44,7 @@ def tab(browser):
     browser.events.clear()
     yield browser
     thrown = [event for event in browser.events if event["method"] == "Runtime.exceptionThrown"]
+    browser.run("Storage.prototype.setItem = () => {}; try { sessionStorage.clear() } catch {}")  # for the next test
     browser.call("Page.navigate", url="about:blank")  # or the page would go on polling
     wait_until(lambda: browser.run("location.href") == "about:blank")
     assert not thrown

@@ -10,7 +10,8 @@ PREFIX = "/behind/a/proxy"
 
 class Forwarder(BaseHTTPRequestHandler):
     def do_GET(self):
-        proxy, path = self.server, self.path.removeprefix(PREFIX)
+        proxy, target = self.server, self.path.removeprefix(PREFIX)
+        path = target.partition("?")[0]
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         if path.startswith("/v1"):
             proxy.bodies.append(body)
@@ -20,7 +21,7 @@ class Forwarder(BaseHTTPRequestHandler):
             if path in proxy.replies:
                 status, kind, data = proxy.replies[path]
                 return self._reply(status, kind, [data])
-            with proxy.upstream.stream(self.command, path, json=body) as reply:
+            with proxy.upstream.stream(self.command, target, json=body) as reply:
                 pieces = reply.iter_bytes() if path not in proxy.edits else [proxy.edits[path](reply.read())]
                 self._reply(reply.status_code, reply.headers["content-type"], pieces)
 

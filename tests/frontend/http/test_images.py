@@ -154,6 +154,7 @@ def test_the_page_keeps_pictures_in_the_conversation(closed, opened, tab, folder
     text.write_text("no picture")
     large.write_bytes(png("red").ljust(LIMIT))
     tab.visit(opened.url)
+    tab.show_colours()
     tab.attach(large, text)
     tab.until("#draft-error", "large.png was not added: the server takes files of up to 73 KiB.")
     tab.ask("What?", temperature=0, length=4)

@@ -1,6 +1,5 @@
 """The page at /, used as people use it: by mouse, finger and keyboard."""
 
-import contextlib
 import json
 import math
 
@@ -14,7 +13,6 @@ from tests.frontend.http.processors import FAIL, SLOW
 from tests.frontend.http.proxy import proxy_before
 from tests.frontend.http.servers import ENDLESS, server_thread, user
 from tests.helpers import wait_until
-from tests.pooling_checkpoints import pooling_checkpoint
 
 pytestmark = pytest.mark.browser
 
@@ -50,10 +48,10 @@ def test_a_conversation_is_kept_sent_and_begun_anew(proxy, tab):
     assert not proxy.bodies[-1].keys() & {"temperature", "max_tokens"}  # so the checkpoint's defaults hold
 
     says(proxy, "Too.")
-    tab.click(".turn button:first-of-type")
+    tab.click(".again")
     tab.until(".answer", "Too.")
     assert tab.answer() == "Too." and proxy.bodies[-1]["messages"] == [*history, user("Second")]
-    tab.click(".turn button:last-of-type")
+    tab.click(".edit")
     wait_until(lambda: tab.texts(".question") == ["First"] and tab.run("document.activeElement.value") == "Second")
 
     tab.click("#new")
@@ -67,7 +65,7 @@ def test_a_double_click_on_edit_takes_back_one_turn(proxy, tab):
     questions = [f"Question {number}" for number in range(8)]  # so that the log scrolls, and its end stays in place
     for question in questions:
         tab.ask(question)
-    tab.double_click(".turn button:last-of-type", lambda: wait_until(lambda: len(tab.texts(".turn")) < 8))
+    tab.double_click(".edit", lambda: wait_until(lambda: len(tab.texts(".turn")) < 8))
     assert tab.texts(".question") == questions[:-1]
     assert tab.run("document.getElementById('prompt').value") == questions[-1]
 
@@ -80,7 +78,7 @@ def test_trying_again_in_vain_keeps_the_answer_and_an_error_is_not_coloured_as_a
     broken = b'data: {"choices": [{"delta": {"content": "Ba"}}]}\n\n'
     for reply, words in [(BAD_GATEWAY, "status 502"), ((200, "text/event-stream", broken), "connection broke")]:
         proxy.replies[CHAT] = reply
-        tab.click(".turn button:first-of-type")
+        tab.click(".again")
         wait_until(lambda: words in tab.text(".note") and "earlier answer is kept" in tab.text(".note"))  # noqa: B023
         assert tab.texts(".answer") == ["Good."] and tab.run(colour(".note")) == tab.run(colour("#draft-error"))
     proxy.replies.clear()
@@ -89,43 +87,15 @@ def test_trying_again_in_vain_keeps_the_answer_and_an_error_is_not_coloured_as_a
     assert tab.text(".note").startswith("Cut off") and tab.run(colour(".note")) != tab.run(colour("#draft-error"))
 
 
-@contextlib.contextmanager
-def pooling_server(tab, auto, **settings):
-    with server_thread(Engine.start(EngineConfig(model=pooling_checkpoint("bert", auto, **settings)))) as caller:
-        tab.visit(caller.url)
-        assert "writes no text" in tab.text("#about") and not tab.texts("#settings, #attach")
-        yield caller
-
-
-def ranking(caller):
-    results = caller.ok("/rerank", query="cat", documents=["a dog", "the cat"])["results"]
-    return "\n".join(f"{each['relevance_score']:.3f}  {['a dog', 'the cat'][each['index']]}" for each in results)
-
-
-def test_models_that_write_no_text_show_their_numbers(tab):
-    lines = "cat\na dog\n\nthe cat"
-    with pooling_server(tab, "AutoModel") as caller:
-        embedding = caller.ok("/v1/embeddings", input="cat")["data"][0]["embedding"]
-        assert tab.ask("cat").startswith(f"An embedding of {len(embedding)} numbers: {embedding[0]:.4f}, ")
-        assert tab.ask(lines) == ranking(caller) and not tab.text(".note")
-    with pooling_server(tab, "AutoModelForSequenceClassification", num_labels=1) as caller:
-        tab.send("cat")
-        tab.until("#draft-error", "Put a passage on the line below")
-        assert tab.ask(lines) == ranking(caller)
-    with pooling_server(tab, "AutoModelForSequenceClassification", num_labels=3) as caller:
-        (best,) = caller.ok("/classify", input="cat")["data"]
-        shown = tab.ask("cat").splitlines()
-        assert len(shown) == 3 and shown[0] == f"{max(best['probs']):.3f}  {best['label']}"
-
-
 def test_answers_are_the_servers_and_the_figures_move(server, tab):
     tab.visit(server.url)
+    tab.show_colours()
     greedy = {"temperature": 0, "max_tokens": 12}
     reply = server.ok(CHAT, messages=[user("Hi")], **greedy)["choices"][0]["message"]["content"]
     assert tab.ask("Hi", temperature=0, length=12).rstrip("\ufffd") == reply.rstrip("\ufffd")
     colours = tab.run("[...document.querySelectorAll('.token')].map(s => getComputedStyle(s).backgroundColor)")
     assert len(set(colours)) > 1 and tab.text(".turn small").startswith("12 tokens")
-    tab.choose_mode("text")
+    tab.choose(mode="text")
     assert tab.ask("Hi") == "Hi" + server.ok("/v1/completions", prompt="Hi", **greedy)["choices"][0]["text"]
     with server.open("/v1/completions", **ENDLESS):
         wait_until(lambda: tab.text("#running") == "1" and "0" not in (tab.text("#generated"), tab.text("#used")))
@@ -137,7 +107,8 @@ def test_answers_are_the_servers_and_the_figures_move(server, tab):
 
 def test_plain_text_stands_alone_and_runs_as_far_as_fits(proxy, tab):
     tab.visit(proxy.url)
-    tab.choose_mode("text")
+    tab.choose(mode="text")
+    tab.show_colours()
     says(proxy, " 😀 é\n猫")
     assert tab.ask("A") == "A 😀 é\n猫" and tab.texts(".token") == list(" 😀 é\n猫")
     tab.ask("b" * 400)
@@ -149,6 +120,8 @@ def test_text_stays_text(server_with, tab):
         tab.visit(proxy.url)
         says(proxy, MARKUP)
         assert tab.ask(MARKUP) == tab.text(".question") == tab.text("#model") == MARKUP
+        tab.show_colours()
+        assert tab.text(".answer") == MARKUP
         tab.click(".token")
         proxy.replies[CHAT] = 400, "application/json", json.dumps({"error": {"message": MARKUP}}).encode()
         tab.ask("Hi")
@@ -182,7 +155,9 @@ def test_everything_is_reached_by_keyboard(server, proxy, tab):
     tab.press("Enter")
     tab.until(".answer", "猫")
     assert tab.answer() == "ab猫" and proxy.bodies[0]["messages"] == [user("Hi\n")]
-    for _ in ("Edit", "Try again", "the answer"):
+    tab.press("Tab", shift=True)
+    tab.press(" ")  # the switch for the colours
+    for _ in ("Edit", "Try again", "Copy", "the answer"):
         tab.press("Tab", shift=True)
     scored = server.ok(CHAT, messages=[user("Hi\n")], guided_choice=["ab猫"], logprobs=True, top_logprobs=5)
     first = scored["choices"][0]["logprobs"]["content"][0]
@@ -196,11 +171,12 @@ def test_everything_is_reached_by_keyboard(server, proxy, tab):
     tab.press("Escape")
     assert not tab.texts("#alternatives")
     tab.press("Tab")
-    assert tab.run("document.activeElement.textContent") == "Try again"
+    assert tab.run("document.activeElement.textContent") == "Copy"
 
 
 def test_everything_is_reached_on_a_phone(proxy, tab):
     tab.visit(proxy.url, phone=True)
+    tab.show_colours()
     says(proxy, "a\n" * 30 + "w" * 60 + "\n")
     tab.fill(prompt="Hi")
     tab.press("Enter")  # a phone has no Shift+Enter
