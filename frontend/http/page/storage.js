@@ -13,6 +13,7 @@ const DETAILS = [
 ];
 
 const snapshots = new Map();
+let isLeaving = false;  // a browser breaks the connections of a page that it leaves, and that is not worth keeping
 
 /** `restore` is called now with what `snapshot(detail)` returned before the reload, if there was one. */
 export function keep(name, snapshot, restore) {
@@ -26,6 +27,7 @@ export function keep(name, snapshot, restore) {
 }
 
 export function save() {
+  if (isLeaving) return;
   const isKept = DETAILS.some(detail => succeeds(() => write(detail)));
   if (!isKept) succeeds(() => sessionStorage.removeItem(KEY));  // or a reload would pass an older state off as the last
   show("unkept", isKept ? "" : NOT_KEPT);
@@ -45,5 +47,10 @@ function succeeds(action) {
   }
 }
 
+addEventListener("beforeunload", () => {
+  save();
+  isLeaving = true;
+});
+for (const sign of ["pageshow", "pointerdown", "keydown"]) addEventListener(sign, () => { isLeaving = false; }, true);
 addEventListener("pagehide", save);
 document.addEventListener("visibilitychange", () => document.hidden && save());  // a phone discards hidden tabs
