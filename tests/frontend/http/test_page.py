@@ -288,7 +288,8 @@ def test_a_stopped_server_and_then_a_model_that_reads_pictures(server_with, tab,
     engine = Engine.start(EngineConfig(model=tiny_checkpoint("trocr"), num_kv_blocks=64))
     with server_thread(engine, port=first.address[1], served_model_name=["reader"]) as second:
         tab.until(".divider", "another model, reader")
-        assert tab.text("#model") == "reader" and "not an instruction" in tab.text("#prompt-label")
+        tab.until("#prompt-label", "not an instruction")
+        assert tab.text("#model") == "reader"
         assert not tab.texts("#mode, #system") and tab.run("document.getElementById('temperature').placeholder") == "0"
         tab.send("Read this")
         tab.until("#draft-error", "Add a picture first.")

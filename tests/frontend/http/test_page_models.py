@@ -173,12 +173,12 @@ def test_a_reranker_ranks_passages_on_a_phone(server, tab):
     tab.until("#measure-error", "Add a passage")
     long = "kitten" * 20
     tab.fill(list=f"tax\n{long}\ndog")
-    tab.click("#run")
+    tab.press("Enter", control=True)  # a second tap so soon would be a double tap
     assert scores(tab) == [(long, "7.500"), ("dog", "-1.750"), ("tax", "-11.000")] and bars(tab) == [1, 0.5, 0]
     assert tab.in_view("#models") and tab.in_view(".score") and tab.run("document.documentElement.scrollWidth") == 360
     assert statuses(server)["embedder"] == "unloaded"
     tab.fill(list="tax " * 600)
-    tab.click("#run")
+    tab.press("Enter", control=True)
     tab.until("#measure-error", "Shorten it.")
     assert "truncate" not in tab.text("#measure-error") and not tab.texts("#result")
 
