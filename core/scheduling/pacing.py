@@ -33,7 +33,7 @@ class Work(NamedTuple):
     keys: float  # those that its tokens attend to
 
 
-class Timing(NamedTuple):
+class TimedStep(NamedTuple):
     work: Work
     seconds: float
 
@@ -86,14 +86,14 @@ class Allowance:
 class Pacer:
     def __init__(self, stages: int) -> None:
         self._stages = stages  # a token passes through them all, each of which takes a step's time
-        self._with_prompts: deque[Timing] = deque(maxlen=REMEMBERED_STEPS)
-        self._decoding: Timing | None = None  # the last step that did little else
+        self._with_prompts: deque[TimedStep] = deque(maxlen=REMEMBERED_STEPS)
+        self._decoding: TimedStep | None = None  # the last step that did little else
 
     def record(self, plan: Plan, seconds: float) -> None:
         """An encoder's tokens cost something else than the decoder's, so its step says nothing."""
         if not plan.rows or plan.step.encodes:
             return
-        timing = Timing(_work_of(plan.rows), seconds * self._stages)
+        timing = TimedStep(_work_of(plan.rows), seconds * self._stages)
         for earlier in list(self._with_prompts):
             if timing.seconds > TOLERANCE * earlier.most_seconds(timing.work):  # the machine has become slower
                 self._with_prompts.remove(earlier)
@@ -101,7 +101,7 @@ class Pacer:
             self._with_prompts.append(timing)
         if plan.counts.prompt_tokens <= 1:
             if rows := [row for row in plan.rows if row.start >= row.job.prompt_length]:
-                self._decoding = Timing(_work_of(rows), timing.seconds)
+                self._decoding = TimedStep(_work_of(rows), timing.seconds)
         elif self._decoding is not None and self._decoding.least_seconds(timing.work) > TOLERANCE * timing.seconds:
             self._decoding = None  # something had disturbed it
 

@@ -30,6 +30,7 @@ def _card(entry: ModelEntry, name: str) -> Json:
         "owned_by": "tercet",
         "root": adapter_paths.get(name, entry.offer.engine.model),
         "parent": entry.name if name in adapter_paths else None,
+        "alias_of": entry.name if name in entry.names[1:] else None,
         "max_model_len": max_model_len,
         "permission": [],
         "tasks": entry.traits.tasks,

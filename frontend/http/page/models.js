@@ -33,7 +33,7 @@ export function statusOf({card: {status}}) {
 }
 
 export function noteCards(cards) {
-  models = new Map(cards.map(card => [card.id, withCard(card)]));
+  models = new Map(cards.filter(card => !card.alias_of).map(card => [card.id, withCard(card)]));
   if (!chosenModel()) chosenName = firstChoice().name;
   showMenu();
   announce();

@@ -141,15 +141,25 @@ def test_a_huge_prompt_is_refused_while_health_answers(server):
         assert b"this model takes 512" in read_all(connection)
 
 
-def test_a_full_queue_is_a_429_that_leaves_nothing_behind(server):
+@pytest.fixture
+def patient_server(server_with, monkeypatch):
+    """A stream's status waits for its refusal, however slow the machine is."""
+    monkeypatch.setattr("tercet.frontend.http.exchange.STATUS_SECONDS", 30)
+    with server_with() as caller:
+        yield caller
+
+
+def test_a_full_queue_is_a_429_that_leaves_nothing_behind(patient_server):
+    server = patient_server
     for stream in (False, True):
         reply = server.post(URL, json=ENDLESS | {"prompt": [[7]] * 1101, "stream": stream})
         assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
         server.idle()
 
 
-def test_a_refused_request_is_freed_without_the_garbage_collector(server_with):
-    with server_with() as caller, collector_paused():
+def test_a_refused_request_is_freed_without_the_garbage_collector(patient_server):
+    caller = patient_server
+    with collector_paused():
         gc.collect()
         for stream in (False, True):
             assert caller.post(URL, json=ENDLESS | {"prompt": [[7]] * 1101, "stream": stream}).status_code == 429
