@@ -68,10 +68,8 @@ def tokenizer_info(call: HttpCall) -> Json:
 def info(call: HttpCall) -> Json:
     from tercet.frontend.inputs.vision.families import family_of  # and numpy, which delays a start
 
-    if call.request.query_params.get("autoload") == "false":  # for a watcher, which must not keep the model either
-        model = call.entry.model
-    else:
-        model = call.model
+    is_watching = call.request.query_params.get("autoload") == "false"  # which must not keep the model either
+    model = call.entry.model if is_watching else call.model
     if model is None:
         raise Refusal(409, f"The model {call.entry.name!r} is not loaded.")
     described = tgi.describe(model.engine.info, model.names[0], LIGHT_THREADS + HEAVY_THREADS)
