@@ -33,6 +33,12 @@ def _fresh_processes(request, monkeypatch):
         monkeypatch.setattr("tercet.core.transport.forks.servers.modules", ())
 
 
+@pytest.fixture(autouse=True)
+def _no_kept_commits(monkeypatch):
+    """A worker that has run in this process would hold later tests to its commits."""
+    monkeypatch.setattr("tercet.checkpoints.files._kept_commits", None)
+
+
 def _engine(model, **options):
     from tercet import LLM
 

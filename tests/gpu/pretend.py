@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -44,6 +45,7 @@ class PretendCard(TorchDispatchMode):
 
     @contextlib.contextmanager
     def plugged_in(self):
+        _device_constructors()  # torch lists them once, and must find its own `empty`
         from triton.runtime.jit import KernelInterface
 
         from tercet.ops.triton import TritonOps

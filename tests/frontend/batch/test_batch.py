@@ -102,7 +102,7 @@ def test_plain_lines_take_their_defaults_from_flags(tercet, tiny_llm):
     )
     assert tercet("batch", "m", *FLAT) == 0
     records = read_records()
-    assert records["7"].pop("tercet").keys() == {"version", "fingerprint", "line", "cut_off"}
+    assert records["7"].pop("tercet").keys() == {"version", "fingerprint", "line", "cut_off", "dtype"}
     counts = {"prompt_tokens": len(tercet.engine.tokenize("Once")), "completion_tokens": 6}
     assert records["7"] == {"id": "7", "text": greedy(tiny_llm, "Once"), "finish_reason": "length"} | counts
     assert (records["2"]["text"], len(records["2"]["logprobs"]["content"])) == (greedy(tiny_llm, CHAT, 2), 2)

@@ -109,7 +109,8 @@ def test_without_the_flag_only_a_server_that_is_stopping_gives_up_its_port(stack
     new = Started(stack, "new", port=old.port)
     wait_until(lambda: new.caller.get("/ready", headers={"Connection": "close"}).json() == {"status": "loading"})
     new.load()
-    wait_until(lambda: new.who_answers() == "new")
+    # The old one may still take a connection for a moment, and refuses it as it drains.
+    wait_until(lambda: '"id":"new"' in new.caller.get("/v1/models", headers={"Connection": "close"}).text)
     old.end_request()
     assert read_all(slow).startswith(b"HTTP/1.1 200")
 

@@ -107,7 +107,6 @@ def hub(tmp_path, monkeypatch):
         address = f"http://127.0.0.1:{hub.server_port}"
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr("tercet.checkpoints.files._kept_commits", None)  # by a worker that ran in this process
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(

@@ -83,7 +83,6 @@ def test_a_process_keeps_to_a_commit_when_the_cache_moves_on(hub, tmp_path, monk
     def commit():
         return open_checkpoint(EngineConfig(model="some/model")).commit
 
-    monkeypatch.setattr(files, "_kept_commits", None)
     files.keep_commits(kept := {})
     first = commit()
     assert kept == {"some/model@main": first}
