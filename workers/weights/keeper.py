@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tercet.core.protocol.controls import Activity, WeightVersion
+from tercet.core.transport.machine import release_freed_memory
 from tercet.ops import Weight
 from tercet.workers.loader.checkpoint import Checkpoint
 from tercet.workers.models.base import Model
@@ -20,7 +21,7 @@ from tercet.workers.step.heads import HeadProposer
 from tercet.workers.step.model_runner import ModelRunner
 from tercet.workers.step.proposers import ModelProposer
 from tercet.workers.step.runner import Runner
-from tercet.workers.weights.memory import LentMemory, trim_heap
+from tercet.workers.weights.memory import LentMemory
 from tercet.workers.weights.objects import Transplant, objects_in
 from tercet.workers.weights.refill import refill
 from tercet.workers.weights.versions import Original, UpdatedCheckpoint
@@ -135,7 +136,7 @@ class WeightKeeper:
                 self._lent["weights"].drop_contents()
             if self._lent_head is None:
                 self._lent_head = LentMemory(self._head_tensors(), device, keep_contents=True)
-        trim_heap()
+        release_freed_memory()
 
     def _head_tensors(self) -> Iterator[Tensor]:
         proposer = self._runner.proposer
@@ -154,7 +155,7 @@ class WeightKeeper:
             for model_runner in self._model_runners():
                 model_runner.capture()
             runner.capture_sampler()
-            trim_heap()
+            release_freed_memory()
         self._stale.clear()
         self._must_capture = False
 

@@ -53,12 +53,6 @@ class LentMemory:
             _bytes_of(storage).copy_(copy)
 
 
-def trim_heap() -> None:
-    """Return what glibc has kept of the tensors that were freed."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
-
-
 def _wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
