@@ -7,10 +7,8 @@ batch's time is that of its summary, which has one decimal.
 """
 
 import argparse
-import contextlib
 import json
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,10 +16,8 @@ import time
 import uuid
 from pathlib import Path
 
-import httpx
-
 from benchmarks.rounds import ratios, spread
-from benchmarks.several_models import is_ready
+from benchmarks.several_models import server
 from tercet import LLM, SamplingParams
 from tercet.frontend.cli.flags import as_flag
 from tercet.frontend.tools.bench.workloads import CHAT
@@ -50,21 +46,6 @@ def bodies(size, settings):
     usual = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0, "seed": 0}
     prompts = [" ".join(WORDS[place * words : (place + 1) * words]) for place in range(count)]
     return prompts, usual | settings
-
-
-@contextlib.contextmanager
-def server_on(endpoint):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [*TERCET, "serve", "--connect", endpoint, "--port", str(port)]
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600)
-    with client, subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None and not is_ready(client):
-                time.sleep(0.1)
-            yield client
-        finally:
-            process.terminate()
 
 
 def through_python(llm, prompts, settings):
@@ -96,7 +77,7 @@ def through_batch(options, prompts, settings):
 def measure(name, options, settings, folder, rounds):
     options = {"model": CHAT} | options
     endpoint = f"ipc://{folder}/{name}"
-    with LLM(zmq=endpoint, **options) as llm, server_on(endpoint) as client:
+    with LLM(zmq=endpoint, **options) as llm, server("--connect", endpoint) as (_, client):
         through_python(llm, ["Hello"], {"max_tokens": 2})
         for size in SIZES:
             work = bodies(size, settings)

@@ -41,10 +41,11 @@ def offer_further_models(folder):
 
 
 @contextlib.contextmanager
-def server(folder):
+def server(*arguments):
+    """`tercet serve`, once it is ready: its process, and a client."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "tercet", "serve", CHAT, "--models-dir", folder, "--port", str(port)]
+    command = [sys.executable, "-m", "tercet", "serve", *arguments, "--port", str(port)]
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300)
     with client, psutil.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
@@ -96,7 +97,7 @@ def megabytes(process):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         offer_further_models(folder)
-        with server(folder) as (process, client):
+        with server(CHAT, "--models-dir", folder) as (process, client):
             seconds_to_answer(client, CHAT)
             print("{}: PSS {:.0f} MB, or {:.0f} MB with files in full".format(CHAT, *megabytes(process)))
             for name, model in FURTHER.items():

@@ -1,6 +1,5 @@
 """Embeddings as Ollama, TEI and Cohere give them, and TEI's ranking. Each body becomes `PoolingOptions`."""
 
-import base64
 import time
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
@@ -137,7 +136,7 @@ def _bits(output: RequestOutput) -> Any:
 # Cohere's int8 and uint8 need ranges that only its own models come with.
 COHERE_TYPES: dict[str, Callable[[RequestOutput], Any]] = {
     "float": _floats,
-    "base64": lambda output: base64.b64encode(output.vector or b"").decode(),
+    "base64": endpoints.in_base64,
     "ubinary": lambda output: _bits(output).tolist(),
     "binary": lambda output: (_bits(output) - 128).tolist(),
 }

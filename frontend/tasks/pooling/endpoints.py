@@ -146,7 +146,7 @@ def embeddings(model: ServedModel, fields: Any) -> PoolingResponder:
     def entries(outputs: Sequence[RequestOutput]) -> list[Json]:
         vectors: list[Any]
         if body.encoding_format == "base64":
-            vectors = [base64.b64encode(output.vector or b"").decode() for output in outputs]
+            vectors = list(map(in_base64, outputs))
         else:
             vectors = [result.outputs.embedding for result in call.results(outputs)]
         return [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
@@ -194,6 +194,11 @@ def rerank(model: ServedModel, fields: Any) -> PoolingResponder:
         return ranked
 
     return PoolingResponder(model.names[0], call.requests, entries, "results")
+
+
+def in_base64(output: RequestOutput) -> str:
+    """Its vector, as little-endian float32."""
+    return base64.b64encode(output.vector or b"").decode()
 
 
 def as_inputs(given: str | list[Any], name: str) -> list[Any]:
