@@ -7,9 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from tercet.frontend.cli.signals import end_on_signal
+
 
 def main() -> int:
-    signal.signal(signal.SIGTERM, _terminate)
+    end_on_signal(signal.SIGTERM, _terminate, 128 + signal.SIGTERM)
+    end_on_signal(signal.SIGINT, signal.default_int_handler, 128 + signal.SIGINT)
     try:
         return run(sys.argv[1:])
     except KeyboardInterrupt:

@@ -35,6 +35,7 @@ from tercet.frontend.cli.options import (
     TranscribeFlags,
     VerifyFlags,
 )
+from tercet.frontend.cli.signals import end_on_signal
 from tercet.frontend.http.server_config import ServerConfig
 from tercet.frontend.tasks.speech.options import (
     REQUEST_OPTIONS,
@@ -117,7 +118,8 @@ def serve(values: Values) -> int:
         raise UsageError("Name a model, or a running core with --connect.")
     else:
         values = ollama_store.with_stored(values)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # either is a server's ordinary end
+    for number in (signal.SIGINT, signal.SIGTERM):  # either is a server's ordinary end
+        end_on_signal(number, signal.default_int_handler, 0)
     try:
         if offers:
             server.serve_several(offers, _build(ServerConfig, values), values.get("models_max"))

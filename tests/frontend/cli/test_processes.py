@@ -5,6 +5,8 @@ import os
 import pty
 import select
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import httpx
@@ -32,6 +34,25 @@ def test_a_signal_while_the_model_loads_leaves_nothing(number):
         wait_until(lambda: len(running.family()) == 2)
         running.send_signal(number)
         assert (running.communicate(timeout=20), running.returncode) == ((b"", b""), 128 + number)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "where",
+    [
+        "exec('send()')",
+        "type('Made', (), {'field': type('Field', (), {'__set_name__': send})()})",
+        "type('Dropped', (), {'__del__': send})()",
+    ],
+)
+def test_a_signal_in_the_middle_of_an_import_ends_the_command_quietly(tmp_path, number, where):
+    (tmp_path / "heavy.py").write_text(f"import signal\nsend = lambda *_: signal.raise_signal({number:d})\n{where}")
+    (tmp_path / "command.py").write_text(
+        "import sys, time\nfrom tercet.frontend import cli\n"
+        "cli.run = lambda _: __import__('heavy') and time.sleep(20)\nsys.exit(cli.main())"
+    )
+    ended = subprocess.run([sys.executable, "-m", "command"], cwd=tmp_path, capture_output=True)
+    assert (ended.returncode, ended.stderr) == (128 + number, b"")
 
 
 @pytest.mark.fresh
