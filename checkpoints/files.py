@@ -9,7 +9,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from tercet.core.transport.processes import environment
+from tercet.core.transport.contexts import environment
 
 # A checkpoint that has one of these is in transformers' format, whatever lies beside them.
 WEIGHT_FILES = (

@@ -12,7 +12,7 @@ from typing import Any
 from huggingface_hub import constants
 from tqdm import tqdm
 
-from tercet.core.transport.processes import every
+from tercet.core.transport.contexts import every
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from tercet.checkpoints.adapters import source_of
 from tercet.checkpoints.files import cached_names, file_names, find_file, hub_options
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.quick_imports import shorten_transformers_import
-from tercet.core.transport.processes import collector_paused
+from tercet.core.transport.contexts import collector_paused
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,8 @@ from tercet.core.loop import Core
 from tercet.core.protocol.controls import UPDATE_FOLDER_PREFIX, WeightVersion
 from tercet.core.protocol.errors import CheckpointChangedError, EngineError
 from tercet.core.protocol.lifecycle import GAVE_UP, CoreArguments, CoreReport
-from tercet.core.transport.processes import configure_logging, was_told_to_stop, when_parent_ends
+from tercet.core.transport.log_format import configure_logging
+from tercet.core.transport.processes import was_told_to_stop, when_parent_ends
 
 STOP = signal.SIGUSR2  # how the thread that watches the parent interrupts the main one
 

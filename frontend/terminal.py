@@ -13,7 +13,7 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import TercetError
 from tercet.core.protocol.messages import EngineInfo, Stats
 from tercet.core.protocol.pooling import tasks_of
-from tercet.core.transport.processes import every
+from tercet.core.transport.contexts import every
 
 if TYPE_CHECKING:
     from tercet.frontend.engine.handle import Engine

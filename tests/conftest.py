@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tercet.core.transport.processes import collector_paused
+from tercet.core.transport.contexts import collector_paused
 from tests import forks
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

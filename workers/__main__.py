@@ -7,7 +7,9 @@ import threading
 
 from tercet.core.protocol.errors import EngineError
 from tercet.core.protocol.steps import Failed
-from tercet.core.transport.processes import collector_paused, configure_logging, when_parent_ends
+from tercet.core.transport.contexts import collector_paused
+from tercet.core.transport.log_format import configure_logging
+from tercet.core.transport.processes import when_parent_ends
 from tercet.workers.process.link import Link
 
 log = logging.getLogger("tercet.workers")

@@ -27,8 +27,10 @@ from tercet.core.client.launchers import Placement
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import CheckpointChangedError, EngineError
 from tercet.core.protocol.provenance import DTYPES_BY_CAUTION, Provenance
+from tercet.core.transport.contexts import environment
+from tercet.core.transport.log_format import configure_logging
 from tercet.core.transport.machine import usable_cpus
-from tercet.core.transport.processes import configure_logging, environment, private_folder, when_parent_ends
+from tercet.core.transport.processes import private_folder, when_parent_ends
 
 log = logging.getLogger("tercet.ray")
 

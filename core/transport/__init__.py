@@ -1,1 +1,1 @@
-"""Sockets, child processes and the machine's limits, as all three kinds of process use them."""
+"""Sockets, child processes, the log and the machine's limits, as all three kinds of process use them."""

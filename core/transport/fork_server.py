@@ -21,7 +21,9 @@ import time
 from collections.abc import Sequence
 
 from tercet.core.transport import forks
-from tercet.core.transport.processes import collector_paused, configure_logging
+from tercet.core.transport.contexts import collector_paused
+from tercet.core.transport.log_format import configure_logging
+from tercet.core.transport.processes import ENDING_SIGNALS
 
 log = logging.getLogger("tercet.forks")
 
@@ -44,7 +46,7 @@ class QuickExit:
 
 
 def main(modules: Sequence[str]) -> None:
-    for number in forks.ENDING_SIGNALS:  # they are for the parent, which may need a fork while it drains
+    for number in ENDING_SIGNALS:  # they are for the parent, which may need a fork while it drains
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     ending = QuickExit()

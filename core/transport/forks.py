@@ -30,7 +30,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO
 
-from tercet.core.transport.processes import ALLOCATOR_SETTINGS, child_environment, spawn
+from tercet.core.transport.machine import has_gpu_driver
+from tercet.core.transport.processes import ALLOCATOR_SETTINGS, ENDING_SIGNALS, child_environment, spawn
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +43,6 @@ READ_AT_IMPORT = (
     *("OMP_", "GOMP_", "MKL_", "LD_", "HOME", "XDG_CACHE_HOME"),
 )
 THREADS = "OMP_NUM_THREADS"  # a worker applies it by itself, so that models may differ in it
-# CUDA fails in the fork of a process whose imports have looked for it.
-GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
-ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 READY = b"r"
 IMPORT_SECONDS = 300.0
 FORK_SECONDS = 10.0
@@ -60,8 +58,9 @@ def prctl(option: int, value: int | bytes) -> bool:
 
 
 def can_fork() -> bool:
-    """macOS's system libraries do not survive a fork, and only Linux lets a process adopt another."""
-    if sys.platform != "linux" or any(map(os.path.exists, GPU_DRIVERS)):
+    if sys.platform != "linux":  # macOS's libraries do not survive a fork, and only Linux lets a process adopt another
+        return False
+    if has_gpu_driver():  # CUDA fails in the fork of a process whose imports have looked for it
         return False
     with _adopting() as is_allowed:  # an emulator or a sandbox may refuse
         return is_allowed

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path("/")
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
 
 
 def usable_cpus() -> int:
@@ -47,6 +48,11 @@ def available_memory() -> int:
             continue
         amounts += [max(0, int(limit) - int(usage[0]) + cached) for limit in words if limit.isdigit()]
     return min(amounts)
+
+
+def has_gpu_driver() -> bool:
+    """For a process that must not load CUDA to find out."""
+    return any(map(os.path.exists, GPU_DRIVERS))
 
 
 def release_freed_memory() -> None:

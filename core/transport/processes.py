@@ -1,9 +1,6 @@
 """How one of the engine's processes starts another, where they meet, and how a child ends with its parent."""
 
 import contextlib
-import gc
-import json
-import logging
 import os
 import select
 import signal
@@ -12,8 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from datetime import UTC, datetime
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tercet.core.protocol.errors import EngineError
@@ -21,6 +17,7 @@ from tercet.core.protocol.errors import EngineError
 MAX_TEMP_PATH_BYTES = 64  # a socket's whole path has at most 103 bytes on macOS, and 107 on Linux
 PARENT_CHECK_SECONDS = 0.5
 STOP_WORD = b"stop"
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Or glibc would hand each step's logits back to the system, and fault them in again for the next.
 ALLOCATOR_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
@@ -50,7 +47,7 @@ def when_parent_ends(action: Callable[[], object]) -> None:
     service's processes at once, and the parent needs its children while it finishes the open
     requests.
     """
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in ENDING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     parent = os.getppid()
 
@@ -102,74 +99,3 @@ def refuse_fork(owner: int) -> None:
             "This engine belongs to the process that this one was forked from. Start the engine with a zmq endpoint "
             "and use LLM.connect in each child, or use threads, which may share an engine."
         )
-
-
-class LogFormatter(logging.Formatter):
-    """TERCET_LOG_FORMAT is text or json in all of a server's processes, and unset where a person watches."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        message = super().format(record)
-        style = os.environ.get("TERCET_LOG_FORMAT")
-        if not style:
-            return f"tercet: {message}"
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        if style != "json":
-            return f"{time} {record.levelname} {message}"
-        entry = {"time": time, "level": record.levelname, "logger": record.name, "message": message}
-        return json.dumps(entry | getattr(record, "fields", {}))
-
-
-def configure_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(LogFormatter())
-    logging.basicConfig(handlers=[handler])
-    level = os.environ.get("TERCET_LOG_LEVEL", "").upper()
-    usual = "INFO" if os.environ.get("TERCET_LOG_FORMAT") else "WARNING"
-    logging.getLogger("tercet").setLevel(level or usual)
-    logging.getLogger("tercet.checkpoints.progress").setLevel(level or "INFO")
-
-
-@contextlib.contextmanager
-def environment(**variables: str) -> Iterator[None]:
-    """Set variables meanwhile, for the children that are started."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """For large imports.
-
-    They make little garbage, and looking for it takes an eighth of their time.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
-def every(seconds: float, action: Callable[[], object]) -> Iterator[None]:
-    """Meanwhile, repeat an action on another thread."""
-
-    def repeat() -> None:
-        while not ended.wait(seconds):
-            action()
-
-    ended = threading.Event()
-    thread = threading.Thread(target=repeat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()

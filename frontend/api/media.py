@@ -16,7 +16,7 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import Json
-from tercet.frontend.inputs.chat.messages import IMAGE_PARTS
+from tercet.frontend.inputs.chat.conversation import IMAGE_PARTS
 
 FETCH_SECONDS = 10.0  # for one image, redirects included
 MAX_REDIRECTS = 3

@@ -16,8 +16,9 @@ from tercet.checkpoints.files import hub_cache
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, TercetError
 from tercet.core.protocol.params import SamplingParams
+from tercet.core.transport.contexts import environment
 from tercet.core.transport.forks import ENGINE_MODULES, fork_server
-from tercet.core.transport.processes import configure_logging, environment
+from tercet.core.transport.log_format import configure_logging
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import decode
 from tercet.frontend.api.replies.formats import from_schema

@@ -4,14 +4,10 @@ No lock joins the two. The writer only appends, and sets the field that announce
 """
 
 import asyncio
-import bisect
-import contextlib
-import logging
-import operator
+import functools
 import os
 import threading
 import time
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Self
 
@@ -19,67 +15,11 @@ from tercet.core.protocol import messages as wire
 from tercet.core.protocol.controls import FIRST_VERSION
 from tercet.core.protocol.errors import TercetError
 from tercet.core.transport.processes import refuse_fork
-from tercet.frontend.engine.detokenizer import Detokenizer, StopStrings, Vocabulary
+from tercet.frontend.engine.detokenizer import Vocabulary
+from tercet.frontend.engine.sample import Sample, as_logprobs
+from tercet.frontend.engine.waiters import Waiter, drained, release
 from tercet.frontend.inputs.prompts import PreparedRequest
-from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestMetrics, RequestOutput
-
-log = logging.getLogger(__name__)
-
-Waiter = asyncio.Future[None] | Callable[[], object]
-
-
-class Sample:
-    """One sequence's tokens. The lists run in parallel, and `token_ids` grows last."""
-
-    def __init__(self, index: int, prepared: PreparedRequest, vocabulary: Vocabulary | None) -> None:
-        params = prepared.params
-        self.index = index
-        self.detokenizer = None
-        if vocabulary is not None and params.detokenize:
-            self.detokenizer = Detokenizer(
-                vocabulary, prepared.prompt_token_ids, params.skip_special_tokens, prepared.kept_token_ids
-            )
-        self.stops = None
-        if params.stop:
-            stops = [params.stop] if isinstance(params.stop, str) else params.stop
-            self.stops = StopStrings(stops, params.include_stop_str_in_output)
-        self.texts: list[str] = []
-        self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
-        self.sums = [0.0]  # the cumulative logprob before each token, and after the last
-        self.token_ids: list[int] = []
-        self.routed_experts: list[bytes] = []  # which may run past a stop string
-        self.sampler_state: float | None = None
-        self.versions: list[tuple[int, str]] | None = None  # as `CompletionOutput.weight_versions`
-        self.num_read = 0  # the tokens that deltas have held
-        self.tail = ""  # what was held back until the end
-        self.stop_reason: int | str | None = None
-        self.score: float | None = None
-        self.finish_reason: wire.FinishReason | None = None
-
-    def end(self, reason: wire.FinishReason, stop_token_id: int | None = None) -> None:
-        if self.finish_reason is not None:
-            return
-        if self.stops:
-            self.tail += self.stops.flush()
-        if self.detokenizer:
-            self.tail += self.detokenizer.flush()
-        self.stop_reason = stop_token_id
-        self.finish_reason = reason
-
-    def since(self, start: int) -> CompletionOutput:
-        reason = self.finish_reason  # read first: once it is set, nothing more is added
-        end = len(self.token_ids)
-        text = "".join(self.texts[start:end])
-        output = CompletionOutput(self.index, text, self.token_ids[start:end], None, self.sums[end])
-        if self.logprobs is not None:
-            output.logprobs = self.logprobs[start:end]
-        output.weight_versions = self.versions
-        if reason:
-            output.text += self.tail
-            output.finish_reason = reason
-            output.stop_reason = self.stop_reason
-            output.score = self.score
-        return output
+from tercet.frontend.outputs import CompletionOutput, Logprobs, RequestMetrics, RequestOutput
 
 
 class Stream:
@@ -116,13 +56,10 @@ class Stream:
         self._vocabulary = vocabulary
         self._abort = abort
         self._pid = os.getpid()
-        self._samples = [Sample(index, prepared, vocabulary) for index in range(params.best_of or 1)]
+        end_ids = frozenset(params.end_token_ids)
+        self._samples = [Sample(index, prepared, vocabulary, end_ids) for index in range(params.best_of or 1)]
         self._beams = bool(params.use_beam_search)
         self._ranked = self._beams or len(self._samples) > params.n
-        self._min_tokens = params.min_tokens or 0
-        self._unwritten: frozenset[int] = frozenset()  # tokens that the text leaves out
-        if not prepared.params.include_stop_str_in_output:
-            self._unwritten = frozenset(params.end_token_ids)
         self._prompt_logprobs: list[Logprobs | None] | None = None
         if params.prompt_logprobs is not None:
             self._prompt_logprobs = [None]  # nothing predicts the first token
@@ -203,7 +140,7 @@ class Stream:
         """Call back once at the end, failed or not: on the connection's thread, or at once if it has ended."""
         self._finishers.append(lambda: callback(self))
         if self.done:
-            _release(_drained(self._finishers))
+            release(drained(self._finishers))
 
     def snapshot(self) -> RequestOutput:
         """The whole output so far."""
@@ -332,7 +269,7 @@ class Stream:
     def on_prompt_logprobs(self, entries: list[wire.TokenLogprobs]) -> None:
         if (scored := self._prompt_logprobs) is not None:
             ids = self.prepared.prompt_token_ids[len(scored) : len(scored) + len(entries)]
-            scored.extend(map(self._logprobs, ids, entries))
+            scored.extend(map(functools.partial(as_logprobs, self._vocabulary), ids, entries))
 
     def on_prompt_experts(self, values: bytes) -> None:
         if self._prompt_experts is None:  # and not again from another core
@@ -347,28 +284,10 @@ class Stream:
             return
         if self.first_token_at is None:
             self.first_token_at = time.monotonic()
-        detokenizer = sample.detokenizer
-        stops = sample.stops
-        text = ""
-        if detokenizer is not None and token_id not in self._unwritten:
-            text = detokenizer.add(token_id)
-            if stops:
-                armed = len(sample.token_ids) >= self._min_tokens
-                if skipped := detokenizer.skipped_text(token_id):
-                    text = stops.add_skipped(skipped, armed)
-                else:
-                    text = stops.add(text, armed)
         self.num_generated_tokens += 1
-        sample.texts.append(text)
-        sample.sums.append(sample.sums[-1] + logprob)
-        if details is not None and sample.logprobs is not None:
-            sample.logprobs.append(self._logprobs(token_id, details))
-        sample.token_ids.append(token_id)
-        if stops and stops.match:
-            sample.stop_reason = stops.match
-            sample.finish_reason = "stop"
-            if not self._beams:
-                self._abort(index)
+        sample.add(token_id, logprob, details)
+        if sample.finish_reason and not self._beams:
+            self._abort(index)
         self.changed.add(self)
 
     def on_sampler_state(self, index: int, state: float) -> None:
@@ -392,17 +311,6 @@ class Stream:
         self.done = True
         self.changed.add(self)
 
-    def _logprobs(self, token_id: int, details: wire.TokenLogprobs) -> Logprobs:
-        def text(id_: int) -> str | None:
-            return None if self._vocabulary is None else self._vocabulary.text_of(id_)
-
-        entries = {token_id: Logprob(details.logprob, details.rank, text(token_id))}
-        for id_, logprob in zip(details.top_token_ids, details.top_logprobs, strict=False):
-            if id_ != token_id:
-                rank = 1 + bisect.bisect_left(details.top_logprobs, -logprob, key=operator.neg)
-                entries[id_] = Logprob(logprob, rank, text(id_))
-        return entries
-
 
 def wake(changed: set[Stream]) -> None:
     """Wake the readers of the streams that a step has changed, with one call into each event loop."""
@@ -415,39 +323,6 @@ def wake(changed: set[Stream]) -> None:
         except IndexError:  # it is between two cores, and the thread that aborted it wakes it too
             pass
         if stream.done:
-            waiters += _drained(stream._finishers)
+            waiters += drained(stream._finishers)
     changed.clear()
-    _release(waiters)
-
-
-def _drained(waiters: list[Waiter]) -> list[Waiter]:
-    taken = []
-    while waiters:
-        try:
-            taken.append(waiters.pop(0))
-        except IndexError:  # another thread took it
-            break
-    return taken
-
-
-def _release(waiters: list[Waiter]) -> None:
-    if not waiters:
-        return
-    futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
-    for waiter in waiters:
-        if isinstance(waiter, asyncio.Future):
-            futures[waiter.get_loop()].append(waiter)
-            continue
-        try:
-            waiter()
-        except Exception:
-            log.exception("A request's callback failed.")
-    for loop, waiting in futures.items():
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(_resolve, waiting)
-
-
-def _resolve(futures: list[asyncio.Future[None]]) -> None:
-    for future in futures:
-        if not future.done():
-            future.set_result(None)
+    release(waiters)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from tercet.core.protocol.errors import TercetError
 from tercet.core.protocol.messages import Stats
-from tercet.core.transport.processes import every
+from tercet.core.transport.contexts import every
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.http.server_config import ServerConfig

@@ -18,8 +18,8 @@ from tercet.frontend.api.responder import Refusal
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.http.models.entry import ModelEntry
 from tercet.frontend.http.route import HttpCall
-from tercet.frontend.training.messages import InitInfo, UpdateInfo
 from tercet.frontend.training.transfer import WeightTransfer
+from tercet.frontend.training.transfer_info import InitInfo, UpdateInfo
 
 S = TypeVar("S", bound=Struct)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
+from tercet.checkpoints.tokenizer import first_line
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import SamplingParams, TokenParams
@@ -19,8 +20,8 @@ from tercet.frontend.inputs.chat.reasoning import TAIL, allow_reasoning, reasoni
 from tercet.frontend.inputs.chat.syntax import CallSyntaxChoice, ReasoningSyntax
 from tercet.frontend.inputs.chat.template import ChatTemplate, load_template, without_template
 from tercet.frontend.inputs.markers import markers_of, unbroken
-from tercet.frontend.inputs.settings import checked_params, to_token_params
-from tercet.frontend.inputs.tokenizer import TextEncoder, first_line, most_characters, unread_text
+from tercet.frontend.inputs.settings import checked_params, stop_list, to_token_params
+from tercet.frontend.inputs.tokenizer import TextEncoder, most_characters, unread_text
 
 if TYPE_CHECKING:
     from tercet.frontend.inputs.vision.processor import Tiles
@@ -206,8 +207,7 @@ class Preparer:
     ) -> PreparedRequest:
         info, params = self._info, checked_params(params)
         if info.stop_strings and params.detokenize and not params.ignore_eos:
-            own = [params.stop] if isinstance(params.stop, str) else params.stop or []
-            params.stop = [*own, *info.stop_strings]
+            params.stop = [*stop_list(params), *info.stop_strings]
         if info.speech:
             require_task(info, "generate")
         request = Request(0, params=self._token_params(source, params), priority=priority)

@@ -15,6 +15,12 @@ def checked_params(params: object) -> SamplingParams:
     return params.checked()
 
 
+def stop_list(params: SamplingParams) -> list[str]:
+    if isinstance(params.stop, str):
+        return [params.stop]
+    return params.stop or []
+
+
 def to_token_params(params: SamplingParams, text: TextEncoder) -> TokenParams:
     """Turn the settings that are given as text into ids."""
     for field in TEXT_SETTINGS:

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from tercet.checkpoints.tokenizer import first_line as first_line
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.validation import prompt_too_long

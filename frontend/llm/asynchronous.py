@@ -13,7 +13,7 @@ from tercet.frontend.engine.control import Weights
 from tercet.frontend.engine.task import Compute, Submit, Task, TaskRun, deferred, run_requests
 from tercet.frontend.engine.window import as_completed_async
 from tercet.frontend.inputs.prompts import Messages, Prompt
-from tercet.frontend.llm.base import (
+from tercet.frontend.llm.base_llm import (
     BaseLLM,
     ChatOptions,
     Options,

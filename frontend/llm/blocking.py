@@ -16,7 +16,7 @@ from tercet.frontend.engine.task import Task, run_requests
 from tercet.frontend.inputs.chat import user_message
 from tercet.frontend.inputs.documents import DocumentPage, document_pages
 from tercet.frontend.inputs.prompts import Messages, PreparedRequest, Prompt
-from tercet.frontend.llm.base import (
+from tercet.frontend.llm.base_llm import (
     BaseLLM,
     ChatOptions,
     Options,

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from tercet.checkpoints.snapshots import write_tensors
 from tercet.core.transport.processes import when_parent_ends
-from tercet.frontend.training.messages import JoinGroup, ReceiverReport, ReceiveWeights
 from tercet.frontend.training.nccl import Communicator, id_from_store
 from tercet.frontend.training.packing import TensorSpec, unpacked
+from tercet.frontend.training.transfer_info import JoinGroup, ReceiverReport, ReceiveWeights
 
 
 class Receiver:

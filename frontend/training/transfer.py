@@ -20,7 +20,7 @@ from tercet.core.transport.processes import spawn
 from tercet.frontend.api.responder import Refusal
 from tercet.frontend.engine.control import REFUSAL
 from tercet.frontend.engine.handle import Engine
-from tercet.frontend.training.messages import InitInfo, JoinGroup, ReceiverReport, ReceiveWeights, UpdateInfo
+from tercet.frontend.training.transfer_info import InitInfo, JoinGroup, ReceiverReport, ReceiveWeights, UpdateInfo
 
 SILENCE_SECONDS = 600.0  # the longest wait for the trainer to join, or for its next broadcast
 OUT_OF_ORDER = 409

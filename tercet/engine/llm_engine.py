@@ -15,7 +15,7 @@ from tercet.core.protocol.errors import InvalidRequestError, TercetError
 from tercet.core.protocol.params import RequestOutputKind, SamplingParams
 from tercet.frontend.engine.stream import Stream
 from tercet.frontend.inputs.prompts import Prompt
-from tercet.frontend.llm.base import BaseLLM, Options, output_kind
+from tercet.frontend.llm.base_llm import BaseLLM, Options, output_kind
 from tercet.frontend.outputs import RequestOutput, accumulate
 
 __all__ = ["LLMEngine"]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tercet.core.transport.processes import every
+from tercet.core.transport.contexts import every
 
 WATCH_SECONDS = 0.02
 

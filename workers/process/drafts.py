@@ -10,9 +10,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from tercet.checkpoints.tokenizer import open_tokenizer
-from tercet.core.config import EngineConfig, SpeculativeConfig
+from tercet.core.config import EngineConfig
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import DraftCosts, PassCosts, Step
+from tercet.core.speculation import SpeculativeConfig
 from tercet.ops import Ops
 from tercet.workers.loader.checkpoint import open_checkpoint
 from tercet.workers.models.base import ModelSpec

@@ -13,8 +13,8 @@ would avoid that, but would waste a whole draft wherever an answer leaves the te
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tercet.core.config import SpeculativeConfig
 from tercet.core.protocol.steps import Step
+from tercet.core.speculation import SpeculativeConfig
 from tercet.workers.sampling import Sampler
 from tercet.workers.step.answers import RUN_LENGTHS, AnswerStore
 from tercet.workers.step.proposers import Proposal, Proposer

@@ -1,15 +1,13 @@
 """Whether a model fits beside the others, and which of them should leave if it does not."""
 
-import os
 import re
 from collections.abc import Sequence
 
-from tercet.core.transport.machine import available_memory
+from tercet.core.transport.machine import available_memory, has_gpu_driver
 from tercet.frontend.http.models.entry import ModelEntry
 from tercet.frontend.http.models.offers import FOREVER
 
 ENGINE_BYTES = 512 << 20  # what an engine is taken to need beside its weights and its KV cache
-CARD_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # of NVIDIA's driver, AMD's and WSL's
 # What workers say when a model does not fit. Only they can measure a card's memory.
 SHORTFALL = re.compile(r"need ([\d,.]+) GB.* has ([\d,.]+) GB free")
 LACK_OF_MEMORY = re.compile(r"too little memory|out of memory|MemoryError|[Cc]an(no|')t allocate memory")
@@ -87,7 +85,7 @@ def _may_use_a_card(entry: ModelEntry) -> bool:
     device = entry.offer.engine.device
     if entry.offer.connect or device == "cpu":
         return False
-    return device != "auto" or any(map(os.path.exists, CARD_FILES))
+    return device != "auto" or has_gpu_driver()
 
 
 def kv_cache_share(entry: ModelEntry, entries: Sequence[ModelEntry], max_loaded: int) -> float:

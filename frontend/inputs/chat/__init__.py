@@ -9,6 +9,6 @@ only on the history's shape, so a growing chat keeps the beginning of its prompt
 split between two texts, and it tokenises the whole chat on every turn.
 """
 
-from tercet.frontend.inputs.chat.messages import Messages, user_message
+from tercet.frontend.inputs.chat.conversation import Messages, user_message
 
 __all__ = ["Messages", "user_message"]

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.frontend.inputs.chat.messages import REASONING_KEYS, ImagePart, ToolCall, Turn
+from tercet.frontend.inputs.chat.conversation import REASONING_KEYS, ImagePart, ToolCall, Turn
 from tercet.frontend.inputs.chat.syntax import CallSyntax, ReasoningSyntax, write_calls
 
 T = TypeVar("T")

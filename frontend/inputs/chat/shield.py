@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from tercet.frontend.inputs.chat.messages import ImagePart, ToolCall, Turn
+from tercet.frontend.inputs.chat.conversation import ImagePart, ToolCall, Turn
 from tercet.frontend.inputs.markers import Markers, broken
 
 ROLES = ("system", "developer", "user", "assistant", "tool")

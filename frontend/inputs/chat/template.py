@@ -16,9 +16,10 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
+from tercet.checkpoints.tokenizer import first_line
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.inputs.chat import repairs
-from tercet.frontend.inputs.chat.messages import ImagePart, Messages, ToolCall, Turn, read_turns
+from tercet.frontend.inputs.chat.conversation import ImagePart, Messages, ToolCall, Turn, read_turns
 from tercet.frontend.inputs.chat.reasoning import EFFORTS, NO_EFFORT, nearest_effort, with_thinking_switch
 from tercet.frontend.inputs.chat.repairs import REPAIRS, ChatHistory, Repair, repaired
 from tercet.frontend.inputs.chat.shield import Shield
@@ -33,7 +34,6 @@ from tercet.frontend.inputs.chat.syntax import (
     write_calls,
 )
 from tercet.frontend.inputs.markers import markers_of, unbroken
-from tercet.frontend.inputs.tokenizer import first_line
 
 MARK = re.compile(r"mark(\d+)end", re.IGNORECASE)
 READS_REASONING = re.compile(r"""reasoning_content|[.'"](reasoning|thinking)\b""")  # a message's field

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
+from tercet.checkpoints.tokenizer import first_line
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.frontend.inputs.images.containers import FORMATS, open_picture
-from tercet.frontend.inputs.tokenizer import first_line
 
 MAX_ASPECT_RATIO = 4096
 BYTES_PER_PIXEL = 10  # at the peak of decoding or of resizing

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from tercet.checkpoints.adapters import source_of
 from tercet.checkpoints.files import hub_options
+from tercet.checkpoints.tokenizer import first_line
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.frontend.inputs.documents import DocumentPage
 from tercet.frontend.inputs.images.decoding import BYTES_PER_PIXEL, DECODING_MEMORY, Picture, Pixels, open_image
-from tercet.frontend.inputs.tokenizer import first_line
 from tercet.frontend.inputs.vision.families import family_of
 from tercet.frontend.inputs.vision.pages import open_page
 

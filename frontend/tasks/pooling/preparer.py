@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
+from tercet.checkpoints.tokenizer import first_line
 from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Int64, Pooling, PoolingInfo, Request, Side
@@ -16,7 +17,7 @@ from tercet.core.protocol.validation import prompt_too_long, resolve
 from tercet.frontend.inputs.chat.shield import Shield
 from tercet.frontend.inputs.markers import markers_of, unbroken
 from tercet.frontend.inputs.prompts import PreparedRequest, Prompt, Text, read_prompt
-from tercet.frontend.inputs.tokenizer import Encoded, TextEncoder, first_line, refuse_surrogates, unread_text
+from tercet.frontend.inputs.tokenizer import Encoded, TextEncoder, refuse_surrogates, unread_text
 
 Pair = tuple[str, str]
 NO_SAMPLING = SamplingParams()

@@ -10,12 +10,12 @@ import torch
 from msgspec.structs import replace
 from PIL import Image, ImageDraw, ImageFont
 
+from tercet.checkpoints.tokenizer import first_line
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.inputs.images import load_image
-from tercet.frontend.inputs.tokenizer import first_line
 from tercet.frontend.inputs.vision.families import family_of
 from tercet.frontend.outputs import RequestOutput
 from tercet.frontend.terminal import start_engine

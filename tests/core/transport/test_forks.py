@@ -24,7 +24,7 @@ PROBE = "tests.core.transport.probe"
 @pytest.fixture(autouse=True)
 def _own_servers(monkeypatch):
     monkeypatch.setattr(forks, "servers", forks.ForkServers())
-    monkeypatch.setattr(forks, "GPU_DRIVERS", ())
+    monkeypatch.setattr("tercet.core.transport.machine.GPU_DRIVERS", ())
 
 
 @contextlib.contextmanager
@@ -159,7 +159,7 @@ def test_there_is_no_server_where_forks_are_unsafe(machine, monkeypatch):
         monkeypatch.delattr(forks, "prctl")
         monkeypatch.delattr(os, "sched_getaffinity")
     elif machine == "GPU":
-        monkeypatch.setattr(forks, "GPU_DRIVERS", (os.devnull,))
+        monkeypatch.setattr("tercet.core.transport.machine.GPU_DRIVERS", (os.devnull,))
     else:
         monkeypatch.setattr(forks, "prctl", lambda *_: False)
     with forks.fork_server([PROBE]), probe() as (child, report):

@@ -10,7 +10,7 @@ import jsonschema
 import openai
 import pytest
 
-from tercet.core.transport.processes import collector_paused
+from tercet.core.transport.contexts import collector_paused
 from tercet.frontend.http import app
 from tercet.frontend.http.exchange import Exchange
 from tests.frontend.http.servers import ENDLESS, read_all, user

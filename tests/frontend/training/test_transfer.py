@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from tercet.frontend.training import nccl, receiver
-from tercet.frontend.training.messages import InitInfo, JoinGroup, ReceiveWeights, UpdateInfo
 from tercet.frontend.training.packing import TensorSpec, unpacked
+from tercet.frontend.training.transfer_info import InitInfo, JoinGroup, ReceiveWeights, UpdateInfo
 from tests.frontend.training.sender import packed_chunks
 
 
