@@ -13,7 +13,7 @@ from tercet.ops.interface import (
 )
 from tercet.ops.kv_types import UNSCALED, KVScales, to_stored
 from tercet.ops.prefixes import PrefixFinder
-from tercet.ops.reference.rows import RowOps
+from tercet.ops.reference.rowwise import RowOps
 
 QUERY_SLICE = 256  # bounds the scores held at once, so that memory is linear in the length
 

@@ -18,7 +18,7 @@ from tercet.ops.interface import (
 )
 from tercet.ops.quantization import QuantizedMatrix
 from tercet.ops.reference.linear import LinearOps
-from tercet.ops.reference.rows import finished
+from tercet.ops.reference.rowwise import finished
 
 
 class GroupedOps(LinearOps):

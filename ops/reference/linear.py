@@ -14,7 +14,7 @@ from tercet.ops.interface import (
     Weight,
 )
 from tercet.ops.quantization import QuantizedMatrix
-from tercet.ops.reference.rows import RowOps, finished
+from tercet.ops.reference.rowwise import RowOps, finished
 
 
 class LinearOps(RowOps):

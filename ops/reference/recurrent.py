@@ -13,7 +13,7 @@ from tercet.ops.interface import (
     StateLayout,
 )
 from tercet.ops.reference.base import BaseOps
-from tercet.ops.reference.rows import finished
+from tercet.ops.reference.rowwise import finished
 
 
 class RecurrentOps(BaseOps):

@@ -28,7 +28,7 @@ from tercet.ops.kv_types import UNSCALED, KVScales
 from tercet.ops.prefixes import PrefixFinder
 from tercet.ops.quantization import QuantizedMatrix, join_rows, quantize_int8
 from tercet.ops.reference import Ops
-from tercet.ops.triton import penalties, recurrent, rowwise, sampling
+from tercet.ops.triton import penalties, recurrent, sampling
 from tercet.ops.triton.attention import choice, sparse
 from tercet.ops.triton.attention.cudnn import Cudnn, attend_chunk
 from tercet.ops.triton.attention.paged import PagedAttention, prefix_finder
@@ -39,6 +39,7 @@ from tercet.ops.triton.linear.matmul import activate_product, grouped_matmul, ma
 from tercet.ops.triton.linear.self_check import with_fastest_unpacking
 from tercet.ops.triton.linear.vector import suits_vector_product, vector_product
 from tercet.ops.triton.linear.weights import PANEL, QuantizedWeight, StackedWeight, pack_quantized
+from tercet.ops.triton.rowwise import activations, kv_write, norms, sums
 from tercet.ops.triton.scales import RoundedInputs
 from tercet.ops.triton.tiles import GRAPH_SIZES, Card, cdiv, dequantize_tokens
 
@@ -93,22 +94,31 @@ class TritonOps(Ops):
     def pack_groups(
         self, count: int, group: Callable[[int], tuple[Tensor | QuantizedMatrix, Tensor | None]], *, gated: bool = False
     ) -> GroupedWeight:
-        matrices, biases, data = [], [], None
+        quantized: list[QuantizedMatrix] = []
+        floats: Tensor | None = None  # [count * rows, inputs]
+        biases = []
         for index in range(count):
             matrix, bias = group(index)
-            biases += [] if bias is None else [bias.to(self.device, self.dtype)]
+            rows, inputs = matrix.shape
+            if bias is not None:
+                biases.append(bias.to(self.device, self.dtype))
             if isinstance(matrix, QuantizedMatrix):
-                matrices.append(matrix)
-            else:
-                data = torch.empty(count, *matrix.shape, dtype=self.dtype, device=self.device) if data is None else data
-                data[index].copy_(matrix)
-        (rows, inputs), bias = matrix.shape, torch.cat(biases) if biases else None
-        if data is None or self.quantization:
-            whole = join_rows(matrices) if data is None else quantize_int8(data.flatten(0, 1))
-            stacked: Weight = self._pack_quantized(whole, bias, False, stacked=True)
+                quantized.append(matrix)
+                continue
+            if floats is None:
+                floats = torch.empty(count * rows, inputs, dtype=self.dtype, device=self.device)
+            floats[index * rows : (index + 1) * rows].copy_(matrix)
+
+        bias = torch.cat(biases) if biases else None
+        stacked: Weight
+        if floats is None:
+            stacked = self._pack_quantized(join_rows(quantized), bias, gated=False, stacked=True)
+        elif self.quantization:
+            stacked = self._pack_quantized(quantize_int8(floats), bias, gated=False, stacked=True)
         else:
-            stacked = Weight(data.flatten(0, 1), bias, inputs, count * rows, False)
-        bias = None if bias is None else bias.view(count, rows)
+            stacked = Weight(floats, bias, inputs, count * rows, gated=False)
+        if bias is not None:
+            bias = bias.view(count, rows)
         outputs = rows // 2 if gated else rows
         arrivals = torch.zeros(cdiv(rows, PANEL), dtype=torch.int32, device=self.device)
         return StackedWeight(stacked.data, bias, inputs, outputs, gated, count, stacked=stacked, arrivals=arrivals)
@@ -143,7 +153,7 @@ class TritonOps(Ops):
         return x.index_select(0, rows)
 
     def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
-        return rowwise.activate(x, activation, times)
+        return activations.activate(x, activation, times)
 
     def _linear(self, x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
         if self.deterministic:
@@ -165,14 +175,14 @@ class TritonOps(Ops):
             return x
         x = self.apply_scales(x)
         rounded = RoundedInputs.empty(len(x), x.shape[1], group, self.device)
-        rowwise.finish_into(None, rounded, x, None, False)
+        activations.finish_into(None, rounded, x, None, False)
         return rounded
 
     def apply_scales(self, x: Values) -> Tensor:
         if not isinstance(x, Scaled) or x.column_scales is None:
             return super().apply_scales(x)
         out = x.values.new_empty(x.values.shape, dtype=self.dtype)
-        rowwise.finish_into(out, None, x, None, False)
+        activations.finish_into(out, None, x, None, False)
         return out
 
     def scaled_linear(
@@ -185,7 +195,7 @@ class TritonOps(Ops):
         if activation is None:
             return y
         result, out, rounded = self._outputs_for(reader, len(x), weight.out_features)
-        rowwise.finish_into(out, rounded, y, activation, weight.gated)
+        activations.finish_into(out, rounded, y, activation, weight.gated)
         return result
 
     def _outputs_for(
@@ -229,7 +239,7 @@ class TritonOps(Ops):
         assert isinstance(into, StackedWeight) and isinstance(down, StackedWeight)
         held = range(first, first + into.groups)
         results = self._apply_experts(x, into, down, routing.sort_held(routes, held), activation)
-        return rowwise.weighted_sum(results, routes.weights, results.dtype, only=(routes.experts, held))
+        return sums.weighted_sum(results, routes.weights, results.dtype, only=(routes.experts, held))
 
     def _apply_experts(
         self, x: Values, into: StackedWeight, down: StackedWeight, routes: Routes, activation: Activation
@@ -239,9 +249,9 @@ class TritonOps(Ops):
         if into_group is None or down_group is None:
             inner = self.grouped_linear(self.apply_scales(x), into, routes, activation)
             return self.grouped_linear(inner, down, routes)
-        sums = fp8.grouped_product(self.round_inputs(x, into_group), into, routes, self.dtype)
-        rounded = RoundedInputs.empty(len(sums), into.out_features, down_group, self.device)
-        rowwise.finish_into(None, rounded, sums, activation, into.gated)
+        products = fp8.grouped_product(self.round_inputs(x, into_group), into, routes, self.dtype)
+        rounded = RoundedInputs.empty(len(products), into.out_features, down_group, self.device)
+        activations.finish_into(None, rounded, products, activation, into.gated)
         return fp8.grouped_product(rounded, down, routes, self.dtype).view(len(x), -1, down.out_features)
 
     def _as_groups(self, matrices: Tensor) -> GroupedWeight:
@@ -250,7 +260,7 @@ class TritonOps(Ops):
         return StackedWeight(stacked.data, None, inputs, outputs, False, groups, stacked=stacked)
 
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
-        return rowwise.weighted_sum(x, weights, x.dtype)
+        return sums.weighted_sum(x, weights, x.dtype)
 
     def convolve(
         self,
@@ -290,7 +300,7 @@ class TritonOps(Ops):
         centered: bool,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return rowwise.norm(x, weight, bias, eps, centered, residual)
+        return norms.norm(x, weight, bias, eps, centered, residual)
 
     def scaled_norm(
         self,
@@ -308,11 +318,11 @@ class TritonOps(Ops):
         if isinstance(x, Tensor) and (reader is None or self.input_group(reader, len(x)) is None):
             return self.norm(x, weight, bias, eps, centered=centered, residual=residual)
         result, out, rounded = self._outputs_for(reader, len(x), len(weight))
-        rowwise.norm_into(out, rounded, x, weight, bias, eps, centered, residual)
+        norms.norm_into(out, rounded, x, weight, bias, eps, centered, residual)
         return result
 
     def rotate(self, q: Tensor, angles: Tensor) -> None:
-        rowwise.rotate(q, angles)
+        kv_write.rotate(q, angles)
 
     def write_kv(
         self,
@@ -323,13 +333,13 @@ class TritonOps(Ops):
         rope: tuple[Tensor, Tensor] | None = None,
         scales: KVScales = UNSCALED,
     ) -> None:
-        rowwise.write_kv(cache, slots, k, v, rope, scales)
+        kv_write.write_kv(cache, slots, k, v, rope, scales)
 
     def write_projection(
         self, cache: Tensor, slots: Tensor, qkv: Values, angles: Tensor | None, scales: KVScales = UNSCALED
     ) -> Tensor:
         if isinstance(qkv, Scaled):
-            return rowwise.write_projection(cache, slots, qkv, angles, scales, self.dtype)
+            return kv_write.write_projection(cache, slots, qkv, angles, scales, self.dtype)
         return super().write_projection(cache, slots, qkv, angles, scales)
 
     def attention(

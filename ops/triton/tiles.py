@@ -62,6 +62,7 @@ ATTENTION: dict[Phase, dict[int, tuple[Tile, Tile]]] = {
 ATTENTION_WITHOUT_TENSOR_CORES = {128: Tile(16, 32, 8, 1), 576: Tile(16, 16, 8, 1)}
 MAX_HEAD_SIZE, MAX_HEAD_BYTES_IN_64_KB = 576, 1024
 MAX_DECODE_QUERIES = 8  # a sequence with no more queries is decoding: drafts count
+MAX_DECODE_GROUP = 32  # query heads for a KV head; more fill a prompt's tile
 PROGRAMS_PER_PROCESSOR = 2  # that share a step's keys; a sequence with more than one share is split
 MAX_SHARES = 64
 MIN_SPAN = 128  # keys; both spans are multiples of every tile's columns
@@ -134,6 +135,11 @@ def attention_tile(card: Card, dtype: torch.dtype, phase: Phase, head_size: int)
     return next(tiles for limit, tiles in ATTENTION[phase].items() if head_size <= limit)[card.hopper]
 
 
+def decoding_phase(group: int) -> Phase:
+    """Whose tiles suit decoding, if so many query heads share a KV head."""
+    return "decode" if group <= MAX_DECODE_GROUP else "prefill"
+
+
 def index_tile(card: Card, dtype: torch.dtype, key_size: int) -> Tile:
     fitting = [tile for limit, tile in INDEX.items() if key_size * dtype.itemsize <= limit]
     if not fitting or not card.uses_tensor_cores(dtype):
@@ -178,6 +184,16 @@ def matmul_splits(card: Card, tile: Tile, programs: int, inputs: int) -> int:
 def dequantize_tokens(card: Card, dtype: torch.dtype) -> int:
     """With more tokens, it pays to write out a quantised matrix for cuBLAS."""
     return DEQUANTIZE_TOKENS if card.uses_tensor_cores(dtype) else MATMUL_WITHOUT_TENSOR_CORES.columns
+
+
+def row_tile(width: int) -> tuple[int, int]:
+    """Rows and columns that cover `width`. Narrow rows share a program."""
+    columns = next_power_of_2(width)
+    return max(1, ELEMENTS // columns), columns
+
+
+def row_warps(columns: int) -> int:
+    return min(16, max(4, columns // 512))
 
 
 # Triton's own helpers of these names cost microseconds a call, which every launch would pay.

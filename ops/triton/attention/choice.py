@@ -14,7 +14,7 @@ from tercet.ops.interface import Layout
 from tercet.ops.reference import sparse
 from tercet.ops.triton import float8, tiles
 from tercet.ops.triton.attention.form import MIN_WIDTH, form_of
-from tercet.ops.triton.attention.keys import locate
+from tercet.ops.triton.attention.key_loop import locate
 from tercet.ops.triton.attention.work import find_query
 from tercet.ops.triton.float8 import from_stored, to_stored
 from tercet.ops.triton.launch import options, wait_for_inputs
@@ -27,8 +27,7 @@ DIGITS = tl.constexpr(256)
 
 def write_index_keys(cache: Tensor, slots: Tensor, keys: Tensor) -> None:
     tokens, size = keys.shape
-    columns = next_power_of_2(size)
-    rows = max(1, tiles.ELEMENTS // columns)
+    rows, columns = tiles.row_tile(size)
     _write_index_keys[(cdiv(tokens, rows),)](
         float8.for_kernel(cache), slots, keys, tokens,
         SIZE=size, RUN=size // cache.shape[4], FLOAT8=float8.NAMES.get(cache.dtype), ROWS=rows, COLUMNS=columns,

@@ -17,7 +17,7 @@ from tercet.ops.interface import Heads, Layout, PromptChunk
 from tercet.ops.triton import float8
 from tercet.ops.triton.attention import chunks
 from tercet.ops.triton.attention.form import Form, form_of
-from tercet.ops.triton.attention.keys import load_keys, load_values, locate
+from tercet.ops.triton.attention.key_loop import load_keys, load_values, locate
 from tercet.ops.triton.attention.paged import PagedAttention
 from tercet.ops.triton.attention.parts import LOG2_E, TRAILER, load_part, mean, merge, store_part
 from tercet.ops.triton.launch import options, wait_for_inputs

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tercet.ops import interface
-from tercet.ops.triton.attention.keys import attend
+from tercet.ops.triton.attention.key_loop import attend
 from tercet.ops.triton.attention.parts import mean, merge, merge_stored, no_part, store_part
 from tercet.ops.triton.attention.work import HEIR_FIELDS, find_piece, find_tile, first_key
 from tercet.ops.triton.launch import wait_for_inputs

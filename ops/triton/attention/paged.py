@@ -109,7 +109,7 @@ class PagedAttention:
     def _launch_decoding(self) -> None:
         form = self._form
         sequences = self._sequences
-        phase: tiles.Phase = "decode" if form.group <= 32 else "prefill"
+        phase = tiles.decoding_phase(form.group)
         tiles_each = cdiv(form.group, self._tile(phase).rows)
         shares = self._card.processors * tiles.PROGRAMS_PER_PROCESSOR // (form.kv_heads * tiles_each)
         shares = min(max(shares, 1), tiles.MAX_SHARES)

@@ -13,7 +13,7 @@ from tercet.ops.interface import Layout
 from tercet.ops.triton import float8, tiles
 from tercet.ops.triton.attention.choice import NO_KEY
 from tercet.ops.triton.attention.form import form_of
-from tercet.ops.triton.attention.keys import attend
+from tercet.ops.triton.attention.key_loop import attend
 from tercet.ops.triton.attention.paged import JOIN_HEADS
 from tercet.ops.triton.attention.parts import TRAILER, mean, merge_stored, no_part, store_part
 from tercet.ops.triton.attention.work import find_query
@@ -37,7 +37,7 @@ def sparse_attention(
 ) -> Tensor:
     tokens, heads, head_size = q.shape
     form = form_of(heads, cache.shape[1:], cache.dtype, value_size)
-    tile = tiles.attention_tile(card, q.dtype, "decode" if form.group <= 32 else "prefill", head_size)
+    tile = tiles.attention_tile(card, q.dtype, tiles.decoding_phase(form.group), head_size)
     tiles_each = form.kv_heads * cdiv(form.group, tile.rows)
     pieces = 1
     if not deterministic:

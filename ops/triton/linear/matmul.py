@@ -15,7 +15,8 @@ from tercet.ops.triton.launch import options, wait_for_inputs
 from tercet.ops.triton.linear.routing import SortedRoutes, find_members
 from tercet.ops.triton.linear.unpacking import load_part
 from tercet.ops.triton.linear.weights import STEP, QuantizedWeight, StackedWeight, height, kernel_arguments
-from tercet.ops.triton.rowwise import activate, activated, weighted_sum
+from tercet.ops.triton.rowwise.activations import activate, activated
+from tercet.ops.triton.rowwise.sums import weighted_sum
 from tercet.ops.triton.tiles import Card, Tile, cdiv, next_power_of_2
 
 

@@ -13,7 +13,7 @@ from tercet.ops.triton import tiles
 from tercet.ops.triton.launch import options, wait_for_inputs
 from tercet.ops.triton.linear.unpacking import STEP, load_factor
 from tercet.ops.triton.linear.weights import QuantizedWeight
-from tercet.ops.triton.rowwise import activated
+from tercet.ops.triton.rowwise.activations import activated
 from tercet.ops.triton.tiles import Card, cdiv, next_power_of_2
 
 SPAN = tl.constexpr(8)  # the inputs of one load, whose weights share a scale
@@ -24,7 +24,7 @@ def suits_vector_product(weight: Weight, card: Card) -> bool:
         return True
     packing = weight.packing
     only_scales = packing.mins is None and packing.subscales is None
-    return packing.encoding == "fp8" and only_scales and card.capability >= 89  # older cards have no FP8 type
+    return packing.encoding == "fp8" and only_scales and card.has_fp8
 
 
 def vector_product(x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from tercet.ops.interface import Activation, StateLayout
 from tercet.ops.triton.launch import options, wait_for_inputs
 from tercet.ops.triton.recurrent.common import count_of, span_of
-from tercet.ops.triton.rowwise import activated
+from tercet.ops.triton.rowwise.activations import activated
 from tercet.ops.triton.tiles import cdiv, next_power_of_2
 
 KEPT_INPUTS = 8192  # the most that a program of the convolution holds in registers

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from tercet.ops.triton.attention.parts import LOG2_E
 from tercet.ops.triton.float8 import from_stored
-from tercet.ops.triton.rowwise import tanh
+from tercet.ops.triton.rowwise.activations import tanh
 
 
 @triton.jit
