@@ -16,15 +16,21 @@ from numpy.typing import NDArray
 
 from tercet.checkpoints.gguf.layouts import standardize
 from tercet.checkpoints.remote import RemoteFile, Source, downloaded
+from tercet.core.config import Count
 
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
 # The `struct` code of each type of value that has a fixed size.
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-LENGTH = struct.Struct("<Q")
+# A damaged count would have gigabytes of weights read as a part of the header. No model comes near these limits.
+MAX_HEADER_BYTES = 1 << 28
+MAX_ENTRIES = 1 << 17  # keys, and tensors
+MAX_LISTED_VALUES = 1 << 22  # in all lists together
+MAX_TEXT_BYTES = 1 << 26
+MAX_NAME_BYTES = 256
+MAX_SIDES = 8
 # So much of a file on the hub is fetched, and then more, until its header is whole. Large vocabularies take 16 MB.
-REMOTE_HEADER_BYTES = (1 << 16, 1 << 23, 1 << 24, 1 << 26, 1 << 28)
-PARSING_ERRORS = (struct.error, KeyError, OverflowError, RecursionError, TypeError, ZeroDivisionError)
+REMOTE_HEADER_BYTES = (1 << 16, 1 << 23, 1 << 24, 1 << 26, MAX_HEADER_BYTES)
 
 
 class GGUFTensor(Struct, frozen=True):
@@ -52,7 +58,10 @@ class GGUFTensor(Struct, frozen=True):
 
     def floats(self) -> NDArray[np.float32]:
         """By the `gguf` package."""
-        return dequantize(self.map(), self.type)
+        try:
+            return dequantize(self.map(), self.type)
+        except NotImplementedError:
+            raise ValueError(f"{self.path} has weights of the type {self.type.name}, which is not supported.") from None
 
 
 class GGUFFile:
@@ -64,14 +73,15 @@ class GGUFFile:
         self.metadata = headers[0][0]
         self.tensors = {name: tensor for _, tensors in headers for name, tensor in tensors.items()}
         for number, (path, (metadata, _)) in enumerate(zip(shards, headers, strict=True)):
-            place, count = metadata.get("split.no", 0), metadata.get("split.count") or 1
+            place = _value_of(path, metadata, "split.no", int, 0)
+            count = _value_of(path, metadata, "split.count", int, 0) or 1
             if (place, count) != (number, len(shards)):
                 raise ValueError(
                     f"{path} was written as shard {place + 1} of {count}, but its name makes it shard {number + 1} of "
                     f"{len(shards)}. Keep all the shards in one folder, under names that end like -00001-of-00003.gguf."
                 )
         stored = sum(len(tensors) for _, tensors in headers)
-        if not len(self.tensors) == stored == self.metadata.get("split.tensors.count", stored):
+        if not len(self.tensors) == stored == self.get("split.tensors.count", int, stored):
             raise ValueError(f"The shards of {self.path} do not belong together: their tensors do not add up.")
         standardize(self)
 
@@ -90,41 +100,70 @@ class GGUFFile:
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
         """The value of a key, which must be of the type `kind`, and must be there unless it has a default."""
-        if key not in self.metadata:
-            if default is ...:
-                raise ValueError(f"{self.path} lacks the key {key}.")
-            return default
-        try:
-            return msgspec.convert(self.metadata[key], kind)
-        except msgspec.ValidationError as error:
-            raise ValueError(f"The key {key} of {self.path} is wrong: {error}.") from None
+        return _value_of(self.path, self.metadata, key, kind, default)
+
+
+def _value_of(path: Source, metadata: dict[str, Any], key: str, kind: Any, default: Any) -> Any:
+    if key not in metadata:
+        if default is ...:
+            raise ValueError(f"{path} lacks the key {key[:MAX_NAME_BYTES]}.")
+        return default
+    try:
+        return msgspec.convert(metadata[key], kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"The key {key} of {path} is wrong: {error}.") from None
+
+
+class _HeaderError(Exception):
+    """Says why a header cannot be read."""
+
+
+class _UnfinishedHeaderError(_HeaderError):
+    def __init__(self, num_bytes: int) -> None:
+        super().__init__(f"it goes on past {num_bytes:,} bytes")
 
 
 class _Cursor:
     def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data, self.position = data, 0
+        self._end = min(len(data), MAX_HEADER_BYTES)
+        self._values_left = MAX_LISTED_VALUES
+
+    def take(self, num_bytes: int) -> bytes:
+        start = self.position
+        self.position += num_bytes
+        if self.position > self._end:
+            raise _UnfinishedHeaderError(self._end)
+        return self.data[start : self.position]
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         layout = struct.Struct(f"<{count}{code}")
-        self.position += layout.size
-        return layout.unpack_from(self.data, self.position - layout.size)
+        return layout.unpack(self.take(layout.size))
 
-    def string(self) -> str:
-        start = self.position + LENGTH.size
-        self.position = start + LENGTH.unpack_from(self.data, self.position)[0]
-        if self.position > len(self.data):
-            raise struct.error
-        return self.data[start : self.position].decode(errors="replace")
+    def count(self, what: str, most: int, width: int = 8) -> int:
+        count = int.from_bytes(self.take(width), "little")
+        if count > most:
+            raise _HeaderError(f"at byte {self.position - width:,} it counts {count:,} {what}")
+        return count
 
-    def value(self, kind: int) -> Any:
-        if kind == GGUFValueType.STRING:
-            return self.string()
+    def name(self) -> str:
+        return self.take(self.count("bytes in a name", MAX_NAME_BYTES)).decode(errors="replace")
+
+    def value(self) -> Any:
+        (kind,) = self.numbers("I")
         if kind != GGUFValueType.ARRAY:
-            return self.numbers(SCALARS[kind])[0]
-        (kind,), (count,) = self.numbers("I"), self.numbers("Q")
+            return self._values(kind, 1)[0]
+        (kind,) = self.numbers("I")
+        count = self.count("values in a list", self._values_left)
+        self._values_left -= count
+        return self._values(kind, count)
+
+    def _values(self, kind: int, count: int) -> list[Any]:
         if kind in SCALARS:
             return list(self.numbers(SCALARS[kind], count))
-        return [self.value(kind) for _ in range(count)]
+        if kind != GGUFValueType.STRING:  # llama.cpp too takes no list of lists
+            raise _HeaderError(f"at byte {self.position:,} it has a value of the type {kind}")
+        return [self.take(self.count("bytes in a text", MAX_TEXT_BYTES)).decode(errors="replace") for _ in range(count)]
 
 
 Header = tuple[dict[str, Any], dict[str, GGUFTensor]]
@@ -136,8 +175,8 @@ def _read_header(path: Source) -> Header:
             (metadata, tensors), size = _fetch_header(path), path.size
         else:
             (metadata, tensors), size = _map_header(path), path.stat().st_size
-    except PARSING_ERRORS:
-        raise OSError(f"{path} is damaged or incomplete: its header cannot be read.") from None
+    except _HeaderError as error:
+        raise OSError(f"{path} is damaged or incomplete: its header cannot be read, as {error}.") from None
     if (end := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > size:
         raise OSError(f"{path} is incomplete: it has {size:,} bytes, and its tensors need {end:,}. Download it again.")
     return metadata, tensors
@@ -157,10 +196,10 @@ def _fetch_header(file: RemoteFile) -> Header:
         _check_start(file, data[:32])
         try:
             return _parse(file, _Cursor(data))
-        except struct.error:  # it goes on past what has been fetched
+        except _UnfinishedHeaderError:
             if len(data) == file.size:
                 break
-    raise struct.error
+    raise _UnfinishedHeaderError(len(data))
 
 
 def _check_start(path: Source, start: bytes) -> None:
@@ -177,17 +216,19 @@ def _check_start(path: Source, start: bytes) -> None:
 
 def _parse(path: Source, cursor: _Cursor) -> Header:
     cursor.position = 8  # past the magic and the version
-    tensor_count, key_count = cursor.numbers("Q", 2)
+    tensor_count = cursor.count("tensors", MAX_ENTRIES)
+    key_count = cursor.count("keys", MAX_ENTRIES)
     metadata = {}
     for _ in range(key_count):
-        key = cursor.string()
-        metadata[key] = cursor.value(*cursor.numbers("I"))
+        key = cursor.name()
+        metadata[key] = cursor.value()
     entries: list[tuple[Any, ...]] = []
     for _ in range(tensor_count):
-        name = cursor.string()
-        shape = cursor.numbers("Q", *cursor.numbers("I"))[::-1]
+        name = cursor.name()
+        shape = cursor.numbers("Q", cursor.count("sides of a tensor", MAX_SIDES, width=4))[::-1]
         entries.append((name, shape, *cursor.numbers("I"), *cursor.numbers("Q")))
-    start = cursor.position + -cursor.position % metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+    alignment = _value_of(path, metadata, "general.alignment", Count, DEFAULT_ALIGNMENT)
+    start = cursor.position + -cursor.position % alignment
 
     tensors: dict[str, GGUFTensor] = {}
     end = start
@@ -196,7 +237,7 @@ def _parse(path: Source, cursor: _Cursor) -> Header:
             raise ValueError(f"The tensor {name} of {path} has the type {kind}, which the gguf package does not know.")
         tensor = GGUFTensor(path, start + offset, GGMLQuantizationType(kind), shape)
         is_whole_blocks = shape and shape[-1] % GGML_QUANT_SIZES[kind][0] == 0
-        if name in tensors or tensor.offset < end or not is_whole_blocks:
+        if name in tensors or tensor.offset < end or not is_whole_blocks or 0 in shape:
             raise OSError(f"{path} is damaged: the entry of its tensor {name} is wrong.")
         tensors[name], end = tensor, tensor.offset + tensor.nbytes
     return metadata, tensors

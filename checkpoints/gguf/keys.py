@@ -1,11 +1,13 @@
 """An architecture's keys in a file's metadata."""
 
+import math
 from typing import Any
 
 from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.core.config import Count
 
 Config = dict[str, Any]
+MAX_CONFIG_FLOATS = 4096  # of a tensor that becomes a part of the config, with a value for each pair in a head
 
 
 class Keys:
@@ -18,7 +20,7 @@ class Keys:
         # Layers that predict further tokens come last, and are not used.
         self.layers: int = self.stored_layers - self("nextn_predict_layers", int, 0)
         last = f"blk.{self.layers - 1}."
-        if self.layers > len(file.tensors) or not any(name.startswith(last) for name in file.tensors):
+        if not 0 < self.layers <= len(file.tensors) or not any(name.startswith(last) for name in file.tensors):
             raise ValueError(f"{file.path} lacks the tensor {last}*, so it has fewer layers than it says.")
 
     def __call__(self, key: str, kind: Any = Count, default: Any = ...) -> Any:
@@ -38,7 +40,12 @@ class Keys:
 
     def floats(self, tensor: str) -> list[float] | None:
         self.asked.add(tensor)
-        return self.file.tensors[tensor].floats().ravel().tolist() if tensor in self.file.tensors else None
+        if (stored := self.file.tensors.get(tensor)) is None:
+            return None
+        if math.prod(stored.shape) > MAX_CONFIG_FLOATS:
+            raise ValueError(f"The tensor {tensor} of {self.file.path} is too large: its shape is {[*stored.shape]}.")
+        values: list[float] = stored.floats().ravel().tolist()
+        return values
 
     def unsupported(self, feature: str) -> ValueError:
         return ValueError(f"{self.file.path} {feature}, which is not supported.")

@@ -175,11 +175,11 @@ def _architecture(file: GGUFFile) -> str:
     if kind == "adapter":
         raise ValueError(f"{file.path} is an adapter, not a model. Merge it into its model with llama-export-lora.")
     if kind != "model" or architecture == "clip":
-        what = "an image projector (mmproj)" if architecture == "clip" else f"of the type {kind!r}"
+        what = "an image projector (mmproj)" if architecture == "clip" else f"of the type {kind!r:.80}"
         raise ValueError(f"{file.path} is {what}, not a language model. Give the model's own GGUF file.")
     if architecture not in ARCHITECTURES:
         raise ValueError(
-            f"{file.path} has the architecture {architecture!r}, which is not supported in GGUF. "
+            f"{file.path} has the architecture {architecture!r:.80}, which is not supported in GGUF. "
             f"These are: {', '.join(ARCHITECTURES)}. Try the model's checkpoint in transformers' format."
         )
     return str(architecture)

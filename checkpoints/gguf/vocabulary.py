@@ -4,14 +4,16 @@ transformers builds one too, but it ignores the file's pre-tokenizer: the rule t
 """
 
 from string import ascii_uppercase
-from typing import Any
+from typing import Annotated, Any
 
 from gguf import TokenType
-from msgspec import Struct
+from msgspec import Meta, Struct
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from tercet.checkpoints.gguf.charsmap import is_sound_charsmap
 from tercet.checkpoints.gguf.file import GGUFFile
 
+Token = Annotated[str, Meta(max_length=4096)]  # finding a token's merges takes the square of its length
 ADVICE = "Name the original model's tokenizer with tokenizer=NAME."
 SPACE = "▁"  # SentencePiece's
 # Byte-level BPE, SentencePiece's BPE, that with its merges listed, WordPiece, and SentencePiece's Unigram.
@@ -80,10 +82,11 @@ PRE_TOKENIZERS = {
 def check_vocabulary(file: GGUFFile) -> None:
     kind, name = (file.get(f"tokenizer.ggml.{key}", str, None) for key in ("model", "pre"))
     if kind not in KINDS:
-        problem = "no vocabulary" if kind in (None, "none", "no_vocab") else f"the unknown kind of vocabulary {kind!r}"
+        is_absent = kind in (None, "none", "no_vocab")
+        problem = "no vocabulary" if is_absent else f"the unknown kind of vocabulary {kind!r:.80}"
         raise ValueError(f"{file.path} has {problem}. {ADVICE}")
     if kind == "gpt2" and name not in PRE_TOKENIZERS:
-        problem = "names no pre-tokenizer" if name is None else f"has the unknown pre-tokenizer {name!r}"
+        problem = "names no pre-tokenizer" if name is None else f"has the unknown pre-tokenizer {name!r:.80}"
         raise ValueError(f"{file.path} {problem}, so text would be split wrongly. {ADVICE}")
 
 
@@ -93,16 +96,17 @@ def gguf_tokenizer(file: GGUFFile) -> Any:
 
     check_vocabulary(file)
     kind = file.get("tokenizer.ggml.model", str)
-    tokens = file.get("tokenizer.ggml.tokens", list[str])
+    tokens = file.get("tokenizer.ggml.tokens", list[Token])
     types = _for_each_token(file, "token_type", int, TokenType.NORMAL)
     while types and types[-1] == TokenType.UNUSED:  # these only pad the vocabulary to the output layer's size
         del tokens[-1], types[-1]
+    if kind == "bert":
+        tokens = list(map(_word_piece, tokens, types))
     special = _special_tokens(file, tokens, types)
     adds_bos = kind != "t5"
     if kind == "gpt2":
         tokenizer, adds_bos = _byte_level(file, tokens)
     elif kind == "bert":
-        tokens = list(map(_word_piece, tokens, types))
         tokenizer = _word_pieces(file, tokens, special)
     elif kind == "t5":
         tokenizer = _unigram(file, tokens, special)
@@ -240,8 +244,11 @@ def _unigram(file: GGUFFile, tokens: list[str], special: dict[str, str]) -> Toke
     scores = _for_each_token(file, "scores", float, 0.0)
     unknown = tokens.index(_needed(file, special, "unk_token"))
     tokenizer = Tokenizer(models.Unigram(list(zip(tokens, scores, strict=False)), unknown, byte_fallback=False))
-    if table := file.get("tokenizer.ggml.precompiled_charsmap", list[int], None):
-        tokenizer.normalizer = normalizers.Precompiled(bytes(value % 256 for value in table))  # they may be signed
+    if values := file.get("tokenizer.ggml.precompiled_charsmap", list[int], None):
+        table = bytes(value % 256 for value in values)  # they may be signed
+        if not is_sound_charsmap(table):
+            raise ValueError(f"The key tokenizer.ggml.precompiled_charsmap of {file.path} is damaged. {ADVICE}")
+        tokenizer.normalizer = normalizers.Precompiled(table)
     scheme = "always" if file.get("tokenizer.ggml.add_space_prefix", bool, False) else "never"
     splits: list[Any] = [pre_tokenizers.Metaspace(prepend_scheme=scheme)]
     if scheme == "always":  # as transformers' XLM-RoBERTa does, whatever remove_extra_whitespaces says

@@ -64,7 +64,7 @@ def _tower(file: GGUFFile, architecture: str) -> Tower:
     kind = file.get("clip.projector_type", str, "") or file.get("clip.vision.projector_type", str, "mlp")
     if kind not in TOWERS:
         raise ValueError(
-            f"{file.path} has the projector {kind!r}, which is not supported. These are: {', '.join(TOWERS)}."
+            f"{file.path} has the projector {kind!r:.80}, which is not supported. These are: {', '.join(TOWERS)}."
         )
     if architecture not in TOWERS[kind].model_types:
         raise ValueError(f"{file.path} is another model's: the projector {kind!r} does not suit {architecture!r}.")

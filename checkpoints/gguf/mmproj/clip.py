@@ -40,11 +40,16 @@ class Clip:
     def unsupported(self, feature: str) -> ValueError:
         return ValueError(f"{self.file.path} {feature}, which is not supported.")
 
+    @property
+    def num_layers(self) -> int:
+        count: int = self("block_count")
+        for index in range(count):
+            self.shape(f"v.blk.{index}.ln1.weight", 1)
+        return count
+
     def layers(self) -> Iterator[tuple[int, str]]:
         """Each one's index, and what its tensors' names begin with."""
-        count = self("block_count")
-        self.shape(f"v.blk.{count - 1}.ln1.weight", 1)
-        return ((index, f"v.blk.{index}.") for index in range(count))
+        return ((index, f"v.blk.{index}.") for index in range(self.num_layers))
 
     @property
     def up_and_down(self) -> tuple[str, str]:
@@ -61,7 +66,7 @@ class Clip:
             "hidden_size": self("embedding_length"),
             # Some files have the text model's width under feed_forward_length.
             "intermediate_size": self.shape(f"v.blk.0.{self.up_and_down[0]}.weight", 2)[0],
-            "num_hidden_layers": self("block_count"),
+            "num_hidden_layers": self.num_layers,
             "num_attention_heads": self("attention.head_count"),
             "patch_size": self("patch_size"),
         }

@@ -47,7 +47,7 @@ def _processor(clip: Clip, fewest: int, most: int) -> Config:
 
 def qwen2_5_config(clip: Clip, text: Config) -> Config:
     period = clip("n_wa_pattern")
-    whole = [*range(period - 1, clip("block_count"), period)]
+    whole = [*range(period - 1, clip.num_layers, period)]
     return _config(clip, text, fullatt_block_indexes=whole, window_size=clip("window_size", Count, QWEN2_5_WINDOW))
 
 

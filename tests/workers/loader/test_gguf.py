@@ -203,6 +203,11 @@ def test_overrides_and_dummy_weights_apply():
         ({"tokenizer.ggml.pre": None}, {}, "names no pre-tokenizer.*tokenizer=NAME"),
         ({"tokenizer.ggml.model": "rwkv"}, {}, "vocabulary 'rwkv'.*tokenizer=NAME"),
         ({"split.count": 2, "split.no": 0}, {}, "written as shard 1 of 2"),
+        ({"split.no": [1]}, {}, r"key split\.no .* is wrong"),
+        ({"general.alignment": 0.5}, {}, r"key general\.alignment .* is wrong"),
+        ({"general.architecture": "a" * 5000}, {}, "architecture 'a{79}, which"),
+        ({}, {"rope_freqs.weight": np.ones(5000, np.float32)}, r"rope_freqs\.weight .* is too large"),
+        ({}, {"rope_freqs.weight": np.ones(8, np.int32)}, "type I32"),
         ({}, {"output_norm.weight": None}, r"lacks the tensor output_norm\.weight"),
         ({}, {"blk.0.attn_q_norm.weight": np.ones(16, np.float32)}, "attn_q_norm.*would not use"),
         ({}, {"rope_freqs.weight": np.ones(3, np.float32)}, "rope_freqs"),
@@ -240,6 +245,28 @@ def test_damaged_files_are_named(path, damage, message):
     path.write_bytes(damage(LLAMA.read_bytes()))
     with pytest.raises((OSError, ValueError), match=f"tiny.gguf .*{message}"):
         opened(path)
+
+
+@pytest.mark.parametrize(
+    ("before", "skipped", "cause"),
+    [
+        (b"GGUF", 4, "counts 268,435,456 tensors"),
+        (b"GGUF", 12, "counts 268,435,456 keys"),
+        (b"GGUF", 20, "counts 268,435,456 bytes in a name"),
+        (b"general.architecture", 0, "has a value of the type 268435456"),
+        (b"general.architecture", 4, "counts 268,435,456 bytes in a text"),
+        (b"tokenizer.ggml.token_type", 8, "counts 268,435,456 values in a list"),
+        (b"token_embd.weight", 0, "counts 268,435,456 sides"),
+    ],
+)
+def test_a_wrong_count_does_not_have_the_weights_read_as_the_header(path, before, skipped, cause):
+    data = LLAMA.read_bytes()
+    place = data.index(before) + len(before) + skipped
+    with path.open("wb") as file:
+        file.write(data[:place] + (1 << 28).to_bytes(4, "little") + data[place + 4 :])
+        file.truncate(4 << 30)
+    with pytest.raises(OSError, match=f"tiny.gguf is damaged.* at byte .* {cause}"):
+        GGUFFile([path])
 
 
 def test_no_damage_to_a_header_escapes_as_another_error(path):

@@ -113,6 +113,13 @@ def test_a_repositorys_file_is_checked_then_downloaded_and_then_works_offline(hu
     assert opened("some/model:Q4_0", limit_mm_per_prompt={"image": 0}).model_type == "qwen3"
 
 
+def test_the_layers_are_counted_before_those_without_a_window_are_listed(tmp_path):
+    keys = {"clip.vision.block_count": 2**31 - 1}
+    tower = rewritten(PICTURES / "mmproj-qwen2_5_vl.gguf", tmp_path / "mmproj.gguf", keys)
+    with pytest.raises(ValueError, match=r"lacks the tensor v\.blk\.\d\.ln1"):
+        opened(PICTURES / "qwen2_5_vl.gguf", mmproj=tower)
+
+
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [
@@ -120,7 +127,7 @@ def test_a_repositorys_file_is_checked_then_downloaded_and_then_works_offline(hu
         ({"clip.has_vision_encoder": None}, {}, "no tower for pictures"),
         ({"general.architecture": "llama"}, {}, "is not an image projector"),
         ({"clip.vision.image_mean": [0.5]}, {}, "clip.vision.image_mean .* is wrong"),
-        ({"clip.vision.block_count": 1_000_000_000}, {}, "lacks the tensor v.blk.999999999"),
+        ({"clip.vision.block_count": 1_000_000_000}, {}, r"lacks the tensor v\.blk\.\d\.ln1"),
         ({}, {"mm.2.weight": np.zeros((48, 128), np.float32)}, "another model's: its tokens have 48 values"),
         ({}, {"v.blk.1.ln2.bias": None}, "lacks the tensor v.blk.1.ln2.bias"),
         ({}, {"v.deepstack.1.fc1.weight": None}, "feeds 1 layers, and not 2"),

@@ -104,6 +104,12 @@ def test_a_gguf_file_without_a_vocabulary_is_told_once_what_to_do(tmp_path):
     assert str(refusal.value).count("tokenizer=NAME") == 1
 
 
+def test_a_token_so_long_that_its_merges_would_take_minutes_is_refused(tmp_path):
+    keys = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a", "a" * 5000]}
+    with pytest.raises(ValueError, match=r"tokenizer\.ggml\.tokens .* length <= 4096"):
+        opened(write(tmp_path / "v.gguf", keys, {}))
+
+
 def test_a_sentencepiece_vocabulary_in_gguf_equals_the_original():
     original = sentencepiece.SentencePieceProcessor(
         model_proto=tiny_sentencepiece(control_symbols=["<|im_start|>", "<|im_end|>"])
