@@ -56,7 +56,7 @@ class ReplyParser:
         framing: tuple[str, ...] = ()
         if reasoning is not None:
             if (yield from reader.take(reasoning.start)) or self._form.reasoning_is_open:
-                yield from self._reasoning(reasoning)
+                yield from self._reasoning(reasoning, opening=reader.text[: reader.at])
             if reasoning is not THINK:  # whose tags are ordinary text after a reply's beginning
                 framing = tuple(filter(None, (reasoning.start, reasoning.answer_start, *reasoning.framing)))
         yield from self._calls.read(trigger="")
@@ -68,14 +68,14 @@ class ReplyParser:
         while mark := (yield from self._text("content", framing)):
             reader.at += len(mark)
             if reasoning is not None and mark == reasoning.start:
-                yield from self._reasoning(reasoning)
+                yield from self._reasoning(reasoning, opening=mark)
 
-    def _reasoning(self, syntax: ReasoningSyntax) -> Reading[None]:
+    def _reasoning(self, syntax: ReasoningSyntax, opening: str) -> Reading[None]:
         reader, pieces = self._reader, self._pieces
         is_content = self._form.reasoning_is_content
         kind: PieceKind = "content" if is_content else "reasoning"
         if is_content:
-            pieces.add_text(kind, reader.text[: reader.at])
+            pieces.add_text(kind, opening)
         else:
             yield from reader.skip_space()
         mark = yield from self._copy(kind, (syntax.end, *self._calls.triggers))

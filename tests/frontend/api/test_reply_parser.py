@@ -152,6 +152,12 @@ def test_splits_agree_on_any_jumble(family):
         assert parsed(form, [*text, ""], reason) == parsed(form, [text], reason), text
 
 
+def test_reasoning_that_stays_in_the_content_repeats_nothing_when_it_begins_again():
+    text = " <|channel>thought Hm.<channel|>Yes. <|channel>thought Or?<channel|>No."
+    for pieces in splits(text):
+        assert parsed(form_of("gemma4", "gemma4", reasoning_is_content=True), pieces) == ("", text, [])
+
+
 def test_text_and_arguments_come_before_the_end():
     parser = ReplyParser(HERMES)
     assert parser.feed("Let me <to", None) == [("content", "Let me")]
