@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN = .venv/bin
 
-.PHONY: grpo-check test-updates agents-check cluster-check combinations compile-kernels gpu-check gpu-dry-run gpu-packages install run serve test test-arm test-page test-slow test-speech lint soak wheel wheel-check
+.PHONY: grpo-check test-updates agents-check cluster-check combinations compile-kernels fuzz gpu-check gpu-dry-run gpu-packages install run serve test test-arm test-page test-slow test-speech lint soak wheel wheel-check
 
 install: .venv/installed
 
@@ -50,6 +50,10 @@ lint: install
 
 combinations: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.combinations $(ARGS)
+
+# Two minutes for each of Tercet's own parsers. ARGS names one, or is --help.
+fuzz: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz $(ARGS)
 
 # Every family, updated in place, against a fresh start.
 test-updates: install
