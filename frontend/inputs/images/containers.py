@@ -30,6 +30,22 @@ THUMBNAIL_SIDE = 256
 Info = dict[Any, Any]  # as in Image.info
 
 
+class BareTiff(TiffImagePlugin.TiffImageFile):
+    """Pillow reads a TIFF's metadata as it opens and decodes it, so whatever could fail there is taken out."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        file.seek(0)
+        super().__init__(file)
+
+    def getexif(self) -> Image.Exif:
+        if not isinstance(self.info.get("xmp", b""), bytes):
+            self.info["xmp"] = b""
+        exif = super().getexif()
+        for pointer in TiffTags.TAGS_V2_GROUPS.keys() & exif.keys():
+            del exif[pointer]
+        return exif
+
+
 def open_picture(file: IO[bytes]) -> Image.Image:
     """The picture, not yet decoded. Pillow fails on bad metadata while it opens a file, so that is taken out first."""
     if not file.seekable():
@@ -38,6 +54,11 @@ def open_picture(file: IO[bytes]) -> Image.Image:
     file.seek(0)
     if start.startswith(PDF_START):
         raise InvalidRequestError(f"The file is a PDF, and not one image. {PAGE_BY_PAGE}")
+    if start.startswith(tuple(TiffImagePlugin.PREFIXES)):
+        first, *others = tiff_pages(file, 1)
+        if others:
+            raise InvalidRequestError(f"The TIFF file has several pages. {PAGE_BY_PAGE}")
+        return open_tiff_page(file, first)
     if start == b"\x89PNG\r\n\x1a\n":
         file, info = _bare_png(file.read())
     elif start.startswith(b"\xff\xd8\xff"):
@@ -46,11 +67,6 @@ def open_picture(file: IO[bytes]) -> Image.Image:
         file = io.BytesIO(AVIF_EXIF_ITEM.sub(rb"\1skip", file.read(), count=1))
     image = Image.open(file, formats=FORMATS)
     image.info |= info
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        first, *others = tiff_pages(file, 1)
-        if others:
-            raise InvalidRequestError(f"The TIFF file has several pages. {PAGE_BY_PAGE}")
-        return open_tiff_page(file, first)
     if getattr(image, "is_animated", False):
         raise InvalidRequestError(ANIMATED)
     return image
@@ -95,7 +111,7 @@ def _bare_jpeg(data: bytes) -> tuple[io.BytesIO, Info]:
 
 def tiff_pages(file: IO[bytes], most: int) -> list[int]:
     """Which of the file's directories are pages, up to one over `most`. Others are thumbnails, levels or masks."""
-    image: Any = Image.open(file, formats=["TIFF"])
+    image = BareTiff(file)
     pages, sizes = list[int](), set[tuple[int, int]]()
     keeps_subimages = Tag.SubIFDs in image.tag_v2
     for number in itertools.count():
@@ -130,12 +146,6 @@ def _is_reduced(size: tuple[int, int], page: tuple[int, int], tiled: bool) -> bo
 
 
 def open_tiff_page(file: IO[bytes], number: int) -> Image.Image:
-    """Pillow reads a TIFF's metadata as it decodes, so it is left with only the orientation."""
-    image = Image.open(file, formats=["TIFF"])
+    image = BareTiff(file)
     image.seek(number)
-    with contextlib.suppress(Exception):
-        exif = image.getexif()  # Pillow keeps this, even if it fails halfway
-        for pointer in TiffTags.TAGS_V2_GROUPS.keys() & exif.keys():
-            del exif[pointer]
-    image.info.pop("xmp", None)
     return image

@@ -115,6 +115,7 @@ def test_other_formats_bad_metadata_is_ignored():
         assert data.count(b"MM\0*") == 1
         assert np.array_equal(seen(data.replace(b"MM\0*", b"????")), seen(data))
     for tags in (
+        {Tag.XMLPacket: b"<x/>"},
         {Tag.XMLPacket: "text"},
         {Tag.XMLPacket: 5},
         {Tag.ExifOffset: -5},
