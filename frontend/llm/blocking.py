@@ -115,12 +115,14 @@ class LLM(BaseLLM):
                 asked = {"prompt": prompt, "multi_modal_data": {"image": page}}
             return self._preparation(asked, sampling_params, options)()
 
+        self._refuse_while_asleep()
         return read_in_order(self._engine, document_pages(document), prepare)
 
     def transcribe(
         self, audio: Audio | list[Audio], sampling_params: PerPrompt = None, **options: Unpack[SpeechKeywords]
     ) -> list[Transcription]:
         """One result for each recording, in order. A recording is a path, a file's bytes, or (samples, rate)."""
+        self._refuse_while_asleep()
         recordings = audio if isinstance(audio, list) else [audio]
         all_params = _params_for(recordings, sampling_params)
         tasks = [self._transcription(*each, options) for each in zip(recordings, all_params, strict=True)]
@@ -130,6 +132,7 @@ class LLM(BaseLLM):
         self, audio: Audio, sampling_params: SamplingParams | None = None, **options: Unpack[SpeechKeywords]
     ) -> Iterator[Segment]:
         """One recording's segments, as each 30 seconds of it are done."""
+        self._refuse_while_asleep()
         run = self._start(self._transcription(audio, sampling_params, options))
         return itertools.chain.from_iterable(run)
 
