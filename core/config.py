@@ -28,6 +28,7 @@ class GenerationOverrides(Struct, frozen=True, forbid_unknown_fields=True, omit_
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
     repeat_last_n: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
     max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = msgspec.field(default=None, name="max_new_tokens")
+    stop_strings: list[str] | None = None
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -66,7 +67,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         GenerationOverrides | None,
         doc(
             "Defaults that replace the checkpoint's: temperature, top_k, top_p, min_p, the three penalties, "
-            "repeat_last_n and max_new_tokens. A request's own settings still win."
+            "repeat_last_n, max_new_tokens and stop_strings. A request's own settings still win, and its stop strings "
+            "are added to these."
         ),
     ] = None
     dtype: Annotated[

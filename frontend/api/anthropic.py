@@ -27,6 +27,7 @@ from tercet.frontend.api.replies.blocks import Block, BlockResponder
 from tercet.frontend.api.replies.tools import CallChoice, ChatTool, arguments_object, chat_call, chat_tool
 from tercet.frontend.api.responder import new_id, packed_reasoning, status_of, unpacked_reasoning
 from tercet.frontend.api.served import ServedModel
+from tercet.frontend.inputs.settings import stop_list
 from tercet.frontend.outputs import RequestOutput
 
 # Claude Code begins its system text with such a block. It differs between requests, so no prefix
@@ -260,6 +261,7 @@ def _part(block: Any, where: str) -> Json | UnreadablePart:
 class MessagesResponder(BlockResponder):
     def __init__(self, model: ServedModel, chat: PreparedChat, body: MessagesBody) -> None:
         super().__init__(chat)
+        self._stop_sequences = stop_list(chat.asked.params)  # one of the model's own only ends its turn
         self._max_tokens = body.max_tokens
         self._shows_reasoning = body.thinking.display in (None, "summarized")
         self.reply = {
@@ -321,7 +323,7 @@ class MessagesResponder(BlockResponder):
 
     def _ending(self, last: RequestOutput) -> Json:
         output = last.outputs[0]
-        if output.finish_reason == "stop" and isinstance(output.stop_reason, str):
+        if output.finish_reason == "stop" and output.stop_reason in self._stop_sequences:
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
         if output.finish_reason == "stop":
             reason = "tool_use" if self._parser.num_calls else "end_turn"

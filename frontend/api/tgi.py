@@ -32,6 +32,7 @@ from tercet.frontend.engine.detokenizer import Detokenizer
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.inputs.markers import unbroken
 from tercet.frontend.inputs.prompts import PreparedRequest
+from tercet.frontend.inputs.settings import stop_list
 from tercet.frontend.outputs import CompletionOutput, Logprobs, RequestOutput
 
 DEFAULT_MAX_NEW_TOKENS = 100
@@ -215,8 +216,7 @@ class TgiResponder(GenerationResponder):
         self._asked = asked
         self._in_array = in_array
         self._prefix = body.inputs if asked.return_full_text else ""
-        stops = [asked.stop] if isinstance(asked.stop, str) else asked.stop
-        self._stops = tuple(filter(None, stops))
+        self._stops = tuple(stop_list(request.params))  # with the model's own
         assert engine.vocabulary is not None  # text cannot be prepared without one
         self._vocabulary = engine.vocabulary
         self._detokenizer = Detokenizer(self._vocabulary, request.prompt_token_ids, False)

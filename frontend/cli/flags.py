@@ -39,6 +39,7 @@ KEYWORD = re.compile(
 AS_VALUE = "\0"  # no real word holds it, so in front of one it keeps argparse from seeing a flag there
 
 Given = bool | str | list[str]  # a switch's state, or a flag's words
+Values = dict[str, Any]  # of the flags that were given. One whose name two structs have, such as seed, sets both
 
 
 class UsageError(Exception):
@@ -64,7 +65,11 @@ class Flag:
     def add_to(self, group: argparse._ArgumentGroup, **overrides: Any) -> None:
         """`overrides` go to argparse's `add_argument`."""
         name = self.field.name
-        note = " (required)" if self.required else f" (default: {self.default_text})" if self.default_text else ""
+        note = ""
+        if self.required:
+            note = " (required)"
+        elif self.default_text:
+            note = f" (default: {self.default_text})"
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if not self.switch:
             options = {"metavar": self.metavar}
@@ -165,6 +170,10 @@ def with_flags(message: str, flags: Iterable[Flag]) -> str:
     return KEYWORD.sub(respelled, message)
 
 
+def values_for(struct: type[Struct], values: Values) -> Values:
+    return {name: value for name, value in values.items() if name in struct.__struct_fields__}
+
+
 def flags_of(struct: type[Struct], without: Collection[str] = (), optional: bool = False) -> list[Flag]:
     left_out = {*without, *PYTHON_ONLY}
     return [Flag(field, optional) for field in msgspec.structs.fields(struct) if field.name not in left_out]
@@ -177,7 +186,7 @@ def parse(
     positional: Sequence[str],
     words: Sequence[str],
     notes: list[str] | None = None,
-) -> dict[str, Any]:
+) -> Values:
     """The values that were given, by field name. Whatever is wrong with the flags comes in one error.
 
     What is to be said of vLLM's flags, once the log has its form, is added to `notes`.
@@ -216,7 +225,7 @@ def read_values(
     positional: Sequence[str] = (),
     unknown: Sequence[str] = (),
     notes: list[str] | None = None,
-) -> dict[str, Any]:
+) -> Values:
     """As `parse`, for words that are already sorted by flag. `unknown` are spellings that fitted no flag."""
     unknown = list(unknown)
     translation = compat.Translation(flags.keys() - {*positional}, as_flag)
@@ -320,7 +329,9 @@ def with_dotted_joined(words: Sequence[str]) -> list[str]:
         *path, key = dotted[2].split(".")
         inner = objects.setdefault(dotted[1].replace("_", "-"), {})
         for step in path:
-            inner[step] = inner = inner[step] if isinstance(inner.get(step), dict) else {}
+            if not isinstance(inner.get(step), dict):
+                inner[step] = {}
+            inner = inner[step]
         inner[key] = foreign_value(dotted[3][1:] if dotted[3] else next(remaining, ""))
     return kept + [f"{name}={msgspec.json.encode(value).decode()}" for name, value in objects.items()]
 

@@ -3,25 +3,24 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from tercet.checkpoints import ollama
 from tercet.core.config import GenerationOverrides
 from tercet.frontend.api.ollama.common import REPEAT_LAST_N, settings_among
-from tercet.frontend.cli.flags import UsageError
+from tercet.frontend.cli.flags import UsageError, Values
 
 log = logging.getLogger(__name__)
 
-Values = dict[str, Any]
-
-# Ollama's parameters, as `override_generation_config` names them.
+OVERRIDES = "override_generation_config"
+# Ollama's parameters, as that option names them.
 PARAMETERS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")},
     "repeat_penalty": "repetition_penalty",
     "repeat_last_n": "repeat_last_n",
     "num_predict": "max_new_tokens",
+    "stop": "stop_strings",
 }
 
 
@@ -39,7 +38,11 @@ def with_stored(values: Values, store: Path | None = None) -> Values:
         stored = _item(store, tagged, manifest)
     except (OSError, ValueError) as error:
         raise UsageError(f"{name} in Ollama's store cannot be served. {error}") from None
-    return stored | values | {"model": stored["model"]}
+    joined = stored | values | {"model": stored["model"]}
+    if OVERRIDES in stored and OVERRIDES in values:  # a flag replaces only the settings that it names
+        settings = msgspec.to_builtins(stored[OVERRIDES]) | msgspec.to_builtins(values[OVERRIDES])
+        joined[OVERRIDES] = msgspec.convert(settings, GenerationOverrides)
+    return joined
 
 
 def with_whole_store(items: list[Values], store: Path) -> list[Values]:
@@ -67,7 +70,7 @@ def _item(store: Path, name: str, manifest: Path) -> Values:
     if model.system:
         item["default_system_prompt"] = model.system
     if (overrides := _overrides(model.parameters)) != GenerationOverrides():
-        item["override_generation_config"] = overrides
+        item[OVERRIDES] = overrides
     if others := ", ".join(sorted(settings_among(model.parameters).keys() - PARAMETERS.keys())):
         log.info("Of the parameters of %s, these apply only if a request gives them: %s.", name, others)
     return item

@@ -206,7 +206,8 @@ class Preparer:
         stop_at_context: bool = False,
     ) -> PreparedRequest:
         info, params = self._info, checked_params(params)
-        if info.stop_strings and params.detokenize and not params.ignore_eos:
+        makes_text = params.detokenize and self._text.has_tokenizer
+        if info.stop_strings and makes_text and not params.ignore_eos:
             params.stop = [*stop_list(params), *info.stop_strings]
         if info.speech:
             require_task(info, "generate")

@@ -82,6 +82,7 @@ def generation_defaults(checkpoint: Checkpoint, tokenizer_eos: int | None = None
 
     if (overrides := checkpoint.options.override_generation_config) is not None:
         fields |= {name: value for name, value in msgspec.structs.asdict(overrides).items() if value is not None}
+        fields.pop("stop_strings", None)  # which are text
         if overrides.temperature:  # which asks for sampling
             fields |= {"use_beam_search": None, "best_of": None}
 
@@ -95,6 +96,9 @@ def generation_defaults(checkpoint: Checkpoint, tokenizer_eos: int | None = None
 def stop_strings(checkpoint: Checkpoint) -> list[str]:
     """The defaults' one setting for text, which the frontend applies."""
     given = checkpoint.generation_config.get("stop_strings") if checkpoint.options.generation_config == "auto" else None
+    overrides = checkpoint.options.override_generation_config
+    if overrides is not None and overrides.stop_strings is not None:
+        given = overrides.stop_strings
     try:
         stops = msgspec.convert(given or [], str | list[str])
     except msgspec.ValidationError:

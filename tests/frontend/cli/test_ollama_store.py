@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tercet.core.config import GenerationOverrides
 from tercet.frontend.cli.flags import UsageError
 from tercet.frontend.cli.ollama_store import with_stored
 from tercet.frontend.cli.serving import offers_of
@@ -60,6 +61,9 @@ def test_a_name_finds_its_weights_and_what_its_modelfile_set(store):
     assert (weights_of(poet), poet["served_model_name"]) == ("poet", ["poet:latest", "poet"])
     overrides = poet["override_generation_config"]
     assert (overrides.temperature, overrides.repeat_last_n, overrides.max_tokens) == (0.6, 64, None)
+    flags = {"model": "poet", "override_generation_config": GenerationOverrides(temperature=0, max_tokens=5)}
+    joined = with_stored(flags)["override_generation_config"]
+    assert (joined.temperature, joined.max_tokens, joined.stop_strings) == (0, 5, ["<|end|>"])
     assert poet["default_system_prompt"] == "Rhyme."
     assert with_stored({"model": "poet", "default_system_prompt": "Prose."})["default_system_prompt"] == "Prose."
     seer = with_stored({"model": "seer:4b"})
@@ -91,3 +95,12 @@ def test_the_default_system_prompt_gives_way_to_a_chats_own():
         assert server.prompt == "<system>Rhyme.<user>Hi"
         server.ok("/api/generate", system="Prose.", prompt="Hi", stream=False)
         assert server.prompt == "<system>Prose.<user>Hi"
+
+
+def test_a_models_own_stop_string_ends_a_turn():
+    with scripted_server({"stop_strings": ["END"]}) as server:
+        server.replies = ["One END two"]
+        reply = server.ok("/api/chat", messages=[user("Hi")], stream=False)
+        assert (reply["message"]["content"].strip(), reply["done_reason"]) == ("One", "stop")
+        reply = server.ok("/v1/messages", messages=[user("Hi")], max_tokens=99, stop_sequences=["two"])
+        assert (reply["stop_reason"], reply["stop_sequence"]) == ("end_turn", None)

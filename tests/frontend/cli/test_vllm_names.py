@@ -24,7 +24,7 @@ from tercet.inputs import TokensPrompt
 from tercet.outputs import RequestOutput
 from tercet.sampling_params import StructuredOutputsParams
 from tercet.workers.loader.checkpoint import open_checkpoint
-from tercet.workers.loader.defaults import generation_defaults
+from tercet.workers.loader.defaults import generation_defaults, stop_strings
 from tests.checkpoints import tiny_checkpoint
 from tests.conftest import SMOLLM
 from tests.frontend.cli.test_cli import served  # noqa: F401
@@ -119,11 +119,12 @@ def test_usual_keyword_arguments_work_and_one_line_names_the_needless(caplog):
     assert all(name in note for name in needless)
 
 
-def test_overrides_replace_the_checkpoints_defaults():
-    overrides = {"temperature": 0.5, "top_k": 3, "max_new_tokens": 7}
+def test_overrides_replace_the_checkpoints_defaults(caplog):
+    overrides = {"temperature": 0.5, "top_k": 3, "max_new_tokens": 7, "stop_strings": ["END", ""]}
     config = compat.engine_config({"model": str(tiny_checkpoint("llama")), "override_generation_config": overrides})
     defaults = generation_defaults(open_checkpoint(config))
     assert (defaults.temperature, defaults.top_k, defaults.max_tokens) == (0.5, 3, 7)
+    assert stop_strings(open_checkpoint(config)) == ["END"] and "not honoured" not in caplog.text
     with pytest.raises(ValueError, match="top_p"):
         LLM("m", override_generation_config={"top_p": 2})
 

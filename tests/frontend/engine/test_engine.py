@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from tercet import LLM, AsyncLLM, EngineError, GenerationError, InvalidRequestError, QueueFullError, SamplingParams
+from tercet.core.protocol.controls import Activity, Sleep
 from tercet.core.protocol.messages import TokenLogprobs
 from tests.frontend.scripted import scripted_engine, tokenizer_named
 
@@ -55,6 +56,20 @@ def test_best_of_is_ranked_after_the_cut_at_a_stop_string():
     [result] = stream
     assert [(output.index, output.text) for output in result.outputs] == [(0, "b"), (1, "aaa")]
     assert (result.num_generated_tokens, core.aborts) == (9, [(0, 1)])
+
+
+def test_a_models_own_stop_strings_need_no_tokenizer():
+    engine, _ = scripted_engine(None, stop_strings=["END"])
+    assert engine.prepare([A], SamplingParams()).params.stop is None
+
+
+def test_no_blocking_call_waits_for_an_engine_that_is_asleep():
+    engine, _ = scripted_engine()
+    engine._replicas.controller.activity = Activity().after(Sleep())
+    llm = LLM._over(engine)
+    for call in (llm.generate, llm.stream, llm.embed, llm.read_pages, llm.transcribe, llm.stream_transcription):
+        with pytest.raises(InvalidRequestError, match="asleep"):
+            call("a")
 
 
 def test_beams_keep_their_order_and_stop_strings_cut_their_text():
