@@ -213,7 +213,8 @@ class TokenParams(Struct, kw_only=True, forbid_unknown_fields=True, omit_default
     @property
     def end_token_ids(self) -> list[int]:
         """Every id that ends a sequence."""
-        return [*(() if self.ignore_eos else self.eos_token_ids or ()), *(self.stop_token_ids or ())]
+        eos_ids = None if self.ignore_eos else self.eos_token_ids
+        return [*(eos_ids or ()), *(self.stop_token_ids or ())]
 
 
 _token_values = attrgetter(*TokenParams.__struct_fields__)

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -24,7 +24,7 @@ from tercet.frontend.api.json_text import decode
 from tercet.frontend.api.replies.formats import from_schema
 from tercet.frontend.batch.options import API_OPTIONS, BatchConfig
 from tercet.frontend.cli.checks import check_settings
-from tercet.frontend.cli.flags import Flag, UsageError, flags_of, parse, with_flags
+from tercet.frontend.cli.flags import Flag, UsageError, Values, flags_of, parse, values_for, with_flags
 from tercet.frontend.cli.options import (
     SECTIONS,
     ChatFlags,
@@ -51,7 +51,6 @@ from tercet.frontend.tools.bench.workloads import COMMON, PRESETS, BenchConfig, 
 if TYPE_CHECKING:
     from tercet.frontend.engine.handle import Engine
 
-Values = dict[str, Any]  # of the flags that were given. One whose name two structs have, such as seed, sets both
 S = TypeVar("S", bound=Struct)
 
 log = logging.getLogger(__name__)
@@ -85,7 +84,8 @@ def transcribe(values: Values) -> int:
     from tercet.frontend.cli import talk
 
     options, params = _build(TranscribeFlags, values), check_sampling(_params(values))
-    _check_files([options.audio] * (options.audio != "-"))
+    if options.audio != "-":
+        _check_files([options.audio])
     check_audio_extra()
     audio = sys.stdin.buffer.read() if options.audio == "-" else options.audio
     with start_engine(_engine_config(values)) as engine:
@@ -316,11 +316,7 @@ HELP_END = """MODEL is a name on the Hugging Face Hub, a folder or a .gguf file.
 
 
 def _build(struct: type[S], values: Values) -> S:
-    return struct(**_among(values, struct))
-
-
-def _among(values: Values, struct: type[Struct]) -> Values:
-    return {name: value for name, value in values.items() if name in struct.__struct_fields__}
+    return struct(**values_for(struct, values))
 
 
 def _params(values: Values) -> SamplingParams:
@@ -337,13 +333,13 @@ def _params(values: Values) -> SamplingParams:
 
 def _engine_config(values: Values) -> EngineConfig:
     try:
-        return EngineConfig.from_options(**_among(values, EngineConfig))
+        return EngineConfig.from_options(**values_for(EngineConfig, values))
     except ValueError as error:
         raise UsageError(str(error)) from None
 
 
 def _refuse_engine_options(values: Values, flag: str, but: tuple[str, ...]) -> None:
-    if given := [name for name in _among(values, EngineConfig) if name not in but]:
+    if given := [name for name in values_for(EngineConfig, values) if name not in but]:
         raise UsageError(f"With {flag} no engine starts here, so {given[0]} would have no effect. Leave it out.")
 
 

@@ -6,23 +6,18 @@ may give its own model another value.
 
 import logging
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from tercet.checkpoints.ollama import is_store
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.cli.config_file import words_of_item
-from tercet.frontend.cli.flags import UsageError, as_flag, flags_of, read_values, without_negations
+from tercet.frontend.cli.flags import UsageError, Values, as_flag, flags_of, read_values, values_for, without_negations
 from tercet.frontend.cli.ollama_store import with_stored, with_whole_store
 from tercet.frontend.cli.options import OfferFlags, ServeFlags
 from tercet.frontend.http.models.offers import DEFAULT_KEEP_ALIVE, FOREVER, ModelOffer, keep_alive_seconds, models_in
 from tercet.frontend.http.server_config import ServerConfig
 
 log = logging.getLogger(__name__)
-
-Values = dict[str, Any]
 
 SERVER_WIDE = ("download_dir", "max_body_bytes", "max_stored_response_bytes")
 # Each of these names something of one model's.
@@ -99,16 +94,16 @@ def _with_folder(items: list[Values], folder: str) -> list[Values]:
 
 def _offer(shared: Values, own: Values, store: Path | None) -> ModelOffer:
     values = with_stored(shared | own, store)
-    flags = OfferFlags(**_among(values, OfferFlags))
+    flags = OfferFlags(**values_for(OfferFlags, values))
     try:
-        if flags.connect and (given := _among(own, EngineConfig).keys() - WITH_CONNECT):
+        if flags.connect and (given := values_for(EngineConfig, own).keys() - WITH_CONNECT):
             raise ValueError(f"With connect no engine starts here, so {min(given)} would have no effect.")
         keep_alive = FOREVER if flags.load_on_startup else DEFAULT_KEEP_ALIVE
         if flags.keep_alive is not None:
             keep_alive = keep_alive_seconds(flags.keep_alive)
         return ModelOffer(
-            EngineConfig.from_options(**_among(values, EngineConfig)),
-            ApiConfig(**_among(values, ApiConfig)),
+            EngineConfig.from_options(**values_for(EngineConfig, values)),
+            ApiConfig(**values_for(ApiConfig, values)),
             keep_alive=keep_alive,
             load_on_startup=flags.load_on_startup,
             connect=flags.connect,
@@ -116,7 +111,3 @@ def _offer(shared: Values, own: Values, store: Path | None) -> ModelOffer:
         )
     except ValueError as error:
         raise UsageError(f"In the options of {own['model'][:200]!r}: {error}") from None
-
-
-def _among(values: Values, struct: type[msgspec.Struct]) -> Values:
-    return {name: value for name, value in values.items() if name in struct.__struct_fields__}

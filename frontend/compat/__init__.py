@@ -111,7 +111,9 @@ class Translation:
 
     def notes(self) -> list[str]:
         """One line, if there is anything to say."""
-        return [f"These options of vLLM's change nothing here: {'; '.join(self._unneeded)}."] * bool(self._unneeded)
+        if not self._unneeded:
+            return []
+        return [f"These options of vLLM's change nothing here: {'; '.join(self._unneeded)}."]
 
 
 def engine_config(options: Mapping[str, Any]) -> EngineConfig:

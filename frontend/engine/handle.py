@@ -201,7 +201,7 @@ class Engine:
 
         `request_id` names it in its outputs and for `abort`, and is refused if an unfinished request has it.
         """
-        refuse_fork(self._replicas.pid)
+        self.refuse_fork()
         backlog = self._replicas.backlog
         streams = self._streams
         request = backlog.new_request(prepared)

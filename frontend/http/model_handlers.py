@@ -40,14 +40,17 @@ def describe_model(call: HttpCall) -> Json:
 
 def load_model(call: HttpCall) -> Json:
     body = read(call.fields, ModelBody)
-    keep_alive = None
-    if body.keep_alive is not None:
-        try:
-            keep_alive = keep_alive_seconds(body.keep_alive)
-        except ValueError as error:
-            raise Refusal(400, str(error), param="keep_alive") from None
+    keep_alive = asked_keep_alive(body.keep_alive)
     call.hold(call.entry, keep_alive).check_name(body.model)
     return {"success": True}
+
+
+def asked_keep_alive(given: float | str | None) -> float | None:
+    """A body's `keep_alive`, in seconds."""
+    try:
+        return None if given is None else keep_alive_seconds(given)
+    except ValueError as error:
+        raise Refusal(400, str(error), param="keep_alive") from None
 
 
 def unload_model(call: HttpCall) -> Json:

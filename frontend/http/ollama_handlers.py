@@ -22,8 +22,8 @@ from tercet.frontend.api.ollama.replies import OllamaReply
 from tercet.frontend.api.responder import Refusal
 from tercet.frontend.api.served import ServedModel
 from tercet.frontend.engine.handle import tokenizer_of
+from tercet.frontend.http.model_handlers import asked_keep_alive
 from tercet.frontend.http.models.entry import ModelEntry
-from tercet.frontend.http.models.offers import keep_alive_seconds
 from tercet.frontend.http.route import HttpCall
 from tercet.frontend.inputs.chat.template import load_template
 from tercet.frontend.inputs.infill import infill_syntax
@@ -150,11 +150,7 @@ def _load_seconds(call: HttpCall) -> float:
 
 
 def _keep_alive(call: HttpCall) -> float | None:
-    given = read(call.fields, OllamaBody).keep_alive
-    try:
-        return None if given is None else keep_alive_seconds(given)
-    except ValueError as error:
-        raise Refusal(400, str(error)) from None
+    return asked_keep_alive(read(call.fields, OllamaBody).keep_alive)
 
 
 def _entry(call: HttpCall) -> ModelEntry:

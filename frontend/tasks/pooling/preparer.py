@@ -203,7 +203,7 @@ class PoolingPreparer:
 
     def _render(self, texts: Sequence[str], instruction: str) -> str:
         """With the roles that sentence-transformers gives a chat template."""
-        turns = [("system", instruction)] * bool(instruction)
+        turns = [("system", instruction)] if instruction else []
         turns += zip(("query", "document") if len(texts) == 2 else ["user"], texts, strict=True)
         is_flat = self._model.message_format == "flat"
         messages = [{"role": role, "content": it if is_flat else [{"type": "text", "text": it}]} for role, it in turns]

@@ -25,7 +25,7 @@ from tercet.frontend.tasks.speech.turns import Turns
 DEFAULT_BEAMS = 5
 FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 MAX_COMPRESSION_RATIO = 2.4  # text that compresses better than this repeats itself
-MIN_LOGPROB = -1.0  # the mean of a window's tokens
+MIN_MEAN_LOGPROB = -1.0  # of a window's tokens
 MAX_NO_SPEECH_PROB = 0.6
 MAX_CONTEXT_TEMPERATURE = 0.5  # text that was drawn at a higher one would mislead the next window
 # The likeliest language's share of all tokens. Tunes and ringing gave under 0.17 in whisper-tiny and whisper-base.
@@ -54,7 +54,7 @@ class Attempt(NamedTuple):
 
     @property
     def is_doubtful(self) -> bool:
-        return self.compression_ratio > MAX_COMPRESSION_RATIO or self.avg_logprob < MIN_LOGPROB
+        return self.compression_ratio > MAX_COMPRESSION_RATIO or self.avg_logprob < MIN_MEAN_LOGPROB
 
 
 class Transcriber:

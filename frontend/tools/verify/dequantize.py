@@ -147,7 +147,7 @@ def _compressed_tensors(layer: str, parts: dict[str, Tensor], settings: dict[str
 
     schemes = {target: group["weights"] for group in settings["config_groups"].values() for target in group["targets"]}
     targets = [target for target in sorted(schemes, key=lambda t: ("re:" in t, t)) if match_name(layer, target)]
-    classes = ["Embedding"] * ("embed" in layer) + ["Linear"]
+    classes = ["Embedding", "Linear"] if "embed" in layer else ["Linear"]
     target = next(target for target in [*targets, *classes, *schemes] if target in schemes)
     arguments = QuantizationArgs(**schemes[target] | {"actorder": None})
     scales, zeros = parts["weight_scale"], None if arguments.symmetric else parts["weight_zero_point"]

@@ -99,7 +99,7 @@ class PoolingReference:
     def _tokenize(self, texts: list[str], instruction: str) -> dict[str, list[int]]:
         info = self._recipe.info
         if info.message_format:
-            turns = [("system", instruction)] * bool(instruction)
+            turns = [("system", instruction)] if instruction else []
             turns += zip(["query", "document"] if len(texts) == 2 else ["user"], texts, strict=True)
             is_flat = info.message_format == "flat"
             chat = [{"role": role, "content": it if is_flat else [{"type": "text", "text": it}]} for role, it in turns]

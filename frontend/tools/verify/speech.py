@@ -38,7 +38,8 @@ class SpeechCase(NamedTuple):
 
 def speech_cases(info: EngineInfo, prompts: Sequence[str]) -> list[SpeechCase]:
     cases = [SpeechCase("text", {}), SpeechCase("timestamps", {"timestamps": True}), SpeechCase("beams", {})]
-    cases += [SpeechCase("translation", {"task": "translate"})] * bool(info.speech and info.speech.multilingual)
+    if info.speech and info.speech.multilingual:
+        cases.append(SpeechCase("translation", {"task": "translate"}))
     return cases + [SpeechCase("prompt", {"prompt": prompt}) for prompt in prompts]
 
 
