@@ -22,6 +22,8 @@ from tercet.frontend.terminal import show
 VERSION = 2
 RECORD_START = b'{"id":"'
 
+Dtype = Literal["float32", "bfloat16", "float16"]
+
 
 class Stamp(Struct, omit_defaults=True, gc=False):
     """What each record holds under "tercet"."""
@@ -32,7 +34,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     truncated: bool = False  # its prompt was
     cut_off: bool = False  # an output ended for length
     commit: str | None = None  # of a model on the hub
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None  # what dtype="auto" came to
+    dtype: Dtype | None = None  # what dtype="auto" came to
 
 
 class Record(Struct):
@@ -69,6 +71,11 @@ class Output:
     def version(self) -> int:
         """That of its earliest results, by whose rules it is finished."""
         return min((stamp.version for stamp in self.finished.values()), default=VERSION)
+
+    @property
+    def dtype(self) -> Dtype | None:
+        """The number type that its results name, if any does."""
+        return next((stamp.dtype for stamp in self.finished.values() if stamp.dtype), None)
 
     def read(self) -> None:
         """Learn what earlier runs left, and mend a torn last line once the file is known to be ours."""

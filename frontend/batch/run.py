@@ -63,10 +63,11 @@ def run_batch(
         batch = read_input(VERSION)  # first, so that a refused input leaves no empty output
         with contextlib.closing(Output(config.output_file, config.format)) as output:
             output.read()
-            if output.version == 1:
-                if isinstance(rows, TableInput):
-                    rows.read_as_version_1()
-                batch = read_input(1)
+            if output.version == 1 and isinstance(rows, TableInput):
+                rows.read_as_version_1()
+            counts_as_auto = _names_what_auto_was(engine, output)
+            if output.version == 1 or counts_as_auto:
+                batch = read_input(output.version, counts_as_auto)
             batch.plan(output)
             with batch.engine(start) if batch.needs_model else contextlib.nullcontext() as running:
                 if running is not None:
@@ -87,6 +88,15 @@ def _refuse_to_overwrite(source: str, name: str) -> None:
             raise BatchError("The output is the same file as the input. Choose another output.")
 
 
+def _names_what_auto_was(engine: EngineConfig, output: Output) -> bool:
+    """Whether the output was begun with dtype "auto", and the flag now only spells out the type that it came to."""
+    if engine.dtype != (output.dtype or "float32"):
+        return False
+    model = model_digest(replace(engine, dtype="auto"))
+    digests = {model, *adapter_digests(engine, model).values()}
+    return any(Fingerprint.parse(stamp.fingerprint).model in digests for stamp in output.finished.values())
+
+
 class BatchRun:
     """The constructor reads the input once, for its ids and fingerprints. `run` reads it again, as room comes free."""
 
@@ -99,6 +109,7 @@ class BatchRun:
         params: SamplingParams,
         speech: SpeechOptions,
         version: int,
+        counts_as_auto: bool = False,
     ):
         self._version = version
         self._old_defaults: version_1.Defaults | None = None
@@ -109,10 +120,11 @@ class BatchRun:
         self._commit: str | None = None
         self._max_model_len = engine.max_model_len
         self._dtype: str | None = None
-        self._has_auto_dtype = engine.dtype == "auto"  # any other is in the fingerprint
+        self._has_auto_dtype = engine.dtype == "auto" or counts_as_auto  # any other is in the fingerprint
         self._has_results_without_dtype = False
         self._may_be_cut: set[str] = set()  # the ids of rows to embed or rank that are cut to fit the model
-        self._config, self._rows, self._model, self._api_config = config, rows, model_digest(engine), api_config
+        self._config, self._rows, self._api_config = config, rows, api_config
+        self._model = model_digest(replace(engine, dtype="auto") if counts_as_auto else engine)
         self._adapters = adapter_digests(engine, self._model)
         self._defaults: Json = msgspec.to_builtins(params, str_keys=True)  # only those that were set
         self._params, self._speech = params, speech
@@ -165,14 +177,14 @@ class BatchRun:
 
     @contextlib.contextmanager
     def engine(self, start: Start) -> Iterator[Engine]:
-        """Records that name no type are from when "auto" was float32 on every CPU. Only the engine knows its device."""
+        """Records that name no type have what "auto" then was on this device, which only the engine knows."""
         with start(self.engine_config) as engine:
-            is_rounded_on_cpu = engine.info.device == "cpu" and engine.info.dtype != "float32"
-            if not (self._has_results_without_dtype and is_rounded_on_cpu):
+            dtype = version_1.other_dtype(self.engine_config, engine.info) if self._has_results_without_dtype else None
+            if dtype is None:
                 yield engine
                 return
-        say(f"{self._config.output_file} was begun in float32, so the model is loaded again in that type.")
-        with start(replace(self.engine_config, dtype="float32")) as engine:
+        say(f"{self._config.output_file} was begun in {dtype}, so the model is loaded again in that type.")
+        with start(replace(self.engine_config, dtype=dtype)) as engine:
             yield engine
 
     def check_engine(self, engine: Engine, output: Output) -> None:
@@ -197,13 +209,12 @@ class BatchRun:
 
     def _keep_to_dtype(self, output: Output) -> None:
         """And with the number type that it began with, even if "auto" is another on this machine."""
-        if not (self._has_auto_dtype and output.finished):
+        if self.engine_config.dtype != "auto" or not output.finished:
             return
-        dtype = next((old.dtype for old in output.finished.values() if old.dtype), None)
-        if dtype is None:
+        if output.dtype is None:
             self._has_results_without_dtype = True
         else:
-            self.engine_config = replace(self.engine_config, dtype=dtype)
+            self.engine_config = replace(self.engine_config, dtype=output.dtype)
 
     def _runs_again(self, id_: str, failure: Stamp) -> bool:
         has_moved = failure.line != self._stamps[id_].line

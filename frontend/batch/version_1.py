@@ -1,15 +1,23 @@
 """An output that Tercet 0.1 began is finished by its rules, so that all its records have one form.
 
 Version 1 cut long texts to fit, left reasoning in the content, and wrote Parquet's cells as pyarrow gives them.
+Its dtype "auto" was float32 on every CPU, and followed a GGUF file's float16 on a GPU.
 """
 
+import os
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
 
+from tercet.checkpoints.adapters import base_model
+from tercet.checkpoints.files import hub_cache
+from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.core.config import EngineConfig
+from tercet.core.protocol.messages import EngineInfo
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import Json
+from tercet.frontend.batch.output import Dtype
 from tercet.frontend.batch.rows import Row, route_of
 from tercet.frontend.batch.table_files import PARQUET_ROWS, ParquetTable, TableRow
 from tercet.frontend.engine.handle import Engine
@@ -43,6 +51,23 @@ class Defaults:
             return "reasoning_tags" not in fields
         own_tags = [reasoning.start, reasoning.end]
         return reasoning is THINK and fields.get("reasoning_tags", own_tags) == own_tags
+
+
+def other_dtype(config: EngineConfig, info: EngineInfo) -> Dtype | None:
+    """The type that "auto" was on this engine's device, if the engine has taken another."""
+    if info.device == "cpu":
+        return None if info.dtype == "float32" else "float32"
+    if info.dtype == "bfloat16" and _is_float16_gguf(config):
+        return "float16"
+    return None
+
+
+def _is_float16_gguf(config: EngineConfig) -> bool:
+    from tercet.checkpoints.gguf.model import GGUFModel  # and numpy
+
+    with hub_cache(config.download_dir):
+        shards = find_gguf(*base_model(os.path.expanduser(config.model), config.revision))
+        return bool(shards) and GGUFModel(shards).config["dtype"] == "float16"
 
 
 class PlainParquetTable(ParquetTable):
