@@ -114,30 +114,43 @@ def text_from(start, length):
     return [CYCLE[(start + index) % len(CYCLE)] for index in range(length)]
 
 
+def losses_ahead(model, layer, texts):
+    """[tokens] for each of the model, the head, and the head on its own states."""
+    ids = torch.tensor(texts)
+    states, losses = model.model(ids, use_cache=False).last_hidden_state, []
+    for ahead in (1, 2, 3):
+        if ahead > 1:
+            states = heads.run_mtp(model, layer, ids[:, ahead - 1 :], states[:, :-1])
+        logits = model.lm_head(states[:, 1:-1]).flatten(0, 1)
+        losses.append(F.cross_entropy(logits, ids[:, ahead + 1 :].flatten(), reduction="none"))
+    return losses
+
+
 @torch.enable_grad()
-def train_with_head(folder):
+def train_with_head(folder, texts):
+    """Until the model is sure of the texts. Rounding steers a training, so that takes longer on some processors."""
     settings = DELTA_NET | {"vocab_size": 16, "num_hidden_layers": 2, "layer_types": DELTA_NET["layer_types"][:2]}
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3_5TextConfig(**copy.deepcopy(settings)))
     layer = heads.mtp_layer(model)
     optimizer = torch.optim.Adam([*model.parameters(), *layer.parameters()], lr=5e-3)
-    for _ in range(60):
-        ids = torch.tensor([text_from(start, 28) for start in torch.randint(len(CYCLE), (6,)).tolist()])
-        states, loss = model.model(ids, use_cache=False).last_hidden_state, 0
-        for ahead in (1, 2, 3):  # the model, the head, and the head on its own states
-            loss += F.cross_entropy(model.lm_head(states[:, 1:-1]).flatten(0, 1), ids[:, ahead + 1 :].flatten())
-            states = heads.run_mtp(model, layer, ids[:, ahead:], states[:, :-1])
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+    for _ in range(20):
+        for _ in range(20):
+            batch = [text_from(start, 28) for start in torch.randint(len(CYCLE), (6,)).tolist()]
+            optimizer.zero_grad()
+            sum(loss.mean() for loss in losses_ahead(model, layer, batch)).backward()
+            optimizer.step()
+        own, *guesses = losses_ahead(model, layer, texts)
+        if own.max() < 0.5 and torch.cat(guesses).mean() < 0.2:
+            break
     model.save_pretrained(folder)
     heads.add_mtp(folder, model, layer)
 
 
 def test_a_trained_head_gives_a_hybrid_several_tokens_a_step(tmp_path):
-    train_with_head(tmp_path)
-    simulation = Worker(folder=str(tmp_path), **OPTIONS).simulation(**DRAFTS)
     starts, length = [0, 7, 20], 40
+    train_with_head(tmp_path, [text_from(start, 5 + length) for start in starts])
+    simulation = Worker(folder=str(tmp_path), **OPTIONS).simulation(**DRAFTS)
     for start in starts:
         simulation.run(request(start, text_from(start, 5), temperature=0, max_tokens=length, ignore_eos=True))
         assert [token for token, _ in simulation.heard[start].tokens[0]] == text_from(start + 5, length)
