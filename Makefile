@@ -66,6 +66,7 @@ grpo-check: install
 
 soak: install
 	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m tests.soak_models $(MODELS_ARGS)
 
 # Claude Code, Codex and the AI SDK against a scripted model, in a network namespace that has only loopback.
 agents-check: install

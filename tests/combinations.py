@@ -2,7 +2,7 @@
 
 `python -m tests.combinations [COUNT [FIRST_SEED]]` runs many. transformers and peft are the oracle, with the
 dequantised weights of a quantised model. On the C kernels, the outputs also have the bits of lone requests to an
-undisturbed engine. Reading a shared prefix once is for GPUs alone, so tests/ops/test_triton_prefixes.py has that.
+undisturbed engine. They find shared prefixes by themselves, and the reference back end is made to follow a GPU's plans.
 """
 
 import contextlib
@@ -28,10 +28,12 @@ from safetensors.torch import load_file, save_file
 
 from tercet import LLM, EngineError, InvalidRequestError, SamplingParams
 from tercet.core.client.connection import Connection
+from tercet.core.transport.forks import can_fork
 from tests import forks, heads
 from tests.adapters import base_of, logits_of, save_adapter, with_adapter
 from tests.checkpoints import EOS, ON_TRANSFORMERS, SPECIAL_TOKENS, VOCAB, tiny_checkpoint
 from tests.helpers import start_watched, wait_until, workers
+from tests.planned_attention import following_plans
 from tests.published import CONFIGS, published_checkpoint
 from tests.workers.loader.formats.writer import write_quantized
 
@@ -50,6 +52,7 @@ FEATURES = {  # and how often each is drawn
     "sleep": 0.6,
     "preemption": 0.6,
     "kill": 0.6,
+    "shared prefix": 0.5,
 }
 FAMILIES = {  # by whether they are hybrids, and whether they have experts
     (False, False): ["llama", "mistral", "qwen3", "gpt2", "phi3", "gemma3", "gemma4", "helium", "flan-t5", "bart"],
@@ -65,6 +68,7 @@ WITHOUT_HEADS = ("gpt2", "flan-t5", "bart", *ON_TRANSFORMERS)
 FLOATS = "vision|projector|ngram"  # tensors that no quantiser and no adapter touches
 PATTERN = "([a-m][n-z ])+"
 REQUESTS, MAX_TOKENS, FEW_BLOCKS = 6, 16, 8
+SHARED_BLOCKS = 4  # the C kernels read a prefix once in spans of so many
 ROUNDING = 0.1  # the median error of logprobs, where the engine rounds what the oracle does not
 
 
@@ -99,7 +103,7 @@ class Combination:
         drawn = cls(
             features,
             family,
-            backend=rng.choice(["cpu", "cpu", "cpu", "reference"]),
+            backend=pick("shared prefix", "cpu", "reference") or rng.choice(["cpu", "cpu", "cpu", "reference"]),
             quantization=pick("quantised", *methods),
             adapter=pick("adapter", "beside", "beside", "merged"),
             use_dora=rng.random() < 0.3,
@@ -133,6 +137,10 @@ class Combination:
     @property
     def refuses_new_weights(self):
         return self.quantization in ("gptq", "fp8") or self.adapter == "merged"
+
+    @property
+    def follows_plans(self):
+        return "shared prefix" in self.features and self.backend == "reference" and can_fork()
 
     @property
     def is_rounded(self):
@@ -209,6 +217,9 @@ def draw_disturbances(combination, rng, folder):
     """The options that must change no output."""
     options = {"max_num_batched_tokens": rng.choice([20, 48, 256]), "enable_prefix_caching": rng.random() < 0.8}
     options["num_kv_blocks"] = FEW_BLOCKS if "preemption" in combination.features else 128
+    if "shared prefix" in combination.features:
+        options["num_kv_blocks"] += SHARED_BLOCKS
+        options["enable_prefix_caching"] = True
     if combination.offload:
         options |= {"enable_prefix_caching": True, "kv_offloading_size": 0.01}
     if combination.offload == "disk":
@@ -230,9 +241,10 @@ def draw_disturbances(combination, rng, folder):
 def draw_requests(combination, rng, adapters):
     """Prompts, their settings and their adapters. Some prompts begin alike, and some repeat themselves."""
     stem, prompts, params = rng.choices(range(6, VOCAB), k=34), [], []
+    shared = rng.choices(range(6, VOCAB), k=16 * SHARED_BLOCKS) if "shared prefix" in combination.features else []
     for number in range(REQUESTS):
         own = rng.choices(range(6, VOCAB), k=rng.randint(1, 4))
-        prompts.append(stem[: rng.choice([0, 17, 34, 34])] + own * 3)
+        prompts.append(shared + stem[: rng.choice([0, 17, 34, 34])] + own * 3)
         settings = {"temperature": 0} if rng.random() < 0.6 else {"temperature": 1, "seed": number, "n": 2}
         if "beams" in combination.features and number < 2:
             settings = {"use_beam_search": True, "n": 2, "length_penalty": rng.choice([0.0, 1.0])}
@@ -358,7 +370,8 @@ def check(seed, folder):
         return {"refused"}
 
     prompts, params, adapters = requests = draw_requests(combination, rng, list(models))
-    results, counts, tokenizer, info = serve(combination, rng, disturbed, requests, folder)
+    with following_plans(folder / "planned") if combination.follows_plans else contextlib.nullcontext():
+        results, counts, tokenizer, info = serve(combination, rng, disturbed, requests, folder)
     assert not counts.offload_failures
 
     errors = []
@@ -382,7 +395,8 @@ def check(seed, folder):
                     assert (ours.routed_experts is not None) == (combination.expert_option == "reported")
                     assert np.array_equal(ours.routed_experts, theirs.routed_experts)
     names = ("preemptions", "draft_tokens", "accepted_draft_tokens", "cache_hits", "offload_hits")
-    return {"right", *(name for name in names if getattr(counts, name))}
+    happened = {"right", *(name for name in names if getattr(counts, name))}
+    return happened | {"plans"} if (folder / "planned").exists() else happened
 
 
 def main(count=100, first=0):

@@ -45,12 +45,45 @@ CALLERS = 16
 BATCH_ROWS = 10
 MEMORY_SLACK = 30 << 20  # for an allocator's arenas
 SIZES = {"num_kv_blocks": 40, "max_num_batched_tokens": 64, "max_num_seqs": 24}  # small, so that requests are preempted
-EVERY_FEATURE = {
-    "kv_cache_dtype": "fp8",
-    "kv_offloading_size": 0.01,
-    "speculative_config": {"method": "suffix"},
-    "zmq_controls": True,
-}
+EVERY_FEATURE = {"kv_cache_dtype": "fp8", "kv_offloading_size": 0.01, "speculative_config": {"method": "suffix"}}
+
+
+def draw_cases(count):
+    """Prompts and their settings. Many share over 64 tokens, which the C kernels then read once for all of them."""
+    rng = random.Random(0)
+    stems = [rng.choices(range(6, 380), k=80) for _ in range(3)]
+    cases = []
+    for seed in range(count):
+        shared = rng.choice(stems)[: rng.choice([rng.randrange(40), rng.randrange(64, 80)])]
+        params = {"seed": seed, "max_tokens": rng.randint(1, 48), **rng.choice(STYLES)}
+        cases.append((shared + rng.choices(range(6, 380), k=rng.randint(1, 30)), params))
+    return cases
+
+
+@contextlib.contextmanager
+def calling(calls, seed):
+    """Meanwhile a thread repeats each `call(rng)`. Gives a `wait_until` that also raises a call's failure."""
+    over = threading.Event()
+
+    def repeat(call, rng):
+        while not over.is_set():
+            call(rng)
+
+    def wait_for(condition, seconds):
+        wait_until(lambda: condition() or any(caller.done() for caller in callers), seconds)
+        for caller in callers:
+            if caller.done():
+                caller.result()
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        numbered = enumerate(calls, seed * len(calls))
+        callers = [pool.submit(repeat, call, random.Random(number)) for number, call in numbered]
+        try:
+            yield wait_for
+        finally:
+            over.set()
+        for caller in callers:
+            caller.result()
 
 
 class Soak:
@@ -60,15 +93,7 @@ class Soak:
         endpoints = [machine.endpoint for machine in machines]
         self.engine, self.llm = Engine.connect(endpoints), LLM.connect(endpoints)
         self.done, self.kills, self.controls = Counter(), Counter(), Counter()
-        rng = random.Random(0)
-        stems = [rng.choices(range(6, 380), k=40) for _ in range(4)]
-        self.cases = [
-            (
-                rng.choice(stems)[: rng.randrange(40)] + rng.choices(range(6, 380), k=rng.randint(1, 30)),
-                {"seed": seed, "max_tokens": rng.randint(1, 48), **rng.choice(STYLES)},
-            )
-            for seed in range(60)
-        ]
+        self.cases = draw_cases(60)
         self.solo = [self.llm.generate([ids], SamplingParams(**params))[0].outputs for ids, params in self.cases]
 
     def close(self):
@@ -153,31 +178,15 @@ class Soak:
 
     def storm(self, seed, requests, kills, deadline):
         """Each kill waits for its share of the requests, so that all of them fall in the thick of the work."""
-        over, start = threading.Event(), self.compared
-
-        def call(rng):
-            while not over.is_set():
-                self.one(rng)
-
-        with ThreadPoolExecutor(CALLERS) as pool:
-            callers = [pool.submit(call, random.Random(seed * CALLERS + number)) for number in range(CALLERS)]
-            try:
-                for share in range(kills + 1):
-                    goal = max(start + requests * (share + 1) // (kills + 1), self.compared + 3 * CALLERS)
-                    while self.compared < goal:
-                        assert time.monotonic() < deadline, f"out of time after {self.done}"
-                        for caller in callers:
-                            if caller.done():
-                                caller.result()
-                        time.sleep(0.01)
-                    if share < kills and self.machines[0].config.zmq_controls:
-                        self.control()
-                    if share < kills:
-                        self.kill()
-            finally:
-                over.set()
-            for caller in callers:
-                caller.result()
+        start = self.compared
+        with calling([self.one] * CALLERS, seed) as wait_for:
+            for share in range(kills + 1):
+                goal = max(start + requests * (share + 1) // (kills + 1), self.compared + 3 * CALLERS)
+                wait_for(lambda goal=goal: self.compared >= goal, deadline - time.monotonic())
+                if share < kills and self.machines[0].config.zmq_controls:
+                    self.control()
+                if share < kills:
+                    self.kill()
 
         def at_rest():
             stats = self.llm.stats()
@@ -193,7 +202,7 @@ def soak(requests, kills, seconds, every_feature=False):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         options = dict(SIZES)
         if every_feature:
-            options |= EVERY_FEATURE | {"kv_offloading_dir": f"{folder}/kv"}
+            options |= EVERY_FEATURE | {"kv_offloading_dir": f"{folder}/kv", "zmq_controls": True}
         machines = [stack.enter_context(contextlib.closing(Machine(model, folder, **options))) for _ in range(2)]
         for machine in machines:
             machine.wait_ready()

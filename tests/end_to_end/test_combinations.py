@@ -8,16 +8,22 @@ import pytest
 from tests.combinations import FEATURES, Combination, check
 from tests.sweeps import sweep
 
-SEEDS = [1, 2, 5, 7, 22, 26, 28, 256]
+# With what must really happen, where that does not depend on when the requests arrive and the kills fall.
+SEEDS = {
+    0: {"right", "preemptions", "draft_tokens"},
+    8: {"refused"},
+    28: {"right"},
+    79: {"right"},
+    123: {"right"},
+    328: {"right", "plans", "cache_hits"},
+    358: {"right"},
+}
 
 
-@pytest.mark.parametrize("seed", sweep(SEEDS, usual=SEEDS[:3]))
+@pytest.mark.parametrize("seed", sweep(SEEDS, usual=[0, 123]))
 def test_a_combination_is_right_or_clearly_refused(seed, tmp_path):
-    combination = Combination.draw(random.Random(seed))
-    print(combination)
-    happened = check(seed, tmp_path)
-    if "preemption" in combination.features and not combination.refusal:
-        assert "preemptions" in happened or combination.victim == "core"  # whose count dies with it
+    print(Combination.draw(random.Random(seed)))
+    assert check(seed, tmp_path) >= SEEDS[seed]
 
 
 def test_the_seeds_run_every_pair_of_features():

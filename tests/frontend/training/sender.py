@@ -7,6 +7,7 @@ import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -39,8 +40,9 @@ def packed_chunks(tensors, buffer_bytes):
 
 
 class Sender:
-    def __init__(self, caller, folder, buffer_bytes):
-        self.caller, self.buffer_bytes = caller, buffer_bytes
+    def __init__(self, caller, folder, buffer_bytes, model=None):
+        self.post = partial(caller.post, params={"model": model} if model else None, timeout=120)
+        self.buffer_bytes = buffer_bytes
         path = folder / "group"
         os.mkfifo(path)
         listener = socket.create_server(("127.0.0.1", 0))
@@ -48,7 +50,7 @@ class Sender:
         info = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": 2, "packed": True}
         info |= {"packed_buffer_size_bytes": buffer_bytes, "packed_num_buffers": 2, "use_load_plan": False}
         with ThreadPoolExecutor(1) as thread:
-            reply = thread.submit(caller.post, "/init_weight_transfer_engine", json={"init_info": info}, timeout=120)
+            reply = thread.submit(self.post, "/init_weight_transfer_engine", json={"init_info": info})
             options = {"master_listen_fd": listener.detach(), "use_libuv": False}
             self.store = TCPStore(address, port, 2, True, timedelta(seconds=120), **options)
             unique_id = UniqueId.from_buffer_copy(bytes(path).ljust(128, b"\0"))
@@ -72,7 +74,7 @@ class Sender:
         if is_repeat:
             info = {name: [] for name in info}
         with ThreadPoolExecutor(1) as thread:
-            reply = thread.submit(self.caller.post, "/update_weights", json={"update_info": info})
+            reply = thread.submit(self.post, "/update_weights", json={"update_info": info})
             for chunk in list(packed_chunks(tensors.values(), self.buffer_bytes))[:dies_after]:
                 self.call(BROADCAST, len(chunk), UINT8, 0, chunk)
             if dies_after is not None:
