@@ -137,13 +137,13 @@ def test_a_row_of_linear_does_not_depend_on_its_batch(make_ops, stored):
         assert same_bits(ops.linear(x[rows : 2 * rows], packed, "silu"), whole[rows : 2 * rows])
 
 
-def whole_steps(tokens, inputs, order):
+def whole_steps(tokens, inputs, order, largest):
     """Rows that lose nothing when any 16 neighbouring columns are rounded to 8 bits."""
     columns = torch.arange(inputs) if order is None else order[order >= 0].long()
     places = torch.arange(inputs) if order is None else (order >= 0).nonzero().view(-1)
-    x = strided(tokens, inputs).copy_(torch.randint(-127, 128, (tokens, inputs)))
+    x = strided(tokens, inputs).copy_(torch.randint(-largest, largest + 1, (tokens, inputs)))
     is_first = torch.cat([torch.tensor([True]), (places // 16).diff() > 0])
-    x[:, columns[is_first]] = 127
+    x[:, columns[is_first]] = largest
     x[:, columns] *= 2.0 ** torch.randint(-8, -5, (tokens, int(places[-1]) // 32 + 1))[:, places // 32]
     return x
 
@@ -152,14 +152,14 @@ def whole_steps(tokens, inputs, order):
 def test_quantized_linear_and_embed(ops, name, monkeypatch):
     monkeypatch.setattr("tercet.ops.quantization.CHUNK_WEIGHTS", 1)
     rng = random.Random(0)
-    for tokens in [*range(9), 70]:
+    for tokens in [*range(10), 70]:
         inputs, outputs = rng.choice([7, 32, 256, 300, 1100]), rng.choice([1, 5, 16, 33, 100])
         activation = rng.choice([None, "silu"])
         gated = activation is not None and rng.random() < 0.7
         matrix = random_matrix(name, outputs * (1 + gated), inputs, shuffled=rng.random() < 0.3)
         bias = torch.randn(len(matrix)) if rng.random() < 0.5 else None
         packed, exact = ops.pack(matrix, bias, gated=gated), REFERENCE.pack(matrix, bias, gated=gated)
-        x = whole_steps(tokens, inputs, matrix.order)
+        x = whole_steps(tokens, inputs, matrix.order, 120 if FORMATS[name][0] == "int4" else 127)
         tolerance = 4e-4 if FORMATS[name][0] in ("int8", "nl4") else 2e-5  # these round x to 16 bits
         expected = REFERENCE.linear(x, exact, activation)
         assert_close(ops.linear(x, packed, activation), expected, atol=tolerance, rtol=tolerance)
@@ -185,8 +185,9 @@ def test_a_quantized_row_is_rounded_by_itself(ops, name):
 def test_the_largest_codes_and_inputs_overflow_no_sum(ops, name):
     matrix = random_matrix(name, 4, 256)
     matrix.read(0, 4).codes.copy_(torch.tensor([0, 7, 15, CODES[FORMATS[name][0]] - 1])[:, None])
-    x = torch.ones(2, 256) * torch.tensor([[1], [-1]])
-    assert_close(ops.linear(x, ops.pack(matrix)), x @ matrix.dequantize().T)
+    x = torch.ones(10, 256) * torch.tensor([[1], [-1]] * 5)
+    for tokens in (2, 10):
+        assert_close(ops.linear(x[:tokens], ops.pack(matrix)), x[:tokens] @ matrix.dequantize().T)
 
 
 @pytest.mark.parametrize("name", ["iq2_s", "iq3_xxs"])
@@ -275,9 +276,9 @@ def test_take(ops):
 class Scene:
     """Random sequences in a pool that is otherwise NaN. Some share their first blocks, or all of them."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, head_sizes=(2, 6, 16, 40, 64, 80, 256)):
         rng = random.Random(seed)
-        self.block_size, self.head_size = rng.choice([16, 32, 64, 128]), rng.choice([2, 6, 16, 40, 64, 80, 256])
+        self.block_size, self.head_size = rng.choice([16, 32, 64, 128]), rng.choice(head_sizes)
         self.kv_heads, self.causal = rng.choice([1, 2]), seed % 3 > 0
         heads = self.kv_heads * rng.choice([1, 2, 3, 7])
         self.options = {
@@ -322,22 +323,25 @@ def test_attention(make_ops, dtype):
         assert_close(scene.attend(ops, scene.cache(ops)), scene.attend(reference, scene.cache(reference)))
 
 
+def assert_same_alone(ops, scene):
+    cache = scene.cache(ops)
+    ops.threads = 3
+    crowd = scene.attend(ops, cache)
+    ops.threads = 1
+    for row, length in enumerate(scene.lengths):
+        end = int(scene.starts[row + 1])
+        # Without causality, a query's position shows only in its bias, and only the last keeps it when alone.
+        movable = scene.causal or scene.options["bias"] is None
+        for token in range(end - (scene.counts[row] if movable else 1), end if length else 0):
+            seen = length - (end - 1 - token) * scene.causal
+            layout = Layout(ints([0, 1]), ints([seen]), scene.tables[row : row + 1], 1)
+            alone = ops.attention(scene.q[token : token + 1], cache, layout, scene.head_size**-0.5, **scene.options)
+            assert same_bits(alone[0], crowd[token])
+
+
 def test_a_query_attends_the_same_in_a_crowd_and_decoding_alone(ops):
     for seed in range(24):
-        scene = Scene(seed)
-        cache = scene.cache(ops)
-        ops.threads = 3
-        crowd = scene.attend(ops, cache)
-        ops.threads = 1
-        for row, length in enumerate(scene.lengths):
-            end = int(scene.starts[row + 1])
-            # Without causality, a query's position shows only in its bias, and only the last keeps it when alone.
-            movable = scene.causal or scene.options["bias"] is None
-            for token in range(end - (scene.counts[row] if movable else 1), end if length else 0):
-                seen = length - (end - 1 - token) * scene.causal
-                layout = Layout(ints([0, 1]), ints([seen]), scene.tables[row : row + 1], 1)
-                alone = ops.attention(scene.q[token : token + 1], cache, layout, scene.head_size**-0.5, **scene.options)
-                assert same_bits(alone[0], crowd[token])
+        assert_same_alone(ops, Scene(seed))
 
 
 def test_attention_over_the_longest_encoder_input(ops):

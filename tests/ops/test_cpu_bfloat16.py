@@ -1,4 +1,4 @@
-"""The products that multiply in bfloat16. test_cpu_build.py also runs these with AMX emulated."""
+"""The kernels that multiply in bfloat16. test_cpu_build.py also runs these with AMX emulated."""
 
 import math
 import random
@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tercet.ops import Routes
+from tercet.ops import Ops, Routes
 from tercet.ops.cpu import CpuOps, _kernels
-from tests.ops.test_cpu import CPU, REFERENCE, same_bits, strided
+from tests.ops.test_cpu import CPU, REFERENCE, Scene, assert_same_alone, same_bits, strided
 
 VARIANTS = [name for name in _kernels.variants(True) if name not in _kernels.variants()]
 pytestmark = pytest.mark.skipif(not VARIANTS, reason="This processor has neither AMX nor AMD's AVX-512 BF16.")
@@ -75,3 +75,18 @@ def test_experts_give_the_bits_of_their_own_products(ops):
     for index, weight in enumerate(weights):
         rows = experts[:, 0] == index
         assert same_bits(out[rows, 0], ops.linear(x[rows], ops.pack(weight)))
+
+
+def test_attention_loses_only_the_rounding_of_queries_and_shares(ops):
+    reference = Ops(CPU, torch.bfloat16)
+    for seed in range(30):
+        scene = Scene(seed, head_sizes=(32, 40, 64, 96, 256))
+        scene.q.copy_(rounded(scene.q))
+        error = scene.attend(ops, scene.cache(ops)) - scene.attend(reference, scene.cache(reference))
+        scene.v.abs_()  # a share is off by at most 2**-8 of itself
+        assert (error.abs() <= 2**-8 * scene.attend(reference, scene.cache(reference))).all()
+
+
+def test_a_query_attends_the_same_in_a_crowd_and_decoding_alone(ops):
+    for seed in range(16):
+        assert_same_alone(ops, Scene(seed, head_sizes=(32, 64, 96)))

@@ -248,9 +248,9 @@ typedef struct {
     long (*panel_bytes)(long inputs, Type type);
     bool rounds_inputs;  // to bfloat16, which must also be the type of the weights
 } FloatKernels;
-extern const FloatKernels zen4_floats, zen4_bfloat16_floats, amx_floats, neon_bfloat16_floats;
-extern const MatrixKernels dotprod_quantized, i8mm_quantized;
-Kernel linear, grouped_linear;
+extern const FloatKernels zen4_floats, zen5_floats, zen4_bfloat16_floats, amx_floats, neon_bfloat16_floats;
+extern const MatrixKernels zen5_quantized, dotprod_quantized, i8mm_quantized;
+Kernel linear, grouped_linear, zen4_bfloat16_attention;
 
 typedef struct {
     const char *name;

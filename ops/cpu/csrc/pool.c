@@ -11,6 +11,7 @@
 enum {
     MAX_THREADS = 256,
     STACK_BYTES = 1 << 20,  // tasks keep their scratch there
+    CLAIM_DIVISOR = 4,      // a thread takes this fraction of what is left of its own share
     SPIN_NS = 20000,        // bridges the gap between two operations
     YIELD_NS = 300000,      // then any other process may have the core, and after this long the thread sleeps
 };
@@ -58,14 +59,18 @@ static void await(Counter *counter, long target) {
     pthread_mutex_unlock(&counter->mutex);
 }
 
-// The index of a task, or -1 if the share is spent.
-static long claim(int share, bool front) {
+typedef struct { uint32_t first, count; } Claim;
+
+// Tasks from a share, or none if it is spent. Its owner takes several at once, since each claim first waits for all of
+// the thread's stores to land.
+static Claim claim(int share, bool is_own) {
     uint64_t range = shares[share].range;
     for (;;) {
         uint32_t next = (uint32_t)range, end = range >> 32;
-        if (next == end) return -1;
-        if (atomic_compare_exchange_weak(&shares[share].range, &range, front ? range + 1 : range - (UINT64_C(1) << 32)))
-            return front ? next : end - 1;
+        if (next == end) return (Claim){0};
+        Claim wanted = is_own ? (Claim){next, CEIL_DIV(end - next, CLAIM_DIVISOR)} : (Claim){end - 1, 1};
+        uint64_t rest = is_own ? range + wanted.count : range - (UINT64_C(1) << 32);
+        if (atomic_compare_exchange_weak(&shares[share].range, &range, rest)) return wanted;
     }
 }
 
@@ -73,7 +78,8 @@ static long claim(int share, bool front) {
 static void work(int self) {
     long done = 0;
     for (int turn = 0, threads = active; turn < threads && self < threads; turn++)
-        for (long index; (index = claim((self + turn) % threads, turn == 0)) >= 0; done++) job.task(job.context, index);
+        for (Claim held; (held = claim((self + turn) % threads, turn == 0)).count; done += held.count)
+            for (long i = 0; i < held.count; i++) job.task(job.context, held.first + i);
     if (done) advance(&finished, done);
 }
 

@@ -14,15 +14,16 @@
 
 bool processor_has_vnni, processor_has_avx_vnni;
 
-static Variant variants[6];  // best first
+static Variant variants[8];  // best first
 static int variant_count;
 
 #ifdef __x86_64__
-// A variant that differs from plain AVX-512 only in its products with floats.
-static void offer_floats(const char *name, const FloatKernels *floats) {
-    Variant variant = avx512_variant;
-    variant.name = name, variant.floats = floats;
-    variants[variant_count++] = variant;
+// Plain AVX-512, with other products for floats.
+static Variant *offer_floats(const char *name, const FloatKernels *floats) {
+    Variant *variant = variants + variant_count++;
+    *variant = avx512_variant;
+    variant->name = name, variant->floats = floats;
+    return variant;
 }
 
 // Linux lets a process use AMX's registers only once it has asked, since they enlarge its signal frames.
@@ -44,12 +45,17 @@ static void offer_x86_variants(void) {
     __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);
     processor_has_vnni = HAS("avx512vnni");  // Skylake has not
     processor_has_avx_vnni = eax >> 4 & 1;
+    bool zen5 = avx512 && amd && processor_has_avx_vnni;  // which Zen 4 lacks
 #ifdef COMPILER_KNOWS_BFLOAT16
     bool avx512_bfloat16 = eax >> 5 & 1, amx_bfloat16 = edx >> 22 & 1 && edx >> 24 & 1;
     if (avx512 && amx_bfloat16 && may_use_amx()) offer_floats("amx", &amx_floats);
-    // On Intel's processors AVX-512 multiplies bfloat16 no faster than float32.
-    if (avx512 && avx512_bfloat16 && amd) offer_floats("zen4-bfloat16", &zen4_bfloat16_floats);
+    if (avx512 && avx512_bfloat16 && amd) {  // on Intel's processors AVX-512 multiplies bfloat16 no faster than float32
+        Variant *variant = offer_floats("zen4-bfloat16", &zen4_bfloat16_floats);
+        variant->attention = zen4_bfloat16_attention;
+        if (zen5) variant->quantized = &zen5_quantized;
+    }
 #endif
+    if (zen5) offer_floats("zen5", &zen5_floats)->quantized = &zen5_quantized;
     if (avx512 && amd) offer_floats("zen4", &zen4_floats);
     if (avx512) variants[variant_count++] = avx512_variant;
     if (avx2) variants[variant_count++] = avx2_variant;

@@ -21,7 +21,7 @@ static void multiply_tile(const void *tile, long rows, long inputs, Type type, P
     const long stride = 2 * sizeof(Floats);  // of the panel's pairs, and of the rows of `out`
     configure(rows);
     for (const char *x = tile; inputs > 0; inputs -= STEP, x += rows * ROW_BYTES, panels.weights += STEP / 2 * stride) {
-        for (long line = 0; line < STEP * panels.step; line += 64) __builtin_prefetch(panels.ahead + line, 0, 2);
+        for (long line = 0; line < STEP * panels.step; line += 64) prefetch(panels.ahead + line);
         panels.ahead += STEP * panels.step;
         _tile_loadd(4, x, ROW_BYTES);
         _tile_loadd(6, panels.weights, stride);

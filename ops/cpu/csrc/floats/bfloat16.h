@@ -11,12 +11,6 @@ INLINE long weight_offset(Type type, unsigned long input, unsigned long column) 
     return ((input / SIDE_BY_SIDE * PANEL + column) * SIDE_BY_SIDE + input % SIDE_BY_SIDE) * sizeof(uint16_t);
 }
 
-// To the nearest, ties to even.
-INLINE Halves round_to_bfloat16(Floats x) {
-    Bits rounded = (Bits)x + 0x7FFF + ((Bits)x >> 16 & 1);
-    return __builtin_convertvector((Bits)choose(x != x, splat(NAN), (Floats)rounded) >> 16, Halves);
-}
-
 static void arrange_row(const float *x, long inputs, void *tile, long row, long rows) {
     uint16_t *out = (uint16_t *)tile + row * STEP;
     for (long first = 0; first < inputs; first += STEP, out += rows * STEP)

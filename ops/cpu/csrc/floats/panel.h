@@ -33,7 +33,7 @@ INLINE void prefetch_inputs(Panels *panels, int inputs, long width, int rows) {
     if (panels->count > 1) return;
     UNROLLED for (long line = 0; line < inputs * width; line += 64) {
         if (rows <= 2) __builtin_prefetch(panels->ahead + line, 0, 3);
-        else __builtin_prefetch(panels->ahead + line, 0, 2);
+        else prefetch(panels->ahead + line);
     }
     panels->ahead += inputs * panels->step;
 }

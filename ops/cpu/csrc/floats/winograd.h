@@ -15,7 +15,12 @@
 
 #define BALANCED
 #define weight_offset offset_by_input
-enum { STEP = 6, TILE_ROWS = 11, STREAMED_ROWS = TILE_ROWS / STREAMS, ROUNDS_INPUTS = false };
+#ifdef ZEN5
+enum { TILE_ROWS = 8 };  // the inputs take registers too
+#else
+enum { TILE_ROWS = 11 };
+#endif
+enum { STEP = 6, STREAMED_ROWS = TILE_ROWS / STREAMS, ROUNDS_INPUTS = false };
 
 typedef struct { Floats offset[2], unscale[2]; } Balance;
 
@@ -82,7 +87,8 @@ static void arrange_row(const float *x, long inputs, void *tile, long row, long 
         offset = mul_add(v * signs, (Floats)_mm512_alignr_epi32((__m512i)v, (__m512i)v, 1), offset);
         UNROLLED for (int j = 0; j < 2 * STEP; j += STEP) {  // through memory, each step would wait for its own store
             if (i + j >= inputs) break;
-            _mm256_mask_storeu_ps(out, (1 << STEP) - 1, _mm512_castps512_ps256(v));
+            _mm_storeu_ps(out, _mm512_castps512_ps128(v));
+            _mm_storel_pi((__m64 *)(out + 4), _mm512_extractf32x4_ps(v, 1));
             v = (Floats)_mm512_alignr_epi32((__m512i)v, (__m512i)v, STEP), out += rows * STEP;
         }
     }
@@ -90,30 +96,34 @@ static void arrange_row(const float *x, long inputs, void *tile, long row, long 
     out[1] = unscale_of(scale, squares)[0];
 }
 
-// An operand that is broadcast from memory is free, but a broadcast of its own, which compilers prefer, takes a unit.
-#define FROM_MEMORY(instruction, result, vector, scalar) \
+// On Zen 4 an operand that is broadcast from memory is free, but a broadcast of its own takes a unit. On Zen 5 only
+// the load counts, of which there are two a cycle for four units, so both halves of a panel must share it.
+#ifdef ZEN5
+#define WITH_INPUT(instruction, result, vector, scalar) \
+    __asm__(instruction " %2, %1, %0" : result : "v"(vector), "v"(splat(scalar)))
+#else
+#define WITH_INPUT(instruction, result, vector, scalar) \
     __asm__(instruction " %2%{1to16%}, %1, %0" : result : "v"(vector), "m"(scalar))
+#endif
 
 // Three inputs: a pair, and a plain product.
 INLINE void add_triple(Floats sums[][2], int rows, const float *x, Panels *panels, int p, Type type, bool negative) {
     long width = PANEL * type_size(type);
     const char *weights = panels->weights + p * panels->gap + negative * 3 * width;
     Floats w[3][2];
-    UNROLLED for (int i = 0; i < 3; i++) {
-        prefetch_inputs(panels, 1, width, rows);
-        load_weights(weights + i * width, type, &w[i][0], &w[i][1]);
-    }
+    prefetch_inputs(panels, 3, width, rows);
+    UNROLLED for (int i = 0; i < 3; i++) load_weights(weights + i * width, type, &w[i][0], &w[i][1]);
     UNROLLED for (int r = 0; r < rows; r++, x += STEP)
         UNROLLED for (int v = 0; v < 2; v++) {
             Floats a, b;
             if (negative) {
-                FROM_MEMORY("vsubps", "=v"(a), w[1][v], x[0]);
-                FROM_MEMORY("vsubps", "=v"(b), w[0][v], x[1]);
+                WITH_INPUT("vsubps", "=v"(a), w[1][v], x[0]);
+                WITH_INPUT("vsubps", "=v"(b), w[0][v], x[1]);
             } else {
-                FROM_MEMORY("vaddps", "=v"(a), w[1][v], x[0]);
-                FROM_MEMORY("vaddps", "=v"(b), w[0][v], x[1]);
+                WITH_INPUT("vaddps", "=v"(a), w[1][v], x[0]);
+                WITH_INPUT("vaddps", "=v"(b), w[0][v], x[1]);
             }
-            FROM_MEMORY("vfmadd231ps", "+v"(sums[r][v]), w[2][v], x[2]);
+            WITH_INPUT("vfmadd231ps", "+v"(sums[r][v]), w[2][v], x[2]);
             sums[r][v] = mul_add(negative ? -a : a, b, sums[r][v]);
         }
 }

@@ -136,6 +136,16 @@ static const char *rotate_queries(const void *arguments) {
     return NULL;
 }
 
+INLINE void write_bfloat16(uint16_t *to, long step, const float *x, long size) {
+    uint16_t rounded[MAX_HEAD_SIZE];
+    for (long i = 0; i < size; i += LANES) {
+        Halves halves = round_to_bfloat16(load_up_to(x + i, size - i, 0));
+        memcpy(rounded + i, &halves, sizeof halves);
+    }
+    if (step == 1) memcpy(to, rounded, size * sizeof *to);
+    else _Pragma("GCC unroll 4") for (long i = 0; i < size; i++) to[i * step] = rounded[i];
+}
+
 INLINE void write_head(const Cache *cache, long at, long step, const float *x, float factor) {
     long size = cache->head_size;
     uint8_t *bytes = (uint8_t *)cache->data + at;
@@ -143,8 +153,9 @@ INLINE void write_head(const Cache *cache, long at, long step, const float *x, f
         for (long i = 0; i < size; i++) bytes[i * step] = narrow_to_float8(x[i] * factor, E4M3);
     else if (cache->type == E5M2)
         for (long i = 0; i < size; i++) bytes[i * step] = narrow_to_float8(x[i] * factor, E5M2);
-    else if (cache->type != FLOAT32)
-        for (long i = 0; i < size; i++) ((uint16_t *)cache->data)[at + i * step] = narrow(x[i], cache->type);
+    else if (cache->type == FLOAT16)
+        for (long i = 0; i < size; i++) ((uint16_t *)cache->data)[at + i * step] = round_to_float16(x[i]);
+    else if (cache->type == BFLOAT16) write_bfloat16((uint16_t *)cache->data + at, step, x, size);
     else if (step == 1) memcpy((float *)cache->data + at, x, size * sizeof(float));
     else for (long i = 0; i < size; i++) ((float *)cache->data)[at + i * step] = x[i];
 }

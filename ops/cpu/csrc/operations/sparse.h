@@ -221,9 +221,8 @@ static void attend_to_chosen(const void *context, long index) {
             long at = start + c * CHUNK;
             float *chunk = (float *)staged[at < keys ? c : 0];  // the scores of one past the end are masked
             if (at < keys) stage_chosen(op, table, head, chosen + at, keys - at, chunk, span.value_stride);
-            span.keys[c] = chunk;
-            span.values[c] = chunk + CHUNK * span.head_size;
-            span.after_keys[c] = span.after_values[c] = (const char *)chunk;
+            span.keys[c] = span.after_keys[c] = span.after_values[c] = (const char *)chunk;
+            span.values[c] = (const char *)(chunk + CHUNK * span.head_size);
         }
         fold_span(op, queries, count, &span, start);
     }

@@ -2,18 +2,27 @@
 //
 // Few rows wait for memory, so they unpack the codes in registers as they stream by. More rows share the unpacking: a
 // strip of a panel is unpacked into L1, and then every tile of rows passes over it.
+enum { IS_RARELY_RUN = LANES == 4 && REGISTERS == 16 };  // x86 without AVX2 gets fewer loops, for a shorter build
 enum {
-    IS_RARELY_RUN = LANES == 4 && REGISTERS == 16,  // x86 without AVX2 gets fewer loops, for a shorter build
+#ifdef ZEN5
+    FEW_ROWS = 8,
+    FEW_ROWS_FOR_STREAMS = 1,
+    STRIP_TILE_ROWS = 6,
+    STRIP_BYTES = 24 << 10,
+    LEAST_BLOCK_ROWS = 132,
+#else
     FEW_ROWS = IS_RARELY_RUN ? 2 : 4,
     FEW_ROWS_FOR_STREAMS = 2,
-    CODES_AHEAD = 3072,  // bytes that each stream fetches ahead
     STRIP_TILE_ROWS = REGISTERS == 32 ? 8 : 5,
     STRIP_BYTES = 12 << 10,
+    LEAST_BLOCK_ROWS = 48,
+#endif
+    CODES_AHEAD = 3072,    // bytes that each stream fetches ahead
     MAX_BLOCK_TILES = 32,  // their totals wait on the stack
 };
 
 INLINE void fetch(const char *from, long bytes) {
-    UNROLLED for (long line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+    UNROLLED for (long line = 0; line < bytes; line += 64) prefetch(from + line);
 }
 
 // All rows by `count` whole panels, which lie `gap` bytes apart. The totals lie as [count, rows, 2].
@@ -88,6 +97,9 @@ INLINE void unpack_strip_as(const Format *given, Encoding encoding, const char *
         load_affine(&format, encoding, offsets, &factors, group, span, &out->affine);
         UNROLLED for (long index = 0; index < lanes_in_span(&format, encoding); index++)
             load_levels(&format, codes, encoding, index, out->levels[index]);
+#ifdef ZEN5
+        if (is_paired(encoding)) pair_levels(out->levels, out->terms);
+#endif
 #ifdef I8MM
         pair_columns(out->levels, lanes_in_span(&format, encoding));
 #endif
@@ -141,7 +153,7 @@ static void stream_panels(const void *context, long task) {
     long panel = task < length ? task : task + length * (product->streams - 1);
     int count = task < length ? product->streams : 1;
     const char *x = product->prepared, *weights = matrix->data + panel * matrix->panel_bytes;
-    Floats totals[STREAMS * FEW_ROWS_FOR_STREAMS][2];
+    Floats totals[MAX(STREAMS * FEW_ROWS_FOR_STREAMS, FEW_ROWS)][2];
     streams[read_as(matrix->format.encoding)](&matrix->format, x, rows, weights, gap, count, totals);
     for (long p = 0; p < count; p++)
         finish_tile(&product->op, totals + p * rows, 0, rows, (panel + p * length) * (matrix->gated ? LANES : PANEL));
@@ -153,7 +165,12 @@ static void multiply_strip(const Format *format, const char *x, int rows, const 
 #define TILE VNNI_OR_NOT( \
     WITH_ROWS(rows, STRIP_TILE_ROWS, multiply_strip_as(format, E, V, x, R, strip, count, ahead, step, totals)))
     switch (format->encoding) {  // once unpacked, several encodings are alike
-    case U5: case ODD4: case FP4: ENCODING_CASE(U4, TILE)
+#ifdef ZEN5
+    ENCODING_CASE(U4, TILE)
+#else
+    case U4:
+#endif
+    case ODD4: case FP4: ENCODING_CASE(U5, TILE)
     case NL4: ENCODING_CASE(U8, TILE)
     case U2: case U3: case NVFP4: ENCODING_CASE(U6, TILE)
     ENCODING_CASE(CODEBOOK, TILE)
@@ -202,7 +219,8 @@ static void round_tile(const void *context, long tile) {
     const Linear *op = &product->op;
     long first = first_row(product, tile), rows = first_row(product, tile + 1) - first;
     char *out = product->prepared + first * product->row_bytes;
-    for (long r = 0; r < rows; r++) round_row(&op->matrix, input_row(op, first + r), out, r, rows);
+    bool paired = op->tokens > FEW_ROWS && is_paired(op->matrix.format.encoding);
+    for (long r = 0; r < rows; r++) round_row(&op->matrix, input_row(op, first + r), paired, out, r, rows);
 #ifdef I8MM
     if (!is_left_to_dotprod(op)) pair_rows(&op->matrix.format, out, rows);
 #endif
@@ -221,8 +239,8 @@ static void plan_quantized(Product *product) {
     const Format *format = &product->op.matrix.format;
     long tokens = product->op.tokens, panels = product->op.matrix.panels;
     product->row_bytes = format->groups * format->spans * rounded_bytes(format, format->encoding);
-    product->tiles = CEIL_DIV(tokens, STRIP_TILE_ROWS);
-    long block_rows = MAX(BLOCK_BYTES / product->row_bytes, 48);
+    product->tiles = tokens <= FEW_ROWS ? 1 : CEIL_DIV(tokens, STRIP_TILE_ROWS);
+    long block_rows = MAX(BLOCK_BYTES / product->row_bytes, LEAST_BLOCK_ROWS);
     product->blocks = CEIL_DIV(product->tiles, MIN(block_rows / STRIP_TILE_ROWS, MAX_BLOCK_TILES));
     product->streams = tokens <= FEW_ROWS_FOR_STREAMS ? STREAMS : 1;
     product->tasks = panels / product->streams + panels % product->streams;

@@ -12,7 +12,13 @@ typedef struct {
 } Rounded;
 
 // One span of a panel.
-typedef struct { Affine affine; Ints levels[][2]; } Unpacked;
+typedef struct {
+    Affine affine;
+#ifdef ZEN5
+    Ints terms[2];  // see winograd.h
+#endif
+    Ints levels[][2];
+} Unpacked;
 
 INLINE long rounded_bytes(const Format *format, Encoding encoding) {
     return sizeof(Rounded) + span_inputs(format, encoding) * step_size(encoding);
@@ -27,60 +33,20 @@ INLINE long unpacked_bytes(const Format *format, Encoding encoding) {
 #ifdef DOTPROD
 #include "neon.h"
 #endif
-
-// The largest step of 16 bits. If it is split into two signed bytes, the first must not pass 127.
-enum { LARGEST_WIDE_STEP = MULTIPLIES_ONLY_BYTES ? 127 * 256 : 32767 };
-
-INLINE void round_span(const float *x, long count, Encoding encoding, Rounded *out) {
-    Floats top = {0}, sum = {0}, poison = {0};
-    for (long i = 0; i < count; i += LANES) {
-        top = larger(top, magnitude(load(x + i)));
-        sum += load(x + i);
-        poison += load(x + i) * 0;  // NaN and infinity must reach the result
-    }
-    out->sum = sum_of(sum), out->scale = FP8_SCALE;
-    if (encoding == FP8) return (void)memcpy(out->steps, x, count * sizeof(float));
-    float scale = max_of(top) / (step_size(encoding) == 2 ? LARGEST_WIDE_STEP : 127);
-    out->scale = MAX(scale, FLT_MIN) + sum_of(poison);
-    Ints total = {0};
-    Floats inverse = splat(1 / out->scale);
-    for (long i = 0; i < count; i += LANES) {
-        Ints steps = (Ints)(load(x + i) * inverse + ROUNDER);
-        total += (Ints)((Bits)steps << 16) >> 16;
-        if (step_size(encoding) > level_size(encoding)) {
-            store_narrowed(out->steps + i, (steps + 128) >> 8, 1);
-            store_narrowed(out->steps + count + i, steps, 1);
-        } else store_narrowed(out->steps + i * step_size(encoding), steps, step_size(encoding));
-    }
-    UNROLLED for (int distance = LANES / 2; distance; distance /= 2)
-        if (distance != 2) total += (Ints)swap_lanes((Floats)total, distance);
-    // Of the first two inputs of each quad, and of the last two.
-    int32_t halves[2] = {-unsigned_excess(encoding) * total[0], -unsigned_excess(encoding) * total[2]};
-    if (has_wide_sums(encoding, HAS_VNNI)) out->start = halves[0] + halves[1];
-    else out->start = (uint16_t)halves[0] | (uint32_t)halves[1] << 16;
-}
-
-// Rounds one row of x into its place in a tile of `rows`.
-static void round_row(const Matrix *matrix, const float *x, char *out, long row, long rows) {
-    const Format *format = &matrix->format;
-    long count = format->span, stride = rounded_bytes(format, format->encoding);
-    out += row * stride;
-    for (long first = 0; first < format->groups * format->spans * count; first += count, out += rows * stride) {
-        float gathered[64];
-        bool plain = !format->order && first + count <= matrix->inputs;
-        for (long i = 0; i < count && !plain; i++) {
-            unsigned long input = format->order ? format->order[first + i] : first + i;
-            gathered[i] = input < (unsigned long)matrix->inputs ? x[input] : 0;
-        }
-        round_span(plain ? x + first : gathered, count, format->encoding, (Rounded *)out);
-    }
-}
+#ifdef ZEN5
+#include "winograd.h"
+#else
+INLINE bool is_paired(Encoding encoding) { return false; }
+#endif
 
 // The products of one span, before any scale. `from` is its codes, or its levels if they are `unpacked`.
 INLINE void span_sums(const Format *format, Encoding encoding, bool unpacked, bool vnni, const char *x, int rows,
                       const char *from, Floats out[][2]) {
 #ifdef DOTPROD
     if (encoding != FP8) return byte_sums(format, encoding, unpacked, x, rows, from, out);
+#endif
+#ifdef ZEN5
+    if (unpacked && is_paired(encoding)) return paired_sums(x, rounded_bytes(format, encoding), rows, from, out);
 #endif
     long turn = has_short_spans(encoding) ? 4 : 8;  // lanes' worth in a turn of the loop
     long size = step_size(encoding), count = lanes_in_span(format, encoding), stride = rounded_bytes(format, encoding);

@@ -14,7 +14,11 @@ INLINE Ints broadcast(const void *from) { int32_t lane; memcpy(&lane, from, size
 INLINE Ints add_pairs(Ints a, Ints b) { return (Ints)((UnsignedPairs)a + (UnsignedPairs)b); }
 
 #if LANES == 16
+#ifdef ZEN5
+#define HAS_VNNI true
+#else
 #define HAS_VNNI processor_has_vnni
+#endif
 INLINE Ints widen_int8(const void *from) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
 INLINE Floats widen_bytes(const void *from) { return to_floats((Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from))); }
 INLINE Ints look_up(const void *table, Ints v) {
@@ -78,7 +82,10 @@ INLINE Ints multiply_quads(Ints a, Ints b) {
 
 // The low `size` bytes of each lane, side by side.
 INLINE void store_narrowed(void *to, Ints v, long size) {
-#if LANES == 8  // compilers do this one lane at a time
+#if LANES == 16  // compilers do this one lane at a time
+    if (size == 2) _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)v));
+    else _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)v));
+#elif LANES == 8
     v &= size == 2 ? 0xFFFF : 0xFF;
     __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
     if (size == 2) _mm_storeu_si128(to, halves);
@@ -100,15 +107,6 @@ enum { MULTIPLIES_ONLY_BYTES = false };
 #ifndef HAS_VNNI
 #define HAS_VNNI false
 #define WITH_VNNI(instruction, a, b, c)
-#endif
-
-// Keeps the compiler from regrouping a chain of integer sums, which would take more registers than there are.
-#ifdef __x86_64__
-#define IN_ORDER(sum) __asm__("" : "+v"(sum))
-#elif defined(__aarch64__)
-#define IN_ORDER(sum) __asm__("" : "+w"(sum))
-#else
-#define IN_ORDER(sum)
 #endif
 
 INLINE Ints dot_pairs(Ints a, Ints b, Ints c, bool vnni) {

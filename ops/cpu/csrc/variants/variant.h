@@ -1,5 +1,6 @@
 // Compiles the kernels for the instruction set that the including file describes. That file names what it wants: the
-// products with FLOATS, those with QUANTIZED matrices, or a whole VARIANT. processor.h completes the partial ones.
+// products with FLOATS, those with QUANTIZED matrices, PAIRED_ATTENTION, or a whole VARIANT. processor.h completes the
+// partial ones.
 //
 // A row's bits never depend on its batch, because each result is summed by one thread, in one lane, in one order.
 // Tiles only decide which sums advance together. The compiler must not fuse arithmetic (-ffp-contract=off).
@@ -27,6 +28,9 @@ PRAGMA(GCC target(TARGET))  // before the headers, whose functions could not be 
 #else
 #define QUANTIZED_LINKAGE
 #endif
+#ifndef PREFETCHES_TO_L1
+#define PREFETCHES_TO_L1 false
+#endif
 #ifndef INNER_PRODUCT
 #define INNER_PRODUCT "../floats/direct.h"
 #endif
@@ -37,6 +41,7 @@ PRAGMA(clang attribute push(__attribute__((target(TARGET))), apply_to = function
 
 #include "vector.h"
 
+#include "../operations/activations.h"
 #include "../operations/product.h"
 
 #ifdef FLOATS
@@ -49,8 +54,26 @@ PRAGMA(clang attribute push(__attribute__((target(TARGET))), apply_to = function
 const FloatKernels FLOATS = {{pack, embed, plan_floats, arrange_tile, multiply_panels}, panel_bytes, ROUNDS_INPUTS};
 #endif
 
+#if defined(VARIANT) || defined(PAIRED_ATTENTION)
+#include "../attention/queries.h"
+#include "../attention/spans.h"
+#ifdef PAIRED_ATTENTION
+#include "../attention/pairs.h"
+#else
+#include "../attention/floats.h"
+#endif
+
+#include "../attention/paged.h"
+#endif
+
+#ifdef PAIRED_ATTENTION
+const char *PAIRED_ATTENTION(const void *arguments) {
+    const Attention *op = arguments;
+    return (can_attend_in_pairs(&op->cache) ? attention : avx512_variant.attention)(op);
+}
+#endif
+
 #ifdef VARIANT
-#include "../operations/attention.h"
 #include "../operations/experts.h"
 #include "../operations/low_rank.h"
 #include "../operations/recurrent.h"
@@ -66,6 +89,8 @@ const FloatKernels FLOATS = {{pack, embed, plan_floats, arrange_tile, multiply_p
 
 #include "../quantized/codebooks.h"
 #include "../quantized/spans.h"
+
+#include "../quantized/rounding.h"
 
 #include "../quantized/linear.h"
 #include "../quantized/pack.h"

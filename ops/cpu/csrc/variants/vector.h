@@ -1,4 +1,4 @@
-// Vectors of LANES floats. Only this folder, floats/ and quantized/neon.h know the instruction set.
+// Vectors of LANES floats. Only this folder, floats/, attention/pairs.h and quantized/neon.h know the instruction set.
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -13,6 +13,9 @@ INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 INLINE Floats magnitude(Floats v) { return (Floats)((Bits)v & 0x7FFFFFFF); }
+
+// A line that will be read soon. Zen 5 keeps more of them in flight if they go all the way to L1. Elsewhere, L2.
+INLINE void prefetch(const void *line) { __builtin_prefetch(line, 0, PREFETCHES_TO_L1 ? 3 : 2); }
 
 INLINE Ints lane_numbers(void) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -69,9 +72,13 @@ INLINE Floats widen_float16(const void *from) {
 // The ragged end of a row: `count` floats, if that is fewer than a vector.
 INLINE Floats load_up_to(const float *from, long count, float filler) {
     if (count >= LANES) return load(from);
+#if LANES == 16
+    return _mm512_mask_loadu_ps(splat(filler), (1 << MAX(count, 0)) - 1, from);
+#else
     Floats v = splat(filler);
     for (long i = 0; i < count; i++) v[i] = from[i];
     return v;
+#endif
 }
 
 INLINE void store_up_to(float *to, long count, Floats v) {
@@ -100,18 +107,42 @@ INLINE float max_of(Floats v) {
     return v[0];
 }
 
+// Keeps the compiler from regrouping chains of operations, which would then wait for one another or for registers.
+#ifdef __x86_64__
+#define IN_ORDER(sum) __asm__("" : "+v"(sum))
+#elif defined(__aarch64__)
+#define IN_ORDER(sum) __asm__("" : "+w"(sum))
+#else
+#define IN_ORDER(sum)
+#endif
+
 // Adding this rounds a small float to an integer, which is left in the low bits.
 #define ROUNDER 0x1.8p23f
 
 // e^x for x <= 0, within 2 units in the last place. Exactly 1 at 0, and 0 below -87.7; NaN stays NaN.
-INLINE Floats exp_negative(Floats x) {
-    x = larger(splat(-88), x);
-    Floats biased = mul_add(x, splat(1.44269504f), splat(ROUNDER + 127)), n = biased - (ROUNDER + 127);
-    Floats r = mul_add(n, splat(-1.42860677e-6f), mul_add(n, splat(-0.693145752f), x));  // x - n ln 2, in two parts
+// Each operation waits for the last, so several vectors advance together.
+enum { ABREAST = 4 };
+INLINE void exp_negative_in_place(Floats *x, int count) {
     static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-    Floats power = splat(1.f / 5040);
-    UNROLLED for (int i = 0; i < 7; i++) power = mul_add(power, r, splat(taylor[i]));
-    return power * (Floats)((Bits)biased << 23);
+    Floats biased[ABREAST], power[ABREAST];
+    UNROLLED for (int v = 0; v < count; v++) {
+        x[v] = larger(splat(-88), x[v]);
+        biased[v] = mul_add(x[v], splat(1.44269504f), splat(ROUNDER + 127));
+        Floats n = biased[v] - (ROUNDER + 127);
+        x[v] = mul_add(n, splat(-1.42860677e-6f), mul_add(n, splat(-0.693145752f), x[v]));  // x - n ln 2, in two parts
+        power[v] = splat(1.f / 5040);
+    }
+    UNROLLED for (int i = 0; i < 7; i++)
+        UNROLLED for (int v = 0; v < count; v++) {
+            power[v] = mul_add(power[v], x[v], splat(taylor[i]));
+            IN_ORDER(power[v]);
+        }
+    UNROLLED for (int v = 0; v < count; v++) x[v] = power[v] * (Floats)((Bits)biased[v] << 23);
+}
+
+INLINE Floats exp_negative(Floats x) {
+    exp_negative_in_place(&x, 1);
+    return x;
 }
 
 INLINE Floats widen(const void *from, Type type) {
@@ -158,11 +189,15 @@ INLINE uint8_t narrow_to_float8(float x, Type type) {
     return sign | (size.bits - ((127 - bias) << 23) + half) >> dropped;
 }
 
-// To the nearest 16-bit float, ties to even.
-INLINE uint16_t narrow(float x, Type type) {
+// These two go to the nearest, ties to even.
+INLINE Halves round_to_bfloat16(Floats x) {
+    Bits rounded = (Bits)x + 0x7FFF + ((Bits)x >> 16 & 1);
+    return __builtin_convertvector((Bits)choose(x != x, splat(NAN), (Floats)rounded) >> 16, Halves);
+}
+
+INLINE uint16_t round_to_float16(float x) {
     union { float value; uint32_t bits; } in = {x}, size = {fabsf(x)};
     if (x != x) return 0x7FFF;
-    if (type == BFLOAT16) return (in.bits + 0x7FFF + (in.bits >> 16 & 1)) >> 16;
     uint16_t sign = in.bits >> 16 & 0x8000;
     if (size.value >= 65520.0f) return sign | 0x7C00;
     if (size.value < 0x1p-14f) return sign | (uint16_t)(size.value * 0x1p24f + ROUNDER - ROUNDER);
