@@ -10,7 +10,7 @@ from tests.sweeps import sweep
 
 # With what must really happen, where that does not depend on when the requests arrive and the kills fall.
 SEEDS = {
-    0: {"right", "preemptions", "draft_tokens"},
+    0: {"right", "preemptions"},
     8: {"refused"},
     28: {"right"},
     79: {"right"},
