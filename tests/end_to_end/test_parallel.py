@@ -74,6 +74,7 @@ def test_a_checkpoints_own_head_changes_no_token_when_a_worker_is_killed():
         assert llm.stats().worker_restarts == 1
 
 
+@pytest.mark.slow
 def test_a_worker_under_torchrun_joins_over_tcp_and_rejoins_when_killed(tiny_llm):
     endpoint = f"tcp://127.0.0.1:{free_port()}"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--max-restarts=1", "--master-addr=127.0.0.1"]

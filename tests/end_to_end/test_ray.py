@@ -16,6 +16,7 @@ from tests.frontend.http.processors import SLOW
 from tests.helpers import is_gone, wait_until
 
 
+@pytest.mark.slow
 def test_ray_starts_by_itself_and_restarts_a_core_in_mid_stream(monkeypatch):
     params = SamplingParams(temperature=1, seed=1, max_tokens=60, ignore_eos=True, logits_processors=[SLOW])
     options = {"device": "cpu", "skip_tokenizer_init": True, "logits_processors": [SLOW], "num_kv_blocks": 64}

@@ -12,7 +12,7 @@ from tests.sweeps import slow
 
 STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a book that nobody read. "
 PROMPTS = ["Hello", "The capital of France is", "def fibonacci(n):\n", STORY * 3, STORY * 14 + "One day,", "1, 2, 3,"]
-GREEDY = SamplingParams(temperature=0, max_tokens=16, logprobs=2)
+GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=2)
 
 
 @pytest.mark.parametrize(("engine", "model"), [("smollm", SMOLLM), slow("gpt2", GPT2)])

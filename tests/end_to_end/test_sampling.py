@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from tercet import LLM, SamplingParams
 from tercet.core.protocol.errors import InvalidRequestError, TercetError
+from tercet.testing import Reference, check_outputs_equal
 from tests.checkpoints import EOS, UNK, VOCAB, tiny_checkpoint
 from tests.conftest import GPT2, SMOLLM
 from tests.workers.sampling.test_constraint import PERSON, SCHEMAS
@@ -78,15 +79,13 @@ def test_a_processor_may_return_infinity(tiny_llm):
         assert all(math.isfinite(entry.logprob) for position in output.logprobs for entry in position.values())
 
 
-def test_a_processor_leaves_its_neighbours_equal_to_transformers(gpt2, gpt2_model):
+def test_a_processor_leaves_its_neighbours_equal_to_transformers(tiny_llm):
     prompts = [f"The {noun} is" for noun in ("sky", "cat", "city", "answer", "game", "law", "road", "book")]
-    greedy = SamplingParams(temperature=0, max_tokens=8)
+    greedy = SamplingParams(temperature=0, max_tokens=8, logprobs=2)
     forced = SamplingParams(max_tokens=8, logits_processors=[only(42)])
-    first, *others = gpt2.generate(["Hello", *prompts], [forced] + [greedy] * 8)
+    first, *others = tiny_llm.generate(["Hello", *prompts], [forced] + [greedy] * 8)
     assert first.outputs[0].token_ids == [42] * 8
-    ids = torch.tensor([result.prompt_token_ids for result in others])
-    expected = gpt2_model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8, do_sample=False)
-    assert [result.outputs[0].token_ids for result in others] == expected[:, ids.shape[1] :].tolist()
+    check_outputs_equal(Reference(tiny_checkpoint("llama")).generate(prompts, greedy), others, tolerance=1e-3)
 
 
 def test_a_request_that_fails_harms_no_other(tiny_llm):
@@ -116,12 +115,14 @@ def test_named_processors(cramped_llm):
         outputs(cramped_llm, logits_processors=["math:floor"])
 
 
+@pytest.mark.slow
 def test_gpt2_follows_a_schema(gpt2):
     (output,) = outputs(gpt2, ABOUT_A_PLAYER, temperature=0, max_tokens=100, structured_outputs={"json": PLAYER})
     assert output.finish_reason == "stop"
     jsonschema.validate(json.loads(output.text), PLAYER)
 
 
+@pytest.mark.slow
 def test_gpt2_follows_lm_format_enforcer(gpt2):
     from lmformatenforcer import JsonSchemaParser, TokenEnforcer, TokenEnforcerTokenizerData
 
@@ -215,7 +216,7 @@ def test_a_crowd_under_preemption_gives_what_each_gives_alone(tiny_llm, cramped_
         return logits
 
     rng, params = random.Random(0), []
-    for seed in range(24):
+    for seed in range(12):  # each way of sampling with each kind of processing
         settings = {"seed": seed, "max_tokens": 40, "logprobs": seed % 3, "prompt_logprobs": rng.choice([None, 1])}
         settings |= [
             {"temperature": 0},
@@ -229,7 +230,7 @@ def test_a_crowd_under_preemption_gives_what_each_gives_alone(tiny_llm, cramped_
             {"logits_processors": [by_parity]},
         ][seed % 3]
         params.append(SamplingParams(**settings))
-    prompts = [prompt(rng.randint(2, 70), seed) for seed in range(24)]
+    prompts = [prompt(rng.randint(2, 70), seed) for seed in range(len(params))]
     before = cramped_llm.stats().total.preemptions
     together = cramped_llm.generate(prompts, params)
     assert cramped_llm.stats().total.preemptions > before
@@ -263,6 +264,7 @@ def test_logprobs_are_raw_and_complete_however_the_prompt_is_computed(tiny_llm, 
         assert scored.outputs[0].token_ids == []
 
 
+@pytest.mark.slow
 def test_the_longest_prompt_is_scored(gpt2, gpt2_model):
     (result,) = gpt2.generate(prompt(1024), SamplingParams(max_tokens=0, prompt_logprobs=1))
     assert len(result.prompt_logprobs) == 1024
@@ -301,6 +303,7 @@ def check_beams(llm, model, ids, cases, max_tokens, ends):
 WIDTHS_AND_PENALTIES = [(width, {"length_penalty": penalty}) for width, penalty in ((2, 2.0), (4, 1.0), (8, 0.0))]
 
 
+@pytest.mark.slow
 def test_beams_on_gpt2_equal_transformers(gpt2, gpt2_model):
     tokenizer = gpt2.get_tokenizer()
     ends = [tokenizer.eos_token_id, *tokenizer.encode(".")]

@@ -55,11 +55,19 @@ def kernels(dtype=torch.float32, **options):
 
 @functools.cache
 def _hasten_the_interpreter():
-    """It works out overflow checks that it then drops, and patches the language again in every call of a helper."""
+    """It drops the overflow checks that it works out, patches the language again in every call of a helper, and
+    builds its table of number types again in every operation."""
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
     original_run, original_call = InterpretedFunction.run, InterpretedFunction.__call__
     patched = set()  # Triton's own modules whose view of the language this launch has patched
+    original_numpy_type, numpy_types = interpreter._get_np_dtype, {}
+
+    def numpy_type(kind):
+        if (name := kind.scalar.name) not in numpy_types:
+            numpy_types[name] = original_numpy_type(kind)
+        return numpy_types[name]
 
     def run(kernel, *arguments, **options):
         patched.clear()
@@ -74,6 +82,7 @@ def _hasten_the_interpreter():
 
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     InterpretedFunction.run, InterpretedFunction.__call__ = run, call
+    interpreter._get_np_dtype = numpy_type
 
 
 def randn(*shape, dtype=torch.float32):
