@@ -10,4 +10,4 @@ with LLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
         return logits
 
     params = SamplingParams(temperature=0, max_tokens=24, logits_processors=[without_e])
-    print(llm.generate("Once upon a time", params)[0].outputs[0].text)
+    print(llm.generate("The capital of France is", params)[0].outputs[0].text)
