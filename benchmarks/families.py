@@ -24,8 +24,8 @@ from benchmarks.cpu_kernels import limits
 from benchmarks.random_gguf import Q4_K, Q6_K, random_blocks
 from benchmarks.rounds import spread
 from tercet import LLM
-from tercet.checkpoints.config import transformers_config
 from tercet.checkpoints.gguf.file import GGUFFile
+from tercet.checkpoints.model_config import transformers_config
 from tercet.frontend.tools.bench.workloads import COMMON, Workload
 from tests.gguf_files import write
 

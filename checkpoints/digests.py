@@ -13,6 +13,7 @@ from tercet.core.transport.machine import usable_cpus
 
 PIECE_BYTES = 64 << 20  # each is hashed by itself, so that threads can share one file
 READ_BYTES = 1 << 20
+SAMPLE_BYTES = 4096
 MAX_THREADS = 16
 DIGEST_LENGTH = 64
 # A file system's clock ticks this slowly at worst. A younger file could change again and keep its times.
@@ -88,3 +89,14 @@ def _hash_file(file: Path, size: int) -> str:
     with ThreadPoolExecutor(min(usable_cpus(), MAX_THREADS)) as threads:
         pieces = threads.map(hash_piece, range(0, size, PIECE_BYTES))
         return hashlib.sha256(b"".join(pieces)).hexdigest()
+
+
+def sampled_digest(file: Path, samples: int) -> str:
+    """Of a file's size, and of so many evenly spaced pieces of it. Batches' fingerprints depend on its exact value."""
+    size = file.stat().st_size
+    digest = hashlib.sha256(b"%d" % size)
+    with file.open("rb") as source:
+        for offset in range(0, size, max(SAMPLE_BYTES, size // samples)):
+            source.seek(offset)
+            digest.update(source.read(SAMPLE_BYTES))
+    return digest.hexdigest()

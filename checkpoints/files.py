@@ -1,6 +1,5 @@
 """A model's files, in a folder or on the hub. The commit that the hub's cache holds is kept to, however old."""
 
-import hashlib
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -20,7 +19,6 @@ WEIGHT_FILES = (
 )
 COMMIT = re.compile(r"[0-9a-f]{40}")
 LISTING_SECONDS = 10
-SAMPLE_BYTES = 4096
 
 _kept_commits: dict[str, str] | None = None
 
@@ -223,14 +221,3 @@ def _explained(model: str, revision: str | None, wanted: str) -> Iterator[None]:
         answers = (it.response for it in (error, cause) if isinstance(it, errors.HfHubHTTPError))
         failure.status = next((answer.status_code for answer in answers), None)
         raise failure from None
-
-
-def sampled_digest(file: Path, samples: int) -> str:
-    """Of a file's size, and of so many evenly spaced pieces of it. Batches' fingerprints depend on its exact value."""
-    size = file.stat().st_size
-    digest = hashlib.sha256(b"%d" % size)
-    with file.open("rb") as source:
-        for offset in range(0, size, max(SAMPLE_BYTES, size // samples)):
-            source.seek(offset)
-            digest.update(source.read(SAMPLE_BYTES))
-    return digest.hexdigest()

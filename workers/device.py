@@ -1,4 +1,4 @@
-"""What a worker can use of its device."""
+"""A worker's device, and what it can use of it."""
 
 import os
 
@@ -21,3 +21,13 @@ def share_cpus() -> None:
     else:
         threads = min(cpus, usable_cpus()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     torch.set_num_threads(max(1, threads))
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0) + int(os.environ.get("LOCAL_RANK", 0))
+    if index >= (count := torch.cuda.device_count()):
+        raise ValueError(f"A worker needs cuda:{index}, but torch finds {count} CUDA devices.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

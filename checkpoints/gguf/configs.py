@@ -64,7 +64,7 @@ def rope_settings(keys: Keys) -> Config:
 
 
 def pooling(keys: Keys) -> Config:
-    """What makes the model embed or rerank, as `checkpoints/pooling.py` reads it. Empty for one that generates."""
+    """What makes the model embed or rerank, as `pooling_recipe.py` reads it. Empty for one that generates."""
     kind = keys("pooling_type", int, PoolingType.NONE)
     if kind <= PoolingType.NONE:
         return {}

@@ -7,7 +7,6 @@ from typing import Any
 
 from gguf import GGMLQuantizationType
 
-from tercet.checkpoints.config import merged
 from tercet.checkpoints.gguf import configs, names
 from tercet.checkpoints.gguf.families import ARCHITECTURES, encoders
 from tercet.checkpoints.gguf.file import GGUFFile
@@ -15,6 +14,7 @@ from tercet.checkpoints.gguf.keys import Config, Keys, as_written
 from tercet.checkpoints.gguf.mmproj import Projector, may_have_tower
 from tercet.checkpoints.gguf.mmproj.locate import find_projector, named_projector
 from tercet.checkpoints.gguf.views import View
+from tercet.checkpoints.model_config import merged
 from tercet.checkpoints.remote import Source
 
 log = logging.getLogger(__name__)

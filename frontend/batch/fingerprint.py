@@ -17,10 +17,10 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from tercet.checkpoints.adapters import CONFIG_FILE, base_model
-from tercet.checkpoints.digests import content_digest
-from tercet.checkpoints.files import cached_names, commit_of, hub_cache, sampled_digest
+from tercet.checkpoints.digests import content_digest, sampled_digest
+from tercet.checkpoints.files import cached_names, commit_of, hub_cache
 from tercet.checkpoints.gguf.locate import local_gguf, tagged_in_cache
-from tercet.checkpoints.pooling import Module
+from tercet.checkpoints.pooling_recipe import Module
 from tercet.core.config import EngineConfig
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.batch.media import file_digest, is_recording

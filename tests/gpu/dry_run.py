@@ -15,8 +15,8 @@ import transformers
 
 from tercet.ops.prefixes import PrefixFinder
 from tercet.ops.triton import TritonOps
-from tercet.workers.process.drafts import measure_costs
-from tercet.workers.process.memory import profile_run
+from tercet.workers.process.draft_costs import measure_costs
+from tercet.workers.process.pool_sizes import profile_run
 from tercet.workers.sampling import Sampler
 from tests import gguf_files, pooling_checkpoints
 from tests.checkpoints import tiny_checkpoint

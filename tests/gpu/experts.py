@@ -16,7 +16,7 @@ from tercet.ops.triton import TritonOps
 from tercet.workers.loader.tensors import Tensors
 from tercet.workers.models.fit import WeightSizes
 from tercet.workers.parallel import Parallel
-from tercet.workers.process.memory import profile_run
+from tercet.workers.process.pool_sizes import profile_run
 from tests.checkpoints import tiny_checkpoint
 from tests.core.simulation import request
 from tests.gpu.pretend import PretendCard

@@ -22,7 +22,7 @@ from llguidance import LLExecutor, LLMatcher
 from tercet.core.protocol.params import Constraint
 from tercet.core.transport.machine import usable_cpus
 from tercet.workers.constraints.grammar import GrammarTokenizer, compile_constraint, matcher_error
-from tercet.workers.constraints.memory import MemoryLimit
+from tercet.workers.constraints.memory_limit import MemoryLimit
 from tercet.workers.constraints.messages import Compile, CursorMove, MaskRequest, Reply, mask_bytes, receive, send
 
 MASK_THREADS = 8

@@ -1,6 +1,8 @@
-"""What model families are made of: `modules` run, and a `Builder` makes them from a checkpoint's tensors."""
+"""What model families are made of: modules that run, and a `Builder` that makes them from a checkpoint."""
 
-from tercet.workers.layers.builder import Builder, Matrix
-from tercet.workers.layers.modules import Branch, Embedding, Norm, Stack
+from tercet.workers.layers.builder import Builder
+from tercet.workers.layers.matrix import Matrix
+from tercet.workers.layers.modules import Branch, Embedding, Norm
+from tercet.workers.layers.stack import Stack
 
 __all__ = ["Branch", "Builder", "Embedding", "Matrix", "Norm", "Stack"]

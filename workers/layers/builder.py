@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -11,22 +10,16 @@ from torch import Tensor
 from tercet.core.config import EngineConfig
 from tercet.ops import UNSCALED, Activation, GroupedWeight, JoinedWeight, KVScales, Ops, Weight
 from tercet.ops.host import park
-from tercet.ops.quantization import QuantizedMatrix, join_rows, quantize_fp8
+from tercet.ops.quantization import quantize_fp8
 from tercet.workers import progress
+from tercet.workers.layers.attention import CrossAttention, SelfAttention
 from tercet.workers.layers.linear import AdaptedLinear, Linear, Origin, Part
-from tercet.workers.layers.modules import (
-    Branch,
-    CrossAttention,
-    Embedding,
-    FeedForward,
-    Norm,
-    Positions,
-    SelfAttention,
-    Stack,
-)
+from tercet.workers.layers.matrix import Matrix, equal_floats, joined, joined_bias, narrowed, same_format
+from tercet.workers.layers.modules import Branch, Embedding, FeedForward, Norm, Positions
+from tercet.workers.layers.stack import Stack
 from tercet.workers.loader.checkpoint import Checkpoint
 from tercet.workers.loader.kv_scales import read_kv_scales
-from tercet.workers.loader.tensors import AnyMatrix, BlankTensors, Tensors, as_floats
+from tercet.workers.loader.tensors import AnyMatrix, BlankTensors, Tensors
 from tercet.workers.parallel import Parallel
 
 Packed = TypeVar("Packed", bound=Weight)
@@ -43,54 +36,6 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 SAMPLE_ROWS, SAMPLE_COLUMNS = 128, 1024
 MIN_FP8_ROWS = 16  # a layer with fewer is a gate, on which much depends and little can be saved
-
-
-class Matrix(NamedTuple):
-    """A linear layer as it is stored. These are views of the file, so only what is packed is read."""
-
-    weight: AnyMatrix  # [out, in]
-    bias: Tensor | None = None
-    scale: float = 1.0  # multiplies the weight when it is packed
-    origin: Origin | None = None  # where adapters may change it
-    name: str = ""  # of the stored layer
-
-    def rows(self, part: slice) -> "Matrix":
-        weight = self.weight[part] if isinstance(self.weight, Tensor) else self.weight.rows(part)
-        return self._with_rows(weight, part)
-
-    def take(self, index: Tensor) -> "Matrix":
-        """The rows at `index`, in its order."""
-        weight = self.weight
-        if isinstance(weight, QuantizedMatrix):
-            weight = weight.take(index)
-        else:  # a blank matrix stays one that takes no memory
-            weight = weight[index] if any(weight.stride()) else weight[:1].expand(len(index), -1)
-        return self._with_rows(weight, index)
-
-    def _with_rows(self, weight: AnyMatrix, rows: slice | Tensor) -> "Matrix":
-        origin = None if self.origin is None else self.origin._replace(rows=self.origin.rows[rows])
-        return Matrix(weight, None if self.bias is None else self.bias[rows], self.scale, origin, self.name)
-
-    def columns(self, part: slice) -> "Matrix":
-        return self._replace(
-            weight=self.weight[:, part] if isinstance(self.weight, Tensor) else self.weight.columns(part),
-            origin=None if self.origin is None else self.origin._replace(columns=part),
-        )
-
-    def floats(self) -> Tensor:
-        """The weight, for a use that is no matrix product."""
-        return as_floats(self.weight)
-
-    def scaled(self) -> AnyMatrix:
-        if self.scale == 1:
-            return self.weight
-        return self.weight * self.scale if isinstance(self.weight, Tensor) else self.weight.scaled(self.scale)
-
-    def split(self, *sizes: int) -> list["Matrix"]:
-        return [self.rows(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
-
-    def chunks(self, count: int) -> list["Matrix"]:
-        return self.split(*[len(self.weight) // count] * count)
 
 
 class ExpertLayer(NamedTuple):
@@ -171,14 +116,14 @@ class Builder:
             for part in parts:
                 self._measure(ops, part.weight, 1, to_fp8)
             return Weight(torch.empty(0), None, 0, 0, gated)
-        if (merged := _joined(parts, ops.device)) is None:
+        if (merged := joined(parts, ops.device)) is None:
             return JoinedWeight.of([self.pack(part, roundable=roundable, ops=ops) for part in parts], gated=gated)
         if isinstance(merged, Tensor):
             if to_fp8:
                 merged = quantize_fp8(merged)
             elif self.narrows_floats and merged.dtype == torch.float32:
                 merged = narrowed(merged, torch.float16)
-        packed = self.place(ops, partial(ops.pack, merged, _joined_bias(parts), gated=gated))
+        packed = self.place(ops, partial(ops.pack, merged, joined_bias(parts), gated=gated))
         self.bytes += packed.nbytes
         progress.tick()
         return packed
@@ -220,8 +165,8 @@ class Builder:
 
         def group(index: int) -> tuple[AnyMatrix, Tensor | None]:
             own = parts(index) if index else first
-            merged = _joined(own, ops.device)
-            if merged is None or not _same_format(own[0].weight, first[0].weight):
+            merged = joined(own, ops.device)
+            if merged is None or not same_format(own[0].weight, first[0].weight):
                 raise ValueError(
                     "The experts of one layer differ in their format or their order of inputs, which is not "
                     "supported. Load another quantisation of the model."
@@ -229,7 +174,7 @@ class Builder:
             progress.tick()
             if to_fp8 and isinstance(merged, Tensor):
                 merged = quantize_fp8(merged)
-            return merged, _joined_bias(own)
+            return merged, joined_bias(own)
 
         def pack() -> GroupedWeight:
             packed = ops.pack_groups(count, group, gated=len(first) == 2)
@@ -273,7 +218,7 @@ class Builder:
         share = self.parallel.share(rows)
         matrix = Matrix(self.matrix(name, rows, width).weight, bias).rows(share)
         for other in self._tables.keys() & {name, *tied}:
-            if other == name or _equal(matrix, self.matrix(other, rows, width).rows(share)):
+            if other == name or equal_floats(matrix, self.matrix(other, rows, width).rows(share)):
                 return self._tables[other]
         self._tables[name] = Embedding(self.ops, self.parallel, self.pack(matrix), rows)
         return self._tables[name]
@@ -302,7 +247,7 @@ class Builder:
     ) -> SelfAttention:
         """`qkv` may end with a fourth matrix, the gate of the result. `more` are fields of `SelfAttention`, of which
         `bias` and `sinks` are for this worker's heads."""
-        parts, packed_out = self._share_heads(qkv, out, head_size)
+        parts, packed_out = self._own_heads(qkv, out, head_size)
         return SelfAttention(
             ops=self.ops,
             parallel=self.parallel,
@@ -320,7 +265,7 @@ class Builder:
     def cross_attention(
         self, norm: Norm, qkv: Sequence[Matrix], out: Matrix, head_size: int, *, scale: float | None = None
     ) -> Branch:
-        (q, k, v), packed_out = self._share_heads(qkv, out, head_size)
+        (q, k, v), packed_out = self._own_heads(qkv, out, head_size)
         return CrossAttention(
             ops=self.ops,
             parallel=self.parallel,
@@ -361,7 +306,7 @@ class Builder:
         self.elements += count * rows * columns
         self.bytes += round(count * rows * columns * self._element_bytes[kind])
 
-    def _share_heads(self, qkv: Sequence[Matrix], out: Matrix, head_size: int) -> tuple[list[Matrix], Linear]:
+    def _own_heads(self, qkv: Sequence[Matrix], out: Matrix, head_size: int) -> tuple[list[Matrix], Linear]:
         heads = [len(matrix.weight) // head_size for matrix in qkv]
         self.share_heads(heads[0], heads[1])
         shares = [self.parallel.share(count, head_size) for count in heads]
@@ -372,38 +317,3 @@ def activation_named(name: str) -> Activation:
     if name not in ACTIVATIONS:
         raise ValueError(f"The activation {name!r} is not supported. These are: {', '.join(ACTIVATIONS)}.")
     return ACTIVATIONS[name]
-
-
-def narrowed(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """In `dtype` if that loses nothing, since decoding waits for the bytes that it reads."""
-    narrow = weight.to(dtype)
-    return narrow if torch.equal(narrow.to(weight.dtype), weight) else weight
-
-
-def _joined(parts: Sequence[Matrix], device: torch.device) -> AnyMatrix | None:
-    """One matrix with the rows of all, or None if they differ in format. Floats are joined on the `device`."""
-    weights = [part.scaled() for part in parts]
-    if len(weights) == 1:
-        return weights[0]
-    floats = [weight for weight in weights if isinstance(weight, Tensor)]
-    quantized = [weight for weight in weights if isinstance(weight, QuantizedMatrix)]
-    if not quantized:
-        return torch.cat([weight.to(device) for weight in floats])
-    return join_rows(quantized) if not floats and all(map(quantized[0].can_join, quantized[1:])) else None
-
-
-def _joined_bias(parts: Sequence[Matrix]) -> Tensor | None:
-    """Zeros stand for the bias of a part that has none."""
-    if (some := next((part.bias for part in parts if part.bias is not None), None)) is None:
-        return None
-    return torch.cat([some.new_zeros(len(part.weight)) if part.bias is None else part.bias for part in parts])
-
-
-def _same_format(one: AnyMatrix, other: AnyMatrix) -> bool:
-    if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return one.dtype == other.dtype
-    return isinstance(one, QuantizedMatrix) and isinstance(other, QuantizedMatrix) and one.can_join(other)
-
-
-def _equal(one: Matrix, other: Matrix) -> bool:
-    return isinstance(one.weight, Tensor) and isinstance(other.weight, Tensor) and torch.equal(one.weight, other.weight)

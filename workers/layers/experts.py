@@ -15,8 +15,9 @@ from torch import Tensor
 
 from tercet.ops import Activation, GroupedWeight, Ops, Router, Routes, Values, Weight
 from tercet.ops.host import Host
-from tercet.workers.layers.builder import Builder, ExpertLayer, Matrix
+from tercet.workers.layers.builder import Builder, ExpertLayer
 from tercet.workers.layers.linear import Linear
+from tercet.workers.layers.matrix import Matrix
 from tercet.workers.layers.modules import Branch, Context, FeedForward, Norm
 
 MAX_EXPERTS = 4096

@@ -1,21 +1,15 @@
 """The parts of a transformer, over `ops`. Each holds this worker's share of its weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import ClassVar, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from tercet.ops import UNSCALED, Activation, KVScales, Layout, Ops, StateLayout, Values, Weight
-from tercet.workers import progress
+from tercet.ops import Activation, Layout, Ops, StateLayout, Values, Weight
 from tercet.workers.layers.linear import AdapterRoutes, Linear
 from tercet.workers.parallel import Parallel
-from tercet.workers.transfer import upload
-
-SCRATCH_BLOCK_SIZE = 64  # of the pool that holds one encoder layer's keys and values
 
 
 class LatestChoice:
@@ -181,218 +175,6 @@ class Recurrent(Projecting):
     mixes_tokens = True
 
 
-@dataclass(kw_only=True)
-class Attention(Projecting):
-    kv_heads: int
-    head_size: int
-    scale: float
-    window: int | None = None
-    layer: int = 0  # among the caches
-    kv_scales: KVScales = UNSCALED
-    mixes_tokens = True
-    kv_parts: ClassVar[int] = 2  # what it caches of its own tokens: keys and values, a latent, or nothing
-    is_sparse: ClassVar[bool] = False
-
-    @property
-    def query_heads(self) -> int:
-        return self.into.weight.out_features // self.head_size
-
-    def store(self, x: Values, context: Context) -> object:
-        """Only write the tokens' KV, if this kind has any of its own."""
-        raise NotImplementedError
-
-
-@dataclass(kw_only=True)
-class SelfAttention(Attention):
-    causal: bool = True
-    chunked: bool = False  # as in `Ops.attention`. Its cache is kept as for the whole window.
-    bias: Tensor | None = None  # by relative position
-    qk_norms: tuple[Norm, Norm] | None = None
-    v_norm: Norm | None = None
-    cap: float | None = None
-    sinks: Tensor | None = None
-    gated: bool = False  # `into` ends with as many rows as the queries have, whose sigmoid multiplies the result
-    angles: int | None = 0  # this and the next are places in the context's `by_position`, for a layer that uses them
-    query_scales: int | None = None
-
-    @property
-    def query_heads(self) -> int:
-        return (super().query_heads - 2 * self.kv_heads) // (1 + self.gated)
-
-    def store(self, x: Values, context: Context) -> tuple[Tensor, Tensor | None]:
-        """Returns the queries, and the result's gate."""
-        ops, projected = self.ops, self.into.scaled(x, context.adapters)
-        cache, slots, _ = context.layer_kv[self.layer]
-        angles = None
-        if context.by_position and self.angles is not None:
-            angles = context.by_position[self.angles]
-        gate = None
-        if self.gated or self.qk_norms or self.v_norm or self.query_scales is not None:
-            q, k, v, gate = self._adjusted(ops.apply_scales(projected), context)
-            ops.write_kv(cache, slots, k, v, None if angles is None else (q, angles), self.kv_scales)
-        else:
-            q = ops.write_projection(cache, slots, projected, angles, self.kv_scales)
-        return q, gate
-
-    def __call__(self, x: Values, context: Context) -> Tensor:
-        ops, (q, gate) = self.ops, self.store(x, context)
-        cache, _, layout = context.layer_kv[self.layer]
-        y = ops.attention(
-            q,
-            cache,
-            layout,
-            self.scale,
-            causal=self.causal,
-            window=self.window,
-            chunked=self.chunked,
-            bias=self.bias,
-            cap=self.cap,
-            sinks=self.sinks,
-            scales=self.kv_scales,
-        )
-        return y if gate is None else ops.activate(gate, "sigmoid", y)
-
-    def _adjusted(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Queries, keys and values by head, after their norms and scales, and the result's gate."""
-        ops, projected = self.ops, projected.unflatten(1, (-1, self.head_size))
-        heads = self.query_heads
-        q, k, v, gate = projected.split_with_sizes([heads, self.kv_heads, self.kv_heads, heads * self.gated], dim=1)
-        if self.qk_norms:
-            q, k = self.qk_norms[0](q), self.qk_norms[1](k)
-        if self.v_norm:
-            v = self.v_norm(v)
-        if self.query_scales is not None:
-            q = scale_tokens(ops, ops.concatenate([q]), context.by_position[self.query_scales])
-        return q, k, v, gate.flatten(1) if self.gated else None
-
-
-@dataclass(kw_only=True)
-class CrossAttention(Attention):
-    keys_and_values: Linear
-    kv_parts = 0
-
-    def __call__(self, x: Values, context: Context) -> Tensor:
-        assert context.cross is not None
-        q = self.into(x, context.adapters).unflatten(1, (-1, self.head_size))
-        cache = context.kv[self.layer]
-        return self.ops.attention(q, cache, context.cross, self.scale, causal=False, scales=self.kv_scales)
-
-    def write(self, states: Tensor, slots: Tensor, kv: Tensor, adapters: AdapterRoutes | None) -> None:
-        k, v = self.keys_and_values(states, adapters).unflatten(1, (2, -1, self.head_size)).unbind(1)
-        self.ops.write_kv(kv[self.layer], slots, k, v, scales=self.kv_scales)
-
-
-@dataclass
-class Stack:
-    """Layers of residual branches. Some branches mix tokens, as attention does."""
-
-    ops: Ops
-    layers: list[list[Branch]]
-    final_norm: Norm | None
-    post_norm: bool  # a branch's norm follows its sum, and does not precede it
-    taps: Sequence[int] = ()  # for a draft head: the stream after so many layers stands beside the final states
-    _scratch: Tensor | None = None  # an encoder's pool, kept because fresh pages must be zeroed
-
-    def __post_init__(self) -> None:
-        """Gives each branch its cache or its states. An encoder's layers all use the first cache."""
-        self.caching: list[Attention] = []
-        self.state_shapes: list[tuple[int, ...]] = []
-        for index, layer in enumerate(self.layers):
-            for branch in _parts(layer):
-                if isinstance(branch, CrossAttention):
-                    branch.layer = index
-                elif isinstance(branch, Attention) and branch.kv_parts and getattr(branch, "causal", True):
-                    branch.layer = len(self.caching)
-                    self.caching.append(branch)
-                if isinstance(branch, Recurrent):
-                    branch.first_state = len(self.state_shapes)
-                    self.state_shapes += branch.state_shapes
-        mixers = [branch for branch in chain(*self.layers) if any(part.mixes_tokens for part in branch.parts())]
-        if not mixers:
-            raise ValueError("A worker would get no attention or recurrent layer. Lower pipeline_parallel_size.")
-        self._last_mixer = mixers[-1]
-
-    def take_state_shapes(self, other: "Stack") -> None:
-        """Those of the same layers, built with room for another number of drafts."""
-        for own, others in zip(_parts(chain(*self.layers)), _parts(chain(*other.layers)), strict=True):
-            if isinstance(own, Recurrent) and isinstance(others, Recurrent):
-                own.state_shapes = others.state_shapes
-        self.__post_init__()
-
-    def __call__(self, stream: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
-        """[tokens, hidden], which is overwritten -> the final states of `rows`, or of all tokens."""
-        ops = self.ops
-        update: Values | None = None  # the last branch's result, which the next norm adds to the stream
-        tapped: dict[int, Tensor] = {}
-        for index, layer in enumerate(self.layers):
-            self._tap(tapped, index, stream, update)
-            for branch in layer:
-                if branch.norm and not self.post_norm:
-                    inner = branch(_add_and_norm(branch.norm, stream, update, branch.reader), context)
-                else:
-                    inner = branch(stream := self._add(stream, update), context)
-                if branch is self._last_mixer and rows is not None:  # from here on no token depends on another
-                    if not len(rows):
-                        return stream[:0]
-                    inner = ops.take(ops.apply_scales(inner), rows)
-                    stream, context = ops.take(stream, rows), context.take(ops, rows)
-                update = branch.finish(inner, context)
-                if branch.norm and self.post_norm:
-                    stream, update = branch.norm(update, stream), None
-                if branch.stream_scale != 1:
-                    stream, update = ops.multiply(self._add(stream, update), branch.stream_scale), None
-            if index < len(context.additions):
-                stream, update = self._add(stream, update).index_add_(0, *context.additions[index]), None
-            progress.tick()
-        if self.final_norm is None:
-            return self._add(stream, update)
-        self._tap(tapped, len(self.layers), stream, update)
-        final = ops.apply_scales(_add_and_norm(self.final_norm, stream, update, None))
-        if not self.taps:
-            return final
-        assert rows is None
-        return side_by_side(ops, [final, *(tapped[depth] for depth in self.taps)])
-
-    def _tap(self, tapped: dict[int, Tensor], depth: int, stream: Tensor, update: Values | None) -> None:
-        """It takes a copy, so that the model computes just as it would without a head."""
-        if depth in self.taps:
-            tapped[depth] = side_by_side(self.ops, [stream]) if update is None else self._add(stream, update)
-
-    def _add(self, stream: Tensor, update: Values | None) -> Tensor:
-        return stream if update is None else self.ops.add(stream, self.ops.apply_scales(update))
-
-    def encode(
-        self,
-        embedded: Tensor,
-        lengths: list[int],
-        rows: Tensor | None = None,
-        adapters: AdapterRoutes | None = None,
-        by_position: Sequence[Tensor] = (),
-    ) -> Tensor:
-        """Run packed sequences that attend within themselves, on a scratch pool that every layer reuses."""
-        starts = np.cumsum([0, *lengths])
-        blocks = np.cumsum([0, *(-(-length // SCRATCH_BLOCK_SIZE) for length in lengths)])
-        tables = np.minimum(blocks[:-1, None] + np.arange(np.diff(blocks).max()), blocks[-1] - 1)
-        slots = np.arange(starts[-1]) + np.repeat(blocks[:-1] * SCRATCH_BLOCK_SIZE - starts[:-1], lengths)
-        arrays = [upload(np.asarray(a, np.int32), self.ops.device) for a in (slots, starts, lengths, tables)]
-        shape = self.layers[0][0]
-        assert isinstance(shape, Attention)
-        if self._scratch is None or self._scratch.shape[1] < blocks[-1]:
-            self._scratch = self.ops.allocate_kv(
-                1, int(blocks[-1]), shape.kv_heads, SCRATCH_BLOCK_SIZE, shape.head_size, self.ops.model_dtype
-            )
-        layout = Layout(arrays[1], arrays[2], arrays[3], max(lengths))
-        layer_kv = [(self._scratch[0], arrays[0], layout)]
-        return self(embedded, Context(self._scratch, layer_kv, by_position=by_position, adapters=adapters), rows)
-
-    def write_cross(self, states: Tensor, slots: Tensor, kv: Tensor, adapters: AdapterRoutes | None = None) -> None:
-        for layer in self.layers:
-            for branch in layer:
-                if isinstance(branch, CrossAttention):
-                    branch.write(states, slots, kv, adapters)
-            progress.tick()
-
-
 def scale_tokens(ops: Ops, x: Tensor, scales: Tensor) -> Tensor:
     """Contiguous [tokens, ...] times [tokens, 1] float32."""
     return ops.weighted_sum(x.flatten(1)[:, None], scales).view(x.shape)
@@ -401,11 +183,3 @@ def scale_tokens(ops: Ops, x: Tensor, scales: Tensor) -> Tensor:
 def side_by_side(ops: Ops, parts: Sequence[Tensor]) -> Tensor:
     """Each [tokens, any] -> a new [tokens, all their widths]."""
     return ops.concatenate([part[:, None] for part in parts]).flatten(1)
-
-
-def _parts(branches: Iterable[Branch]) -> list[Branch]:
-    return [part for branch in branches for part in branch.parts()]
-
-
-def _add_and_norm(norm: Norm, stream: Tensor, update: Values | None, reader: Weight | None) -> Values:
-    return norm.feed(reader, stream) if update is None else norm.feed(reader, update, stream)

@@ -17,11 +17,12 @@ from torch import Tensor
 
 from tercet.ops import Ops, Values, Weight
 from tercet.ops.host import Host
-from tercet.workers.layers.builder import Builder, Matrix
+from tercet.workers.layers.builder import Builder
+from tercet.workers.layers.matrix import Matrix
 from tercet.workers.layers.modules import Context, side_by_side
 from tercet.workers.layers.recurrent import Convolving
 from tercet.workers.layers.streams import StreamNorms, spread
-from tercet.workers.loader.formats.quantized_tensors import scaled_fp8
+from tercet.workers.loader.formats.quantized_layers import scaled_fp8
 
 
 @dataclass(eq=False)

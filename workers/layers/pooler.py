@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from tercet.checkpoints.pooling import Mode
+from tercet.checkpoints.pooling_recipe import Mode
 from tercet.core.protocol.messages import PoolingInfo
 from tercet.ops import Activation, Ops, Weight
 from tercet.workers.transfer import Array, upload

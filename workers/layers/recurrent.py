@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tercet.ops import Activation, Recurrence, Values
-from tercet.workers.layers.builder import Builder, Matrix
+from tercet.workers.layers.builder import Builder
+from tercet.workers.layers.matrix import Matrix
 from tercet.workers.layers.modules import Context, Norm, Recurrent
 
 MAX_TAPS = 16

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from tercet.ops import Values
-from tercet.workers.layers.builder import Builder, Matrix
+from tercet.workers.layers.attention import Attention, SelfAttention
+from tercet.workers.layers.builder import Builder
 from tercet.workers.layers.linear import Linear
-from tercet.workers.layers.modules import Attention, Branch, Context, Norm, Recurrent, SelfAttention
+from tercet.workers.layers.matrix import Matrix
+from tercet.workers.layers.modules import Branch, Context, Norm, Recurrent
 from tercet.workers.layers.recurrent import latest_inputs
 
 MAX_INDEX_HEADS, MAX_INDEX_SIZE = 128, 512

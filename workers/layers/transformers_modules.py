@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from tercet.ops import Ops
 from tercet.ops.quantization import QuantizedMatrix
 from tercet.workers import progress
-from tercet.workers.layers.builder import ACTIVATIONS, Builder, Matrix, narrowed
+from tercet.workers.layers.builder import ACTIVATIONS, Builder
 from tercet.workers.layers.experts import StoredExperts
+from tercet.workers.layers.matrix import Matrix, narrowed
 from tercet.workers.loader.tensors import AnyMatrix, BlankTensors, RandomTensors, unwrapped
 
 EXPERT_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))

@@ -13,11 +13,11 @@ import torch
 from msgspec.structs import replace
 
 from tercet.checkpoints.adapters import adapter_files, base_model, is_adapter
-from tercet.checkpoints.config import merged
 from tercet.checkpoints.digests import content_digest
 from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, file_names, find_file, hub_file
 from tercet.checkpoints.gguf.locate import find_gguf
-from tercet.checkpoints.pooling import Normalize, Recipe, only_listed, read_recipe
+from tercet.checkpoints.model_config import merged
+from tercet.checkpoints.pooling_recipe import Normalize, Recipe, only_listed, read_recipe
 from tercet.checkpoints.remote import RemoteFile, Source, hub_source
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig

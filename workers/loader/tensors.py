@@ -5,7 +5,7 @@ import pickle
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -132,6 +132,23 @@ class StoredTensors(Tensors):
             for name in (self.names if names is None else names)
             if name.startswith(prefix)
         }
+
+
+class ReadTensors(StoredTensors):
+    """Each tensor comes from a function of its own."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._readers = readers
+        self.names = readers.keys()
+
+    def raw(self, name: str) -> Tensor:
+        if name not in self._readers:
+            raise ValueError(f"The checkpoint lacks the tensor {name}.")
+        return self._readers[name]()
+
+    def under(self, prefix: str, names: Collection[str] | None = None) -> dict[str, AnyMatrix]:
+        chosen = self.names if names is None else names
+        return {name.removeprefix(prefix): self.raw(name) for name in chosen if name.startswith(prefix)}
 
 
 class RandomTensors(Tensors):

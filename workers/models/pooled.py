@@ -7,8 +7,8 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from tercet.checkpoints import pooling
-from tercet.checkpoints.pooling import ENCODER_TYPES, Mode, Recipe, is_encoder
+from tercet.checkpoints import pooling_recipe
+from tercet.checkpoints.pooling_recipe import ENCODER_TYPES, Mode, Recipe, is_encoder
 from tercet.core.protocol.messages import PoolingInfo
 from tercet.ops import Activation
 from tercet.workers.layers import Builder, Matrix, Norm
@@ -96,14 +96,14 @@ def _head(model: Model, build: Builder, recipe: Recipe, width: int) -> tuple[lis
     layers: list[Layer] = []
     for module in recipe.layers:
         match module:
-            case pooling.Dense():
+            case pooling_recipe.Dense():
                 layers.append(_dense(build, module, width))
                 width = module.out_features
-            case pooling.LayerNorm():
+            case pooling_recipe.LayerNorm():
                 tensors = _tensors_in(build, module.path)
                 weight, bias = (build.keep(tensors.read(f"norm.{part}", width)) for part in ("weight", "bias"))
                 layers.append(Norm(build.ops, weight, bias, 1e-5))
-            case pooling.Normalize():  # an RMSNorm, but for a factor
+            case pooling_recipe.Normalize():  # an RMSNorm, but for a factor
                 layers.append(Norm(build.ops, build.keep(torch.full([width], width**-0.5)), None, MIN_NORM**2 / width))
     return layers, width
 
@@ -113,7 +113,7 @@ def _answer_score(model: Model, true_id: int, false_id: int | None, states: Tens
     return logits[:, true_id, None] - (0 if false_id is None else logits[:, false_id, None])
 
 
-def _dense(build: Builder, module: pooling.Dense, width: int) -> DenseLayer:
+def _dense(build: Builder, module: pooling_recipe.Dense, width: int) -> DenseLayer:
     if module.in_features != width:
         raise ValueError(f"The module {module.path} takes {module.in_features} values, but it is given {width}.")
     tensors, shape = _tensors_in(build, module.path), (module.out_features, width)

@@ -1,50 +1,50 @@
 """From the engine's options to a runner that is ready for steps."""
 
 import gc
-import hashlib
-import json
 import logging
-import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import torch
 from msgspec.structs import replace
 
-from tercet.checkpoints.files import commit_of
 from tercet.checkpoints.tokenizer import check_tokenizer_fits, open_tokenizer
-from tercet.core.config import MAX_RANK, EngineConfig
+from tercet.core.config import EngineConfig
 from tercet.core.protocol.controls import WeightVersion
 from tercet.core.protocol.messages import EngineInfo
-from tercet.core.protocol.provenance import UPDATE
 from tercet.ops import Ops, attach_host, load_ops
 from tercet.ops.kv_types import KV_DTYPES
-from tercet.workers.device import free_memory
+from tercet.workers.device import choose_device, free_memory
 from tercet.workers.layers import Builder
-from tercet.workers.loader.checkpoint import ORIGIN_KEYS, Checkpoint, open_checkpoint
-from tercet.workers.loader.defaults import generation_defaults, stop_strings
+from tercet.workers.loader.checkpoint import Checkpoint, open_checkpoint
 from tercet.workers.loader.tensors import BlankTensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model, ModelSpec
 from tercet.workers.models.heads.load import HeadSource, decoder_of, find_head
 from tercet.workers.models.load import load_model
 from tercet.workers.parallel import Parallel
-from tercet.workers.process import memory
-from tercet.workers.process.drafts import load_proposer
+from tercet.workers.process import pool_sizes
+from tercet.workers.process.description import describe_engine
+from tercet.workers.process.draft_models import load_proposer
 from tercet.workers.process.dtypes import choose_dtype
-from tercet.workers.process.heads import HeadUnusableError, attach_head, together, with_default_head, with_whole_context
+from tercet.workers.process.head_setup import (
+    HeadUnusableError,
+    attach_head,
+    together,
+    with_default_head,
+    with_whole_context,
+)
 from tercet.workers.process.warmup import warm_up
 from tercet.workers.sampling import Sampler
 from tercet.workers.step.attention_plan import prepare_long_prompts
 from tercet.workers.step.graphs import graph_shapes
-from tercet.workers.step.heads import HeadProposer
 from tercet.workers.step.pools import PoolPlan
 from tercet.workers.step.proposers import ModelProposer, Proposer
 from tercet.workers.step.runner import Runner
-from tercet.workers.weights.versions import Original, UpdatedCheckpoint
+from tercet.workers.weights.original import Original
+from tercet.workers.weights.versions import UpdatedCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,6 @@ STEP_TOKENS = {"cpu": 256, "cuda": 8192}
 # On a CPU, Python's time for each step would be a large share of such a model's.
 SMALL_ENCODER_WIDTH, SMALL_ENCODER_STEP_TOKENS = 512, 1024
 HOST_STEP_TOKENS = 2048  # with experts in host memory, where a longer step would hold up the others for many seconds
-DEFAULT_MAX_IMAGES = 4
 
 
 def start_runner(
@@ -106,7 +105,9 @@ def start_runner(
     try:
         return runner, loaded.allocate(runner, loaded.sizes(runner))
     except torch.OutOfMemoryError:
-        advice = f"Lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs.{memory.experts_advice(runner)}"
+        advice = (
+            f"Lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs.{pool_sizes.experts_advice(runner)}"
+        )
         raise ValueError(f"{device} has too little memory for this model's steps. {advice}") from None
 
 
@@ -142,9 +143,9 @@ class Loaded(NamedTuple):
         prepare_long_prompts(ops, self.model.spec, config.block_size, budget)
         if isinstance(runner.proposer, ModelProposer):
             prepare_long_prompts(ops, runner.proposer.model.spec, config.block_size, budget)
-        info = _describe(runner, self.checkpoint, self.tokenizer)
+        info = describe_engine(runner, self.checkpoint, self.tokenizer, budget)
         with ops.real_tokens(0):  # trial steps are for the card's sake
-            return memory.with_pool_sizes(runner, info, self.free_at_start)
+            return pool_sizes.with_pool_sizes(runner, info, self.free_at_start)
 
     def allocate(self, runner: Runner, info: EngineInfo) -> EngineInfo:
         with self.ops.real_tokens(0):
@@ -218,33 +219,6 @@ def _allocate_and_warm_up(runner: Runner, info: EngineInfo, parallel: Parallel) 
         warm_up(runner, max_model_len, max_rows, budget)
 
 
-def loaded_parts(runner: Runner, info: EngineInfo) -> dict[str, str]:
-    """The digests for this worker's `Provenance`."""
-    checkpoint = runner.model.source.checkpoint
-    parts = {UPDATE: runner.model.digest if checkpoint.is_updated else ""}
-    if not isinstance(checkpoint, UpdatedCheckpoint):
-        parts["the model's weights or config"] = runner.model.digest
-    elif checkpoint.kept:  # or else it does not matter what has become of those weights
-        parts["the model's weights or config"] = checkpoint.original.checkpoint.digest()
-    parts["the generation config"] = _digest([info.defaults, info.stop_strings, info.decoder_prompt, info.speech])
-    settings = {key: value for key, value in checkpoint.config.items() if key not in ORIGIN_KEYS}
-    parts["the model's config"] = _digest(json.dumps(settings, sort_keys=True, default=str))
-    if runner.sampler is not None and runner.sampler.tokenizer is not None:
-        parts["the tokenizer's vocabulary"] = _digest(runner.sampler.tokenizer.get_vocab())
-    if isinstance(runner.proposer, ModelProposer):
-        parts["the draft model's weights or config"] = runner.proposer.model.digest
-    if isinstance(runner.proposer, HeadProposer) and runner.proposer.head.digest != runner.model.digest:
-        parts["the draft head's weights or config"] = runner.proposer.head.digest
-    for adapter in info.adapters or ():
-        parts[f"the adapter {adapter.name!r}"] = adapter.digest
-    return parts
-
-
-def _digest(value: object) -> str:
-    plain = msgspec.to_builtins(value, str_keys=True)  # only keys that are strings can be sorted
-    return hashlib.sha256(msgspec.msgpack.encode(plain, order="sorted")).hexdigest()
-
-
 def _step_tokens(config: EngineConfig, ops: Ops, model: Model) -> int:
     if config.max_num_batched_tokens:
         return config.max_num_batched_tokens
@@ -253,76 +227,6 @@ def _step_tokens(config: EngineConfig, ops: Ops, model: Model) -> int:
     if model.pooler is not None and not model.spec.layer_kv and model.spec.hidden_size <= SMALL_ENCODER_WIDTH:
         return max(SMALL_ENCODER_STEP_TOKENS, STEP_TOKENS[ops.device.type])
     return STEP_TOKENS[ops.device.type]
-
-
-def _describe(runner: Runner, checkpoint: Checkpoint, tokenizer: Any) -> EngineInfo:
-    """With the model's own limits, and pools of no size."""
-    config, model, ops = runner.config, runner.model, runner.ops
-    spec = model.spec
-    windows = [group.window for group in runner.plan.groups]
-    weight_bytes = model.weight_bytes
-    if runner.proposer is not None:
-        weight_bytes += runner.proposer.weight_bytes
-    max_images = 0
-    if spec.image_shape and not spec.speech:
-        max_images = config.limit_mm_per_prompt.get("image", DEFAULT_MAX_IMAGES)
-    eos_token_id = None if tokenizer is None else tokenizer.eos_token_id
-    return EngineInfo(
-        model=config.model,
-        model_type=checkpoint.model_type,
-        tokenizer=None if config.skip_tokenizer_init else config.tokenizer or config.model,
-        revision=commit_of(config.model, config.revision),  # so that every frontend takes the same files
-        vocab_size=spec.vocab_size,
-        max_model_len=spec.max_model_len,
-        encoder=spec.encoder,
-        max_encoder_len=spec.max_encoder_len,
-        decoder_prompt=spec.decoder_prompt,
-        prompts_need_start=spec.prompts_need_start,
-        image_shape=spec.image_shape,
-        image_tokens=spec.image_tokens,
-        image_token_id=spec.image_token_id,
-        mm_processor_kwargs=config.mm_processor_kwargs,
-        max_images=max_images,
-        max_image_pixels=config.max_image_pixels,
-        defaults=generation_defaults(checkpoint, eos_token_id),
-        logits_processors=config.logits_processors,
-        max_logprobs=min(config.max_logprobs, spec.vocab_size),
-        max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=_step_tokens(config, ops, model),
-        max_queued_requests=config.max_queued_requests,
-        block_size=config.block_size,
-        num_kv_blocks=0,
-        device=str(ops.device),
-        dtype=str(ops.model_dtype).removeprefix("torch."),  # the C kernels sum in float32 whatever it is
-        kv_cache_dtype=None if ops.kv_dtype == ops.model_dtype else config.kv_cache_dtype,
-        ops_backend=ops.name,
-        weight_bytes=weight_bytes,
-        kv_bytes=0,
-        kv_windows=None if windows == [0] else windows,
-        max_image_tokens=spec.max_image_tokens,
-        bidirectional_images=spec.bidirectional_images,
-        image_processor=checkpoint.image_processor,
-        model_digest=model.digest,
-        stop_strings=stop_strings(checkpoint),
-        speech=spec.speech,
-        routed_experts=spec.routed_experts,
-        pooling=model.pooler.info if model.pooler else None,
-        adapters=model.adapters.named if model.adapters else None,
-        max_loras=config.max_loras if model.adapters else 0,
-        max_lora_rank=(config.max_lora_rank or MAX_RANK) if model.adapters else 0,
-        is_quantized=checkpoint.is_quantized,
-        logprobs_mode=config.logprobs_mode,
-    )
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0) + int(os.environ.get("LOCAL_RANK", 0))
-    if index >= (count := torch.cuda.device_count()):
-        raise ValueError(f"A worker needs cuda:{index}, but torch finds {count} CUDA devices.")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 def _tokenizer_loader(config: EngineConfig) -> Callable[[ModelSpec], Any]:

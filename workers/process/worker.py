@@ -11,9 +11,10 @@ from tercet.core.protocol.provenance import Provenance
 from tercet.core.transport.machine import release_freed_memory
 from tercet.workers.offload import start_offloader
 from tercet.workers.offload.setup import identity
-from tercet.workers.process.drafts import measure_costs
+from tercet.workers.process.description import loaded_parts
+from tercet.workers.process.draft_costs import measure_costs
 from tercet.workers.process.link import Link
-from tercet.workers.process.startup import loaded_parts, start_runner
+from tercet.workers.process.startup import start_runner
 from tercet.workers.step.runner import PendingStep
 from tercet.workers.weights.keeper import WeightKeeper
 

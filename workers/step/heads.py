@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tercet.core.protocol.steps import Step
 from tercet.workers.models.base import Batch, Model
-from tercet.workers.models.heads.base import BlockHead, ChainHead, Head
+from tercet.workers.models.heads.head import BlockHead, ChainHead, Head
 from tercet.workers.parallel import Parallel
 from tercet.workers.sampling import Sampler
 from tercet.workers.step.batch import Shape

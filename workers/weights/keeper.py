@@ -21,10 +21,12 @@ from tercet.workers.step.heads import HeadProposer
 from tercet.workers.step.model_runner import ModelRunner
 from tercet.workers.step.proposers import ModelProposer
 from tercet.workers.step.runner import Runner
-from tercet.workers.weights.memory import LentMemory
-from tercet.workers.weights.objects import Transplant, objects_in
+from tercet.workers.weights.lent_memory import LentMemory
+from tercet.workers.weights.objects import objects_in
+from tercet.workers.weights.original import Original
 from tercet.workers.weights.refill import refill
-from tercet.workers.weights.versions import Original, UpdatedCheckpoint
+from tercet.workers.weights.transplant import Transplant
+from tercet.workers.weights.versions import UpdatedCheckpoint
 
 log = logging.getLogger(__name__)
 

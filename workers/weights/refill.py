@@ -12,7 +12,7 @@ from tercet.workers.loader.checkpoint import Checkpoint
 from tercet.workers.loader.formats.detect import find_scheme
 from tercet.workers.models.base import Model, ModelSource
 from tercet.workers.models.load import open_tensors
-from tercet.workers.weights.objects import Transplant, same_layout
+from tercet.workers.weights.transplant import Transplant, same_layout
 
 
 class RefillingBuilder(Builder):

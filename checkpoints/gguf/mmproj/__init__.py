@@ -4,11 +4,11 @@ The two files together are given the config and the tensors' names of the origin
 both. The image processor's settings, for which the original has a file of its own, are derived from the keys too.
 """
 
-from tercet.checkpoints.config import merged
 from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.checkpoints.gguf.keys import Config
 from tercet.checkpoints.gguf.mmproj.clip import Clip
 from tercet.checkpoints.gguf.mmproj.towers import TOWERS, Tower
+from tercet.checkpoints.model_config import merged
 from tercet.checkpoints.remote import Source
 
 # The tower for sound, a copy of a row of the text model's table, and a norm that LLaVA does not reach.

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tercet.checkpoints.adapters import base_model
-from tercet.checkpoints.config import merged
 from tercet.checkpoints.files import cached_names, find_file
 from tercet.checkpoints.gguf.locate import find_gguf
-from tercet.checkpoints.pooling import Recipe, only_listed, read_recipe
+from tercet.checkpoints.model_config import merged
+from tercet.checkpoints.pooling_recipe import Recipe, only_listed, read_recipe
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from tercet.checkpoints.config import transformers_config
+from tercet.checkpoints.model_config import transformers_config
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.errors import EngineError
 from tercet.frontend.engine.handle import Engine

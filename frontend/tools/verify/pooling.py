@@ -11,12 +11,12 @@ import transformers as hf
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from tercet.checkpoints import pooling
+from tercet.checkpoints import pooling_recipe
 from tercet.checkpoints.adapters import is_adapter
-from tercet.checkpoints.config import merged, transformers_config
 from tercet.checkpoints.files import find_file
 from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.checkpoints.model_config import merged, transformers_config
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.messages import EngineInfo, PoolingInfo
@@ -51,12 +51,12 @@ class PoolingReference:
         settings = transformers_config(name, revision, config.hf_overrides, trusted)
         shards = find_gguf(name, revision)
         is_gguf = bool(shards)
-        self._file: pooling.FindFile = lambda file: None if is_gguf else find_file(name, file, revision)
+        self._file: pooling_recipe.FindFile = lambda file: None if is_gguf else find_file(name, file, revision)
         if not os.path.exists(name):
-            self._file = pooling.only_listed(self._file, name, revision, settings.to_dict())
+            self._file = pooling_recipe.only_listed(self._file, name, revision, settings.to_dict())
         self.tokenizer = open_tokenizer(config.tokenizer or name, None if config.tokenizer else revision, trusted)
         given = merged(settings.to_dict(), config.hf_overrides)  # transformers drops the keys that it does not know
-        recipe = pooling.read_recipe(given, self._file, config.convert, self.tokenizer.get_vocab)
+        recipe = pooling_recipe.read_recipe(given, self._file, config.convert, self.tokenizer.get_vocab)
         assert recipe is not None
         self._recipe, self._max_length = recipe, max_length
         self._gguf_head = None
@@ -66,7 +66,7 @@ class PoolingReference:
             self._gguf_head = torch.atleast_2d(torch.tensor(file.tensors["cls.output.weight"].floats()))
         auto = getattr(hf, AUTO_CLASSES.get(recipe.head, "AutoModelForCausalLM"))
         model, self.is_quantized, *_ = load_weights(auto, name, settings, dtype, revision=revision)
-        self.model = (model.base_model if is_gguf and not pooling.is_encoder(given) else model).to(device).eval()
+        self.model = (model.base_model if is_gguf and not pooling_recipe.is_encoder(given) else model).to(device).eval()
 
     @torch.no_grad()
     def run(self, texts: str | Pair, prompt_name: str | None = None) -> tuple[list[int], Vector]:
@@ -110,13 +110,15 @@ class PoolingReference:
         )
         return {name: encoded[name][0] for name in encoded.keys() & {"input_ids", "token_type_ids"}}
 
-    def _through(self, layer: pooling.Dense | pooling.LayerNorm | pooling.Normalize, x: Tensor) -> Tensor:
-        if isinstance(layer, pooling.Normalize):
+    def _through(
+        self, layer: pooling_recipe.Dense | pooling_recipe.LayerNorm | pooling_recipe.Normalize, x: Tensor
+    ) -> Tensor:
+        if isinstance(layer, pooling_recipe.Normalize):
             return nn.functional.normalize(x, dim=0)
         safe = self._file(f"{layer.path}/model.safetensors")
         stored = load_file(safe) if safe else torch.load(str(self._file(f"{layer.path}/pytorch_model.bin")), "cpu")
         tensors = {name: tensor.float() for name, tensor in stored.items()}
-        if isinstance(layer, pooling.LayerNorm):
+        if isinstance(layer, pooling_recipe.LayerNorm):
             return nn.functional.layer_norm(x, x.shape, tensors["norm.weight"], tensors["norm.bias"])
         activation: Any = getattr(nn, layer.activation_function.rpartition(".")[2])()
         y: Tensor = activation(nn.functional.linear(x, tensors["linear.weight"], tensors.get("linear.bias")))

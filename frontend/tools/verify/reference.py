@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tercet.checkpoints.adapters import base_model
-from tercet.checkpoints.config import transformers_config
 from tercet.checkpoints.files import commit_of, hub_options
 from tercet.checkpoints.gguf.locate import find_gguf
-from tercet.checkpoints.pooling import is_encoder
+from tercet.checkpoints.model_config import transformers_config
+from tercet.checkpoints.pooling_recipe import is_encoder
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.params import SamplingParams
 from tercet.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from tercet.checkpoints import files
-from tercet.checkpoints.config import transformers_config
 from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.checkpoints.model_config import transformers_config
 from tercet.checkpoints.remote import downloaded
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.config import EngineConfig

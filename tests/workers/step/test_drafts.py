@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from tercet.core.config import EngineConfig
-from tercet.workers.process.drafts import measure_costs
+from tercet.workers.process.draft_costs import measure_costs
 from tests.checkpoints import tiny_checkpoint, tiny_tokenizer
 from tests.core.simulation import request
 from tests.workers.step.test_runner import Worker, prompts, restore_torch  # noqa: F401

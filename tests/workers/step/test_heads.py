@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tercet.workers.models.heads.mtp import MtpHead
-from tercet.workers.process import memory, startup
-from tercet.workers.process.drafts import measure_costs
+from tercet.workers.process import pool_sizes, startup
+from tercet.workers.process.draft_costs import measure_costs
 from tercet.workers.step.heads import HeadProposer
 from tests import heads
 from tests.core.simulation import Simulation, request
@@ -124,7 +124,7 @@ def test_a_default_head_gives_way_if_it_is_damaged_or_would_shorten_the_context(
         workers = [Worker(folder=damaged, ops_backend="cpu")]
         with patch.object(MtpHead, "round_output", side_effect=RuntimeError("an unforeseen fault")):
             workers.append(Worker(folder=folder, ops_backend="cpu"))
-        monkeypatch.setattr(memory, "_room", lambda *_: 32 * memory.block_bytes(plain.runner))
+        monkeypatch.setattr(pool_sizes, "_room", lambda *_: 32 * pool_sizes.block_bytes(plain.runner))
         workers += [Worker(folder=folder, ops_backend="cpu", max_model_len=length) for length in (None, 512)]
     assert "lacks the tensor model.layers.2.enorm" in caplog.text and "would shorten the context" in caplog.text
     for worker in workers:

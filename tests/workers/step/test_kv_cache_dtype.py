@@ -13,7 +13,7 @@ from transformers.cache_utils import Cache
 from tercet.core.config import EngineConfig
 from tercet.frontend.batch.fingerprint import model_digest
 from tercet.ops import UNSCALED, KVScales
-from tercet.workers.process import memory
+from tercet.workers.process import pool_sizes
 from tests.checkpoints import tiny_checkpoint
 from tests.pooling_checkpoints import CHECKPOINTS
 from tests.workers.loader.formats.make_samples import SAMPLES
@@ -130,7 +130,7 @@ def test_no_bit_depends_on_neighbours_chunks_hits_drafts_or_preemption(family, n
 
 
 def test_half_the_bits_hold_twice_the_tokens(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda _: 4 << 20)
+    monkeypatch.setattr(pool_sizes, "free_memory", lambda _: 4 << 20)
     names = ("auto", "float16", "fp8")
     infos = [Worker("llama", ops_backend="cpu", kv_cache_dtype=name).info for name in names]
     assert [info.num_kv_blocks // infos[0].num_kv_blocks for info in infos] == [1, 2, 4]

@@ -13,8 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.testing import Reference
-from tercet.workers.models.heads import base
-from tercet.workers.process import memory
+from tercet.workers.process import pool_sizes
 from tests import heads
 from tests.checkpoints import DELTA_NET, tiny_checkpoint
 from tests.core.simulation import request
@@ -77,7 +76,7 @@ def test_the_head_of_a_model_that_takes_images_is_found(monkeypatch):
 
 
 def test_guesses_come_from_a_rounded_copy_of_a_heavy_output_layer(monkeypatch):
-    monkeypatch.setattr(base, "LEAST_ROUNDED", 0)
+    monkeypatch.setattr("tercet.workers.models.heads.head.LEAST_ROUNDED", 0)
     runner = Worker(folder=heads.with_mtp("qwen3_5")[0], **OPTIONS).runner
     head, states = runner.proposer.head, torch.randn(9, 64)
     exact = runner.model.logits(states)
@@ -100,7 +99,7 @@ def test_a_head_changes_no_bit_of_an_adapters_output():
 def test_a_default_head_costs_a_hybrid_no_sequence_and_leaves_no_trace_if_it_gives_way(monkeypatch, tmp_path):
     folder, _ = heads.with_mtp("qwen3_5")
     options = OPTIONS | {"max_num_seqs": 256}
-    monkeypatch.setattr(memory, "CPU_STATE_BYTES", 1 << 20)
+    monkeypatch.setattr(pool_sizes, "CPU_STATE_BYTES", 1 << 20)
     plain, headed = Worker(folder=folder, **options, **NONE), Worker(folder=folder, **options)
     assert headed.runner.proposer and headed.info.max_num_seqs == plain.info.max_num_seqs < 256
 

@@ -10,7 +10,7 @@ from tercet import SamplingParams
 from tercet.core.config import EngineConfig
 from tercet.core.protocol.steps import StepResult
 from tercet.testing import Reference
-from tercet.workers.process import memory
+from tercet.workers.process import pool_sizes
 from tercet.workers.process.startup import start_runner
 from tercet.workers.step.batch import Shape
 from tests.checkpoints import tiny_checkpoint
@@ -161,7 +161,7 @@ def test_padded_steps_with_prompts_and_drafts_equal_eager_ones(family):
 def test_the_rehearsal_of_the_heaviest_step_needs_only_the_null_block(family):
     runner = Worker(family, max_num_seqs=8, num_speculative_tokens=2).runner
     runner.allocate(0, runner.model.spec.max_model_len, [])
-    assert (memory.profile_run(runner, 600) > 0) == (family == "idefics3")
+    assert (pool_sizes.profile_run(runner, 600) > 0) == (family == "idefics3")
 
 
 def test_a_worker_keeps_no_more_image_embeddings_than_it_made_room_for(monkeypatch):

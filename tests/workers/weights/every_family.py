@@ -10,8 +10,9 @@ import torch
 import transformers
 
 from tercet.workers.weights.objects import objects_in
+from tercet.workers.weights.original import Original
 from tercet.workers.weights.refill import refill
-from tercet.workers.weights.versions import Original, UpdatedCheckpoint
+from tercet.workers.weights.versions import UpdatedCheckpoint
 from tests import checkpoints, pooling_checkpoints, published, vision_checkpoints
 from tests.workers.model_driver import SOURCES, load, run
 from tests.workers.weights.updates import saved, trained, version_of

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tercet.core.config import Count
 from tercet.workers.layers import Builder
-from tercet.workers.layers.modules import SelfAttention, side_by_side
+from tercet.workers.layers.attention import SelfAttention
+from tercet.workers.layers.modules import side_by_side
 from tercet.workers.models.base import Batch
-from tercet.workers.models.heads.base import ChainHead, require
+from tercet.workers.models.heads.head import ChainHead, require
 from tercet.workers.models.text.gemma4 import Gemma4
 from tercet.workers.models.text.llama import Llama
 

@@ -14,7 +14,8 @@ from tercet.workers.layers import Branch, Builder
 from tercet.workers.layers.linear import Linear
 from tercet.workers.layers.modules import Context
 from tercet.workers.models.base import Batch, LayerKV
-from tercet.workers.models.heads.base import BlockHead, HeadTables, OwnLayers, checked_taps, require, result_of
+from tercet.workers.models.heads.head import BlockHead, checked_taps, require, result_of
+from tercet.workers.models.heads.separate import HeadTables, OwnLayers
 from tercet.workers.models.text.llama import Llama
 
 

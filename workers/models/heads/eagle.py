@@ -10,15 +10,8 @@ from tercet.core.config import Count
 from tercet.workers.layers import Builder, Norm
 from tercet.workers.layers.modules import side_by_side
 from tercet.workers.models.base import Batch
-from tercet.workers.models.heads.base import (
-    ChainHead,
-    HeadTables,
-    OwnLayers,
-    checked_taps,
-    first_attention,
-    require,
-    result_of,
-)
+from tercet.workers.models.heads.head import ChainHead, checked_taps, first_attention, require, result_of
+from tercet.workers.models.heads.separate import HeadTables, OwnLayers
 from tercet.workers.models.text.llama import Llama
 
 

@@ -17,13 +17,13 @@ from tercet.workers.loader.formats.detect import find_scheme, has_weights, open_
 from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model
+from tercet.workers.models.checks import check_heads
 from tercet.workers.models.fit import WeightSizes, check_fit
 from tercet.workers.models.heads.assistant import Assistant
-from tercet.workers.models.heads.base import Head
 from tercet.workers.models.heads.dflash import DFlash
 from tercet.workers.models.heads.eagle import Eagle3
+from tercet.workers.models.heads.head import Head
 from tercet.workers.models.heads.mtp import NEMOTRON_NAMES, QWEN_NAMES, MtpHead, deepseek_names
-from tercet.workers.models.load import check_heads
 from tercet.workers.models.text.llama import Llama
 from tercet.workers.parallel import Parallel
 

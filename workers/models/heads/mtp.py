@@ -9,7 +9,7 @@ from torch import Tensor
 from tercet.workers.layers import Builder
 from tercet.workers.layers.modules import side_by_side
 from tercet.workers.models.base import Batch
-from tercet.workers.models.heads.base import ChainHead, first_attention
+from tercet.workers.models.heads.head import ChainHead, first_attention
 from tercet.workers.models.text.deepseek import Glm4Moe
 from tercet.workers.models.text.llama import Llama
 from tercet.workers.models.text.nemotron_h import NemotronH

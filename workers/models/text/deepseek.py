@@ -10,10 +10,11 @@ from torch import Tensor
 from tercet.core.config import Count
 from tercet.ops import GroupedWeight, Router, Values
 from tercet.workers.layers import Branch, Builder, Matrix, Norm
+from tercet.workers.layers.attention import Attention
 from tercet.workers.layers.builder import activation_named
 from tercet.workers.layers.experts import routed_experts, stored_experts
 from tercet.workers.layers.linear import Linear
-from tercet.workers.layers.modules import Attention, Context, scale_tokens
+from tercet.workers.layers.modules import Context, scale_tokens
 from tercet.workers.loader.tensors import Matrices
 from tercet.workers.models.text.llama import Llama, LlamaConfig
 

@@ -10,10 +10,11 @@ from torch import Tensor
 from tercet.core.config import Count
 from tercet.ops import Activation, Router, Values
 from tercet.workers.layers import Branch, Builder, Norm
+from tercet.workers.layers.attention import Attention, SelfAttention
 from tercet.workers.layers.builder import activation_named
 from tercet.workers.layers.experts import Experts, routed_experts, stored_experts
 from tercet.workers.layers.linear import Linear
-from tercet.workers.layers.modules import Attention, Context, FeedForward, SelfAttention
+from tercet.workers.layers.modules import Context, FeedForward
 from tercet.workers.models.base import Batch
 from tercet.workers.models.text.gemma import Gemma3, GemmaConfig
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tercet.core.config import Count
 from tercet.workers.layers import Branch, Builder, Matrix, Norm
-from tercet.workers.layers.modules import FeedForward, JointNorm, SelfAttention
+from tercet.workers.layers.attention import SelfAttention
+from tercet.workers.layers.modules import FeedForward, JointNorm
 from tercet.workers.layers.rope import Rope
 from tercet.workers.models.base import Batch
 from tercet.workers.models.decoder import Decoder

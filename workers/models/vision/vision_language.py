@@ -16,7 +16,7 @@ from transformers.activations import GELUTanh
 from tercet.ops import Layout, Ops
 from tercet.workers import progress
 from tercet.workers.layers import Builder
-from tercet.workers.layers.modules import SCRATCH_BLOCK_SIZE
+from tercet.workers.layers.stack import SCRATCH_BLOCK_SIZE
 from tercet.workers.layers.transformers_modules import load_module, torch_threads
 from tercet.workers.loader.checkpoint import PROCESSOR_FILES
 from tercet.workers.models import NATIVE, find_family

@@ -5,7 +5,7 @@ import torch
 
 from tercet.core.config import EngineConfig
 from tercet.workers.models.base import KVSpec, ModelSpec
-from tercet.workers.process import memory
+from tercet.workers.process import pool_sizes
 from tercet.workers.step.pools import PoolPlan
 from tests.core.scripted import make_info
 
@@ -18,10 +18,10 @@ def sized(monkeypatch, free, caches, **options):
     ops, plan = SimpleNamespace(device=torch.device("cpu"), kv_dtype=torch.float32), PoolPlan(spec, spec)
     limits = {"max_model_len": 8192, "max_num_seqs": config.max_num_seqs, "max_num_batched_tokens": 256}
     info = make_info(block_size=16, kv_windows=plan.windows.tolist(), **limits)
-    monkeypatch.setattr(memory, "free_memory", lambda _: free)
+    monkeypatch.setattr(pool_sizes, "free_memory", lambda _: free)
     model = SimpleNamespace(spec=spec, expert_layers=[])
     runner = SimpleNamespace(config=config, ops=ops, plan=plan, proposer=None, model=model)
-    return memory.with_pool_sizes(runner, info, free)
+    return pool_sizes.with_pool_sizes(runner, info, free)
 
 
 @pytest.mark.parametrize(

@@ -1,29 +1,18 @@
-"""Setting drafts up: the proposer, with its model if it has one, and what they cost on this device."""
+"""What it costs on this device to make drafts and to check them, measured at the start."""
 
 import math
 import random
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from tercet.checkpoints.tokenizer import open_tokenizer
-from tercet.core.config import EngineConfig
 from tercet.core.protocol.params import TokenParams
 from tercet.core.protocol.steps import DraftCosts, PassCosts, Step
-from tercet.core.speculation import SpeculativeConfig
-from tercet.ops import Ops
-from tercet.workers.loader.checkpoint import open_checkpoint
-from tercet.workers.models.base import ModelSpec
-from tercet.workers.models.load import load_model
-from tercet.workers.parallel import Parallel
 from tercet.workers.process.trials import Trials
 from tercet.workers.step.heads import BlockProposer, HeadProposer
-from tercet.workers.step.lookup import lookup_proposer
-from tercet.workers.step.pools import PoolPlan
-from tercet.workers.step.proposers import ModelProposer, Proposer
+from tercet.workers.step.proposers import ModelProposer
 from tercet.workers.step.rows import StepRows
 from tercet.workers.step.runner import Runner
 from tercet.workers.transfer import Fence
@@ -33,37 +22,6 @@ CPU_SIZES = (1, 2, 4, 6, 8, 24)  # close at first, where a kernel's tile makes t
 GPU_SIZES = (1, 8, 32, 128, 256, 512)
 TIMED_CONTEXT = 2048
 ROUNDS = 3  # of which the fastest counts
-
-
-def load_proposer(
-    config: EngineConfig, spec: ModelSpec, plan: PoolPlan, ops: Ops, parallel: Parallel, tokenizer: Any, budget: int
-) -> Proposer | None:
-    """`spec`, `plan` and `tokenizer` are those of the model that checks the drafts."""
-    if (speculation := config.speculation) is None:
-        return None
-    if speculation.model is None:
-        return lookup_proposer(speculation)
-    if spec.encoder:
-        raise ValueError("An encoder-decoder cannot have a draft model. Use the method 'ngram' in speculative_config.")
-    if plan.windows.all():
-        raise ValueError(
-            "A draft model needs all of a sequence's blocks, but all layers of this model free those behind a window. "
-            f"Set max_model_len to {plan.windows.max():,} or less, or use the method 'ngram' in speculative_config."
-        )
-    own = _options_of_draft_model(config, speculation)
-    checkpoint = open_checkpoint(own)
-    has_real_tokens = config.load_format != "dummy" and not config.skip_tokenizer_init
-    if has_real_tokens and tokenizer is not None:
-        _check_same_tokens(tokenizer, own)
-    model = load_model(checkpoint, ops, own, Parallel(), is_draft=True)  # small enough for each worker to run whole
-    if model.spec.encoder:
-        raise ValueError(f"The draft model {own.model} is an encoder-decoder. It must be decoder-only.")
-    if not has_real_tokens and model.spec.vocab_size != spec.vocab_size:
-        raise ValueError(
-            f"The draft model {own.model} has another vocabulary: {model.spec.vocab_size:,} tokens, not "
-            f"{spec.vocab_size:,}."
-        )
-    return ModelProposer(model, ops, parallel, plan, spec.vocab_size, budget)
 
 
 def measure_costs(runner: Runner, max_model_len: int, budget: int) -> DraftCosts:
@@ -135,33 +93,3 @@ def _time_passes(run: Callable[[Step], None], sizes: list[int], length: int) -> 
     *near, with_context = times
     key_seconds = (with_context - near[-1]) / max(1, far * sizes[-1])
     return PassCosts(sizes, near, key_seconds)
-
-
-def _options_of_draft_model(config: EngineConfig, speculation: SpeculativeConfig) -> EngineConfig:
-    assert speculation.model is not None
-    return EngineConfig(
-        model=speculation.model,
-        revision=speculation.revision,
-        trust_remote_code=config.trust_remote_code,
-        skip_tokenizer_init=config.skip_tokenizer_init,
-        load_format=config.load_format,
-        quantization="int8" if config.quantization == "int8" else None,
-        seed=config.seed,
-        num_speculative_tokens=speculation.num_speculative_tokens,
-        limit_mm_per_prompt={"image": 0},
-    )
-
-
-def _check_same_tokens(tokenizer: Any, draft: EngineConfig) -> None:
-    """Added tokens may differ, as they do between a base model and its chat model."""
-    other = open_tokenizer(draft.model, draft.revision, draft.trust_remote_code)
-    added = tokenizer.added_tokens_decoder.keys() | other.added_tokens_decoder.keys()
-    ours = {id_: token for token, id_ in tokenizer.get_vocab().items()}
-    theirs = {id_: token for token, id_ in other.get_vocab().items()}
-    compared = (ours.keys() | theirs.keys()) - added
-    if differing := [id_ for id_ in compared if ours.get(id_) != theirs.get(id_)]:
-        first = min(differing)
-        raise ValueError(
-            f"The draft model {draft.model} has another vocabulary: {len(differing):,} ids differ, such as {first}, "
-            f"which is {theirs.get(first)!r} there and {ours.get(first)!r} in the model. Choose one of the same family."
-        )
