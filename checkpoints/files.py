@@ -8,6 +8,8 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tercet.core.transport.contexts import environment
 
 # A checkpoint that has one of these is in transformers' format, whatever lies beside them.
@@ -23,6 +25,10 @@ LISTING_SECONDS = 10
 _kept_commits: dict[str, str] | None = None
 
 _listings: dict[tuple[Path, str | None], list[str]] = {}  # by repository and commit, whose files never change
+
+
+class _ShardIndex(msgspec.Struct):
+    weight_map: dict[str, str]  # each tensor's file
 
 
 class HubUnreachableError(OSError):
@@ -62,6 +68,15 @@ def file_names(model: str, revision: str | None, enough: Collection[str] = ()) -
         return cached if set(cached) & set(enough) else hub_names(model, revision)
     except OSError:  # whoever needs a file that is not cached will learn the cause
         return cached
+
+
+def shard_names(index: Path) -> list[str]:
+    """Those that an index of weights lists."""
+    try:
+        places = msgspec.json.decode(index.read_bytes(), type=_ShardIndex).weight_map
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"{index} is damaged or incomplete: {error}".replace("$.", "")) from None
+    return sorted(set(places.values()))
 
 
 def commit_of(model: str, revision: str | None) -> str | None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tercet.checkpoints.digests import WatchedFiles
+from tercet.checkpoints.files import shard_names
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -139,11 +140,7 @@ def _weight_files(source: Path) -> list[Path]:
     if (source / SINGLE_FILE).is_file():
         return [source / SINGLE_FILE]
     if (source / INDEX_FILE).is_file():
-        try:
-            shards = set(json.loads((source / INDEX_FILE).read_bytes())["weight_map"].values())
-            return [source / shard for shard in sorted(shards)]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise ValueError(f"{source / INDEX_FILE} is damaged or incomplete.") from None
+        return [source / shard for shard in shard_names(source / INDEX_FILE)]
     if (source / "adapter_config.json").is_file():
         raise ValueError(f"{source} holds an adapter. Merge it into the model, or ask for it with lora_request.")
     if not source.exists():

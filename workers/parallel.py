@@ -61,6 +61,11 @@ class Parallel:
     def is_last_stage(self) -> bool:
         return self.stage == self.stages - 1
 
+    @property
+    def unstaged(self) -> "Parallel":
+        """This worker's place if the pipeline had one stage. It has no process group."""
+        return Parallel(self.tensor_rank, self.tensor_size)
+
     def share(self, count: int, unit: int = 1) -> slice:
         """This worker's run of `count` things, each `unit` long. Where they are too few, neighbours hold the same."""
         first = count * self.tensor_rank // self.tensor_size

@@ -10,6 +10,7 @@ import numpy as np
 
 from tercet.checkpoints.gguf.keys import Config
 from tercet.checkpoints.gguf.views import Floats, Order, View, transposed
+from tercet.checkpoints.mtp_names import NEMOTRON_NAMES, QWEN_NAMES, deepseek_names
 
 Views = Iterator[tuple[str, View]]
 HEAD_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
@@ -35,21 +36,18 @@ def outer_views(config: Config) -> Views:
 def mtp_views(config: Config, layer: list[tuple[str, View]], index: int) -> Views:
     """Those of the first MTP head, within its block, given an ordinary layer's. It shares the model's tables."""
     if config["model_type"].startswith("qwen"):
-        name, projection = "mtp.layers.0", "mtp.fc"
-        names = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+        names = QWEN_NAMES
     elif config["model_type"] == "nemotron_h":  # its block holds two layers, of attention and of experts
-        name, projection = "mtp.layers", "mtp.layers.0.eh_proj"
-        names = ["mtp.layers.0.enorm", "mtp.layers.0.hnorm", "mtp.layers.1.final_layernorm"]
+        names = NEMOTRON_NAMES
         layer = [(f"{number}.{part}", view) for number in (0, 1) for part, view in layer]
         layer += weights({"1.norm": "post_attention_norm"})
     else:
-        name = f"model.layers.{index}"
-        projection = f"{name}.eh_proj"
-        names = [f"{name}.enorm", f"{name}.hnorm", f"{name}.shared_head.norm"]
-    yield from weights({projection: "nextn.eh_proj"})
-    yield from norms(config, dict(zip(names, ["nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"], strict=True)))
+        names = deepseek_names(index)
+    yield from weights({names.projection: "nextn.eh_proj"})
+    yield from norms(config, {names.embedding_norm: "nextn.enorm", names.state_norm: "nextn.hnorm"})
+    yield from norms(config, {names.final_norm: "nextn.shared_head_norm"})
     for part, view in layer:
-        yield f"{name}.{part}", view
+        yield f"{names.layer}.{part}", view
 
 
 def weights(names: dict[str, str], *, bias: bool = False, **more: Any) -> Views:

@@ -83,6 +83,11 @@ class Builder:
         self._tables: dict[str, Embedding] = {}
         self._element_bytes: dict[object, float] = {}  # by format
 
+    @staticmethod
+    def blank(checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel: Parallel) -> "Builder":
+        """For a model that has its shapes and its spec, and no weights."""
+        return Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, parallel)
+
     def max_model_len(self, limit: int) -> int:
         asked = self.config.max_model_len or limit
         if asked > limit:

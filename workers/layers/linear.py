@@ -120,12 +120,14 @@ class AdaptedLinear(Linear):
         if rank > (0 if old is None else old.rank):
             outputs = tuple(part.outputs for part in self.parts)
             new = ops.allocate_low_rank(self.num_adapters, rank + -rank % RANK_UNIT, self.weight.in_features, outputs)
-            for larger, smaller in ((new.down, old.down), (new.up, old.up), (new.ranks, old.ranks)) if old else ():
-                larger[tuple(map(slice, smaller.shape))].copy_(smaller)
+            if old is not None:
+                for larger, smaller in (new.down, old.down), (new.up, old.up), (new.ranks, old.ranks):
+                    larger[tuple(map(slice, smaller.shape))].copy_(smaller)
             self.low_rank, size = new, new.nbytes
         if has_gains and self.gains_and_shifts is None:
             gains = torch.ones(self.num_adapters, self.weight.out_features, dtype=ops.dtype, device=ops.device)
-            self.gains_and_shifts, size = (gains, torch.zeros_like(gains)), size + 2 * gains.nbytes
+            self.gains_and_shifts = gains, torch.zeros_like(gains)
+            size += 2 * gains.nbytes
         return size
 
     def fill(self, adapter: int, deltas: list[Delta | None], base: Tensors) -> None:
@@ -138,7 +140,8 @@ class AdaptedLinear(Linear):
             gains = torch.ones(part.outputs)
             if delta is not None and (origin := part.origin) is not None:
                 down, up = delta.down[:, origin.columns], delta.up[origin.rows] * part.scale
-                gains = gains if delta.magnitudes is None else delta.gains(origin.whole_layer(base))[origin.rows]
+                if delta.magnitudes is not None:
+                    gains = delta.gains(origin.whole_layer(base))[origin.rows]
             self.ops.set_low_rank(self.low_rank, adapter, index, self._on_device(down), self._on_device(up))
             all_gains.append(gains)
             all_shifts.append((1 - gains) * (0 if part.bias is None else part.bias))

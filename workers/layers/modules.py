@@ -155,6 +155,8 @@ class Projecting(Branch):
 
     @property
     def reader(self) -> Weight | None:
+        if len(self.parts()) > 1:  # the others, such as an indexer, read the input too
+            return None
         return self.into.reader
 
 

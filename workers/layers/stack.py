@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tercet.ops import Layout, Ops, Values, Weight
@@ -65,7 +66,8 @@ class Stack:
                 if branch.norm and not self.post_norm:
                     inner = branch(_add_and_norm(branch.norm, stream, update, branch.reader), context)
                 else:
-                    inner = branch(stream := self._add(stream, update), context)
+                    stream = self._add(stream, update)
+                    inner = branch(stream, context)
                 if branch is self._last_mixer and rows is not None:  # from here on no token depends on another
                     if not len(rows):
                         return stream[:0]
@@ -109,15 +111,18 @@ class Stack:
         blocks = np.cumsum([0, *(-(-length // SCRATCH_BLOCK_SIZE) for length in lengths)])
         tables = np.minimum(blocks[:-1, None] + np.arange(np.diff(blocks).max()), blocks[-1] - 1)
         slots = np.arange(starts[-1]) + np.repeat(blocks[:-1] * SCRATCH_BLOCK_SIZE - starts[:-1], lengths)
-        arrays = [upload(np.asarray(a, np.int32), self.ops.device) for a in (slots, starts, lengths, tables)]
+
+        def on_device(values: ArrayLike) -> Tensor:
+            return upload(np.asarray(values, np.int32), self.ops.device)
+
         shape = self.layers[0][0]
         assert isinstance(shape, Attention)
         if self._scratch is None or self._scratch.shape[1] < blocks[-1]:
             self._scratch = self.ops.allocate_kv(
                 1, int(blocks[-1]), shape.kv_heads, SCRATCH_BLOCK_SIZE, shape.head_size, self.ops.model_dtype
             )
-        layout = Layout(arrays[1], arrays[2], arrays[3], max(lengths))
-        layer_kv = [(self._scratch[0], arrays[0], layout)]
+        layout = Layout(on_device(starts), on_device(lengths), on_device(tables), max(lengths))
+        layer_kv = [(self._scratch[0], on_device(slots), layout)]
         return self(embedded, Context(self._scratch, layer_kv, by_position=by_position, adapters=adapters), rows)
 
     def write_cross(self, states: Tensor, slots: Tensor, kv: Tensor, adapters: AdapterRoutes | None = None) -> None:

@@ -147,8 +147,10 @@ def load_module(build: Builder, skeleton: Any, prefix: str = "") -> Any:
         is_part_of_decoder = not prefix and linear is not output_layer and not ROUTER.search(name)
         bias = None if linear.bias is None else linear.bias.data
         module.set_submodule(name, PackedLinear(build, weight, bias, roundable=is_part_of_decoder))
-    for name, plain in _experts(module).items() if packs_experts else ():
-        module.set_submodule(name, PackedExperts(build, plain, experts.pop(plain.gate_up_proj.data_ptr(), None)))
+    if packs_experts:
+        for name, plain in _experts(module).items():
+            stored = experts.pop(plain.gate_up_proj.data_ptr(), None)
+            module.set_submodule(name, PackedExperts(build, plain, stored))
     if experts:
         raise ValueError("transformers rearranges this model's experts as it loads them, which is not supported.")
     if unplaced:

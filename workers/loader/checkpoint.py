@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from tercet.checkpoints.adapters import adapter_files, base_model, is_adapter
 from tercet.checkpoints.digests import content_digest
-from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, file_names, find_file, hub_file
+from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, file_names, find_file, hub_file, shard_names
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.model_config import merged
 from tercet.checkpoints.pooling_recipe import Normalize, Recipe, only_listed, read_recipe
@@ -158,7 +158,7 @@ class Checkpoint:
         listed = file_names(model, self.commit, enough=WEIGHT_FILES)
         names = [single] if single in listed else []
         if not names and index in listed and (path := self.file(index)):
-            names = _shard_names(path)
+            names = shard_names(path)
         sources = [hub_source(model, name, self.commit) for name in names]
         if None in sources or not any(isinstance(source, RemoteFile) for source in sources):
             return None
@@ -170,7 +170,7 @@ class Checkpoint:
             raise OSError(f"{self.options.model} has no weights: found none of {', '.join(WEIGHT_FILES)}.")
         if path.suffix != ".json":
             return [path]
-        shards = {name: self.file(name) for name in _shard_names(path)}
+        shards = {name: self.file(name) for name in shard_names(path)}
         if missing := [name for name, shard in shards.items() if shard is None]:
             raise OSError(f"{self.options.model} lacks {missing[0]}, which {path.name} lists.")
         return list(filter(None, shards.values()))
@@ -243,15 +243,16 @@ def _open_model(config: EngineConfig) -> Checkpoint:
         raise ValueError(f"mmproj is for a model in GGUF, which {config.model} is not. Leave it out.")
     if (path := find_file(config.model, "config.json", config.revision)) is None:
         raise OSError(f"{config.model} has no config.json and no GGUF file, so it is not a checkpoint.")
-    commit = None if Path(config.model).expanduser().is_dir() else path.parent.name
-    checkpoint = Checkpoint(config, path.parent, commit, read_json(path))
+    checkpoint = checkpoint_beside(path, config)
     if "model_type" not in checkpoint.config:
         raise ValueError(f"The config.json of {config.model} names no model_type.")
     return checkpoint
 
 
-def _shard_names(index: Path) -> list[str]:
-    return sorted(set(read_json(index).get("weight_map", {}).values()))
+def checkpoint_beside(config_file: Path, options: EngineConfig) -> Checkpoint:
+    folder = config_file.parent
+    commit = None if Path(options.model).expanduser().is_dir() else folder.name  # the hub's cache names it so
+    return Checkpoint(options, folder, commit, read_json(config_file))
 
 
 def _legacy_generation_config(config: dict[str, Any], text_config: dict[str, Any]) -> dict[str, Any]:

@@ -77,8 +77,10 @@ def generation_defaults(checkpoint: Checkpoint, tokenizer_eos: int | None = None
         if checkpoint.model_type == "whisper":  # its own rules and prompts take their place
             ignored = [name for name in ignored if name != "forced_decoder_ids"]
             del fields["begin_suppress_token_ids"]
-        ignored += ["do_sample with num_beams"] * bool(fields.get("use_beam_search") and given.get("do_sample"))
-        ignored += ["min_length"] * bool(given.get("min_length") and fields["min_tokens"] is None)
+        if fields.get("use_beam_search") and given.get("do_sample"):
+            ignored.append("do_sample with num_beams")
+        if given.get("min_length") and fields["min_tokens"] is None:
+            ignored.append("min_length")
 
     if (overrides := checkpoint.options.override_generation_config) is not None:
         fields |= {name: value for name, value in msgspec.structs.asdict(overrides).items() if value is not None}
@@ -145,7 +147,9 @@ def _lengths(given: dict[str, Any], has_encoder: bool) -> dict[str, Any]:
 
 
 def _ids(value: int | list[int] | None) -> list[int]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _is_valid(name: str, value: Any) -> bool:

@@ -4,7 +4,6 @@ import io
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,7 +105,8 @@ class StoredAdapter:
 
     def _delta(self, layer: str, parts: dict[str, Tensor]) -> Delta:
         is_embedding = "embedding_A" in parts
-        down, up = (parts.get("embedding_" * is_embedding + letter) for letter in "AB")
+        kind = "embedding_" if is_embedding else ""
+        down, up = parts.get(f"{kind}A"), parts.get(f"{kind}B")
         if down is None or up is None or not (down.ndim == up.ndim == 2 and len(down) == up.shape[1] > 0):
             raise ValueError(f"Its {layer} has not the two matrices of a linear layer or an embedding.")
         if (magnitudes := parts.get("magnitude_vector")) is not None and magnitudes.shape != up.shape[:1]:
@@ -160,10 +160,13 @@ class MergedTensors(Tensors):
         for short, tensor in tensors.items():
             name = prefix + short
             tensor = self._adapter.replaced.get(plain_name(name), tensor)
-            if name.endswith(".weight") and (delta := self._adapter.deltas.get(plain_name(name[:-7]))):
-                flips = self._adapter.config.fan_in_fan_out and not (_is_table(name) or delta.is_embedding)
-                turn: Callable[[Any], Any] = torch.t if flips and isinstance(tensor, Tensor) else lambda same: same
-                tensor = turn(self._merged(name[:-7], turn(tensor)))
+            layer = name.removesuffix(".weight")
+            if layer != name and (delta := self._adapter.deltas.get(plain_name(layer))):
+                is_transposed = self._adapter.config.fan_in_fan_out and not (_is_table(name) or delta.is_embedding)
+                if is_transposed and isinstance(tensor, Tensor):
+                    tensor = as_floats(self._merged(layer, tensor.t())).t()
+                else:
+                    tensor = self._merged(layer, tensor)
             tensors[short] = tensor
         return tensors
 

@@ -91,7 +91,8 @@ class StoredTensors(Tensors):
                     ) from None
                 raise OSError(f"{path} is damaged, or holds more than weights and so is not safe to load.") from None
         self._places, self._stored_names = places, {unwrapped(name): name for name in places}
-        for name in places.keys() - self._stored_names.values():
+        if shadowed := places.keys() - self._stored_names.values():
+            name = min(shadowed)
             raise ValueError(f"The checkpoint has both {name} and {self._stored_names[unwrapped(name)]}.")
         self.names = self._stored_names.keys()
         self._open: _OpenFile | None = None

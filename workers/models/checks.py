@@ -7,7 +7,6 @@ from tercet.core.protocol.messages import RoutedExpertsInfo
 from tercet.workers.layers import Builder
 from tercet.workers.layers.adapter_table import SERVE_ALONE
 from tercet.workers.models.base import Model
-from tercet.workers.parallel import Parallel
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +39,8 @@ def check_expert_options(family: Callable[[Builder], Model], plan: Builder) -> N
         return
     whole = plan
     if parallel.stages > 1:  # another stage may have the experts
-        unstaged = Parallel(parallel.tensor_rank, parallel.tensor_size)
-        family(whole := Builder(checkpoint, plan.tensors, plan.ops, config, unstaged))
+        whole = Builder.blank(checkpoint, plan.ops, config, parallel.unstaged)
+        family(whole)
     layers = whole.expert_layers
     if config.has_host_experts and not layers:
         raise ValueError(
@@ -72,9 +71,8 @@ def describe_routed_experts(blank: Model, plan: Builder) -> RoutedExpertsInfo | 
             "enable_return_routed_experts needs all of a sequence's blocks, but all layers of this model free those "
             f"behind a window. Set max_model_len to {max(windows):,} or less."
         )
-    settings = plan.checkpoint.config.get("text_config") or plan.checkpoint.config
     return RoutedExpertsInfo(
-        num_layers=max(settings.get("num_hidden_layers") or 0, layers[-1].number + 1),
+        num_layers=max(plan.checkpoint.text_config.get("num_hidden_layers") or 0, layers[-1].number + 1),
         layers=[layer.number for layer in layers],
         per_token=layers[0].per_token,
         dtype="uint8" if max(layer.num_experts for layer in layers) <= 256 else "uint16",

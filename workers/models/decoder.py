@@ -77,6 +77,9 @@ class Decoder(Model):
             state_layout = StateLayout(
                 layout.query_starts, batch.state_rows, batch.accepted, batch.drafts, layout.max_query_length
             )
+        additions = []
+        if batch.images is not None:
+            additions = [(batch.images[0], rows) for rows in batch.deepstack[self.first_layer :]]
         return Context(
             kv,
             batch.layer_kv,
@@ -84,7 +87,7 @@ class Decoder(Model):
             by_position,
             batch.states,
             state_layout,
-            additions=[(batch.images[0], rows) for rows in batch.deepstack[self.first_layer :]] if batch.images else (),
+            additions=additions,
             adapters=self.adapter_routes(batch.adapter_indexes),
             routed_experts=batch.routed_experts,
         )

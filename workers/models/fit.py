@@ -44,6 +44,7 @@ class WeightSizes(NamedTuple):
 def check_fit(ops: Ops, config: EngineConfig, sizes: WeightSizes, *, quantized: bool, is_draft: bool = False) -> None:
     """Raises ValueError if the device, or the host, has too little memory."""
     smaller = "a quantisation with fewer bits" if quantized else "a quantised checkpoint, quantization='int8'"
+    or_more = " or more" if quantized else ""
     needed, free = sizes.total - sizes.on_host, free_memory(ops.device)
     if needed > free:
         advice = f"Try {smaller}, more devices or a smaller model."
@@ -52,13 +53,12 @@ def check_fit(ops: Ops, config: EngineConfig, sizes: WeightSizes, *, quantized: 
         elif ops.device.type != "cpu" and (moving := _advice_on_moving_experts(ops.device, config, sizes)):
             advice = f"{moving} Or try {smaller} or more devices."
         raise ValueError(
-            f"The weights need {_gigabytes(needed)}{' or more' * quantized} but {ops.device} has {_gigabytes(free)} "
-            f"free. {advice}"
+            f"The weights need {_gigabytes(needed)}{or_more} but {ops.device} has {_gigabytes(free)} free. {advice}"
         )
     needed, free = sizes.on_host * _workers_on_one_host(config), free_memory(HOST)
     if needed > free:
         raise ValueError(
-            f"The experts need {_gigabytes(needed)}{' or more' * quantized} of host memory, which has "
+            f"The experts need {_gigabytes(needed)}{or_more} of host memory, which has "
             f"{_gigabytes(free)} free. Move fewer layers with n_cpu_moe, or try {smaller} or a smaller model."
         )
 

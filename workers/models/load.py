@@ -19,7 +19,7 @@ from tercet.workers.loader.checkpoint import Checkpoint
 from tercet.workers.loader.formats.detect import find_scheme, has_old_config, open_weights
 from tercet.workers.loader.formats.schemes import Scheme
 from tercet.workers.loader.lora_weights import MergedTensors, refusal
-from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
+from tercet.workers.loader.tensors import RandomTensors, Tensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model, ModelSource, ModelSpec
 from tercet.workers.models.checks import check_expert_options, check_heads, check_options, describe_routed_experts
@@ -52,9 +52,9 @@ def load_model(
             f"load_format='dummy' makes float weights, but {config.model} is quantised. Give it the original model."
         )
     quantized = config.load_format != "dummy" and (checkpoint.is_quantized or has_old_config(checkpoint))
-    plan = Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, parallel)
+    plan = Builder.blank(checkpoint, ops, config, parallel)
     try:
-        spec = (blank := family(plan)).spec
+        blank = family(plan)
     except (msgspec.ValidationError, StrictDataclassError) as error:  # the second is from transformers' configs
         cause = " ".join(str(error).replace("$.", "").split())
         raise ValueError(f"The config.json of {config.model} is wrong: {cause}") from None
@@ -67,7 +67,7 @@ def load_model(
     elif not (plan.expert_layers and Path(config.model).exists()):  # or the exact check, below, gives better advice
         check_room(WeightSizes.at_fewest_bits(plan), quantized=True)
     if check is not None:
-        check(spec)
+        check(blank.spec)
     if not (quantized or scheme) and (preview := _preview(checkpoint)):
         family(Builder(checkpoint, preview, ops, config, parallel, dry_run=True))
 
@@ -75,7 +75,8 @@ def load_model(
     files = WatchedFiles(checkpoint.model_files())
     tensors, scheme = open_tensors(checkpoint, config, ops, scheme)
     if quantized or scheme:  # only the tensors tell which layers are quantised, and how
-        family(plan := Builder(checkpoint, tensors, ops, config, parallel, dry_run=True))
+        plan = Builder(checkpoint, tensors, ops, config, parallel, dry_run=True)
+        family(plan)
         check_room(WeightSizes.of(plan), quantized=True)
     build = Builder(checkpoint, tensors, ops, config, parallel)
     try:
@@ -90,8 +91,8 @@ def load_model(
     model.digest = checkpoint.digest()  # now, while the system still has the files in memory
     files.check()
     if config.takes_adapters:
-        unstaged = Parallel(parallel.tensor_rank, parallel.tensor_size)
-        family(whole := Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, unstaged))
+        whole = Builder.blank(checkpoint, ops, config, parallel.unstaged)
+        family(whole)
         model.adapters = Adapters(build, whole, files)
     # A CUDA graph holds NCCL's sums. A CPU's recording holds only the operations of `ops`.
     model.capturable &= parallel.is_alone or (parallel.stages == 1 and ops.device.type != "cpu")

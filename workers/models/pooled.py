@@ -13,7 +13,7 @@ from tercet.core.protocol.messages import PoolingInfo
 from tercet.ops import Activation
 from tercet.workers.layers import Builder, Matrix, Norm
 from tercet.workers.layers.pooler import DenseLayer, Layer, Pooler
-from tercet.workers.loader.checkpoint import Checkpoint
+from tercet.workers.loader.checkpoint import LAYER_FILES, Checkpoint
 from tercet.workers.loader.tensors import BlankTensors, StoredTensors, Tensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model
@@ -132,7 +132,7 @@ def _tensors_in(build: Builder, folder: str) -> Tensors:
         return BlankTensors(torch.float32)
     if build.config.load_format == "dummy":
         return build.tensors
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in LAYER_FILES:
         if path := build.checkpoint.file(f"{folder}/{name}"):
             return StoredTensors([path])
     raise OSError(f"{build.config.model} lacks {folder}/model.safetensors, which its modules.json needs.")

@@ -19,7 +19,6 @@ from tercet.ops.kv_types import KV_DTYPES
 from tercet.workers.device import choose_device, free_memory
 from tercet.workers.layers import Builder
 from tercet.workers.loader.checkpoint import Checkpoint, open_checkpoint
-from tercet.workers.loader.tensors import BlankTensors
 from tercet.workers.models import find_family
 from tercet.workers.models.base import Model, ModelSpec
 from tercet.workers.models.heads.load import HeadSource, decoder_of, find_head
@@ -160,7 +159,7 @@ def _start_with_default_head(
     model, ops, parallel = loaded.model, loaded.ops, loaded.parallel
     checkpoint, loaded_spec = loaded.checkpoint, model.spec
     family, _ = find_family(checkpoint.model_type)
-    plain = family(Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, given, parallel))
+    plain = family(Builder.blank(checkpoint, ops, given, parallel))
 
     def start() -> tuple[Runner, EngineInfo]:
         runner = together(lambda: loaded.runner(config, find_head(config, checkpoint)), ops, parallel)
@@ -200,8 +199,7 @@ def _plan_pools(
     whole = spec
     if parallel.stages > 1:  # what this worker would hold if the pipeline had one stage
         family, _ = find_family(checkpoint.model_type)
-        unstaged = Parallel(parallel.tensor_rank, parallel.tensor_size)
-        whole = family(Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, unstaged)).spec
+        whole = family(Builder.blank(checkpoint, ops, config, parallel.unstaged)).spec
     if config.kv_cache_dtype != "auto" and not whole.layer_kv:
         raise ValueError(f"kv_cache_dtype would have no effect, as {config.model} keeps no KV cache. Unset it.")
     return PoolPlan(spec, whole)

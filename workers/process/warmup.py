@@ -34,7 +34,7 @@ SCORED = replace(SAMPLED, prompt_logprobs=1)
 
 def warm_up(runner: Runner, max_model_len: int, max_rows: int, budget: int) -> None:
     """Workers that share a model do this together, so they must have the same limits."""
-    for adapted in sorted({False, runner.config.takes_adapters}):
+    for adapted in (False, True) if runner.config.takes_adapters else (False,):
         warmup = Warmup(runner, Trials(runner, adapted=adapted), max_model_len, max_rows, budget)
         warmup.run_model()
         if runner.model.spec.image_shape is not None:

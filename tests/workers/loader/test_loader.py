@@ -219,6 +219,9 @@ def test_faulty_files_are_named(copy):
     save_shards(tensors, folder, "model.safetensors", save_file)
     (folder / "1-model.safetensors").unlink()
     refused("lacks 1-model.safetensors")
+    for index in ("{", "{}", '{"weight_map": []}', '{"weight_map": {"lm_head.weight": 1}}'):
+        (folder / "model.safetensors.index.json").write_text(index)
+        refused("index.json is damaged or incomplete")
     (folder / "model.safetensors").write_bytes(whole[:-100])
     refused("model.safetensors is damaged or incomplete")
     refused("is a file", folder / "config.json")

@@ -100,6 +100,11 @@ def test_an_indexer_keeps_one_key_for_each_run_and_a_layer_that_follows_keeps_no
     assert sizes["qwen4"] == [32, 4]
 
 
+def test_an_input_that_an_indexer_reads_too_is_not_rounded_for_attention():
+    attentions = [layer[0] for layer in load(tiny_checkpoint("glm5"))[0].stack.layers]
+    assert [attention.reader is None for attention in attentions] == [True, True, False, False]
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError
+from tercet.checkpoints.files import WEIGHT_FILES, HubUnreachableError, shard_names
 from tercet.workers.loader.checkpoint import Checkpoint, read_json
 from tercet.workers.loader.formats.quantized_tensors import QuantizedTensors
 from tercet.workers.loader.formats.schemes import Scheme, read_scheme
@@ -66,8 +66,8 @@ def has_weights(checkpoint: Checkpoint) -> bool:
     """Whether all of them are on this machine."""
     for name in WEIGHT_FILES:
         if path := checkpoint.file(name, download=False):
-            shards = read_json(path).get("weight_map", {}).values() if path.suffix == ".json" else ()
-            return all(checkpoint.file(shard, download=False) for shard in set(shards))
+            shards = shard_names(path) if path.suffix == ".json" else []
+            return all(checkpoint.file(shard, download=False) for shard in shards)
     return False
 
 

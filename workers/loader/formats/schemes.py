@@ -147,7 +147,9 @@ def _method_of(config: Any) -> str:
     method = str(config.get("quant_method") or "").lower().replace("_", "-")
     if method.startswith("modelopt") or (not method and ("quant_algo" in config or "producer" in config)):
         return "modelopt"
-    return str(config.get("quant_method") or "an unnamed method") if method not in READERS else method
+    if method in READERS:
+        return method
+    return str(config.get("quant_method") or "an unnamed method")
 
 
 def _require(condition: bool, feature: str) -> None:

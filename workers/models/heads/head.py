@@ -57,7 +57,8 @@ class Head(ABC):
         ops, weight = self.ops, self.output.weight
         shape = weight.out_features, weight.in_features
         size = math.prod(shape)
-        is_heavy = size >= LEAST_ROUNDED and size <= weight.nbytes >= ROUNDED_SHARE * model_bytes
+        has_whole_bytes = weight.nbytes >= size
+        is_heavy = size >= LEAST_ROUNDED and has_whole_bytes and weight.nbytes >= ROUNDED_SHARE * model_bytes
         if not self.shares_output or not is_heavy or weight.in_features % RUN:
             return
 

@@ -1,7 +1,6 @@
 """Finds the head that the options ask for, checks that it fits the model, and loads it."""
 
 from collections.abc import Callable, Collection
-from pathlib import Path
 
 import msgspec
 import torch
@@ -9,10 +8,11 @@ from msgspec.structs import replace
 
 from tercet.checkpoints.files import find_file
 from tercet.checkpoints.gguf.locate import find_gguf
+from tercet.checkpoints.mtp_names import NEMOTRON_NAMES, QWEN_NAMES, deepseek_names
 from tercet.core.config import EngineConfig
 from tercet.ops import Ops
 from tercet.workers.layers import Builder
-from tercet.workers.loader.checkpoint import Checkpoint, GGUFCheckpoint, read_json
+from tercet.workers.loader.checkpoint import Checkpoint, GGUFCheckpoint, checkpoint_beside
 from tercet.workers.loader.formats.detect import find_scheme, has_weights, open_weights
 from tercet.workers.loader.tensors import BlankTensors, RandomTensors, Tensors
 from tercet.workers.models import find_family
@@ -23,7 +23,7 @@ from tercet.workers.models.heads.assistant import Assistant
 from tercet.workers.models.heads.dflash import DFlash
 from tercet.workers.models.heads.eagle import Eagle3
 from tercet.workers.models.heads.head import Head
-from tercet.workers.models.heads.mtp import NEMOTRON_NAMES, QWEN_NAMES, MtpHead, deepseek_names
+from tercet.workers.models.heads.mtp import MtpHead
 from tercet.workers.models.text.llama import Llama
 from tercet.workers.parallel import Parallel
 
@@ -41,15 +41,8 @@ SEPARATE: dict[str, tuple[HeadClass, str]] = {
     "gemma4_assistant": (Assistant, "mtp"),
     "gemma4_unified_assistant": (Assistant, "mtp"),
 }
-MTP_FAMILIES = (
-    "qwen3_next",
-    "qwen3_5",
-    "deepseek_v3",
-    "kimi_k2",
-    "glm4_moe",
-    "glm_moe_dsa",
-    "nemotron_h",
-)  # how their model types begin
+# How the model types begin whose checkpoints may bring an MTP head.
+MTP_FAMILIES = ("qwen3_next", "qwen3_5", "deepseek_v3", "kimi_k2", "glm4_moe", "glm_moe_dsa", "nemotron_h")
 
 
 class HeadSource:
@@ -63,7 +56,7 @@ class HeadSource:
     def check(self, checkpoint: Checkpoint, ops: Ops, config: EngineConfig, parallel: Parallel) -> None:
         """Against the model of `checkpoint`, whose weights need not be loaded."""
         family, _ = find_family(checkpoint.model_type)
-        blank = family(Builder(checkpoint, BlankTensors(checkpoint.dtype), ops, config, parallel))
+        blank = family(Builder.blank(checkpoint, ops, config, parallel))
         if self._checkpoint is checkpoint:  # its config can refuse it before the download
             self._build(blank, BlankTensors(checkpoint.dtype), ops, config, parallel, dry_run=True)
         self._build(blank, self._tensors(ops, config), ops, config, parallel, dry_run=True)
@@ -122,9 +115,10 @@ def find_head(config: EngineConfig, checkpoint: Checkpoint) -> HeadSource | None
         return None  # a draft model
     if found is None or own is None:
         raise ValueError(f"{name} is none of the heads that are supported: EAGLE-3, DFlash and Gemma 4's assistants.")
-    if speculation.method is not None and method != found[1]:
-        raise ValueError(f"{name} is a head for the method {found[1]!r}, not for {speculation.method!r}.")
-    return HeadSource(found[0], own, f"the head {name}")
+    head_class, its_method = found
+    if speculation.method is not None and method != its_method:
+        raise ValueError(f"{name} is a head for the method {its_method!r}, not for {speculation.method!r}.")
+    return HeadSource(head_class, own, f"the head {name}")
 
 
 def has_mtp_head(checkpoint: Checkpoint) -> bool:
@@ -159,5 +153,4 @@ def _open_head(config: EngineConfig, name: str, revision: str | None) -> Checkpo
     options = EngineConfig(
         model=name, revision=revision, load_format=config.load_format, quantization=quantization, convert="none"
     )
-    commit = None if Path(name).expanduser().is_dir() else path.parent.name
-    return Checkpoint(options, path.parent, commit, read_json(path))
+    return checkpoint_beside(path, options)

@@ -1,11 +1,10 @@
 """The heads for multi-token prediction (MTP) that Qwen, DeepSeek, GLM and Nemotron keep in their checkpoints."""
 
 import copy
-from collections.abc import Collection
-from typing import NamedTuple
 
 from torch import Tensor
 
+from tercet.checkpoints.mtp_names import NEMOTRON_NAMES, QWEN_NAMES, deepseek_names
 from tercet.workers.layers import Builder
 from tercet.workers.layers.modules import side_by_side
 from tercet.workers.models.base import Batch
@@ -14,28 +13,6 @@ from tercet.workers.models.text.deepseek import Glm4Moe
 from tercet.workers.models.text.llama import Llama
 from tercet.workers.models.text.nemotron_h import NemotronH
 from tercet.workers.models.text.qwen3_next import Qwen3Next
-
-
-class MtpNames(NamedTuple):
-    embedding_norm: str
-    state_norm: str
-    projection: str
-    layer: str
-    final_norm: str
-
-    def are_among(self, stored: Collection[str]) -> bool:
-        return f"{self.state_norm}.weight" in stored
-
-
-QWEN_NAMES = MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm")
-NEMOTRON_NAMES = MtpNames(
-    "mtp.layers.0.enorm", "mtp.layers.0.hnorm", "mtp.layers.0.eh_proj", "mtp.layers", "mtp.layers.1.final_layernorm"
-)
-
-
-def deepseek_names(num_layers: int) -> MtpNames:
-    layer = f"model.layers.{num_layers}"
-    return MtpNames(f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", layer, f"{layer}.shared_head.norm")
 
 
 class MtpHead(ChainHead):

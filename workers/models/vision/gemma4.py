@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from tercet.workers.layers import Builder, Norm
+from tercet.workers.layers.patches import tiles
 from tercet.workers.models.base import Batch
 from tercet.workers.models.vision.vision_language import VisionLanguageModel, stored_prefix
 
@@ -96,9 +97,7 @@ class Gemma4UnifiedVL(Gemma4VL):
 
 def _patches(pixels: Tensor, size: int) -> Tensor:
     """[channels, height, width] -> [patches, size * size * channels], row by row."""
-    channels, height, width = pixels.shape
-    squares = pixels.view(channels, height // size, size, width // size, size).permute(1, 3, 2, 4, 0)
-    return squares.reshape(-1, size * size * channels).contiguous()
+    return tiles(pixels.permute(1, 2, 0), size, size)
 
 
 def _places(rows: int, columns: int, device: torch.device) -> Tensor:
