@@ -54,7 +54,9 @@ def generate(
         place, pages = document
         before, after = options.image[:place], options.image[place + 1 :]
         for result in read_in_order(engine, pages, lambda page: prepare([*before, page, *after])):
-            show("" if options.json else "\n" * bool(result.index) + f"[page {result.index + 1}]\n")
+            if not options.json:
+                gap = "\n" if result.index else ""
+                show(f"{gap}[page {result.index + 1}]\n")
             _show_result(result, options)
     elif options.json or params.n > 1:
         _show_result(engine.submit(prepare(options.image)).result(), options)

@@ -121,7 +121,8 @@ def _run(config: ServerConfig, open_table: OpenTable) -> None:
                 raise EngineError(f"{failed[0]} cannot be loaded, so the old server keeps the port.")
             hold.is_ready = True
             gc.set_threshold(GC_THRESHOLD)
-            wait(lambda: say(f"Serving at http{'s' * bool(config.ssl_certfile)}://{address}"))
+            scheme = "https" if config.ssl_certfile else "http"
+            wait(lambda: say(f"Serving at {scheme}://{address}"))
 
 
 @contextlib.contextmanager

@@ -103,7 +103,8 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """SIGTERM lets open requests finish. Ctrl-C does not."""
-        self._deadline = min(self._deadline, time.monotonic() + self._config.shutdown_timeout * (sig == signal.SIGTERM))
+        patience = self._config.shutdown_timeout if sig == signal.SIGTERM else 0
+        self._deadline = min(self._deadline, time.monotonic() + patience)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         while not self._hold.may_accept:
