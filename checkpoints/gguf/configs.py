@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import PoolingType
 
-from tercet.checkpoints.gguf.keys import Config, Keys
+from tercet.checkpoints.gguf.keys import MAX_CONTEXT, Config, Keys
 from tercet.core.config import Count
 
 # Keys under `rope.scaling`, as `rope_parameters` names them.
@@ -29,6 +29,8 @@ def decoder_config(keys: Keys, model_type: str, *, partial_rope: bool = False, *
     hidden, heads = keys("embedding_length"), keys("attention.head_count")
     head_size = known.get("head_dim") or keys("attention.key_length", Count, hidden // heads)
     rope, rotated = rope_settings(keys), keys("rope.dimension_count", Count, head_size)
+    if rotated % 2:
+        raise keys.unsupported(f"rotates an odd number of values, {rotated}")
     if partial_rope and 0 < rotated <= head_size:
         rope["partial_rotary_factor"] = rotated / head_size
     elif rotated != head_size:
@@ -60,12 +62,14 @@ def rope_settings(keys: Keys) -> Config:
     kind = scaling.setdefault("rope_type", "linear")  # as llama.cpp reads a factor without a type
     if kind == "none" or (kind == "linear" and scaling["factor"] == 1):
         scaling = {"rope_type": "default"}
+    elif scaling["factor"] * scaling.get("original_max_position_embeddings", keys("context_length")) > MAX_CONTEXT:
+        raise keys.unsupported(f"stretches its context to over {MAX_CONTEXT:,} tokens")
     return scaling | {"rope_theta": keys("rope.freq_base", float, 10_000.0)}
 
 
 def pooling(keys: Keys) -> Config:
     """What makes the model embed or rerank, as `pooling_recipe.py` reads it. Empty for one that generates."""
-    kind = keys("pooling_type", int, PoolingType.NONE)
+    kind = keys.file.get(f"{keys.architecture}.pooling_type", int, PoolingType.NONE)  # -1 leaves it unspecified
     if kind <= PoolingType.NONE:
         return {}
     if kind in POOLING_MODES:

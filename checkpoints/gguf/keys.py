@@ -7,6 +7,10 @@ from tercet.checkpoints.gguf.file import GGUFFile
 from tercet.core.config import Count
 
 Config = dict[str, Any]
+# A model is planned from its keys before its tensors can contradict them, and the plan takes memory too.
+MAX_SIZE = 1 << 20
+MAX_CONTEXT = 1 << 24
+CONTEXT_KEYS = ("context_length", "sliding_window", "temperature_length")  # the ends of those that count tokens
 MAX_CONFIG_FLOATS = 4096  # of a tensor that becomes a part of the config, with a value for each pair in a head
 
 
@@ -25,7 +29,14 @@ class Keys:
 
     def __call__(self, key: str, kind: Any = Count, default: Any = ...) -> Any:
         self.asked.add(key)
-        return as_written(self.file.get(f"{self.architecture}.{key}", kind, default))
+        whole = f"{self.architecture}.{key}"
+        value = self.file.get(whole, kind, default)
+        most = MAX_CONTEXT if key.endswith(CONTEXT_KEYS) else MAX_SIZE
+        for item in value if isinstance(value, list) else [value]:
+            is_out_of_range = isinstance(item, int) and not 0 <= item <= most
+            if is_out_of_range or (isinstance(item, float) and not math.isfinite(item)):
+                raise ValueError(f"The key {whole} of {self.file.path} is wrong: no model has {item:,} there.")
+        return as_written(value)
 
     def by_layer(self, key: str, kind: Any = int) -> list[Any]:
         """A key may have one value for all layers."""

@@ -73,6 +73,7 @@ class GGUFModel:
         if (embedding := file.tensors.get("token_embd.weight")) is None:
             raise ValueError(f"{file.path} lacks the tensor token_embd.weight.")
         keys = Keys(file, self.architecture)
+        _check_width(keys, embedding.shape[-1])
         self.config: Config = ARCHITECTURES[self.architecture].config(keys) | {
             "dtype": DTYPES.get(embedding.type, "bfloat16"),
             "vocab_size": embedding.shape[0],
@@ -163,6 +164,16 @@ class GGUFModel:
                 raise ValueError(
                     f"{self.file.path} has the tensor {name}, which a {self.architecture} model would not use."
                 )
+
+
+def _check_width(keys: Keys, width: int) -> None:
+    """Most other sizes follow from these two."""
+    hidden, heads = keys("embedding_length"), keys("attention.head_count")
+    if hidden != width or heads > width:
+        raise ValueError(
+            f"The tensor token_embd.weight of {keys.file.path} has {width:,} values for a token, which does not suit "
+            f"its embedding_length of {hidden:,} and its head_count of {heads:,}."
+        )
 
 
 def _moved(named: dict[str, Any], prefix: str) -> dict[str, Any]:

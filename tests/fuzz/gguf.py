@@ -1,4 +1,4 @@
-"""A GGUF file gives a config, a table of tensors and a tokenizer, or an error that names the file."""
+"""A GGUF file gives a config, a tokenizer and a model, or an error that says what is wrong with it."""
 
 import contextlib
 import functools
@@ -13,9 +13,11 @@ from tercet.checkpoints.gguf.model import GGUFModel
 from tercet.checkpoints.tokenizer import open_tokenizer
 from tests.fuzz.mutations import BOUNDARIES, any_value, damaged, mutated, overwritten
 from tests.gguf_files import HERE
+from tests.workers.model_driver import load
 
 SEEDS = sorted(path for path in HERE.rglob("*.gguf") if "-of-" not in path.name)
 LARGE_FILE_BYTES = 8 << 30  # of which the disk holds only the start. In a small file, a wrong count soon runs out.
+LOADED_FILE_BYTES = 2 << 20  # of larger files, only the header is read
 CODES = {GGUFValueType(kind): code for kind, code in headers.SCALARS.items()}
 TEXT = "Tides, at 6:30 é ﬁ 潮 \U0001f600\n"
 
@@ -164,4 +166,14 @@ def attempt(rng, folder):
         with refusals(path, errors):
             tokenizer = open_tokenizer(str(path), None, trust_remote_code=False)
             tokenizer.decode(tokenizer.encode(TEXT))
-    return "refused" if errors else "read"
+    if errors:
+        return "refused"
+    if seed.parent.name == "pictures" or path.stat().st_size > LOADED_FILE_BYTES or rng.random() < 0.5:
+        return "read"
+    try:
+        load(path, skip_tokenizer_init=True, max_model_len=16)
+    except ValueError as error:  # a model's own checks speak of its config, and not of the file
+        if type(error) is not ValueError:
+            raise
+        return "refused by the model"
+    return "loaded"

@@ -1,30 +1,31 @@
 """Rotary positions, and the ways of stretching them that do not depend on a sequence's length."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
-from msgspec import Struct
+from msgspec import Meta, Struct
 from torch import Tensor
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+Positive = Annotated[float, Meta(gt=0)]
 
 
 class Rope(Struct, kw_only=True):
     """A config's `rope_parameters`."""
 
     rope_type: str
-    rope_theta: float
+    rope_theta: Annotated[float, Meta(gt=1)]
     original_max_position_embeddings: int
-    factor: float = 1.0
+    factor: Positive = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
     truncate: bool = True
     frequency_divisors: list[float] | None = None  # one for each pair, as a GGUF file stores Llama 3's scaling
     partial_rotary_factor: float = 1.0  # of a head; the families that rotate whole heads ignore it

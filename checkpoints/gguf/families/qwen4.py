@@ -46,7 +46,7 @@ def _ngram_config(keys: Keys, layers: list[int]) -> Config:
         raise keys.unsupported("embeds n-grams in more than one layer")
     if (table := keys.file.tensors.get(f"{TABLE}.weight")) is None:
         raise ValueError(f"{keys.file.path} lacks the tensor {TABLE}.weight.")
-    hash_values = {name: keys(key, Numbers) for name, key in HASH_KEYS.items()}
+    hash_values = {name: keys.file.get(f"{keys.architecture}.{key}", Numbers) for name, key in HASH_KEYS.items()}
     sizes = hash_values["ngram_heads_vocab_sizes"]
     return {
         "ple_layer_ids": [layers[0] + 1],
