@@ -106,7 +106,7 @@ def test_a_quantisation_that_was_added_later_leaves_the_cached_one_usable(hub, t
     [
         ({"general.architecture": "bloom"}, {}, "some/model/m.gguf has the architecture 'bloom'"),
         ({"tokenizer.ggml.pre": "novel"}, {}, "unknown pre-tokenizer"),
-        ({"llama.feed_forward_length": 2**31 - 1}, {}, "The weights need"),
+        ({}, {"hf_overrides": {"intermediate_size": 2**31 - 1}}, "The weights need"),
         ({}, {"max_model_len": 10_000}, "max_model_len"),
     ],
 )
