@@ -153,8 +153,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     num_kv_blocks: Annotated[
         Count | None,
         doc(
-            "The size of the KV cache, in blocks. The default fills a GPU. On a CPU it holds about 65,536 tokens, but "
-            "takes at most half of the free memory."
+            "The size of the KV cache, in blocks. The default fills a GPU. On a CPU it holds about 65,536 tokens, or "
+            "768 MiB if that is more, but takes at most half of the free memory."
         ),
     ] = None
     gpu_memory_utilization: Annotated[
