@@ -6,7 +6,7 @@ import itertools
 import re
 from typing import IO, Any
 
-from PIL import Image, PngImagePlugin, TiffImagePlugin, TiffTags
+from PIL import Image, PngImagePlugin, TiffImagePlugin, TiffTags, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from tercet.core.protocol.errors import InvalidRequestError
@@ -35,7 +35,10 @@ class BareTiff(TiffImagePlugin.TiffImageFile):
 
     def __init__(self, file: IO[bytes]) -> None:
         file.seek(0)
-        super().__init__(file)
+        try:
+            super().__init__(file)
+        except SyntaxError as error:  # as Image.open has it
+            raise UnidentifiedImageError from error
 
     def getexif(self) -> Image.Exif:
         if not isinstance(self.info.get("xmp", b""), bytes):
