@@ -18,6 +18,7 @@ import socket
 import sys
 import tempfile
 import time
+import weakref
 from collections.abc import Sequence
 
 from tercet.core.transport import forks
@@ -84,6 +85,8 @@ def _preload(modules: Sequence[str]) -> None:
         for name in modules:
             importlib.import_module(name)
         gc.freeze()  # or each fork's first collection would copy the pages that they share
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False  # or each fork would unregister torch's operators as it ends
     if len(os.listdir("/proc/self/task")) > 1:
         raise RuntimeError("An import has started a thread, whose locks would stay held in a fork.")
 
