@@ -70,6 +70,7 @@ def test_a_thousand_streams_at_once(server):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
     process = psutil.Process(server.process.pid)
+    assert server.events(URL, prompt="Hi") and server.idle()  # for the files that a first request opens
     files = process.num_fds()
     with server.open(URL, **FULL_HOUSE):
         server.until(running=1)
