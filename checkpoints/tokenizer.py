@@ -53,7 +53,7 @@ def check_tokenizer_fits(tokenizer: Any, name: str, vocab_size: int) -> None:
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return str(error).strip().partition("\n")[0][:1000] or type(error).__name__
 
 
 def _from_files(name: str, revision: str | None, trust_remote_code: bool) -> Any:

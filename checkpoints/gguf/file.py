@@ -23,14 +23,13 @@ DEFAULT_ALIGNMENT = 32
 # The `struct` code of each type of value that has a fixed size.
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 # A damaged count would have gigabytes of weights read as a part of the header. No model comes near these limits.
-MAX_HEADER_BYTES = 1 << 28
+MAX_HEADER_BYTES = 1 << 26
 MAX_ENTRIES = 1 << 17  # keys, and tensors
 MAX_LISTED_VALUES = 1 << 22  # in all lists together
-MAX_TEXT_BYTES = 1 << 26
 MAX_NAME_BYTES = 256
 MAX_SIDES = 8
 # So much of a file on the hub is fetched, and then more, until its header is whole. Large vocabularies take 16 MB.
-REMOTE_HEADER_BYTES = (1 << 16, 1 << 23, 1 << 24, 1 << 26, MAX_HEADER_BYTES)
+REMOTE_HEADER_BYTES = (1 << 16, 1 << 23, 1 << 24, MAX_HEADER_BYTES)
 
 
 class GGUFTensor(Struct, frozen=True):
@@ -147,7 +146,7 @@ class _Cursor:
         return count
 
     def name(self) -> str:
-        return self.take(self.count("bytes in a name", MAX_NAME_BYTES)).decode(errors="replace")
+        return self._text("bytes in a name", MAX_NAME_BYTES)
 
     def value(self) -> Any:
         (kind,) = self.numbers("I")
@@ -163,7 +162,10 @@ class _Cursor:
             return list(self.numbers(SCALARS[kind], count))
         if kind != GGUFValueType.STRING:  # llama.cpp too takes no list of lists
             raise _HeaderError(f"at byte {self.position:,} it has a value of the type {kind}")
-        return [self.take(self.count("bytes in a text", MAX_TEXT_BYTES)).decode(errors="replace") for _ in range(count)]
+        return [self._text("bytes in a text", MAX_HEADER_BYTES) for _ in range(count)]
+
+    def _text(self, what: str, most: int) -> str:
+        return self.take(self.count(what, most)).decode(errors="replace")
 
 
 Header = tuple[dict[str, Any], dict[str, GGUFTensor]]

@@ -144,7 +144,7 @@ def refusals(path, found):
         if type(error) not in (ValueError, OSError) or str(path) not in str(error) or "MemoryError" in str(error):
             raise
         assert len(str(error)) < 2000, "the message is too long to read"
-        found.append(error)
+        found.append(str(error))  # the error itself would keep the header in memory
 
 
 def attempt(rng, folder):

@@ -17,7 +17,7 @@ class Rope(Struct, kw_only=True):
 
     rope_type: str
     rope_theta: Annotated[float, Meta(gt=1)]
-    original_max_position_embeddings: int
+    original_max_position_embeddings: Annotated[int, Meta(gt=1)]
     factor: Positive = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0

@@ -212,6 +212,7 @@ def test_overrides_and_dummy_weights_apply():
         ({"llama.rope.dimension_count": 9}, {}, "rotates an odd number"),
         ({"llama.rope.scaling.factor": 1e9}, {}, "stretches its context to over"),
         ({"llama.rope.freq_base": 1.0}, {}, "> 1.0 - at `rope_theta`"),
+        ({"llama.context_length": 1}, {}, ">= 2 - at `original_max_position_embeddings`"),
         ({"split.no": [1]}, {}, r"key split\.no .* is wrong"),
         ({"general.alignment": 0.5}, {}, r"key general\.alignment .* is wrong"),
         ({"general.architecture": "a" * 5000}, {}, "architecture 'a{79}, which"),

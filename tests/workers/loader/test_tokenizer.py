@@ -104,6 +104,13 @@ def test_a_gguf_file_without_a_vocabulary_is_told_once_what_to_do(tmp_path):
     assert str(refusal.value).count("tokenizer=NAME") == 1
 
 
+def test_a_wrong_merge_is_not_quoted_at_any_length(tmp_path):
+    keys = vocabulary_keys(tiny_tokenizer(), "gpt-2") | {"tokenizer.ggml.merges": ["a" * 5000]}
+    with pytest.raises(ValueError, match="cannot be loaded") as refusal:
+        opened(write(tmp_path / "v.gguf", keys, {}))
+    assert len(str(refusal.value)) < 2000
+
+
 def test_a_token_so_long_that_its_merges_would_take_minutes_is_refused(tmp_path):
     keys = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a", "a" * 5000]}
     with pytest.raises(ValueError, match=r"tokenizer\.ggml\.tokens .* length <= 4096"):
