@@ -130,7 +130,7 @@ static void attend_span(const Attention *op, Query *queries, long count, Span *s
         return fold_span(op, queries, count, span, start);
     Floats staged[SPAN_CHUNKS][CHUNK * (span->head_size + span->value_stride) / LANES];
     for (long c = 0; c < SPAN_CHUNKS; c++) {
-        span->after_keys[c] = span->after_values[c];  // staging reads keys and values at once, so both are fetched ahead
+        span->after_keys[c] = span->after_values[c];  // staging reads keys and values at once, so both come ahead
         span->after_values[c] += span->values[c] - span->keys[c];
         float *chunk = (float *)staged[c];
         stage_chunk(cache, span->keys[c], span->values[c], chunk, op->value_size, span->value_stride);

@@ -8,7 +8,8 @@ static bool can_attend_in_pairs(const Cache *cache) {
 
 // Rounds floats to bfloat16, into the first half of their own place.
 INLINE void narrow_in_place(float *x, long count) {
-    for (long i = 0; i < count; i += HALVES) store(x + i / 2, (Floats)_mm512_cvtne2ps_pbh(load(x + i + LANES), load(x + i)));
+    for (long i = 0; i < count; i += HALVES)
+        store(x + i / 2, (Floats)_mm512_cvtne2ps_pbh(load(x + i + LANES), load(x + i)));
 }
 
 INLINE void prepare_query(Query *query, long head_size) { narrow_in_place(query->q, head_size); }
@@ -38,8 +39,8 @@ INLINE void score_tile(Query *queries, int count, const Span *span) {
         UNROLLED for (int c = 0; c < SPAN_CHUNKS; c++) store(queries[r].shares + c * LANES, sums[r][c]);
 }
 
-// Adds the values of `key` and the next, if that has been written. Of each eight dimensions, an even vector of sums gets
-// the first four and the next vector the others.
+// Adds the values of `key` and the next, if that has been written. Of each eight dimensions, an even vector of sums
+// gets the first four and the next vector the others.
 INLINE void add_two_values(Floats sums[][4], const Query *queries, int count, const Span *span, unsigned long key,
                            bool has_next, long first, int vectors) {
     long row = span->head_size * sizeof(uint16_t), at = key % CHUNK * row + first * sizeof(uint16_t);

@@ -4,7 +4,8 @@ INLINE void times_sigmoid(Floats *x, const Floats *arguments, int count) {
     Floats small[ABREAST];
     UNROLLED for (int v = 0; v < count; v++) small[v] = -magnitude(arguments[v]);
     exp_negative_in_place(small, count);
-    UNROLLED for (int v = 0; v < count; v++) x[v] = x[v] * choose(arguments[v] < 0, small[v], splat(1)) / (1 + small[v]);
+    UNROLLED for (int v = 0; v < count; v++)
+        x[v] = x[v] * choose(arguments[v] < 0, small[v], splat(1)) / (1 + small[v]);
 }
 
 // GELU is max(x, 0) less |x| times the normal distribution's tail beyond |x|. The tail is a power of two. The two
@@ -49,7 +50,7 @@ static Floats signed_root(Floats x) {
 
 INLINE void activate_in_place(Floats *x, int count, Activation activation) {
 #define EACH UNROLLED for (int v = 0; v < count; v++)
-    const float tanh_factor = 1.59576912f;
+    Floats linear = splat(1.59576912f), cubic = splat(1.59576912f * 0.044715f);  // of gelu_tanh
     Floats gates[ABREAST];  // what the sigmoid is of
     switch (activation) {
     case GELU: return gelu(x, count);
@@ -57,7 +58,7 @@ INLINE void activate_in_place(Floats *x, int count, Activation activation) {
     case RELU2: EACH x[v] = larger(splat(0), x[v]) * larger(splat(0), x[v]); return;
     case TANH: EACH x[v] = hyperbolic_tangent(x[v]); return;
     case SILU: EACH gates[v] = x[v]; break;
-    case GELU_TANH: EACH gates[v] = x[v] * mul_add(x[v] * x[v], splat(tanh_factor * 0.044715f), splat(tanh_factor)); break;
+    case GELU_TANH: EACH gates[v] = x[v] * mul_add(x[v] * x[v], cubic, linear); break;
     case SIGMOID: EACH gates[v] = x[v], x[v] = splat(1); break;
     case SIGMOID_OF_ROOT: EACH gates[v] = signed_root(x[v]), x[v] = splat(1); break;
     case CLAMPED_SWIGLU: EACH x[v] = at_most(x[v], 7), gates[v] = 1.702f * x[v]; break;

@@ -20,7 +20,8 @@ static void finish_tile(const Linear *op, Floats sums[][2], long first, long row
     long left = op->matrix.outputs - column;
     bool gated = op->matrix.gated;
     if (op->bias) add_bias(op, sums, rows, column);
-    if (op->activation != IDENTITY) activate_all((Floats *)sums, gated ? rows : 2 * rows, gated ? 2 : 1, op->activation);
+    if (gated) activate_all((Floats *)sums, rows, 2, op->activation);
+    else if (op->activation != IDENTITY) activate_all((Floats *)sums, 2 * rows, 1, op->activation);
     for (long r = 0; r < rows; r++) {
         float *out = output_row(op, first + r) + column;
         store_up_to(out, left, gated ? gate(sums[r][0], sums[r][1], op->activation) : sums[r][0]);

@@ -7,7 +7,7 @@
 // One span of one row of x. A tile's lie as [spans, rows].
 typedef struct {
     float scale, sum;
-    int32_t start;  // what `dot_quads` adds to, in order to centre the levels
+    int32_t start;  // what the products are added to, in order to centre the levels
     char steps[];
 } Rounded;
 

@@ -4,8 +4,8 @@
 //     x0 w0 + x1 w1 = (x0 + w1 + 128)(x1 + w0) - (x0 + 128) x1 - (w1 + 128) w0
 //
 // Levels lie from -8 to 7 and steps from -120 to 120, so the first factor fits an unsigned byte and the second a signed
-// one. The sums are exact, so a row has the same bits with or without this. Of each four quads the first two are paired.
-// Only strips do it, since they find the outputs' terms once for many rows.
+// one. The sums are exact, so a row has the same bits with or without this. Of each four quads the first two are
+// paired. Only strips do it, since they find the outputs' terms once for many rows.
 enum { SPAN_QUADS = 8 };
 
 INLINE bool is_paired(Encoding encoding) { return encoding == U4; }

@@ -1,4 +1,4 @@
-// Products for AMD's processors from Zen 5 on, whose four vector units have the full 512 bits. Floats get the bits of zen4.c.
+// Products for AMD's processors from Zen 5 on, whose four vector units have the full 512 bits.
 #ifdef __x86_64__
 #define FLOATS zen5_floats
 #define QUANTIZED zen5_quantized
