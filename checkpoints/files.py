@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from tercet.core.transport.contexts import environment
+from tercet.core.wording import describe
 
 # A checkpoint that has one of these is in transformers' format, whatever lies beside them.
 WEIGHT_FILES = (
@@ -75,7 +76,7 @@ def shard_names(index: Path) -> list[str]:
     try:
         places = msgspec.json.decode(index.read_bytes(), type=_ShardIndex).weight_map
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(f"{index} is damaged or incomplete: {error}".replace("$.", "")) from None
+        raise ValueError(f"{index} is damaged or incomplete: {describe(error)}") from None
     return sorted(set(places.values()))
 
 

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from tercet.checkpoints.files import WEIGHT_FILES, file_names
 from tercet.core.config import Count
 from tercet.core.protocol.messages import PoolingInfo
+from tercet.core.wording import describe
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -247,4 +248,4 @@ def _converted(value: Any, kind: type[T], name: str) -> T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise ValueError(f"The {name} of this model is wrong or not supported: {error}".replace("$.", "")) from None
+        raise ValueError(f"The {name} of this model is wrong or not supported: {describe(error)}") from None

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tercet.core.speculation import SpeculativeConfig, read_speculation
+from tercet.core.wording import describe
 
 MAX_RANK = 4096  # of an adapter
 Count = Annotated[int, Meta(ge=1)]
@@ -348,7 +349,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         try:
             return msgspec.convert(options, cls)
         except msgspec.ValidationError as error:
-            raise ValueError(f"Bad engine option: {error}".replace("$.", "")) from None
+            raise ValueError(f"Bad engine option: {describe(error)}") from None
 
     @property
     def speculation(self) -> SpeculativeConfig | None:

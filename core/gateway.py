@@ -15,6 +15,7 @@ from tercet.core.protocol.params import MAX_CONSTRAINT_BYTES
 from tercet.core.protocol.validation import resolve_adapter
 from tercet.core.scheduling.scheduler import Scheduler
 from tercet.core.transport.router import RouterSocket
+from tercet.core.wording import describe
 
 MAX_OUTBOX_BYTES = 64 << 20
 MAX_PLAIN_BYTES = 16 << 20  # of a frame, beside its images: decoded, these bytes take many times the room
@@ -125,7 +126,7 @@ class Gateway:
                 _weigh(frames[0], private=router.private)
             message: wire.ClientMessage = self._decoder.decode(frames[0])
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"Bad message: {error}".replace("$.", "")) from None
+            raise InvalidRequestError(f"Bad message: {describe(error)}") from None
         return message
 
     def _handle(self, peer: Peer, message: wire.ClientMessage, size: int) -> None:

@@ -27,6 +27,7 @@ from tercet.core.protocol.messages import (
 )
 from tercet.core.protocol.params import SamplingParams, TokenParams
 from tercet.core.transport.processes import refuse_fork
+from tercet.core.wording import describe
 
 
 class Tokens(Struct):
@@ -190,7 +191,7 @@ class _Call:
         try:
             call._request.pooling = convert(fields | {"task": task}, Pooling)
         except ValidationError as error:
-            raise InvalidRequestError(f"Bad pooling parameter: {error}".replace("$.", "")) from None
+            raise InvalidRequestError(f"Bad pooling parameter: {describe(error)}") from None
         return call
 
     def __iter__(self) -> Iterator[Tokens]:

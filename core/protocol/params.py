@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.core.wording import describe
 
 GREEDY_TEMPERATURE = 1e-4  # up to here, noise could only reorder logits that differ by rounding
 MAX_SEQUENCES = 128
@@ -267,7 +268,7 @@ class SamplingParams(TokenParams, kw_only=True):
         try:
             params = msgspec.convert(msgspec.structs.asdict(self), SamplingParams)
         except msgspec.ValidationError as error:
-            raise InvalidRequestError(f"Bad sampling parameter: {error}".replace("$.", "")) from None
+            raise InvalidRequestError(f"Bad sampling parameter: {describe(error)}") from None
         if isinstance(params.stop, list):  # forms and templates send an empty string for no stop
             params.stop = [stop for stop in params.stop if stop]
         elif not params.stop:

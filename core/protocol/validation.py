@@ -19,6 +19,7 @@ from tercet.core.protocol.params import (
     TokenParams,
 )
 from tercet.core.protocol.pooling import require_task, resolve_pooling
+from tercet.core.wording import describe
 
 # Settings that shape a random draw, with the values at which they do nothing.
 FILTERS: dict[str, tuple[float, ...]] = {
@@ -367,7 +368,7 @@ def _check_constraint(params: TokenParams) -> None:
             schema = msgspec.json.decode(schema)
         _require(not _deeper_than(schema, MAX_SCHEMA_DEPTH), f"the schema nests over {MAX_SCHEMA_DEPTH} levels.")
     except (msgspec.MsgspecError, ValueError, TypeError, RecursionError) as error:
-        raise InvalidRequestError(f"Bad structured_outputs: {error}".replace("$.", "")) from None
+        raise InvalidRequestError(f"Bad structured_outputs: {describe(error)}") from None
     kinds = [constraint.json, constraint.json_object or None, constraint.regex, constraint.choice, constraint.grammar]
     _require(
         sum(kind is not None for kind in kinds) == 1,

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.core.wording import describe
 from tercet.frontend.api.field_names import HARMLESS, NEUTRAL, SETTINGS, SYNONYMS, WRAPPERS
 from tercet.frontend.api.json_text import Json
 
@@ -49,7 +50,7 @@ def convert(fields: Json, kind: type[B], path: str = "") -> B:
     try:
         return msgspec.convert(fields, kind, str_keys=True)
     except (msgspec.ValidationError, OverflowError) as error:
-        raise InvalidRequestError(f"Bad request: {error}".replace("$.", path)) from None
+        raise InvalidRequestError(f"Bad request: {describe(error, path)}") from None
 
 
 def honoured(body: Any, *kinds: type[Struct], path: str = "") -> Json:

@@ -207,7 +207,8 @@ def _checkpoint(model: str, with_modules: bool = True) -> str | list[str] | dict
     with contextlib.suppress(OSError, ValueError):  # the engine says what is wrong, once it starts
         if shards := local_gguf(model):
             return [sampled_digest(shard, SAMPLES) for shard in shards]
-    patterns = CHECKPOINT_FILES + MODULE_FILES * (with_modules and Path(model, MODULE_FILES[0]).is_file())
+    has_modules = with_modules and Path(model, MODULE_FILES[0]).is_file()
+    patterns = CHECKPOINT_FILES + MODULE_FILES if has_modules else CHECKPOINT_FILES
     files = [file for pattern in patterns for file in Path(model).glob(pattern)]
     digests = {file.relative_to(model).as_posix(): sampled_digest(file, SAMPLES) for file in files}
     if CONFIG_FILE in digests:

@@ -44,7 +44,9 @@ class Row(Struct):
 
     @property
     def place(self) -> str:
-        return f"Line {self.line}" + f", page {self.page}" * bool(self.page) if self.line else f"The file {self.id}"
+        if not self.line:
+            return f"The file {self.id}"
+        return f"Line {self.line}, page {self.page}" if self.page else f"Line {self.line}"
 
 
 class Input:

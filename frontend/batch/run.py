@@ -282,7 +282,9 @@ class BatchRun:
 
     def _add(self, id_: str, row: Row) -> None:
         if other := self._stamps.get(id_):
-            hint = " A line without a custom_id has its number as one." * (id_ in (str(row.line), str(other.line)))
+            hint = ""
+            if id_ in (str(row.line), str(other.line)):
+                hint = " A line without a custom_id has its number as one."
             if isinstance(self._rows, TableInput):
                 hint = " Name another --id-column, or give it '' to number the rows."
             raise BatchError(f"Lines {other.line} and {row.line} have the same id, {id_!r}. Each needs its own.{hint}")

@@ -88,7 +88,9 @@ class TableInput:
         }
         self._used = list(dict.fromkeys(self._places.values()))
         listed = ", ".join(f"{name!r:.80}" for name in columns[:MAX_LISTED_COLUMNS])
-        listed = f"Its columns are {listed}{' and more' * (len(columns) > MAX_LISTED_COLUMNS)}."
+        if len(columns) > MAX_LISTED_COLUMNS:
+            listed += " and more"
+        listed = f"Its columns are {listed}."
         if missing := [name for name in (*self._used, *map(column_of, named)) if name not in columns]:
             close = difflib.get_close_matches(missing[0], columns, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else NO_COLUMN_HINT

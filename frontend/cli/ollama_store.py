@@ -8,6 +8,7 @@ import msgspec
 
 from tercet.checkpoints import ollama
 from tercet.core.config import GenerationOverrides
+from tercet.core.wording import describe
 from tercet.frontend.api.ollama.common import REPEAT_LAST_N, settings_among
 from tercet.frontend.cli.flags import UsageError, Values
 
@@ -86,4 +87,4 @@ def _overrides(parameters: Values) -> GenerationOverrides:
     try:
         return msgspec.convert(overrides, GenerationOverrides)
     except msgspec.ValidationError as error:
-        raise ValueError(f"It has a bad parameter: {error}".replace("$.", "")) from None
+        raise ValueError(f"It has a bad parameter: {describe(error)}") from None

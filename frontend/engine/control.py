@@ -38,6 +38,7 @@ from tercet.core.protocol.controls import (
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo
 from tercet.core.transport.processes import private_folder, refuse_fork
+from tercet.core.wording import describe
 from tercet.frontend.engine.routing import Replica
 
 T = TypeVar("T")
@@ -222,7 +223,7 @@ def checked(value: T, kind: Any, name: str = "") -> T:
     try:
         converted: T = msgspec.convert(msgspec.to_builtins(value), kind)
     except (msgspec.ValidationError, TypeError) as error:
-        raise InvalidRequestError(f"Bad {name or 'argument'}: {error}".replace("$.", "")) from None
+        raise InvalidRequestError(f"Bad {name or 'argument'}: {describe(error)}") from None
     return converted
 
 

@@ -12,6 +12,7 @@ from msgspec import Struct
 from tercet.core.config import doc
 from tercet.core.protocol.controls import Activity, Label, Pause, ResetPrefixCache, Sleep, WakeUp
 from tercet.core.protocol.errors import InvalidRequestError
+from tercet.core.wording import describe
 from tercet.frontend.api.fields import read, read_body, unsupported
 from tercet.frontend.api.json_text import Json
 from tercet.frontend.api.responder import Refusal
@@ -201,4 +202,4 @@ def _arguments(call: HttpCall, kind: type[S], **defaults: Any) -> S:
     try:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise InvalidRequestError(f"Bad request: {error}".replace("$.", "")) from None
+        raise InvalidRequestError(f"Bad request: {describe(error)}") from None

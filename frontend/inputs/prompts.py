@@ -14,6 +14,7 @@ from tercet.core.protocol.messages import EngineInfo, Request
 from tercet.core.protocol.params import SamplingParams, TokenParams
 from tercet.core.protocol.pooling import require_task
 from tercet.core.protocol.validation import resolve
+from tercet.core.wording import describe
 from tercet.frontend.inputs.adapters import AdapterChoice, AdapterStore, read_adapter
 from tercet.frontend.inputs.chat import Messages as Messages
 from tercet.frontend.inputs.chat.reasoning import TAIL, allow_reasoning, reasoning_of
@@ -345,4 +346,4 @@ def _as_the_core_reads(request: Request) -> Request:
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(request), type=Request)
     except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError, RecursionError) as error:
-        raise InvalidRequestError(f"Bad request: {error}".replace("$.params.", "").replace("$.", "")) from None
+        raise InvalidRequestError(f"Bad request: {describe(error)}".replace("`params.", "`")) from None

@@ -14,6 +14,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from tercet.checkpoints.adapters import CONFIG_FILE, adapter_digest, read_adapter_config
+from tercet.core.wording import describe
 from tercet.workers.loader.tensors import AnyMatrix, Matrices, Tensors, as_floats, unwrapped
 
 # Settings that change what an adapter computes, in ways that are not implemented.
@@ -212,7 +213,7 @@ def _checked_config(config: dict[str, Any]) -> LoraConfig:
     try:
         return msgspec.convert(config, LoraConfig)
     except msgspec.ValidationError as error:
-        raise ValueError(f"Its {CONFIG_FILE} is wrong: {error}.".replace("$.", "")) from None
+        raise ValueError(f"Its {CONFIG_FILE} is wrong: {describe(error)}.") from None
 
 
 def _tensors_in(data: bytes, path: Path) -> dict[str, Tensor]:

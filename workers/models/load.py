@@ -12,6 +12,7 @@ from huggingface_hub.errors import StrictDataclassError
 from tercet.checkpoints.digests import WatchedFiles
 from tercet.checkpoints.progress import watched
 from tercet.core.config import EngineConfig
+from tercet.core.wording import describe
 from tercet.ops import Ops
 from tercet.workers.layers import Builder
 from tercet.workers.layers.adapter_table import Adapters
@@ -56,7 +57,7 @@ def load_model(
     try:
         blank = family(plan)
     except (msgspec.ValidationError, StrictDataclassError) as error:  # the second is from transformers' configs
-        cause = " ".join(str(error).replace("$.", "").split())
+        cause = " ".join(describe(error).split())
         raise ValueError(f"The config.json of {config.model} is wrong: {cause}") from None
     check_options(blank, plan)
     check_expert_options(family, plan)

@@ -14,6 +14,7 @@ from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import EngineInfo, Int64, Pooling, PoolingInfo, Request, Side
 from tercet.core.protocol.params import SamplingParams
 from tercet.core.protocol.validation import prompt_too_long, resolve
+from tercet.core.wording import describe
 from tercet.frontend.inputs.chat.shield import Shield
 from tercet.frontend.inputs.markers import markers_of, unbroken
 from tercet.frontend.inputs.prompts import PreparedRequest, Prompt, Text, read_prompt
@@ -68,7 +69,7 @@ class PoolingOptions(PoolingParams, kw_only=True):
         try:
             return msgspec.convert(msgspec.structs.asdict(params or PoolingParams()) | dict(options), cls)
         except msgspec.ValidationError as error:
-            raise InvalidRequestError(f"Bad pooling parameter: {error}".replace("$.", "")) from None
+            raise InvalidRequestError(f"Bad pooling parameter: {describe(error)}") from None
 
 
 class PairFrame(Struct):

@@ -12,6 +12,7 @@ from tercet.core.config import doc
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.messages import Int64
 from tercet.core.protocol.params import SamplingParams
+from tercet.core.wording import describe
 from tercet.frontend.inputs.settings import checked_params
 
 # The other settings are about one output of text, or would break Whisper's rules for its tokens.
@@ -53,7 +54,7 @@ class SpeechOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defau
         try:
             return msgspec.msgpack.decode(msgspec.msgpack.encode(options), type=cls)
         except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError) as error:
-            raise InvalidRequestError(f"Bad option for a transcription: {error}".replace("$.", "")) from None
+            raise InvalidRequestError(f"Bad option for a transcription: {describe(error)}") from None
 
 
 class SpeechKeywords(TypedDict, total=False):

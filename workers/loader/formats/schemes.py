@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from tercet.core.wording import describe
 from tercet.ops.quantization import RUN
 
 WHOLE = 1 << 62  # the side of a block that spans its matrix
@@ -132,7 +133,7 @@ def read_scheme(model: str, config: Any) -> Scheme:
             _require(rows > 0 and columns > 0, f"blocks of {rows} by {columns} weights")
             _require(columns % RUN == 0, f"groups of {columns} weights; multiples of {RUN} are supported")
     except msgspec.ValidationError as error:
-        raise ValueError(f"The quantization_config of {model} is wrong: {str(error).replace('$.', '')}") from None
+        raise ValueError(f"The quantization_config of {model} is wrong: {describe(error)}") from None
     except UnsupportedSchemeError as feature:
         raise ValueError(
             f"This kind of {method} checkpoint is not supported: {model} has {feature}. "

@@ -10,6 +10,7 @@ from tercet.checkpoints.files import find_file
 from tercet.checkpoints.gguf.locate import find_gguf
 from tercet.checkpoints.mtp_names import NEMOTRON_NAMES, QWEN_NAMES, deepseek_names
 from tercet.core.config import EngineConfig
+from tercet.core.wording import describe
 from tercet.ops import Ops
 from tercet.workers.layers import Builder
 from tercet.workers.loader.checkpoint import Checkpoint, GGUFCheckpoint, checkpoint_beside
@@ -88,7 +89,7 @@ class HeadSource:
             head = self._class(build, decoder_of(model))
             check_heads(build.head_counts, parallel.tensor_size)
         except (ValueError, msgspec.ValidationError) as error:
-            raise ValueError(f"{config.model} cannot use {self._name}. {str(error).replace('$.', '')}") from None
+            raise ValueError(f"{config.model} cannot use {self._name}. {describe(error)}") from None
         head.weight_bytes = build.bytes
         head.host_bytes = WeightSizes.of(build).on_host
         return head
