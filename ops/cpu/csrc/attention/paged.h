@@ -8,7 +8,17 @@ typedef struct {
     Token *tokens;  // in order of their first block, which brings the sharers of a prefix together
     long *cuts;     // a task's queries are cuts[i] to cuts[i + 1], counted over [tokens, group]
     long batches;
+    bool by_batch;  // the order of the tasks
 } Plan;
+
+// Where many batches read the same keys, a head's tasks follow one another, and its keys stay in the cache. Otherwise
+// a batch's do: its heads are neighbours in memory, which the processor reads ahead.
+INLINE long head_of(const Plan *plan, long task) {
+    return (plan->by_batch ? task : task / plan->batches) % plan->op.cache.heads;
+}
+INLINE long batch_of(const Plan *plan, long task) {
+    return (plan->by_batch ? task / plan->op.cache.heads : task) % plan->batches;
+}
 
 // Whether two queries find the span at `start` in the same slots, and every one that either reads is written.
 static bool share_span(const Query *a, const Query *b, int start, int block_size) {
@@ -43,8 +53,8 @@ static void begin_query(const Attention *op, Query *query, Token token, long hea
 // The first keys of a task's first sequence.
 static void find_first_keys(const Plan *plan, long index, const char **keys) {
     const Attention *op = &plan->op;
-    long sequence = plan->tokens[plan->cuts[index % plan->batches] / op->group].sequence;
-    long head = index / plan->batches % op->cache.heads, last = (op->lengths[sequence] - 1) / CHUNK;
+    long sequence = plan->tokens[plan->cuts[batch_of(plan, index)] / op->group].sequence;
+    long head = head_of(plan, index), last = (op->lengths[sequence] - 1) / CHUNK;
     for (long c = 0, first = oldest_key(op, sequence) / SPAN * SPAN_CHUNKS; c < SPAN_CHUNKS; c++)
         keys[c] = chunk_keys(&op->cache, op->tables + sequence * op->table_stride, head, MIN(first + c, last) * CHUNK);
 }
@@ -52,7 +62,7 @@ static void find_first_keys(const Plan *plan, long index, const char **keys) {
 static void attend(const void *context, long index) {
     const Plan *plan = context;
     const Attention *op = &plan->op;
-    long head = index / plan->batches, batch = index % plan->batches;
+    long head = head_of(plan, index), batch = batch_of(plan, index);
     long first = plan->cuts[batch], count = plan->cuts[batch + 1] - first, begin = INT32_MAX, end = 0;
     const char *upcoming[SPAN_CHUNKS];
     find_first_keys(plan, index + 1, upcoming);
@@ -114,6 +124,7 @@ static const char *attention(const void *arguments) {
             plan.tokens[i / op->group].first_block != plan.tokens[(i - 1) / op->group].first_block)
             plan.cuts[plan.batches++] = i;
     plan.cuts[plan.batches] = queries;
+    plan.by_batch = plan.batches <= op->sequences;
     parallel_for(plan.batches * op->cache.heads, attend, &plan);
     free(plan.cuts);
     return NULL;

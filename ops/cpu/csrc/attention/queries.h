@@ -51,10 +51,23 @@ INLINE float adjust_scores(const Attention *op, Query *query, int start) {
     return max_of(top);
 }
 
+#ifdef PAIRED_ATTENTION
+// e^x within 1e-4 of itself, which is forty times finer than the bfloat16 that it becomes. Exactly 1 at 0.
+INLINE Floats rough_exp(Floats x) {
+    Floats power = x * 1.44269504f, fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    Floats sum = mul_add(mul_add(fraction, splat(0.07706704f), splat(0.22764499f)), fraction, splat(0.69511679f));
+    return _mm512_scalef_ps(mul_add(sum, fraction, splat(1)), power);
+}
+#endif
+
 INLINE void exponentiate(Query *query) {
     Floats shares[SPAN / LANES], total = query->total * query->decay;
     UNROLLED for (int v = 0; v < SPAN / LANES; v++) shares[v] = load(query->shares + v * LANES) - query->top;
+#ifdef PAIRED_ATTENTION
+    UNROLLED for (int v = 0; v < SPAN / LANES; v++) shares[v] = rough_exp(shares[v]);
+#else
     UNROLLED for (int v = 0; v < SPAN / LANES; v += ABREAST) exp_negative_in_place(shares + v, ABREAST);
+#endif
     UNROLLED for (int v = 0; v < SPAN / LANES; v++) {
         store(query->shares + v * LANES, shares[v]);
         total += shares[v];
