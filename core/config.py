@@ -143,9 +143,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Count | None,
         doc(
             "The most tokens that one step computes. A longer prompt takes several steps. The default is 256 on a CPU,"
-            " or 1024 for a small encoder that embeds or ranks. On a GPU it is 8192, or 2048 if the CPU computes all"
-            " of a prompt's experts. Unless it is set, a CPU takes less of a prompt while other requests decode, so"
-            " that none of them waits half a second."
+            " or 512 for a model whose hidden size is at most 640, or 1024 if that is an encoder that embeds or ranks."
+            " On a GPU it is 8192, or 2048 if the CPU computes all of a prompt's experts. Unless it is set, a CPU takes"
+            " less of a prompt while other requests decode, so that none of them waits half a second."
         ),
     ] = None
     block_size: Annotated[

@@ -127,7 +127,10 @@ class KVCache:
         """
         if not self._caching:
             return
-        full = min(sequence.computed, len(sequence.tokens)) // self._block_size
+        known = min(sequence.computed, len(sequence.tokens))
+        if job.params.use_beam_search:  # most beams are dropped, and their blocks would push useful ones out
+            known = min(known, job.prompt_length)
+        full = known // self._block_size
         for index in range(sequence.published, full):
             for group in range(self._groups):
                 if block := sequence.blocks[index * self._groups + group]:

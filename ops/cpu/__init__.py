@@ -142,6 +142,9 @@ class CpuOps(Ops):
         blocks = kv.view(*kv.shape[:2], -1).view(torch.uint8)
         self._call(_kernels.copy_blocks, blocks, copies.int().contiguous(), originals.int().contiguous())
 
+    def make_resident(self, kv: Tensor) -> None:
+        self._call(_kernels.touch, kv.view(len(kv), -1).view(torch.uint8))
+
     def graph_sizes(self, max_rows: int) -> Sequence[int]:
         return range(1, max_rows + 1)  # a row of padding costs as much as a real one
 

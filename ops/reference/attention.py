@@ -34,6 +34,9 @@ class AttentionOps(RowOps):
         """In every layer of the pool. No original is among the copies before it."""
         kv[:, copies] = kv[:, originals]
 
+    def make_resident(self, kv: Tensor) -> None:
+        """These blocks of the pool, [layers, blocks, ...], are about to be written for the first time."""
+
     def rotate(self, q: Tensor, angles: Tensor) -> None:
         """What `write_kv` does to `q`, for a layer that reads another's keys."""
         q.copy_(_rotate(q, angles))

@@ -534,6 +534,15 @@ def test_the_pool_is_not_resident_until_used(ops):
     assert pool.nbytes == 2**30 and resident() - before < 2**24
 
 
+def test_blocks_become_resident_and_keep_their_contents(ops):
+    pool = ops.allocate_kv(4, 4096, 4, 16, 128)
+    pool[:, 300] = 7
+    before = resident()
+    ops.make_resident(pool[:, 256:512])
+    assert 2**25 < resident() - before < 2**27  # 64 MB, give or take some huge pages
+    assert (pool[:, 300] == 7).all() and not pool[:, 301:512].any()
+
+
 def test_recordings_share_and_reuse_their_memory(ops):
     x, rows = torch.randn(1, 2**18), ints([0])  # 1 MiB
 

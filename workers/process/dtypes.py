@@ -1,8 +1,8 @@
 """The number type that dtype="auto" takes.
 
 A CPU takes bfloat16 only where that is faster and rounds no weight: the processor multiplies that
-type, and the checkpoint is stored in it. Quantised weights are multiplied as integers, so they would
-gain little. An embedder's vectors are stored and compared with those of other machines, so they stay exact.
+type, and the checkpoint is stored in it. Beside quantised weights, which are multiplied as integers, it
+halves the KV cache. An embedder's vectors are stored and compared with those of other machines, so they stay exact.
 """
 
 import torch
@@ -11,7 +11,6 @@ from tercet.core.config import EngineConfig
 from tercet.core.protocol.provenance import DTYPES_BY_CAUTION
 from tercet.ops import cpu_multiplies_bfloat16
 from tercet.workers.loader.checkpoint import Checkpoint
-from tercet.workers.loader.formats.detect import has_old_config
 from tercet.workers.parallel import Parallel
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -33,10 +32,6 @@ def _on_cpu(config: EngineConfig, checkpoint: Checkpoint) -> str:
     if checkpoint.dtype != torch.bfloat16 or checkpoint.recipe is not None:
         return "float32"
     if checkpoint.adapter is not None:  # merged in, much of its small change would be rounded away
-        return "float32"
-    if config.quantization or checkpoint.is_quantized:
-        return "float32"
-    if config.load_format != "dummy" and has_old_config(checkpoint):
         return "float32"
     return "bfloat16"
 

@@ -48,8 +48,10 @@ from tercet.workers.weights.versions import UpdatedCheckpoint
 log = logging.getLogger(__name__)
 
 STEP_TOKENS = {"cpu": 256, "cuda": 8192}
-# On a CPU, Python's time for each step would be a large share of such a model's.
-SMALL_ENCODER_WIDTH, SMALL_ENCODER_STEP_TOKENS = 512, 1024
+# On a CPU, the fixed cost of each step would be a large share of a narrow model's time.
+NARROW_WIDTH = 640
+NARROW_STEP_TOKENS = 512
+NARROW_ENCODER_STEP_TOKENS = 1024  # no stream waits for a model that only embeds or ranks
 HOST_STEP_TOKENS = 2048  # with experts in host memory, where a longer step would hold up the others for many seconds
 
 
@@ -222,9 +224,11 @@ def _step_tokens(config: EngineConfig, ops: Ops, model: Model) -> int:
         return config.max_num_batched_tokens
     if config.has_host_experts and not config.stream_experts:
         return min(HOST_STEP_TOKENS, STEP_TOKENS[ops.device.type])
-    if model.pooler is not None and not model.spec.layer_kv and model.spec.hidden_size <= SMALL_ENCODER_WIDTH:
-        return max(SMALL_ENCODER_STEP_TOKENS, STEP_TOKENS[ops.device.type])
-    return STEP_TOKENS[ops.device.type]
+    is_narrow = 0 < model.spec.hidden_size <= NARROW_WIDTH  # a model on transformers' code gives no width
+    if ops.device.type != "cpu" or not is_narrow:
+        return STEP_TOKENS[ops.device.type]
+    is_encoder = model.pooler is not None and not model.spec.layer_kv
+    return NARROW_ENCODER_STEP_TOKENS if is_encoder else NARROW_STEP_TOKENS
 
 
 def _tokenizer_loader(config: EngineConfig) -> Callable[[ModelSpec], Any]:

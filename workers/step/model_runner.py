@@ -52,6 +52,7 @@ class ModelRunner:
 
     def prepare(self, step: Step) -> None:
         """Fill the caches with what the step's rows will read besides their own KV."""
+        self.pools.make_resident(step)
         self.pools.copy(step)
         self.encoders.run(step, self.pools.kv)
 

@@ -100,6 +100,7 @@ class Pools:
         blocks = 1 + num_blocks * len(plan.groups)
         self.kv = ops.allocate_kv(plan.depth, blocks, 1, block_size, plan.width // 2)
         self.clear_null_block()
+        self._resident_blocks = 1
         self.layers: list[tuple[Tensor, int]] = []  # each layer's cache, and its group
         for layer, (group, plane, offset) in zip(plan.layers, plan.places, strict=True):
             cache = self.kv[plane].view(-1, layer.parts, layer.heads, block_size, layer.head_size)
@@ -147,6 +148,17 @@ class Pools:
     def clear_null_block(self) -> None:
         """It must be finite, as kernels may multiply what stands behind a window by 0."""
         self.kv[:, NULL_BLOCK].zero_()
+
+    def make_resident(self, step: Step) -> None:
+        """The core hands out unused blocks in order. A virtual machine may take milliseconds to supply a huge page,
+        and if the step asked for them, all threads would wait for each layer's in turn.
+        """
+        blocks = [block for _, _, block in step.block_edits]
+        blocks += [block for encode in step.encodes for block in encode.blocks]
+        end = max(blocks, default=NULL_BLOCK) + 1
+        if end > self._resident_blocks and self.kv.numel():
+            self._ops.make_resident(self.kv[:, self._resident_blocks : end])
+            self._resident_blocks = end
 
     def copy(self, step: Step) -> None:
         if step.block_copies:

@@ -120,7 +120,7 @@ class Track:
         if self._format == "mp3":
             end = self._first_byte or 0
             start = max(0, end - MAX_MP3_FRAME_BYTES)
-            return mp3_seconds(self._read(start, end - start), self._stream.rate or 1)
+            return mp3_seconds(self._read(start, end - start), self._stream.codec_context.rate or 1)
         head, size = self._read(0, HEAD_BYTES), self._file.seek(0, os.SEEK_END)
         whole_size = stated_bytes(self._format, head)
         if size < whole_size:

@@ -141,6 +141,7 @@ typedef struct {
     int multiply, activation, y_is_column;
 } Combine;
 typedef struct { char *pool; const int32_t *copies, *originals; long layers, blocks, bytes, count; } CopyBlocks;
+typedef struct { char *start; long layers, layer_stride, bytes; } Touch;
 typedef struct { const float *x; float *out; long tokens, heads, width, stride, head_stride, out_width; } Place;
 typedef struct {
     Matrix matrix;
@@ -250,7 +251,7 @@ typedef struct {
 } FloatKernels;
 extern const FloatKernels zen4_floats, zen5_floats, zen4_bfloat16_floats, amx_floats, neon_bfloat16_floats;
 extern const MatrixKernels zen5_quantized, dotprod_quantized, i8mm_quantized;
-Kernel linear, grouped_linear, zen4_bfloat16_attention;
+Kernel linear, grouped_linear, touch, zen4_bfloat16_attention;
 
 typedef struct {
     const char *name;

@@ -14,7 +14,7 @@ typedef struct {
         WriteKv write_kv; Attention attention; Sample sample; Top top; Place place; Rotate rotate;
         GroupedLinear grouped; Route route; WeightedSum weighted_sum;
         LowRank low_rank; Convolve convolve; Scan scan; Reduce reduce; CopyBlocks copy_blocks;
-        ChooseKeys choose_keys; SparseAttention sparse_attention;
+        ChooseKeys choose_keys; SparseAttention sparse_attention; Touch touch;
     };
 } Call;
 
@@ -163,6 +163,13 @@ static PyObject *copy_blocks(PyObject *self, PyObject *args) {
     op.originals = tensor(&s, originals, "originals", I32, "n").data;
     op.layers = s.size['l'], op.blocks = s.size['b'], op.bytes = s.size['w'], op.count = s.size['n'];
     return wrap(&s, (Call){variant->copy_blocks, .copy_blocks = op});
+}
+
+static PyObject *touch_call(PyObject *self, PyObject *args) {
+    PyObject *memory;
+    PARSE("touch", "O", &memory);
+    Tensor bytes = tensor(&s, memory, "kv", BYTES | ROW_STRIDE, "lw");
+    return wrap(&s, (Call){touch, .touch = {bytes.data, s.size['l'], bytes.stride, s.size['w']}});
 }
 
 static PyObject *place(PyObject *self, PyObject *args) {
@@ -390,6 +397,7 @@ static PyMethodDef methods[] = {
     {"take", take, METH_VARARGS, NULL},
     {"combine", combine, METH_VARARGS, NULL},
     {"copy_blocks", copy_blocks, METH_VARARGS, NULL},
+    {"touch", touch_call, METH_VARARGS, NULL},
     {"place", place, METH_VARARGS, NULL},
     {"linear", linear_call, METH_VARARGS, NULL},
     {"grouped_linear", grouped_linear_call, METH_VARARGS, NULL},

@@ -85,6 +85,13 @@ def test_beams_and_later_requests_share_the_encoders_blocks():
     assert len({tuple(join.cross_blocks) for step in simulation.steps for join in step.joins}) == 1
 
 
+def test_beams_leave_only_their_prompt_in_the_cache():
+    simulation = Simulation(make_info())
+    block_size, pool = simulation.scheduler._info.block_size, simulation.scheduler._kv.pool
+    simulation.run(request(0, [1] * 2 * block_size, use_beam_search=True, best_of=3, max_tokens=3 * block_size, **LONG))
+    assert sum(map(pool.is_cached, range(1, pool.size + 1))) == 2
+
+
 @pytest.mark.parametrize(("policy", "preempts"), [("max-utilization", True), ("no-evict", False)])
 def test_admission_policies(policy, preempts):
     simulation = Simulation(make_info(num_kv_blocks=10), admission_policy=policy)

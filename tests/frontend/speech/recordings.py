@@ -25,7 +25,9 @@ def encoded(samples, format="wav", codec="pcm_f32le", rate=RATE, layout="mono", 
     file = _Pipe() if live else io.BytesIO()
     with av.open(file, "w", format, options={"live": "1"} if live and format == "webm" else {}) as container:
         stream = container.add_stream(codec, rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.repeat(samples, stream.layout.nb_channels)[None], "flt", layout)
+        frame = av.AudioFrame.from_ndarray(
+            np.repeat(samples, stream.codec_context.layout.nb_channels)[None], "flt", layout
+        )
         frame.sample_rate, frame.pts = RATE, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()

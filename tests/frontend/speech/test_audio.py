@@ -71,7 +71,7 @@ def test_a_videos_sound_is_read():
             pictures = container.add_stream("mpeg4", 1, width=16, height=16)
             if with_sound:
                 sound, frame = container.add_stream("aac", RATE), av.AudioFrame.from_ndarray(TONE[None], "flt", "mono")
-                frame.sample_rate, sound.layout = RATE, "mono"
+                frame.sample_rate, sound.codec_context.layout = RATE, "mono"
                 container.mux([*sound.encode(frame), *sound.encode(None)])
             container.mux([*pictures.encode(av.VideoFrame(16, 16, "yuv420p")), *pictures.encode(None)])
         return file.getvalue()

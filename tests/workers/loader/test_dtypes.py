@@ -85,18 +85,17 @@ def test_a_cpu_takes_bfloat16_only_if_it_multiplies_that_type_and_the_checkpoint
     assert on_cpu(llama) == on_cpu(llama, hf_overrides={"dtype": "float16"}) == torch.float32
 
 
-@pytest.mark.parametrize(
-    "options", [{"dtype": "float32"}, {"convert": "embed"}, {"quantization": "int8"}, {"ops_backend": "reference"}]
-)
+@pytest.mark.parametrize("options", [{"dtype": "float32"}, {"convert": "embed"}, {"ops_backend": "reference"}])
 def test_these_options_keep_float32(processor, options):
     processor(has_bfloat16=True)
     assert on_cpu(tiny_checkpoint("llama"), **IN_BFLOAT16, **options) == torch.float32
 
 
 @pytest.mark.parametrize("model", [FAMILIES / "mixtral.gguf", SAMPLES / "ct-int", SAMPLES / "gptq-v2"])
-def test_quantised_checkpoints_keep_float32(processor, model):
+def test_quantised_checkpoints_go_by_the_type_of_their_other_tensors(processor, model):
     processor(has_bfloat16=True)
-    assert on_cpu(model, **IN_BFLOAT16) == torch.float32
+    assert on_cpu(model, **IN_BFLOAT16) == torch.bfloat16
+    assert on_cpu(model, hf_overrides={"dtype": "float16"}) == torch.float32
 
 
 def test_workers_on_unlike_machines_all_take_float32(processor):

@@ -31,7 +31,7 @@ def opened(model, **options):
 
 def logprobs(name, model=None, **options):
     options |= {"mm_processor_kwargs": PROCESSOR_OPTIONS[name], "num_kv_blocks": 40, "max_num_seqs": 1}
-    engine = Engine(None, str(model or PICTURES / f"{name}.gguf"), **options)
+    engine = Engine(None, str(model or PICTURES / f"{name}.gguf"), dtype="float32", **options)
     heard = engine.simulation().run(engine.request(0, CHAT, prompt_logprobs=0, max_tokens=1))
     return [entry.logprob for entry in heard[0].scores]
 

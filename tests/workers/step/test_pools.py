@@ -72,3 +72,13 @@ def test_the_slots_of_the_narrowest_layer_fit_an_int32():
     plan = PoolPlan(whole, whole)
     slots_each = len(plan.groups) * 32 * 16
     assert 2**31 - slots_each < plan.most_blocks(16) * slots_each + 32 * 16 <= 2**31
+
+
+def test_each_block_is_made_resident_once_before_its_first_step(monkeypatch):
+    layers = spec(KVSpec(1, 4))
+    pools, stretches = Pools(PoolPlan(layers, layers), OPS, 9, 16, 0), []
+    pools.kv[0] = torch.arange(10).view(-1, 1, 1, 1, 1)
+    monkeypatch.setattr(OPS, "make_resident", lambda kv: stretches.append(kv.unique().tolist()))
+    for blocks in ([2, 1], [], [2], [5]):
+        pools.make_resident(Step(block_edits=[(0, 0, block) for block in blocks]))
+    assert stretches == [[1, 2], [3, 4, 5]]
