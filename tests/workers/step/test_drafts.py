@@ -37,7 +37,8 @@ def requests(styles):
 
 @cache
 def worker_of(family, draft):
-    return Worker(family, ops_backend="cpu", max_num_seqs=16, speculative_config={"model": tiny_checkpoint(draft)})
+    sizes = {"max_num_seqs": 16, "max_num_batched_tokens": 256}
+    return Worker(family, ops_backend="cpu", speculative_config={"model": tiny_checkpoint(draft)}, **sizes)
 
 
 def cramped_run(worker, asked):
@@ -92,7 +93,7 @@ def test_a_draft_model_reads_a_prompt_in_chunks_and_a_cached_one_not_again(monke
     monkeypatch.setattr(
         proposer, "run", lambda rows, sampler, run=proposer.run: read.append(rows) or run(rows, sampler)
     )
-    simulation, (ids,) = worker.simulation({"max_num_batched_tokens": 256}, **DRAFTS), prompts([300])
+    simulation, (ids,) = worker.simulation(**DRAFTS), prompts([300])
     for key, salt, starts in [(0, "", [0, 256]), (1, "", [288, 301]), (2, "another", [0, 256])]:
         read.clear()
         simulation.run(request(key, ids, cache_salt=salt, temperature=0, max_tokens=9, ignore_eos=True))
