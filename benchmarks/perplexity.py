@@ -49,6 +49,8 @@ def engine_logprobs(model, text, count, dtype="float32", **options):
 def kernels(model, text, count):
     yield "dequantised", engine_logprobs(model, text, count, ops_backend="reference")
     yield "C kernels", engine_logprobs(model, text, count, ops_backend="cpu")
+    if cpu_multiplies_bfloat16():
+        yield "C kernels, bfloat16", engine_logprobs(model, text, count, "bfloat16", ops_backend="cpu")
 
 
 def int8(model, text, count):

@@ -76,9 +76,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Literal["auto", "float32", "bfloat16", "float16"],
         doc(
             "The number type of the weights and activations. On a CPU, auto is bfloat16 if the processor multiplies "
-            "that type and the model is an unquantised generator that is stored in it, and otherwise float32, which "
-            "gives transformers' tokens. On a GPU it is bfloat16, or float16 if the config or the card asks for that; "
-            "but Gemma 2, Gemma 3 and GLM-4, which overflow in float16, take float32 on a card without bfloat16."
+            "that type and the model is a generator that is stored in it or in a quantised GGUF file. Otherwise it is "
+            "float32, which gives transformers' tokens. On a GPU it is bfloat16, or float16 if the config or the card "
+            "asks for that; but Gemma 2, Gemma 3 and GLM-4, which overflow in float16, take float32 on a card without "
+            "bfloat16."
         ),
     ] = "auto"
     kv_cache_dtype: Annotated[

@@ -127,10 +127,7 @@ class KVCache:
         """
         if not self._caching:
             return
-        known = min(sequence.computed, len(sequence.tokens))
-        if job.params.use_beam_search:  # most beams are dropped, and their blocks would push useful ones out
-            known = min(known, job.prompt_length)
-        full = known // self._block_size
+        full = min(sequence.computed, _cacheable_length(job, sequence)) // self._block_size
         for index in range(sequence.published, full):
             for group in range(self._groups):
                 if block := sequence.blocks[index * self._groups + group]:
@@ -162,7 +159,7 @@ class KVCache:
     def _save_state(self, states: StateCache, job: Job, sequence: Sequence) -> None:
         """Cache the state that earlier steps left, if it stands at the end of a block of known tokens."""
         count, rest = divmod(sequence.computed, self._block_size)
-        if self._caching and count and not rest and sequence.computed <= len(sequence.tokens):
+        if self._caching and count and not rest and sequence.computed <= _cacheable_length(job, sequence):
             states.save(sequence.state, self.prefixes.hash(job, sequence, count - 1))
 
     def _unowned(self, sequence: Sequence, count: int) -> Iterator[tuple[int, int]]:
@@ -177,3 +174,8 @@ class KVCache:
 
     def _blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self._block_size)
+
+
+def _cacheable_length(job: Job, sequence: Sequence) -> int:
+    """Most beams are dropped, and what they computed would push useful prefixes out."""
+    return job.prompt_length if job.params.use_beam_search else len(sequence.tokens)

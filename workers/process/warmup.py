@@ -44,7 +44,7 @@ def warm_up(runner: Runner, max_model_len: int, max_rows: int, budget: int) -> N
         Warmup(runner, Trials(runner, adapted=False), length, max_rows, budget).run_draft_model(draft)
     if isinstance(head := runner.proposer, HeadProposer):
         Warmup(runner, Trials(runner, adapted=False), max_model_len, max_rows, budget).run_head(head)
-    runner.model_runner.pools.clear_null_block()
+    runner.model_runner.pools.reset()
 
 
 def rising_sizes(most: int) -> list[int]:

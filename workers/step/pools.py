@@ -99,13 +99,13 @@ class Pools:
         self._ops = ops
         blocks = 1 + num_blocks * len(plan.groups)
         self.kv = ops.allocate_kv(plan.depth, blocks, 1, block_size, plan.width // 2)
-        self.clear_null_block()
-        self._resident_blocks = 1
+        self.reset()
         self.layers: list[tuple[Tensor, int]] = []  # each layer's cache, and its group
         for layer, (group, plane, offset) in zip(plan.layers, plan.places, strict=True):
             cache = self.kv[plane].view(-1, layer.parts, layer.heads, block_size, layer.head_size)
             self.layers.append((cache[offset:], group))
-        if len(set(plan.layers)) == 1:
+        # A stage of a pipeline may hold only layers that lie side by side, whose ids are not those of the pool.
+        if len(set(plan.layers)) == 1 and Group.of(plan.layers[0]).width == plan.width:
             self.kv = self.kv.view(plan.depth, *self.layers[0][0].shape)
 
         self.routed_experts: RoutedExpertsPool | None = None
@@ -145,15 +145,17 @@ class Pools:
             return []
         return [*self._stacks.values(), *self.state_positions.tensors]
 
-    def clear_null_block(self) -> None:
-        """It must be finite, as kernels may multiply what stands behind a window by 0."""
-        self.kv[:, NULL_BLOCK].zero_()
+    def reset(self) -> None:
+        """For pools in which no sequence has anything."""
+        self.kv[:, NULL_BLOCK].zero_()  # it must be finite, as kernels may multiply what stands behind a window by 0
+        self._resident_blocks = 1
 
     def make_resident(self, step: Step) -> None:
         """The core hands out unused blocks in order. A virtual machine may take milliseconds to supply a huge page,
         and if the step asked for them, all threads would wait for each layer's in turn.
         """
         blocks = [block for _, _, block in step.block_edits]
+        blocks += [max(join.blocks, default=NULL_BLOCK) for join in step.joins]
         blocks += [block for encode in step.encodes for block in encode.blocks]
         end = max(blocks, default=NULL_BLOCK) + 1
         if end > self._resident_blocks and self.kv.numel():

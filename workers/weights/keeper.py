@@ -119,7 +119,7 @@ class WeightKeeper:
             self._must_capture |= self._lent.pop(tag).moves
             if tag == "kv_cache":
                 for model_runner in self._model_runners():
-                    model_runner.pools.clear_null_block()
+                    model_runner.pools.reset()
 
     def _lend(self, activity: Activity) -> None:
         device = self._source.ops.device

@@ -86,10 +86,11 @@ def test_beams_and_later_requests_share_the_encoders_blocks():
 
 
 def test_beams_leave_only_their_prompt_in_the_cache():
-    simulation = Simulation(make_info())
-    block_size, pool = simulation.scheduler._info.block_size, simulation.scheduler._kv.pool
+    simulation = Simulation(make_info(**scripted.HYBRID))
+    block_size, kv = simulation.scheduler._info.block_size, simulation.scheduler._kv
     simulation.run(request(0, [1] * 2 * block_size, use_beam_search=True, best_of=3, max_tokens=3 * block_size, **LONG))
-    assert sum(map(pool.is_cached, range(1, pool.size + 1))) == 2
+    blocks, states = (sum(map(pool.is_cached, range(1, pool.size + 1))) for pool in (kv.pool, kv.states.pool))
+    assert blocks == 2 and states <= 2
 
 
 @pytest.mark.parametrize(("policy", "preempts"), [("max-utilization", True), ("no-evict", False)])

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from tercet.core.protocol.steps import Step
+from tercet.core.protocol.steps import Join, Step
 from tercet.ops import Ops
 from tercet.workers.models.base import KVSpec, ModelSpec
 from tercet.workers.step.pools import PoolPlan, Pools
@@ -81,4 +81,16 @@ def test_each_block_is_made_resident_once_before_its_first_step(monkeypatch):
     monkeypatch.setattr(OPS, "make_resident", lambda kv: stretches.append(kv.unique().tolist()))
     for blocks in ([2, 1], [], [2], [5]):
         pools.make_resident(Step(block_edits=[(0, 0, block) for block in blocks]))
-    assert stretches == [[1, 2], [3, 4, 5]]
+    pools.make_resident(Step(joins=[Join(0, [1], 1, None, 0, None, 0, [6, 7], [], 0)]))
+    assert stretches == [[1, 2], [3, 4, 5], [6, 7]]
+
+
+def test_a_stage_that_has_only_narrow_layers_copies_the_right_blocks():
+    narrow, wide = KVSpec(1, 8, 32), KVSpec(1, 16)
+    plan = PoolPlan(spec(*[narrow] * 4), spec(*[narrow] * 4, wide, *[narrow] * 3))
+    pools = Pools(plan, OPS, 4, 16, 0)
+    pools.kv.zero_()
+    for cache, group in pools.layers:
+        cache[plan.id_scales[group]] = 1
+    pools.copy(Step(block_copies=[(3, 1)]))
+    assert all((cache[3 * plan.id_scales[group]] == 1).all() for cache, group in pools.layers)
