@@ -159,7 +159,8 @@ def test_quantized_linear_and_embed(ops, name, monkeypatch):
         matrix = random_matrix(name, outputs * (1 + gated), inputs, shuffled=rng.random() < 0.3)
         bias = torch.randn(len(matrix)) if rng.random() < 0.5 else None
         packed, exact = ops.pack(matrix, bias, gated=gated), REFERENCE.pack(matrix, bias, gated=gated)
-        x = whole_steps(tokens, inputs, matrix.order, 120 if FORMATS[name][0] == "int4" else 127)
+        is_paired = (ops.variant, FORMATS[name][0]) == ("zen5", "int4")
+        x = whole_steps(tokens, inputs, matrix.order, 120 if is_paired else 127)
         tolerance = 4e-4 if FORMATS[name][0] in ("int8", "nl4") else 2e-5  # these round x to 16 bits
         expected = REFERENCE.linear(x, exact, activation)
         assert_close(ops.linear(x, packed, activation), expected, atol=tolerance, rtol=tolerance)

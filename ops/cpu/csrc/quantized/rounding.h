@@ -1,11 +1,11 @@
 // Rounds rows of x as spans.h describes. What a span needs from all of its lanes is found for LANES spans at once.
 enum { LONGEST_SPAN = 64 };
 
-// A step of 16 bits may be split into two signed bytes, of which the first must not pass 127. One that meets a level
-// of 4 bits leaves room for it, as winograd.h needs.
+// A step of 16 bits may be split into two signed bytes, of which the first must not pass 127. One to which
+// winograd.h adds a level leaves room for that.
 INLINE float largest_step(Encoding encoding) {
     if (step_size(encoding) == 2) return MULTIPLIES_ONLY_BYTES ? 127 * 256 : 32767;
-    return encoding == U4 ? 120 : 127;
+    return is_paired(encoding) ? 120 : 127;
 }
 
 typedef enum { LARGEST, SUM, INTEGER_SUM, PAIR_SUM } Reduction;
