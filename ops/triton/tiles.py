@@ -169,6 +169,12 @@ def quantized_tile(card: Card, dtype: torch.dtype, tokens: int, rows: int, step_
     return tile
 
 
+def with_spare_registers(card: Card, tile: Tile) -> Tile:
+    """For a format that looks up its levels and has subscales too. Twice the warps hold half the sums each."""
+    is_full = tile.columns == 64 and card.capability not in (90, 100)  # those two read x from shared memory
+    return tile._replace(warps=8) if is_full else tile
+
+
 def fp8_tile(tokens: int) -> Tile:
     return next(tile for limit, tile in FP8_MATMUL.items() if tokens <= limit)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from tercet.ops.interface import Activation, Routes, Weight
 from tercet.ops.triton import tiles
 from tercet.ops.triton.launch import options, wait_for_inputs
+from tercet.ops.triton.linear.assembly import LOW_BITS
 from tercet.ops.triton.linear.routing import SortedRoutes, find_members
 from tercet.ops.triton.linear.unpacking import load_part
 from tercet.ops.triton.linear.weights import STEP, QuantizedWeight, StackedWeight, height, kernel_arguments
@@ -41,7 +42,7 @@ def matmul(x: Tensor, weight: Weight, activation: Activation | None, card: Card,
     _matmul[neighbours, row_tiles, cdiv(token_tiles, tiles.MATMUL_NEIGHBOURS) * splits](
         x, weight.bias, out, parts, tokens, x.stride(0), inputs, outputs, splits, **kernel_arguments(weight),
         KIND=activation, GATED=gated, ROWS=tile.rows, TOKENS=tile.columns, DEPTH=tile.depth,
-        RAGGED=inputs % tile.depth != 0, **_options(tile, card),
+        RAGGED=inputs % tile.depth != 0, **_options(tile, card, weight),
     )  # fmt: skip
     if parts is None or splits == 1:
         return out
@@ -104,14 +105,15 @@ def _launch_grouped(
         x, stacked.bias, out, experts, members, sizes, mixing, tokens, x.stride(0), x.stride(1), inputs, outputs,
         groups, **kernel_arguments(stacked), KIND=activation, GATED=weight.gated, COUNT=count,
         GROUPS=next_power_of_2(groups), ROWS=tile.rows, TOKENS=tile.columns, DEPTH=tile.depth,
-        RAGGED=inputs % tile.depth != 0, **_options(tile, card),
+        RAGGED=inputs % tile.depth != 0, **_options(tile, card, stacked),
     )  # fmt: skip
     return out
 
 
-def _options(tile: Tile, card: Card) -> dict[str, Any]:
+def _options(tile: Tile, card: Card, weight: Weight) -> dict[str, Any]:
     chosen = options() | {"num_warps": tile.warps, "num_stages": tile.stages}
-    if card.capability == 120:
+    has_two_bit_fields = isinstance(weight, QuantizedWeight) and weight.packing.encoding in LOW_BITS
+    if card.capability == 120 or (has_two_bit_fields and tile.columns >= 64):
         chosen["maxnreg"] = 255  # all that there are: unless it is told so, ptxas spills to fit more programs
     return chosen
 
@@ -129,7 +131,11 @@ def _prepare_inputs(x: Tensor, weight: Weight) -> Tensor:
 def _tile(card: Card, dtype: torch.dtype, weight: Weight, tokens: int, rows: int, may_split: bool) -> Tile:
     if not isinstance(weight, QuantizedWeight):
         return tiles.matmul_tile(card, dtype, tokens, rows)
-    return tiles.quantized_tile(card, dtype, tokens, rows, weight.packing.step_bytes, may_split)._replace(depth=STEP)
+    packing = weight.packing
+    tile = tiles.quantized_tile(card, dtype, tokens, rows, packing.step_bytes, may_split)
+    if packing.encoding in ("nl4", "odd4") and packing.subscales is not None:
+        tile = tiles.with_spare_registers(card, tile)
+    return tile._replace(depth=STEP)
 
 
 @triton.jit(do_not_specialize=["count", "splits"])

@@ -42,11 +42,13 @@ def with_assembly(packing: PanelPacking, dtype: torch.dtype, card: Card) -> Pane
     scaled = packing.scales is not None or packing.subscales is not None
     # Hopper loads a thread's bytes two at a time. Other cards load four, which Triton parts better than we could.
     takes_bytes = card.hopper and packing.encoding in BYTE_CODES
+    # On such cards a load of bytes gives a thread 8 neighbouring columns, too many for subscales of 16 columns.
+    high_in_words = card.capability not in (90, 100) and packing.encoding == "int3"
     mins = packing.mins is not None
     assembly = assemble(
         packing.encoding, dtype, zero, scaled=scaled, mins=mins, takes_bytes=takes_bytes, levels=packing.levels
     )
-    return dataclasses.replace(packing, assembly=assembly, takes_bytes=takes_bytes)
+    return dataclasses.replace(packing, assembly=assembly, takes_bytes=takes_bytes, high_in_words=high_in_words)
 
 
 def assembly_works(sample: Quantized, dtype: torch.dtype, card: Card, device: torch.device) -> bool:

@@ -32,7 +32,10 @@ def load_part(
     places = tl.arange(0, PART)[None, :]
     slots = rows // PANEL * steps * PANEL + rows % PANEL  # of each row's first step
     tops = tl.full(rows.shape, 0, tl.int16)
-    if high is not None:
+    if PACKING.high_in_words:
+        pairs = _load_narrow_fields(high.to(tl.pointer_type(tl.int16)), slots, step, PART // 2)
+        tops = tl.interleave(pairs, pairs >> 4)
+    elif high is not None:
         tops = _load_narrow_fields(high, slots, step, PART)
     ENCODING: tl.constexpr = PACKING.encoding
     IS_PORTABLE: tl.constexpr = PACKING.assembly is None or DTYPE.is_fp32()

@@ -71,6 +71,7 @@ class PanelPacking:
     submins: Factor | None = None
     assembly: tuple[str, ...] | None = None  # for each part; without it, unpacking is plain Triton in float32
     takes_bytes: bool = False  # the assembly widens codes of 8 bits itself
+    high_in_words: bool = False  # the bytes of `high` are loaded two at a time
 
     @property
     def low_levels(self) -> int:
