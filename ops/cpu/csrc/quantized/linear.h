@@ -6,7 +6,7 @@ enum { IS_RARELY_RUN = LANES == 4 && REGISTERS == 16 };  // x86 without AVX2 get
 enum {
 #ifdef ZEN5
     FEW_ROWS = 8,
-    FEW_ROWS_FOR_STREAMS = 1,
+    FEW_ROWS_FOR_STREAMS = 0,  // one stream that is fetched ahead is faster there
     STRIP_TILE_ROWS = 6,
     STRIP_BYTES = 24 << 10,
     LEAST_BLOCK_ROWS = 132,
@@ -129,7 +129,8 @@ INLINE void multiply_strip_as(const Format *given, Encoding encoding, bool vnni,
 #ifndef I8MM
 INLINE void stream_encoding(const Format *format, Encoding E, const char *x, long rows, const char *weights, long gap,
                             int count, Floats totals[][2]) {
-    bool is_one_row = !IS_RARELY_RUN && step_size(E) == 1 && rows == 1 && count == STREAMS;
+    bool has_own_loop = !IS_RARELY_RUN && FEW_ROWS_FOR_STREAMS > 0 && step_size(E) == 1;
+    bool is_one_row = has_own_loop && rows == 1 && count == STREAMS;
     VNNI_OR_NOT(
         if (is_one_row) stream_row_as(format, E, V, x, weights, gap, totals);
         else WITH_ROWS(rows, FEW_ROWS, stream_as(format, E, V, x, R, weights, gap, count, totals)))
