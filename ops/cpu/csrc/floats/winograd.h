@@ -16,11 +16,11 @@
 #define BALANCED
 #define weight_offset offset_by_input
 #ifdef ZEN5
-enum { TILE_ROWS = 8 };  // the inputs take registers too
+enum { TILE_ROWS = 8, STREAMED_ROWS = 0 };  // the inputs take registers too, and one stream is read fastest
 #else
-enum { TILE_ROWS = 11 };
+enum { TILE_ROWS = 11, STREAMED_ROWS = TILE_ROWS / STREAMS };
 #endif
-enum { STEP = 6, STREAMED_ROWS = TILE_ROWS / STREAMS, ROUNDS_INPUTS = false };
+enum { STEP = 6, ROUNDS_INPUTS = false };
 
 typedef struct { Floats offset[2], unscale[2]; } Balance;
 
