@@ -19,6 +19,7 @@ from tercet.core.protocol.params import SamplingParams
 from tercet.core.transport.contexts import environment
 from tercet.core.transport.forks import ENGINE_MODULES, fork_server
 from tercet.core.transport.log_format import configure_logging
+from tercet.core.transport.processes import ENDING_SIGNALS
 from tercet.frontend.api.config import ApiConfig
 from tercet.frontend.api.json_text import decode
 from tercet.frontend.api.replies.formats import from_schema
@@ -119,7 +120,7 @@ def serve(values: Values) -> int:
         raise UsageError("Name a model, or a running core with --connect.")
     else:
         values = ollama_store.with_stored(values)
-    for number in (signal.SIGINT, signal.SIGTERM):  # either is a server's ordinary end
+    for number in ENDING_SIGNALS:  # either is a server's ordinary end
         end_on_signal(number, signal.default_int_handler, 0)
     try:
         if offers:

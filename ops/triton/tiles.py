@@ -24,6 +24,11 @@ class Card(NamedTuple):
         return self.capability == 90
 
     @property
+    def multiplies_from_registers(self) -> bool:
+        """Its tensor cores take both operands from a warp's registers. The others read x from shared memory."""
+        return self.capability not in (90, 100)
+
+    @property
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
@@ -171,7 +176,7 @@ def quantized_tile(card: Card, dtype: torch.dtype, tokens: int, rows: int, step_
 
 def with_spare_registers(card: Card, tile: Tile) -> Tile:
     """For a format that looks up its levels and has subscales too. Twice the warps hold half the sums each."""
-    is_full = tile.columns == 64 and card.capability not in (90, 100)  # those two read x from shared memory
+    is_full = tile.columns == 64 and card.multiplies_from_registers
     return tile._replace(warps=8) if is_full else tile
 
 

@@ -43,7 +43,7 @@ def with_assembly(packing: PanelPacking, dtype: torch.dtype, card: Card) -> Pane
     # Hopper loads a thread's bytes two at a time. Other cards load four, which Triton parts better than we could.
     takes_bytes = card.hopper and packing.encoding in BYTE_CODES
     # On such cards a load of bytes gives a thread 8 neighbouring columns, too many for subscales of 16 columns.
-    high_in_words = card.capability not in (90, 100) and packing.encoding == "int3"
+    high_in_words = card.multiplies_from_registers and packing.encoding == "int3"
     mins = packing.mins is not None
     assembly = assemble(
         packing.encoding, dtype, zero, scaled=scaled, mins=mins, takes_bytes=takes_bytes, levels=packing.levels
