@@ -4,10 +4,11 @@ import asyncio
 import math
 import resource
 import time
+from collections import deque
 from typing import cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 MAX_HEAD_BYTES = 1 << 16
 HEAD_SECONDS = 10.0  # for a request's line and headers, from the first byte or from the start of the connection
@@ -32,10 +33,18 @@ class HttpConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._unanswered: deque[RequestResponseCycle] = deque()  # the first is being answered
         self._last_request_at = time.monotonic()
         self._request_due = self._last_request_at + HEAD_SECONDS
         if len(self.connections) > max_connections() and not self._make_room():
             self._refuse(503, "The server has all the connections that its limit on open files allows.")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        """uvicorn tells only the newest request, but in a pipeline it is the oldest that runs."""
+        for cycle in self._unanswered:
+            cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
 
     def check(self) -> None:
         now, unread = time.monotonic(), self.transport.get_write_buffer_size()
@@ -44,10 +53,10 @@ class HttpConnection(HttpToolsProtocol):
         self._unread = unread
         if now > self._read_due:
             self.transport.abort()
-        elif now > self._request_due and not self._answering:
+        elif now > self._request_due and not self._unanswered:
             self.transport.close()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         """httptools gathers headers and trailers without limit, so it is fed no more than they may hold."""
         self._unset_keepalive_if_required()
         while data and not self.transport.is_closing():
@@ -57,8 +66,9 @@ class HttpConnection(HttpToolsProtocol):
                 self.parser.feed_data(part)
             except httptools.HttpParserUpgrade as offer:
                 data = self._without_upgrade() + part[offer.args[0] :] + data
-            except httptools.HttpParserError:
-                self._refuse(400, "This is not a valid HTTP/1.1 request.")
+            except httptools.HttpParserError as error:
+                cause = error.__context__ or error  # the parser wraps what uvicorn's checks raise
+                self._refuse(400, f"This is not a valid HTTP/1.1 request: {cause}.")
             if not self._room:
                 self._refuse(400, f"The request's line and headers have over {MAX_HEAD_BYTES:,} bytes.")
             if len(self.pipeline) > MAX_PIPELINED:
@@ -72,6 +82,7 @@ class HttpConnection(HttpToolsProtocol):
         self._room, self._request_due, self._last_request_at = MAX_HEAD_BYTES, math.inf, time.monotonic()
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            self._unanswered.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._room = MAX_HEAD_BYTES
@@ -83,13 +94,14 @@ class HttpConnection(HttpToolsProtocol):
             super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        self._unanswered.popleft()
         super().on_response_complete()
-        if not self._answering:  # uvicorn's own timer for this ends at any byte, even one of a refused body
+        if not self._unanswered:  # uvicorn's own timer for this ends at any byte, even one of a refused body
             self._request_due = time.monotonic() + KEEP_ALIVE_SECONDS
 
     @property
-    def _answering(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
+    def _waits_for_caller(self) -> bool:
+        return not self._unanswered or self._unanswered[0].more_body
 
     def _without_upgrade(self) -> bytes:
         """The head of a request that offers another protocol, such as h2c, to be parsed again without the offer.
@@ -108,7 +120,7 @@ class HttpConnection(HttpToolsProtocol):
         waiting = [
             other
             for other in cast(set[HttpConnection], self.connections) - {self}
-            if (not other._answering or other.cycle.more_body) and not other.transport.get_write_buffer_size()
+            if other._waits_for_caller and not other.transport.get_write_buffer_size()
         ]
         for other in sorted(waiting, key=lambda other: other._last_request_at)[:EVICTED_AT_ONCE]:
             other.transport.abort()
@@ -117,6 +129,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def _refuse(self, status: int, message: str) -> None:
         if not self.transport.is_closing():
-            headers = b"content-type: text/plain\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(message)
-            self.transport.write(STATUS_LINE[status] + headers + message.encode())
+            body = message.encode()
+            headers = b"content-type: text/plain\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
+            self.transport.write(STATUS_LINE[status] + headers + body)
             self.transport.close()

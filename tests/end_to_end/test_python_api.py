@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 import tercet
 from tercet import LLM, AsyncLLM, Client, EngineError, InvalidRequestError, SamplingParams
+from tercet.core.transport.contexts import collector_paused
 from tercet.frontend.outputs import accumulate
 from tercet.testing import Reference, check_outputs_equal
 from tests.checkpoints import CORPUS, tiny_checkpoint
@@ -101,7 +102,8 @@ def test_ctrl_c_aborts_the_call_and_leaves_the_engine_well(tiny_llm):
     cancel = tiny_llm.subscribe(lambda _: once.acquire(blocking=False) and os.kill(os.getpid(), signal.SIGINT))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     try:
-        with pytest.raises(KeyboardInterrupt):
+        # Python drops an interrupt that lands in a finalizer, and other tests' garbage has some.
+        with collector_paused(), pytest.raises(KeyboardInterrupt):
             tiny_llm.generate(PROMPTS * 20, ENDLESS)
     finally:
         cancel()

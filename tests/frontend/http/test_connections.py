@@ -17,6 +17,7 @@ BODY = json.dumps({"tokens": [70, 71]}).encode()
 SIZED = b"Content-Length: %d\r\n\r\n%b" % (len(BODY), BODY)
 CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(BODY), BODY)
 POST = b"POST /detokenize HTTP/1.1\r\nHost: localhost\r\n"
+PROBE = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
 H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA\r\n"
 
 
@@ -24,6 +25,10 @@ def sent(server, data):
     sock = socket.create_connection(server.address, timeout=30)
     sock.sendall(data)
     return sock
+
+
+def kept_alive(completion):
+    return raw_request("/v1/completions", completion).replace(b"Connection: close\r\n", b"")
 
 
 def reply_on(sock):
@@ -63,14 +68,44 @@ def test_expect_head_and_a_trailing_slash(server):
     assert server.post("/v1/completions/", json={"prompt": "a"}, follow_redirects=True).status_code == 200
 
 
-def test_what_is_no_request_or_never_ends_is_refused(server):
-    for data in (b"\x16\x03\x01", b"CONNECT x:1 HTTP/1.1\r\n\r\n", b"GET / HTTP/1.1\r\nX: ".ljust(2**16, b"a")):
-        assert read_all(sent(server, data)).startswith(b"HTTP/1.1 400")
+NO_REQUESTS = {
+    "TLS": (b"\x16\x03\x01", b"Invalid method"),
+    "no host": (b"GET /health HTTP/1.1\r\n\r\n", b"Host header"),
+    "two hosts": (POST + b"Host: other\r\n" + SIZED, b"Host header"),
+    "bad length": (POST + b"Content-Length: many\r\n\r\n", b"Content-Length"),
+    "tunnel": (b"CONNECT x:1 HTTP/1.1\r\nHost: x:1\r\n\r\n", b"not a proxy"),
+    "endless head": (b"GET / HTTP/1.1\r\nX: ".ljust(2**16, b"a"), b"headers have over"),
+}
+
+
+@pytest.mark.parametrize("name", NO_REQUESTS)
+def test_what_is_no_request_is_refused_with_its_cause(server, name):
+    data, cause = NO_REQUESTS[name]
+    with sent(server, data) as sock:
+        status, body = reply_on(sock)
+    assert status == 400 and cause in body
+
+
+def test_a_probe_in_http_1_0_needs_no_host(server):
+    assert read_all(sent(server, b"GET /health HTTP/1.0\r\n\r\n")).startswith(b"HTTP/1.1 200")
+
+
+def test_endless_trailers_and_pipelines_are_refused(server):
     with contextlib.suppress(ConnectionError), sent(server, POST + CHUNKED[:-2]) as trailers:
         trailers.sendall(b"X: y\r\n" * 30_000)
         assert b"headers have over" in trailers.recv(1000)
+    more, last = PROBE + b"\r\n", PROBE + b"Connection: close\r\n\r\n"
+    assert read_all(sent(server, more * 99 + last)).count(b"200 OK") == 100
     with contextlib.suppress(ConnectionError):
-        assert read_all(sent(server, b"GET /info HTTP/1.1\r\n\r\n" * 200)).count(b"200 OK") == 0
+        assert read_all(sent(server, more * 199 + last)) == b""
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_caller_that_leaves_with_requests_in_its_pipeline_ends_the_one_that_runs(server, stream):
+    generated = server.idle()["total"]["generated_tokens"]
+    with sent(server, kept_alive(ENDLESS | {"stream": stream}) + PROBE + b"\r\n"):
+        server.until(running=1)
+    assert server.idle()["total"]["generated_tokens"] - generated < ENDLESS["max_tokens"]
 
 
 def test_callers_that_send_or_read_nothing_are_dropped(server, server_with, monkeypatch):
@@ -78,7 +113,7 @@ def test_callers_that_send_or_read_nothing_are_dropped(server, server_with, monk
         monkeypatch.setattr(connection, name, 0.5)
     with server_with() as caller, socket.socket() as deaf:
         slow = caller.open("/v1/completions", **ENDLESS | {"max_tokens": 250})  # its answer outlasts every limit
-        refused = sent(caller, b"POST /absent HTTP/1.1\r\nContent-Length: 99\r\n\r\n")
+        refused = sent(caller, b"POST /absent HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n")
         assert reply_on(refused)[0] == 404
         refused.sendall(b"more")
         silent = [refused, sent(caller, b""), sent(caller, b"\r\n"), sent(caller, b"GET /health HTTP/1.1\r\nHo")]
@@ -94,7 +129,7 @@ def test_callers_that_send_or_read_nothing_are_dropped(server, server_with, monk
 def test_stalled_sockets_make_way_when_descriptors_run_out(server, server_with, monkeypatch):
     monkeypatch.setattr(connection, "max_connections", lambda: 4)
     with server_with() as caller, contextlib.ExitStack() as stack:
-        busy = [stack.enter_context(caller.open("/v1/completions", **ENDLESS))]
+        busy = [stack.enter_context(sent(caller, kept_alive(ENDLESS) + POST + SIZED[:-1]))]  # half a request follows
         server.until(running=1)
         for data in [b"", b"GET /", POST + SIZED[:-1]] * 10:
             stack.enter_context(sent(caller, data))

@@ -19,7 +19,8 @@ REPEATED = {"echo": True, "logprobs": 6, "n": 64, "max_tokens": 0, "stream": Tru
 
 
 def raw(path, data, head_size=0):
-    head = b"POST %b HTTP/1.1\r\nConnection: close\r\nContent-Length: %d\r\nX: " % (path.encode(), len(data))
+    headers = f"Host: localhost\r\nConnection: close\r\nContent-Length: {len(data)}"
+    head = f"POST {path} HTTP/1.1\r\n{headers}\r\nX: ".encode()
     return head.ljust(head_size - 4, b"x") + b"\r\n\r\n" + data
 
 
