@@ -1,8 +1,9 @@
 """Features combined at random on tiny models. Each combination is right, or is refused for a cause that is listed here.
 
 `python -m tests.combinations [COUNT [FIRST_SEED]]` runs many. transformers and peft are the oracle, with the
-dequantised weights of a quantised model. On the C kernels, the outputs also have the bits of lone requests to an
-undisturbed engine. They find shared prefixes by themselves, and the reference back end is made to follow a GPU's plans.
+dequantised weights of a quantised model, and a cache that rounds as the engine's does. On the C kernels, the outputs
+also have the bits of lone requests to an undisturbed engine. They find shared prefixes by themselves, and the reference
+back end is made to follow a GPU's plans.
 """
 
 import contextlib
@@ -29,12 +30,14 @@ from safetensors.torch import load_file, save_file
 from tercet import LLM, EngineError, InvalidRequestError, SamplingParams
 from tercet.core.client.connection import Connection
 from tercet.core.transport.forks import can_fork
+from tercet.ops.kv_types import KV_DTYPES
 from tests import forks, heads
 from tests.adapters import base_of, logits_of, save_adapter, with_adapter
 from tests.checkpoints import EOS, ON_TRANSFORMERS, SPECIAL_TOKENS, VOCAB, tiny_checkpoint
 from tests.helpers import start_watched, wait_until, workers
 from tests.planned_attention import following_plans
 from tests.published import CONFIGS, published_checkpoint
+from tests.rounding import cache_rounded_to
 from tests.workers.loader.formats.writer import write_quantized
 
 FEATURES = {  # and how often each is drawn
@@ -69,7 +72,8 @@ FLOATS = "vision|projector|ngram"  # tensors that no quantiser and no adapter to
 PATTERN = "([a-m][n-z ])+"
 REQUESTS, MAX_TOKENS, FEW_BLOCKS = 6, 16, 8
 SHARED_BLOCKS = 4  # the C kernels read a prefix once in spans of so many
-ROUNDING = 0.1  # the median error of logprobs, where the engine rounds what the oracle does not
+INPUT_ROUNDING = 0.1  # the median error of logprobs, where the engine rounds its products' inputs
+CACHE_ROUNDING = 0.01  # the same where only KV is rounded, as the oracle's is: a key near a tie may go either way
 
 
 @dataclass
@@ -143,9 +147,12 @@ class Combination:
         return "shared prefix" in self.features and self.backend == "reference" and can_fork()
 
     @property
+    def rounds_inputs(self):
+        return self.quantization == "int8" or (self.quantization == "gptq" and self.backend == "cpu")
+
+    @property
     def is_rounded(self):
-        rounds_inputs = self.quantization == "int8" or (self.quantization == "gptq" and self.backend == "cpu")
-        return rounds_inputs or self.kv_cache_dtype is not None
+        return self.rounds_inputs or self.kv_cache_dtype is not None
 
     @property
     def has_no_oracle(self):
@@ -374,16 +381,18 @@ def check(seed, folder):
         results, counts, tokenizer, info = serve(combination, rng, disturbed, requests, folder)
     assert not counts.offload_failures
 
-    errors = []
+    errors, kv_dtype = [], KV_DTYPES.get(combination.kv_cache_dtype, torch.float32)
     for prompt, settings, adapter, result in zip(prompts, params, adapters, results, strict=True):
         oracle = Oracle(models[adapter], tokenizer, info.decoder_prompt, combination.is_rounded)
-        errors += [error for output in result.outputs for error in oracle.errors(prompt, settings, output)]
+        with cache_rounded_to(kv_dtype):
+            errors += [error for output in result.outputs for error in oracle.errors(prompt, settings, output)]
         if settings.use_beam_search and not combination.is_rounded:
             oracle.check_beams(prompt, settings, result.outputs)
     if not combination.is_rounded:
         assert max(errors) < 1e-3
     elif not combination.has_no_oracle:
-        assert np.median(errors) < ROUNDING, np.median(errors)
+        allowed = INPUT_ROUNDING if combination.rounds_inputs else CACHE_ROUNDING
+        assert np.median(errors) < allowed, np.median(errors)
 
     if combination.backend == "cpu" and combination.family not in ON_TRANSFORMERS:
         plain = {"num_kv_blocks": 128, "enable_prefix_caching": False, "speculative_config": {"method": "none"}}

@@ -8,7 +8,6 @@ import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
-from transformers.cache_utils import Cache
 
 from tercet.core.config import EngineConfig
 from tercet.frontend.batch.fingerprint import model_digest
@@ -16,6 +15,7 @@ from tercet.ops import UNSCALED, KVScales
 from tercet.workers.process import pool_sizes
 from tests.checkpoints import tiny_checkpoint
 from tests.pooling_checkpoints import CHECKPOINTS
+from tests.rounding import cache_rounded_to
 from tests.workers.loader.formats.make_samples import SAMPLES
 from tests.workers.model_driver import SOURCES, causal_logits, load, run, seq2seq_logits
 from tests.workers.step.test_drafts import STYLES, cramped_run, requests
@@ -48,17 +48,6 @@ def calibrated(source, folder):
     return copy_with(source, folder, scales)
 
 
-def round_in_transformers(monkeypatch):
-    update = Cache.update
-
-    def rounding_update(cache, keys, values, layer, *more, **options):
-        pairs = zip((keys, values), scales_of(layer), strict=True)
-        keys, values = ((x / scale).clamp(-448, 448).to(E4M3).float() * scale for x, scale in pairs)
-        return update(cache, keys, values, layer, *more, **options)
-
-    monkeypatch.setattr(Cache, "update", rounding_update)
-
-
 def typical_difference(ours, theirs):
     return (torch.cat(ours) - torch.cat(theirs)).abs().median()
 
@@ -66,14 +55,15 @@ def typical_difference(ours, theirs):
 @pytest.mark.parametrize(
     ("family", "backend"), [("llama", "reference"), *((name, "cpu") for name in ("llama", "gemma4", "bart", "helium"))]
 )
-def test_logits_equal_those_of_transformers_with_a_cache_that_rounds(family, backend, tmp_path, monkeypatch):
+def test_logits_equal_those_of_transformers_with_a_cache_that_rounds(family, backend, tmp_path):
     """Medians are compared, as a key that lies near a tie may be rounded either way."""
     source = tiny_checkpoint(family)
     oracle = seq2seq_logits if family == "bart" else causal_logits
     exact = oracle(source)
     ours = run(*load(calibrated(source, tmp_path / "model"), backend, kv_dtype=E4M3), sources=SOURCES)
-    round_in_transformers(monkeypatch)
-    assert typical_difference(ours, oracle(source)) < 0.02 * typical_difference(ours, exact)
+    with cache_rounded_to(E4M3, scales_of):
+        rounded = oracle(source)
+    assert typical_difference(ours, rounded) < 0.02 * typical_difference(ours, exact)
 
 
 def first_scales(folder, kv_dtype=E4M3):
