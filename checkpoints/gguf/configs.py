@@ -44,7 +44,7 @@ def decoder_config(keys: Keys, model_type: str, *, partial_rope: bool = False, *
         "num_key_value_heads": known.get("num_key_value_heads") or keys("attention.head_count_kv", Count, heads),
         "head_dim": head_size,
         "max_position_embeddings": keys("context_length"),
-        "rms_norm_eps": keys("attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": known.get("rms_norm_eps") or keys("attention.layer_norm_rms_epsilon", float),
         "rope_parameters": rope,
         "attention_bias": model_type != "qwen2" and keys.has("attn_q.bias"),
     } | known
@@ -122,8 +122,8 @@ def layer_kinds(keys: Keys, other: str, key: str, period: int) -> list[str]:
     return [other if mark else "full_attention" for mark in marks]
 
 
-def windows(keys: Keys, period: int) -> Config:
-    window = keys("attention.sliding_window", int, 0) or None
+def windows(keys: Keys, period: int, default_window: int = 0) -> Config:
+    window = keys("attention.sliding_window", int, default_window) or None
     layer_types = layer_kinds(keys, "sliding_attention", "attention.sliding_window_pattern", period if window else 1)
     return {"sliding_window": window, "layer_types": layer_types}
 

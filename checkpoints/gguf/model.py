@@ -135,6 +135,8 @@ class GGUFModel:
         self.absent = _moved(self.absent, projector.text_prefix)
 
     def _check_keys(self, keys: Keys) -> None:
+        if "prism.hadamard.version" in self.file.metadata:  # the inputs would have to be rotated too
+            raise keys.unsupported("has a Hadamard rotation in its weights")
         for whole, value in self.file.metadata.items():
             owner, _, key = whole.partition(".")
             is_passed_over = owner == self.architecture and key not in keys.asked

@@ -32,7 +32,7 @@ SHARPENED = YARN | {"factor": 32.0, "original_max_position_embeddings": 16, "lla
 SHARPENED |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.7, "logits_scaling": 1.5}
 NEMOTRON = HEADS | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "moe_shared_expert_intermediate_size": 64}
-NEMOTRON |= {"mamba_num_heads": 2, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 16, "norm_eps": 1e-5}
+NEMOTRON |= {"mamba_num_heads": 2, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 16}
 SETTINGS = {
     "deepseek_v3": GROUPED | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
     "deepseek_v32": GROUPED | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},

@@ -17,9 +17,9 @@ GEMMA_NORMS = {
 }
 
 
-def _gemma(keys: Keys, model_type: str, period: int, **known: Any) -> Config:
-    config = decoder_config(keys, model_type, **windows(keys, period) | known)
-    config["final_logit_softcapping"] = keys("final_logit_softcapping", float, 0.0) or None
+def _gemma(keys: Keys, model_type: str, default_cap: float = 0.0, **known: Any) -> Config:
+    config = decoder_config(keys, model_type, **known)
+    config["final_logit_softcapping"] = keys("final_logit_softcapping", float, default_cap) or None
     if model_type != "gemma2":
         local = {"rope_type": "default", "rope_theta": keys("rope.freq_base_swa", float, 10_000.0)}
         config["rope_parameters"] = {"full_attention": config["rope_parameters"], "sliding_attention": local}
@@ -31,11 +31,14 @@ def _gemma(keys: Keys, model_type: str, period: int, **known: Any) -> Config:
 
 
 def gemma2_config(keys: Keys) -> Config:
-    return _gemma(keys, "gemma2", 2, attn_logit_softcapping=keys("attn_logit_softcapping", float, 50.0))
+    """Its first files have no keys for the caps and the window, which are the same in every size."""
+    known = windows(keys, 2, default_window=4096)
+    known["attn_logit_softcapping"] = keys("attn_logit_softcapping", float, 50.0)
+    return _gemma(keys, "gemma2", default_cap=30.0, **known)
 
 
 def gemma3_config(keys: Keys) -> Config:
-    return _gemma(keys, "gemma3_text", 6)
+    return _gemma(keys, "gemma3_text", **windows(keys, 6))
 
 
 def gemma_layer(config: Config) -> Views:
@@ -47,7 +50,8 @@ def gemma_layer(config: Config) -> Views:
 def gemma4_config(keys: Keys) -> Config:
     """The last layer has no window, and the first has one."""
     inner, kv_heads = keys.by_layer("feed_forward_length"), keys.by_layer("attention.head_count_kv")
-    config = _gemma(keys, "gemma4_text", 6, intermediate_size=inner[0] or 1, num_key_value_heads=kv_heads[0] or 1)
+    sizes = {"intermediate_size": inner[0] or 1, "num_key_value_heads": kv_heads[0] or 1}
+    config = _gemma(keys, "gemma4_text", **windows(keys, 6) | sizes)
     local_size, shared = keys("attention.key_length_swa"), keys("attention.shared_kv_layers", int, 0)
     if keys("rope.dimension_count_swa", Count, local_size) != local_size:
         raise keys.unsupported("rotates only a part of each head")

@@ -76,8 +76,10 @@ def nemotron_config(keys: Keys) -> Config:
             pattern += "E" if has_experts else "-"
         else:
             pattern += "*" if count else "M"
-    sizes = {"intermediate_size": max(*widths, 1), "num_key_value_heads": max(*kv_heads, 1)}
-    config = decoder_config(keys, "nemotron_h", partial_rope=True, **sizes)
+    known: Config = {"intermediate_size": max(*widths, 1), "num_key_value_heads": max(*kv_heads, 1)}
+    if epsilon := keys("attention.layer_norm_epsilon", float, 0.0):  # not every file repeats it for RMS norms
+        known["rms_norm_eps"] = epsilon
+    config = decoder_config(keys, "nemotron_h", partial_rope=True, **known)
     del config["rope_parameters"]  # which the converter writes, and no layer uses
     if has_experts:
         config |= grouped_experts(keys) | {

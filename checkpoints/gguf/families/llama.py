@@ -46,9 +46,15 @@ def llama_layer(config: Config) -> Views:
     yield from experts() if config["model_type"] == "mixtral" else mlp(bias=config["mlp_bias"])
 
 
+def _rotary_layers(keys: Keys) -> Config:
+    """Where the file does not say, every fourth layer has no rotary positions."""
+    if keys("attention.rope_pattern", list[bool], None) is None:
+        return {}
+    return {"no_rope_layers": [int(has_rope) for has_rope in keys.by_layer("attention.rope_pattern", bool)]}
+
+
 def smollm3_config(keys: Keys) -> Config:
-    """As in llama.cpp, every fourth layer has no rotary positions."""
-    return decoder_config(keys, "smollm3", mlp_bias=False)
+    return decoder_config(keys, "smollm3", mlp_bias=False, **_rotary_layers(keys))
 
 
 def seed_oss_config(keys: Keys) -> Config:
@@ -97,7 +103,7 @@ def llama4_config(keys: Keys) -> Config:
     """The file has no keys for chunks or norms. llama.cpp gives the norms to all but Maverick, with its 128 experts."""
     if keys("attention.sliding_window", int, None) is not None:
         raise keys.unsupported("is a Llama 4 without its chunks")
-    config = decoder_config(keys, "llama4_text", **expert_counts(keys))
+    config = decoder_config(keys, "llama4_text", **expert_counts(keys) | _rotary_layers(keys))
     return with_divisors(keys, config) | {
         "intermediate_size": keys("expert_feed_forward_length"),
         "intermediate_size_mlp": config["intermediate_size"],

@@ -197,6 +197,7 @@ def test_overrides_and_dummy_weights_apply():
         ({"llama.attention.scale": 0.5}, {}, r"sets llama\.attention\.scale"),
         ({"llama.final_logit_softcapping": 30.0}, {}, r"sets llama\.final_logit_softcapping"),
         ({"llama.logit_scale": 8.0}, {}, r"sets llama\.logit_scale"),
+        ({"prism.hadamard.version": 1}, {}, "has a Hadamard rotation in its weights"),
         ({"llama.pooling_type": 7}, {}, "has the pooling_type 7"),
         ({"llama.pooling_type": 4}, {}, r"is a reranker, but lacks the tensor cls\.output\.weight"),
         ({"tokenizer.ggml.pre": "novel"}, {}, "unknown pre-tokenizer 'novel'.*tokenizer=NAME"),

@@ -1,5 +1,7 @@
 """GGUF files of other converters and for other tasks: fused, from Ollama, and for embedding or reranking."""
 
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -31,8 +33,8 @@ def contents(*shards):
     return keys, {name: (np.array(tensor.map()), tensor.type) for name, tensor in file.tensors.items()}
 
 
-def logits(file):
-    return run(*load(file, skip_tokenizer_init=True), [PROMPT])
+def logits(file, **options):
+    return run(*load(file, skip_tokenizer_init=True, **options), [PROMPT])
 
 
 @pytest.mark.parametrize(
@@ -61,6 +63,25 @@ def test_a_fused_tensor_of_the_wrong_size_is_named(path):
     convert(path, tensors=parts | {"blk.0.attn_qkv.weight": np.ones((65, 64), np.float32)})
     with pytest.raises(ValueError, match=r"blk\.0\.attn_qkv\.weight .* does not divide"):
         load(path)
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern"), [("smollm3", [True, False, True, True]), ("llama4_text", [False, True])]
+)
+def test_the_file_says_which_layers_have_rotary_positions(path, family, pattern):
+    keys, tensors = contents(usual := FAMILIES / f"{family}.gguf")
+    write(path, keys | {f"{keys['general.architecture']}.attention.rope_pattern": pattern}, tensors)
+    expected = logits(usual, hf_overrides={"no_rope_layers": [*map(int, pattern)]})
+    assert not torch.equal(expected[0], logits(usual)[0])
+    assert_close(logits(path), expected, 0)
+
+
+def test_the_first_files_of_gemma_2_have_no_keys_for_its_caps_and_its_window(path, tmp_path):
+    keys, tensors = contents(FAMILIES / "gemma2.gguf")
+    published = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "attention.sliding_window": 4096}
+    later = write(tmp_path / "later.gguf", keys | {f"gemma2.{key}": published[key] for key in published}, tensors)
+    write(path, keys | {f"gemma2.{key}": None for key in published}, tensors)
+    assert GGUFModel([path]).config == GGUFModel([Path(later)]).config
 
 
 def test_ollamas_gemma_3_leaves_out_what_its_code_knows(path, tmp_path):
