@@ -1,4 +1,4 @@
-"""GGUF files of other converters and for other tasks: fused, from Ollama, and for embedding or reranking."""
+"""GGUF files of other converters and for other tasks: fused, older, from Ollama, and for embedding or reranking."""
 
 from pathlib import Path
 
@@ -82,6 +82,31 @@ def test_the_first_files_of_gemma_2_have_no_keys_for_its_caps_and_its_window(pat
     later = write(tmp_path / "later.gguf", keys | {f"gemma2.{key}": published[key] for key in published}, tensors)
     write(path, keys | {f"gemma2.{key}": None for key in published}, tensors)
     assert GGUFModel([path]).config == GGUFModel([Path(later)]).config
+
+
+def test_the_first_files_of_deepseek_have_one_matrix_for_keys_and_values(path):
+    file = GGUFFile([FAMILIES / "deepseek_v3.gguf"])
+    keys, tensors = file.metadata, {name: tensor.floats() for name, tensor in file.tensors.items()}
+    for part in ("key", "value"):
+        keys[f"deepseek2.attention.{part}_length"] = keys.pop(f"deepseek2.attention.{part}_length_mla")
+    for layer in range(keys["deepseek2.block_count"]):
+        to_keys, to_values = (tensors.pop(f"blk.{layer}.attn_{part}_b.weight") for part in "kv")
+        heads = [np.vstack([key.T, value]) for key, value in zip(to_keys, to_values, strict=True)]
+        tensors[f"blk.{layer}.attn_kv_b.weight"] = np.vstack(heads)
+    assert_close(logits(write(path, keys, tensors)), logits(file.path))
+
+
+def test_the_first_files_of_qwen3_next_have_one_matrix_for_the_delta_net(path):
+    """Each key head has its queries, keys, values and gates together."""
+    file = GGUFFile([FAMILIES / "qwen3_next.gguf"])
+    keys, tensors = file.metadata, {name: tensor.floats() for name, tensor in file.tensors.items()}
+    heads, size = keys["qwen3next.ssm.group_count"], keys["qwen3next.ssm.state_size"]
+    assert heads > 1
+    parts = np.split(tensors.pop("blk.0.attn_qkv.weight"), [heads * size, 2 * heads * size])
+    parts.append(tensors.pop("blk.0.attn_gate.weight"))
+    by_head = [np.split(part, heads)[head] for head in range(heads) for part in parts]
+    tensors["blk.0.ssm_in.weight"] = np.vstack(by_head)
+    assert_close(logits(write(path, keys, tensors)), logits(file.path))
 
 
 def test_ollamas_gemma_3_leaves_out_what_its_code_knows(path, tmp_path):
