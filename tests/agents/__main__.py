@@ -47,7 +47,7 @@ class Trial:
             try:
                 return prepare_chat(messages, params, **options)
             except ContextLengthError:
-                self.overflows += params.max_tokens is None  # a dialect tries again without a length
+                self.overflows += 1
                 raise
 
         return prepare
