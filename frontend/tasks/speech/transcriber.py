@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tercet.core.protocol.errors import GenerationError
 from tercet.core.protocol.messages import Request
 from tercet.core.protocol.params import SamplingParams
 from tercet.core.protocol.validation import resolve
@@ -154,7 +155,7 @@ class Transcriber:
         opening = tokens.opening(context)
         prompt = opening + tokens.instructions(language.code, self.options.task, timestamps)
         request = yield from self._text_request(window, prompt, self._params)
-        text, no_speech = yield Submit([request, self._choice(window, opening, [tokens.no_speech])])
+        text, no_speech = yield from _run_to_end(request, self._choice(window, opening, [tokens.no_speech]))
         no_speech_prob = math.exp(no_speech.outputs[0].cumulative_logprob)
         attempt = self._attempt(text, request, no_speech_prob)
 
@@ -180,7 +181,7 @@ class Transcriber:
                 break
             params = replace(without_beams, temperature=temperature)
             request = yield from self._text_request(window, prompt, params)
-            (text,) = yield Submit([request])
+            (text,) = yield from _run_to_end(request)
             attempt = self._attempt(text, request, attempt.no_speech_prob)
         return attempt
 
@@ -190,7 +191,7 @@ class Transcriber:
         if known and (known.prob >= SURE_LANGUAGE_PROB or not self.options.skip_silence):
             return known
         codes = {token_id: code for code, token_id in self._tokens.languages.items()}
-        (answer,) = yield Submit([self._choice(window, [self._tokens.start], list(codes))])
+        (answer,) = yield from _run_to_end(self._choice(window, [self._tokens.start], list(codes)))
         chosen = answer.outputs[0]
         return Language(codes[chosen.token_ids[0]], math.exp(chosen.cumulative_logprob))
 
@@ -270,3 +271,11 @@ class Transcriber:
         request.cache_salt = self.options.cache_salt
         _, resolved = resolve(request, self._info)
         return PreparedRequest(request, params, resolved, None, prompt, is_probe=is_probe)
+
+
+def _run_to_end(*requests: PreparedRequest) -> Task[list[RequestOutput]]:
+    """A part of a window's text would pass for all of it, and leave a gap that nobody sees."""
+    answers: list[RequestOutput] = yield Submit(requests)
+    if any(answer.outputs[0].finish_reason == "abort" for answer in answers):
+        raise GenerationError("The transcription was aborted, as by a pause, sleep or new weights. Send it again.")
+    return answers

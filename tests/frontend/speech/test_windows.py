@@ -1,6 +1,7 @@
 """What is done with each window's output. The test plays the model."""
 
 import asyncio
+import itertools
 import math
 import threading
 from functools import cache
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from tercet import LLM, AsyncLLM, InvalidRequestError, SamplingParams
+from tercet.core.protocol.errors import GenerationError
 from tercet.core.protocol.messages import SpeechInfo
 from tercet.core.protocol.params import TokenParams
 from tercet.frontend.outputs import Segment, Transcription
@@ -33,10 +35,11 @@ def at(seconds):
     return NO_TIMESTAMPS + 1 + round(seconds * 50)
 
 
-def whisper(*answers, no_speech=0.01, multilingual=True, languages=()):
+def whisper(*answers, no_speech=0.01, multilingual=True, languages=(), aborted=None):
     """An `LLM` that answers attempts with these (tokens, logprob), and the list of those attempts.
 
-    It hears these (language, probability) in turn, and after them German.
+    It hears these (language, probability) in turn, and after them German. The request whose number is
+    `aborted` ends before its last token, as a pause would end it.
     """
     fixed = {"max_initial_timestamp": 10, "begin_suppress_token_ids": [], "language": None, "max_audio_seconds": 60}
     engine, core = scripted_engine(
@@ -52,6 +55,7 @@ def whisper(*answers, no_speech=0.01, multilingual=True, languages=()):
         defaults=TokenParams(eos_token_ids=[END], temperature=0),
     )
     unused, unheard, attempts = list(answers), list(languages), []
+    numbers = itertools.count()
 
     def answer(request):
         if request.params.allowed_token_ids == [NO_SPEECH]:
@@ -64,8 +68,11 @@ def whisper(*answers, no_speech=0.01, multilingual=True, languages=()):
             if not unused:
                 return
             tokens, logprob = unused.pop(0)
+        reason = "stop" if tokens[-1] == END else "length"
+        if next(numbers) == aborted:
+            tokens, reason = tokens[:-1], "abort"
         core.emit(tokens, logprob=logprob, request=request.id)
-        core.end("stop" if tokens[-1] == END else "length", request=request.id)
+        core.end(reason, request=request.id)
         core.finish(request=request.id)
 
     core.on_submit = answer
@@ -139,6 +146,14 @@ def test_a_segment_after_which_speech_is_lost_says_so(tokens, flags):
     assert [segment.cut_off for segment in result.segments] == flags and result.cut_off == any(flags)
     assert ("NOTE The model ran out of tokens" in formatted(result, "vtt", "transcribe")) == any(flags)
     assert formatted(result, "srt", "transcribe").startswith("1\n") and result.text.endswith("lived")
+
+
+@pytest.mark.parametrize("aborted", range(4), ids=["language", "text", "no speech", "second attempt"])
+def test_a_recording_fails_if_one_of_its_requests_is_aborted(aborted):
+    tokens = [*words(" the cat"), END]
+    llm, _ = whisper((tokens, UNSURE), (tokens, SURE), aborted=aborted)
+    with pytest.raises(GenerationError, match="aborted"):
+        llm.transcribe((babble(1), RATE))
 
 
 def test_long_recordings_that_are_being_read_hold_up_no_clip(monkeypatch):
