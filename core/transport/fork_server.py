@@ -1,8 +1,8 @@
 """`python -m tercet.core.transport.fork_server MODULE...`: import the modules, then fork for each request.
 
 Standard input is the socket to the parent, and the server ends when that closes. A request is four descriptors: the
-fork's standard streams, and a socket from which the fork reads its `ForkRequest` and to which it writes its pid.
-`forks.py` has the reasons, and the parent's side.
+fork's standard streams, and a socket from which the fork reads its `ForkRequest` and to which it writes its pid,
+and then `READY` once it is set up. `forks.py` has the reasons, and the parent's side.
 """
 
 import atexit
@@ -146,16 +146,21 @@ def _take_request(caller: socket.socket, streams: Sequence[int]) -> forks.ForkRe
         if os.getppid() != request.parent:
             os._exit(1)
         caller.sendall(b"%d" % os.getpid())
-    except (OSError, EOFError, pickle.UnpicklingError):  # the caller has ended, or has given up
+        _take_streams(streams)
+        tempfile.tempdir = None
+        request.take_on()
+        caller.sendall(forks.READY)
+    except (OSError, EOFError, pickle.UnpicklingError):  # the caller has ended, has given up, or will start a program
         os._exit(1)
+    return request
+
+
+def _take_streams(streams: Sequence[int]) -> None:
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout = open(1, "w", buffering=1 if os.isatty(1) else -1, closefd=False)  # noqa: SIM115
-    tempfile.tempdir = None
-    request.take_on()
-    return request
 
 
 if __name__ == "__main__":

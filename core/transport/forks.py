@@ -191,12 +191,18 @@ class ForkServer:
                 socket.send_fds(self._requests, [b"f"], [*streams, theirs.fileno()], socket.MSG_NOSIGNAL)
                 theirs.close()
                 ours.sendall(pickle.dumps(request), socket.MSG_NOSIGNAL)
-                return int(answer.read())  # the fork closes its end once it is all set up
+                number, is_ready, _ = answer.read().partition(READY)
+                pid = int(number)
         except (OSError, ValueError) as error:
             log.debug("The fork server gave no %s, which starts as a new program: %r", request.module, error)
             if isinstance(error, TimeoutError):
                 self.close()
             return None
+        if not is_ready:  # it may not enter the folder by its name, say, which a new program just inherits
+            log.debug("A fork could not be set up, so %s starts as a new program.", request.module)
+            Fork(pid).wait()
+            return None
+        return pid
 
     def close(self) -> None:
         self.process.kill()

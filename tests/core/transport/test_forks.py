@@ -82,6 +82,19 @@ def test_forks_go_on_once_the_working_folder_is_removed(tmp_path, monkeypatch):
             assert report["imported_by"] == server.pid
 
 
+def test_a_fork_that_cannot_enter_its_callers_folder_gives_way_to_a_new_program(tmp_path, monkeypatch, capfd):
+    """As under sudo, from another user's home. Root may enter any folder, so this one does not exist."""
+    folder = os.getcwd()
+    monkeypatch.setattr(sys, "path", list(map(os.path.abspath, sys.path)))
+    with forks.fork_server([PROBE]):
+        children = set(psutil.Process().children())
+        monkeypatch.setattr(os, "getcwd", lambda: str(tmp_path / "closed"))
+        with probe() as (child, report):
+            assert (report["imported_by"], report["folder"]) == (child.pid, folder)
+        assert set(psutil.Process().children()) <= children, "the fork is reaped"
+    assert capfd.readouterr().err == ""
+
+
 def test_exit_codes_signals_and_lifelines(capfd):
     with forks.fork_server([PROBE]):
         with probe("exit") as (child, _):
