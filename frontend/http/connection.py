@@ -15,6 +15,7 @@ HEAD_SECONDS = 10.0  # for a request's line and headers, from the first byte or 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 UNREAD_SECONDS = 60.0  # for a caller to read anything of a reply that waits for it
 MAX_PIPELINED = 128  # requests that are sent before the reply to an earlier one
+PIPELINE_BYTES = 1 << 16  # of such requests, after which reading waits for their turn
 SPARE_FILES = 96  # descriptors that connections leave to the engine and to fetching images
 EVICTED_AT_ONCE = 32
 
@@ -28,6 +29,7 @@ class HttpConnection(HttpToolsProtocol):
     """The server calls `check` about once a second."""
 
     _room = MAX_HEAD_BYTES  # the bytes that may still come before a head ends or a body goes on
+    _pipelined = 0  # the bytes that have come since the pipeline was last empty
     _request_due = math.inf  # when to give up waiting for the next request's head
     _unread, _read_due = 0, math.inf  # the bytes that waited at the last check, and when some must have been read
 
@@ -59,6 +61,7 @@ class HttpConnection(HttpToolsProtocol):
     def data_received(self, data: bytes | memoryview) -> None:
         """httptools gathers headers and trailers without limit, so it is fed no more than they may hold."""
         self._unset_keepalive_if_required()
+        self._pipelined = len(data) + (self._pipelined if self.pipeline else 0)
         while data and not self.transport.is_closing():
             part, data = data[: self._room], data[self._room :]
             self._room -= len(part)
@@ -73,6 +76,8 @@ class HttpConnection(HttpToolsProtocol):
                 self._refuse(400, f"The request's line and headers have over {MAX_HEAD_BYTES:,} bytes.")
             if len(self.pipeline) > MAX_PIPELINED:
                 self.transport.abort()
+        if self.pipeline and self._pipelined < PIPELINE_BYTES and not self.transport.is_closing():
+            self.flow.resume_reading()  # uvicorn has paused it, and would not see the caller leave
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

@@ -108,6 +108,14 @@ def test_a_caller_that_leaves_with_requests_in_its_pipeline_ends_the_one_that_ru
     assert server.idle()["total"]["generated_tokens"] - generated < ENDLESS["max_tokens"]
 
 
+def test_so_does_one_that_fills_its_pipeline_while_the_first_request_runs(server):
+    generated = server.idle()["total"]["generated_tokens"]
+    with sent(server, kept_alive(ENDLESS)) as sock:
+        server.until(running=1)
+        sock.sendall(PROBE + b"\r\n")
+    assert server.idle()["total"]["generated_tokens"] - generated < ENDLESS["max_tokens"]
+
+
 def test_callers_that_send_or_read_nothing_are_dropped(server, server_with, monkeypatch):
     for name in ("HEAD_SECONDS", "KEEP_ALIVE_SECONDS", "UNREAD_SECONDS"):
         monkeypatch.setattr(connection, name, 0.5)
