@@ -25,7 +25,7 @@ from tercet.frontend.engine.handle import tokenizer_of
 from tercet.frontend.http.model_handlers import asked_keep_alive
 from tercet.frontend.http.models.entry import ModelEntry
 from tercet.frontend.http.route import HttpCall
-from tercet.frontend.inputs.chat.template import load_template
+from tercet.frontend.inputs.chat.template import ChatTemplate
 from tercet.frontend.inputs.infill import infill_syntax
 from tercet.frontend.tasks.pooling import dialects
 
@@ -200,7 +200,7 @@ def _text_traits(entry: ModelEntry) -> tuple[str, tuple[str, ...]]:
     if text or tokenizer.chat_template:
         text = tokenizer.get_chat_template(text or None)
         capabilities.append("tools")
-        if entry.offer.api.reasoning_parser or load_template(tokenizer, text, None).reasoning:
+        if entry.offer.api.reasoning_parser or ChatTemplate(tokenizer, text, None).reasoning:
             capabilities.append("thinking")
     if infill_syntax(tokenizer.get_added_vocab()):
         capabilities.append("insert")

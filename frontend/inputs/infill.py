@@ -10,7 +10,6 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from tercet.core.protocol.errors import InvalidRequestError
-from tercet.frontend.inputs.markers import markers_of
 from tercet.frontend.inputs.tokenizer import TextEncoder
 
 
@@ -69,7 +68,7 @@ def infill_prompt(text: TextEncoder, gap: Gap, room: int) -> InfillPrompt:
     if syntax is None:
         raise InvalidRequestError("This model has no tokens to fill in the middle with, so it takes no suffix.")
     ids_of = text.added_tokens
-    as_text = markers_of(text.tokenizer).as_text
+    as_text = text.markers.as_text
     prefix, _ = text.encode_up_to(as_text(_with_whole_indent(text, gap.prefix)), False, room, "left")
     # Behind its marker, or SentencePiece would begin it with a space.
     marked_suffix, _ = text.encode_up_to(syntax.suffix + as_text(gap.suffix), False, room, "right")
@@ -103,7 +102,7 @@ def _context(text: TextEncoder, files: Sequence[NearbyFile]) -> str:
     """The other files, laid out as a repository where the model has tokens for one."""
     if not files:
         return ""
-    as_text = markers_of(text.tokenizer).as_text
+    as_text = text.markers.as_text
     separator = _first_known(text, FILE_TOKENS)
     if not separator:
         return "".join(f"{as_text(file.text)}\n\n" for file in files)

@@ -40,11 +40,6 @@ def broken(text: str) -> str:
     return text[:cut] + BREAK + text[cut:]
 
 
-@functools.lru_cache(maxsize=16)
-def markers_of(tokenizer: Any) -> "Markers":
-    return Markers(tokenizer)
-
-
 class Markers:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer

@@ -1,5 +1,6 @@
 """Prompts and chats to the token ids and pixels of a request."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,9 +20,9 @@ from tercet.frontend.inputs.adapters import AdapterChoice, AdapterStore, read_ad
 from tercet.frontend.inputs.chat import Messages as Messages
 from tercet.frontend.inputs.chat.reasoning import TAIL, allow_reasoning, reasoning_of
 from tercet.frontend.inputs.chat.syntax import CallSyntaxChoice, ReasoningSyntax
-from tercet.frontend.inputs.chat.template import ChatTemplate, load_template, without_template
-from tercet.frontend.inputs.markers import markers_of, unbroken
-from tercet.frontend.inputs.settings import checked_params, stop_list, to_token_params
+from tercet.frontend.inputs.chat.template import ChatTemplate, without_template
+from tercet.frontend.inputs.markers import unbroken
+from tercet.frontend.inputs.settings import SettingsEncoder, checked_params, stop_list
 from tercet.frontend.inputs.tokenizer import TextEncoder, most_characters, unread_text
 
 if TYPE_CHECKING:
@@ -84,6 +85,9 @@ class Preparer:
         self._adapters = AdapterStore(adapter_store) if adapter_store else None
         self._info = info
         self._text = self.text_encoder = TextEncoder(tokenizer)
+        self._settings = SettingsEncoder(self._text)
+        # A cache of the module's would keep the tokenizers of models that have been unloaded.
+        self._load_template = functools.lru_cache(maxsize=16)(functools.partial(ChatTemplate, tokenizer))
         # An image encoder-decoder's text is only its decoder's prompt, whatever template came with it.
         self.chat_template = "" if info.encoder == "image" else str(getattr(tokenizer, "chat_template", None) or "")
         self._image_processor = None
@@ -129,7 +133,7 @@ class Preparer:
             text = tokenizer.get_chat_template(text or None, tools or None)
         except ValueError as error:
             raise InvalidRequestError(first_line(error)) from None
-        return load_template(tokenizer, text, call_syntax)
+        return self._load_template(text, call_syntax)
 
     def from_chat(
         self,
@@ -157,7 +161,7 @@ class Preparer:
                 raise InvalidRequestError("This model has no chat template, so it takes one user message and no more.")
             text, images = alone
             if split_special_tokens and self._info.encoder == "text":  # beside an image, markers name the task
-                markers = markers_of(self._text.tokenizer)
+                markers = self._text.markers
                 text = markers.settled(markers.as_text(text))
             return Source(text, True, images)
         if add_generation_prompt is None:
@@ -260,7 +264,7 @@ class Preparer:
         return replace(request, params=params)
 
     def _token_params(self, source: Source, params: SamplingParams) -> TokenParams:
-        result = to_token_params(params, self._text)
+        result = self._settings.to_token_params(params)
         has_reasoning = source.reasons_first or params.thinking_token_budget is not None
         if has_reasoning and self._text.has_tokenizer and (syntax := reasoning_of(params, source.reasoning)):
             text = source.decoder_text if self._info.encoder == "text" else source.text

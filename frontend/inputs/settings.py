@@ -1,6 +1,6 @@
 """The settings that a request gives as text, such as banned words, as the ids that the core takes."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from tercet.core.protocol.errors import InvalidRequestError
 from tercet.core.protocol.params import MAX_RUN_LENGTH, SamplingParams, TokenParams
@@ -21,22 +21,28 @@ def stop_list(params: SamplingParams) -> list[str]:
     return params.stop or []
 
 
-def to_token_params(params: SamplingParams, text: TextEncoder) -> TokenParams:
-    """Turn the settings that are given as text into ids."""
-    for field in TEXT_SETTINGS:
-        if getattr(params, field) and not text.has_tokenizer:
-            raise InvalidRequestError(f"{field} needs a tokenizer, which skip_tokenizer_init leaves out.")
-    result = params.for_core()
-    if params.bad_words and (runs := _banned_runs(tuple(params.bad_words), text)):
-        result.bad_token_ids = [*(result.bad_token_ids or ()), *runs]
-    if params.dry_sequence_breakers is not None:
-        ends = _breaker_ids(tuple(params.dry_sequence_breakers), text)
-        result.dry_sequence_breaker_ids = sorted(ends.union(result.dry_sequence_breaker_ids or ()))
-    return result
+class SettingsEncoder:
+    def __init__(self, text: TextEncoder) -> None:
+        self._has_tokenizer = text.has_tokenizer
+        # The prompts of one call share their settings.
+        self._banned_runs = lru_cache(maxsize=4)(partial(_banned_runs, text))
+        self._breaker_ids = lru_cache(maxsize=4)(partial(_breaker_ids, text))
+
+    def to_token_params(self, params: SamplingParams) -> TokenParams:
+        """Turn the settings that are given as text into ids."""
+        for field in TEXT_SETTINGS:
+            if getattr(params, field) and not self._has_tokenizer:
+                raise InvalidRequestError(f"{field} needs a tokenizer, which skip_tokenizer_init leaves out.")
+        result = params.for_core()
+        if params.bad_words and (runs := self._banned_runs(tuple(params.bad_words))):
+            result.bad_token_ids = [*(result.bad_token_ids or ()), *runs]
+        if params.dry_sequence_breakers is not None:
+            ends = self._breaker_ids(tuple(params.dry_sequence_breakers))
+            result.dry_sequence_breaker_ids = sorted(ends.union(result.dry_sequence_breaker_ids or ()))
+        return result
 
 
-@lru_cache(maxsize=4)  # the prompts of one call share their settings
-def _banned_runs(words: tuple[str, ...], text: TextEncoder) -> list[list[int]]:
+def _banned_runs(text: TextEncoder, words: tuple[str, ...]) -> list[list[int]]:
     runs = set()
     for word in words:
         for space in ("", " "):  # a word has other ids after a space
@@ -49,8 +55,7 @@ def _banned_runs(words: tuple[str, ...], text: TextEncoder) -> list[list[int]]:
     return [list(run) for run in sorted(runs) if run]
 
 
-@lru_cache(maxsize=4)
-def _breaker_ids(breakers: tuple[str, ...], text: TextEncoder) -> frozenset[int]:
+def _breaker_ids(text: TextEncoder, breakers: tuple[str, ...]) -> frozenset[int]:
     """The last token of each breaker: alone, and behind a letter, as it stands inside a text."""
     spellings = (text.encode(before + breaker) for breaker in breakers for before in ("", "a"))
     return frozenset(ids[-1] for ids in spellings if ids)

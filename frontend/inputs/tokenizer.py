@@ -1,5 +1,6 @@
 """Loading a tokenizer, and fitting its ids to a limit."""
 
+import functools
 import itertools
 import re
 import threading
@@ -13,7 +14,7 @@ from tercet.checkpoints.tokenizer import open_tokenizer
 from tercet.core.protocol.errors import EngineError, InvalidRequestError
 from tercet.core.protocol.validation import prompt_too_long
 from tercet.core.transport.machine import release_freed_memory
-from tercet.frontend.inputs.markers import BREAK, Span, markers_of
+from tercet.frontend.inputs.markers import BREAK, Markers, Span
 
 PIECE = 1 << 16  # characters; a longer text is tokenised only as far as it takes to know that it is too long
 TORN_TOKENS = 1024  # so many that a word torn at an edge cannot matter
@@ -109,17 +110,21 @@ class TextEncoder:
             raise InvalidRequestError("With skip_tokenizer_init the engine takes token ids, and no text.")
         return self._tokenizer
 
+    @functools.cached_property
+    def markers(self) -> Markers:
+        return Markers(self.tokenizer)
+
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         refuse_surrogates(text)
         if BREAK in text:
-            ids = markers_of(self.tokenizer).encode(text)
+            ids = self.markers.encode(text)
             return self.head + ids + self.tail if add_special_tokens else ids
         return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def spans(self, text: str, add_special_tokens: bool) -> list[Span]:
         """Each token with its place, which only a fast tokenizer knows."""
         if BREAK in text:
-            spans = markers_of(self.tokenizer).spans(text)
+            spans = self.markers.spans(text)
             head, tail = ([Span(token, 0, 0) for token in ids] for ids in (self.head, self.tail))
             return head + spans + tail if add_special_tokens else spans
         found = self.tokenizer(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False)

@@ -119,6 +119,7 @@ def _with_results_in_order(turns: list[Turn]) -> list[Turn]:
             end = next((place for place in range(start, len(turns)) if turns[place].role != "tool"), len(turns))
             places = {call.given.get("id"): place for place, call in enumerate(turn.calls)}
             results = turns[start:end]
-            if all(result.fields.get("tool_call_id") in places for result in results):
+            are_distinct = len(places) == len(turn.calls)
+            if are_distinct and all(result.fields.get("tool_call_id") in places for result in results):
                 turns[start:end] = sorted(results, key=lambda result: places[result.fields.get("tool_call_id")])
     return turns

@@ -33,7 +33,7 @@ from tercet.frontend.inputs.chat.syntax import (
     marks_of,
     write_calls,
 )
-from tercet.frontend.inputs.markers import markers_of, unbroken
+from tercet.frontend.inputs.markers import Markers, unbroken
 
 MARK = re.compile(r"mark(\d+)end", re.IGNORECASE)
 READS_REASONING = re.compile(r"""reasoning_content|[.'"](reasoning|thinking)\b""")  # a message's field
@@ -61,14 +61,9 @@ class FieldStyle(NamedTuple):
     ids: IdStyle = "given"
 
 
-@functools.lru_cache(maxsize=16)
-def load_template(tokenizer: Any, text: str, call_syntax: CallSyntaxChoice | None) -> "ChatTemplate":
-    """`call_syntax` is the one in which calls will be read out of the reply, if they will."""
-    return ChatTemplate(tokenizer, text, call_syntax)
-
-
 class ChatTemplate:
     def __init__(self, tokenizer: Any, text: str, call_syntax: CallSyntaxChoice | None) -> None:
+        """`call_syntax` is the one in which calls will be read out of the reply, if they will."""
         self.text = text
         self._tokenizer = tokenizer
         self._reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
@@ -98,7 +93,7 @@ class ChatTemplate:
             repairs.complete_turns: not knows_results or self._style.ids != "given",
         }
         self._always = frozenset(repair for repair, is_needed in needed.items() if is_needed)
-        self._markers = markers_of(tokenizer)
+        self._markers = Markers(tokenizer)
         self._shield = Shield(self._markers, text, self._reply_marks())
 
     def render(
@@ -245,7 +240,7 @@ class ChatTemplate:
         except Exception:
             return ""
 
-    def _apply(self, conversation: ChatHistory, style: FieldStyle, image_token: str | None, **options: Any) -> str:
+    def _apply(self, conversation: ChatHistory, style: FieldStyle, image_token: str | None, /, **options: Any) -> str:
         messages = list(_spelled(conversation.turns, style, image_token))
         tools = list(conversation.tools) if conversation.tools or style.tools_as_list else None
         apply = self._tokenizer.apply_chat_template

@@ -16,7 +16,7 @@ from tercet.core.protocol.params import SamplingParams
 from tercet.core.protocol.validation import prompt_too_long, resolve
 from tercet.core.wording import describe
 from tercet.frontend.inputs.chat.shield import Shield
-from tercet.frontend.inputs.markers import markers_of, unbroken
+from tercet.frontend.inputs.markers import unbroken
 from tercet.frontend.inputs.prompts import PreparedRequest, Prompt, Text, read_prompt
 from tercet.frontend.inputs.tokenizer import Encoded, TextEncoder, refuse_surrogates, unread_text
 
@@ -157,7 +157,7 @@ class PoolingPreparer:
         if self._model.message_format:
             if split_special_tokens:
                 texts = [self._shield.text(self._cased(text)) for text in texts]
-            return [markers_of(self._text.tokenizer).settled(self._cased(self._render(texts, instruction)))]
+            return [self._text.markers.settled(self._cased(self._render(texts, instruction)))]
         return [self._cased(text) for text in (instruction + texts[0], *texts[1:])]
 
     def _cased(self, text: str) -> str:
@@ -191,7 +191,7 @@ class PoolingPreparer:
 
     @functools.cached_property
     def _shield(self) -> Shield:
-        return Shield(markers_of(self._text.tokenizer), str(self._text.tokenizer.chat_template))
+        return Shield(self._text.markers, str(self._text.tokenizer.chat_template))
 
     @functools.cached_property
     def _pair_frame(self) -> PairFrame:

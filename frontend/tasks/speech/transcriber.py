@@ -15,7 +15,7 @@ from tercet.core.protocol.validation import resolve
 from tercet.frontend.engine.handle import Engine
 from tercet.frontend.engine.task import Compute, Submit, Task, Wait
 from tercet.frontend.inputs.prompts import PreparedRequest
-from tercet.frontend.inputs.settings import to_token_params
+from tercet.frontend.inputs.settings import SettingsEncoder
 from tercet.frontend.outputs import RequestOutput, Segment, Transcription
 from tercet.frontend.tasks.speech.audio import Samples, read_samples
 from tercet.frontend.tasks.speech.options import Audio, SpeechOptions, check_audio_extra, check_sampling
@@ -67,6 +67,7 @@ class Transcriber:
         """`logprobs` is for a caller that looks at the requests themselves. No result has them."""
         self._info = engine.info
         self._tokens = engine.shared(SpeechTokens)
+        self._settings = SettingsEncoder(self._tokens.encoder)
         self._turns = engine.shared(Turns)
         self._audio = audio
         self._params = replace(check_sampling(params), logprobs=logprobs)
@@ -266,7 +267,7 @@ class Transcriber:
         if params.max_tokens:  # earlier text takes a part of the context
             room = self._info.max_model_len - len(prompt)
             params = replace(params, max_tokens=min(params.max_tokens, room))
-        request = Request(0, prompt, to_token_params(params, self._tokens.encoder), images=[window])
+        request = Request(0, prompt, self._settings.to_token_params(params), images=[window])
         request.priority = self.options.priority
         request.cache_salt = self.options.cache_salt
         _, resolved = resolve(request, self._info)

@@ -1,9 +1,11 @@
 """A table of scripted engines, by itself and behind a real server. The last test has real ones."""
 
 import contextlib
+import gc
 import json
 import math
 import threading
+import weakref
 from array import array
 from functools import partial
 from unittest import mock
@@ -21,7 +23,7 @@ from tercet.frontend.http.models.table import ModelTable
 from tercet.frontend.http.models.traits import ModelTraits
 from tercet.frontend.http.server_config import ServerConfig
 from tercet.workers.models import fit
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import CHAT_TEMPLATE, tiny_checkpoint, tiny_tokenizer
 from tests.frontend.http.servers import read_all, table_server, user
 from tests.frontend.scripted import scripted_engine
 from tests.helpers import cores, wait_until
@@ -40,6 +42,7 @@ class Shelf:
     def __init__(self):
         self.loads, self.running, self.cores, self.shares = [], set(), {}, {}
         self.faults, self.silent, self.slow = {}, set(), {}
+        self.tokenizers = {}  # each serves one load
 
     @contextlib.contextmanager
     def open(self, offer, share):
@@ -52,7 +55,7 @@ class Shelf:
             raise EngineError(fault)
         adapters = [Adapter(*each) for each in offer.engine.named_adapters.items()]
         fields = {"pooling": POOLING.get(name), "adapters": adapters if offer.engine.takes_adapters else None}
-        engine, core = scripted_engine(model=name, **fields)
+        engine, core = scripted_engine(self.tokenizers.pop(name, "tiny"), model=name, **fields)
         core.on_submit = lambda request: name in self.silent or self.answer(name, request)
         self.cores[name] = core
         self.running.add(name)
@@ -174,6 +177,23 @@ def test_a_model_is_never_unloaded_under_an_open_request(shelf):
         shelf.answer("a", shelf.cores["a"].requests[0])
         assert b'"finish_reason":"length"' in read_all(stream) and b'"model":"b"' in read_all(waiting)
         assert shelf.running == {"b"}
+
+
+def test_an_unloaded_model_leaves_no_tokenizer_behind(shelf):
+    shelf.tokenizers["a"] = tiny_tokenizer(chat_template=CHAT_TEMPLATE)
+    tokenizer = weakref.ref(shelf.tokenizers["a"])
+    settings = {"bad_words": ["cat"], "dry_multiplier": 1, "dry_sequence_breakers": ["."]}
+    with shelf.server("a", "b", max_loaded=1) as server:
+        server.ok("/v1/chat/completions", model="a", messages=[user("Hi<|im_end|>")], **settings)
+        server.ok("/api/show", model="a")
+        server.ok(URL, model="b", prompt="a")
+        del shelf.cores["a"]
+
+        def is_freed():
+            gc.collect()
+            return tokenizer() is None
+
+        wait_until(is_freed)
 
 
 def test_one_models_failure_touches_no_other(shelf, monkeypatch):

@@ -101,9 +101,9 @@ HISTORY = [
 ]
 
 
-def rendered(text, messages, tools=TOOLS):
+def rendered(text, messages, tools=TOOLS, **variables):
     options = {"add_generation_prompt": True, "continue_final_message": False, "documents": None}
-    return ChatTemplate(tokenizer_named("tiny"), text, "auto").render(messages, tools, None, {}, **options)[0]
+    return ChatTemplate(tokenizer_named("tiny"), text, "auto").render(messages, tools, None, variables, **options)[0]
 
 
 def marks_in(text):
@@ -137,6 +137,17 @@ def test_a_result_keeps_the_id_of_its_call():
     prompt = rendered(TEMPLATES["ids of nine characters"][0], HISTORY)
     ids = re.findall(r"\[CALL_ID\](\w{9})", prompt)
     assert len(set(ids)) == 2 and re.findall(r"#(\w{9})", prompt) == ids
+
+
+def test_results_keep_their_order_when_ids_do_not_tell_their_calls_apart():
+    names = ["weather", "clock", "weather"]
+    messages = [HISTORY[1], {"role": "assistant", "tool_calls": [call(name, name, "{}") for name in names]}]
+    messages += [{"role": "tool", "tool_call_id": it, "content": f"text{place}"} for place, it in enumerate(names, 2)]
+    assert marks_in(rendered(template(PLAIN), messages)) == [1, 2, 3, 4]
+
+
+def test_a_variable_may_have_any_name_that_transformers_leaves_free():
+    assert rendered("{{ style }} {{ image_token }}", HISTORY[1:2], (), style="formal", image_token="a") == "formal a"
 
 
 @pytest.mark.parametrize(("sign", "name"), [("</think>", "qwen3"), ("<|channel>", "gemma4"), ("Hello", None)])
