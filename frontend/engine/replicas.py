@@ -29,15 +29,8 @@ RETRY_SECONDS = 2.0  # for an answer from a core that may have returned
 # What decides a request's tokens, and so must be equal in all the cores.
 SAME = (
     *("model_type", "model_digest", "dtype", "kv_cache_dtype", "vocab_size", "defaults", "stop_strings"),
-    *(
-        "decoder_prompt",
-        "image_shape",
-        "max_image_tokens",
-        "mm_processor_kwargs",
-        "pooling",
-        "speech",
-        "routed_experts",
-    ),
+    *("decoder_prompt", "image_shape", "max_image_tokens", "mm_processor_kwargs"),
+    *("pooling", "speech", "routed_experts"),
 )
 # Each core has its own, and a request must fit wherever it goes.
 LIMITS = ("max_model_len", "max_encoder_len", "max_num_seqs", "max_logprobs", "max_queued_requests")

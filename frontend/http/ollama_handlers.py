@@ -27,6 +27,7 @@ from tercet.frontend.http.models.entry import ModelEntry
 from tercet.frontend.http.route import HttpCall
 from tercet.frontend.inputs.chat.template import ChatTemplate
 from tercet.frontend.inputs.infill import infill_syntax
+from tercet.frontend.inputs.tokenizer import TextEncoder
 from tercet.frontend.tasks.pooling import dialects
 
 API_VERSION = "0.12.11"  # the first Ollama with all that these routes take. Clients compare it with what they need
@@ -200,7 +201,7 @@ def _text_traits(entry: ModelEntry) -> tuple[str, tuple[str, ...]]:
     if text or tokenizer.chat_template:
         text = tokenizer.get_chat_template(text or None)
         capabilities.append("tools")
-        if entry.offer.api.reasoning_parser or ChatTemplate(tokenizer, text, None).reasoning:
+        if entry.offer.api.reasoning_parser or ChatTemplate(TextEncoder(tokenizer), text, None).reasoning:
             capabilities.append("thinking")
     if infill_syntax(tokenizer.get_added_vocab()):
         capabilities.append("insert")

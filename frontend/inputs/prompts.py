@@ -87,7 +87,7 @@ class Preparer:
         self._text = self.text_encoder = TextEncoder(tokenizer)
         self._settings = SettingsEncoder(self._text)
         # A cache of the module's would keep the tokenizers of models that have been unloaded.
-        self._load_template = functools.lru_cache(maxsize=16)(functools.partial(ChatTemplate, tokenizer))
+        self._load_template = functools.lru_cache(maxsize=16)(functools.partial(ChatTemplate, self._text))
         # An image encoder-decoder's text is only its decoder's prompt, whatever template came with it.
         self.chat_template = "" if info.encoder == "image" else str(getattr(tokenizer, "chat_template", None) or "")
         self._image_processor = None

@@ -33,7 +33,8 @@ from tercet.frontend.inputs.chat.syntax import (
     marks_of,
     write_calls,
 )
-from tercet.frontend.inputs.markers import Markers, unbroken
+from tercet.frontend.inputs.markers import unbroken
+from tercet.frontend.inputs.tokenizer import TextEncoder
 
 MARK = re.compile(r"mark(\d+)end", re.IGNORECASE)
 READS_REASONING = re.compile(r"""reasoning_content|[.'"](reasoning|thinking)\b""")  # a message's field
@@ -62,10 +63,10 @@ class FieldStyle(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, text: str, call_syntax: CallSyntaxChoice | None) -> None:
+    def __init__(self, encoder: TextEncoder, text: str, call_syntax: CallSyntaxChoice | None) -> None:
         """`call_syntax` is the one in which calls will be read out of the reply, if they will."""
         self.text = text
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer = encoder.tokenizer
         self._reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
         self.reasoning = next((it for it in REASONING_SYNTAXES.values() if any(s in text for s in it.signs)), None)
 
@@ -93,7 +94,7 @@ class ChatTemplate:
             repairs.complete_turns: not knows_results or self._style.ids != "given",
         }
         self._always = frozenset(repair for repair, is_needed in needed.items() if is_needed)
-        self._markers = Markers(tokenizer)
+        self._markers = encoder.markers
         self._shield = Shield(self._markers, text, self._reply_marks())
 
     def render(

@@ -101,18 +101,14 @@ def test_endless_trailers_and_pipelines_are_refused(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_caller_that_leaves_with_requests_in_its_pipeline_ends_the_one_that_runs(server, stream):
+@pytest.mark.parametrize(
+    ("at_once", "later"), [(PROBE + b"\r\n", b""), (b"", PROBE + b"\r\n")], ids=["at once", "later"]
+)
+def test_a_caller_that_leaves_with_requests_in_its_pipeline_ends_the_one_that_runs(server, stream, at_once, later):
     generated = server.idle()["total"]["generated_tokens"]
-    with sent(server, kept_alive(ENDLESS | {"stream": stream}) + PROBE + b"\r\n"):
+    with sent(server, kept_alive(ENDLESS | {"stream": stream}) + at_once) as sock:
         server.until(running=1)
-    assert server.idle()["total"]["generated_tokens"] - generated < ENDLESS["max_tokens"]
-
-
-def test_so_does_one_that_fills_its_pipeline_while_the_first_request_runs(server):
-    generated = server.idle()["total"]["generated_tokens"]
-    with sent(server, kept_alive(ENDLESS)) as sock:
-        server.until(running=1)
-        sock.sendall(PROBE + b"\r\n")
+        sock.sendall(later)
     assert server.idle()["total"]["generated_tokens"] - generated < ENDLESS["max_tokens"]
 
 

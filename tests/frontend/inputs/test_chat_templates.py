@@ -101,9 +101,13 @@ HISTORY = [
 ]
 
 
+def on_tiny_tokenizer(text, call_syntax):
+    return ChatTemplate(TextEncoder(tokenizer_named("tiny")), text, call_syntax)
+
+
 def rendered(text, messages, tools=TOOLS, **variables):
     options = {"add_generation_prompt": True, "continue_final_message": False, "documents": None}
-    return ChatTemplate(tokenizer_named("tiny"), text, "auto").render(messages, tools, None, variables, **options)[0]
+    return on_tiny_tokenizer(text, "auto").render(messages, tools, None, variables, **options)[0]
 
 
 def marks_in(text):
@@ -112,7 +116,7 @@ def marks_in(text):
 
 @pytest.mark.parametrize(("text", "syntax"), TEMPLATES.values(), ids=TEMPLATES)
 def test_every_part_of_a_history_is_written_once(text, syntax):
-    assert ChatTemplate(tokenizer_named("tiny"), text, "auto").calls.spellings[0] in CALL_SYNTAXES[syntax].spellings
+    assert on_tiny_tokenizer(text, "auto").calls.spellings[0] in CALL_SYNTAXES[syntax].spellings
     whole = rendered(text, HISTORY)
     assert [mark for mark in marks_in(whole) if mark not in (5, 6)] == [0, 1, 2, 3, 4, 7, 8, 9, 10]
     assert "weather" in rendered(text, HISTORY[:2])
@@ -152,7 +156,7 @@ def test_a_variable_may_have_any_name_that_transformers_leaves_free():
 
 @pytest.mark.parametrize(("sign", "name"), [("</think>", "qwen3"), ("<|channel>", "gemma4"), ("Hello", None)])
 def test_a_template_shows_its_reasoning(sign, name):
-    assert ChatTemplate(tokenizer_named("tiny"), template(PLAIN, sign), None).reasoning is REASONING_SYNTAXES.get(name)
+    assert on_tiny_tokenizer(template(PLAIN, sign), None).reasoning is REASONING_SYNTAXES.get(name)
 
 
 @pytest.mark.parametrize("name", ["tiny", "llama2", SMOLLM])
